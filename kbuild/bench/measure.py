@@ -1,0 +1,89 @@
+"""Verify one program at its timed shape, then race it against its peers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from kbuild.bench.peers import BENCH_ROUNDS, Rival
+from kbuild.bench.rig import Contender, Method, Rig, enter
+from kbuild.bench.stats import Timing
+from kbuild.device.base import Array, DeviceLost
+from kbuild.device.program import Program
+from kbuild.errors import CannotRun, CheckFailed, KbuildError
+from kbuild.plan import Plan
+from kbuild.verify.check import ROUNDS, check
+from kbuild.verify.data import make_inputs
+
+if TYPE_CHECKING:
+    from kbuild.device.cuda import CudaDevice
+
+_AGREEMENT = 0.02  # of the norm: a peer may round differently, but must compute the same thing
+
+
+@dataclass(frozen=True)
+class PeerTiming:
+    name: str
+    timing: Timing | None = None
+    error: KbuildError | None = None
+
+
+@dataclass(frozen=True)
+class Measurement:
+    timing: Timing
+    peers: tuple[PeerTiming, ...]
+    sets: int
+
+
+def measure(
+    device: CudaDevice, program: Program, rivals: Sequence[Rival], method: Method
+) -> Measurement:
+    if not program.calls:
+        raise CannotRun("this case launches nothing, so there is nothing to time")
+    check(device, program, method.time_limit, BENCH_ROUNDS)
+    plan = program.plan
+    with device.scope() as scope:
+        rig = Rig(device, scope, plan, make_inputs(plan, 0, ROUNDS[0][0]), method)
+        own = enter(rig, program)
+        verified = own.results()
+        entered: dict[int, Contender] = {}
+        errors: dict[int, KbuildError] = {}
+        for index, rival in enumerate(rivals):
+            try:
+                contender = rival.enter(rig)
+                _check_agreement(plan, contender.results(), verified)
+                entered[index] = contender
+            except DeviceLost as lost:
+                raise DeviceLost(f"the peer `{rival.name}` failed: {lost.message}") from None
+            except KbuildError as error:
+                errors[index] = error
+        timing, *others = rig.race([own, *entered.values()])
+    timings = dict(zip(entered, others, strict=True))
+    peers = (PeerTiming(r.name, timings.get(i), errors.get(i)) for i, r in enumerate(rivals))
+    return Measurement(timing, tuple(peers), len(rig.sets))
+
+
+def _check_agreement(plan: Plan, theirs: list[Array], ours: list[Array]) -> None:
+    if len(theirs) != len(ours):
+        raise CheckFailed(
+            f"it gives {len(theirs)} result(s), and the recipe has {len(ours)} output(s)"
+        )
+    for buffer, other, own in zip(plan.outputs, theirs, ours, strict=True):
+        if other.size != own.size:
+            raise CheckFailed(
+                f"its result has the shape {list(other.shape)}, and `{buffer.name}` is {buffer}"
+            )
+        other, own = other.reshape(-1), own.reshape(-1)
+        if buffer.dtype.kind == "float":
+            other, own = other.astype(np.float64), own.astype(np.float64)
+            finite = np.isfinite(own)
+            agrees = np.linalg.norm(other[finite] - own[finite]) <= _AGREEMENT * np.linalg.norm(
+                own[finite]
+            )
+        else:
+            agrees = np.bool_(np.array_equal(other, own))
+        if not agrees:
+            raise CheckFailed(f"its result differs from the verified `{buffer.name}`")

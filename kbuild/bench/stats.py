@@ -1,0 +1,32 @@
+"""Summaries of samples, and the rule for when there are enough."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+LEAST_SAMPLES = 15
+NOISE_GOAL = 0.002
+
+
+@dataclass(frozen=True)
+class Timing:
+    median_us: float
+    spread: float  # the interquartile range over the median
+    samples: int
+
+    @classmethod
+    def of(cls, samples_us: Sequence[float]) -> Timing:
+        low, median, high = statistics.quantiles(samples_us, n=4, method="inclusive")
+        return cls(median, (high - low) / median if median else 0.0, len(samples_us))
+
+    @property
+    def noise(self) -> float:
+        """The relative standard error of the median, for roughly normal samples."""
+        return 1.253 * (self.spread / 1.349) / math.sqrt(self.samples)
+
+
+def is_settled(samples_us: Sequence[float]) -> bool:
+    return len(samples_us) >= LEAST_SAMPLES and Timing.of(samples_us).noise <= NOISE_GOAL

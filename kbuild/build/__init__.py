@@ -1,0 +1,5 @@
+"""Render, look up, compile in parallel, and check what came out."""
+
+from kbuild.build.builder import Build, Builder, Built
+
+__all__ = ["Build", "Builder", "Built"]

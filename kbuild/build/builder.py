@@ -1,0 +1,191 @@
+"""From configurations to artifacts: decide what is missing, then compile that in parallel."""
+
+from __future__ import annotations
+
+import os
+import queue
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from kbuild.build.checks import check_budget, check_calls
+from kbuild.cache.explain import explain_miss
+from kbuild.cache.manifest import Damaged, encode, make_key
+from kbuild.cache.store import Cache, Entry
+from kbuild.config import Config
+from kbuild.errors import CannotRun, KbuildError, display_path
+from kbuild.render import Source, render
+from kbuild.toolchain import find_compiler
+from kbuild.toolchain.artifact import Artifact
+from kbuild.toolchain.base import Compiler
+from kbuild.toolchain.diagnostics import explain_failure, rewrite
+from kbuild.toolchain.headers import SystemHeaders
+from kbuild.toolchain.job import Failure, Job, prepare, run
+from kbuild.worker import Worker
+
+# Given the number of compiles, a context whose value is called as each one ends.
+Progress = Callable[[int], AbstractContextManager[Callable[[], None]]]
+
+
+@dataclass(frozen=True)
+class Built:
+    source: Source
+    job: Job
+    entry: Entry
+    artifact: Artifact
+
+
+@dataclass(frozen=True)
+class Build:
+    """How one configuration fared. One that is over budget has both `built` and `error`."""
+
+    config: Config
+    built: Built | None = None
+    error: KbuildError | None = None
+    cached: bool = False
+    warnings: tuple[str, ...] = ()
+    miss: tuple[str, ...] = ()  # why it was not cached, if that was asked
+
+
+@dataclass(frozen=True)
+class _Lookup:
+    source: Source
+    job: Job
+    inputs: dict[str, Any]
+    entry: Entry
+    artifact: Artifact | None
+    damage: str
+    miss: tuple[str, ...]
+
+
+def _silent(count: int) -> AbstractContextManager[Callable[[], None]]:
+    return nullcontext(lambda: None)
+
+
+@dataclass
+class Builder:
+    cache_dir: Callable[[Config], Cache]
+    compiler: str | None = None  # overrides each recipe's own
+    jobs: int | None = None
+    explain: bool = False
+    progress: Progress = _silent
+    _found: dict[str, tuple[Compiler, SystemHeaders] | KbuildError] = field(default_factory=dict)
+
+    def build(self, configs: Sequence[Config]) -> list[Build]:
+        lookups: list[_Lookup | KbuildError] = []
+        for config in configs:
+            try:
+                lookups.append(self._look_up(config))
+            except KbuildError as error:
+                lookups.append(error)
+        missing = {x.entry: x for x in lookups if isinstance(x, _Lookup) and x.artifact is None}
+        outcomes = self._compile_all(list(missing.values())) if missing else {}
+        return [
+            Build(config, error=found)
+            if isinstance(found, KbuildError)
+            else _finish(found, outcomes)
+            for config, found in zip(configs, lookups, strict=True)
+        ]
+
+    def artifact(self, config: Config) -> Artifact:
+        """The artifact of one configuration. Raises whatever is wrong with it."""
+        (build,) = self.build([config])
+        if build.error:
+            raise build.error
+        assert build.built
+        return build.built.artifact
+
+    def _toolchain(self, config: Config, cache: Cache) -> tuple[Compiler, SystemHeaders]:
+        name = self.compiler or config.recipe.compiler
+        if name not in self._found:
+            try:
+                compiler = find_compiler(name, cache.memo)
+                self._found[name] = compiler, SystemHeaders(compiler.system_folders)
+            except KbuildError as error:
+                self._found[name] = error
+        found = self._found[name]
+        if isinstance(found, KbuildError):
+            raise found
+        if config.arch.number not in found[0].arches:
+            known = ", ".join(f"sm_{number}" for number in sorted(found[0].arches) if number >= 80)
+            raise CannotRun(f"this {name} does not know {config.arch}", hint=f"it knows {known}")
+        return found
+
+    def _look_up(self, config: Config) -> _Lookup:
+        recipe, cache = config.recipe, self.cache_dir(config)
+        source = render(config)
+        job = prepare(source, *self._toolchain(config, cache))
+        inputs = job.inputs()
+        entry = cache.entry(recipe.name, make_key(recipe.name, recipe.version, inputs))
+        artifact, damage, miss = None, "", []
+        if os.path.lexists(entry.path):
+            try:
+                artifact = entry.read()
+                entry.mark_used()
+            except Damaged as error:
+                damage = str(error)
+                miss = [f"the entry was damaged: {damage}"]
+        elif self.explain:
+            shown = {name: display_path(path) for name, path in job.tree.origins.items()}
+            miss = explain_miss(cache, recipe.name, recipe.version, inputs, shown)
+        return _Lookup(source, job, inputs, entry, artifact, damage, tuple(miss))
+
+    def _compile_all(self, missing: list[_Lookup]) -> dict[Entry, Artifact | Failure | KbuildError]:
+        from concurrent.futures import ThreadPoolExecutor  # not needed when everything is cached
+
+        workers = [
+            Worker() for _ in range(min(len(missing), self.jobs or len(os.sched_getaffinity(0))))
+        ]
+        idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for worker in workers:
+            idle.put(worker)
+
+        def compile_one(lookup: _Lookup) -> Artifact | Failure | KbuildError:
+            config, worker = lookup.source.config, idle.get()
+            cache = self.cache_dir(config)
+            try:
+                with cache.staging():
+                    pass  # find out that the cache is read-only before the work, not after
+                outcome = worker.call(run, lookup.job)
+                if isinstance(outcome, Artifact):
+                    cache.publish(lookup.entry, encode(config, lookup.inputs, outcome))
+                return outcome
+            except KbuildError as error:
+                return error
+            finally:
+                idle.put(worker)
+                advance()
+
+        pool = ThreadPoolExecutor(len(workers))
+        try:
+            with self.progress(len(missing)) as advance:
+                return dict(
+                    zip((x.entry for x in missing), pool.map(compile_one, missing), strict=True)
+                )
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+            for worker in workers:
+                worker.close()
+
+
+def _finish(lookup: _Lookup, outcomes: dict[Entry, Artifact | Failure | KbuildError]) -> Build:
+    config, cached = lookup.source.config, lookup.artifact is not None
+    outcome = lookup.artifact or outcomes[lookup.entry]
+    warnings = [
+        f"the cache entry {lookup.entry.path} was damaged ({lookup.damage}); rebuilding"
+    ] * bool(lookup.damage)
+    built, error = None, None
+    try:
+        if isinstance(outcome, Failure):
+            raise explain_failure(outcome, lookup.source, lookup.job)
+        if isinstance(outcome, KbuildError):
+            raise outcome
+        built = Built(lookup.source, lookup.job, lookup.entry, outcome)
+        if outcome.log:
+            warnings.append(rewrite(outcome.log, lookup.source, lookup.job))
+        warnings += check_calls(config, outcome.kernels)
+        check_budget(config, outcome.kernels)
+    except KbuildError as refusal:
+        error = refusal
+    return Build(config, built, error, cached, tuple(warnings), lookup.miss)

@@ -1,0 +1,82 @@
+"""Hold an artifact to its recipe: each call against its kernel's signature, and the budget."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from kbuild.config import Config, runtime_error
+from kbuild.dtypes import DType
+from kbuild.errors import CheckFailed, RecipeError
+from kbuild.expr import Expr
+from kbuild.toolchain.artifact import Kernel, Parameter
+
+
+def check_calls(config: Config, kernels: Sequence[Kernel]) -> list[str]:
+    """Refuse a call that does not fit. Returns a note for each argument that cannot be checked."""
+    by_name = dict(zip(config.kernels, kernels, strict=True))
+    notes: list[str] = []
+    for name, launch in config.launches:
+        kernel, call = by_name[name], launch.call
+        if len(call.args) != len(kernel.parameters):
+            raise RecipeError(
+                f"`{kernel.name}` takes {len(kernel.parameters)} argument(s), and the recipe passes {len(call.args)}",
+                call.where,
+                f"it takes {', '.join(map(str, kernel.parameters)) or 'nothing'}",
+            )
+        for position, (arg, parameter) in enumerate(
+            zip(call.args, kernel.parameters, strict=True), 1
+        ):
+            place = f"parameter {position} of `{kernel.name}` is {parameter}"
+            notes += _check_argument(config, arg, parameter, place)
+    return list(dict.fromkeys(notes))
+
+
+def _same_type(dtype: DType, parameter: Parameter) -> bool:
+    return parameter.dtype == dtype or (parameter.element == "char" and dtype.name == "u8")
+
+
+def _check_argument(config: Config, arg: Expr, parameter: Parameter, place: str) -> Iterator[str]:
+    recipe = config.recipe
+    declared = recipe.buffers.get(arg.text) or recipe.scalars.get(arg.text)
+    is_buffer = arg.text in recipe.buffers
+    hint = "check the order of the arguments"
+    if declared:
+        dtype = config.dtype(declared)
+        what = f"{dtype}[{', '.join(map(str, declared.shape or ()))}]" if is_buffer else str(dtype)
+        if is_buffer == parameter.is_pointer and parameter.dtype:
+            hint = f"declare it as {parameter.dtype}, or change the kernel"
+        if is_buffer and parameter.is_pointer and parameter.dtype is None:
+            yield f"the type of `{arg}` ({what}) cannot be checked: {place}"
+            return
+        fits = is_buffer == parameter.is_pointer and _same_type(dtype, parameter)
+    else:
+        kind = config.kind(arg)
+        what = {"int": "an integer", "float": "a float", "bool": "true or false", "str": "text"}[
+            kind
+        ]
+        wanted = parameter.dtype.kind if parameter.dtype and not parameter.is_pointer else None
+        is_literal = not arg.names and kind == "int"
+        fits = (
+            wanted == kind
+            or (kind, wanted) == ("bool", "int")
+            or (is_literal and wanted is not None)
+        )
+        fits |= parameter.is_pointer and arg.text == "0"
+    if not fits:
+        if not parameter.is_pointer and parameter.dtype is None:
+            hint = "a recipe passes buffers and scalars, not structs or vectors by value"
+        raise RecipeError(f"`{arg}` is {what}, but {place}", arg.where, hint)
+
+
+def check_budget(config: Config, kernels: Sequence[Kernel]) -> None:
+    scope = config.scope()
+    for resource, expr in config.recipe.budget.items():
+        if not scope.knows(expr):
+            raise runtime_error(min(expr.names - scope.values.keys()), "in a budget", expr.where)
+        limit = scope.integer(expr, f"the budget for {resource}")
+        for kernel in kernels:
+            if (used := getattr(kernel, resource)) > limit:
+                what = resource.replace("_", " ")
+                raise CheckFailed(
+                    f"`{kernel.name}` uses {used} {what}, over its budget of {limit}", expr.where
+                )

@@ -1,0 +1,1 @@
+"""The content-addressed artifact cache: keys, manifests and storage."""

@@ -1,0 +1,161 @@
+"""Entries on disk. Each is written aside and renamed into place, so there are no locks."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from kbuild.cache.manifest import (
+    CUBIN,
+    FORMAT,
+    MANIFEST,
+    PTX,
+    SOURCE,
+    Damaged,
+    Manifest,
+    decode,
+    decode_manifest,
+)
+from kbuild.errors import CannotRun
+from kbuild.recipe.model import Project
+from kbuild.toolchain.artifact import Artifact
+from kbuild.toolchain.locate import Memo
+
+_ABANDONED_AFTER_S = 3600
+_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# The artifact cache of kbuild.\n"
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+
+    @property
+    def key(self) -> str:
+        return self.path.name
+
+    @property
+    def recipe(self) -> str:
+        return self.path.parent.name
+
+    def _bytes(self, name: str) -> bytes:
+        try:
+            return (self.path / name).read_bytes()
+        except OSError as error:
+            raise Damaged(f"{name} cannot be read: {error.strerror}") from None
+
+    def manifest(self) -> Manifest:
+        return decode_manifest(self._bytes(MANIFEST), self.key)
+
+    def read(self) -> Artifact:
+        """The artifact, after checking every byte of it."""
+        return decode(self.manifest(), {name: self._bytes(name) for name in (SOURCE, PTX, CUBIN)})
+
+    def damage(self) -> str:
+        """What is wrong with this entry, if anything."""
+        try:
+            self.read()
+        except Damaged as damage:
+            return str(damage)
+        return ""
+
+    def size(self) -> int:
+        with contextlib.suppress(OSError):
+            return sum(file.stat().st_size for file in self.path.iterdir())
+        return 0
+
+    def last_used(self) -> float:
+        with contextlib.suppress(OSError):
+            return self.path.stat().st_mtime
+        return 0.0
+
+    def mark_used(self) -> None:
+        with contextlib.suppress(OSError):  # a read-only cache still serves hits
+            os.utime(self.path)
+
+
+@dataclass(frozen=True)
+class Cache:
+    root: Path
+
+    @classmethod
+    def choose(cls, option: Path | None, project: Project) -> Cache:
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        chosen = (
+            option or os.environ.get("KBUILD_CACHE_DIR") or project.cache or Path(home, "kbuild")
+        )
+        return cls(Path(os.path.abspath(os.path.expanduser(chosen))))
+
+    @property
+    def _base(self) -> Path:
+        return self.root / f"v{FORMAT}"
+
+    @property
+    def memo(self) -> Memo:
+        return Memo(self._base / "compilers")
+
+    def entry(self, recipe: str, key: str) -> Entry:
+        return Entry(self._base / "artifacts" / recipe / key)
+
+    def entries(self, recipe: str | None = None) -> list[Entry]:
+        top = self._base / "artifacts"
+        folders = [top / recipe] if recipe else sorted(top.glob("*"))
+        paths = [path for folder in folders for path in sorted(folder.glob("*"))]
+        return [Entry(path) for path in paths if re.fullmatch("[0-9a-f]{64}", path.name)]
+
+    @contextlib.contextmanager
+    def staging(self) -> Iterator[Path]:
+        """A private folder on the cache's file system, removed afterwards."""
+        folder = self._base / "tmp" / uuid.uuid4().hex
+        try:
+            folder.mkdir(parents=True)
+            if not (self._base / "CACHEDIR.TAG").exists():
+                (self._base / "CACHEDIR.TAG").write_text(_TAG)
+            yield folder
+        except OSError as error:
+            hint = "choose a folder that can be written, with --cache-dir or KBUILD_CACHE_DIR"
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                hint = (
+                    "free some space (`kbuild cache prune`), or use another disk with --cache-dir"
+                )
+            raise CannotRun(
+                f"cannot write to the cache {self.root}: {error.strerror}", hint=hint
+            ) from None
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def publish(self, entry: Entry, files: Mapping[str, bytes]) -> None:
+        with self.staging() as folder:
+            fresh = folder / "entry"
+            fresh.mkdir()
+            for name, data in files.items():
+                (fresh / name).write_bytes(data)
+            entry.path.parent.mkdir(parents=True, exist_ok=True)
+            while True:
+                try:
+                    fresh.rename(entry.path)
+                    return
+                except OSError as error:
+                    if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
+                        raise
+                if not entry.damage():
+                    return  # another process was first, and its bytes are the same
+                self.remove(entry)
+
+    def remove(self, entry: Entry) -> None:
+        with self.staging() as folder, contextlib.suppress(FileNotFoundError):
+            entry.path.rename(folder / "entry")
+
+    def sweep(self) -> None:
+        """Remove what killed processes left half written."""
+        for folder in (self._base / "tmp").glob("*"):
+            with contextlib.suppress(OSError):
+                if time.time() - folder.stat().st_mtime > _ABANDONED_AFTER_S:
+                    shutil.rmtree(folder)

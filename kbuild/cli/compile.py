@@ -1,0 +1,96 @@
+"""`kbuild compile`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kbuild.build import Build
+from kbuild.cache.manifest import CUBIN
+from kbuild.cli import options as opt
+from kbuild.cli.output import Report, status_of, write_out
+from kbuild.config import Config
+from kbuild.errors import KbuildError
+from kbuild.selection import Selection
+
+_RESOURCES = ("registers", "spill_bytes", "stack_bytes", "shared_bytes")
+
+
+def compile_recipes(
+    recipes: opt.Recipes = None,
+    settings: opt.Set = None,
+    arch: opt.Arches = None,
+    target: opt.Card = None,
+    compiler: opt.Compiler = None,
+    all_params: opt.AllParams = False,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Say why each artifact was not cached.")
+    ] = False,
+    out: opt.Out = None,
+    cache_dir: opt.CacheDir = None,
+    jobs: opt.Jobs = None,
+    as_json: opt.Json = False,
+) -> None:
+    """Compile every variant into the cache."""
+    with Report(as_json) as report:
+        selection = opt.make_selection(report, recipes, settings, arch, target, all_params)
+        configs = all_configs(report, selection, key=None, cubin=None, kernels=[])
+        for build in opt.make_builder(cache_dir, compiler, jobs, explain).build(configs):
+            _report_build(report, build, out)
+        if counts := Counter(result["status"] for result in report.results):
+            report.say(", ".join(f"{count} {status}" for status, count in counts.items()))
+
+
+def all_configs(report: Report, selection: Selection, **blank: Any) -> list[Config]:
+    configs = []
+    for recipe in selection.recipes:
+        try:
+            configs += selection.configs(recipe, selection.arches_to_build(recipe))
+        except KbuildError as error:
+            report.fail(error)
+            report.add(recipe, None, status_of(error, "", "failed"), **blank, message=str(error))
+    return configs
+
+
+def _report_build(report: Report, build: Build, out: Path | None) -> None:
+    config, built = build.config, build.built
+    status = status_of(build.error, "cached" if build.cached else "built", "failed")
+    kernels = built.artifact.kernels if built else ()
+    cubin = built.entry.path / CUBIN if built else None
+    if built and out and not build.error:
+        write_out(out, config, ".ptx", built.artifact.ptx.encode())
+        cubin = write_out(out, config, ".cubin", built.artifact.cubin).absolute()
+    report.add(
+        config.recipe,
+        config,
+        status,
+        key=built.entry.key if built else None,
+        cubin=cubin,
+        kernels=[
+            {"name": k.name, "symbol": k.symbol, **{r: getattr(k, r) for r in _RESOURCES}}
+            for k in kernels
+        ],
+        message=str(build.error or ""),
+        warnings=build.warnings,
+        miss=build.miss,
+    )
+    summary = ""
+    if built and kernels:
+        most = {
+            resource: max(getattr(kernel, resource) for kernel in kernels)
+            for resource in _RESOURCES
+        }
+        used = ", ".join(
+            f"{count} {name.replace('_', ' ')}" for name, count in most.items() if count
+        )
+        summary = f"  {built.entry.key[:12]}  {len(kernels)} kernel(s), up to {used}"
+    report.status(status, config.label + summary)
+    for reason in build.miss:
+        report.say(f"         missed: {reason}")
+    for warning in build.warnings:
+        report.warn(warning)
+    if build.error:
+        report.fail(build.error)

@@ -1,0 +1,187 @@
+"""`kbuild list`, `plan` and `render`: what a recipe says, with nothing compiled."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from kbuild.cli import options as opt
+from kbuild.cli.compile import all_configs
+from kbuild.cli.output import Report, size_text, status_of, table, write_out
+from kbuild.errors import KbuildError, UsageError, display_path
+from kbuild.plan import Buffer, Plan, make_plan
+from kbuild.recipe.cases import describe, select_cases, show
+from kbuild.recipe.model import Recipe
+from kbuild.recipe.project import available_recipes, find_project, select_recipes
+from kbuild.render import render as render_source
+from kbuild.selection import Selection
+
+
+def list_recipes(recipes: opt.Recipes = None, as_json: opt.Json = False) -> None:
+    """Show the project's recipes, and the shipped ones."""
+    with Report(as_json) as report:
+        project = find_project(Path())
+        rows = [("NAME", "VERSION", "VARIANTS", "FROM", "DESCRIPTION")]
+        for recipe in select_recipes(recipes, project) if recipes else available_recipes(project):
+            if isinstance(recipe, KbuildError):
+                report.fail(recipe)
+                continue
+            is_own = bool(recipes) or recipe.path.parent in project.recipes
+            report.add(
+                recipe, None, "ok", variants=recipe.variants, params=recipe.params, version=recipe.version,
+                description=recipe.description, path=recipe.path,
+            )  # fmt: skip
+            variants = describe(
+                {name: ",".join(map(show, values)) for name, values in recipe.variants.items()}
+            )
+            origin = display_path(recipe.path) if is_own else "kbuild"
+            rows.append(
+                (
+                    recipe.name,
+                    recipe.version,
+                    variants,
+                    origin,
+                    " ".join(recipe.description.split()),
+                )
+            )
+        report.say(table(rows))
+
+
+def plan(
+    recipes: opt.Recipes = None,
+    settings: opt.Set = None,
+    arch: opt.Arches = None,
+    target: opt.Card = None,
+    seed: opt.Seed = 0,
+    as_json: opt.Json = False,
+) -> None:
+    """Show every value, buffer and launch of a case: the first `bench` case, as --set changes it."""
+    with Report(as_json) as report:
+        selection = opt.make_selection(report, recipes, settings, arch, target)
+        for recipe in selection.recipes:
+            try:
+                for found in _plans(selection, recipe, seed):
+                    _report_plan(report, found)
+            except KbuildError as error:
+                report.fail(error)
+                report.add(recipe, None, status_of(error, "", "failed"), message=str(error))
+
+
+def _plans(selection: Selection, recipe: Recipe, seed: int) -> list[Plan]:
+    first = (*recipe.bench, *recipe.cases)[:1]
+    plans: list[Plan] = []
+    shown = set()
+    for config in selection.configs(recipe, selection.arches_to_build(recipe), first):
+        asked = describe(
+            {name: value for name, value in config.choices.items() if name in selection.settings}
+        )
+        runtime = [
+            {
+                k: v
+                for k, v in case.items()
+                if k not in config.variants or k not in selection.settings
+            }
+            for case in first
+        ]
+        cases = select_cases(recipe, runtime, selection.settings, config.choices)
+        if cases and (asked, config.arch) not in shown:
+            shown.add((asked, config.arch))
+            plans += [
+                make_plan(config, case, selection.target_for(config.arch), seed) for case in cases
+            ]
+    if not plans:
+        missing = " ".join(
+            f"--set {name}=1024" for name in recipe.dimensions if name not in selection.settings
+        )
+        raise UsageError(f"`{recipe.name}` has no case to plan", hint=f"pass {missing}")
+    return plans
+
+
+def _report_plan(report: Report, plan: Plan) -> None:
+    config = plan.config
+    launches = [
+        {
+            "kernel": step.kernel or None,
+            "args": [arg.name if isinstance(arg, Buffer) else arg for arg in step.args],
+            **{key: getattr(step, key) for key in ("grid", "block", "cluster", "smem", "carveout")},
+        }
+        for step in plan.steps
+    ]
+    buffers = [
+        {
+            "name": b.name,
+            "role": b.arg.role,
+            "clear": b.arg.clear or None,
+            "dtype": b.dtype,
+            "shape": b.shape,
+            "bytes": b.nbytes,
+        }
+        for b in plan.buffers.values()
+    ]
+    report.add(
+        config.recipe, config, "ok", target=plan.target.name, case=plan.case, values=plan.values,
+        buffers=buffers, launches=launches, notes=plan.notes,
+    )  # fmt: skip
+
+    report.say(f"{config.label} on {plan.target.name}: {describe(plan.case)}")
+    used = {name for expr in config.recipe.lets.values() for name in expr.names}
+    used |= {
+        name
+        for _, launch in config.launches
+        for expr in launch.expressions()
+        for name in expr.names
+    }
+    names = [
+        *config.choices,
+        *plan.case,
+        *sorted(n for n in used if n.startswith("target.")),
+        *config.recipe.lets,
+    ]
+    report.say(
+        "  values\n" + table([(n, show(plan.values[n])) for n in names if n in plan.values], "    ")
+    )
+    rows = [
+        (b.name, f"{b.arg.role} {b.arg.clear}", b, size_text(b.nbytes))
+        for b in plan.buffers.values()
+    ]
+    report.say("  buffers\n" + table(rows, "    "))
+    report.say("  launches" if plan.steps else "  no launches: there is nothing to do")
+    for step in plan.steps:
+        args = ", ".join(arg.name if isinstance(arg, Buffer) else show(arg) for arg in step.args)
+        shape = f"grid {step.grid}, block {step.block}, smem {step.smem}"
+        shape += f", cluster {step.cluster}" * (step.cluster != (1, 1, 1))
+        shape += f", carveout {step.carveout}%" * (step.carveout is not None)
+        report.say(f"    {step.kernel or '<the only kernel>'}({args})\n      {shape}")
+    if plan.notes:
+        report.say("\n    ".join(["  why", *plan.notes]))
+
+
+def render(
+    recipes: opt.Recipes = None,
+    settings: opt.Set = None,
+    arch: opt.Arches = None,
+    target: opt.Card = None,
+    out: opt.Out = None,
+    as_json: opt.Json = False,
+) -> None:
+    """Print the CUDA of the first variant, or of those that --set names. --out writes them all."""
+    with Report(as_json) as report:
+        selection = opt.make_selection(report, recipes, settings, arch, target)
+        chosen: dict[object, object] = {}
+        configs = []
+        for config in all_configs(report, selection, source=None):
+            asked = describe({n: v for n, v in config.choices.items() if n in selection.settings})
+            if chosen.setdefault((config.recipe.path, asked), config) is config or out or as_json:
+                configs.append(config)
+        for config in configs:
+            try:
+                source = render_source(config)
+            except KbuildError as error:
+                report.fail(error)
+                report.add(config.recipe, config, "failed", source=None, message=str(error))
+                continue
+            text = source.prelude + source.body
+            report.add(config.recipe, config, "ok", source=text)
+            if out:
+                report.say(display_path(write_out(out, config, ".cu", text.encode())))
+            else:
+                report.say(f"// {config.label}\n" * (len(configs) > 1) + text.rstrip("\n"))

@@ -1,0 +1,124 @@
+"""The options that several commands share."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kbuild.build import Builder
+from kbuild.cache.store import Cache
+from kbuild.cli.output import Report
+from kbuild.recipe.cases import parse_settings
+from kbuild.selection import Selection, select
+from kbuild.target import Arch, find_card
+
+
+class CompilerName(str, Enum):
+    nvrtc = "nvrtc"
+    nvcc = "nvcc"
+    pycuda = "pycuda"
+
+
+class DeviceName(str, Enum):
+    auto = "auto"
+    cuda = "cuda"
+    cpu = "cpu"
+
+
+Recipes = Annotated[
+    list[str] | None,
+    typer.Argument(help="Recipe names or paths. With none, the whole project.", show_default=False),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Set = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="NAME=VALUE",
+        help="Set a variant, param, dimension or argument. Repeat a name for several values.",
+    ),
+]
+Arches = Annotated[
+    list[str] | None,
+    typer.Option("--arch", metavar="ARCH", help="An architecture such as sm_90a. May be repeated."),
+]
+Card = Annotated[
+    str | None, typer.Option("--target", metavar="CARD", help="The card to plan for, such as H100.")
+]
+Compiler = Annotated[
+    CompilerName | None, typer.Option(help="Use this in place of each recipe's compiler.")
+]
+Device = Annotated[DeviceName, typer.Option(help="Where to run.")]
+CacheDir = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="The cache. Overrides KBUILD_CACHE_DIR and kbuild.toml."),
+]
+Jobs = Annotated[
+    int | None,
+    typer.Option(
+        "--jobs", "-j", min=1, metavar="N", help="Compiles at a time. Default: one for each core."
+    ),
+]
+AllParams = Annotated[
+    bool, typer.Option("--all-params", help="Every configuration, not only the default params.")
+]
+Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The seed of the data.")]
+Timeout = Annotated[
+    float, typer.Option(min=0.001, metavar="SECONDS", help="How long one run of a plan may take.")
+]
+Out = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Also write the files to this folder.")
+]
+
+
+def make_selection(
+    report: Report,
+    recipes: list[str] | None,
+    settings: list[str] | None,
+    arches: list[str] | None,
+    card: str | None,
+    all_params: bool = False,
+) -> Selection:
+    parsed = [Arch.parse(text.strip()) for listed in arches or () for text in listed.split(",")]
+    target = find_card(card) if card else None
+    selection = select(recipes or (), parse_settings(settings or ()), parsed, target, all_params)
+    for error in selection.errors:
+        report.fail(error)
+    return selection
+
+
+def make_builder(
+    cache_dir: Path | None, compiler: CompilerName | None, jobs: int | None, explain: bool = False
+) -> Builder:
+    return Builder(
+        lambda config: Cache.choose(cache_dir, config.recipe.project),
+        compiler.value if compiler else None,
+        jobs,
+        explain,
+        _progress_bar,
+    )
+
+
+@contextmanager
+def _progress_bar(count: int) -> Iterator[Callable[[], None]]:
+    if not sys.stderr.isatty():
+        yield lambda: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        "compiling",
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+    )
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=count)
+        yield lambda: bar.advance(task)

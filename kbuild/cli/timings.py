@@ -1,0 +1,124 @@
+"""Printing what `bench` measured."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from kbuild.bench.measure import PeerTiming
+from kbuild.bench.run import Bench, Outcome
+from kbuild.bench.stats import NOISE_GOAL, Timing
+from kbuild.cli.output import Report, status_of, table
+from kbuild.cli.verdicts import INDENT, label, record, summarise
+from kbuild.device.remote import Remote
+from kbuild.errors import CannotRun
+from kbuild.recipe.cases import describe
+from kbuild.selection import Selection
+
+_SUSPECT_SHARE = 1.1
+
+
+def report_timings(
+    report: Report,
+    bench: Bench,
+    selection: Selection,
+    remote: Remote,
+    replay: Sequence[str],
+    warm: bool,
+    insist: bool,
+) -> None:
+    for outcome in bench.run(selection):
+        trial, measurement = outcome.trial, outcome.measurement
+        status = status_of(trial.error, "measured", "failed")
+        fields = {**_figures(outcome), "warm": warm} if measurement else {}
+        detail = record(report, trial, remote, status, replay, **fields)
+        name = f"{label(trial)}  {describe(trial.case or {})}"
+        report.status(status, name + detail)
+        if measurement is None:
+            continue
+        rows = [("kbuild", *_time_cells(measurement.timing), _rate_text(fields))]
+        rows += [_peer_row(peer, measurement.timing) for peer in measurement.peers]
+        report.say(table(rows, INDENT))
+        for peer in measurement.peers:
+            if peer.error and (insist or not isinstance(peer.error, CannotRun)):
+                report.fail(
+                    type(peer.error)(
+                        f"the peer `{peer.name}`: {peer.error.message}",
+                        peer.error.where,
+                        peer.error.hint,
+                    )
+                )
+        if (noise := measurement.timing.noise) > NOISE_GOAL:
+            report.warn(
+                f"{name}: the noise is {noise:.2%}, over the goal of {NOISE_GOAL:.1%}; sampling stopped at --max-time"
+            )
+        if fields["ceiling_share"] > _SUSPECT_SHARE and not warm:
+            report.warn(
+                f"{name}: this time is under the card's floor; it is suspect unless the kernel skips part of its buffers"
+            )
+    if bench.ceilings and bench.ceilings.rates:
+        rates = {
+            f"{name}_gb_per_s" if name in ("read", "copy") else f"{name}_tflop_per_s": rate
+            / (1e3 if name in ("read", "copy") else 1e6)
+            for name, rate in bench.ceilings.rates.items()
+        }
+        report.extra["ceilings"] = rates
+        units = (
+            f"{key.partition('_')[0]} {rate:.0f} {'GB/s' if '_gb' in key else 'TFLOP/s'}"
+            for key, rate in rates.items()
+        )
+        report.say(f"ceilings measured in this run: {', '.join(units)}")
+    summarise(report, remote)
+
+
+def _timing_fields(timing: Timing) -> dict[str, Any]:
+    return {"median_us": timing.median_us, "spread": timing.spread, "samples": timing.samples}
+
+
+def _figures(outcome: Outcome) -> dict[str, Any]:
+    assert outcome.measurement and outcome.floor and outcome.trial.program
+    plan, timing, floor = outcome.trial.program.plan, outcome.measurement.timing, outcome.floor
+    peers = [
+        {
+            "name": peer.name,
+            "status": status_of(peer.error, "measured", "failed"),
+            "message": peer.error.message if peer.error else "",
+            **(
+                {**_timing_fields(peer.timing), "speedup": peer.timing.median_us / timing.median_us}
+                if peer.timing
+                else {}
+            ),
+        }
+        for peer in outcome.measurement.peers
+    ]
+    return {
+        **_timing_fields(timing),
+        "gb_per_s": plan.bytes_moved / timing.median_us / 1e3,
+        "tflop_per_s": plan.flops / timing.median_us / 1e6 if plan.flops else None,
+        "bound": "memory" if floor.us == floor.memory_us else "arithmetic",
+        "ceiling_share": floor.us / timing.median_us,
+        "input_sets": outcome.measurement.sets,
+        "peers": peers,
+    }
+
+
+def _time_cells(timing: Timing) -> tuple[str, str]:
+    return f"{timing.median_us:9.2f} us", f"spread {timing.spread:.1%}"
+
+
+def _rate_text(fields: dict[str, Any]) -> str:
+    rates = f"{fields['gb_per_s']:.0f} GB/s" + (
+        f", {fields['tflop_per_s']:.3g} TFLOP/s" if fields["tflop_per_s"] else ""
+    )
+    return f"{rates}, {fields['ceiling_share']:.0%} of the {fields['bound']} ceiling"
+
+
+def _peer_row(peer: PeerTiming, own: Timing) -> tuple[str, str, str, str]:
+    if peer.timing is None:
+        reason = peer.error.message.partition("\n")[0] if peer.error else ""
+        return peer.name, status_of(peer.error, "", "failed").rjust(12), "", reason
+    return (
+        peer.name,
+        *_time_cells(peer.timing),
+        f"{peer.timing.median_us / own.median_us:.2f}x kbuild's time",
+    )

@@ -1,0 +1,149 @@
+"""A configuration: one recipe with its compile-time choices made. It compiles to one artifact."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from kbuild.dtypes import DTYPES, DType
+from kbuild.errors import Location, RecipeError
+from kbuild.expr import Expr, Kind, Value, evaluate, parse
+from kbuild.recipe.cases import Settings, describe, multiply, read_settings
+from kbuild.recipe.declarations import IDENTIFIER
+from kbuild.recipe.model import Arg, Call, Case, Data, Launch, Recipe, Word
+from kbuild.recipe.names import value_names
+from kbuild.recipe.scope import Scope, Unmet
+from kbuild.schedule import lower
+from kbuild.target import Arch
+
+MAX_CONFIGS = 100_000
+
+
+@dataclass(frozen=True)
+class Config:
+    recipe: Recipe  # with its schedule lowered
+    variants: Mapping[str, Value]
+    params: Mapping[str, Value]
+    arch: Arch
+    constants: Mapping[str, Value]  # every compile-time value
+    launches: tuple[tuple[str, Launch], ...]  # the kernel's C++ name, for each that may run
+
+    @property
+    def choices(self) -> dict[str, Value]:
+        return {**self.variants, **self.params}
+
+    @property
+    def kernels(self) -> list[str]:
+        return list(dict.fromkeys(kernel for kernel, _ in self.launches))
+
+    @property
+    def label(self) -> str:
+        return " ".join(filter(None, (self.recipe.name, describe(self.choices), str(self.arch))))
+
+    def scope(self, bindings: Mapping[str, Value] | None = None) -> Scope:
+        return Scope(self.recipe, {**self.constants, **(bindings or {})})
+
+    def dtype(self, arg: Arg) -> DType:
+        return self.scope().dtype(arg)
+
+    def kind(self, expr: Expr) -> Kind:
+        return self.scope().kind(expr)
+
+
+def configure(recipe: Recipe, choices: Mapping[str, Value], arch: Arch) -> Config:
+    """`recipe` with `choices` made, and every other variant and param at its first value."""
+    variants = {name: choices.get(name, values[0]) for name, values in recipe.variants.items()}
+    params = {name: choices.get(name, values[0]) for name, values in recipe.params.items()}
+    given = {**variants, **params, "arch": arch.number}
+    recipe = lower(recipe, Scope(recipe, given).compile_time())
+    scope = Scope(recipe, given).compile_time()
+    for arg in (*recipe.args, *recipe.scratch):
+        if arg.name in recipe.dimensions and scope.dtype(arg).kind != "int":
+            raise RecipeError(
+                f"`{arg.name}` is a dimension, so it must be an integer", arg.dtype.where
+            )
+        scope.dtype(arg)
+    launches = tuple(
+        (_kernel_name(launch.call, scope), launch)
+        for launch in recipe.launches
+        if not (launch.when and scope.knows(launch.when) and not scope.value(launch.when))
+    )
+    return Config(recipe, variants, params, arch, scope.values, launches)
+
+
+def configurations(
+    recipe: Recipe,
+    settings: Settings,
+    arches: Iterable[Arch],
+    cases: Sequence[Case] = (),
+    all_params: bool = False,
+) -> list[Config]:
+    """Every variant, at the default params and at those that `settings` or `cases` name.
+
+    A combination that `require` rules out is left out, unless that leaves nothing.
+    """
+    fixed = read_settings(recipe, settings, [*recipe.variants, *recipe.params])
+    spaces = {**recipe.variants, **(recipe.params if all_params else {}), **fixed}
+    pins = [{name: case[name] for name in recipe.params if name in case} for case in ({}, *cases)]
+    pins = list({describe(pinned): pinned for pinned in pins}.values())
+    if len(pins) * math.prod(map(len, spaces.values())) > MAX_CONFIGS:
+        message = f"`{recipe.name}` has over {MAX_CONFIGS} configurations"
+        raise RecipeError(message, recipe.where, "narrow them with --set")
+    found: dict[str, Config] = {}
+    refusals = []
+    for arch, pinned, row in itertools.product(arches, pins, multiply(spaces)):
+        choices = {n: v for n, v in {**pinned, **row}.items() if not isinstance(v, Data)}
+        try:
+            config = configure(recipe, choices, arch)
+        except Unmet as refusal:
+            if not all_params and refusal.names(recipe) & recipe.params.keys():
+                raise  # a variant must not vanish because of its default params
+            refusals.append(refusal)
+        else:
+            found.setdefault(config.label, config)
+    if not found:
+        raise refusals[0]
+    return list(found.values())
+
+
+def cpp_text(value: Value) -> str:
+    """A compile-time value as C++ spells it."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return DTYPES[value].ctype if value in DTYPES else str(value)
+
+
+def runtime_error(name: str, use: str, where: Location | None) -> RecipeError:
+    return RecipeError(
+        f"`{name}` is a run-time value, so it cannot be used {use}",
+        where,
+        "one artifact serves every shape: pass it as a kernel argument, or make it a variant",
+    )
+
+
+def _kernel_name(call: Call, scope: Scope) -> str:
+    if call.template_args is None:
+        return call.kernel
+    return f"{call.kernel}<{', '.join(_template_arg(arg, scope) for arg in call.template_args)}>"
+
+
+def _template_arg(arg: Word, scope: Scope) -> str:
+    """A recipe expression's value; or C++ text, with the recipe's names in it replaced."""
+    declared = value_names(scope.recipe)
+
+    def replace(match: re.Match[str]) -> str:
+        name = match[0]
+        if name in declared and name not in scope.values:
+            where = arg.where.within(match.start(), len(name))
+            raise runtime_error(name, "as a template argument", where)
+        return cpp_text(scope.values.get(name, name))
+
+    as_cpp = re.sub(rf"(?<![\w:.]){IDENTIFIER}(?:\.{IDENTIFIER})?", replace, arg.text)
+    try:
+        expr = parse(arg.text, arg.where)
+    except RecipeError:
+        return " ".join(as_cpp.split())
+    return cpp_text(evaluate(expr, scope.lookup)) if scope.knows(expr) else " ".join(as_cpp.split())

@@ -1,0 +1,1 @@
+"""Where artifacts run: one protocol, and the devices behind it."""

@@ -1,0 +1,295 @@
+"""The GPU. pycuda holds the context, memory, stream and events.
+
+Launches and graphs go through cuda-bindings in the same context: pycuda has no cluster launch, and
+it does not align arguments.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pycuda.driver as pycuda
+from cuda.bindings import driver
+
+from kbuild.device.base import Array, DeviceInfo, DeviceLost, KernelFault, as_bytes
+from kbuild.device.program import Call, Program
+from kbuild.errors import CannotRun
+from kbuild.plan import Buffer
+from kbuild.target import Arch, Target
+from kbuild.toolchain.artifact import Artifact
+
+_GUARD_BYTES = (64 << 10, 4 << 20)  # the least and the most; in between, one row of the buffer
+ALIGNMENT = 256
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    """The value of a cuda-bindings call."""
+    status, *values = result
+    if int(status):
+        text = driver.cuGetErrorString(status)[1].decode()
+        raise DeviceLost(f"the driver reported {status.name}: {text}")
+    return values[0] if values else None
+
+
+class CudaDevice:
+    def __init__(self) -> None:
+        try:
+            pycuda.init()
+            card = pycuda.Device(0)
+            self._context = card.retain_primary_context()
+            self._context.push()
+            self.stream = pycuda.Stream()
+        except pycuda.Error as error:
+            raise CannotRun(
+                f"the GPU cannot be used: {error}", hint="see `kbuild doctor`"
+            ) from None
+        self._modules: dict[bytes, Any] = {}
+
+        def limit(name: str) -> int:
+            attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(_checked(driver.cuDeviceGetAttribute(attribute, 0)))
+
+        major, minor = card.compute_capability()
+        if major < 8:
+            raise CannotRun(
+                f"{card.name()} is sm_{major}{minor}", hint="kbuild supports sm_80 and later"
+            )
+        self.target = Target(
+            name=card.name(),
+            arch=Arch(10 * major + minor),
+            sms=limit("MULTIPROCESSOR_COUNT"),
+            threads_per_sm=limit("MAX_THREADS_PER_MULTIPROCESSOR"),
+            blocks_per_sm=limit("MAX_BLOCKS_PER_MULTIPROCESSOR"),
+            shared_per_sm=limit("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
+            shared_per_block=limit("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            l2_bytes=limit("L2_CACHE_SIZE"),
+            max_cluster=8 if limit("CLUSTER_LAUNCH") else 1,
+        )
+        self.info = DeviceInfo("cuda", card.name(), self.target)
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[contextlib.ExitStack]:
+        """Holds allocations and graphs. After a fault they are left for the process's end."""
+        stack = contextlib.ExitStack()
+        try:
+            yield stack
+        except DeviceLost:
+            stack = contextlib.ExitStack()  # freeing would wait for a kernel that may never end
+            raise
+        except pycuda.Error as error:
+            stack = contextlib.ExitStack()
+            raise DeviceLost(f"the driver reported: {error}") from None
+        finally:
+            stack.close()
+
+    def allocate(self, scope: contextlib.ExitStack, nbytes: int) -> int:
+        try:
+            memory = pycuda.mem_alloc(max(nbytes, 1))
+        except pycuda.MemoryError:
+            message = f"the GPU has {self.free_bytes() >> 20} MiB free, and {nbytes >> 20} MiB more is needed"
+            raise CannotRun(message, hint="use a smaller case") from None
+        _HELD.add(memory)
+        scope.callback(_release, memory)
+        return int(memory)
+
+    def free_bytes(self) -> int:
+        return int(pycuda.mem_get_info()[0])
+
+    def upload(self, address: int, data: Array) -> None:
+        if data.size:
+            pycuda.memcpy_htod_async(address, data, self.stream)
+            self.stream.synchronize()
+
+    def download(self, address: int, nbytes: int) -> Array:
+        data = np.empty(nbytes, np.uint8)
+        if nbytes:
+            pycuda.memcpy_dtoh_async(data, address, self.stream)
+            self.stream.synchronize()
+        return data
+
+    def fill(self, address: int, nbytes: int, byte: int) -> None:
+        if nbytes:
+            _checked(driver.cuMemsetD8Async(address, byte, nbytes, self.stream.handle))
+
+    def copy(self, destination: int, source: int, nbytes: int) -> None:
+        if nbytes:
+            pycuda.memcpy_dtod_async(destination, source, nbytes, self.stream)
+
+    def enqueue(self, program: Program, addresses: Mapping[str, int]) -> None:
+        """Put the whole plan on the stream."""
+        for buffer in program.plan.buffers.values():
+            if buffer.arg.clear == "zero":
+                self.fill(addresses[buffer.name], buffer.nbytes, 0)
+        module = self._module(program.artifact, program.plan.config.arch)
+        for call in program.calls:
+            self._launch(module, call, addresses)
+
+    def _module(self, artifact: Artifact, arch: Arch) -> Any:
+        if artifact.cubin not in self._modules:
+            image = (
+                artifact.cubin if arch.runs_on(self.target.arch) else artifact.ptx.encode() + b"\0"
+            )
+            try:
+                self._modules[artifact.cubin] = _checked(driver.cuModuleLoadData(image))
+            except DeviceLost as error:
+                hint = "the driver may be older than the compiler: see `kbuild doctor`"
+                raise CannotRun(f"cannot load the artifact: {error.message}", hint=hint) from None
+        return self._modules[artifact.cubin]
+
+    def _launch(self, module: Any, call: Call, addresses: Mapping[str, int]) -> None:
+        step, attribute = call.step, driver.CUfunction_attribute
+        function = _checked(driver.cuModuleGetFunction(module, call.kernel.symbol.encode()))
+        opt_in = self.target.shared_per_block - call.kernel.shared_bytes
+        if step.smem + call.kernel.shared_bytes > 48 << 10:
+            _checked(
+                driver.cuFuncSetAttribute(
+                    function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, opt_in
+                )
+            )
+        if step.launch.carveout:
+            _checked(
+                driver.cuFuncSetAttribute(
+                    function,
+                    attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                    step.carveout,
+                )
+            )
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = step.grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = step.block
+        config.sharedMemBytes = step.smem
+        config.hStream = driver.CUstream(self.stream.handle)
+        if step.cluster != (1, 1, 1) and not call.kernel.cluster:
+            cluster = driver.CUlaunchAttribute()
+            cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            size = cluster.value.clusterDim
+            size.x, size.y, size.z = step.cluster
+            config.attrs, config.numAttrs = [cluster], 1
+        values = [
+            ctypes.create_string_buffer(
+                addresses[arg.name].to_bytes(8, "little") if isinstance(arg, Buffer) else arg
+            )
+            for arg in call.args
+        ]
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        _checked(
+            driver.cuLaunchKernelEx(
+                config, function, ctypes.addressof(pointers) if values else 0, 0
+            )
+        )
+
+    def wait(self, time_limit: float) -> None:
+        started = time.monotonic()
+        while (status := driver.cuStreamQuery(self.stream.handle))[
+            0
+        ] == driver.CUresult.CUDA_ERROR_NOT_READY:
+            waited = time.monotonic() - started
+            if waited > time_limit:
+                raise DeviceLost(
+                    f"the kernel did not end within {time_limit:g} s",
+                    hint="if it is only slow, raise --timeout",
+                )
+            if waited > 0.005:
+                time.sleep(0.001)
+        _checked(status)
+
+    def capture(
+        self, scope: contextlib.ExitStack, enqueue: Callable[[], None]
+    ) -> Callable[[], None]:
+        """Record what `enqueue` puts on the stream as a graph, and return what replays it."""
+        handle = self.stream.handle
+        _checked(
+            driver.cuStreamBeginCapture(
+                handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            )
+        )
+        try:
+            enqueue()
+        finally:
+            ended = driver.cuStreamEndCapture(handle)
+        graph = _checked(ended)
+        executable = _checked(driver.cuGraphInstantiate(graph, 0))
+        driver.cuGraphDestroy(graph)
+        scope.callback(driver.cuGraphExecDestroy, executable)
+        return lambda: _checked(driver.cuGraphLaunch(executable, handle))
+
+    def time_us(self, enqueue: Callable[[], None], time_limit: float) -> float:
+        """The device time of what `enqueue` puts on the stream."""
+        start, stop = pycuda.Event(), pycuda.Event()
+        start.record(self.stream)
+        enqueue()
+        stop.record(self.stream)
+        self.wait(time_limit)
+        return 1000 * float(stop.time_since(start))
+
+    @contextlib.contextmanager
+    def open(self, program: Program) -> Iterator[CudaSession]:
+        with self.scope() as scope:
+            yield CudaSession(self, scope, program)
+
+
+# pycuda frees an allocation when it is collected, and that would block behind a hung kernel.
+_HELD: set[Any] = set()
+
+
+def _release(memory: Any) -> None:
+    _HELD.discard(memory)
+    memory.free()
+
+
+class CudaSession:
+    """Each buffer lies between two guard bands, which must come through a run unchanged."""
+
+    def __init__(self, device: CudaDevice, scope: contextlib.ExitStack, program: Program) -> None:
+        self._device, self._program, self._buffers = device, program, program.plan.buffers
+        self._addresses: dict[str, int] = {}
+        self._guards: dict[str, int] = {}
+        for name, buffer in self._buffers.items():
+            row = buffer.nbytes // buffer.shape[0] if buffer.nbytes and buffer.shape else 0
+            guard = -(-min(max(row, _GUARD_BYTES[0]), _GUARD_BYTES[1]) // ALIGNMENT) * ALIGNMENT
+            start = device.allocate(scope, buffer.offset_bytes + buffer.nbytes + 2 * guard)
+            self._addresses[name], self._guards[name] = start + guard + buffer.offset_bytes, guard
+            if buffer.arg.clear == "clean":
+                device.fill(self._addresses[name], buffer.nbytes, 0)
+        self.poison([], 0xFF)
+
+    def write(self, name: str, array: Array) -> None:
+        buffer = self._buffers[name]
+        self._device.upload(
+            self._addresses[name], as_bytes(array, buffer.dtype.numpy, buffer.shape)
+        )
+
+    def read(self, name: str) -> Array:
+        buffer = self._buffers[name]
+        data = self._device.download(self._addresses[name], buffer.nbytes)
+        return data.view(buffer.dtype.numpy).reshape(buffer.shape)
+
+    def _bands(self) -> Iterator[tuple[Buffer, int, int]]:
+        """Each guard band: its buffer, its offset from the buffer's start, and its size."""
+        for name, buffer in self._buffers.items():
+            yield buffer, -self._guards[name], self._guards[name]
+            yield buffer, buffer.nbytes, self._guards[name]
+
+    def poison(self, names: list[str], byte: int) -> None:
+        self._byte = byte
+        for buffer, offset, size in self._bands():
+            self._device.fill(self._addresses[buffer.name] + offset, size, byte)
+        for name in names:
+            self._device.fill(self._addresses[name], self._buffers[name].nbytes, byte)
+
+    def run(self, time_limit: float) -> None:
+        self._device.enqueue(self._program, self._addresses)
+        self._device.wait(time_limit)
+        for buffer, offset, size in self._bands():
+            band = self._device.download(self._addresses[buffer.name] + offset, size)
+            if (changed := np.flatnonzero(band != self._byte)).size:
+                element = (offset + int(changed[0 if offset >= 0 else -1])) // buffer.dtype.size
+                side = "past the end" if offset >= 0 else "before the start"
+                raise KernelFault(
+                    f"the kernel wrote {side} of `{buffer.name}` ({buffer}), at element {element}"
+                )

@@ -1,0 +1,95 @@
+"""A plan joined with its artifact: every argument packed, and every launch checked."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from kbuild.errors import RecipeError
+from kbuild.expr import Expr, Value
+from kbuild.plan import Axes, Buffer, Plan, Step
+from kbuild.toolchain.artifact import Artifact, Kernel, Parameter
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: Kernel
+    step: Step
+    args: tuple[Buffer | bytes, ...]
+
+    @property
+    def cluster(self) -> Axes:
+        x, y, z = self.kernel.cluster or self.step.cluster
+        return x, y, z
+
+
+@dataclass(frozen=True)
+class Program:
+    plan: Plan
+    artifact: Artifact
+    calls: tuple[Call, ...]
+
+
+def bind(plan: Plan, artifact: Artifact) -> Program:
+    kernels = dict(zip(plan.config.kernels, artifact.kernels, strict=True))
+    calls = []
+    for step in plan.steps:
+        kernel = kernels[step.kernel]
+        _check_fit(step, kernel, plan)
+        triples = zip(step.args, step.launch.call.args, kernel.parameters, strict=True)
+        calls.append(Call(kernel, step, tuple(_pack(*triple, kernel) for triple in triples)))
+    return Program(plan, artifact, tuple(calls))
+
+
+def _pack(
+    value: Buffer | Value, expr: Expr, parameter: Parameter, kernel: Kernel
+) -> Buffer | bytes:
+    if isinstance(value, Buffer):
+        if value.offset_bytes % parameter.alignment:
+            raise RecipeError(
+                f"`{value.name}` is {value.offset_bytes} bytes off alignment, and `{kernel.name}`"
+                f" takes it as {parameter}, which needs a multiple of {parameter.alignment}",
+                expr.where,
+            )
+        return value
+    dtype = parameter.dtype
+    if parameter.is_pointer or dtype is None:
+        return bytes(parameter.size)  # the literal 0, as a null pointer
+    least, most = dtype.limits
+    if dtype.kind != "float" and not least <= int(value) <= most:
+        raise RecipeError(
+            f"`{expr}` is {value}, which does not fit {parameter} of `{kernel.name}`",
+            expr.where,
+            "make that parameter a `long long`, or rule this size out in `require`",
+        )
+    with np.errstate(over="ignore"):
+        return np.array(value).astype(dtype.numpy).tobytes()
+
+
+def _check_fit(step: Step, kernel: Kernel, plan: Plan) -> None:
+    launch, target, threads = step.launch, plan.target, math.prod(step.block)
+    if kernel.max_threads and threads > kernel.max_threads:
+        message = f"the block has {threads} threads, over the __launch_bounds__({kernel.max_threads}) of `{kernel.name}`"
+        raise RecipeError(message, launch.block[0].where)
+    # Registers come in eights, and to warps in fours.
+    registers = -(-kernel.registers // 8) * 8 * -(-threads // 128) * 128
+    if registers > target.registers_per_sm:
+        raise RecipeError(
+            f"{threads} threads of {kernel.registers} registers take {registers}, over the {target.registers_per_sm} of an SM",
+            launch.block[0].where,
+            f"use a smaller block, or give `{kernel.name}` __launch_bounds__({threads})",
+        )
+    if kernel.shared_bytes + step.smem > target.shared_per_block:
+        raise RecipeError(
+            f"`{kernel.name}` has {kernel.shared_bytes} bytes of static shared memory and {step.smem} of dynamic,"
+            f" over {target.name}'s limit of {target.shared_per_block} for a block",
+            launch.smem.where if launch.smem else launch.call.where,
+        )
+    if kernel.cluster and launch.cluster and kernel.cluster != step.cluster:
+        message = f"`{kernel.name}` has __cluster_dims__{kernel.cluster}, and the launch asks for {step.cluster}"
+        raise RecipeError(message, launch.cluster[0].where)
+    if any(size % part for size, part in zip(step.grid, kernel.cluster, strict=False)):
+        message = f"the grid {step.grid} is not a multiple of the __cluster_dims__{kernel.cluster} of `{kernel.name}`"
+        raise RecipeError(message, launch.grid[0].where)

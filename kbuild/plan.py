@@ -1,0 +1,212 @@
+"""A plan: the concrete buffers and launches of one case on one target."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kbuild.config import Config
+from kbuild.dtypes import DType
+from kbuild.errors import RecipeError, UsageError
+from kbuild.expr import Expr, Value
+from kbuild.recipe.model import Arg, Case, Data, Launch
+from kbuild.recipe.scope import Scope
+from kbuild.target import MAX_BLOCK, MAX_GRID, Target
+
+Axes = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Buffer:
+    arg: Arg
+    dtype: DType
+    shape: tuple[int, ...]
+    data: Data | None
+
+    @property
+    def name(self) -> str:
+        return self.arg.name
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.size
+
+    @property
+    def offset_bytes(self) -> int:
+        """How far the case moves this buffer off its 256-byte alignment."""
+        return self.data.offset * self.dtype.size if self.data else 0
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class Step:
+    """One kernel launch."""
+
+    kernel: str
+    launch: Launch
+    args: tuple[Buffer | Value, ...]
+    grid: Axes
+    block: Axes
+    cluster: Axes
+    smem: int
+    carveout: int | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    target: Target
+    case: Case  # with the scalars that were drawn
+    seed: int
+    values: Mapping[str, Value]
+    buffers: Mapping[str, Buffer]
+    steps: tuple[Step, ...]
+    notes: tuple[str, ...]
+    flops: float | None
+
+    @property
+    def inputs(self) -> list[Buffer]:
+        return [buffer for buffer in self.buffers.values() if buffer.arg.is_input]
+
+    @property
+    def outputs(self) -> list[Buffer]:
+        return [buffer for buffer in self.buffers.values() if buffer.arg.is_output]
+
+    @property
+    def scratch(self) -> list[Buffer]:
+        return [buffer for buffer in self.buffers.values() if buffer.arg.role == "scratch"]
+
+    @property
+    def bytes_moved(self) -> int:
+        """The least traffic: each input read once, and each output written once."""
+        return sum(buffer.nbytes for buffer in (*self.inputs, *self.outputs))
+
+
+def make_plan(config: Config, case: Case, target: Target, seed: int = 0) -> Plan:
+    recipe = config.recipe
+    bound = _bind(config, case, seed)
+    scope = config.scope({**bound, **target.values()})
+    for condition in recipe.require:
+        scope.check(condition)
+    for name in recipe.lets:
+        scope.lookup(name)
+    data = {name: value for name, value in case.items() if isinstance(value, Data)}
+    buffers = {
+        name: Buffer(
+            arg,
+            scope.dtype(arg),
+            tuple(scope.integer(size, f"a size of `{name}`") for size in arg.shape or ()),
+            data.get(name),
+        )
+        for name, arg in recipe.buffers.items()
+    }
+    for buffer in buffers.values():
+        if buffer.nbytes >= 2**63:
+            raise RecipeError(f"`{buffer.name}` is {buffer}, over 2**63 bytes", buffer.arg.where)
+    steps = [
+        _step(kernel, launch, scope, buffers, config, target)
+        for kernel, launch in config.launches
+        if launch.when is None or scope.value(launch.when)
+    ]
+    return Plan(
+        config=config,
+        target=target,
+        case={**bound, **data},
+        seed=seed,
+        values=scope.values,
+        buffers=buffers,
+        steps=tuple(step for step in steps if step),
+        notes=tuple(scope.fill(note.message) for note in recipe.notes if scope.value(note.test)),
+        flops=_flops(recipe.flops, scope),
+    )
+
+
+def _flops(expr: Expr | None, scope: Scope) -> float | None:
+    if expr and scope.kind(expr) == "str":
+        raise RecipeError("`flops` must be a number", expr.where)
+    return float(scope.value(expr)) if expr else None
+
+
+def _bind(config: Config, case: Case, seed: int) -> dict[str, Value]:
+    recipe = config.recipe
+    bound = {}
+    for name in dict.fromkeys((*recipe.dimensions, *recipe.scalars)):
+        scalar = recipe.scalars.get(name)
+        dtype = config.dtype(scalar) if scalar else None
+        value = case.get(name)
+        if value is None and dtype and dtype.kind == "float":
+            draw = random.Random(f"{seed} {name}")
+            value = draw.randrange(65, 256, 2) / 128  # exact in every float type, and never 1
+        if value is None or isinstance(value, Data):
+            hint = f"bind it in `cases` and `bench`, or pass --set {name}=VALUE"
+            raise UsageError(
+                f"`{name}` has no value", scalar.where if scalar else recipe.where, hint
+            )
+        if scalar and dtype and dtype.kind == "float":
+            value = float(value)
+        elif scalar and dtype:
+            least, most = dtype.limits
+            if not isinstance(value, int) or not least <= value <= most:
+                hint = f"{dtype} holds whole numbers from {least} to {most}"
+                raise RecipeError(
+                    f"{name}={value} does not fit `{dtype}`", scalar.dtype.where, hint
+                )
+        bound[name] = value
+    return bound
+
+
+def _axes(scope: Scope, what: str, sizes: tuple[Expr, ...], least: int, limits: Axes) -> Axes:
+    found = [1, 1, 1]
+    for axis, size in enumerate(sizes):
+        name = f"{what}.{'xyz'[axis]}"
+        found[axis] = scope.integer(size, name, least)
+        if found[axis] > limits[axis]:
+            hint = "grid.x takes up to 2147483647 blocks" if what == "grid" and axis else ""
+            message = f"{name} is {found[axis]}, over its limit of {limits[axis]}"
+            raise RecipeError(message, size.where, hint)
+    return found[0], found[1], found[2]
+
+
+def _step(
+    kernel: str,
+    launch: Launch,
+    scope: Scope,
+    buffers: Mapping[str, Buffer],
+    config: Config,
+    target: Target,
+) -> Step | None:
+    """The launch, checked against the target; None for an empty grid, which has nothing to do."""
+    grid = _axes(scope, "grid", launch.grid, 0, MAX_GRID)
+    if 0 in grid:
+        return None
+    block = _axes(scope, "block", launch.block, 1, MAX_BLOCK)
+    if math.prod(block) > target.threads_per_block:
+        message = f"the block has {math.prod(block)} threads, over the limit of {target.threads_per_block}"
+        raise RecipeError(message, launch.block[0].where)
+    cluster = _axes(scope, "cluster", launch.cluster, 1, MAX_GRID)
+    if (blocks := math.prod(cluster)) > 1:
+        where = launch.cluster[0].where
+        if config.arch.number < 90:
+            raise RecipeError(f"{config.arch} has no clusters", where, "they need sm_90 or later")
+        if blocks > target.max_cluster:
+            message = f"the cluster has {blocks} blocks, over {target.name}'s limit of {target.max_cluster}"
+            raise RecipeError(message, where)
+        if any(size % step for size, step in zip(grid, cluster, strict=True)):
+            raise RecipeError(f"the grid {grid} is not a multiple of the cluster {cluster}", where)
+    smem = scope.integer(launch.smem, "smem") if launch.smem else 0
+    if launch.smem and smem > target.shared_per_block:
+        message = f"smem is {smem} bytes, over {target.name}'s limit of {target.shared_per_block} for a block"
+        raise RecipeError(message, launch.smem.where)
+    carveout = scope.integer(launch.carveout, "carveout") if launch.carveout else None
+    if launch.carveout and carveout and carveout > 100:
+        raise RecipeError(f"carveout is a percentage, and is {carveout}", launch.carveout.where)
+    args = tuple(buffers.get(arg.text) or scope.value(arg) for arg in launch.call.args)
+    return Step(kernel, launch, args, grid, block, cluster, smem, carveout)

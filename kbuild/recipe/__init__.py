@@ -1,0 +1,1 @@
+"""Strict TOML to Recipe, and `kbuild.toml`."""

@@ -1,0 +1,104 @@
+"""The two small notations inside recipe strings: `x: out f32[n]` and `ns::kernel<A>(x, n)`."""
+
+from __future__ import annotations
+
+import keyword
+import re
+
+from kbuild.dtypes import DTYPES
+from kbuild.errors import Location, RecipeError, suggest
+from kbuild.expr import Expr, parse
+from kbuild.recipe.document import Node
+from kbuild.recipe.model import Arg, Call, Word
+
+RESERVED = ("device", "stream", "arch", "target", "cache_dir", "true", "false")
+IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]*"
+
+_ARG = re.compile(r"\s*([^:\s]+)\s*:\s*([\w\s]*?)(\w+)\s*(?:\[(.*)\])?\s*", re.DOTALL)
+_KERNEL = re.compile(rf"\s*((?:::)?{IDENTIFIER}(?:::{IDENTIFIER})*)\s*")
+
+
+def check_name(name: str, where: Location) -> str:
+    if not re.fullmatch(IDENTIFIER, name):
+        raise RecipeError(f"`{name}` is not a name", where, "use ASCII letters, digits and `_`")
+    if name in RESERVED or name in DTYPES or keyword.iskeyword(name):
+        raise RecipeError(f"`{name}` is a reserved name", where, f"call it `{name}_`, for example")
+    return name
+
+
+def parse_arg(node: Node, scratch: bool) -> Arg:
+    match = _ARG.fullmatch(node.text())
+    if not match:
+        raise node.error(
+            "cannot read this declaration", "write `x: f32[n]`, `y: out T[m, n]` or `a: f32`"
+        )
+
+    def span(group: int) -> Location:
+        return node.where.within(match.start(group), len(match[group]))
+
+    name = check_name(match[1], span(1))
+    allowed = ("zero", "clean") if scratch else ("in", "out", "inout", "zero")
+    marks = match[2].split()
+    for mark in marks:
+        if mark not in allowed:
+            place = "scratch" if scratch else "an argument"
+            raise RecipeError(f"`{mark}` cannot mark {place}", span(2), suggest(mark, allowed))
+    roles = [mark for mark in marks if mark in ("in", "out", "inout")]
+    clears = [mark for mark in marks if mark not in roles]
+    if len(roles) > 1 or len(clears) > 1 or (clears and roles not in ([], ["out"])):
+        raise RecipeError(f"`{' '.join(marks)}` do not go together", span(2), "keep one of them")
+    role = "scratch" if scratch else roles[0] if roles else "out" if clears else "in"
+    if match[4] is None and role != "in":
+        hint = f"give it a shape, such as `{match[3]}[1]`"
+        raise RecipeError(f"`{name}` is written to, so it must be a buffer", span(3), hint)
+    shape = None if match[4] is None else _expressions(Word(match[4], span(4)))
+    return Arg(name, Word(match[3], span(3)), shape, role, "".join(clears), span(1))
+
+
+def parse_call(node: Node, all_args: tuple[Expr, ...]) -> Call:
+    """A `call`; one with no parentheses passes `all_args`."""
+    text, where = node.text().rstrip(), node.where
+    form = "write `kernel(x, y, n)` or `ns::kernel<BLOCK>(x, y, n)`"
+    match = _KERNEL.match(text)
+    if not match:
+        raise node.error("a call starts with a kernel's name", form)
+    start, end = match.end(), len(text)
+    args = all_args
+    if text.endswith(")"):
+        depth = 0
+        for end in reversed(range(start, len(text))):
+            depth += {")": 1, "(": -1}.get(text[end], 0)
+            if depth == 0:
+                break
+        else:
+            raise node.error("the parentheses of this call do not match", form)
+        args = _expressions(Word(text[end + 1 : -1], where.within(end + 1, 1)))
+    between = text[start:end].rstrip()
+    template_args = None
+    if between:
+        if not re.fullmatch(r"<[\w\s:,<>()+\-*/%.=!&|]*>", between, re.ASCII) or "/*" in between:
+            raise RecipeError("cannot read this call", where.within(start, len(between)), form)
+        template_args = _split(Word(between[1:-1], where.within(start + 1, 1)), "(<", ")>")
+    return Call(match[1], template_args, args, where.within(match.start(1), len(match[1])))
+
+
+def _expressions(listing: Word) -> tuple[Expr, ...]:
+    return tuple(parse(part.text, part.where) for part in _split(listing, "([", ")]"))
+
+
+def _split(listing: Word, openers: str, closers: str) -> tuple[Word, ...]:
+    """The comma-separated parts of `listing`, leaving commas inside brackets alone."""
+    parts = []
+    depth = start = 0
+    # Blank out operators that look like angle brackets.
+    masked = re.sub(r"<<|[<>]=| [<>]+ ", lambda match: " " * len(match[0]), listing.text)
+    for index, character in enumerate(masked):
+        depth += (character in openers) - (character in closers)
+        if character == "," and depth == 0:
+            parts.append(
+                Word(listing.text[start:index], listing.where.within(start, index - start))
+            )
+            start = index + 1
+    if rest := listing.text[start:].rstrip():
+        parts.append(Word(rest, listing.where.within(start, len(rest))))
+    return tuple(parts)

@@ -1,0 +1,213 @@
+"""Read a recipe's TOML, strictly, into a Recipe."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+from kbuild.errors import Location, RecipeError, suggest
+from kbuild.expr import ELEMENT_FUNCTIONS, Expr, Value, parse
+from kbuild.recipe import values
+from kbuild.recipe.cases import read_cases, read_choice
+from kbuild.recipe.declarations import check_name, parse_arg, parse_call
+from kbuild.recipe.document import Node, Table
+from kbuild.recipe.model import (
+    COMPILERS,
+    FINISHES,
+    Arg,
+    Call,
+    Condition,
+    Launch,
+    Peer,
+    Project,
+    Recipe,
+    Reduction,
+    Tolerance,
+)
+from kbuild.recipe.names import check_names, find_dimensions
+
+KEYS = (
+    *("name", "version", "description", "source", "args", "scratch", "variants", "params"),
+    *("defines", "let", "require", "launch", "reduction", "budget", "reference", "tolerance"),
+    *("cases", "bench", "peers", "flops", "compiler", "arch", "flags", "include"),
+)
+_LAUNCH_KEYS = ("call", "grid", "block", "cluster", "smem", "carveout", "when")
+_TUNING_KEYS = ("split", "threads", "lanes", "unroll")
+_REDUCTION_KEYS = ("op", "input", "over", "outputs", "before", "after", "finish", *_TUNING_KEYS)
+_BUDGET_KEYS = ("registers", "spill_bytes", "stack_bytes", "shared_bytes")
+_OPS = ("sum", "mean", "min", "max", "argmin", "argmax", "logsumexp")
+
+
+def load_recipe(path: Path, project: Project) -> Recipe:
+    path = Path(os.path.abspath(path))
+    top = Node.load(path).table(KEYS)
+    _refuse_misplaced(top)
+    name_node = top.get("name")
+    where = name_node.where if name_node else top.node.where
+    args = tuple(parse_arg(n, scratch=False) for n in top.need("args", '["x: f32[n]"]').many())
+    variants, params = _choices(top, "variants"), _choices(top, "params")
+    lets = {check_name(k, n.key_where): values.expression(n) for k, n in top.items("let")}
+    outputs = [arg.name for arg in args if arg.is_output]
+    source, compiler, flops = top.get("source"), top.get("compiler"), top.get("flops")
+    is_plain = source is not None and not source.text().endswith(".j2")
+    recipe = Recipe(
+        path=path,
+        project=project,
+        where=where,
+        name=_recipe_name(top.text("name", path.stem), where),
+        version=_version(top.get("version")),
+        description=top.text("description"),
+        source=values.word(source) if source else None,
+        args=args,
+        scratch=tuple(parse_arg(node, scratch=True) for node in top.many("scratch")),
+        variants=variants,
+        params=params,
+        lets=lets,
+        dimensions=find_dimensions(args, {*variants, *params, *lets}),
+        require=tuple(Condition(values.expression(node)) for node in top.many("require")),
+        launches=tuple(_launch(node, args) for node in top.many("launch")),
+        reduction=_reduction(top, outputs),
+        defines=tuple(map(values.word, top.many("defines"))) if top.get("defines") else None,
+        budget={k: values.expression(n) for k, n in _keyed(top, "budget", _BUDGET_KEYS).items()},
+        reference={k: values.word(n) for k, n in _keyed(top, "reference", outputs).items()},
+        tolerance={k: _tolerance(n) for k, n in _keyed(top, "tolerance", outputs).items()},
+        peers=tuple(_peer(key, node) for key, node in top.items("peers")),
+        flops=values.expression(flops) if flops else None,
+        compiler=compiler.choice(COMPILERS) if compiler else "nvcc" if is_plain else "nvrtc",
+        arch=values.architectures(top),
+        flags=values.flags(top),
+        include=values.folders(top, "include", path.parent),
+    )
+    if recipe.reduction is None:
+        top.need("source", '"kernel.cu", or describe a [reduction]')
+        if not top.need("launch", '{ grid = "cdiv(n, 256)", block = 256 }').many():
+            raise top.children["launch"].error("`launch` is empty")
+    elif clash := source or top.get("launch"):
+        message = f"[reduction] writes the kernels and launches, so `{clash.name}` has no use"
+        raise RecipeError(message, clash.key_where, "remove one of the two")
+    declared = [
+        (k, n.key_where) for key in ("variants", "params", "let") for k, n in top.items(key)
+    ]
+    check_names(recipe, declared)
+    return replace(
+        recipe,
+        cases=read_cases(recipe, top.many("cases"), KEYS),
+        bench=read_cases(recipe, top.many("bench"), KEYS),
+    )
+
+
+def _refuse_misplaced(top: Table) -> None:
+    """In a table with free keys, a top-level key would be taken for a new name."""
+    for key in ("let", "variants", "params", "peers"):
+        if key in top.children and (key,) not in top.node.positions.values:
+            for name, node in top.items(key):
+                if name not in top.children and (hint := node.misplaced(KEYS)):
+                    raise RecipeError(f"`{name}` ended up inside [{key}]", node.key_where, hint)
+
+
+def _keyed(top: Table, key: str, keys: Collection[str]) -> dict[str, Node]:
+    node = top.get(key)
+    return node.table(keys, KEYS).children if node else {}
+
+
+def _recipe_name(name: str, where: Location) -> str:
+    if not name.isprintable() or re.search(r"^\.|[/\\]|^$", name) or len(name.encode()) > 200:
+        hint = "a name has at most 200 bytes, no slash and no leading dot"
+        raise RecipeError(f"{name!r} cannot be a recipe's name", where, hint)
+    return name
+
+
+def _version(node: Node | None) -> str:
+    if node and not re.fullmatch(r"[0-9A-Za-z][0-9A-Za-z.+_-]*", node.text()):
+        raise node.error(f"{node.value!r} is not a version", 'write it like "1.2.0"')
+    return node.text() if node else "0.0.0"
+
+
+def _choices(top: Table, key: str) -> dict[str, tuple[Value, ...]]:
+    choices = {}
+    for name, node in top.items(key):
+        if not node.many():
+            raise node.error(f"`{name}` needs at least one value")
+        choices[check_name(name, node.key_where)] = tuple(
+            dict.fromkeys(read_choice(item.value, item.where) for item in node.many())
+        )
+    return choices
+
+
+def _launch(node: Node, args: tuple[Arg, ...]) -> Launch:
+    table = node.table(_LAUNCH_KEYS, KEYS)
+
+    def axes(node: Node | None) -> tuple[Expr, ...]:
+        if node and not 1 <= len(node.many()) <= 3:
+            raise node.error(f"`{node.name}` has one to three axes")
+        return tuple(map(values.expression, node.many())) if node else ()
+
+    def optional(key: str) -> Expr | None:
+        return values.expression(table.children[key]) if table.get(key) else None
+
+    in_order = tuple(parse(arg.name, arg.where) for arg in args)
+    call = table.get("call")
+    return Launch(
+        call=parse_call(call, in_order) if call else Call("", None, in_order, node.key_where),
+        grid=axes(table.need("grid", '"cdiv(n, 256)"')),
+        block=axes(table.need("block", "256")),
+        cluster=axes(table.get("cluster")),
+        smem=optional("smem"),
+        carveout=optional("carveout"),
+        when=optional("when"),
+    )
+
+
+def _reduction(top: Table, outputs: list[str]) -> Reduction | None:
+    node = top.get("reduction")
+    if node is None:
+        return None
+    table = node.table(_REDUCTION_KEYS, KEYS)
+
+    def listed(key: str, example: str) -> list[Node]:
+        if not (items := table.need(key, example).many()):
+            raise table.children[key].error(f"`{key}` is empty", f"write {key} = {example}")
+        return items
+
+    def fused(key: str) -> Expr | None:
+        found = table.get(key)
+        return parse(found.text(), found.where, ELEMENT_FUNCTIONS) if found else None
+
+    op, finish = table.need("op", '"sum"'), table.get("finish")
+    op.choice(_OPS)
+    tuning = {key: table.children[key] for key in _TUNING_KEYS if table.get(key)}
+    return Reduction(
+        op=values.word(op),
+        inputs=tuple(map(values.word, listed("input", '"x"'))),
+        over=tuple(map(values.expression, listed("over", '"cols"'))),
+        outputs=tuple(map(values.word, listed("outputs", str(outputs).replace("'", '"')))),
+        before=fused("before"),
+        after=fused("after"),
+        finish=finish.choice(("auto", *FINISHES)) if finish else "auto",
+        tuning={key: values.expression(n) for key, n in tuning.items() if n.value != "auto"},
+        where=node.key_where,
+    )
+
+
+def _tolerance(node: Node) -> Tolerance:
+    bounds = node.table(("rtol", "atol")).children
+    for bound in bounds.values():
+        if type(bound.value) not in (int, float) or not 0 <= bound.value < 1e308:
+            raise bound.error(f"`{bound.name}` must be a finite number, zero or more")
+    return Tolerance(**{key: float(bound.value) for key, bound in bounds.items()})
+
+
+def _peer(name: str, node: Node) -> Peer:
+    if isinstance(node.value, str):
+        if name not in ("torch", "recipe"):
+            hint = f'{suggest(name, ("torch", "recipe"))} To name it, write {name} = {{ torch = "..." }}'
+            raise RecipeError(f"`{name}` is not a kind of peer", node.key_where, hint)
+        return Peer(name if name == "torch" else Path(node.text()).stem, name, values.word(node))
+    kinds = node.table(("torch", "recipe")).children
+    if len(kinds) != 1:
+        raise node.error("a peer has either `torch` or `recipe`")
+    ((kind, code),) = kinds.items()
+    return Peer(name, kind, values.word(code))

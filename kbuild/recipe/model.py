@@ -1,0 +1,171 @@
+"""What a recipe says, after its TOML has been checked."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kbuild.errors import Location
+from kbuild.expr import Expr, Value
+from kbuild.target import Arch
+
+COMPILERS = ("nvrtc", "nvcc", "pycuda")
+FINISHES = ("second-kernel", "last-block", "cluster")
+
+
+@dataclass(frozen=True)
+class Project:
+    """A `kbuild.toml`, or the defaults where there is none."""
+
+    file: Path | None = None
+    recipes: tuple[Path, ...] = ()
+    templates: tuple[Path, ...] = ()
+    include: tuple[Path, ...] = ()
+    arch: tuple[Arch, ...] = ()
+    flags: tuple[str, ...] = ()
+    cache: Path | None = None
+
+
+@dataclass(frozen=True)
+class Word:
+    """A piece of recipe text, and where it stands."""
+
+    text: str
+    where: Location = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Arg:
+    """An entry of `args` or `scratch`."""
+
+    name: str
+    dtype: Word  # a dtype, or a compile-time name whose value is one
+    shape: tuple[Expr, ...] | None  # None for a scalar
+    role: str  # "in", "out", "inout" or "scratch"
+    clear: str  # "zero", "clean" or ""
+    where: Location
+
+    @property
+    def is_input(self) -> bool:
+        return self.role in ("in", "inout")
+
+    @property
+    def is_output(self) -> bool:
+        return self.role in ("out", "inout")
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: str  # empty for "the source's only kernel"
+    template_args: tuple[Word, ...] | None
+    args: tuple[Expr, ...]
+    where: Location
+
+
+@dataclass(frozen=True)
+class Launch:
+    call: Call
+    grid: tuple[Expr, ...]
+    block: tuple[Expr, ...]
+    cluster: tuple[Expr, ...] = ()
+    smem: Expr | None = None
+    carveout: Expr | None = None
+    when: Expr | None = None
+
+    def expressions(self) -> list[Expr]:
+        optional = [e for e in (self.smem, self.carveout, self.when) if e]
+        return [*self.grid, *self.block, *self.cluster, *optional]
+
+
+@dataclass(frozen=True)
+class Condition:
+    test: Expr
+    message: str = ""  # may name values in braces
+
+
+@dataclass(frozen=True)
+class Reduction:
+    op: Word
+    inputs: tuple[Word, ...]
+    over: tuple[Expr, ...]
+    outputs: tuple[Word, ...]
+    before: Expr | None
+    after: Expr | None
+    finish: str
+    tuning: Mapping[str, Expr]  # `split`, `threads`, `lanes` and `unroll`, unless left to kbuild
+    where: Location
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    rtol: float = 0.0
+    atol: float = 0.0
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    kind: str  # "torch" or "recipe"
+    code: Word
+
+
+@dataclass(frozen=True)
+class Data:
+    """What fills an input buffer in a case."""
+
+    source: Word  # a distribution, a NumPy expression or "file.py:function"
+    offset: int = 0  # elements by which the buffer is moved off its alignment
+
+    def __str__(self) -> str:
+        return f"{self.source.text}@{self.offset}" if self.offset else self.source.text
+
+
+Case = Mapping[str, Value | Data]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    path: Path
+    project: Project
+    where: Location
+    name: str
+    version: str
+    description: str
+    source: Word | None
+    args: tuple[Arg, ...]
+    scratch: tuple[Arg, ...]
+    variants: Mapping[str, tuple[Value, ...]]
+    params: Mapping[str, tuple[Value, ...]]
+    lets: Mapping[str, Expr]
+    dimensions: tuple[str, ...]
+    require: tuple[Condition, ...]
+    launches: tuple[Launch, ...]
+    reduction: Reduction | None
+    defines: tuple[Word, ...] | None
+    budget: Mapping[str, Expr]
+    reference: Mapping[str, Word]
+    tolerance: Mapping[str, Tolerance]
+    peers: tuple[Peer, ...]
+    flops: Expr | None
+    compiler: str
+    arch: tuple[Arch, ...]
+    flags: tuple[str, ...]
+    include: tuple[Path, ...]
+    cases: tuple[Case, ...] = ()
+    bench: tuple[Case, ...] = ()
+    # Filled in by a schedule:
+    notes: tuple[Condition, ...] = ()  # the messages whose tests hold explain a plan
+    template_values: Mapping[str, object] = field(default_factory=dict)
+
+    @property
+    def buffers(self) -> dict[str, Arg]:
+        return {a.name: a for a in (*self.args, *self.scratch) if a.shape is not None}
+
+    @property
+    def scalars(self) -> dict[str, Arg]:
+        return {a.name: a for a in self.args if a.shape is None}
+
+    @property
+    def is_template(self) -> bool:
+        return self.source is None or self.source.text.endswith(".j2")

@@ -1,0 +1,127 @@
+"""`kbuild.toml`, and finding recipes by name or path."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from kbuild import shipped
+from kbuild.errors import KbuildError, RecipeError, UsageError, display_path, suggest
+from kbuild.recipe import values
+from kbuild.recipe.document import Node
+from kbuild.recipe.loader import load_recipe
+from kbuild.recipe.model import Project, Recipe
+
+PROJECT_FILE = "kbuild.toml"
+_KEYS = ("recipes", "templates", "include", "arch", "cache", "flags")
+_NOT_RECIPES = (PROJECT_FILE, "pyproject.toml")
+
+
+def find_project(start: Path) -> Project:
+    """The project of the nearest `kbuild.toml` at or above `start`."""
+    start = Path(os.path.abspath(start))
+    for folder in (start, *start.parents):
+        if os.path.isfile(folder / PROJECT_FILE):
+            return _load_project(folder / PROJECT_FILE)
+    return Project()
+
+
+def _load_project(file: Path) -> Project:
+    table = Node.load(file).table(_KEYS)
+    root = file.parent
+
+    def folders(key: str) -> tuple[Path, ...]:
+        if table.get(key) is None and (root / key).is_dir():
+            return (root / key,)
+        return values.folders(table, key, root)
+
+    cache = table.get("cache")
+    return Project(
+        file=file,
+        recipes=folders("recipes") or (root,),
+        templates=folders("templates"),
+        include=values.folders(table, "include", root),
+        arch=values.architectures(table),
+        flags=values.flags(table),
+        cache=values.path_from(root, cache) if cache else None,
+    )
+
+
+def _files(folders: Iterable[Path]) -> list[Path]:
+    return [
+        file
+        for folder in folders
+        for file in sorted(folder.glob("*.toml"))
+        if file.name not in _NOT_RECIPES and not file.name.startswith(".")
+    ]
+
+
+def _declared_name(file: Path) -> str:
+    try:
+        return str(Node.load(file).value.get("name", file.stem))
+    except RecipeError:
+        return file.stem  # loading the recipe reports the fault
+
+
+def find_recipe(name: str, project: Project, base: Path = Path()) -> list[Recipe | KbuildError]:
+    """What one command-line word means: a file or folder from `base`, or a recipe's name."""
+    path = base / name
+    if name.endswith(".toml") or os.sep in name or name in (".", ".."):
+        if not os.path.exists(path):
+            siblings = [str(Path(name).with_name(file.name)) for file in _files([path.parent])]
+            return [UsageError(f"there is no file `{name}`", hint=suggest(name, siblings))]
+    else:
+        known = []
+        for folders in (project.recipes, (shipped.RECIPES,)):
+            named = [(_declared_name(file), file) for file in _files(folders)]
+            if matches := [file for declared, file in named if declared == name]:
+                return load_all(matches, project)
+            known += [declared for declared, _ in named]
+        if os.path.isfile(f"{path}.toml"):
+            path = Path(f"{path}.toml")
+        elif not os.path.isdir(path):
+            return [UsageError(f"no recipe is named `{name}`", hint=suggest(name, set(known)))]
+    if not path.is_dir():
+        return load_all([path], find_project(path.parent))
+    owner = find_project(path)
+    is_root = owner.file is not None and owner.file.parent.samefile(path)
+    found = load_all(_files(owner.recipes if is_root else [path]), owner)
+    return found or [UsageError(f"there are no recipes in `{name}`")]
+
+
+def load_all(files: Iterable[Path], project: Project) -> list[Recipe | KbuildError]:
+    """Each file's recipe, or what is wrong with it."""
+    loaded: list[Recipe | KbuildError] = []
+    owners: dict[str, Path] = {}
+    for file in files:
+        try:
+            recipe = load_recipe(file, project)
+            if (owner := owners.setdefault(recipe.name, file)) != file:
+                message = f"{display_path(owner)} is also named `{recipe.name}`"
+                raise RecipeError(message, recipe.where, "rename one of them")
+            loaded.append(recipe)
+        except KbuildError as error:
+            loaded.append(error)
+    return loaded
+
+
+def select_recipes(names: Sequence[str], project: Project) -> list[Recipe | KbuildError]:
+    """The recipes that a command names; with no names, the whole project."""
+    if names:
+        return [found for name in dict.fromkeys(names) for found in find_recipe(name, project)]
+    if project.file is None:
+        hint = f"name a recipe (see `kbuild list`), or create an empty {PROJECT_FILE}"
+        raise UsageError(f"there is no {PROJECT_FILE} here or above", hint=hint)
+    if not (files := _files(project.recipes)):
+        folders = ", ".join(map(display_path, project.recipes))
+        raise UsageError("the project has no recipes", hint=f"put a .toml recipe in {folders}")
+    return load_all(files, project)
+
+
+def available_recipes(project: Project) -> list[Recipe | KbuildError]:
+    """The project's recipes, then the shipped ones that they do not hide."""
+    own = load_all(_files(project.recipes), project)
+    hidden = {recipe.name for recipe in own if isinstance(recipe, Recipe)}
+    others = [file for file in _files([shipped.RECIPES]) if file.stem not in hidden]
+    return own + load_all(others, project)

@@ -1,0 +1,98 @@
+"""The values of a recipe's names, with each `let` computed when it is first needed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from kbuild.dtypes import DTYPES, DType
+from kbuild.errors import RecipeError, suggest
+from kbuild.expr import Expr, Kind, Value, evaluate, evaluate_int, infer, kind_of
+from kbuild.recipe.cases import describe
+from kbuild.recipe.model import Arg, Condition, Recipe
+from kbuild.recipe.names import let_order
+
+
+class Unmet(RecipeError):
+    """A `require` does not hold."""
+
+    test: Expr
+
+    def names(self, recipe: Recipe) -> set[str]:
+        """Every name that the condition depends on, through any `let`."""
+        names = set(self.test.names)
+        for name in reversed(let_order(recipe)):
+            if name in names:
+                names |= recipe.lets[name].names
+        return names
+
+
+class Scope:
+    def __init__(self, recipe: Recipe, given: Mapping[str, Value]) -> None:
+        self.recipe = recipe
+        self.values = dict(given)
+
+    def compile_time(self) -> Scope:
+        """This scope, after checking and computing all that needs no run-time value."""
+        constant = set(self.values)
+        for name in let_order(self.recipe):
+            if self.recipe.lets[name].names <= constant:
+                constant.add(name)
+        for condition in self.recipe.require:
+            if condition.test.names <= constant:
+                self.check(condition)
+        for name in self.recipe.lets:
+            if name in constant:
+                self.lookup(name)
+        return self
+
+    def lookup(self, name: str) -> Value:
+        if name not in self.values:
+            self.values[name] = self.value(self.recipe.lets[name])
+        return self.values[name]
+
+    def knows(self, expr: Expr) -> bool:
+        return expr.names <= self.values.keys()
+
+    def value(self, expr: Expr) -> Value:
+        return evaluate(expr, self.lookup)
+
+    def integer(self, expr: Expr, what: str, least: int = 0) -> int:
+        return evaluate_int(expr, self.lookup, what, least)
+
+    def check(self, condition: Condition) -> None:
+        test = condition.test
+        if not self.value(test):
+            used = describe(
+                {name: self.values[name] for name in sorted(test.names & self.values.keys())}
+            )
+            error = Unmet(
+                self.fill(condition.message) or f"`{test}` does not hold for {used}", test.where
+            )
+            error.test = test
+            raise error
+
+    def fill(self, message: str) -> str:
+        """`message` with each `{name}` replaced by its value."""
+        return re.sub(r"\{([\w.]+)\}", lambda match: str(self.lookup(match[1])), message)
+
+    def dtype(self, arg: Arg) -> DType:
+        spelled = arg.dtype.text
+        value = spelled if spelled in DTYPES else self.values.get(spelled)
+        if value is None:
+            raise RecipeError(f"the dtype `{spelled}` depends on a run-time value", arg.dtype.where)
+        if value not in DTYPES:
+            message = f"`{spelled}` is {value!r}, which is not a dtype"
+            raise RecipeError(message, arg.dtype.where, suggest(str(value), DTYPES))
+        return DTYPES[str(value)]
+
+    def kind(self, expr: Expr) -> Kind:
+        return infer(expr.tree, self.kind_of_name)
+
+    def kind_of_name(self, name: str) -> Kind:
+        if name in self.values:
+            return kind_of(self.values[name])
+        if name in self.recipe.lets:
+            return self.kind(self.recipe.lets[name])
+        scalar = self.recipe.scalars.get(name)
+        return self.dtype(scalar).kind if scalar else "int"

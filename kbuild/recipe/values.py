@@ -1,0 +1,50 @@
+"""Readers for the kinds of value that recipes and `kbuild.toml` share."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from kbuild.expr import Expr, constant, parse
+from kbuild.recipe.document import Node, Table
+from kbuild.recipe.model import Word
+from kbuild.target import Arch
+
+
+def expression(node: Node) -> Expr:
+    if isinstance(node.value, str):
+        return parse(node.value, node.where)
+    if isinstance(node.value, int | float):
+        return constant(node.value, node.where)
+    raise node.wrong_type("a number or an expression in quotes")
+
+
+def word(node: Node) -> Word:
+    return Word(node.text(), node.where)
+
+
+def architectures(table: Table) -> tuple[Arch, ...]:
+    return tuple(dict.fromkeys(Arch.parse(str(n.value), n.where) for n in table.many("arch")))
+
+
+def path_from(base: Path, node: Node) -> Path:
+    return Path(os.path.normpath(base / os.path.expanduser(node.text())))
+
+
+def folders(table: Table, key: str, base: Path) -> tuple[Path, ...]:
+    for node in table.many(key):
+        if not os.path.isdir(path_from(base, node)):
+            hint = "a relative path starts at the folder of this file"
+            raise node.error(f"there is no folder `{node.value}`", hint)
+    return tuple(path_from(base, node) for node in table.many(key))
+
+
+def flags(table: Table) -> tuple[str, ...]:
+    """Compiler flags. An item such as "-Xptxas -O2" counts as its words."""
+    found: list[str] = []
+    for node in table.many("flags"):
+        text = node.text().strip()
+        if text.startswith(("-I", "--include-path", "-isystem")):
+            raise node.error("include folders do not go in `flags`", 'write include = ["folder"]')
+        found += [text] if text.startswith("-D") and " -" not in text else text.split()
+    return tuple(found)

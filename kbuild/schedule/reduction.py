@@ -1,0 +1,157 @@
+"""Lower `[reduction]` to the keys that a hand-written recipe would use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from kbuild.errors import Location, RecipeError
+from kbuild.expr import Expr, parse
+from kbuild.recipe.model import FINISHES, Arg, Call, Condition, Launch, Recipe, Reduction, Word
+from kbuild.recipe.scope import Scope
+from kbuild.schedule import split
+from kbuild.schedule.problem import Problem, Shape, analyse
+
+TEMPLATE = "kbuild/reduction.cu.j2"
+_DEFAULT_UNROLL = 4
+
+
+def _full(text: str) -> str:
+    return text.replace("$", "reduction.")
+
+
+def _expr(text: str, where: Location) -> Expr:
+    return parse(_full(text), where, verbatim=False)
+
+
+def _product(shape: Shape) -> str:
+    return " * ".join(f"({size})" for size in shape) or "1"
+
+
+def lower_reduction(recipe: Recipe, constants: Scope) -> Recipe:
+    reduction = recipe.reduction
+    assert reduction
+    problem = analyse(reduction, constants)
+    for key, expr in reduction.tuning.items():
+        if constants.kind(expr) != "int":
+            raise RecipeError(f'`{key}` must be "auto" or an integer', expr.where)
+    unroll = _unroll(reduction, constants)
+    rules = split.COLUMNS if problem.inner else split.ROWS
+    reasons = split.FIXED_NOTES if "split" in reduction.tuning else split.AUTO_NOTES
+    notes = [*reasons, *rules.notes, *split.FINISH_NOTES]
+    scratch = _scratch(problem, reduction.where)
+    return replace(
+        recipe,
+        source=Word(TEMPLATE, reduction.where),
+        lets={**recipe.lets, **_lets(problem, reduction, rules, unroll)},
+        require=(*recipe.require, *_conditions(problem, reduction)),
+        scratch=(*recipe.scratch, *scratch),
+        launches=_launches(problem, scratch, reduction.where),
+        notes=tuple(Condition(_expr(test, reduction.where), _full(text)) for test, text in notes),
+        # Fused multiply-adds could differ between the aligned and the unaligned path.
+        flags=("--fmad=false", *recipe.flags),
+        template_values={"problem": problem, "unroll": unroll},
+    )
+
+
+def _unroll(reduction: Reduction, constants: Scope) -> int:
+    expr = reduction.tuning.get("unroll")
+    if expr is None:
+        return _DEFAULT_UNROLL
+    if not constants.knows(expr):
+        raise RecipeError("`unroll` cannot depend on a run-time value", expr.where)
+    if (unroll := constants.integer(expr, "`unroll`", least=1)) > 16:
+        raise RecipeError(f"`unroll` is at most 16, and is {unroll}", expr.where)
+    return unroll
+
+
+def _lets(
+    problem: Problem, reduction: Reduction, rules: split.Rules, unroll: int
+) -> dict[str, Expr]:
+    finish = split.AUTO_FINISH if reduction.finish == "auto" else repr(reduction.finish)
+    codes = " else ".join(f"{i} if $finish == {name!r}" for i, name in enumerate(FINISHES, 1))
+    texts = {
+        "outer": _product(problem.outer),
+        "length": _product(problem.reduced),
+        "inner": _product(problem.inner),
+        "width": str(problem.width),
+        "unroll": str(unroll),
+        "max_cluster": "target.max_cluster if arch >= 90 else 1",
+        **rules.lets,
+        **(rules.fixed if "split" in reduction.tuning else {}),
+        "splits": split.AUTO_CLUSTER_SPLITS if reduction.finish == "cluster" else split.AUTO_SPLITS,
+        "finish": f"'none' if $splits == 1 else {finish}",
+        "finish_code": f"{codes} else 0",
+        "cluster": "$splits if $finish == 'cluster' else 1",
+        "stored": "$splits if $finish in ('second-kernel', 'last-block') else 0",
+        "smem": f"($slots + $cluster) * $held * {problem.state_bytes}",
+    }
+    lets = {f"reduction.{name}": _expr(text, reduction.where) for name, text in texts.items()}
+    for key, expr in reduction.tuning.items():
+        lets["reduction.splits" if key == "split" else f"reduction.{key}"] = expr
+    return lets
+
+
+def _conditions(problem: Problem, reduction: Reduction) -> Iterator[Condition]:
+    def need(test: str, key: str, message: str) -> Condition:
+        written = reduction.over[0] if key == "over" else reduction.tuning.get(key)
+        return Condition(_expr(test, written.where if written else reduction.where), _full(message))
+
+    def power_of_two(key: str, least: int, most: str) -> Condition:
+        limit = "{$threads}" if most == "$threads" else most
+        message = f"`{key}` must be a power of two from {least} to {limit}, and is {{${key}}}"
+        return need(f"${key} == next_pow2(${key}) and {least} <= ${key} <= {most}", key, message)
+
+    yield need("$splits >= 1", "split", "`split` must be at least 1, and is {$splits}")
+    yield power_of_two("threads", 32, str(problem.max_threads))
+    yield power_of_two("lanes", 1, "$threads" if problem.inner else "32")
+    message = "a block takes under 2**31 elements, and this split gives it {$chunk}"
+    yield need("$chunk < 2**31", "split", message)
+    message = "a cluster cannot merge {$splits} splits: here it has at most {$max_cluster} block(s)"
+    yield need("$cluster <= $max_cluster", "split", message)
+    if problem.op in ("min", "max"):
+        yield need("$length > 0", "over", f"an empty axis has no {problem.op}imum")
+    if problem.index:
+        most = min(problem.index.dtype.limits[1] + 1, 2**32 - 1)
+        message = f"`{problem.index.name}` can index {most} elements, and the axis has {{$length}}"
+        yield need(f"$length <= {most}", "over", message)
+
+
+def _scratch(problem: Problem, where: Location) -> list[Arg]:
+    def buffer(name: str, dtype: str, shape: Shape, clear: str = "") -> Arg:
+        return Arg(f"reduction.{name}", Word(dtype, where), shape, "scratch", clear, where)
+
+    shape = (*problem.outer, _expr("$stored", where), *problem.inner)
+    scratch = [buffer("partials", problem.accumulator.name, shape)]
+    if problem.extra:
+        name = "partial_indices" if problem.index else "partial_sums"
+        scratch.append(buffer(name, problem.extra.name, shape))
+    tickets = _expr("$tiles if $finish == 'last-block' else 0", where)
+    return [*scratch, buffer("tickets", "u32", (tickets,), "clean")]
+
+
+def _launches(problem: Problem, scratch: list[Arg], where: Location) -> tuple[Launch, ...]:
+    outputs = [operand for operand in (problem.value, problem.index) if operand]
+    operands = (*problem.inputs, *problem.late_inputs, *problem.scalars, *outputs)
+    names = [*(o.name for o in operands), *(buffer.name for buffer in scratch)]
+    names += ["$outer", "$length", "$inner", "$chunk", "$splits", "$lanes", "$finish_code"]
+    args = tuple(_expr(name, where) for name in names)
+
+    def launch(kernel: str, when: str, grid: str, smem: str, cluster: str = "1") -> Launch:
+        return Launch(
+            call=Call(kernel, None, args, where),
+            grid=(_expr(grid, where),),
+            block=(_expr("$threads", where),),
+            cluster=(_expr(cluster, where),),
+            smem=_expr(smem, where),
+            when=_expr(when, where),
+        )
+
+    merge = launch("merge_partials", "$finish == 'second-kernel'", "$tiles", "$smem")
+    if problem.inner:
+        return launch("reduce_columns", "true", "$blocks", "$smem", "$cluster"), merge
+    return (
+        launch("reduce_short_rows", "$per_warp", "$blocks", "0"),
+        launch("reduce_rows", "not $per_warp", "$blocks", "$smem", "$cluster"),
+        merge,
+    )

@@ -1,0 +1,93 @@
+"""What a command works on: recipes, architectures and configurations, from its options."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kbuild.config import Config, configurations
+from kbuild.device.detect import local_arch
+from kbuild.errors import CannotRun, KbuildError, UsageError, suggest
+from kbuild.recipe.cases import Settings, bindable, show
+from kbuild.recipe.model import Case, Recipe
+from kbuild.recipe.project import find_project, select_recipes
+from kbuild.target import DEFAULT_ARCH, Arch, Target, default_target
+
+
+@dataclass(frozen=True)
+class Selection:
+    recipes: tuple[Recipe, ...]
+    errors: tuple[KbuildError, ...]  # of the recipes that could not be loaded
+    settings: Settings = field(default_factory=dict)
+    arches: tuple[Arch, ...] = ()
+    target: Target | None = None
+    all_params: bool = False
+
+    def arches_to_build(self, recipe: Recipe) -> tuple[Arch, ...]:
+        """--arch, else what suits --target, else the recipe's, the project's, or this GPU's."""
+        if self.target and not self.arches:
+            return (self.arch_to_run(recipe, self.target),)
+        return self.arches or recipe.arch or recipe.project.arch or (local_arch() or DEFAULT_ARCH,)
+
+    def arch_to_run(self, recipe: Recipe, card: Target) -> Arch:
+        """The best of the architectures asked for that `card` can run."""
+        demanded = self.arches or recipe.arch
+        native = [arch for arch in demanded or recipe.project.arch if arch.runs_on(card.arch)]
+        from_ptx = [
+            arch for arch in demanded if not arch.suffix and arch.number <= card.arch.number
+        ]
+        if demanded and not native and not from_ptx:
+            message = f"{card.name} is {card.arch}, and cannot run {', '.join(map(str, demanded))}"
+            raise CannotRun(message)
+        return max(native or from_ptx, default=card.arch)
+
+    def target_for(self, arch: Arch) -> Target:
+        return self.target or default_target(arch)
+
+    def configs(
+        self, recipe: Recipe, arches: Sequence[Arch], cases: Sequence[Case] = ()
+    ) -> list[Config]:
+        return configurations(recipe, self._settings_for(recipe), arches, cases, self.all_params)
+
+    def _settings_for(self, recipe: Recipe) -> Settings:
+        """Among several recipes, each takes the values of a variant that it has."""
+        settings = dict(self.settings)
+        for name, values in recipe.variants.items():
+            known = [word for word in settings.get(name, ()) if word.text in map(show, values)]
+            if known and len(self.recipes) > 1:
+                settings[name] = known
+        return settings
+
+
+def select(
+    names: Sequence[str],
+    settings: Settings,
+    arches: Sequence[Arch] = (),
+    target: Target | None = None,
+    all_params: bool = False,
+) -> Selection:
+    found = select_recipes(names, find_project(Path()))
+    recipes = list({r.path: r for r in found if isinstance(r, Recipe)}.values())
+    errors = tuple(error for error in found if isinstance(error, KbuildError))
+    known = {name for recipe in recipes for name in bindable(recipe)}
+    for name, words in settings.items():
+        if name not in known and not errors:
+            where = words[0].where.within(-len(name) - 1, len(name))
+            raise UsageError(
+                f"`{name}` is not a variant, param, dimension or argument",
+                where,
+                suggest(name, known),
+            )
+
+    def has_the_variants(recipe: Recipe) -> bool:
+        asked = [
+            (settings[name], values) for name, values in recipe.variants.items() if name in settings
+        ]
+        return all(any(word.text in map(show, values) for word in words) for words, values in asked)
+
+    if not names:  # `--set T=i32` on a whole project means those recipes that have it
+        recipes = list(filter(has_the_variants, recipes)) or recipes
+    return Selection(
+        tuple(recipes), errors, settings, tuple(dict.fromkeys(arches)), target, all_params
+    )

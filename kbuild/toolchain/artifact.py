@@ -1,0 +1,52 @@
+"""What a compile yields: PTX, a cubin, and each kernel's signature and resources."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kbuild.dtypes import DTYPES, DType
+
+
+@dataclass(frozen=True)
+class Parameter:
+    is_pointer: bool
+    element: str  # a dtype's name; or "char", "void", "pointer" or "struct"
+    size: int  # of the parameter itself
+    alignment: int  # of what a pointer points to
+    declared: str = ""  # its text in the source, where that could be found
+
+    @property
+    def dtype(self) -> DType | None:
+        """The type of the value, or of the elements pointed to."""
+        dtype = DTYPES.get("i8" if self.element == "char" else self.element)
+        return dtype if dtype and (self.is_pointer or dtype.size == self.size) else None
+
+    def __str__(self) -> str:
+        spelled = self.dtype.ctype if self.dtype and self.element != "char" else self.element
+        spelled += "*" * self.is_pointer
+        if self.declared and (not self.dtype or spelled.rstrip("*") in self.declared):
+            return f"`{self.declared}`"
+        return f"`{self.declared}` ({spelled})" if self.declared else f"`{spelled}`"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    symbol: str
+    parameters: tuple[Parameter, ...]
+    registers: int
+    spill_bytes: int
+    stack_bytes: int
+    shared_bytes: int
+    max_threads: int  # from __launch_bounds__; 0 if it has none
+    cluster: tuple[int, ...]  # from __cluster_dims__; empty if it has none
+
+
+@dataclass(frozen=True)
+class Artifact:
+    source: bytes
+    ptx: str
+    cubin: bytes
+    kernels: tuple[Kernel, ...]  # in the order of the configuration's kernels
+    commands: tuple[tuple[str, ...], ...]
+    log: str  # the compilers' warnings

@@ -1,0 +1,188 @@
+"""One compile: what goes into it, and carrying it out in a worker process."""
+
+from __future__ import annotations
+
+import codecs
+import hashlib
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from kbuild.errors import CannotRun
+from kbuild.render import Source
+from kbuild.target import Arch
+from kbuild.toolchain import probe
+from kbuild.toolchain.artifact import Artifact
+from kbuild.toolchain.base import Compiler
+from kbuild.toolchain.cpp import Declaration, find_kernels, plain_name
+from kbuild.toolchain.flags import Flags, gather_flags
+from kbuild.toolchain.headers import MAIN, SystemHeaders, Tree, c_string, gather
+
+# The names under which the compiler knows the parts of the source.
+PRELUDE, BODY, CALLS = "kbuild-prelude", "kbuild-source", "kbuild-calls"
+
+
+@dataclass(frozen=True)
+class Job:
+    compiler: Compiler
+    arch: Arch
+    flags: Flags
+    tree: Tree
+    kernels: tuple[str, ...]  # an empty name is the source's only kernel
+    body: str
+
+    def inputs(self) -> dict[str, Any]:
+        """Everything that the artifact depends on. No path of this machine is among it."""
+        files = {name: hashlib.sha256(data).hexdigest() for name, data in self.tree.files.items()}
+        return {
+            "compiler": self.compiler.name,
+            "versions": dict(self.compiler.versions),
+            "arch": str(self.arch),
+            "flags": self.flags.spelled(),
+            "kernels": list(self.kernels),
+            "source": files.pop(MAIN),
+            "headers": {**files, **self.tree.digests},
+            "folders": dict(self.tree.links),
+        }
+
+    def declarations(self) -> list[Declaration]:
+        texts = [data.decode("utf-8", "replace") for data in self.tree.files.values()]
+        return [found for text in texts if "__global__" in text for found in find_kernels(text)]
+
+
+@dataclass(frozen=True)
+class Failure:
+    log: str
+    ptx: str = ""  # set if it was ptxas that failed
+    found: tuple[str, ...] | None = None  # set if the source has no single kernel
+
+
+def prepare(source: Source, compiler: Compiler, system: SystemHeaders) -> Job:
+    config = source.config
+    recipe = config.recipe
+    flags = gather_flags((*recipe.project.flags, *recipe.flags), compiler.flag_variables)
+    forced = [
+        os.path.abspath(name) if os.path.isfile(name) else name for name in flags.pre_includes
+    ]
+    prelude = "".join(f'#include "{name}"\n' for name in forced) + source.prelude
+    ending = (
+        "".join(f"#undef {name}\n" for name in source.defines) + "#include <kbuild/signature.cuh>\n"
+    )
+    roots = (*recipe.include, *recipe.project.include, *flags.folders, *source.folders)
+    tree = gather(
+        [(PRELUDE, prelude, False), (BODY, source.body + "\n", True), (PRELUDE, ending, False)],
+        [source.path.parent, *dict.fromkeys(roots)],
+        system,
+        compiler.implicit_headers,
+        source.defines,
+    )
+    return Job(compiler, config.arch, flags, tree, tuple(config.kernels), source.body)
+
+
+def run(job: Job) -> Artifact | Failure:
+    """Compile `job`. This changes the working folder, so it belongs in a worker process."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="kbuild-") as name:
+            folder = Path(name).resolve()
+            job.tree.write(folder)
+            os.chdir(folder)
+            try:
+                return _compile(job, folder)
+            finally:
+                os.chdir("/")
+    except OSError as error:
+        message = f"cannot build in a temporary folder: {error.strerror or error}"
+        raise CannotRun(message, hint="free some space, or set TMPDIR") from None
+
+
+def _compile(job: Job, folder: Path) -> Artifact | Failure:
+    names = list(job.kernels)
+    if "" in names:
+        only = _only_kernel(job, folder)
+        if isinstance(only, Failure):
+            return only
+        names[names.index("")] = only
+    source = job.tree.files[MAIN] + f'#line 1 "{CALLS}"\n{probe.probe_text(names)}'.encode()
+    (folder / MAIN).write_bytes(source)
+    front = job.compiler.to_ptx(folder, job.tree, job.arch, job.flags)
+    if front.product is None:
+        return Failure(front.log)
+    ptx, answers = probe.take_answers(
+        _anonymous(front.product.decode("utf-8", "replace"), job, folder)
+    )
+    if len(answers) != len(names):
+        return Failure(
+            f"{front.log}error: the compiler left kbuild's signature probe out of the PTX\n"
+        )
+    for index, (symbol, _) in enumerate(answers):
+        if symbol not in probe.entries(ptx):
+            return Failure(
+                f"{CALLS}({index + 1}): error: it is not a defined __global__ function\n"
+            )
+    back = job.compiler.assemble(folder, ptx, job.arch, job.flags)
+    if back.product is None:
+        return Failure(back.log, ptx)
+
+    declarations = job.declarations()
+    kernels = []
+    for name, (symbol, parameters) in zip(names, answers, strict=True):
+        texts = {
+            d.parameters
+            for d in declarations
+            if d.name == plain_name(symbol) and len(d.parameters) == len(parameters)
+        }
+        if len(texts) == 1:
+            parameters = tuple(
+                replace(p, declared=text) for p, text in zip(parameters, texts.pop(), strict=True)
+            )
+        kernels.append(probe.describe_kernel(name, symbol, parameters, ptx, back.log))
+    warnings = front.log + "".join(line for line in back.log.splitlines(True) if "warning" in line)
+    warnings = _portable(warnings.strip(), job.compiler.system_folders, folder)
+    return Artifact(
+        source, ptx, back.product, tuple(kernels), (front.command, back.command), warnings
+    )
+
+
+def _only_kernel(job: Job, folder: Path) -> str | Failure:
+    """The source's one kernel: from its text if that is plain, or else by compiling it."""
+    written = find_kernels(job.body)
+    if len(written) == 1 and not written[0].is_template:
+        return written[0].name
+    stage = job.compiler.to_ptx(folder, job.tree, job.arch, job.flags)
+    if stage.product is None:
+        return Failure(stage.log)
+    names = map(plain_name, probe.entries(stage.product.decode("utf-8", "replace")))
+    found = tuple(name for name in names if not name.startswith(("cub::", "thrust::")))
+    return found[0] if len(found) == 1 else Failure("", found=found)
+
+
+def _portable(text: str, system_folders: Sequence[Path], folder: Path) -> str:
+    """`text` with the build folder and the toolkit's folders under names that every machine shares."""
+    text = re.sub(re.escape(str(folder)) + r"/(?:tmp\w+/(?:\.\./)?)?", "", text)
+    text = re.sub(r"\btoolkit/bin/\.\./+(?:targets/[^/]+/)?include/+", "system/", text)
+    text = re.sub(r"(?:/[^\s\"():]+)/bin/\.\./+(?:targets/[^/]+/)?include/+", "system/", text)
+    for system in sorted(map(str, system_folders), key=len, reverse=True):
+        text = text.replace(f"{system}/", "system/")
+    return text
+
+
+def _anonymous(ptx: str, job: Job, folder: Path) -> str:
+    """`ptx` with nothing in it that depends on where or when it was compiled."""
+
+    def rename(match: re.Match[str]) -> str:
+        path = os.fsdecode(codecs.decode(match[2].encode(), "unicode_escape").encode("latin-1"))
+        name = _portable(path, job.compiler.system_folders, folder)
+        return match[1] + c_string(os.path.normpath(os.path.join("/kbuild", name)))
+
+    ptx = re.sub(r'^(\s*\.file\s+\d+\s+)"(.*)".*$', rename, ptx, flags=re.MULTILINE)
+    # Internal names hold a hash of the source's path, and sometimes a process number.
+    for module in set(re.findall(r"(\d+)((?:_GLOBAL__N__|_INTERNAL_)[0-9a-f]{8}_\w+)", ptx)):
+        digits, rest = module
+        length = int(digits[-2:])
+        kind = "_GLOBAL__N_1" if rest.startswith("_GLOBAL") else "_INTERNAL_kbuild"
+        ptx = ptx.replace(f"{length}{rest[:length]}", f"{len(kind)}{kind}")
+    return ptx

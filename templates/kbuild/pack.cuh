@@ -1,0 +1,38 @@
+// Several neighbouring elements, moved by one instruction.
+#pragma once
+
+namespace kb {
+
+template <class T, int N>
+struct alignas(sizeof(T) * N) Pack {
+  static_assert(sizeof(T) * N <= 16, "one access moves at most 16 bytes");
+  T item[N];
+};
+
+// How many elements lie between `pointer` and the next multiple of a pack's size.
+template <int N, class T>
+__device__ __forceinline__ unsigned elements_to_alignment(const T* pointer) {
+  return (0u - static_cast<unsigned>(reinterpret_cast<unsigned long long>(pointer))) / sizeof(T) % N;
+}
+
+#ifndef KB_LOAD
+#define KB_LOAD "ld.global.nc.L1::no_allocate"
+#endif
+
+// Loads read-only data that will not be needed again, past the L1 cache.
+template <int N, class T>
+__device__ __forceinline__ Pack<T, N> load_once(const T* pointer) {
+  if constexpr (sizeof(T) * N == 16) {
+    uint4 bits;
+    asm(KB_LOAD ".v4.u32 {%0, %1, %2, %3}, [%4];"
+        : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+        : "l"(__cvta_generic_to_global(pointer)));
+    Pack<T, N> pack;
+    memcpy(&pack, &bits, sizeof pack);
+    return pack;
+  } else {
+    return *reinterpret_cast<const Pack<T, N>*>(pointer);
+  }
+}
+
+}  // namespace kb

@@ -1,0 +1,197 @@
+// The kernels of a split reduction: blocks scan their chunks, and one of three finishes merges them.
+#pragma once
+
+#include "reduce_merge.cuh"
+#include "reduce_scan.cuh"
+
+namespace kb {
+
+enum class Finish : int { none, second_kernel, last_block, cluster };
+
+struct Schedule {
+  Extents extents;
+  unsigned chunk;  // how much of the reduced axis one block takes
+  unsigned splits;
+  int lanes;       // threads to a short row, or side by side across columns
+  Finish finish;
+};
+
+// Partial results, as [outer, splits, inner], and a count of finished blocks for each tile.
+template <class T, class Extra>
+struct Scratch {
+  T* values;
+  Extra* extras;
+  unsigned* tickets;
+};
+
+// One thread's view of a tile: the outputs that one block reduces. That is a row, or `lanes` packs
+// of columns. Threads whose numbers are equal modulo `lanes` work on the same N outputs.
+template <class Problem>
+struct Tile {
+  using Op = typename Problem::Op;
+  using State = typename Op::State;
+  static constexpr int N = Problem::columns ? Problem::width : 1;
+
+  const Problem& problem;
+  const Schedule& schedule;
+  unsigned number;
+  int lanes = 1, valid = 1;  // `valid` of the N outputs exist
+  long long outer, column = 0, inner = 1;
+  State states[N];
+
+  __device__ Tile(const Problem& problem, const Schedule& schedule, unsigned number)
+      : problem(problem), schedule(schedule), number(number), outer(number) {
+    if constexpr (Problem::columns) {
+      lanes = schedule.lanes;
+      inner = schedule.extents.inner;
+      const unsigned long long packs = (inner + N - 1) / N, pack = outer * lanes + lane();
+      outer = pack < packs ? 0 : pack / packs;
+      column = (pack - outer * packs) * N;
+      valid = outer < schedule.extents.outer ? min(inner - column, static_cast<long long>(N)) : 0;
+    }
+    clear();
+  }
+
+  __device__ unsigned lane() const { return threadIdx.x & (lanes - 1); }
+  __device__ unsigned level() const { return threadIdx.x >> (__ffs(lanes) - 1); }
+  __device__ unsigned levels() const { return blockDim.x >> (__ffs(lanes) - 1); }
+  __device__ bool leads() const { return threadIdx.x < lanes; }
+
+  static __device__ State* shared() {
+    extern __shared__ __align__(16) unsigned char reduction_shared[];
+    return reinterpret_cast<State*>(reduction_shared);
+  }
+
+  __device__ void clear() {
+#pragma unroll
+    for (int i = 0; i < N; ++i) states[i] = Op::empty();
+  }
+
+  __device__ void scan(unsigned split) {
+    const long long begin = static_cast<long long>(split) * schedule.chunk;
+    const unsigned count = clamp<long long>(schedule.extents.length - begin, 0, schedule.chunk);
+    if constexpr (Problem::columns) {
+      if (valid) scan_columns(problem, schedule.extents, outer, column, valid, begin, count, level(), levels(), states);
+    } else {
+      states[0] = scan_row(problem, schedule.extents, outer, begin, count, threadIdx.x, blockDim.x);
+    }
+    merge_block<Op>(states, lanes, blockDim.x, shared());
+  }
+
+  __device__ void store() const {
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      if (leads() && i < valid) problem.store(outer * inner + column + i, states[i], schedule.extents.length);
+  }
+
+  // Merges read(split, i) over the splits, in the same order for every finish, and stores the result.
+  template <class Read>
+  __device__ void merge_splits(Read read) {
+    constexpr int depth = sizeof states > 32 ? 1 : sizeof states > 16 ? 2 : 4;
+    const unsigned step = levels(), splits = valid ? schedule.splits : 0;
+    clear();
+#pragma unroll 1
+    for (unsigned split = level(); split < splits; split += depth * step) {
+      State parts[depth][N];
+#pragma unroll
+      for (int k = 0; k < depth; ++k) {
+#pragma unroll
+        for (int i = 0; i < N; ++i)
+          parts[k][i] = split + k * step < splits && i < valid ? read(split + k * step, i) : Op::empty();
+      }
+#pragma unroll
+      for (int k = 0; k < depth; ++k) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) states[i] = Op::merge(states[i], parts[k][i]);
+      }
+    }
+    merge_block<Op>(states, lanes, min(schedule.splits, step) * lanes, shared());
+    store();
+  }
+
+  __device__ long long partial(unsigned split) const { return (outer * schedule.splits + split) * inner + column; }
+
+  template <class Scratch>
+  __device__ void save_partial(Scratch scratch, unsigned split) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (!leads() || i >= valid) continue;
+      scratch.values[partial(split) + i] = states[i].value;
+      if constexpr (State::has_extra) scratch.extras[partial(split) + i] = states[i].extra;
+    }
+  }
+
+  template <class Scratch>
+  __device__ void merge_partials(Scratch scratch) {
+    merge_splits([&](unsigned split, int i) {
+      State state;
+      state.value = __ldcg(scratch.values + partial(split) + i);
+      if constexpr (State::has_extra) state.extra = __ldcg(scratch.extras + partial(split) + i);
+      return state;
+    });
+  }
+
+  // Whether this block is the tile's last to save its partial. The count wraps back to zero.
+  __device__ bool is_last(unsigned* tickets) const {
+    __syncthreads();
+    unsigned ticket = 0;
+    if (threadIdx.x == 0)
+      asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                   : "=r"(ticket)
+                   : "l"(__cvta_generic_to_global(tickets + number)), "r"(schedule.splits - 1)
+                   : "memory");
+    return __syncthreads_or(ticket == schedule.splits - 1);
+  }
+
+#if __CUDA_ARCH__ >= 900
+  // Every block writes its states to the first block's shared memory. The caller has already
+  // arrived once at the cluster's barrier: completing that shows that the first block is running.
+  __device__ void merge_cluster(unsigned split) {
+    State* inbox = shared() + blockDim.x / max(lanes, 32) * lanes * N;
+    asm volatile("barrier.cluster.wait;" ::: "memory");
+    if (leads()) {
+      State* remote = static_cast<State*>(__cluster_map_shared_rank(inbox, 0));
+#pragma unroll
+      for (int i = 0; i < N; ++i) remote[(split * N + i) * lanes + lane()] = states[i];
+    }
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+    if (split == 0) merge_splits([&](unsigned from, int i) { return inbox[(from * N + i) * lanes + lane()]; });
+  }
+#endif
+};
+
+template <class Problem, class Scratch>
+__device__ __forceinline__ void reduce_tiles(const Problem& problem, const Schedule& schedule, Scratch scratch) {
+  const unsigned number = blockIdx.x / schedule.splits, split = blockIdx.x - number * schedule.splits;
+#if __CUDA_ARCH__ >= 900
+  if (schedule.finish == Finish::cluster) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
+  Tile<Problem> tile(problem, schedule, number);
+  tile.scan(split);
+  if (schedule.finish == Finish::none) return tile.store();
+#if __CUDA_ARCH__ >= 900
+  if (schedule.finish == Finish::cluster) return tile.merge_cluster(split);
+#endif
+  tile.save_partial(scratch, split);
+  if (schedule.finish == Finish::last_block && tile.is_last(scratch.tickets)) tile.merge_partials(scratch);
+}
+
+template <class Problem, class Scratch>
+__device__ __forceinline__ void merge_tiles(const Problem& problem, const Schedule& schedule, Scratch scratch) {
+  Tile<Problem>(problem, schedule, blockIdx.x).merge_partials(scratch);
+}
+
+// Each row gets `lanes` threads of one warp.
+template <class Problem, class Scratch>
+__device__ __forceinline__ void reduce_in_warps(const Problem& problem, const Schedule& schedule, Scratch) {
+  using Op = typename Problem::Op;
+  const Extents extents = schedule.extents;
+  const long long thread = static_cast<long long>(blockIdx.x) * blockDim.x + threadIdx.x;
+  const long long row = thread >> (__ffs(schedule.lanes) - 1);
+  const unsigned lane = threadIdx.x & (schedule.lanes - 1), count = row < extents.outer ? extents.length : 0;
+  typename Op::State states[] = {scan_row(problem, extents, row, 0, count, lane, schedule.lanes)};
+  merge_lanes<Op>(states, 1, schedule.lanes);
+  if (lane == 0 && row < extents.outer) problem.store(row, states[0], extents.length);
+}
+
+}  // namespace kb
