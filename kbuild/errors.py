@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -44,9 +45,10 @@ class Location:
         lines = text.split("\n")
         index = min(max(line, 1), len(lines)) - 1
         start = sum(len(earlier) + 1 for earlier in lines[:index])
-        if not word or word not in lines[index]:
-            word = lines[index].strip()
-        return cls(path, text, start + lines[index].find(word), len(word))
+        found = word and re.search(rf"(?<!\w){re.escape(word)}(?!\w)", lines[index])
+        span = found or re.search(r"\S.*\S|\S|$", lines[index])
+        assert span
+        return cls(path, text, start + span.start(), len(span[0]))
 
     @property
     def line(self) -> int:

@@ -58,6 +58,7 @@ class Step:
     cluster: Axes
     smem: int
     carveout: int | None
+    overlap: bool  # may start before the launch ahead of it has ended
 
 
 @dataclass(frozen=True)
@@ -189,7 +190,10 @@ def _step(
         return None
     block = _axes(scope, "block", launch.block, 1, MAX_BLOCK)
     if math.prod(block) > target.threads_per_block:
-        message = f"the block has {math.prod(block)} threads, over the limit of {target.threads_per_block}"
+        message = (
+            f"the block has {math.prod(block)} threads,"
+            f" over the limit of {target.threads_per_block}"
+        )
         raise RecipeError(message, launch.block[0].where)
     cluster = _axes(scope, "cluster", launch.cluster, 1, MAX_GRID)
     if (blocks := math.prod(cluster)) > 1:
@@ -197,16 +201,26 @@ def _step(
         if config.arch.number < 90:
             raise RecipeError(f"{config.arch} has no clusters", where, "they need sm_90 or later")
         if blocks > target.max_cluster:
-            message = f"the cluster has {blocks} blocks, over {target.name}'s limit of {target.max_cluster}"
+            message = (
+                f"the cluster has {blocks} blocks,"
+                f" over {target.name}'s limit of {target.max_cluster}"
+            )
             raise RecipeError(message, where)
         if any(size % step for size, step in zip(grid, cluster, strict=True)):
             raise RecipeError(f"the grid {grid} is not a multiple of the cluster {cluster}", where)
     smem = scope.integer(launch.smem, "smem") if launch.smem else 0
     if launch.smem and smem > target.shared_per_block:
-        message = f"smem is {smem} bytes, over {target.name}'s limit of {target.shared_per_block} for a block"
+        message = (
+            f"smem is {smem} bytes,"
+            f" over {target.name}'s limit of {target.shared_per_block} for a block"
+        )
         raise RecipeError(message, launch.smem.where)
     carveout = scope.integer(launch.carveout, "carveout") if launch.carveout else None
     if launch.carveout and carveout and carveout > 100:
         raise RecipeError(f"carveout is a percentage, and is {carveout}", launch.carveout.where)
     args = tuple(buffers.get(arg.text) or scope.value(arg) for arg in launch.call.args)
-    return Step(kernel, launch, args, grid, block, cluster, smem, carveout)
+    overlap = bool(launch.overlap and scope.value(launch.overlap))
+    if launch.overlap and overlap and config.arch.number < 90:
+        hint = 'write overlap = "arch >= 90"'
+        raise RecipeError(f"{config.arch} cannot overlap launches", launch.overlap.where, hint)
+    return Step(kernel, launch, args, grid, block, cluster, smem, carveout, overlap)

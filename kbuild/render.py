@@ -8,7 +8,7 @@ import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -171,7 +171,7 @@ class _Loader(jinja2.BaseLoader):
             if os.path.isfile(path := folder.joinpath(*parts)):
                 text = read_text(path)
                 self.loaded.add(str(path))
-                return text, str(path), lambda: self._current(environment, template, text)
+                return text, str(path), partial(self._current, environment, template, text)
         raise jinja2.TemplateNotFound(template, f"there is no template `{template}`")
 
     def _current(self, environment: Any, template: str, text: str) -> bool:
@@ -181,7 +181,7 @@ class _Loader(jinja2.BaseLoader):
 def _printed(value: object) -> object:
     if isinstance(value, tuple):
         hint = "for a C++ initialiser, put a space between the braces: `{ {1, 2} }`"
-        raise _Refusal(RecipeError("Jinja reads `{{a, b}}` as a tuple", hint=hint), "{{")
+        raise _Refusal(RecipeError("Jinja reads `{{a, b}}` as a tuple", hint=hint))
     return cpp_text(value) if isinstance(value, bool) else value
 
 

@@ -45,7 +45,10 @@ class RecipeRival:
             layout(shared.inputs),
             layout(shared.outputs),
         ):
-            hint = "a peer's inputs and outputs are matched by position, and need the same dtypes and sizes"
+            hint = (
+                "a peer's inputs and outputs are matched by position,"
+                " and need the same dtypes and sizes"
+            )
             raise RecipeError(
                 f"the buffers of `{self.code.text}` differ from this recipe's",
                 self.code.where,
@@ -132,7 +135,10 @@ class _Torch:
                         held.popleft()
                     held.append(self._function(*self._tensors[index]))
         except RuntimeError as error:
-            message = f"the torch peer cannot be captured in a CUDA graph: {str(error).partition(chr(10))[0]}"
+            message = (
+                "the torch peer cannot be captured in a CUDA graph:"
+                f" {str(error).partition(chr(10))[0]}"
+            )
             raise RecipeError(
                 message, self._rival.code.where, "it must not wait for the GPU, as .item() does"
             ) from None

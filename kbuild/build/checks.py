@@ -19,7 +19,8 @@ def check_calls(config: Config, kernels: Sequence[Kernel]) -> list[str]:
         kernel, call = by_name[name], launch.call
         if len(call.args) != len(kernel.parameters):
             raise RecipeError(
-                f"`{kernel.name}` takes {len(kernel.parameters)} argument(s), and the recipe passes {len(call.args)}",
+                f"`{kernel.name}` takes {len(kernel.parameters)} argument(s),"
+                f" and the recipe passes {len(call.args)}",
                 call.where,
                 f"it takes {', '.join(map(str, kernel.parameters)) or 'nothing'}",
             )

@@ -44,23 +44,17 @@ def _record(report: Report, entry: Entry, status: str, message: str = "") -> tup
     inputs, size = manifest["inputs"], entry.size()
     report.results.append(
         {
-            **{
-                "recipe": entry.recipe,
-                "variants": manifest.get("variants", {}),
-                "params": manifest.get("params", {}),
-            },
-            **{
-                "arch": inputs["arch"],
-                "status": status,
-                "key": entry.key,
-                "version": manifest["version"],
-            },
-            **{
-                "compiler": inputs["compiler"],
-                "bytes": size,
-                "path": entry.path,
-                "message": message,
-            },
+            "recipe": entry.recipe,
+            "variants": manifest.get("variants", {}),
+            "params": manifest.get("params", {}),
+            "arch": inputs["arch"],
+            "status": status,
+            "key": entry.key,
+            "version": manifest["version"],
+            "compiler": inputs["compiler"],
+            "bytes": size,
+            "path": entry.path,
+            "message": message,
         }
     )
     used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used()))
@@ -76,7 +70,10 @@ def _record(report: Report, entry: Entry, status: str, message: str = "") -> tup
 
 
 def _total(report: Report) -> str:
-    return f"{len(report.results)} entries, {size_text(sum(result['bytes'] for result in report.results))}"
+    return (
+        f"{len(report.results)} entries,"
+        f" {size_text(sum(result['bytes'] for result in report.results))}"
+    )
 
 
 @app.command("list")

@@ -26,10 +26,8 @@ def list_recipes(recipes: opt.Recipes = None, as_json: opt.Json = False) -> None
                 report.fail(recipe)
                 continue
             is_own = bool(recipes) or recipe.path.parent in project.recipes
-            report.add(
-                recipe, None, "ok", variants=recipe.variants, params=recipe.params, version=recipe.version,
-                description=recipe.description, path=recipe.path,
-            )  # fmt: skip
+            keys = ("variants", "params", "version", "description", "path")
+            report.add(recipe, None, "ok", **{key: getattr(recipe, key) for key in keys})
             variants = describe(
                 {name: ",".join(map(show, values)) for name, values in recipe.variants.items()}
             )
@@ -54,7 +52,7 @@ def plan(
     seed: opt.Seed = 0,
     as_json: opt.Json = False,
 ) -> None:
-    """Show every value, buffer and launch of a case: the first `bench` case, as --set changes it."""
+    """Show every value, buffer and launch of the first `bench` case, as --set changes it."""
     with Report(as_json) as report:
         selection = opt.make_selection(report, recipes, settings, arch, target)
         for recipe in selection.recipes:
@@ -102,7 +100,10 @@ def _report_plan(report: Report, plan: Plan) -> None:
         {
             "kernel": step.kernel or None,
             "args": [arg.name if isinstance(arg, Buffer) else arg for arg in step.args],
-            **{key: getattr(step, key) for key in ("grid", "block", "cluster", "smem", "carveout")},
+            **{
+                key: getattr(step, key)
+                for key in ("grid", "block", "cluster", "smem", "carveout", "overlap")
+            },
         }
         for step in plan.steps
     ]
@@ -118,9 +119,16 @@ def _report_plan(report: Report, plan: Plan) -> None:
         for b in plan.buffers.values()
     ]
     report.add(
-        config.recipe, config, "ok", target=plan.target.name, case=plan.case, values=plan.values,
-        buffers=buffers, launches=launches, notes=plan.notes,
-    )  # fmt: skip
+        config.recipe,
+        config,
+        "ok",
+        target=plan.target.name,
+        case=plan.case,
+        values=plan.values,
+        buffers=buffers,
+        launches=launches,
+        notes=plan.notes,
+    )
 
     report.say(f"{config.label} on {plan.target.name}: {describe(plan.case)}")
     used = {name for expr in config.recipe.lets.values() for name in expr.names}
@@ -150,6 +158,7 @@ def _report_plan(report: Report, plan: Plan) -> None:
         shape = f"grid {step.grid}, block {step.block}, smem {step.smem}"
         shape += f", cluster {step.cluster}" * (step.cluster != (1, 1, 1))
         shape += f", carveout {step.carveout}%" * (step.carveout is not None)
+        shape += ", overlapping the launch before" * step.overlap
         report.say(f"    {step.kernel or '<the only kernel>'}({args})\n      {shape}")
     if plan.notes:
         report.say("\n    ".join(["  why", *plan.notes]))

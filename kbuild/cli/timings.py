@@ -50,11 +50,13 @@ def report_timings(
                 )
         if (noise := measurement.timing.noise) > NOISE_GOAL:
             report.warn(
-                f"{name}: the noise is {noise:.2%}, over the goal of {NOISE_GOAL:.1%}; sampling stopped at --max-time"
+                f"{name}: the noise is {noise:.2%}, over the goal of {NOISE_GOAL:.1%};"
+                " sampling stopped at --max-time"
             )
         if fields["ceiling_share"] > _SUSPECT_SHARE and not warm:
             report.warn(
-                f"{name}: this time is under the card's floor; it is suspect unless the kernel skips part of its buffers"
+                f"{name}: this time is under the card's floor;"
+                " it is suspect unless the kernel skips part of its buffers"
             )
     if bench.ceilings and bench.ceilings.rates:
         rates = {

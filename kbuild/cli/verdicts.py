@@ -31,7 +31,8 @@ def record(
         trial.program.plan.target.arch
     ):
         report.warn(
-            f"{trial.program.plan.target.name} cannot run an {arch} cubin, so the artifact's PTX is what runs"
+            f"{trial.program.plan.target.name} cannot run an {arch} cubin,"
+            " so the artifact's PTX is what runs"
         )
     is_wrong = trial.program is not None and isinstance(trial.error, CheckFailed)
     command = trial.replay(replay) if is_wrong else None

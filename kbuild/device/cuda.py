@@ -6,6 +6,7 @@ it does not align arguments.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import time
@@ -36,6 +37,22 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
+def _launch_attributes(call: Call, is_first: bool) -> Iterator[Any]:
+    names = driver.CUlaunchAttributeID
+    if call.step.cluster != (1, 1, 1) and not call.kernel.cluster:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = attribute.value.clusterDim
+        size.x, size.y, size.z = call.step.cluster
+        yield attribute
+    # A plan never overlaps the work ahead of it, which in a benchmark is its own previous call.
+    if call.step.overlap and not is_first:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        yield attribute
+
+
 class CudaDevice:
     def __init__(self) -> None:
         try:
@@ -43,6 +60,7 @@ class CudaDevice:
             card = pycuda.Device(0)
             self._context = card.retain_primary_context()
             self._context.push()
+            atexit.register(self._context.pop)  # pycuda aborts at exit if one is still current
             self.stream = pycuda.Stream()
         except pycuda.Error as error:
             raise CannotRun(
@@ -91,7 +109,10 @@ class CudaDevice:
         try:
             memory = pycuda.mem_alloc(max(nbytes, 1))
         except pycuda.MemoryError:
-            message = f"the GPU has {self.free_bytes() >> 20} MiB free, and {nbytes >> 20} MiB more is needed"
+            message = (
+                f"the GPU has {self.free_bytes() >> 20} MiB free,"
+                f" and {nbytes >> 20} MiB more is needed"
+            )
             raise CannotRun(message, hint="use a smaller case") from None
         _HELD.add(memory)
         scope.callback(_release, memory)
@@ -126,8 +147,8 @@ class CudaDevice:
             if buffer.arg.clear == "zero":
                 self.fill(addresses[buffer.name], buffer.nbytes, 0)
         module = self._module(program.artifact, program.plan.config.arch)
-        for call in program.calls:
-            self._launch(module, call, addresses)
+        for index, call in enumerate(program.calls):
+            self._launch(module, call, addresses, is_first=index == 0)
 
     def _module(self, artifact: Artifact, arch: Arch) -> Any:
         if artifact.cubin not in self._modules:
@@ -141,7 +162,9 @@ class CudaDevice:
                 raise CannotRun(f"cannot load the artifact: {error.message}", hint=hint) from None
         return self._modules[artifact.cubin]
 
-    def _launch(self, module: Any, call: Call, addresses: Mapping[str, int]) -> None:
+    def _launch(
+        self, module: Any, call: Call, addresses: Mapping[str, int], is_first: bool
+    ) -> None:
         step, attribute = call.step, driver.CUfunction_attribute
         function = _checked(driver.cuModuleGetFunction(module, call.kernel.symbol.encode()))
         opt_in = self.target.shared_per_block - call.kernel.shared_bytes
@@ -164,12 +187,9 @@ class CudaDevice:
         config.blockDimX, config.blockDimY, config.blockDimZ = step.block
         config.sharedMemBytes = step.smem
         config.hStream = driver.CUstream(self.stream.handle)
-        if step.cluster != (1, 1, 1) and not call.kernel.cluster:
-            cluster = driver.CUlaunchAttribute()
-            cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            size = cluster.value.clusterDim
-            size.x, size.y, size.z = step.cluster
-            config.attrs, config.numAttrs = [cluster], 1
+        attributes = list(_launch_attributes(call, is_first))
+        if attributes:
+            config.attrs, config.numAttrs = attributes, len(attributes)
         values = [
             ctypes.create_string_buffer(
                 addresses[arg.name].to_bytes(8, "little") if isinstance(arg, Buffer) else arg

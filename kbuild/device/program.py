@@ -71,25 +71,36 @@ def _pack(
 def _check_fit(step: Step, kernel: Kernel, plan: Plan) -> None:
     launch, target, threads = step.launch, plan.target, math.prod(step.block)
     if kernel.max_threads and threads > kernel.max_threads:
-        message = f"the block has {threads} threads, over the __launch_bounds__({kernel.max_threads}) of `{kernel.name}`"
+        message = (
+            f"the block has {threads} threads,"
+            f" over the __launch_bounds__({kernel.max_threads}) of `{kernel.name}`"
+        )
         raise RecipeError(message, launch.block[0].where)
     # Registers come in eights, and to warps in fours.
     registers = -(-kernel.registers // 8) * 8 * -(-threads // 128) * 128
     if registers > target.registers_per_sm:
         raise RecipeError(
-            f"{threads} threads of {kernel.registers} registers take {registers}, over the {target.registers_per_sm} of an SM",
+            f"{threads} threads of {kernel.registers} registers take {registers},"
+            f" over the {target.registers_per_sm} of an SM",
             launch.block[0].where,
             f"use a smaller block, or give `{kernel.name}` __launch_bounds__({threads})",
         )
     if kernel.shared_bytes + step.smem > target.shared_per_block:
         raise RecipeError(
-            f"`{kernel.name}` has {kernel.shared_bytes} bytes of static shared memory and {step.smem} of dynamic,"
+            f"`{kernel.name}` has {kernel.shared_bytes} bytes of static shared"
+            f" memory and {step.smem} of dynamic,"
             f" over {target.name}'s limit of {target.shared_per_block} for a block",
             launch.smem.where if launch.smem else launch.call.where,
         )
     if kernel.cluster and launch.cluster and kernel.cluster != step.cluster:
-        message = f"`{kernel.name}` has __cluster_dims__{kernel.cluster}, and the launch asks for {step.cluster}"
+        message = (
+            f"`{kernel.name}` has __cluster_dims__{kernel.cluster},"
+            f" and the launch asks for {step.cluster}"
+        )
         raise RecipeError(message, launch.cluster[0].where)
     if any(size % part for size, part in zip(step.grid, kernel.cluster, strict=False)):
-        message = f"the grid {step.grid} is not a multiple of the __cluster_dims__{kernel.cluster} of `{kernel.name}`"
+        message = (
+            f"the grid {step.grid} is not a multiple of the"
+            f" __cluster_dims__{kernel.cluster} of `{kernel.name}`"
+        )
         raise RecipeError(message, launch.grid[0].where)

@@ -120,7 +120,7 @@ def _parse(
 ) -> tuple[ast.expr, frozenset[str]]:
     if len(text) > MAX_LENGTH:
         raise _Refused(f"the expression is over {MAX_LENGTH} characters", 0, 1, "split it in [let]")
-    if odd := next((c for c in text if c == "#" or not " " <= c <= "~" and c != "\t"), None):
+    if odd := next((c for c in text if c == "#" or (not " " <= c <= "~" and c != "\t")), None):
         raise _Refused(f"unexpected character {odd!r} in an expression", text.index(odd), 1, "")
     try:
         with warnings.catch_warnings():
@@ -136,7 +136,7 @@ def _parse(
 
 
 def _admit(node: ast.expr, functions: Functions, depth: int) -> ast.expr:
-    """`node` with dotted names joined and known words made constants; refuses what is not listed."""
+    """`node` with dotted names joined and known words made constants, if all of it is allowed."""
     if depth > MAX_DEPTH:
         raise _refuse(node, "the expression is nested too deeply", "split it in [let]")
 

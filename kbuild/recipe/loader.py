@@ -34,7 +34,7 @@ KEYS = (
     *("defines", "let", "require", "launch", "reduction", "budget", "reference", "tolerance"),
     *("cases", "bench", "peers", "flops", "compiler", "arch", "flags", "include"),
 )
-_LAUNCH_KEYS = ("call", "grid", "block", "cluster", "smem", "carveout", "when")
+_LAUNCH_KEYS = ("call", "grid", "block", "cluster", "smem", "carveout", "when", "overlap")
 _TUNING_KEYS = ("split", "threads", "lanes", "unroll")
 _REDUCTION_KEYS = ("op", "input", "over", "outputs", "before", "after", "finish", *_TUNING_KEYS)
 _BUDGET_KEYS = ("registers", "spill_bytes", "stack_bytes", "shared_bytes")
@@ -158,6 +158,7 @@ def _launch(node: Node, args: tuple[Arg, ...]) -> Launch:
         smem=optional("smem"),
         carveout=optional("carveout"),
         when=optional("when"),
+        overlap=optional("overlap"),
     )
 
 
@@ -203,7 +204,10 @@ def _tolerance(node: Node) -> Tolerance:
 def _peer(name: str, node: Node) -> Peer:
     if isinstance(node.value, str):
         if name not in ("torch", "recipe"):
-            hint = f'{suggest(name, ("torch", "recipe"))} To name it, write {name} = {{ torch = "..." }}'
+            hint = (
+                f"{suggest(name, ('torch', 'recipe'))} To name it,"
+                f' write {name} = {{ torch = "..." }}'
+            )
             raise RecipeError(f"`{name}` is not a kind of peer", node.key_where, hint)
         return Peer(name if name == "torch" else Path(node.text()).stem, name, values.word(node))
     kinds = node.table(("torch", "recipe")).children

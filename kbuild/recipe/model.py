@@ -72,9 +72,10 @@ class Launch:
     smem: Expr | None = None
     carveout: Expr | None = None
     when: Expr | None = None
+    overlap: Expr | None = None
 
     def expressions(self) -> list[Expr]:
-        optional = [e for e in (self.smem, self.carveout, self.when) if e]
+        optional = [e for e in (self.smem, self.carveout, self.when, self.overlap) if e]
         return [*self.grid, *self.block, *self.cluster, *optional]
 
 

@@ -61,8 +61,8 @@ class Problem:
 
     @property
     def max_threads(self) -> int:
-        """A block of 1024 has 64 registers a thread, too few for the states of many columns."""
-        return 512 if self.inner and self.width * self.state_bytes > 32 else 1024
+        """A block of 1024 has 64 registers a thread, too few for the states of several columns."""
+        return 512 if self.inner else 1024
 
     @property
     def extra(self) -> DType | None:
@@ -136,9 +136,19 @@ def analyse(reduction: Reduction, scope: Scope) -> Problem:
         message = f"the result is a float, and `{value.name}` is {value.dtype}"
         raise RecipeError(message, reduction.outputs[0].where, f"declare `{value.name}` as f32")
     return Problem(
-        op, *parts, operands, late, scalars, value, index, real, accumulator, result,
-        first.emit(before.tree), second.emit(after.tree),
-    )  # fmt: skip
+        op,
+        *parts,
+        operands,
+        late,
+        scalars,
+        value,
+        index,
+        real,
+        accumulator,
+        result,
+        first.emit(before.tree),
+        second.emit(after.tree),
+    )
 
 
 def _buffer(scope: Scope, word: Word, is_input: bool) -> Arg:

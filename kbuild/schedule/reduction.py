@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from kbuild.errors import Location, RecipeError
 from kbuild.expr import Expr, parse
@@ -13,7 +14,6 @@ from kbuild.schedule import split
 from kbuild.schedule.problem import Problem, Shape, analyse
 
 TEMPLATE = "kbuild/reduction.cu.j2"
-_DEFAULT_UNROLL = 4
 
 
 def _full(text: str) -> str:
@@ -35,7 +35,7 @@ def lower_reduction(recipe: Recipe, constants: Scope) -> Recipe:
     for key, expr in reduction.tuning.items():
         if constants.kind(expr) != "int":
             raise RecipeError(f'`{key}` must be "auto" or an integer', expr.where)
-    unroll = _unroll(reduction, constants)
+    unroll = _unroll(problem, reduction, constants)
     rules = split.COLUMNS if problem.inner else split.ROWS
     reasons = split.FIXED_NOTES if "split" in reduction.tuning else split.AUTO_NOTES
     notes = [*reasons, *rules.notes, *split.FINISH_NOTES]
@@ -54,10 +54,11 @@ def lower_reduction(recipe: Recipe, constants: Scope) -> Recipe:
     )
 
 
-def _unroll(reduction: Reduction, constants: Scope) -> int:
+def _unroll(problem: Problem, reduction: Reduction, constants: Scope) -> int:
     expr = reduction.tuning.get("unroll")
     if expr is None:
-        return _DEFAULT_UNROLL
+        # Few blocks fit where each thread holds several columns, so each needs more in flight.
+        return 8 if problem.inner and problem.width <= 4 and len(problem.inputs) == 1 else 4
     if not constants.knows(expr):
         raise RecipeError("`unroll` cannot depend on a run-time value", expr.where)
     if (unroll := constants.integer(expr, "`unroll`", least=1)) > 16:
@@ -68,7 +69,7 @@ def _unroll(reduction: Reduction, constants: Scope) -> int:
 def _lets(
     problem: Problem, reduction: Reduction, rules: split.Rules, unroll: int
 ) -> dict[str, Expr]:
-    finish = split.AUTO_FINISH if reduction.finish == "auto" else repr(reduction.finish)
+    finish = split.AUTO_FINISH if reduction.finish == "auto" else reduction.finish
     codes = " else ".join(f"{i} if $finish == {name!r}" for i, name in enumerate(FINISHES, 1))
     texts = {
         "outer": _product(problem.outer),
@@ -80,10 +81,13 @@ def _lets(
         **rules.lets,
         **(rules.fixed if "split" in reduction.tuning else {}),
         "splits": split.AUTO_CLUSTER_SPLITS if reduction.finish == "cluster" else split.AUTO_SPLITS,
-        "finish": f"'none' if $splits == 1 else {finish}",
+        "finish": f"'none' if $splits == 1 else {finish!r}",
         "finish_code": f"{codes} else 0",
         "cluster": "$splits if $finish == 'cluster' else 1",
         "stored": "$splits if $finish in ('second-kernel', 'last-block') else 0",
+        "merge_threads": (
+            f"clamp(next_pow2(cdiv($splits, 4)) * $merge_lanes, 32, {problem.max_threads})"
+        ),
         "smem": f"($slots + $cluster) * $held * {problem.state_bytes}",
     }
     lets = {f"reduction.{name}": _expr(text, reduction.where) for name, text in texts.items()}
@@ -134,24 +138,29 @@ def _launches(problem: Problem, scratch: list[Arg], where: Location) -> tuple[La
     outputs = [operand for operand in (problem.value, problem.index) if operand]
     operands = (*problem.inputs, *problem.late_inputs, *problem.scalars, *outputs)
     names = [*(o.name for o in operands), *(buffer.name for buffer in scratch)]
-    names += ["$outer", "$length", "$inner", "$chunk", "$splits", "$lanes", "$finish_code"]
-    args = tuple(_expr(name, where) for name in names)
+    names += ["$outer", "$length", "$inner", "$chunk", "$splits"]
 
-    def launch(kernel: str, when: str, grid: str, smem: str, cluster: str = "1") -> Launch:
-        return Launch(
-            call=Call(kernel, None, args, where),
-            grid=(_expr(grid, where),),
-            block=(_expr("$threads", where),),
-            cluster=(_expr(cluster, where),),
-            smem=_expr(smem, where),
-            when=_expr(when, where),
-        )
+    def launch(kernel: str, lanes: str, grid: str, block: str, **more: str) -> Launch:
+        args = tuple(_expr(name, where) for name in (*names, lanes, "$finish_code"))
+        keys = {key: _expr(text, where) for key, text in more.items()}
+        cluster = (keys.pop("cluster"),) if "cluster" in keys else ()
+        call = Call(kernel, None, args, where)
+        return Launch(call, (_expr(grid, where),), (_expr(block, where),), cluster, **keys)
 
-    merge = launch("merge_partials", "$finish == 'second-kernel'", "$tiles", "$smem")
+    scan = partial(launch, lanes="$lanes", grid="$blocks", block="$threads")
+    merge = launch(
+        "merge_partials",
+        lanes="$merge_lanes",
+        grid="cdiv($outer * $inner, $merge_lanes)",
+        block="$merge_threads",
+        smem=f"$merge_threads // 32 * $merge_lanes * {problem.state_bytes}",
+        when="$finish == 'second-kernel'",
+        overlap="arch >= 90",
+    )
     if problem.inner:
-        return launch("reduce_columns", "true", "$blocks", "$smem", "$cluster"), merge
+        return scan("reduce_columns", smem="$smem", cluster="$cluster"), merge
     return (
-        launch("reduce_short_rows", "$per_warp", "$blocks", "0"),
-        launch("reduce_rows", "not $per_warp", "$blocks", "$smem", "$cluster"),
+        scan("reduce_short_rows", when="$per_warp"),
+        scan("reduce_rows", smem="$smem", cluster="$cluster", when="not $per_warp"),
         merge,
     )

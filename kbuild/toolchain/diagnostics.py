@@ -54,7 +54,10 @@ def rewrite(log: str, source: Source, job: Job) -> str:
 
     log = re.sub(rf"(?P<file>{names})[(:](?P<line>\d+)\)?", place, log)
     log = re.sub(rf'line (?P<line>\d+) of "?(?P<file>{names})"?', place, log)
-    noise = r"^(\d+ (catastrophic )?errors? detected in .*|compilation terminated\.|Compilation terminated\.|Remark: .*|)\n"
+    noise = (
+        r"^(\d+ (catastrophic )?errors? detected in .*|compilation terminated\."
+        r"|Compilation terminated\.|Remark: .*|)\n"
+    )
     return re.sub(noise, "", log + "\n", flags=re.MULTILINE).rstrip()
 
 

@@ -196,7 +196,7 @@ def _headers_below(top: str) -> Iterator[str]:
 
 
 def _groups(scan: _Scan) -> list[list[int]]:
-    """The roots in use. Those that share a file go together, so that `#pragma once` sees one file."""
+    """The roots in use. Those that share a file go together, for the sake of `#pragma once`."""
     groups: list[list[int]] = []
     for root in sorted(scan.members.keys() | scan.searched):
         files = scan.members.setdefault(root, set())

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
 import hashlib
 import os
-import re
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +17,8 @@ from kbuild.toolchain.artifact import Artifact
 from kbuild.toolchain.base import Compiler
 from kbuild.toolchain.cpp import Declaration, find_kernels, plain_name
 from kbuild.toolchain.flags import Flags, gather_flags
-from kbuild.toolchain.headers import MAIN, SystemHeaders, Tree, c_string, gather
+from kbuild.toolchain.headers import MAIN, SystemHeaders, Tree, gather
+from kbuild.toolchain.portable import portable_ptx, portable_text
 
 # The names under which the compiler knows the parts of the source.
 PRELUDE, BODY, CALLS = "kbuild-prelude", "kbuild-source", "kbuild-calls"
@@ -112,7 +110,7 @@ def _compile(job: Job, folder: Path) -> Artifact | Failure:
     if front.product is None:
         return Failure(front.log)
     ptx, answers = probe.take_answers(
-        _anonymous(front.product.decode("utf-8", "replace"), job, folder)
+        portable_ptx(front.product.decode("utf-8", "replace"), job.compiler.system_folders, folder)
     )
     if len(answers) != len(names):
         return Failure(
@@ -141,7 +139,7 @@ def _compile(job: Job, folder: Path) -> Artifact | Failure:
             )
         kernels.append(probe.describe_kernel(name, symbol, parameters, ptx, back.log))
     warnings = front.log + "".join(line for line in back.log.splitlines(True) if "warning" in line)
-    warnings = _portable(warnings.strip(), job.compiler.system_folders, folder)
+    warnings = portable_text(warnings.strip(), job.compiler.system_folders, folder)
     return Artifact(
         source, ptx, back.product, tuple(kernels), (front.command, back.command), warnings
     )
@@ -158,31 +156,3 @@ def _only_kernel(job: Job, folder: Path) -> str | Failure:
     names = map(plain_name, probe.entries(stage.product.decode("utf-8", "replace")))
     found = tuple(name for name in names if not name.startswith(("cub::", "thrust::")))
     return found[0] if len(found) == 1 else Failure("", found=found)
-
-
-def _portable(text: str, system_folders: Sequence[Path], folder: Path) -> str:
-    """`text` with the build folder and the toolkit's folders under names that every machine shares."""
-    text = re.sub(re.escape(str(folder)) + r"/(?:tmp\w+/(?:\.\./)?)?", "", text)
-    text = re.sub(r"\btoolkit/bin/\.\./+(?:targets/[^/]+/)?include/+", "system/", text)
-    text = re.sub(r"(?:/[^\s\"():]+)/bin/\.\./+(?:targets/[^/]+/)?include/+", "system/", text)
-    for system in sorted(map(str, system_folders), key=len, reverse=True):
-        text = text.replace(f"{system}/", "system/")
-    return text
-
-
-def _anonymous(ptx: str, job: Job, folder: Path) -> str:
-    """`ptx` with nothing in it that depends on where or when it was compiled."""
-
-    def rename(match: re.Match[str]) -> str:
-        path = os.fsdecode(codecs.decode(match[2].encode(), "unicode_escape").encode("latin-1"))
-        name = _portable(path, job.compiler.system_folders, folder)
-        return match[1] + c_string(os.path.normpath(os.path.join("/kbuild", name)))
-
-    ptx = re.sub(r'^(\s*\.file\s+\d+\s+)"(.*)".*$', rename, ptx, flags=re.MULTILINE)
-    # Internal names hold a hash of the source's path, and sometimes a process number.
-    for module in set(re.findall(r"(\d+)((?:_GLOBAL__N__|_INTERNAL_)[0-9a-f]{8}_\w+)", ptx)):
-        digits, rest = module
-        length = int(digits[-2:])
-        kind = "_GLOBAL__N_1" if rest.startswith("_GLOBAL") else "_INTERNAL_kbuild"
-        ptx = ptx.replace(f"{length}{rest[:length]}", f"{len(kind)}{kind}")
-    return ptx

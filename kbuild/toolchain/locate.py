@@ -64,7 +64,7 @@ def ask(command: Sequence[str | Path]) -> str:
 
 def version_in(text: str) -> str:
     """The release and build that one of NVIDIA's tools printed, or wrote at the top of PTX."""
-    found = re.findall(r"release [\d.]+, V\S+|Build (?:ID: )?(?:cuda_|CL-)\S+", text)
+    found = re.findall(r"V\d+\.\d+\.\d+", text) + re.findall(r"(?:CL-|compiler\.)\d+", text)
     return "; ".join(found) or " ".join(text.split())
 
 

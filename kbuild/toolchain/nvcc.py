@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -47,12 +48,19 @@ class Nvcc(Compiler):
 
     def to_ptx(self, folder: Path, tree: Tree, arch: Arch, flags: Flags) -> Stage:
         options = ["-ptx", *self.options(tree, arch, flags), MAIN, "-o", "front.ptx"]
-        return run_tool(
-            launchable(self.path, folder), options, folder, "front.ptx", clean_environment()
-        )
+        program = launchable(self.path, folder)
+        return without_banner(run_tool(program, options, folder, "front.ptx", clean_environment()))
 
     def options(self, tree: Tree, arch: Arch, flags: Flags) -> list[str]:
-        return [f"-arch=compute_{arch.number}{arch.suffix}", *common_options(tree, flags)]
+        # nvcc has ptxas check the PTX, and drops it on an error. Asking ptxas for its version
+        # skips that, so that the error comes when the PTX is assembled, and can be located.
+        arch_option = f"-arch=compute_{arch.number}{arch.suffix}"
+        return [arch_option, "-Xptxas=--version", *common_options(tree, flags)]
+
+
+def without_banner(stage: Stage) -> Stage:
+    """`stage` without the lines of `ptxas --version`."""
+    return replace(stage, log=re.sub(r"ptxas: NVIDIA.*\n(?:.*\n){0,3}?Build .*\n", "", stage.log))
 
 
 def clean_environment() -> dict[str, str]:
@@ -75,7 +83,7 @@ def launchable(nvcc: Path, folder: Path) -> Path:
 
 
 def _wrapper_settings(nvcc: Path) -> list[str]:
-    """If `nvcc` is a script, the environment variables that it reads: they may pick the real one."""
+    """If `nvcc` is a script, the variables that it reads: they may pick the real one."""
     with nvcc.open("rb") as file:
         script = file.read(65536) if file.read(2) == b"#!" else b""
     names = sorted(set(re.findall(r"\$\{?(\w+)", script.decode("utf-8", "replace"))))

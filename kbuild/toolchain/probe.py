@@ -21,7 +21,8 @@ def probe_text(kernels: Sequence[str]) -> str:
     """C++ to follow the source. Line i + 1 asks about kernel i."""
     return "".join(
         f'extern "C" {{ __device__ auto kbuild_kernel_{index} = &{kernel}; __device__'
-        f" kbuild_signature::KbSignature<decltype(kbuild_kernel_{index})> kbuild_signature_{index}{{}}; }}\n"
+        f" kbuild_signature::KbSignature<decltype(kbuild_kernel_{index})>"
+        f" kbuild_signature_{index}{{}}; }}\n"
         for index, kernel in enumerate(kernels)
     )
 
@@ -56,7 +57,8 @@ def describe_kernel(
 ) -> Kernel:
     """A kernel, with its resources from the ptxas `report` and its bounds from the PTX."""
     section = re.search(
-        rf"Compiling entry function '{re.escape(symbol)}'.*?(\d+) bytes stack frame, (\d+) bytes spill stores"
+        rf"Compiling entry function '{re.escape(symbol)}'.*?(\d+) bytes stack frame,"
+        r" (\d+) bytes spill stores"
         r".*?Used (\d+) registers([^\n]*)",
         report,
         re.DOTALL,

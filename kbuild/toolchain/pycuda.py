@@ -15,7 +15,7 @@ from kbuild.toolchain.base import Compiler, Stage
 from kbuild.toolchain.flags import Flags
 from kbuild.toolchain.headers import MAIN, Tree
 from kbuild.toolchain.locate import Memo
-from kbuild.toolchain.nvcc import Nvcc, clean_environment, launchable
+from kbuild.toolchain.nvcc import Nvcc, clean_environment, launchable, without_banner
 
 PYCUDA_HINT = "run `kbuild doctor --install-pycuda`"
 
@@ -69,4 +69,5 @@ class PyCuda(Nvcc):
             tempfile.tempdir = previous
             os.environ.clear()
             os.environ.update(environment)
-        return Stage(command, "".join(str(w.message).partition(":\n")[2] for w in said), ptx)
+        log = "".join(str(warning.message).partition(":\n")[2] for warning in said)
+        return without_banner(Stage(command, log, ptx))

@@ -70,7 +70,8 @@ def _side_effects(plan: Plan, session: Session, inputs: dict[str, Array]) -> lis
     for buffer in plan.inputs:
         if not buffer.arg.is_output and (where := _changed(buffer, session, inputs[buffer.name])):
             found.append(
-                f"the kernel changed its input `{buffer.name}` {where}; if it should, mark it `inout`"
+                f"the kernel changed its input `{buffer.name}` {where}; if it should,"
+                " mark it `inout`"
             )
     for buffer in plan.scratch:
         zeros = np.zeros(buffer.shape, buffer.dtype.numpy) if buffer.arg.clear == "clean" else None

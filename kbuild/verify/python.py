@@ -72,7 +72,10 @@ def run_python(code: Word, plan: Plan, arrays: Suppliers, what: str) -> Any:
             takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
             for p in parameters:
                 if p.name not in known and p.default is p.empty and p.kind is not p.VAR_KEYWORD:
-                    message = f"`{named[2]}` takes `{p.name}`, which is not an input or a value of the recipe"
+                    message = (
+                        f"`{named[2]}` takes `{p.name}`,"
+                        " which is not an input or a value of the recipe"
+                    )
                     raise RecipeError(message, code.where, suggest(p.name, known))
             return function(
                 **gather(known - {"np", "math"} if takes_all else {p.name for p in parameters})

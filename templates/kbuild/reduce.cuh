@@ -26,11 +26,10 @@ struct Scratch {
 
 // One thread's view of a tile: the outputs that one block reduces. That is a row, or `lanes` packs
 // of columns. Threads whose numbers are equal modulo `lanes` work on the same N outputs.
-template <class Problem>
+template <class Problem, int N>
 struct Tile {
   using Op = typename Problem::Op;
   using State = typename Op::State;
-  static constexpr int N = Problem::columns ? Problem::width : 1;
 
   const Problem& problem;
   const Schedule& schedule;
@@ -165,8 +164,9 @@ __device__ __forceinline__ void reduce_tiles(const Problem& problem, const Sched
   const unsigned number = blockIdx.x / schedule.splits, split = blockIdx.x - number * schedule.splits;
 #if __CUDA_ARCH__ >= 900
   if (schedule.finish == Finish::cluster) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  if (schedule.finish == Finish::second_kernel) asm volatile("griddepcontrol.launch_dependents;");
 #endif
-  Tile<Problem> tile(problem, schedule, number);
+  Tile<Problem, Problem::columns ? Problem::width : 1> tile(problem, schedule, number);
   tile.scan(split);
   if (schedule.finish == Finish::none) return tile.store();
 #if __CUDA_ARCH__ >= 900
@@ -178,7 +178,11 @@ __device__ __forceinline__ void reduce_tiles(const Problem& problem, const Sched
 
 template <class Problem, class Scratch>
 __device__ __forceinline__ void merge_tiles(const Problem& problem, const Schedule& schedule, Scratch scratch) {
-  Tile<Problem>(problem, schedule, blockIdx.x).merge_partials(scratch);
+  Tile<Problem, 1> tile(problem, schedule, blockIdx.x);
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");  // this kernel starts while the first still runs
+#endif
+  tile.merge_partials(scratch);
 }
 
 // Each row gets `lanes` threads of one warp.

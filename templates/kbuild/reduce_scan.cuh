@@ -54,10 +54,10 @@ __device__ __forceinline__ void stream(
   const auto fetch = [&](unsigned at) {
     return problem.fetch([&](auto input) { return input.template load<Aligned>(extents, at, count); });
   };
-  typename Problem::Loaded loaded[depth];
   unsigned at = start;
 #pragma unroll 1
   for (; at + (depth - 1) * step < stop; at += depth * step) {
+    typename Problem::Loaded loaded[depth];
 #pragma unroll
     for (int i = 0; i < depth; ++i) loaded[i] = fetch(at + i * step);
 #pragma unroll
@@ -65,11 +65,13 @@ __device__ __forceinline__ void stream(
   }
   if constexpr (depth > 1) {
     if (at >= stop) return;
-    // A load that would pass the end repeats the first, so that no branch holds the others back.
+    typename Problem::Loaded loaded[depth - 1] = {};
 #pragma unroll
-    for (int i = 0; i < depth - 1; ++i) loaded[i] = fetch(at + i * step < stop ? at + i * step : at);
+    for (int i = 0; i < depth - 1; ++i)
+      if (at + i * step < stop) loaded[i] = fetch(at + i * step);
 #pragma unroll
-    for (int i = 0; i < depth - 1; ++i) use(loaded[i], at + i * step, at + i * step < stop);
+    for (int i = 0; i < depth - 1; ++i)
+      if (at + i * step < stop) use(loaded[i], at + i * step);
   }
 }
 
@@ -95,9 +97,7 @@ __device__ __forceinline__ typename Problem::Op::State scan_row(
   const auto add_part = [&](unsigned at, int valid) {
     add(problem.fetch([&](auto input) { return input.template load<false>(extents, at, valid); }), at, valid);
   };
-  const auto add_pack = [&](const typename Problem::Loaded& loaded, unsigned at, bool exists = true) {
-    add(loaded, at, exists ? width : 0);
-  };
+  const auto add_pack = [&](const typename Problem::Loaded& loaded, unsigned at) { add(loaded, at, width); };
 
   unsigned skip = 0;
   bool aligned = true;
@@ -121,11 +121,10 @@ __device__ __forceinline__ void scan_columns(
     Problem problem, Extents extents, long long outer, long long column, int valid, long long begin,
     unsigned count, unsigned first, unsigned step, typename Problem::Op::State (&states)[Problem::width]) {
   using Op = typename Problem::Op;
-  const auto add = [&](const typename Problem::Loaded& loaded, unsigned at, bool exists = true) {
+  const auto add = [&](const typename Problem::Loaded& loaded, unsigned at) {
 #pragma unroll
     for (int i = 0; i < Problem::width; ++i) {
-      const typename Op::Value item = problem.before(loaded, i);
-      const typename Op::Value items[] = {exists ? item : Op::neutral()};
+      const typename Op::Value items[] = {problem.before(loaded, i)};
       Op::add(states[i], items, static_cast<unsigned>(begin) + at);
     }
   };

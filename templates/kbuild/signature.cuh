@@ -55,6 +55,7 @@ template <class KbT> struct KbBare<const volatile KbT> : KbBare<KbT> {};
 
 template <class KbT, class = void> struct KbAlign { static constexpr int kb_bytes = 1; };
 template <class KbT> struct KbAlign<KbT, decltype(void(sizeof(KbT)))> { static constexpr int kb_bytes = alignof(KbT); };
+template <> struct KbAlign<void> { static constexpr int kb_bytes = 1; };
 
 struct KbParameter {
   int kb_is_pointer, kb_letter, kb_element_size, kb_size, kb_pointee_align;

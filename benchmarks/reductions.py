@@ -1,0 +1,84 @@
+"""The shipped reductions against the best of torch eager, torch.compile and CUB.
+
+Needs a GPU, pycuda, torch and nvcc. Exits 1 if a target is missed, and 3 if a peer did not run.
+"""
+
+import statistics
+import sys
+import tempfile
+from contextlib import closing
+
+import cub_peer
+
+from kbuild.bench.run import Bench, Options
+from kbuild.build import Builder
+from kbuild.cache.store import Cache
+from kbuild.device.remote import Remote
+from kbuild.recipe.cases import parse_settings
+from kbuild.selection import select
+
+ROWS = [
+    ("row_max", 16, 2**20),
+    ("row_max", 1, 2**26),
+    ("row_max", 4096, 4096),
+    ("row_max", 2**19, 32),
+    ("row_max", 50, 1_000_003),
+    ("col_max", 2**20, 16),
+    ("row_sum", 16, 2**20),
+    ("row_sum", 1, 2**28),
+    ("col_sum", 4096, 4096),
+]
+PEERS = ("torch eager", "torch compiled", "CUB")
+
+
+def measure_row(bench, name, rows, cols):
+    """Prints one line of the table, and returns the speed-up over the best peer."""
+    settings = parse_settings(["T=f32", f"rows={rows}", f"cols={cols}"])
+    (outcome,) = bench.run(select([name], settings))
+    if outcome.measurement is None:
+        sys.exit(str(outcome.trial.error))
+    for peer in outcome.measurement.peers:
+        if peer.error:
+            print(f"{peer.name} did not run: {peer.error}", file=sys.stderr)
+            sys.exit(3)
+    own = outcome.measurement.timing
+    peers = {peer.name: peer.timing.median_us for peer in outcome.measurement.peers}
+    speedup = min(peers.values()) / own.median_us
+    scratch = sum(buffer.nbytes for buffer in outcome.trial.program.plan.scratch)
+    cells = [f"`{name}` {rows} x {cols}", f"{own.median_us:.1f}", f"{own.spread:.1%}"]
+    cells += [f"{peers[peer]:.1f}" if peer in peers else "" for peer in PEERS]
+    cells += [f"{speedup:.3f}", f"{outcome.floor.us / own.median_us:.0%}", str(scratch)]
+    print(f"| {' | '.join(cells)} |", flush=True)
+    return speedup
+
+
+def main():
+    builder = Builder(lambda config: Cache.choose(None, config.recipe.project))
+    with tempfile.TemporaryDirectory() as folder, closing(Remote("cuda")) as remote:
+        card = remote.info().target
+        library = cub_peer.build(folder, card.arch)
+
+        def cub(plan):
+            name = plan.config.recipe.name
+            return [cub_peer.CubRival(library, name)] if name in cub_peer.FUNCTIONS else []
+
+        bench = Bench(builder, remote, Options(extra_rivals=cub))
+        print(f"{card.name}; f32; times in microseconds\n")
+        print(
+            f"| Work | kbuild | spread | {' | '.join(PEERS)} | speed-up | of ceiling | scratch B |"
+        )
+        print("|---|" + "--:|" * 8)
+        speedups = [measure_row(bench, *row) for row in ROWS]
+    print(f"\nread ceiling: {bench.ceilings.rates['read'] / 1e3:.0f} GB/s")
+    targets = [
+        ("max with index on 16 x 2^20", speedups[0], 1.3),
+        ("the slowest row", min(speedups), 0.98),
+        ("the geometric mean", statistics.geometric_mean(speedups), 1.25),
+    ]
+    for what, value, target in targets:
+        print(f"{what}: {value:.3f}x, target {target}x, {'met' if value >= target else 'MISSED'}")
+    return any(value < target for _, value, target in targets)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,122 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from kbuild.cache.store import Cache
+from kbuild.cli.app import run
+from kbuild.device.detect import gpu_present
+from kbuild.toolchain import find_compiler
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES = ROOT / "tests" / "examples"
+KBUILD = [sys.executable, "-m", "kbuild"]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not gpu_present():
+        pytest.skip("no NVIDIA GPU")
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    @property
+    def results(self):
+        return self.json["results"]
+
+    @property
+    def statuses(self):
+        return [result["status"] for result in self.results]
+
+    @property
+    def only(self):
+        assert len(self.results) == 1, self.out + self.err
+        return self.results[0]
+
+
+class Sandbox:
+    """An empty working folder with a cache of its own, and the command line to use in it."""
+
+    def __init__(self, folder, capfd):
+        self.folder = folder
+        self.cache = Path(os.environ["KBUILD_CACHE_DIR"])
+        self._capfd = capfd
+
+    def write(self, name, text):
+        path = Path(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
+        return path
+
+    def edit(self, name, old, new):
+        text = Path(name).read_text()
+        assert old in text
+        Path(name).write_text(text.replace(old, new))
+
+    def examples(self):
+        shutil.copytree(EXAMPLES, Path(), dirs_exist_ok=True)
+
+    def kernel(self, cuda, recipe, source="k.cu.j2"):
+        """Write the recipe k.toml and its source."""
+        self.write(source, cuda)
+        self.write("k.toml", f'source = "{source}"\n' + textwrap.dedent(recipe).lstrip("\n"))
+
+    def run(self, *arguments):
+        self._capfd.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            run([str(argument) for argument in arguments])
+        return Outcome(stop.value.code, *self._capfd.readouterr())
+
+    def json(self, *arguments):
+        return self.run(*arguments, "--json")
+
+    def spawn(self, *arguments, **options):
+        done = subprocess.run(
+            [*KBUILD, *map(str, arguments)], capture_output=True, text=True, **options
+        )
+        return Outcome(done.returncode, done.stdout, done.stderr)
+
+    def entries(self):
+        return Cache(self.cache).entries()
+
+
+@pytest.fixture(scope="session")
+def known_compilers(tmp_path_factory):
+    """A cache that has met the compilers, so that no test has to ask them their versions."""
+    cache = Cache(tmp_path_factory.mktemp("compilers"))
+    for name in ("nvrtc", "nvcc"):
+        find_compiler(name, cache.memo)
+    return cache.root
+
+
+@pytest.fixture
+def box(tmp_path, monkeypatch, capfd, known_compilers):
+    shutil.copytree(known_compilers, tmp_path / "cache")
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setenv("KBUILD_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr("kbuild.selection.local_arch", lambda: None)
+    return Sandbox(tmp_path / "work", capfd)
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
