@@ -20,6 +20,7 @@ from kbuild.cache.store import Cache
 from kbuild.device.detect import driver, gpu_present
 from kbuild.device.remote import Remote
 from kbuild.errors import CannotRun, KbuildError
+from kbuild.ptx.native import host_compiler
 from kbuild.toolchain import find_compiler
 from kbuild.toolchain.locate import INSTALL_HINT, cuda_roots
 from kbuild.toolchain.pycuda import PYCUDA_HINT
@@ -53,6 +54,7 @@ def examine(cache: Cache) -> list[Finding]:
         ("cache", "compiling", True, writable),
         ("nvrtc", "compiling templates", True, lambda: compiler("nvrtc")),
         ("nvcc", "compiling plain .cu files", False, lambda: compiler("nvcc")),
+        ("c++", "running on the CPU device", not has_gpu, lambda: " ".join(host_compiler())),
         ("driver", "running on a GPU", has_gpu, _driver),
         ("pycuda", "running on a GPU", has_gpu, lambda: _package("pycuda", PYCUDA_HINT)),
         ("gpu", "running on a GPU", has_gpu, _gpu),

@@ -83,9 +83,9 @@ class KbuildError(Exception):
         self.hint = hint
 
     def __str__(self) -> str:
-        lines = [f"error: {self.message}"]
+        lines = f"error: {self.message}".split("\n")
         if self.where:
-            lines = [f"{self.where}: {lines[0]}", self.where.excerpt()]
+            lines[:1] = f"{self.where}: {lines[0]}", self.where.excerpt()
         if self.hint:
             lines.append(f"hint: {self.hint}")
         return "\n".join(lines)

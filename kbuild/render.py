@@ -25,6 +25,8 @@ from kbuild.recipe.declarations import IDENTIFIER
 from kbuild.recipe.names import value_names
 
 _MARK = re.compile("\0([^\0]*):([0-9]+)\0")
+# Inline PTX writes vectors as {%0, %1}. That is never valid Jinja, so it is kept from the parser.
+_SHIELD = "\1"
 
 
 @dataclass(frozen=True)
@@ -171,11 +173,12 @@ class _Loader(jinja2.BaseLoader):
             if os.path.isfile(path := folder.joinpath(*parts)):
                 text = read_text(path)
                 self.loaded.add(str(path))
-                return text, str(path), partial(self._current, environment, template, text)
+                shielded = re.sub(r"\{%(?=[0-9%])", "{" + _SHIELD + "%", text)
+                return shielded, str(path), partial(self._current, environment, template, text)
         raise jinja2.TemplateNotFound(template, f"there is no template `{template}`")
 
     def _current(self, environment: Any, template: str, text: str) -> bool:
-        return self.get_source(environment, template)[0] == text
+        return self.get_source(environment, template)[0].replace(_SHIELD, "") == text
 
 
 def _printed(value: object) -> object:
@@ -213,7 +216,7 @@ def _expand(config: Config, path: Path, folders: tuple[Path, ...], marks: bool =
     context.update(config.recipe.template_values)
     environment = _environment(folders, marks)
     try:
-        return environment.get_template(path.name).render(context)
+        return environment.get_template(path.name).render(context).replace(_SHIELD, "")
     except RecipeError:
         raise
     except jinja2.TemplateSyntaxError as error:

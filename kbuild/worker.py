@@ -15,7 +15,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import IO, Any, ParamSpec, TypeVar
 
 from kbuild.errors import CannotRun, KbuildError
@@ -33,8 +33,7 @@ class WorkerDied(CannotRun):
 class Worker:
     """One child, started on the first call and again after `close`."""
 
-    def __init__(self, launcher: Sequence[str] = ()) -> None:
-        self._launcher = launcher
+    def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._replies: IO[bytes]
 
@@ -72,7 +71,7 @@ class Worker:
         ours, theirs = os.pipe()
         paths = [os.path.abspath(entry) for entry in sys.path]
         self._process = subprocess.Popen(
-            [*self._launcher, sys.executable, "-c", _BOOT, str(theirs), *paths],
+            [sys.executable, "-c", _BOOT, str(theirs), *paths],
             stdin=subprocess.PIPE,
             stdout=2,  # what a kernel or a reference prints must not mix with the results
             pass_fds=[theirs],

@@ -13,6 +13,7 @@ from hypothesis import settings
 from kbuild.cache.store import Cache
 from kbuild.cli.app import run
 from kbuild.device.detect import gpu_present
+from kbuild.ptx.native import load_runtime
 from kbuild.toolchain import find_compiler
 
 ROOT = Path(__file__).parent.parent
@@ -100,10 +101,11 @@ class Sandbox:
 
 @pytest.fixture(scope="session")
 def known_compilers(tmp_path_factory):
-    """A cache that has met the compilers, so that no test has to ask them their versions."""
+    """A cache that knows the compilers and has the CPU device's runtime, which no test need redo."""
     cache = Cache(tmp_path_factory.mktemp("compilers"))
     for name in ("nvrtc", "nvcc"):
         find_compiler(name, cache.memo)
+    load_runtime(cache)
     return cache.root
 
 
@@ -117,6 +119,6 @@ def box(tmp_path, monkeypatch, capfd, known_compilers):
     return Sandbox(tmp_path / "work", capfd)
 
 
-@pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

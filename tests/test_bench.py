@@ -84,3 +84,70 @@ def test_peers_are_timed_only_if_they_compute_the_same(box):
 def test_the_ceiling_kernels_do_the_work_that_they_count(box):
     outcome = box.run("verify", ROOT / "recipes/ceilings", "--arch", "sm_80,sm_90a")
     assert outcome.code == 0, outcome.out + outcome.err
+
+
+TRANSPOSE = """
+    __global__ void k(const float* x, float* y, float* z) {
+      __shared__ float tile[32][32 + {{ PAD }}];
+      const int row = threadIdx.y, col = threadIdx.x;
+      tile[row][col] = x[row * 32 + col];
+      __syncthreads();
+      y[row * 32 + col] = tile[col][row];
+      z[col * 32 + row] = 1;
+    }
+"""
+TRANSPOSE_RECIPE = """
+    args = ["x: f32[32, 32]", "y: out f32[32, 32]", "z: out f32[32, 32]"]
+    params = { PAD = [0, 1] }
+    launch = { grid = 1, block = [32, 32] }
+    reference = { y = "x.T", z = "np.ones((32, 32))" }
+"""
+
+
+def test_the_cpu_device_gives_counts_and_the_worst_lines_and_no_time(box):
+    box.kernel(TRANSPOSE, TRANSPOSE_RECIPE)
+    plain, padded = box.json("bench", "k.toml", "--device", "cpu", "--all-params").results
+    assert (plain["status"], plain["device"], "median_us" in plain) == ("measured", "cpu", False)
+    counts = plain["counts"]
+    assert [
+        counts[key]
+        for key in ("global_bytes", "sectors", "ideal_sectors", "bank_conflicts", "barriers")
+    ] == [3 * 4096, 2 * 128 + 1024, 3 * 128, 32 * 31, 1]
+    assert counts["instructions"] % 1024 == 0 < counts["instructions"]
+    assert [(line["line"], line["count"]) for line in counts["worst_lines"]["bank_conflicts"]] == [
+        (6, 992)
+    ]
+    assert [(line["line"], line["count"]) for line in counts["worst_lines"]["excess_sectors"]] == [
+        (7, 896)
+    ]
+    assert padded["counts"]["bank_conflicts"] == 0
+
+
+def test_counts_repeat_exactly_and_say_which_shape_they_used(box):
+    box.examples()
+    box.edit("row_max.toml", 'finish = "auto"', 'finish = "last-block"')
+    first, second = (
+        box.json("bench", "row_max.toml", "--device", "cpu", "--set", "T=f32").only
+        for _ in range(2)
+    )
+    assert first == second
+    assert (first["bench_case"], first["case"]) == (
+        {"rows": 16, "cols": 2**20},
+        {"rows": 16, "cols": 2**18},
+    )
+    assert (
+        "reduced from rows=16 cols=1048576"
+        in box.run("bench", "row_max.toml", "--device", "cpu", "--set", "T=f32").out
+    )
+
+
+def test_too_many_instructions_also_reduce_the_shape(box, monkeypatch):
+    monkeypatch.setattr("kbuild.bench.run.MOST_INSTRUCTIONS", 100_000)
+    box.examples()
+    assert box.json("bench", "saxpy.toml", "--device", "cpu").only["case"]["n"] == 4096
+
+
+def test_a_wrong_kernel_gets_no_counts(box):
+    box.kernel(TRANSPOSE.replace("tile[col][row]", "tile[row][col]"), TRANSPOSE_RECIPE)
+    outcome = box.json("bench", "k.toml", "--device", "cpu")
+    assert (outcome.code, outcome.only["status"], "counts" in outcome.only) == (1, "failed", False)

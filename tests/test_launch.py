@@ -33,7 +33,7 @@ def program(box, *settings):
     config = configure(load_recipe(box.folder / "k.toml", Project()), {}, Arch(90))
     (case,) = select_cases(config.recipe, (), parse_settings(settings), config.choices)
     plan = make_plan(config, case, CARDS["H100"])
-    return bind(plan, Builder(lambda _: Cache(box.cache)).artifact(config))
+    return bind(plan, Builder(lambda _: Cache(box.cache)).build_one(config))
 
 
 @pytest.mark.parametrize(

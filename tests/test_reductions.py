@@ -71,7 +71,7 @@ def reduce(box, device):
             config = configure(load_recipe(path, Project()), {}, target.arch)
             plan = make_plan(config, dict(zip("ab", x.shape, strict=True)), target)
             return remote.call(
-                run_once, bind(plan, Builder(lambda _: Cache(box.cache)).artifact(config)), x
+                run_once, bind(plan, Builder(lambda _: Cache(box.cache)).build_one(config)), x
             )
 
         yield run

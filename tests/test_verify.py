@@ -1,9 +1,13 @@
 """Kernels that try to fool the verifier. Each differs from a right one by a single edit."""
 
 import shlex
+import textwrap
+from xml.etree import ElementTree
 
 import pytest
 from conftest import EXAMPLES, ROOT
+
+from kbuild.toolchain.locate import find_program
 
 SUM = """
     __global__ void k(const float* x, float* y, float* total, unsigned* count, int n) {
@@ -216,4 +220,121 @@ def test_the_sm_80_code_passes(box, device):
             "verify", "row_max", "col_sum", "--set", "T=f16", "--arch", "sm_80", "--device", device
         ).code
         == 0
+    )
+
+
+def test_edge_sizes_find_what_round_sizes_hide_and_the_case_is_shrunk(box, device):
+    recipe = SUM_RECIPE.replace("n = 1000", "n = 1024")
+    edit = ("i < n; i += 64", "i < (n > 40 ? n / 64 * 64 : n); i += 64")
+    assert verify_edited(box, device, *edit, "--no-edges", recipe=recipe).statuses == ["pass"]
+    failure = first_failure(verify_edited(box, device, *edit, recipe=recipe))
+    assert (failure["edge"], failure["case"], failure["shrunk"]["case"]) == (
+        True,
+        {"n": 63},
+        {"n": 41},
+    )
+    assert box.json(*shlex.split(failure["shrunk"]["replay"])[1:]).statuses == ["fail"]
+
+
+def test_edge_sizes_follow_the_tiles_and_stay_within_require(box, device):
+    recipe = 'params = { ITEMS = 3 }\nrequire = ["n % 4 == 0", "n < 196"]\n' + textwrap.dedent(
+        SUM_RECIPE
+    ).replace("1000", "8")
+    sizes = [
+        result["case"]["n"] for result in verify_edited(box, device, "", "", recipe=recipe).results
+    ]
+    assert {60, 64, 68, 188, 192} <= set(sizes)
+    assert all(size % 4 == 0 and size < 196 for size in sizes)
+
+
+def test_all_params_checks_every_configuration(box, device):
+    box.examples()
+    box.edit("saxpy.cu", "i < n", "i < n - (BLOCK == 512)")
+    command = ("verify", "saxpy.toml", "--set", "n=100", "--device", device)
+    assert box.json(*command).statuses == ["pass"]
+    assert [
+        (r["params"]["BLOCK"], r["status"]) for r in box.json(*command, "--all-params").results
+    ] == [(256, "pass"), (128, "pass"), (512, "fail")]
+
+
+def test_junit_has_every_case_and_keeps_text_as_text(box, device):
+    box.write("broken.toml", "args = '<&\x7f'")
+    recipe = 'name = "a<b&\'c"\n' + textwrap.dedent(SUM_RECIPE).replace("1000", "[1, 2]")
+    verify_edited(
+        box,
+        device,
+        "*total = sum;",
+        "*total = sum + (n == 2);",
+        "broken.toml",
+        "--no-edges",
+        "--junit",
+        "out/j.xml",
+        recipe=recipe,
+    )
+    root = ElementTree.parse("out/j.xml").getroot()
+    assert [root.get(key) for key in ("tests", "failures", "errors")] == ["3", "1", "1"]
+    assert root[0].get("name") == "a<b&'c"
+    assert "replay: kbuild verify k.toml" in root.find(".//failure").text
+
+
+def test_a_crashed_worker_costs_one_case(box, device):
+    box.write("ref.py", "import os\ndef y(x, n):\n    return os.abort() if n == 2 else x\n")
+    recipe = SUM_RECIPE.replace("1000", "[1, 2, 3]").replace('y = "x"', 'y = "ref.py:y"')
+    outcome = verify_edited(box, device, "", "", "--no-edges", recipe=recipe)
+    assert (outcome.code, outcome.statuses) == (3, ["pass", "not_run", "pass"])
+
+
+def test_auto_says_when_it_uses_the_cpu_and_never_hides_a_broken_gpu(box, monkeypatch):
+    command = (
+        "verify",
+        "saxpy",
+        "--set",
+        "T=f32",
+        "--set",
+        "n=1",
+        "--set",
+        "x=auto",
+        "--set",
+        "y=auto",
+    )
+    monkeypatch.setattr("kbuild.device.remote.gpu_present", lambda: False)
+    outcome = box.json(*command)
+    assert (outcome.code, outcome.only["device"], "CPU device" in outcome.err) == (0, "cpu", True)
+    monkeypatch.setattr("kbuild.device.remote.gpu_present", lambda: True)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    outcome = box.json(*command)
+    assert (outcome.code, outcome.only["device"], outcome.only["status"]) == (3, "cuda", "not_run")
+
+
+def test_sanitize_on_the_cpu_is_not_a_pass(box):
+    assert verify_edited(box, "cpu", "", "", "--sanitize", "--no-edges").statuses == ["not_run"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ("", "", None),
+        ("*total = sum;", "*total = sum; *count = *(volatile unsigned*)(x + n);", "memcheck"),
+        (
+            "__syncthreads();",
+            "__syncthreads(); ((volatile float*)part)[0] = threadIdx.x;",
+            "racecheck",
+        ),
+    ],
+)
+def test_sanitize_finds_what_the_results_hide(box, old, new, said):
+    if not find_program("compute-sanitizer"):
+        pytest.skip("compute-sanitizer is not installed")
+    outcome = verify_edited(box, "cuda", old, new, "--sanitize", "--no-edges")
+    assert outcome.statuses == ["fail" if said else "pass"], outcome.err
+    if said:
+        assert said in outcome.only["message"] and "k.cu.j2:" in outcome.only["message"]
+
+
+def test_a_missing_barrier_fails(box, device):
+    first_failure(
+        verify_edited(
+            box, device, "__syncthreads();", "", *["--sanitize"] * (device == "cuda"), "--no-edges"
+        )
     )

@@ -47,7 +47,7 @@ class Ceilings:
         recipe = load_recipe(shipped.RECIPES / "ceilings" / f"{name}.toml", self._project)
         arch = self._target.arch
         config = configure(recipe, choices, Arch(90, "a") if arch.number == 90 else arch)
-        return bind(make_plan(config, case, self._target), self._builder.artifact(config))
+        return bind(make_plan(config, case, self._target), self._builder.build_one(config))
 
     def _rate(self, name: str) -> float:
         if name not in self.rates:

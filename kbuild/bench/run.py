@@ -6,20 +6,21 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from kbuild.bench.ceilings import Ceilings, Floor
+from kbuild.bench.counts import MOST_INSTRUCTIONS, Counted, count, quick_shapes
 from kbuild.bench.measure import Measurement, PeerTiming, measure
 from kbuild.bench.peers import RecipeRival, Rival, TorchRival
 from kbuild.bench.rig import Method
 from kbuild.build import Builder
 from kbuild.config import configure
+from kbuild.device.cpu import OverBudget
 from kbuild.device.program import Program, bind
 from kbuild.device.remote import Remote
 from kbuild.errors import KbuildError, RecipeError
 from kbuild.plan import Plan, make_plan
 from kbuild.recipe.cases import bindable, read_binding
-from kbuild.recipe.model import Data, Peer
+from kbuild.recipe.model import Case, Data, Peer
 from kbuild.recipe.project import find_recipe
 from kbuild.selection import Selection
-from kbuild.verify.run import device_info
 from kbuild.verify.trials import Trial, make_trials
 
 
@@ -38,6 +39,8 @@ class Outcome:
     trial: Trial  # has the error if there is no measurement
     measurement: Measurement | None = None
     floor: Floor | None = None
+    counted: Counted | None = None  # in place of those two, on the CPU device
+    asked: Case | None = None  # the recipe's own case, which the counted one may be smaller than
 
 
 class Bench:
@@ -46,12 +49,32 @@ class Bench:
         self.ceilings: Ceilings | None = None
 
     def run(self, selection: Selection) -> Iterator[Outcome]:
-        device = device_info(self._remote)
-        for trial in make_trials(selection, self._builder, device, "bench", self._options.seed):
+        for trial in make_trials(
+            selection, self._builder, self._remote, "bench", self._options.seed
+        ):
             try:
-                yield self._measure(trial, trial.program) if trial.program else Outcome(trial)
+                if trial.program is None:
+                    yield Outcome(trial)
+                elif self._remote.kind == "cpu":
+                    yield self._count(trial, selection)
+                else:
+                    yield self._measure(trial, trial.program)
             except KbuildError as error:
                 yield Outcome(replace(trial, error=error))
+
+    def _count(self, asked: Trial, selection: Selection) -> Outcome:
+        shapes = list(quick_shapes(asked, selection.settings))
+        for trial in shapes:
+            assert trial.program
+            budget = 0 if trial is shapes[-1] else MOST_INSTRUCTIONS
+            try:
+                counted = self._remote.call(count, trial.program, self._options.time_limit, budget)
+                return Outcome(trial, counted=counted, asked=asked.case)
+            except OverBudget:
+                continue
+            except KbuildError as error:
+                return Outcome(replace(trial, error=error))
+        raise AssertionError("the last shape has no budget")
 
     def _measure(self, trial: Trial, program: Program) -> Outcome:
         options, plan = self._options, program.plan
@@ -94,4 +117,4 @@ class Bench:
         values = {name: plan.values[name] for name in bindable(recipe) if name in plan.values}
         data = {name: value for name, value in plan.case.items() if isinstance(value, Data)}
         theirs = make_plan(config, {**values, **data}, plan.target, plan.seed)
-        return [RecipeRival(peer.name, bind(theirs, self._builder.artifact(config)), peer.code)]
+        return [RecipeRival(peer.name, bind(theirs, self._builder.build_one(config)), peer.code)]

@@ -7,6 +7,7 @@ import queue
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from kbuild.build.checks import check_budget, check_calls
@@ -14,12 +15,12 @@ from kbuild.cache.explain import explain_miss
 from kbuild.cache.manifest import Damaged, encode, make_key
 from kbuild.cache.store import Cache, Entry
 from kbuild.config import Config
-from kbuild.errors import CannotRun, KbuildError, display_path
+from kbuild.errors import CannotRun, KbuildError, Location, display_path, read_text
 from kbuild.render import Source, render
 from kbuild.toolchain import find_compiler
 from kbuild.toolchain.artifact import Artifact
 from kbuild.toolchain.base import Compiler
-from kbuild.toolchain.diagnostics import explain_failure, rewrite
+from kbuild.toolchain.diagnostics import explain_failure, origin, rewrite
 from kbuild.toolchain.headers import SystemHeaders
 from kbuild.toolchain.job import Failure, Job, prepare, run
 from kbuild.worker import Worker
@@ -32,8 +33,17 @@ Progress = Callable[[int], AbstractContextManager[Callable[[], None]]]
 class Built:
     source: Source
     job: Job
+    cache: Cache
     entry: Entry
     artifact: Artifact
+
+    def origin(self, place: Sequence[tuple[str, int]]) -> tuple[Path, int] | None:
+        """The innermost of the PTX's files and lines that is not in the toolkit, as the user's."""
+        return next(filter(None, (origin(self.source, self.job, *each) for each in place)), None)
+
+    def locate(self, place: Sequence[tuple[str, int]]) -> Location | None:
+        found = self.origin(place)
+        return Location.of_line(found[0], read_text(found[0]), found[1]) if found else None
 
 
 @dataclass(frozen=True)
@@ -53,6 +63,7 @@ class _Lookup:
     source: Source
     job: Job
     inputs: dict[str, Any]
+    cache: Cache
     entry: Entry
     artifact: Artifact | None
     damage: str
@@ -88,13 +99,13 @@ class Builder:
             for config, found in zip(configs, lookups, strict=True)
         ]
 
-    def artifact(self, config: Config) -> Artifact:
-        """The artifact of one configuration. Raises whatever is wrong with it."""
+    def build_one(self, config: Config) -> Built:
+        """Build one configuration. Raises whatever is wrong with it."""
         (build,) = self.build([config])
         if build.error:
             raise build.error
         assert build.built
-        return build.built.artifact
+        return build.built
 
     def _toolchain(self, config: Config, cache: Cache) -> tuple[Compiler, SystemHeaders]:
         name = self.compiler or config.recipe.compiler
@@ -129,7 +140,7 @@ class Builder:
         elif self.explain:
             shown = {name: display_path(path) for name, path in job.tree.origins.items()}
             miss = explain_miss(cache, recipe.name, recipe.version, inputs, shown)
-        return _Lookup(source, job, inputs, entry, artifact, damage, tuple(miss))
+        return _Lookup(source, job, inputs, cache, entry, artifact, damage, tuple(miss))
 
     def _compile_all(self, missing: list[_Lookup]) -> dict[Entry, Artifact | Failure | KbuildError]:
         from concurrent.futures import ThreadPoolExecutor  # not needed when everything is cached
@@ -142,8 +153,7 @@ class Builder:
             idle.put(worker)
 
         def compile_one(lookup: _Lookup) -> Artifact | Failure | KbuildError:
-            config, worker = lookup.source.config, idle.get()
-            cache = self.cache_dir(config)
+            config, cache, worker = lookup.source.config, lookup.cache, idle.get()
             try:
                 with cache.staging():
                     pass  # find out that the cache is read-only before the work, not after
@@ -181,7 +191,7 @@ def _finish(lookup: _Lookup, outcomes: dict[Entry, Artifact | Failure | KbuildEr
             raise explain_failure(outcome, lookup.source, lookup.job)
         if isinstance(outcome, KbuildError):
             raise outcome
-        built = Built(lookup.source, lookup.job, lookup.entry, outcome)
+        built = Built(lookup.source, lookup.job, lookup.cache, lookup.entry, outcome)
         if outcome.log:
             warnings.append(rewrite(outcome.log, lookup.source, lookup.job))
         warnings += check_calls(config, outcome.kernels)

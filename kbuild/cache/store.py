@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import hashlib
 import os
 import re
 import shutil
@@ -153,8 +154,29 @@ class Cache:
         with self.staging() as folder, contextlib.suppress(FileNotFoundError):
             entry.path.rename(folder / "entry")
 
-    def sweep(self) -> None:
-        """Remove what killed processes left half written."""
+    def read_host_code(self, key: str) -> bytes | None:
+        """A library that was built for the CPU device, if it is here and intact."""
+        path = self._base / "host" / key
+        try:
+            data = path.read_bytes()
+        except OSError:
+            return None
+        Entry(path).mark_used()
+        return (
+            data[:-32] if hashlib.sha256(key.encode() + data[:-32]).digest() == data[-32:] else None
+        )
+
+    def write_host_code(self, key: str, data: bytes) -> None:
+        with contextlib.suppress(CannotRun), self.staging() as folder:  # it can be built again
+            (folder / key).write_bytes(data + hashlib.sha256(key.encode() + data).digest())
+            (self._base / "host").mkdir(exist_ok=True)
+            (folder / key).replace(self._base / "host" / key)
+
+    def sweep(self, host_code_cutoff: float) -> None:
+        """Remove what killed processes left half written, and host code unused since the cutoff."""
+        for path in (self._base / "host").glob("*"):
+            if Entry(path).last_used() <= host_code_cutoff:
+                path.unlink(missing_ok=True)
         for folder in (self._base / "tmp").glob("*"):
             with contextlib.suppress(OSError):
                 if time.time() - folder.stat().st_mtime > _ABANDONED_AFTER_S:

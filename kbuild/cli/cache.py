@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from pathlib import Path
 from typing import Annotated
@@ -124,12 +125,12 @@ def prune(
     """Remove entries that are damaged, or that have not been used for a while."""
     with Report(as_json) as report:
         cache, entries = _open(cache_dir, recipes)
-        cutoff = time.time() - 86400 * older_than
+        cutoff = math.inf if everything else time.time() - 86400 * older_than
         for entry in entries:
-            if everything or entry.last_used() <= cutoff or entry.damage():
+            if entry.last_used() <= cutoff or entry.damage():
                 _record(report, entry, "would_remove" if dry_run else "removed")
                 if not dry_run:
                     cache.remove(entry)
         if not dry_run:
-            cache.sweep()
+            cache.sweep(-math.inf if recipes else cutoff)
         report.say(f"{'would remove' if dry_run else 'removed'} {_total(report)} from {cache.root}")

@@ -24,6 +24,13 @@ def _replay_options(
     return [str(word) for option, value in given.items() if value for word in (option, value)]
 
 
+def _announce(report: Report, asked: opt.DeviceName, kind: str, target: str | None) -> None:
+    if kind == "cpu" and asked is opt.DeviceName.auto:
+        report.note("note: this machine has no NVIDIA GPU, so the PTX runs on the CPU device")
+    if kind == "cuda" and target:
+        report.warn("--target has no effect on a GPU: the plan is made for the card that runs it")
+
+
 def verify(
     recipes: opt.Recipes = None,
     settings: opt.Set = None,
@@ -37,21 +44,37 @@ def verify(
     verbose: Annotated[
         bool, typer.Option("--verbose", "-v", help="A line for every case.")
     ] = False,
+    edges: Annotated[
+        bool,
+        typer.Option(
+            "--edges/--no-edges", help="Add sizes around the recipe's tile and block values."
+        ),
+    ] = True,
+    sanitize: Annotated[
+        bool, typer.Option("--sanitize", help="Also run NVIDIA's compute-sanitizer.")
+    ] = False,
+    junit: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a JUnit XML report.")
+    ] = None,
     cache_dir: opt.CacheDir = None,
     jobs: opt.Jobs = None,
     as_json: opt.Json = False,
 ) -> None:
     """Check every case against the reference."""
+    from kbuild.cli.junit import write_junit
     from kbuild.cli.verdicts import report_verdicts
     from kbuild.device.remote import Remote
     from kbuild.verify import run
 
     with Report(as_json) as report, closing(Remote(device.value)) as remote:
         selection = opt.make_selection(report, recipes, settings, arch, target, all_params)
+        _announce(report, device, remote.kind, target)
         builder = opt.make_builder(cache_dir, compiler, jobs)
-        trials = run.verify(selection, builder, remote, run.Options(seed, timeout))
+        trials = run.verify(selection, builder, remote, run.Options(seed, timeout, edges, sanitize))
         replay = _replay_options(remote.kind, compiler, target, cache_dir)
-        report_verdicts(report, trials, remote, seed, replay, verbose)
+        report_verdicts(report, trials, remote, seed, replay + ["--sanitize"] * sanitize, verbose)
+        if junit:
+            write_junit(junit, report.results, selection.errors)
 
 
 def bench(
@@ -92,6 +115,7 @@ def bench(
 
     with Report(as_json) as report, closing(Remote(device.value)) as remote:
         selection = opt.make_selection(report, recipes, settings, arch, target, all_params)
+        _announce(report, device, remote.kind, target)
         options = run.Options(seed, timeout, warm, max_time, peers is not False)
         runner = run.Bench(opt.make_builder(cache_dir, compiler, jobs), remote, options)
         replay = _replay_options(remote.kind, compiler, target, cache_dir)

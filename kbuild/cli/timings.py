@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from kbuild.bench.counts import Counted
 from kbuild.bench.measure import PeerTiming
 from kbuild.bench.run import Bench, Outcome
 from kbuild.bench.stats import NOISE_GOAL, Timing
 from kbuild.cli.output import Report, status_of, table
 from kbuild.cli.verdicts import INDENT, label, record, summarise
 from kbuild.device.remote import Remote
-from kbuild.errors import CannotRun
+from kbuild.errors import CannotRun, display_path
 from kbuild.recipe.cases import describe
 from kbuild.selection import Selection
 
@@ -31,9 +32,17 @@ def report_timings(
         trial, measurement = outcome.trial, outcome.measurement
         status = status_of(trial.error, "measured", "failed")
         fields = {**_figures(outcome), "warm": warm} if measurement else {}
+        if outcome.counted:
+            fields = {"counts": _counts(outcome.counted), "bench_case": outcome.asked}
         detail = record(report, trial, remote, status, replay, **fields)
         name = f"{label(trial)}  {describe(trial.case or {})}"
         report.status(status, name + detail)
+        if outcome.counted:
+            if outcome.asked != trial.case:
+                report.say(f"{INDENT}reduced from {describe(outcome.asked or {})}, to be quick")
+            report.say(_counts_text(outcome.counted))
+            if insist and trial.recipe.peers:
+                report.fail(CannotRun("peers are timed, so they need a GPU"))
         if measurement is None:
             continue
         rows = [("kbuild", *_time_cells(measurement.timing), _rate_text(fields))]
@@ -124,3 +133,28 @@ def _peer_row(peer: PeerTiming, own: Timing) -> tuple[str, str, str, str]:
         *_time_cells(peer.timing),
         f"{peer.timing.median_us / own.median_us:.2f}x kbuild's time",
     )
+
+
+def _counts(counted: Counted) -> dict[str, Any]:
+    worst = {
+        key: [{"file": line.file, "line": line.line, "count": line.counts[key]} for line in lines]
+        for key, lines in counted.worst.items()
+    }
+    return {**counted.totals, "worst_lines": worst}
+
+
+def _counts_text(counted: Counted) -> str:
+    n = counted.totals
+    ratio = f" ({n['sectors'] / n['ideal_sectors']:.2f}x)" if n["ideal_sectors"] else ""
+    rows = [
+        ("instructions", f"{n['instructions']:,} of PTX, over all threads"),
+        ("global memory", f"{n['global_bytes']:,} bytes in {n['global_requests']:,} requests"),
+        ("32-byte sectors", f"{n['sectors']:,}, against an ideal of {n['ideal_sectors']:,}{ratio}"),
+        ("bank conflicts", f"{n['bank_conflicts']:,} in {n['shared_requests']:,} requests"),
+        ("barriers", f"{n['barriers']:,}"),
+    ]
+    for key, lines in counted.worst.items():
+        for index, line in enumerate(lines):
+            title = "" if index else f"most {key.replace('_', ' ')}"
+            rows.append((title, f"{display_path(line.file)}:{line.line}: {line.counts[key]:,}"))
+    return table(rows, INDENT)

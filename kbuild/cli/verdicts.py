@@ -10,15 +10,19 @@ from typing import Any
 
 from kbuild.cli.output import Report, status_of
 from kbuild.device.remote import Remote
-from kbuild.errors import CheckFailed
 from kbuild.recipe.cases import describe
 from kbuild.verify.trials import Trial
 
 INDENT = " " * 9
+_MOST_SHOWN = 3  # failures of one configuration, without --verbose
 
 
 def label(trial: Trial) -> str:
     return trial.config.label if trial.config else trial.recipe.name
+
+
+def _failure(trial: Trial, replay: Sequence[str]) -> str:
+    return f"{str(trial.error).removeprefix('error: ')}\nreplay: {trial.replay(replay)}"
 
 
 def record(
@@ -27,23 +31,31 @@ def record(
     """Add a trial's result. Returns what to print below it, if its kernel was found wrong."""
     for warning in trial.build.warnings if trial.build else ():
         report.warn(warning)
-    if trial.program and not (arch := trial.program.plan.config.arch).runs_on(
-        trial.program.plan.target.arch
-    ):
+    plan = trial.program.plan if trial.program else None
+    if plan and remote.kind == "cuda" and not plan.config.arch.runs_on(plan.target.arch):
         report.warn(
-            f"{trial.program.plan.target.name} cannot run an {arch} cubin,"
-            " so the artifact's PTX is what runs"
+            f"{plan.target.name} cannot run an {plan.config.arch} cubin, so its PTX is what runs"
         )
-    is_wrong = trial.program is not None and isinstance(trial.error, CheckFailed)
-    command = trial.replay(replay) if is_wrong else None
-    message = str(trial.error or "").removeprefix("error: ") + f"\nreplay: {command}" * is_wrong
+    message = _failure(trial, replay) if trial.is_wrong else str(trial.error or "")
+    if small := trial.shrunk:
+        fields["shrunk"] = {"case": small.case, "replay": small.replay(replay)}
+        message += f"\nshrunk to {describe(small.case or {})}:\n"
+        message += textwrap.indent(_failure(small, replay), "  ")
     if trial.error:
-        report.fail(trial.error, show=not is_wrong)
+        report.fail(trial.error, show=not trial.is_wrong)
     report.add(
-        trial.recipe, trial.config, status, device=remote.kind, device_name=remote.name,
-        case=trial.case or {}, message=message, replay=command, **fields,
-    )  # fmt: skip
-    return f"\n{textwrap.indent(message, INDENT)}" * is_wrong
+        trial.recipe,
+        trial.config,
+        status,
+        device=remote.kind,
+        device_name=remote.name,
+        target=plan.target.name if plan else None,
+        case=trial.case or {},
+        message=message,
+        replay=trial.replay(replay) if trial.is_wrong else None,
+        **fields,
+    )
+    return f"\n{textwrap.indent(message, INDENT)}" * trial.is_wrong
 
 
 def summarise(report: Report, remote: Remote) -> None:
@@ -62,14 +74,18 @@ def report_verdicts(
 ) -> None:
     for name, group in itertools.groupby(trials, label):
         quiet: Counter[str] = Counter()
+        shown = 0
         for trial in group:
             status = status_of(trial.error, "pass", "fail")
-            detail = record(report, trial, remote, status, replay, seed=seed)
-            is_own_fault = trial.error and trial.build and not trial.build.error
-            if verbose or is_own_fault or trial.case is None:
-                report.status(status, f"{name}  {describe(trial.case or {})}{detail}")
+            detail = record(report, trial, remote, status, replay, seed=seed, edge=trial.is_edge)
+            is_own_fault = status == "fail" and trial.build and not trial.build.error
+            if verbose or (is_own_fault and shown < _MOST_SHOWN) or trial.case is None:
+                shown += 1
+                added = "  (an edge size)" * trial.is_edge
+                report.status(status, f"{name}  {describe(trial.case or {})}{added}{detail}")
             else:
                 quiet[status] += 1
         for status, count in quiet.items():
-            report.status(status, f"{name}  {count} case(s)")
+            more = " more" * (status == "fail" and shown > 0)
+            report.status(status, f"{name}  {count}{more} case(s)")
     summarise(report, remote)

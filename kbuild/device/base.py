@@ -23,6 +23,10 @@ class DeviceLost(KernelFault):
     """A fault after which the device is of no more use to this process."""
 
 
+class TimedOut(DeviceLost):
+    """A kernel did not end."""
+
+
 @dataclass(frozen=True)
 class DeviceInfo:
     kind: str

@@ -17,7 +17,7 @@ import numpy as np
 import pycuda.driver as pycuda
 from cuda.bindings import driver
 
-from kbuild.device.base import Array, DeviceInfo, DeviceLost, KernelFault, as_bytes
+from kbuild.device.base import Array, DeviceInfo, DeviceLost, KernelFault, TimedOut, as_bytes
 from kbuild.device.program import Call, Program
 from kbuild.errors import CannotRun
 from kbuild.plan import Buffer
@@ -146,7 +146,7 @@ class CudaDevice:
         for buffer in program.plan.buffers.values():
             if buffer.arg.clear == "zero":
                 self.fill(addresses[buffer.name], buffer.nbytes, 0)
-        module = self._module(program.artifact, program.plan.config.arch)
+        module = self._module(program.built.artifact, program.plan.config.arch)
         for index, call in enumerate(program.calls):
             self._launch(module, call, addresses, is_first=index == 0)
 
@@ -161,6 +161,10 @@ class CudaDevice:
                 hint = "the driver may be older than the compiler: see `kbuild doctor`"
                 raise CannotRun(f"cannot load the artifact: {error.message}", hint=hint) from None
         return self._modules[artifact.cubin]
+
+    def _unload(self, artifact: Artifact) -> None:
+        if artifact.cubin in self._modules:
+            _checked(driver.cuModuleUnload(self._modules.pop(artifact.cubin)))
 
     def _launch(
         self, module: Any, call: Call, addresses: Mapping[str, int], is_first: bool
@@ -210,7 +214,7 @@ class CudaDevice:
         ] == driver.CUresult.CUDA_ERROR_NOT_READY:
             waited = time.monotonic() - started
             if waited > time_limit:
-                raise DeviceLost(
+                raise TimedOut(
                     f"the kernel did not end within {time_limit:g} s",
                     hint="if it is only slow, raise --timeout",
                 )
@@ -248,9 +252,10 @@ class CudaDevice:
         return 1000 * float(stop.time_since(start))
 
     @contextlib.contextmanager
-    def open(self, program: Program) -> Iterator[CudaSession]:
+    def open(self, program: Program, guarded: bool = True) -> Iterator[CudaSession]:
+        self._unload(program.built.artifact)  # its variables start afresh, whatever ran before
         with self.scope() as scope:
-            yield CudaSession(self, scope, program)
+            yield CudaSession(self, scope, program, guarded)
 
 
 # pycuda frees an allocation when it is collected, and that would block behind a hung kernel.
@@ -265,13 +270,16 @@ def _release(memory: Any) -> None:
 class CudaSession:
     """Each buffer lies between two guard bands, which must come through a run unchanged."""
 
-    def __init__(self, device: CudaDevice, scope: contextlib.ExitStack, program: Program) -> None:
+    def __init__(
+        self, device: CudaDevice, scope: contextlib.ExitStack, program: Program, guarded: bool
+    ) -> None:
         self._device, self._program, self._buffers = device, program, program.plan.buffers
         self._addresses: dict[str, int] = {}
         self._guards: dict[str, int] = {}
         for name, buffer in self._buffers.items():
             row = buffer.nbytes // buffer.shape[0] if buffer.nbytes and buffer.shape else 0
             guard = -(-min(max(row, _GUARD_BYTES[0]), _GUARD_BYTES[1]) // ALIGNMENT) * ALIGNMENT
+            guard *= guarded
             start = device.allocate(scope, buffer.offset_bytes + buffer.nbytes + 2 * guard)
             self._addresses[name], self._guards[name] = start + guard + buffer.offset_bytes, guard
             if buffer.arg.clear == "clean":

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kbuild.build import Built
 from kbuild.errors import RecipeError
 from kbuild.expr import Expr, Value
 from kbuild.plan import Axes, Buffer, Plan, Step
-from kbuild.toolchain.artifact import Artifact, Kernel, Parameter
+from kbuild.toolchain.artifact import Kernel, Parameter
 
 
 @dataclass(frozen=True)
@@ -28,19 +29,19 @@ class Call:
 @dataclass(frozen=True)
 class Program:
     plan: Plan
-    artifact: Artifact
+    built: Built
     calls: tuple[Call, ...]
 
 
-def bind(plan: Plan, artifact: Artifact) -> Program:
-    kernels = dict(zip(plan.config.kernels, artifact.kernels, strict=True))
+def bind(plan: Plan, built: Built) -> Program:
+    kernels = dict(zip(plan.config.kernels, built.artifact.kernels, strict=True))
     calls = []
     for step in plan.steps:
         kernel = kernels[step.kernel]
         _check_fit(step, kernel, plan)
         triples = zip(step.args, step.launch.call.args, kernel.parameters, strict=True)
         calls.append(Call(kernel, step, tuple(_pack(*triple, kernel) for triple in triples)))
-    return Program(plan, artifact, tuple(calls))
+    return Program(plan, built, tuple(calls))
 
 
 def _pack(

@@ -20,16 +20,16 @@ R = TypeVar("R")
 def open_device(kind: str) -> Device:
     """This process's device."""
     if kind == "cpu":
-        raise CannotRun(
-            "this version of kbuild has no CPU device", hint="run on a machine with a GPU"
-        )
+        from kbuild.device.cpu import CpuDevice
+
+        return CpuDevice()
     if driver() is None:
         problem = (
             "the NVIDIA driver (libcuda.so.1) cannot be loaded"
             if gpu_present()
             else "this machine has no NVIDIA GPU"
         )
-        raise CannotRun(problem, hint="see `kbuild doctor`")
+        raise CannotRun(problem, hint="see `kbuild doctor`, or use --device cpu")
     try:
         from kbuild.device.cuda import CudaDevice
     except ImportError as error:
@@ -50,7 +50,7 @@ def _info(device: Device) -> DeviceInfo:
 class Remote:
     def __init__(self, choice: str) -> None:
         """`choice` is auto, cuda or cpu. Nothing starts until the first call."""
-        self.kind = "cuda" if choice == "auto" else choice
+        self.kind = choice if choice != "auto" else "cuda" if gpu_present() else "cpu"
         self.name = ""  # known after `info`
         self._worker = Worker()
 
@@ -67,7 +67,8 @@ class Remote:
             result: R = self._worker.call(_with_device, self.kind, function, args, kwargs)
             return result
         except DeviceLost:
-            self.close()
+            if self.kind == "cuda":  # the driver does not recover within a process
+                self.close()
             raise
 
     def close(self) -> None:

@@ -65,3 +65,11 @@ def plain_name(symbol: str) -> str:
         if not start[1]:
             break
     return "::".join(part for part in parts if not part.startswith(("_GLOBAL__N", "_INTERNAL_")))
+
+
+def variable_name(symbol: str) -> str:
+    """The unqualified name in a variable's symbol, which may be local to a function."""
+    for match in re.finditer(r"(?=E(\d+)(\w+)$)", symbol) if symbol.startswith("_ZZ") else ():
+        if re.fullmatch(r"(_\d+)?", match[2][int(match[1]) :]) and len(match[2]) >= int(match[1]):
+            return match[2][: int(match[1])]
+    return plain_name(symbol).rpartition("::")[2] or symbol

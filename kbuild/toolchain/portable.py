@@ -10,8 +10,8 @@ from pathlib import Path
 
 from kbuild.toolchain.headers import c_string
 
-# Names with internal linkage hold a hash of the source's path. Each follows its length.
-_INTERNAL = re.compile(r"(\d\d)((?:_GLOBAL__N__|_INTERNAL_)[0-9a-f]{8}_\w+)")
+# Names with internal linkage hold a hash of the source's path.
+_PATH_HASH = re.compile(r"(_GLOBAL__N__|_INTERNAL_)[0-9a-f]{8}(?=_)")
 _BYTE_LINES = re.compile(r"(?:^\.b8 \d+(?:,\d+)*\n)+", re.MULTILINE)
 
 
@@ -40,7 +40,4 @@ def portable_ptx(ptx: str, system_folders: Sequence[Path], folder: Path) -> str:
 
 
 def _plain_names(text: str) -> str:
-    for length, rest in set(_INTERNAL.findall(text)):
-        name = "_GLOBAL__N_1" if rest.startswith("_GLOBAL") else "_INTERNAL_kbuild"
-        text = text.replace(length + rest[: int(length)], f"{len(name)}{name}")
-    return text
+    return _PATH_HASH.sub(r"\g<1>00000000", text)  # debug sections count on the names' lengths

@@ -49,7 +49,8 @@ def take_answers(ptx: str) -> tuple[str, list[tuple[str, tuple[Parameter, ...]]]
             for pointer, letter, element, size, align in list(rows)[:-1]
         )
         found.append((answers["kernel", index].strip(), parameters))
-    return _ANSWER.sub("", ptx), found
+    # A debug build describes the variables, so there they must stay.
+    return ptx if ".debug_info" in ptx else _ANSWER.sub("", ptx), found
 
 
 def describe_kernel(

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from kbuild.build import Builder
-from kbuild.device.base import DeviceInfo
+from kbuild.device.base import TimedOut
 from kbuild.device.remote import Remote
-from kbuild.errors import KbuildError
+from kbuild.errors import CannotRun, KbuildError, RecipeError
+from kbuild.plan import Plan
+from kbuild.recipe.model import Case
 from kbuild.selection import Selection
 from kbuild.verify.check import check
+from kbuild.verify.edges import edge_cases
+from kbuild.verify.sanitize import sanitize
+from kbuild.verify.shrink import shrink
 from kbuild.verify.trials import Trial, make_trials
 
 
@@ -18,23 +24,65 @@ from kbuild.verify.trials import Trial, make_trials
 class Options:
     seed: int = 0
     time_limit: float = 30.0
-
-
-def device_info(remote: Remote) -> DeviceInfo | KbuildError:
-    try:
-        return remote.info()
-    except KbuildError as error:
-        return error
+    edges: bool = True
+    sanitize: bool = False
 
 
 def verify(
     selection: Selection, builder: Builder, remote: Remote, options: Options
 ) -> Iterator[Trial]:
     """Each trial, with an error unless it passed."""
-    for trial in make_trials(selection, builder, device_info(remote), "cases", options.seed):
-        if trial.program:
-            try:
+    trials = make_trials(selection, builder, remote, "cases", options.seed)
+    for _, group in itertools.groupby(trials, lambda trial: id(trial.config)):
+        listed = list(group)
+        added = _edges(listed, selection) if options.edges else []
+        verdicts = _verify_config(listed + added, remote, options)
+        yield from _sanitized(list(verdicts), remote, options) if options.sanitize else verdicts
+
+
+def _edges(listed: list[Trial], selection: Selection) -> list[Trial]:
+    ready = [trial for trial in listed if trial.program]
+    plans = [trial.program.plan for trial in ready if trial.program]
+
+    def plan_for(case: Case) -> Plan | None:
+        program = ready[0].vary(case).program
+        return program.plan if program else None
+
+    cases = edge_cases(plans, selection.settings, plan_for)
+    return [replace(ready[0].vary(case), is_edge=True) for case in cases]
+
+
+def _verify_config(trials: list[Trial], remote: Remote, options: Options) -> Iterator[Trial]:
+    def run(trial: Trial) -> Trial:
+        try:
+            if trial.program:
                 remote.call(check, trial.program, options.time_limit)
-            except KbuildError as error:
-                trial = replace(trial, error=error)
+        except KbuildError as error:
+            return replace(trial, error=error)
+        return trial
+
+    has_failed = has_hung = False
+    for trial in trials:
+        if trial.is_edge and has_hung:
+            return  # each of the rest could cost the whole time limit, and the verdict is known
+        trial = run(trial)
+        if trial.is_edge and isinstance(trial.error, RecipeError):
+            continue  # the recipe's data or reference is written for its own sizes only
+        has_hung |= isinstance(trial.error, TimedOut)
+        if trial.is_wrong and not has_failed and not has_hung:
+            has_failed = True
+            trial = replace(trial, shrunk=shrink(trial, trial.vary, run))
         yield trial
+
+
+def _sanitized(trials: list[Trial], remote: Remote, options: Options) -> list[Trial]:
+    """`trials`, with those that have passed so far also put through compute-sanitizer."""
+    passed = {i: t.program for i, t in enumerate(trials) if t.program and not t.error}
+    verdicts: list[KbuildError | None] = [
+        CannotRun("--sanitize needs a GPU", hint="the CPU device makes such checks by itself")
+    ] * len(passed)
+    if passed and remote.kind == "cuda":
+        verdicts = sanitize(list(passed.values()), options.time_limit)
+    for index, verdict in zip(passed, verdicts, strict=True):
+        trials[index] = replace(trials[index], error=verdict)
+    return trials

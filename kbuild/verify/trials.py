@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 from kbuild.build import Build, Builder
 from kbuild.config import Config
-from kbuild.device.base import DeviceInfo
 from kbuild.device.program import Program, bind
-from kbuild.errors import CannotRun, KbuildError, display_path
+from kbuild.device.remote import Remote
+from kbuild.errors import CannotRun, CheckFailed, KbuildError, display_path
 from kbuild.plan import make_plan
 from kbuild.recipe.cases import select_cases, show
 from kbuild.recipe.model import Case, Recipe
@@ -28,14 +28,24 @@ class Trial:
     build: Build | None = None
     program: Program | None = None
     error: KbuildError | None = None
+    is_edge: bool = False  # kbuild added it
+    shrunk: Trial | None = None  # a smaller one that fails too
+
+    @property
+    def is_wrong(self) -> bool:
+        """Whether it ran, and failed."""
+        return self.program is not None and isinstance(self.error, CheckFailed)
+
+    def vary(self, case: Case) -> Trial:
+        """This trial, not yet run, with another case."""
+        assert self.program
+        return self.with_case(case, self.program.plan.target, self.program.plan.seed)
 
     def with_case(self, case: Case, target: Target, seed: int) -> Trial:
         assert self.config and self.build and self.build.built
         try:
             plan = make_plan(self.config, case, target, seed)
-            return replace(
-                self, case=plan.case, program=bind(plan, self.build.built.artifact), error=None
-            )
+            return replace(self, case=plan.case, program=bind(plan, self.build.built), error=None)
         except KbuildError as error:
             return replace(self, case=case, program=None, error=error)
 
@@ -60,12 +70,16 @@ class Trial:
 def make_trials(
     selection: Selection,
     builder: Builder,
-    device: DeviceInfo | KbuildError,
+    remote: Remote,
     key: str,
     seed: int,
 ) -> Iterator[Trial]:
     """The trials for each recipe's `key`, which is "cases" or "bench"."""
-    card = device.target if isinstance(device, DeviceInfo) else None
+    card, no_device = None, None
+    try:
+        card = remote.info().target
+    except KbuildError as error:
+        no_device = error
     pending: list[tuple[Recipe, Config, list[Case]]] = []
     for recipe in selection.recipes:
         listed = recipe.cases if key == "cases" else recipe.bench
@@ -101,9 +115,9 @@ def make_trials(
                     error=CannotRun(f"`{key}` has nothing for this configuration", hint=hint),
                 )
 
-    if isinstance(device, KbuildError):
+    if no_device:
         yield from (
-            Trial(recipe, config, case, error=device)
+            Trial(recipe, config, case, error=no_device)
             for recipe, config, cases in pending
             for case in cases
         )

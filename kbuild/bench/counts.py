@@ -1,0 +1,93 @@
+"""`bench` on the CPU device: what a plan does, counted exactly. There is no time in it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kbuild.bench.peers import BENCH_ROUNDS
+from kbuild.device.program import Program
+from kbuild.verify.check import ROUNDS, check
+from kbuild.verify.data import make_inputs
+from kbuild.verify.trials import Trial
+
+if TYPE_CHECKING:
+    from kbuild.device.cpu import CpuDevice
+
+# What counts as quick. Both are counts, so that the same shape is chosen on every machine.
+MOST_ELEMENTS = 1 << 22
+MOST_INSTRUCTIONS = 1 << 30
+TOTALS = (
+    "instructions",
+    "global_requests",
+    "global_bytes",
+    "sectors",
+    "ideal_sectors",
+    "shared_requests",
+    "bank_conflicts",
+    "barriers",
+)
+_WORST_LINES = 3
+
+
+@dataclass(frozen=True)
+class Line:
+    file: Path
+    line: int
+    counts: Counter[str]
+
+
+@dataclass(frozen=True)
+class Counted:
+    totals: dict[str, int]
+    worst: dict[str, list[Line]]  # by what they are worst at
+
+
+def count(device: CpuDevice, program: Program, time_limit: float, budget: int) -> Counted:
+    """Count one call on seeded data; and verify, since a wrong kernel gets no figures."""
+    with device.open(program) as session:
+        for name, array in make_inputs(program.plan, 0, ROUNDS[0][0]).items():
+            session.write(name, array)
+        by_place = session.count(time_limit, budget)
+    check(device, program, time_limit, BENCH_ROUNDS)
+    totals: Counter[str] = Counter()
+    lines: dict[tuple[Path, int], Counter[str]] = {}
+    for place, counts in by_place.items():
+        totals.update(counts)
+        counts["excess_sectors"] = counts["sectors"] - counts["ideal_sectors"]
+        if origin := program.built.origin(place):
+            lines.setdefault(origin, Counter()).update(counts)
+    worst = {}
+    for key in ("excess_sectors", "bank_conflicts", "instructions"):
+        ranked = sorted((-counts[key], origin) for origin, counts in lines.items() if counts[key])
+        worst[key] = [Line(*origin, lines[origin]) for _, origin in ranked[:_WORST_LINES]]
+    return Counted({key: totals[key] for key in TOTALS}, worst)
+
+
+def quick_shapes(trial: Trial, fixed: Collection[str]) -> Iterator[Trial]:
+    """Ever smaller trials within MOST_ELEMENTS, by halving the largest dimension not `fixed`."""
+    while trial.program:
+        plan = trial.program.plan
+        free = sorted(
+            (name for name in trial.recipe.dimensions if name not in fixed),
+            key=lambda name: -int(plan.values[name]),
+        )
+        halved = (
+            trial.vary({**plan.case, name: size})
+            for name in free
+            for half in [int(plan.values[name]) // 2]
+            for size in (half, 1 << max(half.bit_length() - 1, 0))
+            if 0 < size <= half
+        )
+        smaller = next((other for other in halved if other.program), None)
+        if (
+            smaller is None
+            or max((b.size for b in plan.buffers.values()), default=0) <= MOST_ELEMENTS
+        ):
+            yield trial
+        if smaller is None:
+            return
+        trial = smaller

@@ -1,0 +1,1 @@
+"""PTX on the CPU: parse it, translate it to C++, and run that over the runtime in runtime/."""

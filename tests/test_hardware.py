@@ -1,0 +1,92 @@
+"""The CPU device against a real GPU's recorded answers; and, on a GPU, those answers again."""
+
+import json
+from contextlib import closing
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hardware import programs
+from hardware.forms import FAMILIES
+from hardware.operands import FLOATS, bits_of, operand
+
+from kbuild.device.remote import Remote
+from kbuild.verify.data import make_inputs
+
+
+@pytest.fixture
+def remote(box, device):
+    with closing(Remote(device)) as remote:
+        if (card := remote.info().target) and card.arch.number != 90:
+            pytest.skip("the answers are a Hopper GPU's")
+        yield remote
+
+
+def floats(bits, kind):
+    with np.errstate(all="ignore"):
+        return bits.astype(f"u{bits_of(kind) // 8}").view(FLOATS[kind]).astype(np.float64)
+
+
+def disagreements(form, got, wanted):
+    """Where the bits differ, other than in ways that PTX leaves open."""
+    differs, kind = got != wanted, form.results[0]
+    if kind == "f64":  # which NaN's payload survives is not specified
+        differs &= ~(np.isnan(floats(got, kind)) & np.isnan(floats(wanted, kind)))
+    if form.relative or form.absolute:
+        ours, theirs, info = floats(got, kind), floats(wanted, kind), ml_dtypes.finfo(FLOATS[kind])
+        # The CPU device rounds the true value, so it may be half a unit from it as well.
+        with np.errstate(all="ignore"):
+            allowed = np.maximum(form.absolute, form.relative * np.abs(ours))
+            allowed += np.maximum(
+                float(info.eps) / 2 * np.abs(ours), float(info.smallest_subnormal)
+            )
+            differs &= ~(np.isfinite(ours) & (np.abs(ours - theirs) <= allowed))
+    if form.domain:
+        differs &= ~(np.abs(floats(operand(kind, 0), kind)) > form.domain)
+    return np.argwhere(differs)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_instructions(box, remote, family):
+    results, answers, wrong = (
+        programs.run_family(remote, family, box.folder),
+        np.load(programs.ANSWERS),
+        [],
+    )
+    for form in FAMILIES[family]:
+        got, wanted = results[form.name], answers[form.name]
+        if len(places := disagreements(form, got, wanted)):
+            row, thread = places[0]
+            sources = ", ".join(
+                hex(operand(kind, i)[thread]) for i, kind in enumerate(form.sources[:4])
+            )
+            wrong.append(
+                f"{form.name}({sources}): {got[row, thread]:#x}, not {wanted[row, thread]:#x}; {len(places)} differ"
+            )
+    assert not wrong, "\n".join(wrong)
+
+
+@pytest.mark.parametrize("recipe", programs.SHIPPED)
+def test_shipped_recipes_give_the_same_bits(remote, recipe):
+    answers = np.load(programs.ANSWERS)
+    assert [
+        key
+        for key, digest in programs.run_shipped(remote, recipe).items()
+        if (digest != answers[key]).any()
+    ] == []
+
+
+def totals(device, program):
+    with device.open(program) as session:
+        for name, array in make_inputs(program.plan, 0, "normal").items():
+            session.write(name, array)
+        places = session.count(60, 0).values()
+    return {key: sum(counts[key] for counts in places) for key in ("sectors", "bank_conflicts")}
+
+
+def test_counts_agree_with_nsight_compute(box):
+    with closing(Remote("cpu")) as remote:
+        counted = {
+            name: remote.call(totals, program) for name, program in programs.profiled().items()
+        }
+    assert counted == json.loads(programs.PROFILE.read_text())["counts"]
