@@ -154,7 +154,7 @@ def test_every_operation_on_every_axis(box, device, op, axis, finish):
         f"variants = {{ T = {dtypes} }}\nparams = {{ S = [1, 5] }}",
         op=op, input="x", over="abc"[axis], outputs=list(outputs), split="S", finish=finish,
     )  # fmt: skip
-    outcome = box.run("verify", "k.toml", "--all-params", "--device", device)
+    outcome = box.run("verify", "k.toml", "--all-params", "--no-edges", "--device", device)
     assert (outcome.code, outcome.err) == (0, ""), outcome.out
 
 

@@ -105,7 +105,7 @@ def _with_carry(op: Op) -> str:
     result, *sources = op.exactly(4 if name == "mad" else 3)
     texts = [
         "carry",
-        "carry" if name != op.name else "false",
+        "carry" if name != op.name else str(name == "sub").lower(),
         *(op.read(s, op.type) for s in sources),
     ]
     return op.write(result, apply(f"{name}c", op.type, op.flags(("cc", "lo", "hi")), texts))

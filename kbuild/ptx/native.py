@@ -31,7 +31,7 @@ _FLAGS = (
     "-fno-strict-aliasing",
     "-fno-math-errno",
 )
-_RUNTIME_FLAGS = ("-O2", "-pthread", "-fno-semantic-interposition")
+_RUNTIME_FLAGS = ("-O2", "-pthread", "-fno-semantic-interposition", "-Wl,-Bsymbolic")
 _KERNEL_FLAGS = ("-O1", "-fno-plt")
 
 # These mirror runtime/machine.hpp.

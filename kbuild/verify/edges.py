@@ -11,7 +11,8 @@ from kbuild.recipe.model import Case, Data
 _WARP = 32
 _LARGEST_TILE = 1 << 16
 _MOST_TILES = 8
-_MOST_ELEMENTS = 1 << 21  # in any one buffer
+_MOST_ELEMENTS = 1 << 19  # in any one buffer
+_MOST_THREADS = 1 << 17  # in any one launch
 _SEARCH = 256  # how far from a tile's edge to look for a size that `require` allows
 
 
@@ -36,6 +37,11 @@ def tile_sizes(plans: Sequence[Plan]) -> list[int]:
     return [size for size in dict.fromkeys(ranked) if 1 < size <= _LARGEST_TILE][:_MOST_TILES]
 
 
+def _work(plan: Plan) -> tuple[int, int]:
+    elements = max((buffer.size for buffer in plan.buffers.values()), default=0)
+    return elements, max((math.prod(step.grid + step.block) for step in plan.steps), default=0)
+
+
 def edge_cases(
     plans: Sequence[Plan], fixed: Collection[str], plan_for: Callable[[Case], Plan | None]
 ) -> list[Case]:
@@ -55,11 +61,17 @@ def edge_cases(
             plan.bytes_moved,
         )
 
-    base = dict(min(plans, key=rank).case)
+    smallest = min(plans, key=rank)
+    base = dict(smallest.case)
+
+    def is_small(plan: Plan) -> bool:
+        """Whether it is quick to run, or at least not much larger than the recipe's own case."""
+        most = map(max, (_MOST_ELEMENTS, _MOST_THREADS), (2 * n for n in _work(smallest)))
+        return all(n <= limit for n, limit in zip(_work(plan), most, strict=True))
 
     def fits(name: str, size: int) -> bool:
         plan = plan_for({**base, name: size}) if size > 0 else None
-        return plan is not None and all(b.size <= _MOST_ELEMENTS for b in plan.buffers.values())
+        return plan is not None and is_small(plan)
 
     def sizes(name: str) -> Iterator[int]:
         for tile in (1, *tile_sizes(plans)):

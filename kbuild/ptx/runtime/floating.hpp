@@ -54,7 +54,7 @@ KB_INLINE double add_to_odd(double a, double b) {
 }
 
 template <class F, u64 M, Operation Op>
-KB_INLINE KB_BITS arithmetic(KB_BITS x, KB_BITS y = 0, KB_BITS z = 0) {
+KB_INLINE KB_BITS rounded(KB_BITS x, KB_BITS y, KB_BITS z) {
   const auto a = value<F, M>(x), b = value<F, M>(y), c = value<F, M>(z);
   if constexpr (rounding<M> != Rounding::nearest && sizeof a == 4) return result<F, M>(kb_directed_f32(Op, rounding<M>, a, b, c));
   else if constexpr (rounding<M> != Rounding::nearest) return result<F, M>(kb_directed_f64(Op, rounding<M>, a, b, c));
@@ -64,6 +64,18 @@ KB_INLINE KB_BITS arithmetic(KB_BITS x, KB_BITS y = 0, KB_BITS z = 0) {
   else if constexpr (Op == Operation::sqrt) return result<F, M>(__builtin_sqrt(a));
   else if constexpr (F::native) return result<F, M>(fused(a, b, c));
   else return result<F, M>(add_to_odd(a * b, c));
+}
+
+// A result that reaches the least normal number only through a subnormal's coarser rounding is
+// still flushed. Twice the value is normal, and shows how it rounds at full precision.
+template <class F, u64 M, Operation Op>
+KB_INLINE KB_BITS arithmetic(KB_BITS x, KB_BITS y = 0, KB_BITS z = 0) {
+  const KB_BITS bits = rounded<F, M, Op>(x, y, z), least_normal = KB_BITS(1) << F::format.fraction_bits;
+  if (M & m_ftz && sizeof bits < 8 && Op != Operation::add && (bits & F::nan) == least_normal) {
+    const double a = value<F, M>(x), b = value<F, M>(y), exact = Op == Operation::div ? a / b : add_to_odd(a * b, value<F, M>(z));
+    if ((kb_narrow(2 * exact, F::format, rounding<M>, false) & F::nan) < 2 * least_normal) return bits & F::sign;
+  }
+  return bits;
 }
 
 KB_FP fp_add(KB_BITS a, KB_BITS b) { return arithmetic<F, M, Operation::add>(a, b); }
@@ -146,9 +158,15 @@ KB_INLINE KB_BITS cvt_float_int(From a) {
 template <class F, class From, u64 M>
 KB_INLINE KB_BITS cvt_float_float(typename From::Bits a) {
   double x = value<From, own<From, M>>(a);
+  if (x != x && !(M & m_sat)) {  // these three keep what they can of a NaN
+    constexpr int fraction = F::format.fraction_bits, from_fraction = From::format.fraction_bits;
+    if constexpr (sizeof a == 8 && sizeof(KB_BITS) < 8) return (a >> 63 ? F::sign : 0) | ((a >> (52 - fraction) | 1ull << (fraction - 1)) & F::nan) | F::exponent_mask;
+    if constexpr (from_fraction == 7 && fraction == 23) return u32(a) << 16;
+    if constexpr (rounding<M> == Rounding::away) return a & ~0x1fffu;
+  }
   if (M & m_whole) x = to_whole<M>(x);
   if constexpr (F::format.fraction_bits == 23 && sizeof a == 8 && rounding<M> != Rounding::nearest)
-    return result<F, M>(x != x ? x : bit_cast<float>(u32(kb_narrow(x, F::format, rounding<M>, false))));
+    return result<F, M>(x != x ? float(x) : bit_cast<float>(u32(kb_narrow(x, F::format, rounding<M>, false))));
   else if constexpr (sizeof(KB_BITS) == 4 && !F::native) return result<F, own<F, M>>(x) << 13;  // tf32
   else return result<F, own<F, M>>(x);
 }

@@ -55,11 +55,9 @@ KB_OP T op_addc(bool& carry, bool in, T a, T b) {
   if (M & m_cc) carry = sum >> bits_of<T>;
   return T(sum);
 }
-KB_OP T op_subc(bool& carry, bool in, T a, T b) {
-  const __int128 difference = (__int128)zero_extend(a) - zero_extend(b) - in;
-  if (M & m_cc) carry = difference < 0;
-  return T(difference);
-}
+// The hardware adds the complement, so the flag is the opposite of a borrow. 128-bit division
+// mixes the two kinds of instruction, and counts on that.
+KB_OP T op_subc(bool& carry, bool in, T a, T b) { return op_addc<T, M>(carry, in, a, ~b); }
 KB_OP T op_madc(bool& carry, bool in, T a, T b, T c) { return op_addc<T, M>(carry, in, op_mul<T, M>(a, b), c); }
 
 // PTX leaves division by zero to the machine. Hopper gives all ones.

@@ -68,7 +68,8 @@ int distance(const Lane& lane, Stamp stamp) {
   return (other.block != lane.block) + (other.warp != lane.warp);
 }
 
-// Slot 0 has the last plain write. Slots 1 and 2 have reads and strong writes since: the latest,
+// Slot 0 has the last write, though a strong one does not displace a plain one, which later strong
+// accesses may still race with. Slots 1 and 2 have the other accesses since: the latest,
 // and the one that a later write is least likely to be ordered after.
 void record(const Access& access, Cell& cell, Stamp mine, bool is_silent) {
   Lane& lane = access.lane;
@@ -80,9 +81,9 @@ void record(const Access& access, Cell& cell, Stamp mine, bool is_silent) {
     if (!is_before(lane, other)) race(access, other, cell.sites[slot]);
   }
   const u16 site = std::min(access.site, 0xffffu);
-  if (mine.writes && !mine.order) {
+  if (mine.writes && (!mine.order || !cell.stamps[0].cluster || cell.stamps[0].order)) {
     cell.stamps[0] = mine, cell.sites[0] = site;
-    if (!is_silent) cell.stamps[1] = cell.stamps[2] = {};
+    if (!mine.order && !is_silent) cell.stamps[1] = cell.stamps[2] = {};
     return;
   }
   const Stamp latest = cell.stamps[1], kept = cell.stamps[2];
@@ -178,10 +179,30 @@ u8* perform(const Access& access, const void* value = nullptr, u32 alignment = 0
   return lane.fiber->local() + access.offset();
 }
 
-void copy_out(void* to, const u8* from, u32 size) {
+KB_INLINE void copy_bytes(void* to, const void* from, u32 size) {
   if (size == 4) std::memcpy(to, from, 4);
   else if (size == 16) std::memcpy(to, from, 16);
   else std::memcpy(to, from, size);
+}
+
+// Most plain accesses are of two simple kinds, which need few of the checks above: a read of an
+// input, and an access to one granule that no other thread has touched. Returns null for the rest.
+KB_INLINE u8* perform_simply(Lane& lane, u32 site, u64 address, u32 size, bool is_write) {
+  const Launch& launch = *lane.cluster->launch;
+  const u64 index = (address >> region_shift) - first_buffer_region, offset = address & ((1ull << region_shift) - 1);
+  if (index >= launch.buffer_count || address & (size - 1) || launch.tallies) return nullptr;
+  const Span& span = launch.buffers[index];
+  const u64 at = offset - span.start;
+  if (at >= span.size || at + size > span.size) return nullptr;
+  if (span.read_only) return is_write ? nullptr : span.data + at;
+  if (size > 1u << launch.global_granule || launch.workers > 1) return nullptr;
+  if (span.written && std::memchr(span.written + at, 0, size)) return nullptr;
+  Cell& cell = launch.cells[index][(offset >> launch.global_granule) - (span.start >> launch.global_granule)];
+  const Stamp mine{lane.cluster->id, lane.number, weak, is_write, lane.cluster->clock};
+  for (const Stamp other : cell.stamps)
+    if (other.cluster && (other.cluster != mine.cluster || other.thread != mine.thread || other.order)) return nullptr;
+  cell.stamps[!is_write] = mine, cell.sites[!is_write] = std::min(site, 0xffffu);
+  return span.data + at;
 }
 
 // A strong access, which can synchronise. `change` gets the bytes.
@@ -209,12 +230,14 @@ void perform_strong(const Access& access, void* old, Change change) {
 }  // namespace
 
 void kb_load(Thread& thread, u32 site, u64 address, void* to, u32 size, u32 order) {
+  if (const u8* data = order ? nullptr : perform_simply(lane_of(thread), site, address, size, false)) return copy_bytes(to, data, size);
   const Access access{lane_of(thread), site, address, size, order, reads};
   if (order) perform_strong(access, to, [](u8*) {});
-  else copy_out(to, perform(access), size);
+  else copy_bytes(to, perform(access), size);
 }
 
 void kb_store(Thread& thread, u32 site, u64 address, const void* from, u32 size, u32 order) {
+  if (u8* data = order ? nullptr : perform_simply(lane_of(thread), site, address, size, true)) return copy_bytes(data, from, size);
   const Access access{lane_of(thread), site, address, size, order, writes};
   if (order) perform_strong(access, nullptr, [&](u8* data) { std::memcpy(data, from, size); });
   else perform(access, from);
