@@ -70,7 +70,10 @@ def measure(device, program, library, runs):
         arrays = [session.read(b.name) for b in plan.buffers.values() if b.arg.role != "scratch"]
         arguments = [*map(ctypes.c_long, (arrays[0].size, ROWS)), *(a.ctypes for a in arrays)]
         pairs = [
-            (seconds(lambda: session.run(600)), min(seconds(lambda: loop(*arguments)) for _ in "123"))
+            (
+                seconds(lambda: session.run(600)),
+                min(seconds(lambda: loop(*arguments)) for _ in "123"),
+            )
             for _ in range(runs)
         ]
     growth = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
@@ -86,8 +89,13 @@ def main():
         library, cache = f"{folder}/loops.so", Cache(Path(folder))
         command = ["gcc", "-O2", "-shared", "-fPIC", "-xc", "-", "-o", library]
         subprocess.run(command, input=LOOPS, text=True, check=True)
-        print(f"building the runtime, once for each cache: {seconds(lambda: load_runtime(cache)):.1f} s\n")
-        print("| Work | translation | CPU device | C loop | ratio | memory | at 10x: time | memory |")
+        print(
+            "building the runtime, once for each cache:"
+            f" {seconds(lambda: load_runtime(cache)):.1f} s\n"
+        )
+        print(
+            "| Work | translation | CPU device | C loop | ratio | memory | at 10x: time | memory |"
+        )
         print("|---|" + "--:|" * 7)
         for name, path in WORK.items():
             config = configure(load_recipe(path, Project()), {}, Arch(90))

@@ -73,6 +73,7 @@ def fault(name, body, line, said, launch=""):
         fault("no-barrier", "s[t] = 0; __syncthreads();\ns[t] = x[i];\ny[i] = s[63 - t];", None, "of the shared array `s`, in a race with a"),
         fault("no-second-barrier", "s[t] = x[i]; __syncthreads();\ny[i] = s[63 - t];\n*(volatile float*)&s[t] = -x[i];", None, "no barrier orders the two"),
         fault("no-syncwarp", "s[t] = 0; __syncthreads(); s[t] = x[i];\ny[i] = s[t & ~1];", None, "in a race with a write by thread (0, 0, 0) of block (0, 0, 0)"),
+        fault("volatile-lockstep", "volatile float* v = s; v[t] = 0; __syncthreads(); v[t] = x[i];\ny[i] = v[t & ~1];", 1, "in a race with a write"),
         fault("syncwarp-across-warps", "s[t] = 0; __syncthreads(); s[t] = x[i]; __syncwarp();\ny[i] = s[63 - t];", None, "in a race"),
         fault("blocks-write-one-place", "y[i] = x[i];\nif (t == 0) work[0] = x[i];", 1, "element 0 of `work` (f32[256]), in a race with a write by thread (0, 0, 0) of block (0, 0, 0)"),
         fault("blocks-without-atomics", "y[i] = x[i];\nif (t == 0) *count += 1;", 1, "no fence and atomic orders the two"),
@@ -113,6 +114,24 @@ def right(name, body, reference="x", launch=""):
         right("last-block", LAST_BLOCK.replace("FENCE", "__threadfence()")),
         right("one-fence-per-block", LAST_BLOCK.replace("FENCE", "").replace("if (t == 0) last", "if (t == 0) __threadfence(), last")),
         right("atomics", "s[t] = 0; __syncthreads(); atomicAdd(s + t / 2, 1); atomicMax(count, i); __syncthreads(); y[i] = x[i] * s[t / 2];", "2 * x"),
+        right(
+            "compare-and-swap-loop",
+            """
+            y[i] = x[i];
+            unsigned old = *count, assumed;
+            do { assumed = old; old = atomicCAS(count, assumed, __float_as_uint(__uint_as_float(assumed) + x[i])); } while (old != assumed);
+            """,
+        ),
+        right(
+            "volatile-flag",
+            """
+            volatile bool& ready = last;
+            ready = false; __syncthreads();
+            if (t == 63) { s[0] = 1; __threadfence_block(); ready = true; }
+            while (!ready) {}
+            y[i] = x[i] * s[0];
+            """,
+        ),
         right("cp-async", COPY.replace("LEFT", "0"), REVERSED),
         right("cluster", CLUSTER.replace("END", "cg::this_cluster().sync()"), "x.reshape(2, 2, 64)[:, ::-1].ravel()", ", cluster = 2"),
         right(

@@ -90,7 +90,11 @@ def test_counts_agree_with_nsight_compute(box):
             name: remote.call(totals, program) for name, program in programs.profiled().items()
         }
     profile = json.loads(programs.PROFILE.read_text())["counts"]
-    assert {name: c["sectors"] for name, c in counted.items()} == {name: c["sectors"] for name, c in profile.items()}
+    assert {name: c["sectors"] for name, c in counted.items()} == {
+        name: c["sectors"] for name, c in profile.items()
+    }
     # With many warps, the hardware's counter also has conflicts between them, which vary by run.
     alone = [name for name in profile if name.startswith("mode=")]
-    assert [counted[name]["bank_conflicts"] for name in alone] == [profile[name]["bank_conflicts"] for name in alone]
+    assert [counted[name]["bank_conflicts"] for name in alone] == [
+        profile[name]["bank_conflicts"] for name in alone
+    ]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from kbuild.bench.peers import BENCH_ROUNDS
 from kbuild.device.program import Program
+from kbuild.ptx.native import TALLIES
 from kbuild.verify.check import ROUNDS, check
 from kbuild.verify.data import make_inputs
 from kbuild.verify.trials import Trial
@@ -20,16 +21,7 @@ if TYPE_CHECKING:
 # What counts as quick. Both are counts, so that the same shape is chosen on every machine.
 MOST_ELEMENTS = 1 << 22
 MOST_INSTRUCTIONS = 1 << 30
-TOTALS = (
-    "instructions",
-    "global_requests",
-    "global_bytes",
-    "sectors",
-    "ideal_sectors",
-    "shared_requests",
-    "bank_conflicts",
-    "barriers",
-)
+TOTALS = ("instructions", *TALLIES)
 _WORST_LINES = 3
 
 

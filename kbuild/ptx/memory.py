@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from kbuild.ptx.arithmetic import apply
 from kbuild.ptx.operands import Op, Unsupported, generic, storage, value_type
-from kbuild.ptx.syntax import TYPE_BITS, Address
+from kbuild.ptx.syntax import TYPE_BITS, Address, Instruction, names_in
 
 _SHARED = ("shared", "shared::cta", "shared::cluster")
 _SPACES = (*_SHARED, "global", "local", "const", "param", "param::entry", "param::func")
@@ -29,8 +29,10 @@ def scope_bits(op: Op) -> str:
     return " | narrow" if op.take("cta", "cluster", "gpu", "sys", "gl") == "cta" else ""
 
 
-def _order(op: Op, default: str) -> str:
+def _order(op: Op, space: str, default: str) -> str:
     semantics = op.take("volatile", "relaxed", "acquire", "release", "acq_rel")
+    if semantics == "volatile" and space in _SHARED and not op.symbols.has_fence:
+        return default  # not a signal between threads, but code that counts on lockstep
     order = (
         "strong | releases"
         if semantics in ("release", "acq_rel")
@@ -65,9 +67,12 @@ def _load(op: Op) -> str:
     if slot := _slot(op, source, space):
         fetch = f"__builtin_memcpy(v, {slot}, sizeof v);"
     else:
+        order = _order(
+            op, space, "strong" if op.symbols.guesses.intersection(names_in(result)) else "weak"
+        )
         fetch = (
             f"kb_load(t, {op.site}, {op.address(source, _own_space(op, space))}, v, sizeof v,"
-            f" {_order(op, 'weak')});"
+            f" {order});"
         )
     writes = (op.write(item, f"v[{i}]") for i, item in enumerate(op.vector(result, count)))
     return f"{value_type(op.type)} v[{count}];{fetch}{''.join(writes)}"
@@ -84,18 +89,14 @@ def _store(op: Op) -> str:
     op.written = space, count * TYPE_BITS[op.type] // 8
     return (
         f"{start}kb_store(t, {op.site}, {op.address(target, _own_space(op, space))}, v, sizeof v,"
-        f" {_order(op, 'weak')});"
+        f" {_order(op, space, 'weak')});"
     )
 
 
 def _atomic(op: Op) -> str:
     _drop_hints(op)
-    space, count, name, order = (
-        op.take(*_SPACES),
-        _count(op),
-        op.need(*_ATOMICS),
-        _order(op, "strong"),
-    )
+    space, count, name = op.take(*_SPACES), _count(op), op.need(*_ATOMICS)
+    order = _order(op, space, "strong")
     returns = op.name == "atom"
     operands = op.exactly(2 + returns + (name == "cas"))
     address, kind, size = (
@@ -129,6 +130,29 @@ def _atomic(op: Op) -> str:
         )
     results = op.vector(operands[0], count) if returns else ()
     return code + "".join(op.write(item, f"old{i}") for i, item in enumerate(results))
+
+
+def first_guesses(body: Sequence[Instruction]) -> set[str]:
+    """The registers that end up as what an `atom.cas` expects to find.
+
+    The usual compare-and-swap loop starts from a plain load. A stale value there only costs another
+    turn, so that load is treated as atomic, and is no race.
+    """
+    sources: dict[str, list[str]] = {}
+    pending = []
+    for instruction in body:
+        words, operands = instruction.opcode.split("."), instruction.operands or ()
+        if words[0] == "mov" and len(operands) == 2:
+            for target in names_in(operands[0]):
+                sources.setdefault(target, []).extend(names_in(operands[1]))
+        elif words[0] == "atom" and "cas" in words and len(operands) > 2:
+            pending += names_in(operands[2])
+    found: set[str] = set()
+    while pending:
+        if (name := pending.pop()) not in found:
+            found.add(name)
+            pending += sources.get(name, [])
+    return found
 
 
 def _copy_async(op: Op) -> str:

@@ -74,6 +74,8 @@ class Symbols:
     registers: dict[str, str] = field(default_factory=dict)
     labels: dict[str, str] = field(default_factory=dict)
     passed: set[str] = field(default_factory=set)  # the labels above the current instruction
+    guesses: set[str] = field(default_factory=set)  # see memory.first_guesses
+    has_fence: bool = False
     slots: dict[str, str] = field(default_factory=dict)  # a pointer to each parameter's bytes
     offsets: dict[str, str] = field(default_factory=dict)  # the address of each local or parameter
     targets: dict[str, Sequence[Operand]] = field(default_factory=dict)  # of `brx.idx`

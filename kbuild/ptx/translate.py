@@ -96,6 +96,8 @@ def _site(result: Translation, instruction: Instruction) -> int:
 def _declare(function: Function, symbols: Symbols, result: Translation) -> Iterator[str]:
     """Name everything that the function has in `symbols`, and declare it."""
     instructions = [s for s in function.body or () if isinstance(s, Instruction)]
+    symbols.guesses = memory.first_guesses(instructions)
+    symbols.has_fence = any(s.opcode.startswith(("fence", "membar")) for s in instructions)
     yield "bool carry = false;"
     for number, (name, kind) in enumerate(function.registers.items()):
         if kind in TYPE_BITS:

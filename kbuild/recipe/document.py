@@ -122,6 +122,11 @@ class Node:
             hint = ""
             if re.search("[\u2018\u2019\u201c\u201d]", text.split("\n")[error.lineno - 1]):
                 hint = "replace the curly quotes with straight ones"
+            elif text[error.pos : error.pos + 1] > "~":
+                hint = (
+                    f"replace the character U+{ord(text[error.pos]):04X},"
+                    " which TOML does not allow here"
+                )
             elif error.msg.startswith(("Invalid value", "Expected newline", "Unclosed")):
                 hint = "text and expressions go in quotes, and commas separate list items"
             raise RecipeError(

@@ -58,7 +58,8 @@ def _unroll(problem: Problem, reduction: Reduction, constants: Scope) -> int:
     expr = reduction.tuning.get("unroll")
     if expr is None:
         # Few blocks fit where each thread holds several columns, so each needs more in flight.
-        return 8 if problem.inner and problem.width <= 4 and len(problem.inputs) == 1 else 4
+        is_light = problem.width <= 4 and len(problem.inputs) == 1 and problem.op != "logsumexp"
+        return 8 if problem.inner and is_light else 4
     if not constants.knows(expr):
         raise RecipeError("`unroll` cannot depend on a run-time value", expr.where)
     if (unroll := constants.integer(expr, "`unroll`", least=1)) > 16:

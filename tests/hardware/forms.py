@@ -217,7 +217,10 @@ def warp():
 def atomic():
     operations = "{add.u32,add.u64,add.f32,add.f64,min.s32,max.u32,min.s64,max.u64,inc.u32,dec.u32,and.b32,or.b64,xor.b32,exch.b64,add.noftz.f16,add.noftz.bf16x2}"
     for space, place in (("global", "CELL"), ("shared", "TILE")):
-        before, after = f"st.volatile.{space}.bBITS [{place}], %2;", f"ld.volatile.{space}.bBITS %1, [{place}];"
+        before, after = (
+            f"st.volatile.{space}.bBITS [{place}], %2;",
+            f"ld.volatile.{space}.bBITS %1, [{place}];",
+        )
         yield from custom(
             f"atom.{space}.{operations}", f"{before} OP %0, [{place}], %3; {after}", "T T", "T T"
         )
