@@ -49,12 +49,16 @@ def statement(form, pools, first_result):
     def register(kind):
         return {64: ("l", "u64"), 32: ("r", "unsigned")}.get(bits_of(kind), ("h", "unsigned short"))
 
+    # Each source is loaded at its own width: ptxas 13.0 takes the wrong upper half for a shared
+    # bf16x2 atomic whose operand was cut from a 64-bit load.
     count = len(form.results) + len(form.sources)
     code = form.code.replace("CELL", f"%{count}").replace("TILE", f"%{count + 1}")
     declared = "".join(f"{register(kind)[1]} r{i}; " for i, kind in enumerate(form.results))
     results = ", ".join(f'"={register(kind)[0]}"(r{i})' for i, kind in enumerate(form.results))
     sources = "".join(
-        '"{}"(({})in[{} * N]), '.format(*register(kind), pools.setdefault((kind, i), len(pools)))
+        '"{}"(*(const volatile {}*)(in + {} * N)), '.format(
+            *register(kind), pools.setdefault((kind, i), len(pools))
+        )
         for i, kind in enumerate(form.sources)
     )
     stores = "".join(f"out[{first_result + i} * N] = r{i}; " for i in range(len(form.results)))
