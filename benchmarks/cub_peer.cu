@@ -1,8 +1,8 @@
 // CUB's row reductions of f32, callable from Python. With a null `temp`, they only set `bytes`.
-#include <cub/cub.cuh>
 #include <thrust/iterator/counting_iterator.h>
 #include <thrust/iterator/tabulate_output_iterator.h>
 #include <thrust/iterator/transform_iterator.h>
+#include <cub/cub.cuh>
 
 namespace {
 
@@ -32,7 +32,8 @@ extern "C" int row_max(void* temp, size_t* bytes, int rows, int cols, cudaStream
   if (rows == 1) return cub::DeviceReduce::ArgMax(temp, *bytes, x, values, indices, cols, stream);
   const auto pairs = thrust::make_tabulate_output_iterator(StorePair{values, indices});
   const auto starts = row_starts(cols);
-  return cub::DeviceSegmentedReduce::ArgMax(temp, *bytes, x, pairs, rows, starts, starts + 1, stream);
+  return cub::DeviceSegmentedReduce::ArgMax(temp, *bytes, x, pairs, rows, starts, starts + 1,
+                                            stream);
 }
 
 extern "C" int row_sum(void* temp, size_t* bytes, int rows, int cols, cudaStream_t stream,

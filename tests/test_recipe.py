@@ -144,6 +144,7 @@ def test_the_whole_message(box, file, old, new, message):
         ("dot.toml", '"dot.cu.j2"', "dot.cu.j2", "dot.toml:2:10: error: bad TOML"),
         ("row_max.toml", "out T[rows]", "out T[cols]", "and the result is [rows]"),
         ("dot.toml", "source =", "source\u00a0=", "replace the character U+00A0"),
+        ("row_max.toml", "x: T[", "x: u64[", "cannot hold every u64"),
         ("row_max.toml", "out i64", "out f32", "the index `indices` cannot be f32"),
         ("row_max.toml", 'op = "max"', 'op = "sum"', "`sum` has one output"),
         ("row_max.toml", '"values", "indices"]', '"values"]', "nothing writes `indices`"),

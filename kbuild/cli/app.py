@@ -8,14 +8,14 @@ from typing import Annotated
 import typer
 
 import kbuild
-from kbuild.cli import cache, compile, doctor, execute, inspect
+from kbuild.cli import cache, compile, describe, doctor, execute
 from kbuild.cli.output import Report
 from kbuild.errors import Exit, UsageError
 
 COMMANDS: dict[str, Callable[..., None]] = {
-    "list": inspect.list_recipes,
-    "plan": inspect.plan,
-    "render": inspect.render,
+    "list": describe.list_recipes,
+    "plan": describe.plan,
+    "render": describe.render,
     "compile": compile.compile_recipes,
     "verify": execute.verify,
     "bench": execute.bench,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kbuild.bench.counts import Counted
-from kbuild.bench.measure import PeerTiming
+from kbuild.bench.measure import Measurement, PeerTiming
 from kbuild.bench.run import Bench, Outcome
 from kbuild.bench.stats import NOISE_GOAL, Timing
 from kbuild.cli.output import Report, status_of, table
@@ -29,57 +29,57 @@ def report_timings(
     insist: bool,
 ) -> None:
     for outcome in bench.run(selection):
-        trial, measurement = outcome.trial, outcome.measurement
-        status = status_of(trial.error, "measured", "failed")
-        fields = {**_figures(outcome), "warm": warm} if measurement else {}
-        if outcome.counted:
+        trial, fields = outcome.trial, {}
+        if outcome.measurement:
+            fields = {**_figures(outcome), "warm": warm}
+        elif outcome.counted:
             fields = {"counts": _counts(outcome.counted), "bench_case": outcome.asked}
-        detail = record(report, trial, remote, status, replay, **fields)
+        status = status_of(trial.error, "measured", "failed")
         name = f"{label(trial)}  {describe(trial.case or {})}"
-        report.status(status, name + detail)
-        if outcome.counted:
+        report.status(status, name + record(report, trial, remote, status, replay, **fields))
+        if outcome.measurement:
+            _report_measurement(report, name, outcome.measurement, fields, insist)
+        elif outcome.counted:
             if outcome.asked != trial.case:
                 report.say(f"{INDENT}reduced from {describe(outcome.asked or {})}, to be quick")
             report.say(_counts_text(outcome.counted))
             if insist and trial.recipe.peers:
                 report.fail(CannotRun("peers are timed, so they need a GPU"))
-        if measurement is None:
-            continue
-        rows = [("kbuild", *_time_cells(measurement.timing), _rate_text(fields))]
-        rows += [_peer_row(peer, measurement.timing) for peer in measurement.peers]
-        report.say(table(rows, INDENT))
-        for peer in measurement.peers:
-            if peer.error and (insist or not isinstance(peer.error, CannotRun)):
-                report.fail(
-                    type(peer.error)(
-                        f"the peer `{peer.name}`: {peer.error.message}",
-                        peer.error.where,
-                        peer.error.hint,
-                    )
-                )
-        if (noise := measurement.timing.noise) > NOISE_GOAL:
-            report.warn(
-                f"{name}: the noise is {noise:.2%}, over the goal of {NOISE_GOAL:.1%};"
-                " sampling stopped at --max-time"
-            )
-        if fields["ceiling_share"] > _SUSPECT_SHARE and not warm:
-            report.warn(
-                f"{name}: this time is under the card's floor;"
-                " it is suspect unless the kernel skips part of its buffers"
-            )
     if bench.ceilings and bench.ceilings.rates:
-        rates = {
-            f"{name}_gb_per_s" if name in ("read", "copy") else f"{name}_tflop_per_s": rate
-            / (1e3 if name in ("read", "copy") else 1e6)
-            for name, rate in bench.ceilings.rates.items()
-        }
-        report.extra["ceilings"] = rates
-        units = (
-            f"{key.partition('_')[0]} {rate:.0f} {'GB/s' if '_gb' in key else 'TFLOP/s'}"
-            for key, rate in rates.items()
-        )
-        report.say(f"ceilings measured in this run: {', '.join(units)}")
+        _report_ceilings(report, bench.ceilings.rates)
     summarise(report, remote)
+
+
+def _report_measurement(
+    report: Report, name: str, measurement: Measurement, fields: dict[str, Any], insist: bool
+) -> None:
+    rows = [("kbuild", *_time_cells(measurement.timing), _rate_text(fields))]
+    rows += [_peer_row(peer, measurement.timing) for peer in measurement.peers]
+    report.say(table(rows, INDENT))
+    for peer in measurement.peers:
+        if (error := peer.error) and (insist or not isinstance(error, CannotRun)):
+            message = f"the peer `{peer.name}`: {error.message}"
+            report.fail(type(error)(message, error.where, error.hint))
+    if (noise := measurement.timing.noise) > NOISE_GOAL:
+        report.warn(
+            f"{name}: the noise is {noise:.2%}, over the goal of {NOISE_GOAL:.1%};"
+            " sampling stopped at --max-time"
+        )
+    if fields["ceiling_share"] > _SUSPECT_SHARE and not fields["warm"]:
+        report.warn(
+            f"{name}: this time is under the card's floor;"
+            " it is suspect unless the kernel skips part of its buffers"
+        )
+
+
+def _report_ceilings(report: Report, rates: dict[str, float]) -> None:
+    report.extra["ceilings"], texts = {}, []
+    for name, per_us in rates.items():
+        is_memory = name in ("read", "copy")
+        key, unit, scale = ("gb", "GB/s", 1e3) if is_memory else ("tflop", "TFLOP/s", 1e6)
+        report.extra["ceilings"][f"{name}_{key}_per_s"] = per_us / scale
+        texts.append(f"{name} {per_us / scale:.0f} {unit}")
+    report.say(f"ceilings measured in this run: {', '.join(texts)}")
 
 
 def _timing_fields(timing: Timing) -> dict[str, Any]:

@@ -162,6 +162,9 @@ def _buffer(scope: Scope, word: Word, is_input: bool) -> Arg:
         raise RecipeError(
             f"`{word.text}` is not {role} in `args`", word.where, suggest(word.text, fitting)
         )
+    if is_input and scope.dtype(fitting[word.text]).name == "u64":
+        message = f"integers are reduced as i64, which cannot hold every u64 of `{word.text}`"
+        raise RecipeError(message, word.where, "declare it i64")
     if is_input and fitting[word.text].is_output:
         raise RecipeError(f"a reduction cannot overwrite its input `{word.text}`", word.where)
     return fitting[word.text]

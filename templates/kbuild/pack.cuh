@@ -12,7 +12,8 @@ struct alignas(sizeof(T) * N) Pack {
 // How many elements lie between `pointer` and the next multiple of a pack's size.
 template <int N, class T>
 __device__ __forceinline__ unsigned elements_to_alignment(const T* pointer) {
-  return (0u - static_cast<unsigned>(reinterpret_cast<unsigned long long>(pointer))) / sizeof(T) % N;
+  return (0u - static_cast<unsigned>(reinterpret_cast<unsigned long long>(pointer))) / sizeof(T) %
+         N;
 }
 
 // Loads read-only data that will not be needed again, past the L1 cache. L2 fetches the whole
@@ -22,8 +23,8 @@ __device__ __forceinline__ Pack<T, N> load_once(const T* pointer) {
   if constexpr (sizeof(T) * N == 16) {
     uint4 bits;
     asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-        : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
-        : "l"(__cvta_generic_to_global(pointer)));
+                 : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+                 : "l"(__cvta_generic_to_global(pointer)));
     Pack<T, N> pack;
     memcpy(&pack, &bits, sizeof pack);
     return pack;

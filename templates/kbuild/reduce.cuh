@@ -1,4 +1,5 @@
-// The kernels of a split reduction: blocks scan their chunks, and one of three finishes merges them.
+// The kernels of a split reduction: blocks scan their chunks, and one of three finishes merges
+// them.
 #pragma once
 
 #include "reduce_merge.cuh"
@@ -12,7 +13,7 @@ struct Schedule {
   Extents extents;
   unsigned chunk;  // how much of the reduced axis one block takes
   unsigned splits;
-  int lanes;       // threads to a short row, or side by side across columns
+  int lanes;  // threads to a short row, or side by side across columns
   Finish finish;
 };
 
@@ -70,7 +71,9 @@ struct Tile {
     const long long begin = static_cast<long long>(split) * schedule.chunk;
     const unsigned count = clamp<long long>(schedule.extents.length - begin, 0, schedule.chunk);
     if constexpr (Problem::columns) {
-      if (valid) scan_columns(problem, schedule.extents, outer, column, valid, begin, count, level(), levels(), states);
+      if (valid)
+        scan_columns(problem, schedule.extents, outer, column, valid, begin, count, level(),
+                     levels(), states);
     } else {
       states[0] = scan_row(problem, schedule.extents, outer, begin, count, threadIdx.x, blockDim.x);
     }
@@ -80,10 +83,12 @@ struct Tile {
   __device__ void store() const {
 #pragma unroll
     for (int i = 0; i < N; ++i)
-      if (leads() && i < valid) problem.store(outer * inner + column + i, states[i], schedule.extents.length);
+      if (leads() && i < valid)
+        problem.store(outer * inner + column + i, states[i], schedule.extents.length);
   }
 
-  // Merges read(split, i) over the splits, in the same order for every finish, and stores the result.
+  // Merges read(split, i) over the splits, in the same order for every finish, and stores the
+  // result.
   template <class Read>
   __device__ void merge_splits(Read read) {
     constexpr int depth = sizeof states > 32 ? 1 : sizeof states > 16 ? 2 : 4;
@@ -96,7 +101,8 @@ struct Tile {
       for (int k = 0; k < depth; ++k) {
 #pragma unroll
         for (int i = 0; i < N; ++i)
-          parts[k][i] = split + k * step < splits && i < valid ? read(split + k * step, i) : Op::empty();
+          parts[k][i] =
+              split + k * step < splits && i < valid ? read(split + k * step, i) : Op::empty();
       }
 #pragma unroll
       for (int k = 0; k < depth; ++k) {
@@ -108,7 +114,9 @@ struct Tile {
     store();
   }
 
-  __device__ long long partial(unsigned split) const { return (outer * schedule.splits + split) * inner + column; }
+  __device__ long long partial(unsigned split) const {
+    return (outer * schedule.splits + split) * inner + column;
+  }
 
   template <class Scratch>
   __device__ void save_partial(Scratch scratch, unsigned split) const {
@@ -154,16 +162,20 @@ struct Tile {
       for (int i = 0; i < N; ++i) remote[(split * N + i) * lanes + lane()] = states[i];
     }
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-    if (split == 0) merge_splits([&](unsigned from, int i) { return inbox[(from * N + i) * lanes + lane()]; });
+    if (split == 0)
+      merge_splits([&](unsigned from, int i) { return inbox[(from * N + i) * lanes + lane()]; });
   }
 #endif
 };
 
 template <class Problem, class Scratch>
-__device__ __forceinline__ void reduce_tiles(const Problem& problem, const Schedule& schedule, Scratch scratch) {
-  const unsigned number = blockIdx.x / schedule.splits, split = blockIdx.x - number * schedule.splits;
+__device__ __forceinline__ void reduce_tiles(const Problem& problem, const Schedule& schedule,
+                                             Scratch scratch) {
+  const unsigned number = blockIdx.x / schedule.splits,
+                 split = blockIdx.x - number * schedule.splits;
 #if __CUDA_ARCH__ >= 900
-  if (schedule.finish == Finish::cluster) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  if (schedule.finish == Finish::cluster)
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
   if (schedule.finish == Finish::second_kernel) asm volatile("griddepcontrol.launch_dependents;");
 #endif
   Tile<Problem, Problem::columns ? Problem::width : 1> tile(problem, schedule, number);
@@ -173,26 +185,31 @@ __device__ __forceinline__ void reduce_tiles(const Problem& problem, const Sched
   if (schedule.finish == Finish::cluster) return tile.merge_cluster(split);
 #endif
   tile.save_partial(scratch, split);
-  if (schedule.finish == Finish::last_block && tile.is_last(scratch.tickets)) tile.merge_partials(scratch);
+  if (schedule.finish == Finish::last_block && tile.is_last(scratch.tickets))
+    tile.merge_partials(scratch);
 }
 
 template <class Problem, class Scratch>
-__device__ __forceinline__ void merge_tiles(const Problem& problem, const Schedule& schedule, Scratch scratch) {
+__device__ __forceinline__ void merge_tiles(const Problem& problem, const Schedule& schedule,
+                                            Scratch scratch) {
   Tile<Problem, 1> tile(problem, schedule, blockIdx.x);
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");  // this kernel starts while the first still runs
+  asm volatile("griddepcontrol.wait;" ::
+                   : "memory");  // this kernel starts while the first still runs
 #endif
   tile.merge_partials(scratch);
 }
 
 // Each row gets `lanes` threads of one warp.
 template <class Problem, class Scratch>
-__device__ __forceinline__ void reduce_in_warps(const Problem& problem, const Schedule& schedule, Scratch) {
+__device__ __forceinline__ void reduce_in_warps(const Problem& problem, const Schedule& schedule,
+                                                Scratch) {
   using Op = typename Problem::Op;
   const Extents extents = schedule.extents;
   const long long thread = static_cast<long long>(blockIdx.x) * blockDim.x + threadIdx.x;
   const long long row = thread >> (__ffs(schedule.lanes) - 1);
-  const unsigned lane = threadIdx.x & (schedule.lanes - 1), count = row < extents.outer ? extents.length : 0;
+  const unsigned lane = threadIdx.x & (schedule.lanes - 1),
+                 count = row < extents.outer ? extents.length : 0;
   typename Op::State states[] = {scan_row(problem, extents, row, 0, count, lane, schedule.lanes)};
   merge_lanes<Op>(states, 1, schedule.lanes);
   if (lane == 0 && row < extents.outer) problem.store(row, states[0], extents.length);

@@ -7,8 +7,10 @@ namespace kb {
 
 inline constexpr unsigned all_lanes = 0xffffffffu;
 
-template <class Op> inline constexpr bool has_rank = false;
-template <class T, bool Max> inline constexpr bool has_rank<IndexedExtremum<T, Max>> = sizeof(T) == 4;
+template <class Op>
+inline constexpr bool has_rank = false;
+template <class T, bool Max>
+inline constexpr bool has_rank<IndexedExtremum<T, Max>> = sizeof(T) == 4;
 
 // Merges the lanes whose numbers differ only in the bits from `low` up to, but without, `high`.
 // Both are powers of two. Every lane of the warp must call this, and each gets its group's result.
@@ -31,7 +33,8 @@ __device__ __forceinline__ void merge_lanes(typename Op::State (&states)[N], int
     for (int i = 0; i < N; ++i) {
       typename Op::State other;
       other.value = __shfl_xor_sync(all_lanes, states[i].value, distance);
-      if constexpr (other.has_extra) other.extra = __shfl_xor_sync(all_lanes, states[i].extra, distance);
+      if constexpr (other.has_extra)
+        other.extra = __shfl_xor_sync(all_lanes, states[i].extra, distance);
       states[i] = Op::merge(states[i], other);
     }
   }
@@ -41,15 +44,16 @@ __device__ __forceinline__ void merge_lanes(typename Op::State (&states)[N], int
 // in the first `lanes` threads. Only the first `busy` threads may hold anything but empty states.
 // `shared` needs room for N * lanes states for each max(lanes, 32) threads.
 template <class Op, int N>
-__device__ __forceinline__ void merge_block(
-    typename Op::State (&states)[N], int lanes, int busy, typename Op::State* shared) {
+__device__ __forceinline__ void merge_block(typename Op::State (&states)[N], int lanes, int busy,
+                                            typename Op::State* shared) {
   merge_lanes<Op>(states, lanes, 32);
   const int thread = threadIdx.x, span = max(lanes, 32);
   if (busy <= span) return;
   const int shift = __ffs(span) - 1, count = (blockDim.x >> shift) * lanes;
   if ((thread & (span - 1)) < lanes) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) shared[i * count + (thread >> shift) * lanes + (thread & (lanes - 1))] = states[i];
+    for (int i = 0; i < N; ++i)
+      shared[i * count + (thread >> shift) * lanes + (thread & (lanes - 1))] = states[i];
   }
   __syncthreads();
   if (thread >= span) return;

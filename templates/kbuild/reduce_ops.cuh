@@ -37,8 +37,10 @@ __device__ __forceinline__ T extreme() {
 
 template <int N, class T, class Join>
 __device__ __forceinline__ T pairwise(const T* items, Join join) {
-  if constexpr (N == 1) return items[0];
-  else return join(pairwise<N / 2>(items, join), pairwise<N - N / 2>(items + N / 2, join));
+  if constexpr (N == 1)
+    return items[0];
+  else
+    return join(pairwise<N / 2>(items, join), pairwise<N - N / 2>(items + N / 2, join));
 }
 
 // The operations whose state is one number, joined by Derived::join.
@@ -66,8 +68,10 @@ struct Sum : Fold<Sum<T>, T> {
 template <class T>
 struct Mean : Sum<T> {
   static __device__ auto result(State<T> state, long long length) {
-    if constexpr (is_real<T>) return state.value / static_cast<T>(length);
-    else return static_cast<double>(state.value) / static_cast<double>(length);
+    if constexpr (is_real<T>)
+      return state.value / static_cast<T>(length);
+    else
+      return static_cast<double>(state.value) / static_cast<double>(length);
   }
 };
 
@@ -134,8 +138,10 @@ struct LogSumExp {
 
   static __device__ T weight(T value, T top) {
     const T gap = value - (top == neutral() ? 0 : top);
-    if constexpr (sizeof(T) == 4) return __expf(gap);
-    else return exp(gap);
+    if constexpr (sizeof(T) == 4)
+      return __expf(gap);
+    else
+      return exp(gap);
   }
 
   template <int N>

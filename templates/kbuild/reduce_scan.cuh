@@ -21,22 +21,28 @@ struct Input {
   static constexpr bool read_once = Outer && Along && Inner;
   const T* data;
 
-  __device__ long long stride(Extents extents) const { return Columns && Inner ? extents.inner : 1; }
+  __device__ long long stride(Extents extents) const {
+    return Columns && Inner ? extents.inner : 1;
+  }
 
   __device__ void seek(Extents extents, long long outer, long long along, long long inner) {
     const long long row = (Outer ? outer : 0) * (Along ? extents.length : 1) + (Along ? along : 0);
     data += row * stride(extents) + (Inner ? inner : 0);
   }
 
-  __device__ unsigned misalignment() const { return contiguous ? elements_to_alignment<N>(data) : 0; }
+  __device__ unsigned misalignment() const {
+    return contiguous ? elements_to_alignment<N>(data) : 0;
+  }
 
   // The pack at `along`, of which `count` elements exist. The rest repeat the first.
   template <bool Aligned>
   __device__ Pack<T, N> load(Extents extents, unsigned along, int count) const {
     const T* first = data + (Along ? along * stride(extents) : 0);
     if constexpr (contiguous && Aligned) {
-      if constexpr (read_once) return load_once<N>(first);
-      else return *reinterpret_cast<const Pack<T, N>*>(first);
+      if constexpr (read_once)
+        return load_once<N>(first);
+      else
+        return *reinterpret_cast<const Pack<T, N>*>(first);
     } else {
       Pack<T, N> pack;
 #pragma unroll
@@ -46,13 +52,15 @@ struct Input {
   }
 };
 
-// Loads at start, start + step, ... below `stop`, several at a time, and gives each to `use` in turn.
+// Loads at start, start + step, ... below `stop`, several at a time, and gives each to `use` in
+// turn.
 template <bool Aligned, class Problem, class Use>
-__device__ __forceinline__ void stream(
-    const Problem& problem, Extents extents, unsigned start, unsigned stop, unsigned step, int count, Use use) {
+__device__ __forceinline__ void stream(const Problem& problem, Extents extents, unsigned start,
+                                       unsigned stop, unsigned step, int count, Use use) {
   constexpr int depth = Aligned ? Problem::unroll : Problem::width > 4 ? 1 : 2;
   const auto fetch = [&](unsigned at) {
-    return problem.fetch([&](auto input) { return input.template load<Aligned>(extents, at, count); });
+    return problem.fetch(
+        [&](auto input) { return input.template load<Aligned>(extents, at, count); });
   };
   unsigned at = start;
 #pragma unroll 1
@@ -80,8 +88,10 @@ __device__ __forceinline__ void stream(
 // Where order matters, a lane gets the same elements whatever the row's address, so that a sum's
 // bits do not depend on where the row lies. Other operations skip to an aligned address first.
 template <class Problem>
-__device__ __forceinline__ typename Problem::Op::State scan_row(
-    Problem problem, Extents extents, long long row, long long begin, unsigned count, unsigned lane, unsigned lanes) {
+__device__ __forceinline__ typename Problem::Op::State scan_row(Problem problem, Extents extents,
+                                                                long long row, long long begin,
+                                                                unsigned count, unsigned lane,
+                                                                unsigned lanes) {
   using Op = typename Problem::Op;
   constexpr int width = Problem::width;
   typename Op::State state = Op::empty();
@@ -95,9 +105,12 @@ __device__ __forceinline__ typename Problem::Op::State scan_row(
     Op::add(state, items, static_cast<unsigned>(begin) + at);
   };
   const auto add_part = [&](unsigned at, int valid) {
-    add(problem.fetch([&](auto input) { return input.template load<false>(extents, at, valid); }), at, valid);
+    add(problem.fetch([&](auto input) { return input.template load<false>(extents, at, valid); }),
+        at, valid);
   };
-  const auto add_pack = [&](const typename Problem::Loaded& loaded, unsigned at) { add(loaded, at, width); };
+  const auto add_pack = [&](const typename Problem::Loaded& loaded, unsigned at) {
+    add(loaded, at, width);
+  };
 
   unsigned skip = 0;
   bool aligned = true;
@@ -109,17 +122,21 @@ __device__ __forceinline__ typename Problem::Op::State scan_row(
   const unsigned head = min(skip, count), tail = (count - head) % width, stop = count - tail;
 
   if (head && lane == 0) add_part(0, head);
-  if (aligned) stream<true>(problem, extents, head + lane * width, stop, lanes * width, width, add_pack);
-  else stream<false>(problem, extents, head + lane * width, stop, lanes * width, width, add_pack);
+  if (aligned)
+    stream<true>(problem, extents, head + lane * width, stop, lanes * width, width, add_pack);
+  else
+    stream<false>(problem, extents, head + lane * width, stop, lanes * width, width, add_pack);
   if (tail && lane == lanes - 1) add_part(stop, tail);
   return state;
 }
 
-// Adds to `states` every `step`th of the `count` rows from `begin`, for `valid` columns from `column`.
+// Adds to `states` every `step`th of the `count` rows from `begin`, for `valid` columns from
+// `column`.
 template <class Problem>
 __device__ __forceinline__ void scan_columns(
     Problem problem, Extents extents, long long outer, long long column, int valid, long long begin,
-    unsigned count, unsigned first, unsigned step, typename Problem::Op::State (&states)[Problem::width]) {
+    unsigned count, unsigned first, unsigned step,
+    typename Problem::Op::State (&states)[Problem::width]) {
   using Op = typename Problem::Op;
   const auto add = [&](const typename Problem::Loaded& loaded, unsigned at) {
 #pragma unroll
@@ -133,8 +150,10 @@ __device__ __forceinline__ void scan_columns(
     input.seek(extents, outer, begin, column);
     aligned &= input.misalignment() == 0;
   });
-  if (aligned) stream<true>(problem, extents, first, count, step, valid, add);
-  else stream<false>(problem, extents, first, count, step, valid, add);
+  if (aligned)
+    stream<true>(problem, extents, first, count, step, valid, add);
+  else
+    stream<false>(problem, extents, first, count, step, valid, add);
 }
 
 }  // namespace kb

@@ -1,4 +1,5 @@
-// What a translated kernel and the runtime know of each other. It includes nothing, to compile fast.
+// What a translated kernel and the runtime know of each other. It includes nothing, to compile
+// fast.
 #pragma once
 
 using u8 = unsigned char;
@@ -28,7 +29,9 @@ KB_INLINE T peek(const void* from) {
 }
 
 template <class T>
-KB_INLINE void poke(void* to, T value) { __builtin_memcpy(to, &value, sizeof value); }
+KB_INLINE void poke(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
 
 // A generic address holds a region's number above bit 40. A buffer starts in the middle of its
 // region, so that an access far outside it still names it. layout.py has the same numbers.
@@ -37,23 +40,42 @@ enum : u64 { shared_region = 1, local_region, function_region, param_region, fir
 constexpr u64 shared_base = u64(shared_region) << region_shift;
 constexpr u64 local_base = u64(local_region) << region_shift;
 constexpr u64 param_base = u64(param_region) << region_shift;
-constexpr int window_shift = 24;  // a shared address holds its block's rank in the cluster above this
+constexpr int window_shift =
+    24;  // a shared address holds its block's rank in the cluster above this
 
 // How an access takes part in synchronisation.
-enum : u32 { weak = 0, strong = 1, narrow = 2 /* with strong: only within the block */, releases = 4 };
+enum : u32 {
+  weak = 0,
+  strong = 1,
+  narrow = 2 /* with strong: only within the block */,
+  releases = 4
+};
 
 enum class Special : u32 {
-  ntid, ctaid, nctaid, clusterid, nclusterid, cluster_ctaid, cluster_nctaid,
-  cluster_ctarank, cluster_nctarank, is_explicit_cluster, warpid, nwarpid, smid, nsmid,
-  dynamic_smem_size, clock,
+  ntid,
+  ctaid,
+  nctaid,
+  clusterid,
+  nclusterid,
+  cluster_ctaid,
+  cluster_nctaid,
+  cluster_ctarank,
+  cluster_nctarank,
+  is_explicit_cluster,
+  warpid,
+  nwarpid,
+  smid,
+  nsmid,
+  dynamic_smem_size,
+  clock,
 };
 
 struct Thread {
   u32 tid[3];
   u32 laneid;
-  u32 window;        // where this block's shared memory starts
-  s32 fuel;          // backward branches until the next turn of the other threads
-  u64* hits;         // for each run of instructions, how often it was executed
+  u32 window;  // where this block's shared memory starts
+  s32 fuel;    // backward branches until the next turn of the other threads
+  u64* hits;   // for each run of instructions, how often it was executed
   const u8* params;
   const u32 (*place)[3];  // the first Specials, which have three axes
 };
@@ -82,7 +104,8 @@ void kb_fence(Thread&, u32 order);
 void kb_copy_async(Thread&, u32 site, u64 to, u64 from, u32 size, u32 from_size);
 void kb_commit_copies(Thread&);
 void kb_wait_copies(Thread&, u32 groups_left);
-u32 kb_barrier(Thread&, u32 site, u32 id, u32 count, bool waits, bool aligned, bool vote, u32* arrivals);
+u32 kb_barrier(Thread&, u32 site, u32 id, u32 count, bool waits, bool aligned, bool vote,
+               u32* arrivals);
 void kb_cluster_arrive(Thread&, u32 site, bool relaxed);
 void kb_cluster_wait(Thread&, u32 site);
 void kb_meet(Thread&, u32 site, u32 mask, Meeting, Combine, void* record);
@@ -108,6 +131,7 @@ double kb_tensor_dot(const double* a, const double* b, int count, double c, int 
 struct Frame {
   Thread& thread;
   u32 previous, base;
-  Frame(Thread& t, u32 site, u32 bytes, u32 alignment) : thread(t), base(kb_enter(t, site, bytes, alignment, &previous)) {}
+  Frame(Thread& t, u32 site, u32 bytes, u32 alignment)
+      : thread(t), base(kb_enter(t, site, bytes, alignment, &previous)) {}
   ~Frame() { kb_leave(thread, previous); }
 };

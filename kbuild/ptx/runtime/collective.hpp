@@ -3,7 +3,9 @@
 
 #include "floating.hpp"
 
-#define KB_EACH(lane, members) for (u32 lane = 0; lane < 32; ++lane) if ((members) >> lane & 1)
+#define KB_EACH(lane, members)          \
+  for (u32 lane = 0; lane < 32; ++lane) \
+    if ((members) >> lane & 1)
 
 struct Exchange {
   u64 in;
@@ -13,7 +15,9 @@ struct Exchange {
 };
 
 template <class Record>
-KB_INLINE Record& record_of(void* const* records, u32 lane) { return *static_cast<Record*>(records[lane]); }
+KB_INLINE Record& record_of(void* const* records, u32 lane) {
+  return *static_cast<Record*>(records[lane]);
+}
 
 KB_INLINE Exchange exchange(Thread& t, u32 site, u32 mask, Combine combine, Exchange mine) {
   kb_meet(t, site, mask, Meeting::exchange, combine, &mine);
@@ -34,9 +38,12 @@ enum class Shuffle { up, down, bfly, idx };
 
 template <Shuffle Mode>
 inline Exchange shuffle(Thread& t, u32 site, u32 a, u32 b, u32 c, u32 mask) {
-  const int lane = t.laneid, step = b & 31, segment = c >> 8 & 31, first = lane & segment, limit = first | (c & 31 & ~segment);
-  const int source = Mode == Shuffle::up ? lane - step : Mode == Shuffle::down ? lane + step
-                   : Mode == Shuffle::bfly ? lane ^ step : first | (step & ~segment);
+  const int lane = t.laneid, step = b & 31, segment = c >> 8 & 31, first = lane & segment,
+            limit = first | (c & 31 & ~segment);
+  const int source = Mode == Shuffle::up     ? lane - step
+                     : Mode == Shuffle::down ? lane + step
+                     : Mode == Shuffle::bfly ? lane ^ step
+                                             : first | (step & ~segment);
   const bool inside = Mode == Shuffle::up ? source >= limit : source <= limit;
   return exchange(t, site, mask, gather, {a, u32(inside ? source : lane), 0, inside});
 }
@@ -47,7 +54,10 @@ template <Vote Mode>
 void vote(void* const* records, u32 members) {
   u32 yes = 0;
   KB_EACH(lane, members) yes |= u32(record_of<Exchange>(records, lane).in) << lane;
-  const u32 out = Mode == Vote::ballot ? yes : (Mode != Vote::any && yes == members) || (Mode == Vote::any && yes) || (Mode == Vote::uni && !yes);
+  const u32 out = Mode == Vote::ballot
+                      ? yes
+                      : (Mode != Vote::any && yes == members) || (Mode == Vote::any && yes) ||
+                            (Mode == Vote::uni && !yes);
   KB_EACH(lane, members) record_of<Exchange>(records, lane).out = out;
 }
 
@@ -55,7 +65,8 @@ template <bool All>
 void match(void* const* records, u32 members) {
   KB_EACH(lane, members) {
     Exchange& mine = record_of<Exchange>(records, lane);
-    KB_EACH(other, members) mine.out |= u32(record_of<Exchange>(records, other).in == mine.in) << other;
+    KB_EACH(other, members)
+    mine.out |= u32(record_of<Exchange>(records, other).in == mine.in) << other;
     mine.flag = mine.out == members;
     if (All && !mine.flag) mine.out = 0;
   }
@@ -86,7 +97,8 @@ void move_matrices(void* const* records, u32) {
     for (int m = 0; m < Count; ++m)
       for (int half = 0; half < 2; ++half) {
         const u32 row = lane / 4, column = lane % 4 * 2 + half;
-        u16& stored = record_of<Matrices>(records, 8 * m + (Transposed ? column : row)).row[Transposed ? row : column];
+        u16& stored = record_of<Matrices>(records, 8 * m + (Transposed ? column : row))
+                          .row[Transposed ? row : column];
         u16& held = record_of<Matrices>(records, lane).fragments[m][half];
         (Loads ? held : stored) = Loads ? stored : held;
       }
@@ -114,20 +126,27 @@ struct Fragments {
   u64 a[8], b[4], sums[4];
 };
 
-template <class T> struct Element {
-  static constexpr int per_register = sizeof(typename T::Bits) >= 4 ? 1 : 4 / sizeof(typename T::Bits);
+template <class T>
+struct Element {
+  static constexpr int per_register =
+      sizeof(typename T::Bits) >= 4 ? 1 : 4 / sizeof(typename T::Bits);
   static constexpr int least_exponent = 2 - (1 << (T::format.exponent_bits - 1));
   static double read(u64 bits, int i) {
-    if constexpr (sizeof(typename T::Bits) == 4 && !T::native) return value<T>(u32(bits) >> 13);  // tf32
-    else return value<T>(bits >> 32 / per_register * i);
+    if constexpr (sizeof(typename T::Bits) == 4 && !T::native)
+      return value<T>(u32(bits) >> 13);  // tf32
+    else
+      return value<T>(bits >> 32 / per_register * i);
   }
 };
-template <class T> struct ByteElement {
+template <class T>
+struct ByteElement {
   static constexpr int per_register = 4;
   static double read(u64 bits, int i) { return T(bits >> 8 * i); }
 };
-template <> struct Element<s8> : ByteElement<s8> {};
-template <> struct Element<u8> : ByteElement<u8> {};
+template <>
+struct Element<s8> : ByteElement<s8> {};
+template <>
+struct Element<u8> : ByteElement<u8> {};
 
 template <int M, int K, class A, class B, class Sum, u64 Modifiers>
 void multiply_matrices(void* const* records, u32) {
@@ -139,7 +158,8 @@ void multiply_matrices(void* const* records, u32) {
       for (int i = 0; i < pack; ++i) {
         const int k = (4 * part + lane % 4) * pack + i;
         b[lane / 4][k] = Element<B>::read(mine.b[part], i);
-        for (int half = 0; half < halves; ++half) a[8 * half + lane / 4][k] = Element<A>::read(mine.a[part * halves + half], i);
+        for (int half = 0; half < halves; ++half)
+          a[8 * half + lane / 4][k] = Element<A>::read(mine.a[part * halves + half], i);
       }
   }
   for (int lane = 0; lane < 32; ++lane)
@@ -151,13 +171,18 @@ void multiply_matrices(void* const* records, u32) {
         for (int k = 0; k < K; ++k) total += s64(row[k] * column[k]);
         sums[i] = Modifiers & m_satfinite ? saturate<s32>(total) : total;
       } else if constexpr (sizeof(typename Sum::Bits) == 8) {
-        for (int k = 0; k < K; ++k) sums[i] = result<f64, 0>(fused(row[k], column[k], value<f64>(sums[i])));
+        for (int k = 0; k < K; ++k)
+          sums[i] = result<f64, 0>(fused(row[k], column[k], value<f64>(sums[i])));
       } else if constexpr (sizeof(typename Sum::Bits) == 4) {
-        const double total = kb_tensor_dot(row, column, K, value<f32>(sums[i]), Element<A>::least_exponent);
-        sums[i] = __builtin_fabs(total) >= 0x1p128 ? result<f32, 0>(total) : cvt_float_float<f32, f64, m_rz>(bit_cast<u64>(total));
+        const double total =
+            kb_tensor_dot(row, column, K, value<f32>(sums[i]), Element<A>::least_exponent);
+        sums[i] = __builtin_fabs(total) >= 0x1p128
+                      ? result<f32, 0>(total)
+                      : cvt_float_float<f32, f64, m_rz>(bit_cast<u64>(total));
       } else {
         const int shift = 16 * (i % 2);
-        const double total = kb_tensor_dot(row, column, K, value<f16>(sums[i / 2] >> shift), Element<A>::least_exponent);
+        const double total = kb_tensor_dot(row, column, K, value<f16>(sums[i / 2] >> shift),
+                                           Element<A>::least_exponent);
         sums[i / 2] = (sums[i / 2] & ~(0xffffull << shift)) | u64(result<f16, 0>(total)) << shift;
       }
     }

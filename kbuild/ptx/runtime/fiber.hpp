@@ -58,7 +58,8 @@ struct Mapping {
   u8* data;
   u64 size;
   explicit Mapping(u64 bytes) : size(bytes ? bytes : 1) {
-    void* made = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    void* made = mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (made == MAP_FAILED) throw std::bad_alloc();
     data = static_cast<u8*>(made);
   }
@@ -67,7 +68,8 @@ struct Mapping {
 };
 
 struct Fiber {
-  static constexpr u64 stack_bytes = 256 << 10, local_bytes = 512 << 10;  // the latter is CUDA's limit
+  static constexpr u64 stack_bytes = 256 << 10,
+                       local_bytes = 512 << 10;  // the latter is CUDA's limit
   Context context;
   u8* stack;
   u8* local() const { return stack + stack_bytes; }
@@ -81,7 +83,9 @@ class FiberPool {
     Fiber* fiber = idle_.back();
     idle_.pop_back();
     // Stacks start at different offsets, or their tops would all share a few cache sets.
-    fiber->context.start(fiber->stack, Fiber::stack_bytes - reinterpret_cast<u64>(fiber->stack) / stride % 61 * 64, entry);
+    fiber->context.start(
+        fiber->stack, Fiber::stack_bytes - reinterpret_cast<u64>(fiber->stack) / stride % 61 * 64,
+        entry);
     return fiber;
   }
   void give_back(Fiber* fiber) { idle_.push_back(fiber); }

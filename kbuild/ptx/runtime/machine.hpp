@@ -26,7 +26,8 @@ struct Span {  // a buffer, a variable, or one array in shared memory
 };
 
 struct Tally {  // for one site
-  u64 global_requests, global_bytes, sectors, ideal_sectors, shared_requests, bank_conflicts, barriers;
+  u64 global_requests, global_bytes, sectors, ideal_sectors, shared_requests, bank_conflicts,
+      barriers;
 };
 
 struct Request {
@@ -35,8 +36,8 @@ struct Request {
   const Span* buffers;
   const Span* shared;
   u64* hits;
-  const u32* weights;  // the instructions in each run
-  Tally* tallies;      // null unless counting
+  const u32* weights;      // the instructions in each run
+  Tally* tallies;          // null unless counting
   u64 instruction_budget;  // 0 for none
   double time_limit;
   u32 grid[3], block[3], cluster[3];
@@ -81,7 +82,7 @@ struct Knowledge {
   const Knowledge* parents[2] = {};
   const Channel* channel = nullptr;  // the first `count` releases at an address, or...
   u32 count = 0;
-  u32 cluster = 0, first = 0;        // ...the times at which threads from `first` reached a barrier
+  u32 cluster = 0, first = 0;  // ...the times at which threads from `first` reached a barrier
   std::vector<u32> times;
 };
 
@@ -98,7 +99,10 @@ struct Fences {  // of one cluster, in order
 };
 
 struct Channel {  // the releases at one address: each is a prefix of a cluster's fences
-  struct Release { const Fences* fences; u32 count; };
+  struct Release {
+    const Fences* fences;
+    u32 count;
+  };
   std::vector<Release> releases;
   std::unordered_map<u32, std::vector<u32>> by_cluster;
 };
@@ -176,8 +180,8 @@ struct Cluster {
   std::vector<Lane> lanes;
   std::vector<Warp> warps;
   std::vector<Block> blocks;
-  std::vector<Lane*> woken;    // run next, last in first out
-  std::deque<Lane*> yielded;   // run when nothing else can
+  std::vector<Lane*> woken;   // run next, last in first out
+  std::deque<Lane*> yielded;  // run when nothing else can
   Barrier barrier;
   u32 phase;
   const Knowledge* phase_known;
@@ -195,7 +199,7 @@ struct Worker {
 struct Launch : Request {
   Outcome* outcome;
   u32 block_threads, cluster_blocks, cluster_count;
-  std::vector<Cell*> cells;  // for each buffer; null if it is read-only
+  std::vector<Cell*> cells;      // for each buffer; null if it is read-only
   std::vector<u8> shared_owner;  // for each byte of shared memory: 1 if it belongs to an array
   std::atomic<u32> next_cluster{0}, resident{0}, busy_workers{0};
   std::atomic<bool> stopped{false};
@@ -212,7 +216,8 @@ inline Lane& lane_of(Thread& thread) { return static_cast<Lane&>(thread); }
 // faults.cpp
 std::string text(const char* format, ...) __attribute__((format(printf, 1, 2)));
 std::string describe_thread(const Launch&, u32 cluster, u32 thread);
-[[noreturn]] void stop(Launch&, Ending, u32 site, const std::string& message, u32 other_site = no_site);
+[[noreturn]] void stop(Launch&, Ending, u32 site, const std::string& message,
+                       u32 other_site = no_site);
 [[noreturn]] void fault(Lane&, u32 site, const std::string& what, u32 other_site = no_site);
 
 // order.cpp
@@ -228,9 +233,12 @@ inline bool is_plainly_before(const Lane& lane, Stamp stamp) {
   if (stamp.cluster != lane.cluster->id || stamp.time == in_flight) return false;
   if (stamp.thread == lane.number) return true;
   const Lane& other = lane.cluster->lanes[stamp.thread];
-  return other.block == lane.block && (stamp.time < lane.block->time || (other.warp == lane.warp && stamp.time < lane.warp->time));
+  return other.block == lane.block && (stamp.time < lane.block->time ||
+                                       (other.warp == lane.warp && stamp.time < lane.warp->time));
 }
-inline bool is_before(Lane& lane, Stamp stamp) { return is_plainly_before(lane, stamp) || is_known(lane, stamp); }
+inline bool is_before(Lane& lane, Stamp stamp) {
+  return is_plainly_before(lane, stamp) || is_known(lane, stamp);
+}
 
 // scheduler.cpp
 void wait(Lane&, u32 site, Status);

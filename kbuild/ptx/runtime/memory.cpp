@@ -17,7 +17,9 @@ struct Access {
 
   u64 region() const { return address >> region_shift; }
   u64 offset() const { return address & ((1ull << region_shift) - 1); }
-  const char* verb() const { return kind == reads ? "reads" : kind == writes ? "writes" : "updates"; }
+  const char* verb() const {
+    return kind == reads ? "reads" : kind == writes ? "writes" : "updates";
+  }
 };
 
 // The array or buffer that an address lies in, or is nearest to.
@@ -28,38 +30,52 @@ const Span* nearest_span(const Access& access) {
     return index < launch.buffer_count ? &launch.buffers[index] : nullptr;
   }
   const s64 at = access.offset() % (1 << window_shift);
-  const auto distance = [at](const Span& span) { return std::max({s64(span.start) - at, at - s64(span.start + span.size) + 1, 0ll}); };
+  const auto distance = [at](const Span& span) {
+    return std::max({s64(span.start) - at, at - s64(span.start + span.size) + 1, 0ll});
+  };
   const Span* end = launch.shared + launch.shared_count;
-  const Span* found = std::min_element(launch.shared, end, [&](const Span& a, const Span& b) { return distance(a) < distance(b); });
+  const Span* found = std::min_element(
+      launch.shared, end, [&](const Span& a, const Span& b) { return distance(a) < distance(b); });
   return found == end ? nullptr : found;
 }
 
 [[noreturn]] void refuse(const Access& access, const std::string& why, u32 other_site = no_site) {
   std::string place = text("address 0x%llx", access.address);
   if (const Span* span = nearest_span(access)) {
-    const s64 at = (access.region() == shared_region ? access.offset() % (1 << window_shift) : access.offset()) - span->start;
+    const s64 at = (access.region() == shared_region ? access.offset() % (1 << window_shift)
+                                                     : access.offset()) -
+                   span->start;
     const s64 size = span->element_size;
-    place = text("%s %lld of %s", size > 1 ? "element" : "byte", at / size - (at % size < 0), span->name);
+    place = text("%s %lld of %s", size > 1 ? "element" : "byte", at / size - (at % size < 0),
+                 span->name);
   } else if (access.region() == local_region) {
     place = text("byte %llu of its local memory", access.offset());
   }
-  fault(access.lane, access.site, text("%s %u byte(s) at %s, %s", access.verb(), access.size, place.c_str(), why.c_str()), other_site);
+  fault(access.lane, access.site,
+        text("%s %u byte(s) at %s, %s", access.verb(), access.size, place.c_str(), why.c_str()),
+        other_site);
 }
 
 [[noreturn]] void out_of_bounds(const Access& access) {
   const Span* span = nearest_span(access);
   if (!span) refuse(access, "which is out of bounds: it is in no buffer");
-  const u64 at = access.region() == shared_region ? access.offset() % (1 << window_shift) : access.offset();
-  refuse(access, text("which is out of bounds: %s of %s", at < span->start ? "before the start" : "past the end", span->name));
+  const u64 at =
+      access.region() == shared_region ? access.offset() % (1 << window_shift) : access.offset();
+  refuse(access, text("which is out of bounds: %s of %s",
+                      at < span->start ? "before the start" : "past the end", span->name));
 }
 
 [[noreturn]] void race(const Access& access, Stamp other, u32 other_site) {
-  if (other.time == in_flight) refuse(access, "while a cp.async to it has not been waited for", other_site);
+  if (other.time == in_flight)
+    refuse(access, "while a cp.async to it has not been waited for", other_site);
   const Launch& launch = *access.lane.cluster->launch;
-  const bool same_block = other.cluster == access.lane.cluster->id && other.thread / launch.block_threads == access.lane.block->rank;
-  refuse(access, text("in a race with a %s by %s: no %s orders the two", other.writes ? "write" : "read",
-                      describe_thread(launch, other.cluster, other.thread).c_str(),
-                      same_block ? "barrier" : "fence and atomic"), other_site);
+  const bool same_block = other.cluster == access.lane.cluster->id &&
+                          other.thread / launch.block_threads == access.lane.block->rank;
+  refuse(access,
+         text("in a race with a %s by %s: no %s orders the two", other.writes ? "write" : "read",
+              describe_thread(launch, other.cluster, other.thread).c_str(),
+              same_block ? "barrier" : "fence and atomic"),
+         other_site);
 }
 
 int distance(const Lane& lane, Stamp stamp) {
@@ -77,7 +93,9 @@ void record(const Access& access, Cell& cell, Stamp mine, bool is_silent) {
     const Stamp other = cell.stamps[slot];
     if (!other.cluster || !(other.writes || mine.writes)) continue;
     if (is_silent && other.time != in_flight) continue;  // storing what is there changes nothing
-    if (mine.order & other.order & strong && (!((mine.order | other.order) & narrow) || distance(lane, other) < 2)) continue;
+    if (mine.order & other.order & strong &&
+        (!((mine.order | other.order) & narrow) || distance(lane, other) < 2))
+      continue;
     if (!is_before(lane, other)) race(access, other, cell.sites[slot]);
   }
   const u16 site = std::min(access.site, 0xffffu);
@@ -88,18 +106,23 @@ void record(const Access& access, Cell& cell, Stamp mine, bool is_silent) {
   }
   const Stamp latest = cell.stamps[1], kept = cell.stamps[2];
   if (mine.writes && kept.writes) cell.stamps[2] = {};
-  const bool matters = latest.writes ? !mine.writes : latest.cluster && !is_plainly_before(lane, latest);
-  if (matters && (latest.writes || !kept.cluster || is_plainly_before(lane, kept) || (!kept.writes && distance(lane, latest) >= distance(lane, kept))))
+  const bool matters =
+      latest.writes ? !mine.writes : latest.cluster && !is_plainly_before(lane, latest);
+  if (matters && (latest.writes || !kept.cluster || is_plainly_before(lane, kept) ||
+                  (!kept.writes && distance(lane, latest) >= distance(lane, kept))))
     cell.stamps[2] = latest, cell.sites[2] = cell.sites[1];
   cell.stamps[1] = mine, cell.sites[1] = site;
 }
 
 Stamp stamp_of(const Access& access) {
   const Lane& lane = access.lane;
-  return {lane.cluster->id, lane.number, access.order & (strong | narrow), access.kind != reads, access.is_async ? in_flight : lane.cluster->clock};
+  return {lane.cluster->id, lane.number, access.order & (strong | narrow), access.kind != reads,
+          access.is_async ? in_flight : lane.cluster->clock};
 }
 
-bool stores_the_same(const void* value, const u8* data, u32 size) { return value && std::memcmp(value, data, size) == 0; }
+bool stores_the_same(const void* value, const u8* data, u32 size) {
+  return value && std::memcmp(value, data, size) == 0;
+}
 
 u8* check_buffer(const Access& access, const void* value) {
   const Launch& launch = *access.lane.cluster->launch;
@@ -108,24 +131,33 @@ u8* check_buffer(const Access& access, const void* value) {
   const Span& span = launch.buffers[index];
   const u64 at = access.offset() - span.start;
   if (at >= span.size || at + access.size > span.size) out_of_bounds(access);
-  if (launch.tallies && span.read_only != 2) count_access(access.lane, access.site, access.address, access.size);
+  if (launch.tallies && span.read_only != 2)
+    count_access(access.lane, access.site, access.address, access.size);
   if (span.read_only) {
-    if (access.kind & writes) refuse(access, span.read_only == 1 ? text("and so has changed its input %s; if it should, mark it `inout`", span.name) : "which is constant");
+    if (access.kind & writes)
+      refuse(access,
+             span.read_only == 1
+                 ? text("and so has changed its input %s; if it should, mark it `inout`", span.name)
+                 : "which is constant");
     return span.data + at;
   }
   const bool is_defined = !span.written || !std::memchr(span.written + at, 0, access.size);
   const Stamp mine = stamp_of(access);
-  const u64 first = access.offset() >> launch.global_granule, last = (access.offset() + access.size - 1) >> launch.global_granule;
+  const u64 first = access.offset() >> launch.global_granule,
+            last = (access.offset() + access.size - 1) >> launch.global_granule;
   for (u64 granule = first; granule <= last; ++granule) {
     Cell& cell = launch.cells[index][granule - (span.start >> launch.global_granule)];
     struct Hold {
       std::atomic<bool>* busy;
-      ~Hold() { if (busy) busy->store(false, std::memory_order_release); }
+      ~Hold() {
+        if (busy) busy->store(false, std::memory_order_release);
+      }
     } hold{launch.workers > 1 ? &cell.busy : nullptr};
     // A search of the order takes the launch's mutex, so take that first where one may be needed.
     std::unique_lock guard(access.lane.cluster->launch->mutex, std::defer_lock);
     if (hold.busy && access.lane.known) guard.lock();
-    while (hold.busy && cell.busy.exchange(true, std::memory_order_acquire)) {}
+    while (hold.busy && cell.busy.exchange(true, std::memory_order_acquire)) {
+    }
     record(access, cell, mine, is_defined && stores_the_same(value, span.data + at, access.size));
     if (value && granule == last) std::memcpy(span.data + at, value, access.size);
   }
@@ -140,7 +172,9 @@ u8* check_shared(const Access& access, const void* value) {
   const Launch& launch = *cluster.launch;
   const u64 rank = access.offset() >> window_shift, at = access.offset() % (1 << window_shift);
   const std::vector<u8>& owned = launch.shared_owner;
-  if (rank >= cluster.blocks.size() || at + access.size > owned.size() || !owned[at] || !owned[at + access.size - 1]) out_of_bounds(access);
+  if (rank >= cluster.blocks.size() || at + access.size > owned.size() || !owned[at] ||
+      !owned[at + access.size - 1])
+    out_of_bounds(access);
   Block& block = cluster.blocks[rank];
   const Stamp mine = stamp_of(access);
   if (&block != lane.block) {
@@ -149,14 +183,16 @@ u8* check_shared(const Access& access, const void* value) {
   }
   if (launch.tallies) count_access(lane, access.site, access.address, access.size);
   u8* data = &block.shared[at];
-  for (u64 granule = at >> launch.shared_granule; granule <= (at + access.size - 1) >> launch.shared_granule; ++granule) {
+  for (u64 granule = at >> launch.shared_granule;
+       granule <= (at + access.size - 1) >> launch.shared_granule; ++granule) {
     Cell& cell = block.cells[granule];
     bool is_defined = false;
     for (Stamp& stamp : cell.stamps) {
       if (stamp.cluster != cluster.id) stamp = {};  // left by an earlier block
       is_defined |= stamp.writes;
     }
-    if (!is_defined && access.kind & reads) refuse(access, "which nothing has written, or not before a barrier");
+    if (!is_defined && access.kind & reads)
+      refuse(access, "which nothing has written, or not before a barrier");
     record(access, cell, mine, is_defined && stores_the_same(value, data, access.size));
   }
   if (value) std::memcpy(data, value, access.size);
@@ -166,30 +202,37 @@ u8* check_shared(const Access& access, const void* value) {
 // Checks an access, stores `value` if there is one, and returns where the bytes are.
 u8* perform(const Access& access, const void* value = nullptr, u32 alignment = 0) {
   if (access.address & ((alignment ? alignment : access.size) - 1))
-    refuse(access, text("which is misaligned: the address must be a multiple of %u", alignment ? alignment : access.size));
+    refuse(access, text("which is misaligned: the address must be a multiple of %u",
+                        alignment ? alignment : access.size));
   if (access.region() >= first_buffer_region) return check_buffer(access, value);
   if (access.region() == shared_region) return check_shared(access, value);
   Lane& lane = access.lane;
   const u64 end = access.offset() + access.size;
-  if (access.region() == param_region && access.kind == reads && end <= lane.cluster->launch->param_bytes)
+  if (access.region() == param_region && access.kind == reads &&
+      end <= lane.cluster->launch->param_bytes)
     return const_cast<u8*>(lane.params) + access.offset();
   if (access.region() != local_region) out_of_bounds(access);
-  if (end > lane.local_top) refuse(access, text("which is out of bounds: past the end of its %u bytes", lane.local_top));
+  if (end > lane.local_top)
+    refuse(access, text("which is out of bounds: past the end of its %u bytes", lane.local_top));
   if (value) std::memcpy(lane.fiber->local() + access.offset(), value, access.size);
   return lane.fiber->local() + access.offset();
 }
 
 KB_INLINE void copy_bytes(void* to, const void* from, u32 size) {
-  if (size == 4) std::memcpy(to, from, 4);
-  else if (size == 16) std::memcpy(to, from, 16);
-  else std::memcpy(to, from, size);
+  if (size == 4)
+    std::memcpy(to, from, 4);
+  else if (size == 16)
+    std::memcpy(to, from, 16);
+  else
+    std::memcpy(to, from, size);
 }
 
 // Most plain accesses are of two simple kinds, which need few of the checks above: a read of an
 // input, and an access to one granule that no other thread has touched. Returns null for the rest.
 KB_INLINE u8* perform_simply(Lane& lane, u32 site, u64 address, u32 size, bool is_write) {
   const Launch& launch = *lane.cluster->launch;
-  const u64 index = (address >> region_shift) - first_buffer_region, offset = address & ((1ull << region_shift) - 1);
+  const u64 index = (address >> region_shift) - first_buffer_region,
+            offset = address & ((1ull << region_shift) - 1);
   if (index >= launch.buffer_count || address & (size - 1) || launch.tallies) return nullptr;
   const Span& span = launch.buffers[index];
   const u64 at = offset - span.start;
@@ -197,10 +240,14 @@ KB_INLINE u8* perform_simply(Lane& lane, u32 site, u64 address, u32 size, bool i
   if (span.read_only) return is_write ? nullptr : span.data + at;
   if (size > 1u << launch.global_granule || launch.workers > 1) return nullptr;
   if (span.written && std::memchr(span.written + at, 0, size)) return nullptr;
-  Cell& cell = launch.cells[index][(offset >> launch.global_granule) - (span.start >> launch.global_granule)];
+  Cell& cell =
+      launch
+          .cells[index][(offset >> launch.global_granule) - (span.start >> launch.global_granule)];
   const Stamp mine{lane.cluster->id, lane.number, weak, is_write, lane.cluster->clock};
   for (const Stamp other : cell.stamps)
-    if (other.cluster && (other.cluster != mine.cluster || other.thread != mine.thread || other.order)) return nullptr;
+    if (other.cluster &&
+        (other.cluster != mine.cluster || other.thread != mine.thread || other.order))
+      return nullptr;
   cell.stamps[!is_write] = mine, cell.sites[!is_write] = std::min(site, 0xffffu);
   return span.data + at;
 }
@@ -209,14 +256,17 @@ KB_INLINE u8* perform_simply(Lane& lane, u32 site, u64 address, u32 size, bool i
 template <class Change>
 void perform_strong(const Access& access, void* old, Change change) {
   Lane& lane = access.lane;
-  const u64 key = access.region() == shared_region ? access.address | u64(lane.cluster->id) << (region_shift + 1) | 1ull << 39 : access.address;
+  const u64 key = access.region() == shared_region
+                      ? access.address | u64(lane.cluster->id) << (region_shift + 1) | 1ull << 39
+                      : access.address;
   u64 seen = 0;
   {
     const std::lock_guard guard(lane.cluster->launch->mutex);
     if (access.order & releases) kb_fence(lane, access.order);
     if (old) acquire(lane, key);
     u8* data = perform(access);
-    if (old) std::memcpy(old, data, access.size), std::memcpy(&seen, data, std::min(access.size, 8u));
+    if (old)
+      std::memcpy(old, data, access.size), std::memcpy(&seen, data, std::min(access.size, 8u));
     change(data);
     if (access.kind & writes) release(lane, key);
     if (!old || std::memcmp(old, data, access.size)) return;
@@ -230,30 +280,41 @@ void perform_strong(const Access& access, void* old, Change change) {
 }  // namespace
 
 void kb_load(Thread& thread, u32 site, u64 address, void* to, u32 size, u32 order) {
-  if (const u8* data = order ? nullptr : perform_simply(lane_of(thread), site, address, size, false)) return copy_bytes(to, data, size);
+  if (const u8* data =
+          order ? nullptr : perform_simply(lane_of(thread), site, address, size, false))
+    return copy_bytes(to, data, size);
   const Access access{lane_of(thread), site, address, size, order, reads};
-  if (order) perform_strong(access, to, [](u8*) {});
-  else copy_bytes(to, perform(access), size);
+  if (order)
+    perform_strong(access, to, [](u8*) {});
+  else
+    copy_bytes(to, perform(access), size);
 }
 
 void kb_store(Thread& thread, u32 site, u64 address, const void* from, u32 size, u32 order) {
-  if (u8* data = order ? nullptr : perform_simply(lane_of(thread), site, address, size, true)) return copy_bytes(data, from, size);
+  if (u8* data = order ? nullptr : perform_simply(lane_of(thread), site, address, size, true))
+    return copy_bytes(data, from, size);
   const Access access{lane_of(thread), site, address, size, order, writes};
-  if (order) perform_strong(access, nullptr, [&](u8* data) { std::memcpy(data, from, size); });
-  else perform(access, from);
+  if (order)
+    perform_strong(access, nullptr, [&](u8* data) { std::memcpy(data, from, size); });
+  else
+    perform(access, from);
 }
 
 void kb_atomic(Thread& thread, u32 site, u64 address, void* old, u32 size, u32 order,
                void (*update)(void*, const void*), const void* operands) {
-  perform_strong({lane_of(thread), site, address, size, order, reads | writes}, old, [&](u8* data) { update(data, operands); });
+  perform_strong({lane_of(thread), site, address, size, order, reads | writes}, old,
+                 [&](u8* data) { update(data, operands); });
 }
 
 // The source is read now, and the destination is out of bounds for everyone until the wait.
 void kb_copy_async(Thread& thread, u32 site, u64 to, u64 from, u32 size, u32 from_size) {
   Lane& lane = lane_of(thread);
-  if (from_size > size) fault(lane, site, text("copies %u bytes with a source size of %u", size, from_size));
+  if (from_size > size)
+    fault(lane, site, text("copies %u bytes with a source size of %u", size, from_size));
   Copy copy{to, site, size, lane.copy_groups, {}};
-  if (from_size) std::memcpy(copy.data, perform({lane, site, from, from_size, weak, reads}, nullptr, size), from_size);
+  if (from_size)
+    std::memcpy(copy.data, perform({lane, site, from, from_size, weak, reads}, nullptr, size),
+                from_size);
   perform({lane, site, to, size, weak, writes, true});
   lane.copies.push_back(copy);
 }
@@ -267,7 +328,8 @@ void kb_wait_copies(Thread& thread, u32 groups_left) {
   for (; copy != lane.copies.end() && copy->group + groups_left < lane.copy_groups; ++copy) {
     const u32 at = copy->to % (1 << window_shift);
     std::memcpy(&lane.block->shared[at], copy->data, copy->size);
-    for (u32 i = at >> granule; i < (at + copy->size) >> granule; ++i) lane.block->cells[i].stamps[0].time = lane.cluster->clock;
+    for (u32 i = at >> granule; i < (at + copy->size) >> granule; ++i)
+      lane.block->cells[i].stamps[0].time = lane.cluster->clock;
   }
   lane.copies.erase(lane.copies.begin(), copy);
 }
@@ -275,7 +337,8 @@ void kb_wait_copies(Thread& thread, u32 groups_left) {
 u32 kb_enter(Thread& thread, u32 site, u32 bytes, u32 alignment, u32* previous) {
   Lane& lane = lane_of(thread);
   const u64 base = (lane.local_top + alignment - 1) / alignment * alignment;
-  const bool is_deep = static_cast<u8*>(__builtin_frame_address(0)) < lane.fiber->stack + Fiber::stack_bytes / 4;
+  const bool is_deep =
+      static_cast<u8*>(__builtin_frame_address(0)) < lane.fiber->stack + Fiber::stack_bytes / 4;
   if (is_deep || base + bytes > Fiber::local_bytes) fault(lane, site, "overflows its stack");
   std::memset(lane.fiber->local() + base, 0xff, bytes);
   *previous = lane.local_top;

@@ -10,7 +10,8 @@
 
 u32 tick(Lane& lane) {
   if (++lane.cluster->clock == in_flight)
-    stop(*lane.cluster->launch, Ending::too_large, lane.site, "one block synchronises over 16 million times");
+    stop(*lane.cluster->launch, Ending::too_large, lane.site,
+         "one block synchronises over 16 million times");
   return lane.cluster->clock;
 }
 
@@ -28,7 +29,8 @@ const Knowledge* join(Cluster& cluster, const Knowledge* a, const Knowledge* b) 
   return &link;
 }
 
-const Knowledge* link_times(Cluster& cluster, const Knowledge* before, u32 first, std::vector<u32> times) {
+const Knowledge* link_times(Cluster& cluster, const Knowledge* before, u32 first,
+                            std::vector<u32> times) {
   Knowledge& link = new_link(cluster, before);
   link.cluster = cluster.id, link.first = first, link.times = std::move(times);
   return &link;
@@ -38,7 +40,8 @@ void kb_fence(Thread& thread, u32 order) {
   Lane& lane = lane_of(thread);
   const std::lock_guard guard(lane.cluster->launch->mutex);
   lane.fence_time = tick(lane);
-  lane.cluster->fences->list.push_back({lane.number, lane.fence_time, lane.warp->time, lane.block->time, !(order & narrow), lane.known});
+  lane.cluster->fences->list.push_back({lane.number, lane.fence_time, lane.warp->time,
+                                        lane.block->time, !(order & narrow), lane.known});
 }
 
 void release(Lane& lane, u64 key) {
@@ -64,7 +67,8 @@ void acquire(Lane& lane, u64 key) {
 
 static bool covers_by_time(const Knowledge& link, Stamp stamp) {
   const u32 index = stamp.thread - link.first;
-  return link.cluster == stamp.cluster && index < link.times.size() && stamp.time < link.times[index];
+  return link.cluster == stamp.cluster && index < link.times.size() &&
+         stamp.time < link.times[index];
 }
 
 static bool covers_by_fence(const Lane& lane, const Knowledge& link, Stamp stamp) {
@@ -77,10 +81,13 @@ static bool covers_by_fence(const Lane& lane, const Knowledge& link, Stamp stamp
   for (u32 i = latest.count; i-- > 0;) {
     const Fence& fence = latest.fences->list[i];
     if (fence.time <= stamp.time) break;
-    const bool reaches = fence.is_wide || (stamp.cluster == lane.cluster->id && fence.thread / threads == lane.block->rank);
+    const bool reaches = fence.is_wide || (stamp.cluster == lane.cluster->id &&
+                                           fence.thread / threads == lane.block->rank);
     if (!reaches || fence.thread / threads != stamp.thread / threads) continue;
     const bool same_warp = fence.thread % threads / 32 == stamp.thread % threads / 32;
-    if (fence.thread == stamp.thread || stamp.time < fence.block_time || (same_warp && stamp.time < fence.warp_time)) return true;
+    if (fence.thread == stamp.thread || stamp.time < fence.block_time ||
+        (same_warp && stamp.time < fence.warp_time))
+      return true;
   }
   return false;
 }
@@ -99,13 +106,15 @@ bool is_known(Lane& lane, Stamp stamp) {
   for (size_t next = 0, deep = 0; deep < queue.size();) {
     if (next < queue.size()) {
       const Knowledge& link = *queue[next++];
-      if (link.channel ? covers_by_fence(lane, link, stamp) : covers_by_time(link, stamp)) return true;
+      if (link.channel ? covers_by_fence(lane, link, stamp) : covers_by_time(link, stamp))
+        return true;
       visit(link.parents[0]), visit(link.parents[1]);
     } else if (const Knowledge& link = *queue[deep++]; link.channel) {
       for (u32& r = expanded[link.channel]; r < link.count; ++r) {
         const Channel::Release& earlier = link.channel->releases[r];
         for (u32& f = expanded[earlier.fences]; f < earlier.count; ++f)
-          if (earlier.fences->list[f].is_wide || earlier.fences->cluster == lane.cluster->id) visit(earlier.fences->list[f].known);
+          if (earlier.fences->list[f].is_wide || earlier.fences->cluster == lane.cluster->id)
+            visit(earlier.fences->list[f].known);
       }
     }
   }

@@ -10,7 +10,9 @@ namespace {
 constexpr s32 fuel_per_turn = 4096;
 thread_local Worker* this_worker;
 
-double seconds() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+double seconds() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
 
 u64 instructions(const Launch& launch, const Worker& worker) {
   u64 total = 0;
@@ -19,7 +21,8 @@ u64 instructions(const Launch& launch, const Worker& worker) {
 }
 
 void check_budget(Launch& launch, const Worker& worker) {
-  if (launch.instruction_budget && instructions(launch, worker) > launch.instruction_budget) stop(launch, Ending::over_budget, no_site, "");
+  if (launch.instruction_budget && instructions(launch, worker) > launch.instruction_budget)
+    stop(launch, Ending::over_budget, no_site, "");
 }
 
 std::unique_ptr<Cluster> make_cluster(Launch& launch, Worker& worker) {
@@ -39,16 +42,23 @@ std::unique_ptr<Cluster> make_cluster(Launch& launch, Worker& worker) {
       Warp& warp = cluster->warps[rank * warps + n / 32];
       if (n % 32 == 0) warp.lanes = &lane;
       warp.all |= 1u << n % 32;
-      static_cast<Thread&>(lane) = {{n % size[0], n / size[0] % size[1], n / size[0] / size[1]}, n % 32,
-                                    rank << window_shift, 0, worker.hits.data(), launch.params, block.place};
-      lane.cluster = cluster.get(), lane.block = &block, lane.warp = &warp, lane.number = rank * threads + n;
+      static_cast<Thread&>(lane) = {{n % size[0], n / size[0] % size[1], n / size[0] / size[1]},
+                                    n % 32,
+                                    rank << window_shift,
+                                    0,
+                                    worker.hits.data(),
+                                    launch.params,
+                                    block.place};
+      lane.cluster = cluster.get(), lane.block = &block, lane.warp = &warp,
+      lane.number = rank * threads + n;
     }
   }
   return cluster;
 }
 
 void begin_cluster(Cluster& cluster, u32 index) {
-  cluster.id = index + 1, cluster.clock = 1, cluster.started = 0, cluster.live = cluster.lanes.size();
+  cluster.id = index + 1, cluster.clock = 1, cluster.started = 0,
+  cluster.live = cluster.lanes.size();
   cluster.barrier = {};
   if (!cluster.fences) cluster.fences = std::make_unique<Fences>();
   cluster.fences->cluster = cluster.id;
@@ -77,7 +87,8 @@ void end_cluster(Cluster& cluster) {
 void run_thread(Lane& lane, Fiber* fiber) {
   Cluster& cluster = *lane.cluster;
   Block& block = *lane.block;
-  lane.fiber = fiber, lane.fuel = fuel_per_turn, lane.known = nullptr, lane.status = Status::running;
+  lane.fiber = fiber, lane.fuel = fuel_per_turn, lane.known = nullptr,
+  lane.status = Status::running;
   lane.has_arrived = false, lane.fence_time = 0, lane.polled[0] = lane.polled[1] = 0;
   cluster.launch->kernel(lane);
   lane.copies.clear();
@@ -87,7 +98,9 @@ void run_thread(Lane& lane, Fiber* fiber) {
   if (block.visitor.cluster && is_before(lane, block.visitor)) block.visitor = {};
   if (block.visitor.cluster && !block.live)
     fault(cluster.lanes[block.visitor.thread], block.visitor_site,
-          text("uses the shared memory of block %u of its cluster, and no barrier keeps that block from ending first", block.rank));
+          text("uses the shared memory of block %u of its cluster, and no barrier keeps that block "
+               "from ending first",
+               block.rank));
   if (!lane.warp->live && cluster.launch->tallies) settle_counts(*cluster.launch, *lane.warp);
   if (lane.warp->waiting || cluster.barrier.arrivals) leave_meetings(lane);
 }
@@ -101,7 +114,8 @@ void fiber_main() {
   try {
     try {
       run_thread(*lane, fiber);
-      while (cluster.woken.empty() && cluster.started < cluster.lanes.size()) run_thread(cluster.lanes[cluster.started++], fiber);
+      while (cluster.woken.empty() && cluster.started < cluster.lanes.size())
+        run_thread(cluster.lanes[cluster.started++], fiber);
     } catch (const std::bad_alloc&) {
       stop(*cluster.launch, Ending::too_large, no_site, "the host is out of memory");
     }
@@ -152,8 +166,11 @@ void run_clusters(Launch& launch, Worker& worker) {
     if (stalls >= active.size()) {
       set_busy(false);
       stalls = 0;
-      const bool may_start = active.empty() || (!launch.busy_workers && launch.resident < launch.resident_clusters);
-      if (const u32 index = may_start && launch.next_cluster < launch.cluster_count ? launch.next_cluster++ : ~0u; index < launch.cluster_count) {
+      const bool may_start =
+          active.empty() || (!launch.busy_workers && launch.resident < launch.resident_clusters);
+      if (const u32 index =
+              may_start && launch.next_cluster < launch.cluster_count ? launch.next_cluster++ : ~0u;
+          index < launch.cluster_count) {
         set_busy(true);
         ++launch.resident;
         active.push_front(spare ? std::move(spare) : make_cluster(launch, worker));
@@ -192,7 +209,8 @@ void work(Launch& launch, Worker& worker) {
   try {
     run_clusters(launch, worker);
   } catch (const std::bad_alloc&) {
-    if (!launch.stopped.exchange(true)) *launch.outcome = {Ending::too_large, no_site, no_site, "the host is out of memory"};
+    if (!launch.stopped.exchange(true))
+      *launch.outcome = {Ending::too_large, no_site, no_site, "the host is out of memory"};
   }
   const std::lock_guard guard(launch.mutex);
   for (u32 run = 0; run < launch.run_count; ++run) launch.hits[run] += worker.hits[run];
@@ -203,10 +221,14 @@ void run_launch(Launch& launch) {
   launch.block_threads = launch.block[0] * launch.block[1] * launch.block[2];
   launch.cluster_blocks = size[0] * size[1] * size[2];
   const u64 clusters = u64(grid[0]) * grid[1] * grid[2] / launch.cluster_blocks;
-  if (clusters >= 1 << 24) stop(launch, Ending::too_large, no_site, "the grid has over 16 million blocks");
-  if (launch.cluster_blocks > 8) stop(launch, Ending::too_large, no_site, "a cluster has over 8 blocks");
+  if (clusters >= 1 << 24)
+    stop(launch, Ending::too_large, no_site, "the grid has over 16 million blocks");
+  if (launch.cluster_blocks > 8)
+    stop(launch, Ending::too_large, no_site, "a cluster has over 8 blocks");
   launch.cluster_count = clusters;
-  launch.workers = std::min<u64>({launch.workers, clusters, 1 + clusters * launch.cluster_blocks * launch.block_threads / 4096});
+  launch.workers =
+      std::min<u64>({launch.workers, clusters,
+                     1 + clusters * launch.cluster_blocks * launch.block_threads / 4096});
   launch.last_progress = seconds();
 
   for (u32 i = 0; i < launch.shared_count; ++i) {
@@ -227,7 +249,8 @@ void run_launch(Launch& launch) {
   static std::deque<Worker> workers;
   while (workers.size() < launch.workers) workers.emplace_back();
   std::vector<std::thread> threads;
-  for (u32 i = 1; i < launch.workers; ++i) threads.emplace_back(work, std::ref(launch), std::ref(workers[i]));
+  for (u32 i = 1; i < launch.workers; ++i)
+    threads.emplace_back(work, std::ref(launch), std::ref(workers[i]));
   work(launch, workers[0]);
   for (std::thread& thread : threads) thread.join();
 }
@@ -272,15 +295,24 @@ u64 kb_special(Thread& thread, Special which) {
   const Lane& lane = lane_of(thread);
   const Launch& launch = *lane.cluster->launch;
   switch (which) {
-    case Special::cluster_ctarank: return lane.block->rank;
-    case Special::cluster_nctarank: return launch.cluster_blocks;
-    case Special::is_explicit_cluster: return launch.cluster_blocks > 1;
-    case Special::warpid: return (&lane - lane.block->lanes) / 32;
-    case Special::nwarpid: return 64;
-    case Special::smid: return ((lane.cluster->id - 1) * launch.cluster_blocks + lane.block->rank) % launch.sms;
-    case Special::nsmid: return launch.sms;
-    case Special::dynamic_smem_size: return launch.dynamic_bytes;
-    default: return lane.cluster->worker->ticks += 16;  // clocks only promise to advance
+    case Special::cluster_ctarank:
+      return lane.block->rank;
+    case Special::cluster_nctarank:
+      return launch.cluster_blocks;
+    case Special::is_explicit_cluster:
+      return launch.cluster_blocks > 1;
+    case Special::warpid:
+      return (&lane - lane.block->lanes) / 32;
+    case Special::nwarpid:
+      return 64;
+    case Special::smid:
+      return ((lane.cluster->id - 1) * launch.cluster_blocks + lane.block->rank) % launch.sms;
+    case Special::nsmid:
+      return launch.sms;
+    case Special::dynamic_smem_size:
+      return launch.dynamic_bytes;
+    default:
+      return lane.cluster->worker->ticks += 16;  // clocks only promise to advance
   }
 }
 
