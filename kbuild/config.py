@@ -9,13 +9,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from kbuild.dtypes import DTYPES, DType
-from kbuild.errors import Location, RecipeError
+from kbuild.errors import RecipeError
 from kbuild.expr import Expr, Kind, Value, evaluate, parse
 from kbuild.recipe.cases import Settings, describe, multiply, read_settings
 from kbuild.recipe.declarations import IDENTIFIER
 from kbuild.recipe.model import Arg, Call, Case, Data, Launch, Recipe, Word
 from kbuild.recipe.names import value_names
-from kbuild.recipe.scope import Scope, Unmet
+from kbuild.recipe.scope import Scope, Unmet, runtime_error
 from kbuild.schedule import lower
 from kbuild.target import Arch
 
@@ -116,14 +116,6 @@ def cpp_text(value: Value) -> str:
     return DTYPES[value].ctype if value in DTYPES else str(value)
 
 
-def runtime_error(name: str, use: str, where: Location | None) -> RecipeError:
-    return RecipeError(
-        f"`{name}` is a run-time value, so it cannot be used {use}",
-        where,
-        "one artifact serves every shape: pass it as a kernel argument, or make it a variant",
-    )
-
-
 def _kernel_name(call: Call, scope: Scope) -> str:
     if call.template_args is None:
         return call.kernel
@@ -141,7 +133,7 @@ def _template_arg(arg: Word, scope: Scope) -> str:
             raise runtime_error(name, "as a template argument", where)
         return cpp_text(scope.values.get(name, name))
 
-    as_cpp = re.sub(rf"(?<![\w:.]){IDENTIFIER}(?:\.{IDENTIFIER})?", replace, arg.text)
+    as_cpp = re.sub(rf"(?<![\w:.]){IDENTIFIER}(?:\.{IDENTIFIER})*", replace, arg.text)
     try:
         expr = parse(arg.text, arg.where)
     except RecipeError:

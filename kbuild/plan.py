@@ -14,7 +14,9 @@ from kbuild.expr import Expr, Value
 from kbuild.recipe.model import Arg, Case, Data, Launch
 from kbuild.recipe.scope import Scope
 from kbuild.target import MAX_BLOCK, MAX_GRID, Target
+from kbuild.tensor_map import BoxedView, resolve
 
+ALIGNMENT = 256  # of a buffer that its case does not move
 Axes = tuple[int, int, int]
 
 
@@ -46,13 +48,16 @@ class Buffer:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
+Argument = Buffer | BoxedView | Value | None  # None is a tensor map whose `when` does not hold
+
+
 @dataclass(frozen=True)
 class Step:
     """One kernel launch."""
 
     kernel: str
     launch: Launch
-    args: tuple[Buffer | Value, ...]
+    args: tuple[Argument, ...]
     grid: Axes
     block: Axes
     cluster: Axes
@@ -94,12 +99,12 @@ class Plan:
 def make_plan(config: Config, case: Case, target: Target, seed: int = 0) -> Plan:
     recipe = config.recipe
     bound = _bind(config, case, seed)
-    scope = config.scope({**bound, **target.values()})
+    data = {name: value for name, value in case.items() if isinstance(value, Data)}
+    scope = config.scope({**bound, **target.values(), **_alignments(config, data)})
     for condition in recipe.require:
         scope.check(condition)
     for name in recipe.lets:
         scope.lookup(name)
-    data = {name: value for name, value in case.items() if isinstance(value, Data)}
     buffers = {
         name: Buffer(
             arg,
@@ -128,6 +133,28 @@ def make_plan(config: Config, case: Case, target: Target, seed: int = 0) -> Plan
         notes=tuple(scope.fill(note.message) for note in recipe.notes if scope.value(note.test)),
         flops=_flops(recipe.flops, scope),
     )
+
+
+def _alignments(config: Config, data: Mapping[str, Data]) -> dict[str, int]:
+    return {
+        f"{arg.name}.alignment": math.gcd(
+            ALIGNMENT, data[arg.name].offset * config.dtype(arg).size if arg.name in data else 0
+        )
+        for arg in config.recipe.args
+        if arg.shape is not None
+    }
+
+
+def _argument(expr: Expr, scope: Scope, buffers: Mapping[str, Buffer], config: Config) -> Argument:
+    declared = config.recipe.tensor_maps.get(expr.text)
+    if declared is None:
+        return buffers.get(expr.text) or scope.value(expr)
+    if config.arch.number < 90:
+        message = f"{config.arch} has no tensor maps"
+        raise RecipeError(message, declared.where, "they need sm_90 or later")
+    buffer = buffers[declared.buffer.text]
+    alignment = math.gcd(ALIGNMENT, buffer.offset_bytes)
+    return resolve(declared, scope, buffer.dtype, buffer.shape, alignment)
 
 
 def _flops(expr: Expr | None, scope: Scope) -> float | None:
@@ -218,7 +245,7 @@ def _step(
     carveout = scope.integer(launch.carveout, "carveout") if launch.carveout else None
     if launch.carveout and carveout and carveout > 100:
         raise RecipeError(f"carveout is a percentage, and is {carveout}", launch.carveout.where)
-    args = tuple(buffers.get(arg.text) or scope.value(arg) for arg in launch.call.args)
+    args = tuple(_argument(arg, scope, buffers, config) for arg in launch.call.args)
     overlap = bool(launch.overlap and scope.value(launch.overlap))
     if launch.overlap and overlap and config.arch.number < 90:
         hint = 'write overlap = "arch >= 90"'

@@ -167,13 +167,14 @@ def test_the_replay_command_gives_the_same_failure(box, device):
     ("fault", "said"),
     [
         ("*(volatile int*)8 = 1;", ""),
-        # It ends by itself after 20 s, so that it cannot hold a shared GPU.
-        ('long long t, s = 0; do { asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)); s = s ? s : t; } while (t - s < 20e9);', "did not end within 2 s"),
+        ('long long t, s = 0; do { asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)); s = s ? s : t; } while (t - s < NANOSECONDS);', "did not end within 2 s"),
     ],
     ids=["fault", "hang"],
 )  # fmt: skip
 def test_a_fault_or_a_hang_costs_one_case(box, device, fault, said):
     recipe = SUM_RECIPE.replace("n = 1000", "n = [5, 6, 7]")
+    # On a GPU the hang ends by itself, so that it cannot hold a shared card.
+    fault = fault.replace("NANOSECONDS", "20e9" if device == "cuda" else "1e18")
     outcome = verify_edited(
         box,
         device,

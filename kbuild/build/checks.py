@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from kbuild.config import Config, runtime_error
+from kbuild import tensor_map
+from kbuild.config import Config
 from kbuild.dtypes import DType
 from kbuild.errors import CheckFailed, RecipeError
 from kbuild.expr import Expr
+from kbuild.recipe.scope import runtime_error
 from kbuild.toolchain.artifact import Kernel, Parameter
 
 
@@ -41,7 +43,10 @@ def _check_argument(config: Config, arg: Expr, parameter: Parameter, place: str)
     declared = recipe.buffers.get(arg.text) or recipe.scalars.get(arg.text)
     is_buffer = arg.text in recipe.buffers
     hint = "check the order of the arguments"
-    if declared:
+    if arg.text in recipe.tensor_maps:
+        what, hint = "a tensor map", "declare it `const __grid_constant__ kb::TensorMap`"
+        fits = (parameter.element, parameter.size) == ("struct", tensor_map.BYTES)
+    elif declared:
         dtype = config.dtype(declared)
         what = f"{dtype}[{', '.join(map(str, declared.shape or ()))}]" if is_buffer else str(dtype)
         if is_buffer == parameter.is_pointer and parameter.dtype:
@@ -64,8 +69,8 @@ def _check_argument(config: Config, arg: Expr, parameter: Parameter, place: str)
         )
         fits |= parameter.is_pointer and arg.text == "0"
     if not fits:
-        if not parameter.is_pointer and parameter.dtype is None:
-            hint = "a recipe passes buffers and scalars, not structs or vectors by value"
+        if not parameter.is_pointer and not parameter.dtype and what != "a tensor map":
+            hint = "a recipe passes buffers, scalars and tensor maps, and no other struct by value"
         raise RecipeError(f"`{arg}` is {what}, but {place}", arg.where, hint)
 
 

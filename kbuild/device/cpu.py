@@ -13,7 +13,18 @@ from kbuild.device.base import Array, DeviceInfo, KernelFault, TimedOut, as_byte
 from kbuild.device.program import Call, Program
 from kbuild.errors import CannotRun, KbuildError, Location
 from kbuild.plan import Buffer
-from kbuild.ptx.execute import INPUT, WRITABLE, Counts, Executable, Limits, Memory, Shape, Stopped
+from kbuild.ptx.execute import (
+    INPUT,
+    WRITABLE,
+    Counts,
+    Executable,
+    Limits,
+    Memory,
+    Shape,
+    Stopped,
+    address_of,
+    tensor_map_bytes,
+)
 from kbuild.ptx.native import Ending, host_compiler
 from kbuild.ptx.syntax import Instruction
 
@@ -91,9 +102,12 @@ class CpuSession:
             if buffer.arg.clear == "zero":
                 self._fill(name, 0, is_defined=True)
         memory = [*self._variables, *self._buffers.values()]
-        indices = {name: len(self._variables) + index for index, name in enumerate(self._buffers)}
+        addresses = {
+            name: address_of(memory, index)
+            for index, name in enumerate(self._buffers, len(self._variables))
+        }
         for call in self._program.calls:
-            args = [indices[arg.name] if isinstance(arg, Buffer) else arg for arg in call.args]
+            args = list(call.packed(addresses, tensor_map_bytes))
             try:
                 self._executable.launch(call.kernel.symbol, args, memory, self._shape(call), limits)
             except Stopped as stop:

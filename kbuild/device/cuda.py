@@ -20,12 +20,12 @@ from cuda.bindings import driver
 from kbuild.device.base import Array, DeviceInfo, DeviceLost, KernelFault, TimedOut, as_bytes
 from kbuild.device.program import Call, Program
 from kbuild.errors import CannotRun
-from kbuild.plan import Buffer
+from kbuild.plan import ALIGNMENT, Buffer
 from kbuild.target import Arch, Target
+from kbuild.tensor_map import BYTES, BoxedView
 from kbuild.toolchain.artifact import Artifact
 
 _GUARD_BYTES = (64 << 10, 4 << 20)  # the least and the most; in between, one row of the buffer
-ALIGNMENT = 256
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -51,6 +51,31 @@ def _launch_attributes(call: Call, is_first: bool) -> Iterator[Any]:
         attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attribute.value.programmaticStreamSerializationAllowed = 1
         yield attribute
+
+
+def _encode_tensor_map(view: BoxedView, address: int) -> bytes:
+    # The type matters only to copies that reduce, so integers with no type of their own borrow one.
+    dtype = view.dtype
+    has_own = dtype.kind == "float" or dtype.size >= 4
+    kind = dtype.long_name.upper() if has_own else f"UINT{8 * dtype.size}"
+    swizzle = f"{view.swizzle}B" if view.swizzle else "NONE"
+    encoded = _checked(
+        driver.cuTensorMapEncodeTiled(
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
+            len(view.shape),
+            address,
+            [driver.cuuint64_t(size) for size in reversed(view.shape)],
+            # The driver wants an array here even for one axis, which has no stride to give.
+            [driver.cuuint64_t(stride) for stride in (*view.strides[-2::-1], 0)],
+            [driver.cuuint32_t(size) for size in reversed(view.box)],
+            [driver.cuuint32_t(1) for _ in view.box],
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+    return ctypes.string_at(encoded.getPtr(), BYTES)
 
 
 class CudaDevice:
@@ -194,12 +219,7 @@ class CudaDevice:
         attributes = list(_launch_attributes(call, is_first))
         if attributes:
             config.attrs, config.numAttrs = attributes, len(attributes)
-        values = [
-            ctypes.create_string_buffer(
-                addresses[arg.name].to_bytes(8, "little") if isinstance(arg, Buffer) else arg
-            )
-            for arg in call.args
-        ]
+        values = list(map(ctypes.create_string_buffer, call.packed(addresses, _encode_tensor_map)))
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         _checked(
             driver.cuLaunchKernelEx(

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from kbuild.build import Built
 from kbuild.errors import RecipeError
-from kbuild.expr import Expr, Value
-from kbuild.plan import Axes, Buffer, Plan, Step
+from kbuild.expr import Expr
+from kbuild.plan import Argument, Axes, Buffer, Plan, Step
+from kbuild.tensor_map import BoxedView
 from kbuild.toolchain.artifact import Kernel, Parameter
 
 
@@ -18,12 +20,22 @@ from kbuild.toolchain.artifact import Kernel, Parameter
 class Call:
     kernel: Kernel
     step: Step
-    args: tuple[Buffer | bytes, ...]
+    args: tuple[Buffer | BoxedView | bytes, ...]
 
     @property
     def cluster(self) -> Axes:
         x, y, z = self.kernel.cluster or self.step.cluster
         return x, y, z
+
+    def packed(
+        self, addresses: Mapping[str, int], encode: Callable[[BoxedView, int], bytes]
+    ) -> Iterator[bytes]:
+        """Each argument's bytes, given where the buffers lie and a device's form of tensor map."""
+        for arg in self.args:
+            if isinstance(arg, BoxedView):
+                yield encode(arg, addresses[arg.buffer])
+            else:
+                yield addresses[arg.name].to_bytes(8, "little") if isinstance(arg, Buffer) else arg
 
 
 @dataclass(frozen=True)
@@ -45,8 +57,10 @@ def bind(plan: Plan, built: Built) -> Program:
 
 
 def _pack(
-    value: Buffer | Value, expr: Expr, parameter: Parameter, kernel: Kernel
-) -> Buffer | bytes:
+    value: Argument, expr: Expr, parameter: Parameter, kernel: Kernel
+) -> Buffer | BoxedView | bytes:
+    if isinstance(value, BoxedView):
+        return value
     if isinstance(value, Buffer):
         if value.offset_bytes % parameter.alignment:
             raise RecipeError(
@@ -56,8 +70,8 @@ def _pack(
             )
         return value
     dtype = parameter.dtype
-    if parameter.is_pointer or dtype is None:
-        return bytes(parameter.size)  # the literal 0, as a null pointer
+    if parameter.is_pointer or dtype is None or value is None:
+        return bytes(parameter.size)  # a null pointer, or a tensor map that is not to be used
     least, most = dtype.limits
     if dtype.kind != "float" and not least <= int(value) <= most:
         raise RecipeError(

@@ -32,7 +32,7 @@ _HELPERS: dict[type[ast.AST], str] = {ast.FloorDiv: "floor_div", ast.Mod: "mod",
 
 def variable(name: str) -> str:
     """The C++ variable that holds `name`. The prefix keeps it clear of keywords and macros."""
-    return f"t_{name.partition('.')[2]}" if "." in name else f"v_{name}"
+    return f"t_{name.replace('.', '_').removeprefix('target_')}" if "." in name else f"v_{name}"
 
 
 @dataclass(frozen=True)

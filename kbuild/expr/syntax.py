@@ -150,8 +150,8 @@ def _admit(node: ast.expr, functions: Functions, depth: int) -> ast.expr:
             return ast.copy_location(ast.Constant(_WORDS[word]), node)
         case ast.Name():
             pass
-        case ast.Attribute(value=ast.Name(id=owner), attr=attribute):
-            return ast.copy_location(ast.Name(f"{owner}.{attribute}", ast.Load()), node)
+        case ast.Attribute(value=ast.Name() | ast.Attribute(value=ast.Name())):
+            return ast.copy_location(ast.Name(ast.unparse(node), ast.Load()), node)
         case ast.BinOp(op=op) if isinstance(op, _ARITHMETIC + _BITWISE):
             node.left, node.right = admit(node.left), admit(node.right)
         case ast.UnaryOp(op=ast.USub() | ast.UAdd() | ast.Not()):

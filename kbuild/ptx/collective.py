@@ -51,9 +51,11 @@ def _barrier(op: Op) -> str:
 
 
 def _fence(op: Op) -> str:
-    if op.take("proxy"):  # every proxy sees the same memory here
+    if op.take("proxy"):
+        is_for_shared = "async" in op.modifiers and "global" not in op.modifiers
         op.modifiers.clear()
-        return ""
+        return "kb_proxy_fence(t);" * is_for_shared
+    op.take("mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster")
     only_acquires = op.take("sc", "acq_rel", "release", "acquire") == "acquire"
     order = f"strong{scope_bits(op)}"
     return "" if only_acquires else f"kb_fence(t, {order});"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from kbuild.ptx.layout import BUFFER_START, buffer_address
 from kbuild.ptx.parser import parse_ptx
 from kbuild.ptx.syntax import TYPE_BITS, Instruction, Place
 from kbuild.ptx.translate import translate
+from kbuild.tensor_map import BoxedView
 from kbuild.toolchain.cpp import variable_name
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
@@ -47,6 +49,17 @@ class Memory:
             self.element_size,
             self.protection,
         )
+
+
+def address_of(memory: Sequence[Memory], index: int) -> int:
+    return buffer_address(index) + memory[index].offset
+
+
+def tensor_map_bytes(view: BoxedView, address: int) -> bytes:
+    """A GPU's tensor map is opaque, so the CPU device has a form of its own: see copies.cpp."""
+    sizes, strides, box = ((*a[::-1], 0, 0, 0, 0)[:5] for a in (view.shape, view.strides, view.box))
+    numbers = *sizes, *strides, *box, len(view.shape), view.dtype.size, view.swizzle
+    return struct.pack("<11Q8I4s4x", address, *numbers, b"tmap")
 
 
 @dataclass(frozen=True)
@@ -115,21 +128,15 @@ class Executable:
     def launch(
         self,
         kernel: str,
-        args: Sequence[bytes | int],
+        args: Sequence[bytes],
         memory: Sequence[Memory],
         shape: Shape,
         limits: Limits,
     ) -> None:
-        """An argument is its bytes, or the index in `memory` of the buffer that it points to."""
         translation = self._translation
         entry = translation.entries[kernel]
         params = np.zeros(entry.parameter_bytes + 1, np.uint8)
-        for offset, arg in zip(entry.parameter_offsets, args, strict=True):
-            data = (
-                arg
-                if isinstance(arg, bytes)
-                else (buffer_address(arg) + memory[arg].offset).to_bytes(8, "little")
-            )
+        for offset, data in zip(entry.parameter_offsets, args, strict=True):
             params[offset : offset + len(data)] = np.frombuffer(data, np.uint8)
         spans = (
             [each.span() for each in memory],

@@ -5,24 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from kbuild.ptx.arithmetic import apply
-from kbuild.ptx.operands import Op, Unsupported, generic, storage, value_type
+from kbuild.ptx.background import store_async
+from kbuild.ptx.operands import SHARED, Op, Unsupported, generic, storage, value_type
 from kbuild.ptx.syntax import TYPE_BITS, Address, Instruction, names_in
 
-_SHARED = ("shared", "shared::cta", "shared::cluster")
-_SPACES = (*_SHARED, "global", "local", "const", "param", "param::entry", "param::func")
-_HINTS = ("weak", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "noftz")
+_SPACES = (*SHARED, "global", "local", "const", "param", "param::entry", "param::func")
 _ATOMICS = ("add", "min", "max", "and", "or", "xor", "inc", "dec", "exch", "cas")
-
-
-def _drop_hints(op: Op) -> None:
-    """What only steers the caches has no effect here."""
-    if "L2::cache_hint" in op.modifiers:
-        op.operands = op.operands[:-1]
-    op.modifiers = [
-        word
-        for word in op.modifiers
-        if word not in _HINTS and not word.startswith(("L1::", "L2::"))
-    ]
 
 
 def scope_bits(op: Op) -> str:
@@ -31,7 +19,7 @@ def scope_bits(op: Op) -> str:
 
 def _order(op: Op, space: str, default: str) -> str:
     semantics = op.take("volatile", "relaxed", "acquire", "release", "acq_rel")
-    if semantics == "volatile" and space in _SHARED and not op.symbols.has_fence:
+    if semantics == "volatile" and space in SHARED and not op.symbols.has_fence:
         return default  # not a signal between threads, but code that counts on lockstep
     order = (
         "strong | releases"
@@ -61,7 +49,7 @@ def _own_space(op: Op, space: str) -> str:
 
 
 def _load(op: Op) -> str:
-    _drop_hints(op)
+    op.drop_hints()
     result, source = op.exactly(2)
     space, count = op.take(*_SPACES), _count(op)
     if slot := _slot(op, source, space):
@@ -79,7 +67,9 @@ def _load(op: Op) -> str:
 
 
 def _store(op: Op) -> str:
-    _drop_hints(op)
+    if op.take("async"):
+        return store_async(op)
+    op.drop_hints()
     target, source = op.exactly(2)
     space, count = op.take(*_SPACES), _count(op)
     values = ", ".join(op.read(item, op.type) for item in op.vector(source, count))
@@ -94,7 +84,7 @@ def _store(op: Op) -> str:
 
 
 def _atomic(op: Op) -> str:
-    _drop_hints(op)
+    op.drop_hints()
     space, count, name = op.take(*_SPACES), _count(op), op.need(*_ATOMICS)
     order = _order(op, space, "strong")
     returns = op.name == "atom"
@@ -106,7 +96,7 @@ def _atomic(op: Op) -> str:
     )
     op.written = space, size
     # Adding f32 in global memory flushes subnormals, and in shared memory does not.
-    flags = "m_ftz" if op.type == "f32" and space not in _SHARED else "0"
+    flags = "m_ftz" if op.type == "f32" and space not in SHARED else "0"
     updated = apply(
         name,
         op.type,
@@ -155,31 +145,9 @@ def first_guesses(body: Sequence[Instruction]) -> set[str]:
     return found
 
 
-def _copy_async(op: Op) -> str:
-    op.need("async")
-    if op.take("commit_group"):
-        return "kb_commit_copies(t);"
-    if op.take("wait_all"):
-        return "kb_commit_copies(t); kb_wait_copies(t, 0);"
-    if op.take("wait_group"):
-        return f"kb_wait_copies(t, {op.read(op.exactly(1)[0], 'u32')});"
-    _drop_hints(op)
-    op.need("shared", "shared::cta"), op.need("global")
-    target, source, size, *limit = op.exactly(3, 4)
-    whole = part = op.read(size, "u32")
-    if limit:
-        ignores = op.symbols.function.registers.get(getattr(limit[0], "text", "")) == "pred"
-        part = f"{op.read(limit[0], 'pred')} ? 0 : {whole}" if ignores else op.read(limit[0], "u32")
-    op.written = "shared", 4
-    return (
-        f"kb_copy_async(t, {op.site}, {op.address(target, 'shared')},"
-        f" {op.address(source, 'global')}, {whole}, {part});"
-    )
-
-
 def _matrices(op: Op) -> str:
     op.need("sync"), op.need("aligned"), op.need("m8n8")
-    count, space = int(op.need("x1", "x2", "x4")[1]), op.take(*_SHARED)
+    count, space = int(op.need("x1", "x2", "x4")[1]), op.take(*SHARED)
     form = f"<{count}, {str(bool(op.take('trans'))).lower()}>(t, {op.site}, "
     if op.type != "b16":
         raise Unsupported
@@ -197,7 +165,7 @@ def _convert_address(op: Op) -> str:
     result, source = op.exactly(2)
     is_inward, space, value = op.take("to"), op.need(*_SPACES), op.read(source, op.type)
     if is_inward:
-        return op.write(result, f"u32({value})" if space in (*_SHARED, "local") else value)
+        return op.write(result, f"u32({value})" if space in (*SHARED, "local") else value)
     return op.write(result, generic(value, space))
 
 
@@ -241,7 +209,6 @@ HANDLERS: dict[str, Callable[[Op], str]] = {
     **dict.fromkeys(("ldmatrix", "stmatrix"), _matrices),
     **dict.fromkeys(("prefetch", "prefetchu", "applypriority", "createpolicy"), _hint),
     "st": _store,
-    "cp": _copy_async,
     "cvta": _convert_address,
     "isspacep": _is_in_space,
     "mapa": _map_address,

@@ -18,6 +18,8 @@ from kbuild.ptx.syntax import (
     Operand,
 )
 
+SHARED = ("shared", "shared::cta", "shared::cluster")
+_HINTS = ("weak", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "noftz")
 _PLACES = ("ntid", "ctaid", "nctaid", "clusterid", "nclusterid", "cluster_ctaid", "cluster_nctaid")
 _QUERIES = (
     "cluster_ctarank",
@@ -131,6 +133,16 @@ class Op:
             raise Unsupported
         return found
 
+    def drop_hints(self) -> None:
+        """What only steers the caches has no effect here."""
+        if "L2::cache_hint" in self.modifiers:
+            self.operands = self.operands[:-1]
+        self.modifiers = [
+            word
+            for word in self.modifiers
+            if word not in _HINTS and not word.startswith(("L1::", "L2::"))
+        ]
+
     def flags(self, allowed: Collection[str]) -> str:
         """Take these modifiers, as the constants of integer.hpp."""
         found = [word for word in self.modifiers if word in allowed]
@@ -180,7 +192,7 @@ class Op:
 
     def address(self, operand: Operand, space: str) -> str:
         """The generic address of `[base + offset]` in a state space."""
-        if not isinstance(operand, Address):
+        if not isinstance(operand, Address) or operand.coordinates:
             raise Unsupported
         base = self.read(operand.base, "u64") if operand.base else "0"
         if operand.base and not space:

@@ -296,12 +296,13 @@ class _Parser:
     def _operand(self) -> Operand:
         if self._accept("["):
             inside = self._simple_operand()
+            box = self._operand() if self._accept(",") and self._peek() == "{" else None
             if not self._accept("]") or (
                 isinstance(inside, Number) and not isinstance(inside.value, int)
             ):
                 raise _Unknown
             if isinstance(inside, Name):
-                return Address(Name(inside.text), inside.offset)
+                return Address(Name(inside.text), inside.offset, getattr(box, "items", ()))
             return Address(None, int(inside.value))
         if (opener := self._peek()) in ("{", "("):
             self._next()
@@ -372,7 +373,9 @@ def _resolve(
         if isinstance(written, Group):
             return Group(written.kind, tuple(map(operand, written.items)))
         if isinstance(written, Address) and written.base:
-            return Address(name(written.base), written.offset)
+            return Address(
+                name(written.base), written.offset, tuple(map(operand, written.coordinates))
+            )
         return name(written) if isinstance(written, Name) else written
 
     if isinstance(statement, Label):

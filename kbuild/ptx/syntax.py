@@ -24,6 +24,7 @@ class Number:
 class Address:
     base: Name | None
     offset: int
+    coordinates: tuple[Operand, ...] = ()  # of a box, if `base` is a tensor map
 
 
 @dataclass(frozen=True)
@@ -96,5 +97,7 @@ TYPE_BITS = {
 def names_in(operand: Operand) -> list[str]:
     if isinstance(operand, Group):
         return [name for item in operand.items for name in names_in(item)]
-    base = operand.base if isinstance(operand, Address) else operand
-    return [base.text] if isinstance(base, Name) else []
+    if isinstance(operand, Address):
+        parts = (*filter(None, [operand.base]), *operand.coordinates)
+        return [name for part in parts for name in names_in(part)]
+    return [operand.text] if isinstance(operand, Name) else []

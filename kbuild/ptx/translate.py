@@ -6,13 +6,17 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from kbuild.ptx import arithmetic, collective, control, memory
+from kbuild.ptx import arithmetic, background, collective, control, memory
 from kbuild.ptx.layout import Layout, pack, reachable
 from kbuild.ptx.operands import Op, Symbols, Unsupported, storage
 from kbuild.ptx.parser import PtxError
 from kbuild.ptx.syntax import TYPE_BITS, Function, Instruction, Label, Module, Name, Place, Variable
 
-_HANDLERS = arithmetic.HANDLERS | memory.HANDLERS | collective.HANDLERS | control.HANDLERS
+_HANDLERS = {
+    name: handler
+    for module in (arithmetic, memory, background, collective, control)
+    for name, handler in module.HANDLERS.items()
+}
 _WIDEST_GRANULE = 16
 
 

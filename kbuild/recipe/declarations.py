@@ -1,4 +1,4 @@
-"""The two small notations inside recipe strings: `x: out f32[n]` and `ns::kernel<A>(x, n)`."""
+"""The small notations inside recipe strings: `x: out f32[n]` and `ns::kernel<A>(x, n)`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import re
 from kbuild.dtypes import DTYPES
 from kbuild.errors import Location, RecipeError, suggest
 from kbuild.expr import Expr, parse
+from kbuild.recipe import values
 from kbuild.recipe.document import Node
 from kbuild.recipe.model import Arg, Call, Word
 
@@ -15,6 +16,7 @@ RESERVED = ("device", "stream", "arch", "target", "cache_dir", "true", "false")
 IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]*"
 
 _ARG = re.compile(r"\s*([^:\s]+)\s*:\s*([\w\s]*?)(\w+)\s*(?:\[(.*)\])?\s*", re.DOTALL)
+_SHAPED = re.compile(r"\s*(\w+)\s*\[(.*)\]\s*", re.DOTALL)
 _KERNEL = re.compile(rf"\s*((?:::)?{IDENTIFIER}(?:::{IDENTIFIER})*)\s*")
 
 
@@ -53,6 +55,25 @@ def parse_arg(node: Node, scratch: bool) -> Arg:
         raise RecipeError(f"`{name}` is written to, so it must be a buffer", span(3), hint)
     shape = None if match[4] is None else _expressions(Word(match[4], span(4)))
     return Arg(name, Word(match[3], span(3)), shape, role, "".join(clears), span(1))
+
+
+def parse_shaped(node: Node) -> tuple[Word, tuple[Expr, ...]]:
+    """The dtype and sizes of a tile such as `f32[m, n]`."""
+    match = _SHAPED.fullmatch(node.text())
+    if not match:
+        raise node.error("cannot read this tile", "write `f32[n]` or `T[m, n]`")
+    dtype, sizes = (
+        Word(match[g], node.where.within(match.start(g), len(match[g]))) for g in (1, 2)
+    )
+    if not 1 <= len(shape := _expressions(sizes)) <= 2:
+        raise node.error(f"a tile has one or two axes, and this has {len(shape)}")
+    return dtype, shape
+
+
+def parse_sizes(node: Node) -> tuple[Expr, ...]:
+    if not node.many():
+        raise node.error(f"`{node.name}` is empty")
+    return tuple(map(values.expression, node.many()))
 
 
 def parse_call(node: Node, all_args: tuple[Expr, ...]) -> Call:

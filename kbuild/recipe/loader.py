@@ -28,12 +28,16 @@ from kbuild.recipe.model import (
     Tolerance,
 )
 from kbuild.recipe.names import check_names, find_dimensions
+from kbuild.recipe.tiling import read_tensor_maps, read_tiling
 
 KEYS = (
     *("name", "version", "description", "source", "args", "scratch", "variants", "params"),
     *("defines", "let", "require", "launch", "reduction", "budget", "reference", "tolerance"),
+    *("tiling", "tensor_maps", "formulas"),
     *("cases", "bench", "peers", "flops", "compiler", "arch", "flags", "include"),
 )
+_NAMING_KEYS = ("variants", "params", "let", "formulas")
+_HAND_WRITTEN_KEYS = ("source", "launch", "tiling", "tensor_maps", "formulas")
 _LAUNCH_KEYS = ("call", "grid", "block", "cluster", "smem", "carveout", "when", "overlap")
 _TUNING_KEYS = ("split", "threads", "lanes", "unroll")
 _REDUCTION_KEYS = ("op", "input", "over", "outputs", "before", "after", "finish", *_TUNING_KEYS)
@@ -53,6 +57,10 @@ def load_recipe(path: Path, project: Project) -> Recipe:
     outputs = [arg.name for arg in args if arg.is_output]
     source, compiler, flops = top.get("source"), top.get("compiler"), top.get("flops")
     is_plain = source is not None and not source.text().endswith(".j2")
+    tiling = read_tiling(top.children["tiling"], KEYS) if top.get("tiling") else None
+    launches = tuple(_launch(node, args, bool(tiling)) for node in top.many("launch"))
+    if tiling and not top.get("launch"):
+        launches = (Launch(Call("", None, _in_order(args), tiling.where), (), ()),)
     recipe = Recipe(
         path=path,
         project=project,
@@ -68,8 +76,14 @@ def load_recipe(path: Path, project: Project) -> Recipe:
         lets=lets,
         dimensions=find_dimensions(args, {*variants, *params, *lets}),
         require=tuple(Condition(values.expression(node)) for node in top.many("require")),
-        launches=tuple(_launch(node, args) for node in top.many("launch")),
+        launches=launches,
         reduction=_reduction(top, outputs),
+        tiling=tiling,
+        tensor_maps=read_tensor_maps(top, KEYS),
+        formulas={
+            check_name(key, node.key_where): parse(node.text(), node.where, ELEMENT_FUNCTIONS)
+            for key, node in top.items("formulas")
+        },
         defines=tuple(map(values.word, top.many("defines"))) if top.get("defines") else None,
         budget={k: values.expression(n) for k, n in _keyed(top, "budget", _BUDGET_KEYS).items()},
         reference={k: values.word(n) for k, n in _keyed(top, "reference", outputs).items()},
@@ -83,13 +97,14 @@ def load_recipe(path: Path, project: Project) -> Recipe:
     )
     if recipe.reduction is None:
         top.need("source", '"kernel.cu", or describe a [reduction]')
-        if not top.need("launch", '{ grid = "cdiv(n, 256)", block = 256 }').many():
-            raise top.children["launch"].error("`launch` is empty")
-    elif clash := source or top.get("launch"):
+        if not launches:
+            empty = top.need("launch", '{ grid = "cdiv(n, 256)", block = 256 }')
+            raise empty.error("`launch` is empty")
+    elif clash := next(filter(None, map(top.get, _HAND_WRITTEN_KEYS)), None):
         message = f"[reduction] writes the kernels and launches, so `{clash.name}` has no use"
         raise RecipeError(message, clash.key_where, "remove one of the two")
     declared = [
-        (k, n.key_where) for key in ("variants", "params", "let") for k, n in top.items(key)
+        (k, n.key_where) for key in (*_NAMING_KEYS, "tensor_maps") for k, n in top.items(key)
     ]
     check_names(recipe, declared)
     return replace(
@@ -101,7 +116,7 @@ def load_recipe(path: Path, project: Project) -> Recipe:
 
 def _refuse_misplaced(top: Table) -> None:
     """In a table with free keys, a top-level key would be taken for a new name."""
-    for key in ("let", "variants", "params", "peers"):
+    for key in (*_NAMING_KEYS, "peers", "tensor_maps"):
         if key in top.children and (key,) not in top.node.positions.values:
             for name, node in top.items(key):
                 if name not in top.children and (hint := node.misplaced(KEYS)):
@@ -137,8 +152,14 @@ def _choices(top: Table, key: str) -> dict[str, tuple[Value, ...]]:
     return choices
 
 
-def _launch(node: Node, args: tuple[Arg, ...]) -> Launch:
+def _in_order(args: tuple[Arg, ...]) -> tuple[Expr, ...]:
+    return tuple(parse(arg.name, arg.where) for arg in args)
+
+
+def _launch(node: Node, args: tuple[Arg, ...], is_tiled: bool) -> Launch:
     table = node.table(_LAUNCH_KEYS, KEYS)
+    if not is_tiled:
+        table.need("grid", '"cdiv(n, 256)"'), table.need("block", "256")
 
     def axes(node: Node | None) -> tuple[Expr, ...]:
         if node and not 1 <= len(node.many()) <= 3:
@@ -148,12 +169,12 @@ def _launch(node: Node, args: tuple[Arg, ...]) -> Launch:
     def optional(key: str) -> Expr | None:
         return values.expression(table.children[key]) if table.get(key) else None
 
-    in_order = tuple(parse(arg.name, arg.where) for arg in args)
+    in_order = _in_order(args)
     call = table.get("call")
     return Launch(
         call=parse_call(call, in_order) if call else Call("", None, in_order, node.key_where),
-        grid=axes(table.need("grid", '"cdiv(n, 256)"')),
-        block=axes(table.need("block", "256")),
+        grid=axes(table.get("grid")),
+        block=axes(table.get("block")),
         cluster=axes(table.get("cluster")),
         smem=optional("smem"),
         carveout=optional("carveout"),

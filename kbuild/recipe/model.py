@@ -12,6 +12,8 @@ from kbuild.target import Arch
 
 COMPILERS = ("nvrtc", "nvcc", "pycuda")
 FINISHES = ("second-kernel", "last-block", "cluster")
+LAYOUTS = ("strided", "blocked")
+TILING_TOTALS = ("threads", "lanes", "blocks", "registers", "smem")
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Call:
 @dataclass(frozen=True)
 class Launch:
     call: Call
-    grid: tuple[Expr, ...]
+    grid: tuple[Expr, ...]  # this and `block` are empty where a tiling is to derive them
     block: tuple[Expr, ...]
     cluster: tuple[Expr, ...] = ()
     smem: Expr | None = None
@@ -82,7 +84,7 @@ class Launch:
 @dataclass(frozen=True)
 class Condition:
     test: Expr
-    message: str = ""  # may name values in braces
+    message: str = ""  # may have expressions in braces
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,61 @@ class Reduction:
     after: Expr | None
     finish: str
     tuning: Mapping[str, Expr]  # `split`, `threads`, `lanes` and `unroll`, unless left to kbuild
+    where: Location
+
+
+@dataclass(frozen=True)
+class Axis:
+    name: str
+    size: Expr
+    keys: Mapping[str, Expr]  # `block`, and whichever others the recipe gives
+    is_loop: bool  # each block walks it; otherwise it is spread over blocks and threads
+    where: Location
+
+
+@dataclass(frozen=True)
+class Tile:
+    name: str
+    space: str  # "registers" or "shared"
+    dtype: Word
+    shape: tuple[Expr, ...]  # an axis's name stands for its tile
+    keys: Mapping[str, Expr]  # `stages`, `pad` and `swizzle`, if the recipe gives them
+    where: Location
+
+
+@dataclass(frozen=True)
+class Tiling:
+    axes: tuple[Axis, ...]
+    tiles: tuple[Tile, ...]
+    where: Location
+
+    @property
+    def spread(self) -> list[Axis]:
+        return [axis for axis in self.axes if not axis.is_loop]
+
+    @property
+    def names(self) -> set[str]:
+        """The values that it derives."""
+        keys = {
+            "loop": "size block unroll tiles",
+            "spread": "size block unroll tiles warp thread vector layout threads lanes",
+            "registers": "elements bytes registers",
+            "shared": "rows cols stages pad swizzle row_bytes stage_bytes bytes offset",
+        }
+        kinds = {axis.name: "loop" if axis.is_loop else "spread" for axis in self.axes}
+        kinds |= {tile.name: tile.space for tile in self.tiles}
+        own = (f"{name}.{key}" for name, kind in kinds.items() for key in keys[kind].split())
+        return {f"tiling.{name}" for name in (*TILING_TOTALS, *own)}
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    name: str
+    buffer: Word
+    box: tuple[Expr, ...]
+    shape: tuple[Expr, ...] | None  # None for the buffer's own
+    swizzle: Expr | None
+    when: Expr | None
     where: Location
 
 
@@ -143,6 +200,9 @@ class Recipe:
     require: tuple[Condition, ...]
     launches: tuple[Launch, ...]
     reduction: Reduction | None
+    tiling: Tiling | None
+    tensor_maps: Mapping[str, TensorMap]
+    formulas: Mapping[str, Expr]
     defines: tuple[Word, ...] | None
     budget: Mapping[str, Expr]
     reference: Mapping[str, Word]

@@ -10,7 +10,7 @@ from kbuild.dtypes import DTYPES, SPELLINGS
 from kbuild.errors import Location, RecipeError, suggest
 from kbuild.expr import Expr
 from kbuild.recipe.declarations import check_name
-from kbuild.recipe.model import Arg, Recipe
+from kbuild.recipe.model import LAYOUTS, Arg, Recipe
 from kbuild.target import TARGET_NAMES
 
 
@@ -30,7 +30,8 @@ def find_dimensions(args: Iterable[Arg], declared: Collection[str]) -> tuple[str
 def value_names(recipe: Recipe) -> set[str]:
     """Every name that a planning expression may use."""
     own = {*recipe.variants, *recipe.params, *recipe.lets, *recipe.dimensions, *recipe.scalars}
-    return own | {"arch", *TARGET_NAMES}
+    own |= {f"{arg.name}.alignment" for arg in recipe.args if arg.shape is not None}
+    return own | {"arch", *TARGET_NAMES} | (recipe.tiling.names if recipe.tiling else set())
 
 
 def let_order(recipe: Recipe) -> list[str]:
@@ -53,23 +54,35 @@ def check_names(recipe: Recipe, declared: list[tuple[str, Location]]) -> None:
         first[name] = where
 
     known, buffers = value_names(recipe), recipe.buffers
+    for axis in recipe.tiling.axes if recipe.tiling else ():
+        if axis.size.text == axis.name and axis.name not in known:
+            hint = f"{suggest(axis.name, recipe.dimensions)} Or give the axis a `size`."
+            raise RecipeError(f"the axis `{axis.name}` is not a dimension", axis.where, hint)
+        if (layout := axis.keys.get("layout")) and layout.text.isidentifier():
+            layout.check_names({*known, *LAYOUTS})
     for expr in _planning_expressions(recipe):
         for use in expr.uses():
-            if use.id in buffers:
-                raise expr.error(use, f"`{use.id}` is a buffer, and a number is needed here")
+            if use.id in buffers or use.id in recipe.tensor_maps:
+                kind = "buffer" if use.id in buffers else "tensor map"
+                raise expr.error(use, f"`{use.id}` is a {kind}, and a number is needed here")
         expr.check_names(known)
     for launch in recipe.launches:
         for argument in launch.call.args:
-            argument.check_names(known | buffers.keys())
+            argument.check_names(known | buffers.keys() | recipe.tensor_maps.keys())
+    for word in (tensor_map.buffer for tensor_map in recipe.tensor_maps.values()):
+        if word.text not in buffers:
+            message = f"`{word.text}` is not a buffer in `args` or `scratch`"
+            raise RecipeError(message, word.where, suggest(word.text, buffers))
     let_order(recipe)
 
     constants = {*recipe.variants, *recipe.params, *recipe.lets}
-    for arg in (*recipe.args, *recipe.scratch):
-        spelled = arg.dtype.text
+    tiles = recipe.tiling.tiles if recipe.tiling else ()
+    for dtype in [*(a.dtype for a in (*recipe.args, *recipe.scratch)), *(t.dtype for t in tiles)]:
+        spelled = dtype.text
         if spelled not in DTYPES and spelled not in constants:
             hint = suggest(spelled, [*DTYPES, *recipe.variants])
             hint = f"did you mean `{SPELLINGS[spelled]}`?" if spelled in SPELLINGS else hint
-            raise RecipeError(f"unknown dtype `{spelled}`", arg.dtype.where, hint)
+            raise RecipeError(f"unknown dtype `{spelled}`", dtype.where, hint)
     for macro in recipe.defines or ():
         if macro.text not in constants:
             message = f"`{macro.text}` is not a variant, param or let"
@@ -89,3 +102,11 @@ def _planning_expressions(recipe: Recipe) -> Iterable[Expr]:
         yield from (arg for arg in launch.call.args if not isinstance(arg.tree, ast.Name))
     if recipe.reduction:
         yield from recipe.reduction.tuning.values()
+    for view in recipe.tensor_maps.values():
+        yield from (*view.box, *(view.shape or ()), *filter(None, (view.swizzle, view.when)))
+    if tiling := recipe.tiling:
+        axes = {axis.name for axis in tiling.axes}
+        for axis in tiling.axes:
+            yield from (axis.size, *axis.keys.values())
+        for tile in tiling.tiles:
+            yield from (*tile.keys.values(), *(s for s in tile.shape if s.text not in axes))

@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping
 
 from kbuild.dtypes import DTYPES, DType
-from kbuild.errors import RecipeError, suggest
-from kbuild.expr import Expr, Kind, Value, evaluate, evaluate_int, infer, kind_of
+from kbuild.errors import Location, RecipeError, suggest
+from kbuild.expr import Expr, Kind, Value, evaluate, evaluate_int, infer, kind_of, parse
 from kbuild.recipe.cases import describe
-from kbuild.recipe.model import Arg, Condition, Recipe
+from kbuild.recipe.model import Arg, Condition, Recipe, Tile
 from kbuild.recipe.names import let_order
 
 
@@ -27,17 +27,30 @@ class Unmet(RecipeError):
         return names
 
 
+def runtime_error(name: str, use: str, where: Location | None) -> RecipeError:
+    return RecipeError(
+        f"`{name}` is a run-time value, so it cannot be used {use}",
+        where,
+        "one artifact serves every shape: pass it as a kernel argument, or make it a variant",
+    )
+
+
 class Scope:
     def __init__(self, recipe: Recipe, given: Mapping[str, Value]) -> None:
         self.recipe = recipe
         self.values = dict(given)
 
-    def compile_time(self) -> Scope:
-        """This scope, after checking and computing all that needs no run-time value."""
+    def constant_names(self) -> set[str]:
+        """The names that have a value, and the lets that need no other."""
         constant = set(self.values)
         for name in let_order(self.recipe):
             if self.recipe.lets[name].names <= constant:
                 constant.add(name)
+        return constant
+
+    def compile_time(self) -> Scope:
+        """This scope, after checking and computing all that needs no run-time value."""
+        constant = self.constant_names()
         for condition in self.recipe.require:
             if condition.test.names <= constant:
                 self.check(condition)
@@ -73,10 +86,14 @@ class Scope:
             raise error
 
     def fill(self, message: str) -> str:
-        """`message` with each `{name}` replaced by its value."""
-        return re.sub(r"\{([\w.]+)\}", lambda match: str(self.lookup(match[1])), message)
+        """`message` with each `{expression}` replaced by its value."""
 
-    def dtype(self, arg: Arg) -> DType:
+        def value(match: re.Match[str]) -> str:
+            return str(self.value(parse(match[1], self.recipe.where, verbatim=False)))
+
+        return re.sub(r"\{([^{}]+)\}", value, message)
+
+    def dtype(self, arg: Arg | Tile) -> DType:
         spelled = arg.dtype.text
         value = spelled if spelled in DTYPES else self.values.get(spelled)
         if value is None:

@@ -3,8 +3,11 @@
 from kbuild.recipe.model import Recipe
 from kbuild.recipe.scope import Scope
 from kbuild.schedule.reduction import lower_reduction
+from kbuild.schedule.tiling import lower_tiling
 
 
 def lower(recipe: Recipe, constants: Scope) -> Recipe:
     """`recipe` with its schedule written out, for the configuration that `constants` describes."""
+    if recipe.tiling:
+        return lower_tiling(recipe, constants)
     return lower_reduction(recipe, constants) if recipe.reduction else recipe

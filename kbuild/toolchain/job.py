@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -138,7 +139,11 @@ def _compile(job: Job, folder: Path) -> Artifact | Failure:
                 replace(p, declared=text) for p, text in zip(parameters, texts.pop(), strict=True)
             )
         kernels.append(probe.describe_kernel(name, symbol, parameters, ptx, back.log))
-    warnings = front.log + "".join(line for line in back.log.splitlines(True) if "warning" in line)
+    # ptxas says that it has serialised WGMMA, or ignored setmaxnreg, in a line marked "info".
+    said = (
+        line for line in back.log.splitlines(True) if re.search("warning|Performance Loss", line)
+    )
+    warnings = front.log + "".join(said)
     warnings = portable_text(warnings.strip(), job.compiler.system_folders, folder)
     return Artifact(
         source, ptx, back.product, tuple(kernels), (front.command, back.command), warnings

@@ -21,7 +21,7 @@ def tile_sizes(plans: Sequence[Plan]) -> list[int]:
     constants = {
         value
         for name, value in plans[0].config.constants.items()
-        if type(value) is int and name != "arch"
+        if type(value) is int and name != "arch" and not name.startswith("tiling.")
     }
     blocks = {
         size
@@ -35,6 +35,19 @@ def tile_sizes(plans: Sequence[Plan]) -> list[int]:
     }
     ranked = [*sorted(blocks), *sorted(map(int, constants)), *sorted(covered, reverse=True), _WARP]
     return [size for size in dict.fromkeys(ranked) if 1 < size <= _LARGEST_TILE][:_MOST_TILES]
+
+
+def axis_tiles(plans: Sequence[Plan], dimension: str) -> list[int]:
+    """The tiles of a `[tiling]` axis that is this dimension, unless they vary with the shape."""
+    config = plans[0].config
+    axes = config.recipe.tiling.axes if config.recipe.tiling else ()
+    found = [
+        config.constants.get(f"tiling.{axis.name}.{key}")
+        for axis in axes
+        if axis.size.text == dimension and f"tiling.{axis.name}.block" in config.constants
+        for key in ("vector", "thread", "warp", "block")
+    ]
+    return [int(size) for size in found if size]
 
 
 def _work(plan: Plan) -> tuple[int, int]:
@@ -74,7 +87,7 @@ def edge_cases(
         return plan is not None and is_small(plan)
 
     def sizes(name: str) -> Iterator[int]:
-        for tile in (1, *tile_sizes(plans)):
+        for tile in (1, *(axis_tiles(plans, name) or tile_sizes(plans))):
             yield from filter(lambda size: fits(name, size), [tile])
             for step in (-1, 1):
                 nearby = range(tile + step, tile + step * min(tile + 1, _SEARCH), step)

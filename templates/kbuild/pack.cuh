@@ -16,15 +16,51 @@ __device__ __forceinline__ unsigned elements_to_alignment(const T* pointer) {
          N;
 }
 
+// The same bytes, with no type for the compiler to unpack them into.
+template <int Bytes>
+struct alignas(Bytes) Bits {
+  unsigned word[Bytes / 4];
+};
+template <>
+struct Bits<2> {
+  unsigned short word;
+};
+template <>
+struct Bits<1> {
+  unsigned char word;
+};
+
 // Loads read-only data that will not be needed again, past the L1 cache. L2 fetches the whole
 // 128-byte line, which pays where the lanes of a short row take it in several loads.
+template <int Bytes>
+__device__ __forceinline__ Bits<Bytes> load_once(const Bits<Bytes>* pointer) {
+  if constexpr (Bytes == 16) {
+    Bits<16> bits;
+    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(bits.word[0]), "=r"(bits.word[1]), "=r"(bits.word[2]), "=r"(bits.word[3])
+                 : "l"(__cvta_generic_to_global(pointer)));
+    return bits;
+  } else {
+    return *pointer;
+  }
+}
+
+template <int Bytes>
+__device__ __forceinline__ void store_bits(Bits<Bytes>* pointer, Bits<Bytes> bits) {
+#ifdef LAB_STORE
+  if constexpr (Bytes == 16) {
+    asm volatile("st.global" LAB_STORE ".v4.u32 [%4], {%0, %1, %2, %3};"
+                 :: "r"(bits.word[0]), "r"(bits.word[1]), "r"(bits.word[2]), "r"(bits.word[3]), "l"(__cvta_generic_to_global(pointer)));
+    return;
+  }
+#endif
+  *pointer = bits;
+}
+
 template <int N, class T>
 __device__ __forceinline__ Pack<T, N> load_once(const T* pointer) {
   if constexpr (sizeof(T) * N == 16) {
-    uint4 bits;
-    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
-                 : "l"(__cvta_generic_to_global(pointer)));
+    const Bits<16> bits = load_once(reinterpret_cast<const Bits<16>*>(pointer));
     Pack<T, N> pack;
     memcpy(&pack, &bits, sizeof pack);
     return pack;

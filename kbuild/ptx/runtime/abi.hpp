@@ -48,7 +48,7 @@ enum : u32 {
   weak = 0,
   strong = 1,
   narrow = 2 /* with strong: only within the block */,
-  releases = 4
+  releases = 4,
 };
 
 enum class Special : u32 {
@@ -88,6 +88,15 @@ enum class Meeting : u32 { exchange, sync, whole_warp };
 enum class Rounding : u32 { nearest, zero, down, up, away };
 enum class Operation : u32 { add, mul, fma, div, sqrt };
 
+enum class Factor : u32 { f16, bf16, tf32, s8, u8 };
+
+struct Product {  // the form of a WGMMA
+  u32 n;
+  Factor types[2];
+  int signs[2];
+  bool is_transposed[2], sums_in_f16, saturates;
+};
+
 struct Format {
   int exponent_bits, fraction_bits;
   bool has_infinity = true;
@@ -104,6 +113,24 @@ void kb_fence(Thread&, u32 order);
 void kb_copy_async(Thread&, u32 site, u64 to, u64 from, u32 size, u32 from_size);
 void kb_commit_copies(Thread&);
 void kb_wait_copies(Thread&, u32 groups_left);
+void kb_arrive_after_copies(Thread&, u32 site, u64 barrier, bool is_counted);
+void kb_store_async(Thread&, u32 site, u64 to, const void* from, u32 size, u64 barrier);
+// A bulk copy with a `barrier` goes to shared memory, in each block of `ranks` if that is not 0.
+void kb_copy_bulk(Thread&, u32 site, u64 to, u64 from, u32 size, u64 barrier, u32 ranks);
+void kb_copy_box(Thread&, u32 site, u64 shared, u64 map, const s32* corner, u32 axes, u64 barrier,
+                 u32 ranks);
+void kb_commit_bulk(Thread&);
+void kb_wait_bulk(Thread&, u32 groups_left, bool only_for_reads);
+void kb_proxy_fence(Thread&);
+void kb_mbarrier_init(Thread&, u32 site, u64 address, u32 count);
+void kb_mbarrier_invalidate(Thread&, u32 site, u64 address);
+u64 kb_mbarrier_arrive(Thread&, u32 site, u64 address, u32 count, s32 bytes, bool drops,
+                       bool is_relaxed);
+bool kb_mbarrier_test(Thread&, u32 site, u64 address, u64 state, bool is_parity, bool may_sleep);
+void kb_wgmma(Thread&, u32 site, const Product&, u32* sums, const u32* a, u64 a_descriptor,
+              u64 b_descriptor, bool adds);
+void kb_commit_wgmma(Thread&, u32 site);
+void kb_wait_wgmma(Thread&, u32 site, u32 groups_left);
 u32 kb_barrier(Thread&, u32 site, u32 id, u32 count, bool waits, bool aligned, bool vote,
                u32* arrivals);
 void kb_cluster_arrive(Thread&, u32 site, bool relaxed);

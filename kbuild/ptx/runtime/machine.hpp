@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <deque>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -64,6 +65,14 @@ struct Stamp {
   u64 time : 24;
 };
 constexpr u32 in_flight = (1 << 24) - 1;  // the time of a copy that has not been waited for
+constexpr u32 by_errand = 2;  // the order of an access whose `time` is the number of an Errand
+
+// Work on shared memory that a thread starts, and that is over only for those who wait for it.
+struct Errand {
+  const char* what;
+  u32 mbarrier = 0, phase = 0;  // it ends with this phase, or...
+  Stamp witnesses[4] = {};      // ...before any of these
+};
 
 // The history of a granule of memory: its last plain write, and two other accesses since.
 struct Cell {
@@ -84,6 +93,7 @@ struct Knowledge {
   u32 count = 0;
   u32 cluster = 0, first = 0;  // ...the times at which threads from `first` reached a barrier
   std::vector<u32> times;
+  u32 mbarrier = 0;  // with `times`: the first `count` phases of this one have ended
 };
 
 struct Fence {
@@ -123,6 +133,9 @@ struct Warp {
   u32 time;  // of the last meeting of all its lanes
   void* records[32];
   std::unordered_map<u32, SiteAccesses> accesses;
+  u32 wgmma_groups, wgmma_awaited;
+  std::vector<u32> wgmma_errands;  // for each group; kept by the first warp of a warpgroup
+  bool awaits_warpgroup;
 };
 
 struct Barrier {
@@ -130,6 +143,16 @@ struct Barrier {
   std::vector<Lane*> waiters;
   std::vector<u32> times;
   const Knowledge* known = nullptr;
+};
+
+struct Mbarrier {
+  u32 id;
+  s32 expected, pending, bytes = 0;
+  u32 phase = 0;
+  std::vector<u32> times;
+  const Knowledge *gathered = nullptr, *ended = nullptr;  // in this phase, and in the last
+  const Knowledge *last_brought = nullptr, *last_joined = nullptr;
+  std::vector<Lane*> parked;
 };
 
 struct Block {
@@ -150,14 +173,20 @@ struct Copy {
   u8 data[16];
 };
 
-enum class Status : u8 { running, at_barrier, at_meeting, at_cluster, converging, exited };
+struct BulkStore {
+  u32 site, group, errand;  // the errand is 0 once the source has been read
+  std::vector<std::pair<u64, u32>> targets;
+};
+
+enum class Status : u8 { running, at_barrier, at_mbarrier, at_meeting, at_cluster, converging, exited };
 
 struct Lane : Thread {
   Cluster* cluster;
   Block* block;
   Warp* warp;
   Fiber* fiber;
-  const Knowledge* known;
+  const Knowledge *known, *last_cluster_barrier;
+  u64 proved[2];  // the stamps that a search last found to be before it
   u32 number;  // within the cluster
   u32 site;    // where it last waited
   Status status;
@@ -165,9 +194,10 @@ struct Lane : Thread {
   bool has_arrived;  // at the cluster's barrier, and has not waited since
   u32 mask, answer[2];
   Combine combine;
-  u32 cluster_phase, fence_time, local_top, copy_groups;
+  u32 cluster_phase, fence_time, local_top, copy_groups, bulk_groups;
   u64 polled[2];
   std::vector<Copy> copies;
+  std::vector<BulkStore> bulk_stores;
 };
 
 struct Launch;
@@ -186,6 +216,10 @@ struct Cluster {
   u32 phase;
   const Knowledge* phase_known;
   std::unique_ptr<Fences> fences;
+  std::map<u64, Mbarrier> mbarriers;
+  std::vector<Errand> errands;  // numbered from 1
+  u32 mbarrier_count, time_outs;
+  u32 proxy_time;  // of the last fence.proxy.async
 };
 
 struct Worker {
@@ -213,6 +247,43 @@ struct Stop {};  // unwinds a lane's fiber once the outcome is recorded
 
 inline Lane& lane_of(Thread& thread) { return static_cast<Lane&>(thread); }
 
+// TMA and WGMMA permute the 16-byte pieces of a swizzled row by the bits of the address above them.
+inline u64 swizzled(u64 address, u32 span) {
+  return span ? address ^ (address >> 3 & (span - 16)) : address;
+}
+
+enum Kind : u32 { reads = 1, writes = 2 };
+
+struct Access {
+  Lane& lane;
+  u32 site;
+  u64 address;
+  u32 size, order, kind;
+  bool is_counted = true;  // as part of a warp's access
+  u32 errand = 0;          // or in_flight, for one that `restamp` will settle
+
+  u64 region() const { return address >> region_shift; }
+  u64 offset() const { return address & ((1ull << region_shift) - 1); }
+  const char* verb() const {
+    return kind == reads ? "reads" : kind == writes ? "writes" : "updates";
+  }
+};
+
+// memory.cpp
+[[noreturn]] void refuse(const Access&, const std::string& why, u32 other_site = no_site);
+// Checks an access, stores `value` if there is one, and returns where the bytes are.
+u8* perform(const Access&, const void* value = nullptr, u32 alignment = 0);
+// A write that was in flight has happened now, or else will have when `errand` ends.
+void restamp(Lane&, u64 address, u32 size, u32 errand);
+
+// mbarrier.cpp
+u32 errand_at(Lane&, u32 site, u64 mbarrier, const char* what);
+void deliver(Lane&, u32 site, u64 mbarrier, u32 bytes);
+bool time_out_waits(Cluster&);
+
+// copies.cpp
+void end_copies(Lane&);
+
 // faults.cpp
 std::string text(const char* format, ...) __attribute__((format(printf, 1, 2)));
 std::string describe_thread(const Launch&, u32 cluster, u32 thread);
@@ -224,13 +295,17 @@ std::string describe_thread(const Launch&, u32 cluster, u32 thread);
 u32 tick(Lane&);
 const Knowledge* join(Cluster&, const Knowledge*, const Knowledge*);
 const Knowledge* link_times(Cluster&, const Knowledge* before, u32 first, std::vector<u32> times);
+const Knowledge* link_phase(Cluster&, const Knowledge* before, u32 mbarrier, u32 phases,
+                            std::vector<u32> times);
+u32 new_errand(Lane&, const Errand&);
+void witness(Lane&, u32 errand);
 bool is_known(Lane&, Stamp);
 void release(Lane&, u64 key);
 void acquire(Lane&, u64 key);
 
 // Whether the access came before all that `lane` does from now on, by the cheapest proofs.
 inline bool is_plainly_before(const Lane& lane, Stamp stamp) {
-  if (stamp.cluster != lane.cluster->id || stamp.time == in_flight) return false;
+  if (stamp.cluster != lane.cluster->id || stamp.time == in_flight || stamp.order == by_errand) return false;
   if (stamp.thread == lane.number) return true;
   const Lane& other = lane.cluster->lanes[stamp.thread];
   return other.block == lane.block && (stamp.time < lane.block->time ||

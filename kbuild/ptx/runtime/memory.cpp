@@ -6,22 +6,6 @@
 
 namespace {
 
-enum Kind : u32 { reads = 1, writes = 2 };
-
-struct Access {
-  Lane& lane;
-  u32 site;
-  u64 address;
-  u32 size, order, kind;
-  bool is_async = false;
-
-  u64 region() const { return address >> region_shift; }
-  u64 offset() const { return address & ((1ull << region_shift) - 1); }
-  const char* verb() const {
-    return kind == reads ? "reads" : kind == writes ? "writes" : "updates";
-  }
-};
-
 // The array or buffer that an address lies in, or is nearest to.
 const Span* nearest_span(const Access& access) {
   const Launch& launch = *access.lane.cluster->launch;
@@ -39,7 +23,9 @@ const Span* nearest_span(const Access& access) {
   return found == end ? nullptr : found;
 }
 
-[[noreturn]] void refuse(const Access& access, const std::string& why, u32 other_site = no_site) {
+}  // namespace
+
+void refuse(const Access& access, const std::string& why, u32 other_site) {
   std::string place = text("address 0x%llx", access.address);
   if (const Span* span = nearest_span(access)) {
     const s64 at = (access.region() == shared_region ? access.offset() % (1 << window_shift)
@@ -56,6 +42,8 @@ const Span* nearest_span(const Access& access) {
         other_site);
 }
 
+namespace {
+
 [[noreturn]] void out_of_bounds(const Access& access) {
   const Span* span = nearest_span(access);
   if (!span) refuse(access, "which is out of bounds: it is in no buffer");
@@ -68,6 +56,11 @@ const Span* nearest_span(const Access& access) {
 [[noreturn]] void race(const Access& access, Stamp other, u32 other_site) {
   if (other.time == in_flight)
     refuse(access, "while a cp.async to it has not been waited for", other_site);
+  if (other.order == by_errand)
+    refuse(access,
+           text("in a race with %s that %s it: no wait orders the two",
+                access.lane.cluster->errands[other.time - 1].what, other.writes ? "writes" : "reads"),
+           other_site);
   const Launch& launch = *access.lane.cluster->launch;
   const bool same_block = other.cluster == access.lane.cluster->id &&
                           other.thread / launch.block_threads == access.lane.block->rank;
@@ -99,12 +92,14 @@ void record(const Access& access, Cell& cell, Stamp mine, bool is_silent) {
     if (!is_before(lane, other)) race(access, other, cell.sites[slot]);
   }
   const u16 site = std::min(access.site, 0xffffu);
-  if (mine.writes && (!mine.order || !cell.stamps[0].cluster || cell.stamps[0].order)) {
+  const bool is_plain = !(mine.order & strong);
+  if (mine.writes && (is_plain || !cell.stamps[0].cluster || cell.stamps[0].order & strong)) {
     cell.stamps[0] = mine, cell.sites[0] = site;
-    if (!mine.order && !is_silent) cell.stamps[1] = cell.stamps[2] = {};
+    if (is_plain && !is_silent) cell.stamps[1] = cell.stamps[2] = {};
     return;
   }
   const Stamp latest = cell.stamps[1], kept = cell.stamps[2];
+  if (bit_cast<u64>(latest) == bit_cast<u64>(mine)) return;
   if (mine.writes && kept.writes) cell.stamps[2] = {};
   const bool matters =
       latest.writes ? !mine.writes : latest.cluster && !is_plainly_before(lane, latest);
@@ -116,8 +111,9 @@ void record(const Access& access, Cell& cell, Stamp mine, bool is_silent) {
 
 Stamp stamp_of(const Access& access) {
   const Lane& lane = access.lane;
-  return {lane.cluster->id, lane.number, access.order & (strong | narrow), access.kind != reads,
-          access.is_async ? in_flight : lane.cluster->clock};
+  const u32 order = access.errand && access.errand != in_flight ? by_errand : access.order;
+  return {lane.cluster->id, lane.number, order & (strong | narrow), access.kind != reads,
+          access.errand ? access.errand : lane.cluster->clock};
 }
 
 bool stores_the_same(const void* value, const u8* data, u32 size) {
@@ -131,7 +127,7 @@ u8* check_buffer(const Access& access, const void* value) {
   const Span& span = launch.buffers[index];
   const u64 at = access.offset() - span.start;
   if (at >= span.size || at + access.size > span.size) out_of_bounds(access);
-  if (launch.tallies && span.read_only != 2)
+  if (launch.tallies && access.is_counted && span.read_only != 2)
     count_access(access.lane, access.site, access.address, access.size);
   if (span.read_only) {
     if (access.kind & writes)
@@ -181,7 +177,7 @@ u8* check_shared(const Access& access, const void* value) {
     if (!block.live) refuse(access, text("in block %llu of its cluster, which has ended", rank));
     block.visitor = mine, block.visitor_site = access.site;
   }
-  if (launch.tallies) count_access(lane, access.site, access.address, access.size);
+  if (launch.tallies && access.is_counted) count_access(lane, access.site, access.address, access.size);
   u8* data = &block.shared[at];
   for (u64 granule = at >> launch.shared_granule;
        granule <= (at + access.size - 1) >> launch.shared_granule; ++granule) {
@@ -194,13 +190,17 @@ u8* check_shared(const Access& access, const void* value) {
     if (!is_defined && access.kind & reads)
       refuse(access, "which nothing has written, or not before a barrier");
     record(access, cell, mine, is_defined && stores_the_same(value, data, access.size));
+    if (const Stamp last = cell.stamps[0];
+        access.errand && access.kind == reads && last.order != by_errand && last.time >= cluster.proxy_time)
+      refuse(access, "with no fence.proxy.async since it was written", cell.sites[0]);
   }
   if (value) std::memcpy(data, value, access.size);
   return data;
 }
 
-// Checks an access, stores `value` if there is one, and returns where the bytes are.
-u8* perform(const Access& access, const void* value = nullptr, u32 alignment = 0) {
+}  // namespace
+
+u8* perform(const Access& access, const void* value, u32 alignment) {
   if (access.address & ((alignment ? alignment : access.size) - 1))
     refuse(access, text("which is misaligned: the address must be a multiple of %u",
                         alignment ? alignment : access.size));
@@ -217,6 +217,8 @@ u8* perform(const Access& access, const void* value = nullptr, u32 alignment = 0
   if (value) std::memcpy(lane.fiber->local() + access.offset(), value, access.size);
   return lane.fiber->local() + access.offset();
 }
+
+namespace {
 
 KB_INLINE void copy_bytes(void* to, const void* from, u32 size) {
   if (size == 4)
@@ -306,32 +308,18 @@ void kb_atomic(Thread& thread, u32 site, u64 address, void* old, u32 size, u32 o
                  [&](u8* data) { update(data, operands); });
 }
 
-// The source is read now, and the destination is out of bounds for everyone until the wait.
-void kb_copy_async(Thread& thread, u32 site, u64 to, u64 from, u32 size, u32 from_size) {
-  Lane& lane = lane_of(thread);
-  if (from_size > size)
-    fault(lane, site, text("copies %u bytes with a source size of %u", size, from_size));
-  Copy copy{to, site, size, lane.copy_groups, {}};
-  if (from_size)
-    std::memcpy(copy.data, perform({lane, site, from, from_size, weak, reads}, nullptr, size),
-                from_size);
-  perform({lane, site, to, size, weak, writes, true});
-  lane.copies.push_back(copy);
-}
-
-void kb_commit_copies(Thread& thread) { ++lane_of(thread).copy_groups; }
-
-void kb_wait_copies(Thread& thread, u32 groups_left) {
-  Lane& lane = lane_of(thread);
-  const u32 granule = lane.cluster->launch->shared_granule;
-  auto copy = lane.copies.begin();
-  for (; copy != lane.copies.end() && copy->group + groups_left < lane.copy_groups; ++copy) {
-    const u32 at = copy->to % (1 << window_shift);
-    std::memcpy(&lane.block->shared[at], copy->data, copy->size);
-    for (u32 i = at >> granule; i < (at + copy->size) >> granule; ++i)
-      lane.block->cells[i].stamps[0].time = lane.cluster->clock;
+void restamp(Lane& lane, u64 address, u32 size, u32 errand) {
+  const Launch& launch = *lane.cluster->launch;
+  const u64 index = (address >> region_shift) - first_buffer_region;
+  const bool is_shared = address >> region_shift == shared_region;
+  const u32 granule = is_shared ? launch.shared_granule : launch.global_granule;
+  const u64 at = address % (1ull << (is_shared ? window_shift : region_shift));
+  Cell* cells = is_shared ? lane.block->cells.get()
+                          : launch.cells[index] - (launch.buffers[index].start >> granule);
+  for (u64 i = at >> granule; i <= (at + size - 1) >> granule; ++i) {
+    cells[i].stamps[0].order = errand ? by_errand : weak;
+    cells[i].stamps[0].time = errand ? errand : lane.cluster->clock;
   }
-  lane.copies.erase(lane.copies.begin(), copy);
 }
 
 u32 kb_enter(Thread& thread, u32 site, u32 bytes, u32 alignment, u32* previous) {

@@ -3,6 +3,7 @@
 // Barriers of a whole block or warp set one time each (see is_plainly_before). All else is a graph:
 // other barriers add the times of their threads, a fence records what its thread knows, a strong
 // write publishes its cluster's fences at its address, and a strong read of it takes them in.
+// An mbarrier's phase is a link too, and so ends the errands that were to signal it.
 #include <algorithm>
 #include <unordered_set>
 
@@ -34,6 +35,26 @@ const Knowledge* link_times(Cluster& cluster, const Knowledge* before, u32 first
   Knowledge& link = new_link(cluster, before);
   link.cluster = cluster.id, link.first = first, link.times = std::move(times);
   return &link;
+}
+
+const Knowledge* link_phase(Cluster& cluster, const Knowledge* before, u32 mbarrier, u32 phases,
+                            std::vector<u32> times) {
+  link_times(cluster, before, 0, std::move(times));
+  Knowledge& link = cluster.fences->links.back();
+  link.mbarrier = mbarrier, link.count = phases;
+  return &link;
+}
+
+u32 new_errand(Lane& lane, const Errand& errand) {
+  tick(lane);  // so that they cannot outnumber the times
+  lane.cluster->errands.push_back(errand);
+  return lane.cluster->errands.size();
+}
+
+void witness(Lane& lane, u32 errand) {
+  Stamp* free = lane.cluster->errands[errand - 1].witnesses;
+  while (free->cluster) ++free;
+  *free = {lane.cluster->id, lane.number, weak, false, tick(lane)};
 }
 
 void kb_fence(Thread& thread, u32 order) {
@@ -92,9 +113,24 @@ static bool covers_by_fence(const Lane& lane, const Knowledge& link, Stamp stamp
   return false;
 }
 
-bool is_known(Lane& lane, Stamp stamp) {
-  if (!lane.known || stamp.time == in_flight) return false;
-  if (covers_by_time(*lane.known, stamp)) return true;
+static bool covers(const Lane& lane, const Knowledge& link, Stamp stamp) {
+  if (stamp.order != by_errand)
+    return link.channel ? covers_by_fence(lane, link, stamp) : covers_by_time(link, stamp);
+  const Errand& errand = lane.cluster->errands[stamp.time - 1];
+  if (errand.mbarrier)
+    return link.cluster == stamp.cluster && link.mbarrier == errand.mbarrier &&
+           link.count > errand.phase;
+  return std::any_of(errand.witnesses, errand.witnesses + 4,
+                     [&](Stamp seen) { return seen.cluster && covers(lane, link, seen); });
+}
+
+static bool search(Lane& lane, Stamp stamp) {
+  if (stamp.order == by_errand)
+    for (const Stamp seen : lane.cluster->errands[stamp.time - 1].witnesses)
+      if (is_plainly_before(lane, seen)) return true;
+  if (!lane.known) return false;
+  for (const Knowledge* link : {lane.known, lane.known->parents[0], lane.last_cluster_barrier})
+    if (link && !link->channel && covers(lane, *link, stamp)) return true;
   const std::lock_guard guard(lane.cluster->launch->mutex);
   std::vector<const Knowledge*> queue{lane.known};
   std::unordered_set<const Knowledge*> seen;
@@ -106,8 +142,7 @@ bool is_known(Lane& lane, Stamp stamp) {
   for (size_t next = 0, deep = 0; deep < queue.size();) {
     if (next < queue.size()) {
       const Knowledge& link = *queue[next++];
-      if (link.channel ? covers_by_fence(lane, link, stamp) : covers_by_time(link, stamp))
-        return true;
+      if (covers(lane, link, stamp)) return true;
       visit(link.parents[0]), visit(link.parents[1]);
     } else if (const Knowledge& link = *queue[deep++]; link.channel) {
       for (u32& r = expanded[link.channel]; r < link.count; ++r) {
@@ -119,4 +154,12 @@ bool is_known(Lane& lane, Stamp stamp) {
     }
   }
   return false;
+}
+
+bool is_known(Lane& lane, Stamp stamp) {
+  const u64 bits = bit_cast<u64>(stamp);
+  if (bits == lane.proved[0] || bits == lane.proved[1]) return true;
+  if (stamp.time == in_flight || !search(lane, stamp)) return false;
+  lane.proved[1] = std::exchange(lane.proved[0], bits);
+  return true;
 }

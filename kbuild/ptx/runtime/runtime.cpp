@@ -1,8 +1,11 @@
 // The runtime is compiled as one unit, so that its checks can be inlined into each other.
+#include "copies.cpp"
 #include "counts.cpp"
 #include "faults.cpp"
+#include "mbarrier.cpp"
 #include "memory.cpp"
 #include "order.cpp"
 #include "rounding.cpp"
 #include "scheduler.cpp"
 #include "sync.cpp"
+#include "wgmma.cpp"

@@ -62,7 +62,12 @@ void begin_cluster(Cluster& cluster, u32 index) {
   cluster.barrier = {};
   if (!cluster.fences) cluster.fences = std::make_unique<Fences>();
   cluster.fences->cluster = cluster.id;
-  for (Warp& warp : cluster.warps) warp.live = warp.all, warp.time = 0;
+  cluster.mbarriers.clear(), cluster.errands.clear();
+  cluster.mbarrier_count = cluster.time_outs = cluster.proxy_time = 0;
+  for (Warp& warp : cluster.warps) {
+    warp.live = warp.all, warp.time = warp.wgmma_groups = warp.wgmma_awaited = 0;
+    warp.wgmma_errands.clear();
+  }
   for (Block& block : cluster.blocks) {
     place_block(*cluster.launch, index, block.rank, block.place);
     block.live = cluster.launch->block_threads, block.time = 0;
@@ -90,8 +95,10 @@ void run_thread(Lane& lane, Fiber* fiber) {
   lane.fiber = fiber, lane.fuel = fuel_per_turn, lane.known = nullptr,
   lane.status = Status::running;
   lane.has_arrived = false, lane.fence_time = 0, lane.polled[0] = lane.polled[1] = 0;
+  lane.proved[0] = lane.proved[1] = 0;
+  lane.last_cluster_barrier = nullptr;
   cluster.launch->kernel(lane);
-  lane.copies.clear();
+  if (!lane.copies.empty() || !lane.bulk_stores.empty()) end_copies(lane);
   lane.status = Status::exited;
   lane.warp->live &= ~(1u << lane.laneid);
   --cluster.live, --block.live;
@@ -138,7 +145,8 @@ bool advance(Cluster& cluster) {
       lane = &cluster.lanes[cluster.started++];
       lane->fiber = worker.fibers.take(fiber_main);
     } else if (cluster.yielded.empty()) {
-      report_deadlock(cluster);
+      if (!time_out_waits(cluster)) report_deadlock(cluster);
+      continue;
     } else if (cluster.polls > 4 * cluster.yielded.size()) {
       return false;
     } else {

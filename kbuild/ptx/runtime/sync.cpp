@@ -189,6 +189,7 @@ void kb_cluster_wait(Thread& thread, u32 site) {
     wait(lane, site, Status::at_cluster);
   }
   lane.has_arrived = false;
+  lane.last_cluster_barrier = cluster.phase_known;
   lane.known = join(cluster, cluster.phase_known, brought);
 }
 

@@ -1,0 +1,184 @@
+"""Expand a template in Jinja's sandbox, and locate what goes wrong."""
+
+from __future__ import annotations
+
+import os
+import re
+import traceback
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from kbuild import shipped
+from kbuild.config import Config, cpp_text
+from kbuild.dtypes import DTYPES, DType
+from kbuild.errors import Location, RecipeError, read_text, suggest
+from kbuild.expr import Expr
+from kbuild.expr.emit import Emitter, variable
+from kbuild.recipe.names import value_names
+from kbuild.recipe.scope import runtime_error
+from kbuild.registers import library
+from kbuild.render.extensions import DeclareRegisters, MarkLines
+
+MARK = re.compile("\0([^\0]*):([0-9]+)\0")
+# Inline PTX writes vectors as {%0, %1}. That is never valid Jinja, so it is kept from the parser.
+_SHIELD = "\1"
+
+
+class TemplateType(str):
+    """A dtype in a template. It prints as the C++ type, and equals the recipe's name for it."""
+
+    name: str
+    size: int
+    kind: str
+
+    def __new__(cls, dtype: DType) -> TemplateType:
+        self = super().__new__(cls, dtype.ctype)
+        self.name, self.size, self.kind = dtype.name, dtype.size, dtype.kind
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, str) and str.__str__(other) in (self.name, str.__str__(self))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+
+class _Refusal(jinja2.TemplateError):
+    """Holds a RecipeError that still lacks its place in the template."""
+
+    def __init__(self, error: RecipeError, word: str = "") -> None:
+        super().__init__(error.message)
+        self.error, self.word = error, word
+
+
+class _RuntimeValue(jinja2.StrictUndefined):
+    """Stands for a run-time name: any use of it is an error."""
+
+    def __init__(self, name: str) -> None:
+        def refusal(_: str) -> _Refusal:
+            return _Refusal(runtime_error(name, "in a template", None), name)
+
+        super().__init__(name=name, exc=refusal)  # type: ignore[arg-type]
+
+
+class _Loader(jinja2.BaseLoader):
+    def __init__(self, folders: tuple[Path, ...]) -> None:
+        self.folders = folders
+        self.loaded: set[str] = set()
+
+    def get_source(self, environment: Any, template: str) -> tuple[str, str, Callable[[], bool]]:
+        parts = jinja2.loaders.split_template_path(template)
+        for folder in self.folders:
+            if os.path.isfile(path := folder.joinpath(*parts)):
+                text = read_text(path)
+                self.loaded.add(str(path))
+                shielded = re.sub(r"\{%(?=[0-9%])", "{" + _SHIELD + "%", text)
+                return shielded, str(path), partial(self._current, environment, template, text)
+        raise jinja2.TemplateNotFound(template, f"there is no template `{template}`")
+
+    def _current(self, environment: Any, template: str, text: str) -> bool:
+        return self.get_source(environment, template)[0].replace(_SHIELD, "") == text
+
+
+def _printed(value: object) -> object:
+    if library.has_declarations():
+        hint = "write `{% set r = reg.scalar(u32) %}` first, which declares it there"
+        raise RecipeError("a new register needs a `{% set %}` of its own", hint=hint)
+    if isinstance(value, tuple):
+        hint = "for a C++ initialiser, put a space between the braces: `{ {1, 2} }`"
+        raise RecipeError("Jinja reads `{{a, b}}` as a tuple", hint=hint)
+    return cpp_text(value) if isinstance(value, bool) else value
+
+
+def _error(message: str) -> NoReturn:
+    raise RecipeError(str(message))
+
+
+def _formula(name: str, expr: Expr, config: Config, /, **given: object) -> str:
+    """A recipe's formula as C++ in f32, with each of its free names bound to some C++."""
+    free = expr.names - config.constants.keys()
+    if missing := free - given.keys():
+        example = ", ".join(f'{each}="..."' for each in sorted(free))
+        message = f"the formula `{name}` needs `{min(missing)}`"
+        raise RecipeError(message, hint=f"call it as {name}({example})")
+    emitter = Emitter(expr, dict.fromkeys(free, "float"), config.constants)
+    inputs = ", ".join(f"[[maybe_unused]] float {variable(each)}" for each in sorted(free))
+    values = ", ".join(str(given[each]) for each in sorted(free))
+    body = f"using Real = float; return Real({emitter.emit(expr.tree)});"
+    return f"[]({inputs}) {{ {body} }}({values})"
+
+
+@cache
+def _environment(folders: tuple[Path, ...], marks: bool) -> jinja2.Environment:
+    environment = ImmutableSandboxedEnvironment(
+        loader=_Loader(folders),
+        undefined=jinja2.StrictUndefined,
+        extensions=[DeclareRegisters, MarkLines] if marks else [DeclareRegisters],
+        finalize=_printed,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.globals.update({name: TemplateType(dtype) for name, dtype in DTYPES.items()})
+    environment.globals.update(error=_error, reg=library.Reg(), ptx=library.ptx)
+    return environment
+
+
+def expand(
+    config: Config, path: Path, folders: tuple[Path, ...], marks: bool = False
+) -> tuple[str, list[str]]:
+    """The text, and the headers that its registers need."""
+    context: dict[str, object] = {
+        name: _RuntimeValue(name)
+        for name in ("target", *value_names(config.recipe))
+        if "." not in name
+    }
+    for name, expr in config.recipe.formulas.items():
+        context[name] = partial(_formula, name, expr, config)
+    for name, value in config.constants.items():
+        context[name] = TemplateType(DTYPES[str(value)]) if value in DTYPES else value
+    context.update(config.recipe.template_values)
+    environment = _environment(folders, marks)
+    try:
+        with library.expansion() as state:
+            text = environment.get_template(path.name).render(context)
+        return text.replace(_SHIELD, ""), sorted(state.headers)
+    except jinja2.TemplateSyntaxError as error:
+        file = Path(error.filename or path)
+        where = Location.of_line(file, read_text(file), error.lineno)
+        hint = "`{{`, `{%` and `{#` start Jinja; in C++, put a space after the first brace"
+        raise RecipeError(f"bad template: {error.message}", where, hint) from None
+    except Exception as error:  # template code can raise anything
+        if isinstance(error, RecipeError) and error.where:
+            raise
+        assert isinstance(environment.loader, _Loader)
+        frames = [
+            (Path(frame.f_code.co_filename), line)
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if frame.f_code.co_filename in environment.loader.loaded
+        ]
+        # A fault inside one of kbuild's macros is the fault of the line that called it.
+        own = [
+            frame for frame in frames if not frame[0].is_relative_to(shipped.TEMPLATES / "kbuild")
+        ]
+        file, line = (own or frames or [(path, 1)])[-1]
+        message, hint, word = f"the template failed: {error}", "", ""
+        if isinstance(error, _Refusal):
+            message, hint, word = error.error.message, error.error.hint, error.word
+        elif isinstance(error, RecipeError):
+            message, hint = error.message, error.hint
+        elif unknown := re.fullmatch(r"'(\w+)' is undefined", str(error)):
+            word = unknown[1]
+            message = f"unknown name `{word}`"
+            hint = suggest(word, (name for name in config.constants if "." not in name))
+        raise RecipeError(
+            message, Location.of_line(file, read_text(file), line, word), hint
+        ) from None
