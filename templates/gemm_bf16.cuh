@@ -163,7 +163,7 @@ __device__ __forceinline__ void store_partial(const Work& work, const Sums& sums
 #pragma unroll
     for (int j = 0; j < N::thread; j += 2)
       if (to.has(M::at(i), N::at(j)))
-        *reinterpret_cast<float2*>(row + (N::at(j) - N::at(0))) = {sums(i, j), sums(i, j + 1)};
+        *reinterpret_cast<float2*>(row + N::offset(j)) = {sums(i, j), sums(i, j + 1)};
   }
 }
 

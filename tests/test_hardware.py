@@ -66,14 +66,22 @@ def test_instructions(box, remote, family):
     assert not wrong, "\n".join(wrong)
 
 
+@pytest.mark.parametrize("form", programs.WGMMA_FORMS)
+def test_wgmma(remote, form):
+    answers, results = np.load(programs.ANSWERS), programs.run_wgmma(remote, form)
+    assert list(results) == [key for key in answers if key.startswith(f"wgmma {form} ")]
+    assert [k for k, sums in results.items() if (programs.digest(sums) != answers[k]).any()] == []
+
+
 @pytest.mark.parametrize("recipe", programs.SHIPPED)
-def test_shipped_recipes_give_the_same_bits(remote, recipe):
+def test_shipped_recipes_give_the_same_results(remote, recipe):
     answers = np.load(programs.ANSWERS)
-    assert [
-        key
-        for key, digest in programs.run_shipped(remote, recipe).items()
-        if (digest != answers[key]).any()
-    ] == []
+    for key, found in programs.run_shipped(remote, recipe).items():
+        if found.dtype == np.uint8:
+            assert (found == answers[key]).all(), key
+        else:  # an approximate instruction may tip a 16-bit result over to its neighbour
+            relative = 2**-20 if " f32 " in key else 2**-7
+            np.testing.assert_allclose(found, answers[key], relative, 1e-37, err_msg=key)
 
 
 def totals(device, program):

@@ -18,8 +18,9 @@ from kbuild.verify.trials import Trial
 if TYPE_CHECKING:
     from kbuild.device.cpu import CpuDevice
 
-# What counts as quick. Both are counts, so that the same shape is chosen on every machine.
+# What counts as quick. They are counts, so that the same shape is chosen on every machine.
 MOST_ELEMENTS = 1 << 22
+MOST_FLOPS = 1 << 28
 MOST_INSTRUCTIONS = 1 << 30
 TOTALS = ("instructions", *TALLIES)
 _WORST_LINES = 3
@@ -60,7 +61,7 @@ def count(device: CpuDevice, program: Program, time_limit: float, budget: int) -
 
 
 def quick_shapes(trial: Trial, fixed: Collection[str]) -> Iterator[Trial]:
-    """Ever smaller trials within MOST_ELEMENTS, by halving the largest dimension not `fixed`."""
+    """Ever smaller trials that are quick, by halving the largest dimension not `fixed`."""
     while trial.program:
         plan = trial.program.plan
         free = sorted(
@@ -75,10 +76,8 @@ def quick_shapes(trial: Trial, fixed: Collection[str]) -> Iterator[Trial]:
             if 0 < size <= half
         )
         smaller = next((other for other in halved if other.program), None)
-        if (
-            smaller is None
-            or max((b.size for b in plan.buffers.values()), default=0) <= MOST_ELEMENTS
-        ):
+        elements = max((buffer.size for buffer in plan.buffers.values()), default=0)
+        if smaller is None or (elements <= MOST_ELEMENTS and (plan.flops or 0) <= MOST_FLOPS):
             yield trial
         if smaller is None:
             return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 import ml_dtypes
@@ -15,6 +16,8 @@ from kbuild.verify.reference import Reference
 _FEW_OPERATIONS = 16
 _ASSUMED_LENGTH = 1024
 _WHOLE_NUMBER_SLACK = 0.25
+_PROBES, _MOST_PROBES = 6, 24
+_CLOSE = 8
 
 
 def _length(plan: Plan, output: Buffer) -> int:
@@ -89,13 +92,18 @@ def _float_errors(got: Array, wanted: Array, reference: Reference) -> tuple[Arra
     if places.size and is_whole(wanted) and all(map(is_whole, reference.inputs.values())):
         cap[np.abs(want) < 2.0**output.dtype.precision] = _WHOLE_NUMBER_SLACK
     own = plan.config.recipe.tolerance.get(output.name)
-    granted = own.atol + own.rtol * np.abs(want) if own and flat.any() else 0.0
+    granted = own.atol + own.rtol * np.abs(want) if own and flat.any() else np.zeros(places.size)
 
-    scale, probes = np.abs(want), reference.sensitivities(wanted)
-    while True:
+    scale = np.abs(want)
+    for done in itertools.count():
         allowed = np.maximum(np.minimum(relative * scale + floor, cap), granted)
         wrong = ~(error <= allowed)
         # Probing costs evaluations of the reference, so it stops once it cannot change the verdict.
-        if not np.any(wrong & (error <= cap)) or (terms := next(probes, None)) is None:
-            return places[wrong], (error / allowed)[wrong], allowed[wrong]
-        scale = np.fmax(scale, terms.reshape(-1)[places])
+        # Among millions of elements, some respond weakly to the first probes by chance. So those
+        # go on while nothing is far off.
+        is_close = done < _MOST_PROBES and np.all(error[wrong] <= _CLOSE * allowed[wrong])
+        if not np.any(wrong & (error <= cap)) or (done >= _PROBES and not is_close):
+            break
+        places, error, cap, granted = (each[wrong] for each in (places, error, cap, granted))
+        scale = np.fmax(scale[wrong], reference.sensitivity(done, places, wanted))
+    return places[wrong], (error / allowed)[wrong], allowed[wrong]

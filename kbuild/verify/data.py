@@ -48,6 +48,15 @@ def source_of(buffer: Buffer, default: str) -> str:
     return default if chosen == "auto" else chosen
 
 
+def in_pieces(count: int, work: Callable[[slice], None]) -> None:
+    """Do `work` on each piece of `count` elements, on all cores if there are several."""
+    pieces = [slice(start, start + _PIECE) for start in range(0, count, _PIECE)]
+    if len(pieces) == 1:
+        return work(pieces[0])
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(work, pieces))
+
+
 def is_whole(array: Array) -> bool:
     """Whether every element is a whole number, or is not finite."""
     flat = array.reshape(-1)
@@ -88,17 +97,16 @@ def _draw(name: str, buffer: Buffer, entropy: list[int]) -> Array:
     scale = 1 if is_float or name in _DISCRETE else _INTEGER_SCALE
     flat = np.empty(buffer.size, dtype.numpy)
 
-    def fill(start: int) -> None:
-        piece = flat[start : start + _PIECE]
+    def fill(part: slice) -> None:
+        piece = flat[part]
         values = draw(
-            np.random.default_rng([*entropy, start]),
+            np.random.default_rng([*entropy, part.start]),
             piece.size,
             np.float64 if dtype.size == 8 else np.float32,
         )
         piece[:] = _convert(values * scale, dtype)
 
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(fill, range(0, flat.size, _PIECE)))
+    in_pieces(flat.size, fill)
     if name in _PLANTS and flat.size:
         places = np.random.default_rng(entropy).integers(flat.size, size=_PLANTED)
         flat[places] = np.resize(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,9 +11,9 @@ import numpy as np
 from kbuild.device.base import Array
 from kbuild.errors import RecipeError
 from kbuild.plan import Buffer, Plan
+from kbuild.verify.data import in_pieces
 from kbuild.verify.python import run_python
 
-_PROBES = 6
 _NUDGE = 2.0**-32
 
 
@@ -42,19 +42,28 @@ class Reference:
     def _widen(self, name: str, probe: int, nudge: float) -> Array:
         if self.plan.buffers[name].dtype.kind != "float":
             return self.inputs[name].copy()
-        wide = self.inputs[name].astype(np.float64, order="C")
-        if nudge:
-            rng = np.random.default_rng([probe, list(self.inputs).index(name)])
-            wide *= 1 + nudge * rng.standard_normal(wide.shape)
-        return wide
+        flat = self.inputs[name].reshape(-1)
+        wide = np.empty(flat.size, np.float64)
 
-    def sensitivities(self, wanted: Array) -> Iterator[Array]:
-        """Estimates of the size of the terms that each element was made from.
+        def fill(part: slice) -> None:
+            wide[part] = flat[part]
+            if nudge:
+                rng = np.random.default_rng([probe, list(self.inputs).index(name), part.start])
+                noise = rng.standard_normal(wide[part].size, np.float32)
+                wide[part] += nudge * wide[part] * noise
+
+        in_pieces(flat.size, fill)
+        return wide.reshape(self.inputs[name].shape)
+
+    def sensitivity(self, probe: int, places: Array, wanted: Array) -> Array:
+        """A random estimate of the size of the terms that these elements were made from.
 
         Where terms cancel, rounding errors follow the terms and not the result. Nudging the inputs
         at random measures them for any reference. A response that does not shrink with the nudge
         is a jump, such as a comparison that flips, and counts as nothing.
         """
-        for probe in range(_PROBES):
-            coarse, fine = ((self.evaluate(probe, n) - wanted) / n for n in (_NUDGE, _NUDGE / 16))
-            yield np.where(np.abs(coarse - fine) <= np.abs(coarse) / 4, np.abs(coarse), 0.0)
+        coarse, fine = (
+            (self.evaluate(probe, nudge).reshape(-1)[places] - wanted.reshape(-1)[places]) / nudge
+            for nudge in (_NUDGE, _NUDGE / 16)
+        )
+        return np.where(np.abs(coarse - fine) <= np.abs(coarse) / 4, np.abs(coarse), 0.0)

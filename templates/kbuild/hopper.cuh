@@ -159,7 +159,7 @@ __device__ __forceinline__ unsigned long long descriptor(const Tile& tile, int r
   constexpr unsigned long long span = Tile::swizzle, mode = span == 128 ? 1 : span == 64 ? 2 : 3;
   static_assert(span != 0, "give this tile a swizzle");
   const unsigned start = (shared_address(&tile(0, 0)) & 0x3ffff) / 16 + row * (span / 16);
-  const unsigned low = start + Tile::index(0, col) * sizeof(*tile.data) / 16;
+  const unsigned low = start + Tile::index(0, col) * sizeof(tile(0, 0)) / 16;
   return mode << 62 | span / 2 << 32 | low;
 }
 

@@ -41,11 +41,13 @@ struct Axis {
   __device__ static constexpr int threads() { return Seat::lanes() * Seat::warps(); }
   __device__ static constexpr int block() { return threads() * Thread; }
 
-  // The position of this thread's element i.
+  // The position of this thread's element i, and how far that is from its element 0.
   __device__ static int at(int i) {
-    const int start = Seat::warp() * Seat::lanes() * Thread;
-    if constexpr (Order == Layout::blocked) return start + Seat::lane() * Thread + i;
-    return start + Seat::lane() * Vector + (i / Vector * Seat::lanes() * Vector + i % Vector);
+    const int step = Order == Layout::blocked ? Thread : Vector;
+    return Seat::warp() * Seat::lanes() * Thread + Seat::lane() * step + offset(i);
+  }
+  __device__ static constexpr int offset(int i) {
+    return Order == Layout::blocked ? i : i / Vector * Seat::lanes() * Vector + i % Vector;
   }
 };
 
@@ -204,7 +206,7 @@ struct RegisterTile {
 
   template <class Any>
   __device__ static Any* address(const Window<Any>& window, int i) {
-    return window.at(row(i), col(0)) + (col(i) - col(0));
+    return window.at(row(i), col(0)) + Cols::offset(i % Cols::thread);
   }
   template <class Any>
   __device__ static bool is_whole(const Window<Any>& window, int i) {
@@ -259,23 +261,33 @@ template <class Element, int Rows, int Cols, int Stages, int Pad, int Swizzle, i
 struct SharedTile {
   static constexpr int rows = Rows, cols = Cols, stages = Stages, swizzle = Swizzle;
   static constexpr int stage_bytes = (Rows * (Cols + Pad) * sizeof(Element) + 15) / 16 * 16;
-  Element* data;
+  int start;  // in bytes
 
-  __device__ explicit SharedTile(int stage = 0)
-      : data(reinterpret_cast<Element*>(dynamic_shared() + Offset + stage * stage_bytes)) {}
+  __device__ explicit SharedTile(int stage = 0) : start(Offset + stage * stage_bytes) {}
 
-  __device__ static constexpr unsigned index(unsigned row, unsigned col) {
+  __device__ Element* data() const { return reinterpret_cast<Element*>(dynamic_shared() + start); }
+
+  __device__ static constexpr int index(int row, int col) {
     if constexpr (Swizzle == 0) {
       return row * (Cols + Pad) + col;
     } else {
       constexpr unsigned panel = Swizzle / sizeof(Element), piece = 16 / sizeof(Element);
-      const unsigned turn = row * Swizzle / 128 % (Swizzle / 16);
+      const unsigned turn = unsigned(row) * Swizzle / 128 % (Swizzle / 16);
       return (col / panel * Rows + row) * panel + (col % panel ^ turn * piece);
     }
   }
 
-  __device__ Element& operator()(int row, int col) const { return data[index(row, col)]; }
+  __device__ Element& operator()(int row, int col) const { return data()[index(row, col)]; }
   __device__ Element& operator[](int col) const { return (*this)(0, col); }
+
+  // The same stage as seen from (row, col). Constant positions in it cost no arithmetic.
+  __device__ SharedTile from(int row, int col) const {
+    static_assert(Swizzle == 0, "a swizzled tile looks different from each place");
+    SharedTile moved = *this;
+    moved.start += index(row, col) * int(sizeof(Element));
+    asm("" : "+r"(moved.start));  // or the optimiser keeps a register for each position
+    return moved;
+  }
 
   // N neighbours, from a column that is a multiple of N.
   template <int N>
@@ -288,10 +300,12 @@ struct SharedTile {
 // ---- From global to shared memory, in the background
 
 enum class Copy { straight, transposed };
+enum class Edges { anywhere, none };
 
 // The block's `Threads` threads start to copy a window into a stage, `Width` elements at a time,
 // with zeros where the window ends. Its rows must start and end on multiples of `Width`.
-template <int Threads, int Width, Copy How = Copy::straight, class Tile, class Element>
+// With `Edges::none`, the window must cover the whole tile or nothing of it.
+template <int Threads, int Width, Copy How = Copy::straight, Edges Where = Edges::anywhere, class Tile, class Element>
 __device__ __forceinline__ void copy_async(const Tile& to, const Window<const Element>& from) {
   constexpr bool turns = How == Copy::transposed;
   constexpr int bytes = Width * sizeof(Element);
@@ -304,15 +318,18 @@ __device__ __forceinline__ void copy_async(const Tile& to, const Window<const El
   constexpr int across = (packs & -packs) < most ? packs & -packs : most, down = Threads / across;
   static_assert(Threads % across == 0);
   const int first_row = threadIdx.x / across, first_col = threadIdx.x % across * Width;
+  const auto place = [&](int row, int col) -> unsigned {
+    return __cvta_generic_to_shared(to.data()) + sizeof(Element) * (turns ? to.index(col, row) : to.index(row, col));
+  };
   const Element* source = from.at(first_row, first_col);
 #pragma unroll
   for (int i = 0; i < rows; i += down, source += down * from.stride) {
     if (i + down > rows && first_row + i >= rows) break;
 #pragma unroll
     for (int j = 0; j < cols; j += across * Width) {
-      const int row = first_row + i, col = first_col + j;
-      const unsigned target = __cvta_generic_to_shared(turns ? &to(col, row) : &to(row, col));
-      const int is_outside = first_row >= from.rows - i || first_col >= from.cols - j;
+      const unsigned target = Tile::swizzle ? place(first_row + i, first_col + j)
+                                            : place(first_row, first_col) + (place(i, j) - place(0, 0));
+      const int is_outside = Where == Edges::none ? min(from.rows, from.cols) <= 0 : first_row >= from.rows - i || first_col >= from.cols - j;
       if constexpr (bytes == 16)
         asm volatile(
             "{ .reg .pred p; setp.ne.s32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::

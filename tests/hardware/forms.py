@@ -1,7 +1,7 @@
 """The instruction forms that are compared, by family."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kbuild.ptx.syntax import TYPE_BITS
 
@@ -89,9 +89,10 @@ def integer():
         "u32",
         "T T T",
     )
-    for op, kind in itertools.product(("add", "sub"), ("u32", "s64")):
-        chain = f"OP %0, %3, %4; {op}c.cc.{kind} %1, %4, %5; {op}c.{kind} %2, 0, 0;"
-        yield from custom(f"{op}.cc.{kind}", chain, "T T T", "T T T")
+    for op, then, kind in itertools.product(("add", "sub"), ("add", "sub"), ("u32", "s64")):
+        chain = f"OP %0, %3, %4; {then}c.cc.{kind} %1, %4, %5; {then}c.{kind} %2, 0, 0;"
+        for form in custom(f"{op}.cc.{kind}", chain, "T T T", "T T T"):
+            yield replace(form, name=f"{form.name}, {then}c")
     yield from custom(
         "mad.lo.cc.u32", "OP %0, %2, %3, %4; madc.hi.u32 %1, %2, %3, %4;", "T T", "T T T"
     )
@@ -214,7 +215,7 @@ def warp():
 
 
 def atomic():
-    operations = "{add.u32,add.u64,add.f32,add.f64,min.s32,max.u32,min.s64,max.u64,inc.u32,dec.u32,and.b32,or.b64,xor.b32,exch.b64,add.noftz.f16}"
+    operations = "{add.u32,add.u64,add.f32,add.f64,min.s32,max.u32,min.s64,max.u64,inc.u32,dec.u32,and.b32,or.b64,xor.b32,exch.b64,add.noftz.f16,add.noftz.bf16x2}"
     for space, place in (("global", "CELL"), ("shared", "TILE")):
         before, after = f"st.{space}.bBITS [{place}], %2;", f"ld.{space}.bBITS %1, [{place}];"
         yield from custom(

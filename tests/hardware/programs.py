@@ -2,17 +2,19 @@
 
 import hashlib
 import itertools
+import re
 from pathlib import Path
 
 import numpy as np
 
 from hardware.forms import FAMILIES
-from hardware.operands import THREADS, bits_of, noise, operand
+from hardware.operands import FLOATS, THREADS, bits_of, noise, operand
 from kbuild.build import Builder
 from kbuild.cache.store import Cache
 from kbuild.config import configure
 from kbuild.device.program import bind
 from kbuild.plan import make_plan
+from kbuild.recipe.cases import multiply
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
 from kbuild.shipped import RECIPES
@@ -21,7 +23,9 @@ from kbuild.target import CARDS, Arch
 HERE = Path(__file__).parent
 ANSWERS, PROFILE = HERE / "answers.npz", HERE / "profile.json"
 SHIPPED = sorted(path.stem for path in RECIPES.glob("*.toml"))
-SHAPES = [(3, 70_001), (300, 33), (20_001, 16)]
+SHAPES = [{"rows": r, "cols": c, "n": r * c} for r, c in [(3, 70_001), (300, 33), (20_001, 16)]]
+PRODUCTS = [{"m": 130, "n": 264, "k": 136}, {"m": 20, "n": 67, "k": 1101}]
+WGMMA_FORMS = load_recipe(HERE / "wgmma.toml", Project()).variants["FORM"]
 PATTERNS = [
     {"mode": mode, "stride": stride, "shift": shift}
     for mode, strides in enumerate(
@@ -32,7 +36,8 @@ PATTERNS = [
 
 
 def program(path, choices, case):
-    config = configure(load_recipe(path, Project()), choices, Arch(90))
+    recipe = load_recipe(path, Project())
+    config = configure(recipe, choices, (*recipe.arch, Arch(90))[0])
     built = Builder(lambda config: Cache.choose(None, config.recipe.project)).build_one(config)
     return bind(make_plan(config, case, CARDS["H100"]), built)
 
@@ -92,14 +97,41 @@ def run_family(remote, family, folder):
     }
 
 
+def digest(*arrays):
+    return np.frombuffer(hashlib.sha256(b"".join(a.tobytes() for a in arrays)).digest(), np.uint8)
+
+
+def run_wgmma(remote, form):
+    """The sums of each case of wgmma.cu.j2: on moderate numbers, and on any bits at all."""
+    made, found = program(HERE / "wgmma.toml", {"FORM": form}, {}), {}
+    total, factor = form.replace("tf32", "f32").split(".")[:2]
+    for data in ("moderate", "any"):
+        inputs = {}
+        for buffer, kind in zip(made.plan.inputs, (factor, total), strict=True):
+            bits = np.concatenate([noise(buffer.name, i) for i in range(6)]).view(np.uint8)
+            bits = bits[: buffer.nbytes]
+            if data == "moderate" and kind in FLOATS:
+                whole = bits.view(f"i{bits_of(kind) // 8}")
+                bits = (whole / np.iinfo(whole.dtype).max * 4).astype(FLOATS[kind])
+            inputs[buffer.name] = bits.view(np.uint32).reshape(buffer.shape).copy()
+        if total == "s32" and data == "any":  # near the ends, where a sum saturates
+            inputs["addends"] = inputs["addends"] % 2**17 + (2**31 - 2**16)
+        (sums,) = remote.call(run, made, inputs)
+        found |= {f"wgmma {form} {data} {i}": case for i, case in enumerate(sums) if case.any()}
+    return found
+
+
 def run_shipped(remote, name):
-    """A digest of each output, for every variant, at shapes that take each kind of schedule."""
+    """Each variant's outputs, at shapes that take each kind of schedule.
+
+    They are a digest, or a sample of the values if the kernel has approximate instructions.
+    """
     path, found = RECIPES / f"{name}.toml", {}
     recipe = load_recipe(path, Project())
-    for dtype, (rows, cols) in itertools.product(recipe.variants["T"], SHAPES):
-        made = program(
-            path, {"T": dtype}, {"rows": rows, "cols": cols, "n": rows * cols, "a": 1.375}
-        )
+    shapes = PRODUCTS if "k" in recipe.dimensions else SHAPES
+    shapes = shapes if recipe.dimensions != ("rows",) else [{"rows": 37}]
+    for choices, shape in itertools.product(multiply(recipe.variants), shapes):
+        made = program(path, choices, {"a": 1.375} | shape)
         inputs = {}
         for buffer in made.plan.inputs:
             pattern = (noise(buffer.name)[:761] >> np.uint64(44)).astype(np.float64) / 2**12 - 128
@@ -107,10 +139,12 @@ def run_shipped(remote, name):
                 np.resize(pattern, buffer.shape)
                 + np.arange(buffer.size).reshape(buffer.shape) % 13 / 7
             ).astype(buffer.dtype.numpy)
-        digest = hashlib.sha256(
-            b"".join(array.tobytes() for array in remote.call(run, made, inputs))
-        )
-        found[f"{name} {dtype} {rows} {cols}"] = np.frombuffer(digest.digest(), np.uint8)
+        outputs = remote.call(run, made, inputs)
+        key = " ".join(map(str, (name, *choices.values(), *list(shape.values())[:3])))
+        if re.search(r"(ex2|rsqrt|div)\.approx", made.built.artifact.ptx):
+            found[key] = outputs[0].ravel()[:: outputs[0].size // 500].astype(np.float32)
+        else:
+            found[key] = digest(*outputs)
     return found
 
 

@@ -63,6 +63,8 @@ def main(out):
         card, answers = remote.info().name, {}
         for family in FAMILIES:
             answers |= programs.run_family(remote, family, Path(name))
+        for form in programs.WGMMA_FORMS:
+            answers |= {k: programs.digest(v) for k, v in programs.run_wgmma(remote, form).items()}
         for recipe in programs.SHIPPED:
             answers |= programs.run_shipped(remote, recipe)
         np.savez_compressed(out / programs.ANSWERS.name, card=card, **answers)
