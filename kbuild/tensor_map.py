@@ -73,9 +73,9 @@ def resolve(
     problem = ""
     if not all(1 <= size <= 2**32 for size in shape) or view.strides[0] >= 2**40:
         problem = f"its shape is {list(shape)}, and TMA takes sizes from 1 to 2**32"
-    elif len(shape) > 1 and view.strides[-2] % _UNIT:
+    elif shape[-1] * dtype.size % _UNIT:  # even with one axis: a store writes whole pieces
         problem = (
-            f"a row has {shape[-1]} x {dtype.size} = {view.strides[-2]} bytes,"
+            f"a row has {shape[-1]} x {dtype.size} = {shape[-1] * dtype.size} bytes,"
             f" which is not a multiple of {_UNIT}"
         )
     elif alignment < _UNIT:

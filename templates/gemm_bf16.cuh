@@ -18,11 +18,11 @@ struct Work {
 };
 
 struct Schedule {
-  int m, n, k, steps;
+  int m, n, k, steps, width;  // a tile is N::block() wide, or half that
   bool along_m;
 
   __device__ unsigned down() const { return (m - 1) / (M::block() << along_m) + 1; }
-  __device__ unsigned across() const { return (n - 1) / (N::block() << !along_m) + 1; }
+  __device__ unsigned across() const { return (n - 1) / (width << !along_m) + 1; }
 
   // Pairs go along bands of `group` rows, to and fro, so that those at work share what is in L2.
   template <class Visit>
@@ -36,7 +36,7 @@ struct Schedule {
       const unsigned i = band * group + within % height;
       const unsigned j = band % 2 ? across() - 1 - within / height : within / height;
       visit(Work{int(along_m ? 2 * i + rank : i) * M::block(),
-                 int(along_m ? j : 2 * j + rank) * N::block(), int(split), int(split * steps),
+                 int(along_m ? j : 2 * j + rank) * width, int(split), int(split * steps),
                  int(min(all_steps, (split + 1) * steps))});
     }
   }
@@ -45,8 +45,9 @@ struct Schedule {
 // If the pair has this tile in common, each block loads one half for both.
 template <class Tile>
 __device__ __forceinline__ void load(const Tile& tile, const kb::TensorMap& map, int row, int col,
-                                     bool is_common, kb::Barrier barrier, kb::Policy policy) {
-  constexpr int half = Tile::rows / 2;
+                                     int rows, bool is_common, kb::Barrier barrier,
+                                     kb::Policy policy) {
+  const int half = rows / 2;
   if (is_common) {
     const int own = blockIdx.x % 2 * half;
     kb::multicast_box(&tile(own, 0), map, row + own, col, barrier, policy, 0b11);
@@ -58,23 +59,27 @@ __device__ __forceinline__ void load(const Tile& tile, const kb::TensorMap& map,
 
 __device__ __forceinline__ void produce(const Schedule& schedule, const kb::TensorMap& a,
                                         const kb::TensorMap& b) {
-  const kb::Policy a_policy(hint & 1 && schedule.across() == 1), b_policy(hint & 1 && schedule.down() == 1);
+  // What only one pair reads should not push the other operand, or the partial sums, out of L2.
+  const kb::Policy a_policy(schedule.across() == 1), b_policy(schedule.down() == 1);
   Ring ring;
   schedule.each([&](const Work& work) {
     for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
       const kb::Barrier barrier = filled(ring.stage);
       const int depth = step * K::block();
       emptied(ring.stage).wait(ring.parity ^ 1);
-      barrier.arrive_expecting(TileA::stage_bytes + TileB::stage_bytes);
-      load(TileB(ring.stage), b, work.col, depth, schedule.along_m, barrier, b_policy);
-      load(TileA(ring.stage), a, work.row, depth, !schedule.along_m, barrier, a_policy);
+      barrier.arrive_expecting((M::block() + schedule.width) * K::block() * sizeof(bf16));
+      load(TileB(ring.stage), b, work.col, depth, schedule.width, schedule.along_m, barrier,
+           b_policy);
+      load(TileA(ring.stage), a, work.row, depth, M::block(), !schedule.along_m, barrier, a_policy);
     }
   });
   // This block must outlast the other's arrivals at its barriers.
   for (int i = 0; i < TileA::stages; ++i, ring.advance()) emptied(ring.stage).wait(ring.parity ^ 1);
 }
 
-__device__ __forceinline__ void multiply(const Work& work, Ring& ring, Sums& sums, int warp) {
+template <int Width>
+__device__ __forceinline__ void multiply(const Work& work, Ring& ring, Sums<Width>& sums,
+                                         int warp) {
   // The first two warps of a warpgroup each tell one block of the pair.
   const auto release = [warp](int stage) {
     if (threadIdx.x % 32 == 0 && warp % 4 < 2) emptied(stage).arrive_in_block(warp % 4);
@@ -99,12 +104,13 @@ __device__ __forceinline__ void multiply(const Work& work, Ring& ring, Sums& sum
 }
 
 // A tile's bias, spread over a warp. It is loaded before the multiplies, which hide the wait.
+template <int Width>
 struct Bias {
-  __nv_bfloat162 held[N::block() / 64];
+  __nv_bfloat162 held[Width / 64];
 
   __device__ Bias(const bf16* bias, int first, int n) {
 #pragma unroll
-    for (int i = 0; has_bias && i < N::block() / 64; ++i) {
+    for (int i = 0; has_bias && i < Width / 64; ++i) {
       const int col = first + 64 * i + threadIdx.x % 32 * 2;
       held[i] = {bias[min(col, n - 1)], bias[min(col + 1, n - 1)]};
     }
@@ -119,12 +125,14 @@ struct Bias {
 
 // Each warp sends its 16 rows through shared memory, 64 columns at a time, and TMA stores them
 // while it goes on.
-__device__ __forceinline__ void store(const Work& work, const Sums& sums, const Bias& bias,
-                                      const kb::TensorMap& c, int warp) {
-  static_assert(N::block() % (TileC::cols * TileC::stages) == 0, "SLOTS must divide BN / 64");
+template <int Width>
+__device__ __forceinline__ void store(const Work& work, const Sums<Width>& sums,
+                                      const Bias<Width>& bias, const kb::TensorMap& c, int warp) {
+  static_assert(Width % (TileC::cols * TileC::stages) == 0,
+                "each tile must start in the first slot");
   const int lane = threadIdx.x % 32;
 #pragma unroll
-  for (int first = 0; first < N::block(); first += TileC::cols) {
+  for (int first = 0; first < Width; first += TileC::cols) {
     const TileC slot(first / TileC::cols % TileC::stages);
     if (lane == 0) kb::wait_for_sources<TileC::stages - 1>();
     __syncwarp();
@@ -146,32 +154,50 @@ __device__ __forceinline__ void store(const Work& work, const Sums& sums, const 
     }
     kb::publish_shared();
     __syncwarp();
-    if (lane == 0)
-      kb::store_box(c, work.row + 16 * warp, work.col + first, &slot(16 * warp, 0), kb::Policy(hint & 2));
+    if (lane == 0) kb::store_box(c, work.row + 16 * warp, work.col + first, &slot(16 * warp, 0));
   }
 }
 
 __device__ __forceinline__ long long partial_stride(int n) { return (n + 3) / 4 * 4; }
 
-__device__ __forceinline__ void store_partial(const Work& work, const Sums& sums, float* partials,
-                                              int m, int n) {
+template <int Width>
+__device__ __forceinline__ void store_partial(const Work& work, const Sums<Width>& sums,
+                                              float* partials, int m, int n) {
   const auto to = kb::window(partials + work.split * partial_stride(n) * m, m, partial_stride(n),
                              work.row, work.col);
 #pragma unroll
   for (int i = 0; i < M::thread; ++i) {
     float* row = to.at(M::at(i), N::at(0));
 #pragma unroll
-    for (int j = 0; j < N::thread; j += 2)
+    for (int j = 0; j < Width / 4; j += 2)
       if (to.has(M::at(i), N::at(j)))
         *reinterpret_cast<float2*>(row + N::offset(j)) = {sums(i, j), sums(i, j + 1)};
   }
 }
 
+template <int Width>
+__device__ __forceinline__ void consume(const Schedule& schedule, const kb::TensorMap& c,
+                                        const bf16* bias, float* partials, bool direct, int warp) {
+  Ring ring;
+  Sums<Width> sums;
+  schedule.each([&](const Work& work) {
+    const Bias<Width> added(bias, work.col, schedule.n);
+    multiply(work, ring, sums, warp);
+    if (direct) {
+      store(work, sums, added, c, warp);
+    } else {
+      asm volatile("griddepcontrol.launch_dependents;");
+      store_partial(work, sums, partials, schedule.m, schedule.n);
+    }
+  });
+  if (threadIdx.x % 32 == 0) kb::wait_for_sources<0>();
+}
+
 __global__ void __launch_bounds__(consumers + 128, 1) __cluster_dims__(2)
     gemm(const __grid_constant__ kb::TensorMap a, const __grid_constant__ kb::TensorMap b,
          const __grid_constant__ kb::TensorMap c, const bf16* bias, float* partials, int m, int n,
-         int k, int steps, bool along_m, bool direct) {
-  const Schedule schedule{m, n, k, steps, along_m};
+         int k, int steps, int width, bool along_m, bool direct) {
+  const Schedule schedule{m, n, k, steps, width, along_m};
   if (threadIdx.x == consumers) {
     kb::prefetch(a), kb::prefetch(b);
     for (int stage = 0; stage < TileA::stages; ++stage)
@@ -188,19 +214,10 @@ __global__ void __launch_bounds__(consumers + 128, 1) __cluster_dims__(2)
     if (threadIdx.x == consumers) produce(schedule, a, b);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    Ring ring;
-    Sums sums;
-    schedule.each([&](const Work& work) {
-      const Bias added(bias, work.col, n);
-      multiply(work, ring, sums, warp);
-      if (direct) {
-        store(work, sums, added, c, warp);
-      } else {
-        asm volatile("griddepcontrol.launch_dependents;");
-        store_partial(work, sums, partials, m, n);
-      }
-    });
-    if (threadIdx.x % 32 == 0) kb::wait_for_sources<0>();
+    if (width == N::block())
+      consume<N::block()>(schedule, c, bias, partials, direct, warp);
+    else
+      consume<N::block() / 2>(schedule, c, bias, partials, direct, warp);
   }
 }
 

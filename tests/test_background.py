@@ -200,7 +200,7 @@ COUNT = "{" * ".join(map(str, side))}"
 @pytest.mark.parametrize(
     "view",
     [
-        ("f32", (23,), (16,), (12,), 0),
+        ("f32", (20,), (16,), (12,), 0),
         ("f32", (20, 24), (8, 16), (-3, -4), 0),
         ("f64", (20, 6), (16, 4), (9, 4), 32),
         ("i8", (20, 80), (24, 64), (2, 32), 64),
@@ -266,7 +266,10 @@ def test_a_broken_pipeline_fails(box, old, new, said):
     ):
         box.write(name.partition("/")[2], (ROOT / name).read_text())
     box.edit("gemm_bf16.cuh", old, new)
-    settings = [f"--set={each}" for each in ("EPILOGUE=none", "m=3", "n=256", "k=448", "c=auto", "a=auto", "bias=auto")]
+    settings = [
+        f"--set={each}"
+        for each in ("EPILOGUE=none", "m=3", "n=256", "k=448", "c=auto", "a=auto", "bias=auto")
+    ]
     outcome = box.json("verify", "gemm_bf16.toml", "--device", "cpu", *settings)
     assert set(outcome.statuses) == {"fail"}
     assert said in outcome.results[0]["message"]

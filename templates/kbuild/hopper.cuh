@@ -131,12 +131,12 @@ __device__ __forceinline__ void multicast_box(void* to, const TensorMap& map, in
 }
 
 // Starts to store a box, less what lies outside the tensor, as a group of its own.
-__device__ __forceinline__ void store_box(const TensorMap& map, int row, int col, const void* from,
-                                          Policy policy) {
+__device__ __forceinline__ void store_box(const TensorMap& map, int row, int col,
+                                          const void* from) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], "
-      "%4; cp.async.bulk.commit_group;" ::"l"(&map),
-      "r"(col), "r"(row), "r"(shared_address(from)), "l"(policy.bits)
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+      " cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(col), "r"(row), "r"(shared_address(from))
       : "memory");
 }
 

@@ -45,16 +45,25 @@ __device__ __forceinline__ Bits<Bytes> load_once(const Bits<Bytes>* pointer) {
   }
 }
 
-template <int Bytes>
+// Whether data will be used again soon. If not, the caches keep other data in preference.
+enum class Reuse { maybe, never };
+
+// Stores to global memory. It is PTX because the optimiser may split a plain vector store to share
+// its tail with an edge's stores, which halves the bandwidth.
+template <Reuse Again, int Bytes>
 __device__ __forceinline__ void store_bits(Bits<Bytes>* pointer, Bits<Bytes> bits) {
-#ifdef LAB_STORE
   if constexpr (Bytes == 16) {
-    asm volatile("st.global" LAB_STORE ".v4.u32 [%4], {%0, %1, %2, %3};"
-                 :: "r"(bits.word[0]), "r"(bits.word[1]), "r"(bits.word[2]), "r"(bits.word[3]), "l"(__cvta_generic_to_global(pointer)));
-    return;
+    const uint4 words{bits.word[0], bits.word[1], bits.word[2], bits.word[3]};
+    if constexpr (Again == Reuse::never)
+      __stcs(reinterpret_cast<uint4*>(pointer), words);
+    else
+      asm volatile(
+          "st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(pointer)),
+          "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+          : "memory");
+  } else {
+    *pointer = bits;
   }
-#endif
-  *pointer = bits;
 }
 
 template <int N, class T>

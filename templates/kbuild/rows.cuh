@@ -3,10 +3,11 @@
 // A row has blockDim.x threads, a power of two or a multiple of 32, in each of `parts` blocks, a
 // power of two, that form a cluster. An `Op` summarises values as a float2, and has:
 //
-//   outside                      the value of an element that does not exist
-//   absorb(values)               a thread's summary; it may change the values
-//   merge(a, b)                  two summaries as one
-//   merge_lanes(own, count)      that of each group of `count` lanes
+//   reuse, outside()          how to load x, and the value of an element that does not exist
+//   prepare<Tile>(start)      whatever can start before x is loaded
+//   absorb(values)            a thread's summary; it may change the values
+//   empty(), merge(a, b)      the summary of nothing, and two summaries as one
+//   merge_lanes(own, count)   that of each group of `count` lanes
 //   finish<Tile>(values, own, all, start)   turns absorbed values into results
 #pragma once
 
@@ -92,7 +93,7 @@ __device__ __forceinline__ void rescale_rows(const Op& op, const Element* x, Ele
   Tile tile;
   float values[Tile::size];
   const auto absorb = [&](long long start) {
-    tile.template load<LAB_REUSE>(window(x, size, start), static_cast<Element>(Op::outside()));
+    tile.template load<Op::reuse>(window(x, size, start), static_cast<Element>(Op::outside()));
 #pragma unroll
     for (int i = 0; i < Tile::size; ++i) values[i] = static_cast<float>(tile[i]);
     return Op::absorb(values);
@@ -101,10 +102,11 @@ __device__ __forceinline__ void rescale_rows(const Op& op, const Element* x, Ele
     op.template finish<Tile>(values, own, all, start);
 #pragma unroll
     for (int i = 0; i < Tile::size; ++i) tile[i] = static_cast<Element>(values[i]);
-    tile.store(window(y, size, start));
+    tile.template store<Reuse::never>(window(y, size, start));
   };
 
   if constexpr (Fits) {
+    op.template prepare<Tile>(first);
     const float2 own = absorb(first);
     finish(first, own, merger.merge(own));
   } else {

@@ -27,10 +27,10 @@ struct KbKind<KbT[kb_count], false> : KbKind<KbT> {};
 #define KBUILD_KIND(kb_type, kb_letter, kb_element) \
   template <>                                       \
   struct KbKind<kb_type, false> : KbIs<kb_letter, kb_element> {};
-#define KBUILD_KINDS(kb_type, kb_letter, kb_vector)                                           \
-  KBUILD_KIND(kb_type, kb_letter, kb_type)                                                    \
-  KBUILD_KIND(kb_vector##1, kb_letter, kb_type) KBUILD_KIND(kb_vector##2, kb_letter, kb_type) \
-      KBUILD_KIND(kb_vector##3, kb_letter, kb_type)
+#define KBUILD_KINDS(kb_type, kb_letter, kb_vector) \
+  KBUILD_KIND(kb_type, kb_letter, kb_type)          \
+  KBUILD_KIND(kb_vector##1, kb_letter, kb_type)     \
+  KBUILD_KIND(kb_vector##2, kb_letter, kb_type) KBUILD_KIND(kb_vector##3, kb_letter, kb_type)
 #define KBUILD_NARROW_KINDS(kb_type, kb_letter, kb_vector) \
   KBUILD_KINDS(kb_type, kb_letter, kb_vector) KBUILD_KIND(kb_vector##4, kb_letter, kb_type)
 

@@ -122,8 +122,6 @@ __device__ Window<Element> window(Element* vector, long long size, long long sta
 
 using OneRow = Axis<Seats<1, 1, 1, 1>, 1, 1, Layout::blocked, 1>;
 
-enum class Reuse { maybe, never };
-
 // A thread's share of a tile, and no more: its elements lie side by side however far apart they
 // are in memory. Index it with constants only, or it moves to local memory.
 template <class Element, class First, class Second = void>
@@ -142,7 +140,7 @@ struct RegisterTile {
     for (int i = 0; i < size; ++i) item[i] = value;
   }
 
-  // Elements outside the window get `outside`.
+  // Elements outside the window get `outside`. `Reuse::never` is for data that no thread writes.
   template <Reuse Again = Reuse::maybe, class Source>
   __device__ void load(const Window<Source>& from, Element outside = Element()) {
     load_part<Again, size>(item, 0, from, outside);
@@ -178,12 +176,22 @@ struct RegisterTile {
     each_loose<Count>(hidden(from), first, [&](int i, Source& there) { to[i] = there; });
   }
 
+  // Starts to bring the tile's lines into the caches.
+  template <class Source>
+  __device__ static void prefetch(const Window<Source>& from) {
+#pragma unroll
+    for (int i = 0; i < size; i += vector)
+      if (from.has(row(i), col(i)))
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(address(from, i))));
+  }
+
   // Elements outside the window are dropped.
+  template <Reuse Again = Reuse::maybe>
   __device__ void store(const Window<Element>& to) const {
     const auto put = [&](const Window<Element>& window, int i) {
       Vector bits;
       memcpy(&bits, item + i, sizeof bits);
-      store_bits(reinterpret_cast<Vector*>(address(window, i)), bits);
+      store_bits<Again>(reinterpret_cast<Vector*>(address(window, i)), bits);
     };
     if (is_inside(to)) {
 #pragma unroll
@@ -305,7 +313,8 @@ enum class Edges { anywhere, none };
 // The block's `Threads` threads start to copy a window into a stage, `Width` elements at a time,
 // with zeros where the window ends. Its rows must start and end on multiples of `Width`.
 // With `Edges::none`, the window must cover the whole tile or nothing of it.
-template <int Threads, int Width, Copy How = Copy::straight, Edges Where = Edges::anywhere, class Tile, class Element>
+template <int Threads, int Width, Copy How = Copy::straight, Edges Where = Edges::anywhere,
+          class Tile, class Element>
 __device__ __forceinline__ void copy_async(const Tile& to, const Window<const Element>& from) {
   constexpr bool turns = How == Copy::transposed;
   constexpr int bytes = Width * sizeof(Element);
@@ -319,7 +328,8 @@ __device__ __forceinline__ void copy_async(const Tile& to, const Window<const El
   static_assert(Threads % across == 0);
   const int first_row = threadIdx.x / across, first_col = threadIdx.x % across * Width;
   const auto place = [&](int row, int col) -> unsigned {
-    return __cvta_generic_to_shared(to.data()) + sizeof(Element) * (turns ? to.index(col, row) : to.index(row, col));
+    return __cvta_generic_to_shared(to.data()) +
+           sizeof(Element) * (turns ? to.index(col, row) : to.index(row, col));
   };
   const Element* source = from.at(first_row, first_col);
 #pragma unroll
@@ -327,19 +337,22 @@ __device__ __forceinline__ void copy_async(const Tile& to, const Window<const El
     if (i + down > rows && first_row + i >= rows) break;
 #pragma unroll
     for (int j = 0; j < cols; j += across * Width) {
-      const unsigned target = Tile::swizzle ? place(first_row + i, first_col + j)
-                                            : place(first_row, first_col) + (place(i, j) - place(0, 0));
-      const int is_outside = Where == Edges::none ? min(from.rows, from.cols) <= 0 : first_row >= from.rows - i || first_col >= from.cols - j;
+      const unsigned target = Tile::swizzle
+                                  ? place(first_row + i, first_col + j)
+                                  : place(first_row, first_col) + (place(i, j) - place(0, 0));
+      const int is_outside = Where == Edges::none
+                                 ? min(from.rows, from.cols) <= 0
+                                 : first_row >= from.rows - i || first_col >= from.cols - j;
       if constexpr (bytes == 16)
         asm volatile(
-            "{ .reg .pred p; setp.ne.s32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::
-                "r"(target),
+            "{ .reg .pred p; setp.ne.s32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; "
+            "}" ::"r"(target),
             "l"(source + j), "r"(is_outside)
             : "memory");
       else
         asm volatile(
-            "{ .reg .pred p; setp.ne.s32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, p; }" ::
-                "r"(target),
+            "{ .reg .pred p; setp.ne.s32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, p; "
+            "}" ::"r"(target),
             "l"(source + j), "r"(is_outside), "n"(bytes)
             : "memory");
     }

@@ -20,10 +20,9 @@ u64 in_block(u64 address, u32 rank) {
   return shared_base + (u64(rank) << window_shift) + address % (1 << window_shift);
 }
 
-// One run of bytes on each side of a bulk copy. Outside a tensor, `global` is 0.
+// Sixteen bytes on each side of a bulk copy. Outside a tensor, `global` is 0.
 struct Piece {
   u64 shared, global;
-  u32 size = unit;
 };
 
 void tally(Lane& lane, u32 site, const std::vector<Piece>& pieces) {
@@ -32,7 +31,7 @@ void tally(Lane& lane, u32 site, const std::vector<Piece>& pieces) {
   u64 bytes = 0, last = 0;
   for (const Piece& piece : pieces) {
     if (piece.global >> region_shift < first_buffer_region) continue;
-    bytes += piece.size;
+    bytes += unit;
     tally.sectors += std::exchange(last, piece.global / 32) != piece.global / 32;
   }
   tally.global_requests += bytes > 0, tally.global_bytes += bytes;
@@ -53,9 +52,8 @@ void load(Lane& lane, u32 site, const std::vector<Piece>& pieces, u64 barrier, u
       if (piece.global) {
         const u32 source_errand = piece.global >> region_shift == shared_region ? errand : 0;
         std::memcpy(data,
-                    perform({lane, site, piece.global, piece.size, weak, reads, false, source_errand},
-                            nullptr, unit),
-                    piece.size);
+                    perform({lane, site, piece.global, unit, weak, reads, false, source_errand}),
+                    unit);
       }
       std::memcpy(
           perform({lane, site, in_block(piece.shared, rank), unit, weak, writes, false, errand}),
@@ -70,12 +68,10 @@ void store(Lane& lane, u32 site, const std::vector<Piece>& pieces) {
   BulkStore made{site, lane.bulk_groups, new_errand(lane, {"a bulk copy"})};
   for (const Piece& piece : pieces) {
     if (!piece.global) continue;
-    const u8* data =
-        perform({lane, site, piece.shared, piece.size, weak, reads, false, made.errand}, nullptr, unit);
-    std::memcpy(perform({lane, site, piece.global, piece.size, weak, writes, false, in_flight},
-                        nullptr, unit),
-                data, piece.size);
-    made.targets.emplace_back(piece.global, piece.size);
+    const u8* data = perform({lane, site, piece.shared, unit, weak, reads, false, made.errand});
+    std::memcpy(perform({lane, site, piece.global, unit, weak, writes, false, in_flight}), data,
+                unit);
+    made.targets.push_back(piece.global);
   }
   lane.bulk_stores.push_back(std::move(made));
 }
@@ -94,12 +90,10 @@ std::vector<Piece> pieces_of(const TensorMap& map, u64 shared, const s32* corner
       start += at * map.strides[axis];
     }
     for (u32 byte = 0; byte < row_bytes; byte += unit) {
-      const u64 at = s64(corner[0]) * map.element_size + byte, end = map.sizes[0] * map.element_size;
+      const u64 at = s64(corner[0]) * map.element_size + byte,
+                end = map.sizes[0] * map.element_size;
       const u64 place = swizzled(shared + row * row_bytes + byte, map.swizzle);
-      if (is_inside && at < end)
-        pieces.push_back({place, start + at, u32(std::min<u64>(unit, end - at))});
-      else
-        pieces.push_back({place, 0});
+      pieces.push_back({place, is_inside && at < end ? start + at : 0});
     }
   }
   return pieces;
@@ -153,7 +147,8 @@ void kb_store_async(Thread& thread, u32 site, u64 to, const void* from, u32 size
 void kb_copy_bulk(Thread& thread, u32 site, u64 to, u64 from, u32 size, u64 barrier, u32 ranks) {
   Lane& lane = lane_of(thread);
   if (size % unit || size >= 1 << 20)
-    fault(lane, site, text("copies %u bytes in bulk, which must be a multiple of 16 that fits", size));
+    fault(lane, site,
+          text("copies %u bytes in bulk, which must be a multiple of 16 that fits", size));
   if (!to || !from) fault(lane, site, "copies in bulk through a null pointer");
   std::vector<Piece> pieces;
   for (u32 at = 0; at < size; at += unit)
@@ -193,7 +188,7 @@ void kb_wait_bulk(Thread& thread, u32 groups_left, bool only_for_reads) {
   for (; made != lane.bulk_stores.end() && made->group + groups_left < lane.bulk_groups; ++made) {
     if (made->errand) witness(lane, std::exchange(made->errand, 0));
     if (only_for_reads) continue;
-    for (const auto& [address, size] : made->targets) restamp(lane, address, size, 0);
+    for (const u64 address : made->targets) restamp(lane, address, unit, 0);
   }
   if (!only_for_reads) lane.bulk_stores.erase(lane.bulk_stores.begin(), made);
 }
@@ -207,6 +202,4 @@ void end_copies(Lane& lane) {
   lane.copies.clear(), lane.bulk_stores.clear();
 }
 
-void kb_proxy_fence(Thread& thread) {
-  lane_of(thread).cluster->proxy_time = tick(lane_of(thread));
-}
+void kb_proxy_fence(Thread& thread) { lane_of(thread).cluster->proxy_time = tick(lane_of(thread)); }

@@ -127,14 +127,21 @@ struct SiteAccesses {
   std::vector<WarpAccess> list;
 };
 
+struct Line {  // a row of WGMMA's A, or a column of its B
+  double values[32];
+  bool is_zero, is_finite;
+};
+
 struct Warp {
   Lane* lanes;
   u32 all, live, waiting;
   u32 time;  // of the last meeting of all its lanes
   void* records[32];
   std::unordered_map<u32, SiteAccesses> accesses;
-  u32 wgmma_groups, wgmma_awaited;
-  std::vector<u32> wgmma_errands;  // for each group; kept by the first warp of a warpgroup
+  u32 wgmma_issued, wgmma_groups, wgmma_awaited;
+  // The first warp of a warpgroup has each group's errand, and each B until all four have used it.
+  std::vector<u32> wgmma_errands;
+  std::map<u32, std::pair<std::vector<Line>, u32>> wgmma_operands;
   bool awaits_warpgroup;
 };
 
@@ -175,10 +182,18 @@ struct Copy {
 
 struct BulkStore {
   u32 site, group, errand;  // the errand is 0 once the source has been read
-  std::vector<std::pair<u64, u32>> targets;
+  std::vector<u64> targets;
 };
 
-enum class Status : u8 { running, at_barrier, at_mbarrier, at_meeting, at_cluster, converging, exited };
+enum class Status : u8 {
+  running,
+  at_barrier,
+  at_mbarrier,
+  at_meeting,
+  at_cluster,
+  converging,
+  exited
+};
 
 struct Lane : Thread {
   Cluster* cluster;
@@ -187,8 +202,8 @@ struct Lane : Thread {
   Fiber* fiber;
   const Knowledge *known, *last_cluster_barrier;
   u64 proved[2];  // the stamps that a search last found to be before it
-  u32 number;  // within the cluster
-  u32 site;    // where it last waited
+  u32 number;     // within the cluster
+  u32 site;       // where it last waited
   Status status;
   bool needs_whole_warp;
   bool has_arrived;  // at the cluster's barrier, and has not waited since
@@ -305,7 +320,8 @@ void acquire(Lane&, u64 key);
 
 // Whether the access came before all that `lane` does from now on, by the cheapest proofs.
 inline bool is_plainly_before(const Lane& lane, Stamp stamp) {
-  if (stamp.cluster != lane.cluster->id || stamp.time == in_flight || stamp.order == by_errand) return false;
+  if (stamp.cluster != lane.cluster->id || stamp.time == in_flight || stamp.order == by_errand)
+    return false;
   if (stamp.thread == lane.number) return true;
   const Lane& other = lane.cluster->lanes[stamp.thread];
   return other.block == lane.block && (stamp.time < lane.block->time ||

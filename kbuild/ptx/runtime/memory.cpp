@@ -57,10 +57,11 @@ namespace {
   if (other.time == in_flight)
     refuse(access, "while a cp.async to it has not been waited for", other_site);
   if (other.order == by_errand)
-    refuse(access,
-           text("in a race with %s that %s it: no wait orders the two",
-                access.lane.cluster->errands[other.time - 1].what, other.writes ? "writes" : "reads"),
-           other_site);
+    refuse(
+        access,
+        text("in a race with %s that %s it: no wait orders the two",
+             access.lane.cluster->errands[other.time - 1].what, other.writes ? "writes" : "reads"),
+        other_site);
   const Launch& launch = *access.lane.cluster->launch;
   const bool same_block = other.cluster == access.lane.cluster->id &&
                           other.thread / launch.block_threads == access.lane.block->rank;
@@ -177,7 +178,8 @@ u8* check_shared(const Access& access, const void* value) {
     if (!block.live) refuse(access, text("in block %llu of its cluster, which has ended", rank));
     block.visitor = mine, block.visitor_site = access.site;
   }
-  if (launch.tallies && access.is_counted) count_access(lane, access.site, access.address, access.size);
+  if (launch.tallies && access.is_counted)
+    count_access(lane, access.site, access.address, access.size);
   u8* data = &block.shared[at];
   for (u64 granule = at >> launch.shared_granule;
        granule <= (at + access.size - 1) >> launch.shared_granule; ++granule) {
@@ -190,8 +192,9 @@ u8* check_shared(const Access& access, const void* value) {
     if (!is_defined && access.kind & reads)
       refuse(access, "which nothing has written, or not before a barrier");
     record(access, cell, mine, is_defined && stores_the_same(value, data, access.size));
-    if (const Stamp last = cell.stamps[0];
-        access.errand && access.kind == reads && last.order != by_errand && last.time >= cluster.proxy_time)
+    if (const Stamp last = cell.stamps[0]; access.errand && access.kind == reads &&
+                                           last.order != by_errand &&
+                                           last.time >= cluster.proxy_time)
       refuse(access, "with no fence.proxy.async since it was written", cell.sites[0]);
   }
   if (value) std::memcpy(data, value, access.size);

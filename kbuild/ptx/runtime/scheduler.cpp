@@ -65,8 +65,9 @@ void begin_cluster(Cluster& cluster, u32 index) {
   cluster.mbarriers.clear(), cluster.errands.clear();
   cluster.mbarrier_count = cluster.time_outs = cluster.proxy_time = 0;
   for (Warp& warp : cluster.warps) {
-    warp.live = warp.all, warp.time = warp.wgmma_groups = warp.wgmma_awaited = 0;
-    warp.wgmma_errands.clear();
+    warp.live = warp.all,
+    warp.time = warp.wgmma_issued = warp.wgmma_groups = warp.wgmma_awaited = 0;
+    warp.wgmma_errands.clear(), warp.wgmma_operands.clear();
   }
   for (Block& block : cluster.blocks) {
     place_block(*cluster.launch, index, block.rank, block.place);
