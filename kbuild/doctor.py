@@ -24,6 +24,7 @@ from kbuild.ptx.native import host_compiler
 from kbuild.toolchain import find_compiler
 from kbuild.toolchain.locate import INSTALL_HINT, cuda_roots
 from kbuild.toolchain.pycuda import PYCUDA_HINT
+from kbuild.toolchain.sass import find_disassembler
 
 _PYCUDA = "pycuda>=2025.1.2"
 _PROFILER_HEADER = "nvidia-cuda-profiler-api==13.0.*"
@@ -54,6 +55,7 @@ def examine(cache: Cache) -> list[Finding]:
         ("cache", "compiling", True, writable),
         ("nvrtc", "compiling templates", True, lambda: compiler("nvrtc")),
         ("nvcc", "compiling plain .cu files", False, lambda: compiler("nvcc")),
+        ("nvdisasm", "`inspect`", False, lambda: str(find_disassembler())),
         ("c++", "running on the CPU device", not has_gpu, lambda: " ".join(host_compiler())),
         ("driver", "running on a GPU", has_gpu, _driver),
         ("pycuda", "running on a GPU", has_gpu, lambda: _package("pycuda", PYCUDA_HINT)),

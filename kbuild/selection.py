@@ -23,16 +23,29 @@ class Selection:
     arches: tuple[Arch, ...] = ()
     target: Target | None = None
     all_params: bool = False
+    left_out: tuple[Recipe, ...] = ()  # of a whole project, those written for another chip
+
+    def _asked(self, recipe: Recipe) -> tuple[Arch, ...]:
+        """--arch, where sm_90 means sm_90a among several recipes, for one that needs that."""
+        own = {arch.number: arch for arch in _chips(recipe) if len(self.recipes) > 1}
+        if not own.keys() & {arch.number for arch in self.arches}:
+            return self.arches
+        return tuple(dict.fromkeys(own[arch.number] for arch in self.arches if arch.number in own))
 
     def arches_to_build(self, recipe: Recipe) -> tuple[Arch, ...]:
         """--arch, else what suits --target, else the recipe's, the project's, or this GPU's."""
         if self.target and not self.arches:
             return (self.arch_to_run(recipe, self.target),)
-        return self.arches or recipe.arch or recipe.project.arch or (local_arch() or DEFAULT_ARCH,)
+        return (
+            self._asked(recipe)
+            or recipe.arch
+            or recipe.project.arch
+            or (local_arch() or DEFAULT_ARCH,)
+        )
 
     def arch_to_run(self, recipe: Recipe, card: Target) -> Arch:
         """The best of the architectures asked for that `card` can run."""
-        demanded = self.arches or recipe.arch
+        demanded = self._asked(recipe) or recipe.arch
         native = [arch for arch in demanded or recipe.project.arch if arch.runs_on(card.arch)]
         from_ptx = [
             arch for arch in demanded if not arch.suffix and arch.number <= card.arch.number
@@ -58,6 +71,11 @@ class Selection:
             if known and len(self.recipes) > 1:
                 settings[name] = known
         return settings
+
+
+def _chips(recipe: Recipe) -> tuple[Arch, ...]:
+    """The recipe's architectures, if each is for one chip alone."""
+    return recipe.arch if all(arch.suffix == "a" for arch in recipe.arch) else ()
 
 
 def select(
@@ -88,6 +106,10 @@ def select(
 
     if not names:  # `--set T=i32` on a whole project means those recipes that have it
         recipes = list(filter(has_the_variants, recipes)) or recipes
+    wanted = {arch.number for arch in arches or ([target.arch] if target else [])}
+    others = [r for r in recipes if _chips(r) and not wanted & {arch.number for arch in r.arch}]
+    left_out = tuple(others) if wanted and not names and len(others) < len(recipes) else ()
+    kept = tuple(recipe for recipe in recipes if all(recipe is not each for each in left_out))
     return Selection(
-        tuple(recipes), errors, settings, tuple(dict.fromkeys(arches)), target, all_params
+        kept, errors, settings, tuple(dict.fromkeys(arches)), target, all_params, left_out
     )

@@ -171,7 +171,7 @@ __device__ __forceinline__ void store_partial(const Work& work, const Sums<Width
 #pragma unroll
     for (int j = 0; j < Width / 4; j += 2)
       if (to.has(M::at(i), N::at(j)))
-        *reinterpret_cast<float2*>(row + N::offset(j)) = {sums(i, j), sums(i, j + 1)};
+        __stcg(reinterpret_cast<float2*>(row + N::offset(j)), float2{sums(i, j), sums(i, j + 1)});
   }
 }
 

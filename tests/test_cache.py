@@ -338,3 +338,24 @@ def test_an_entry_of_format_1_still_opens():
         "saxpy",
         ["`int n`", "`float a`", "`const float* x`", "`float* y`"],
     )
+
+
+def test_a_remembered_rendering_never_outlives_its_templates(box):
+    def stored():
+        outcome = box.spawn("compile", "k.toml", "--json")  # a new process has only the cache
+        return (Path(outcome.only["cubin"]).parent / "source.cu").read_text().split("= ")[1][0]
+
+    box.write("kbuild.toml", "")
+    box.write("templates/inner.j2", "1")
+    box.write("templates/outer.j2", '{% macro one() %}{% include "inner.j2" %}{% endmacro %}')
+    box.kernel(
+        '{% from "outer.j2" import one %}__global__ void k(float* x) { *x = {{ one() | int + MORE }}; }',
+        RECIPE.replace('include = ["../lib"]', "let = { MORE = 0 }"),
+    )
+    seen = [stored(), stored()]
+    box.edit("templates/inner.j2", "1", "2")
+    seen.append(stored())
+    box.write("inner.j2", "3")  # it hides the project's
+    seen.append(stored())
+    box.edit("k.toml", "MORE = 0", "MORE = 1")
+    assert [*seen, stored()] == list("11234")

@@ -5,26 +5,19 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import KBUILD
+from conftest import KBUILD, ROOT
 
 from kbuild.device.detect import gpu_present
 
-SHIPPED = ["col_max", "col_sum", "l2_norm", "row_max", "row_sum", "saxpy"]
+SHIPPED = sorted(path.stem for path in (ROOT / "recipes").glob("*.toml"))
 
 
 def test_list_shows_the_project_and_then_what_is_shipped(box):
     box.examples()
     box.write("kbuild.toml", "")
     listed = box.json("list").results
-    assert [r["recipe"] for r in listed] == [
-        "dot",
-        "row_max",
-        "saxpy",
-        "col_max",
-        "col_sum",
-        "l2_norm",
-        "row_sum",
-    ]
+    own = ["dot", "row_max", "saxpy"]
+    assert [r["recipe"] for r in listed] == own + [name for name in SHIPPED if name not in own]
     assert listed[1]["variants"] == {"T": ["f32", "f16", "bf16"]}
 
 
@@ -186,5 +179,13 @@ def test_a_cached_compile_starts_no_process_and_loads_no_compiler(box):
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_120"])
 def test_shipped_recipes_compile_within_budget_and_without_warnings(box, arch):
-    outcome = box.json("compile", *SHIPPED, "--arch", arch)
-    assert (outcome.code, outcome.err, outcome.statuses) == (0, "", ["built"] * 22)
+    os.chdir(ROOT)
+    outcome = box.json("compile", "--arch", arch)
+    assert (outcome.code, set(outcome.statuses)) == (0, {"built"})
+    assert {result["recipe"] for result in outcome.results} == set(SHIPPED) - {"gemm_bf16"}
+    assert outcome.err == "note: `gemm_bf16` is left out, because it is only for sm_90a\n"
+
+
+def test_among_several_recipes_one_for_a_single_chip_keeps_to_it(box):
+    planned = box.json("plan", "saxpy", "gemm_bf16", "--arch", "sm_80,sm_90").results
+    assert [result["arch"] for result in planned] == ["sm_80", "sm_90", "sm_90a"]

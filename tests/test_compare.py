@@ -135,3 +135,19 @@ def test_data_depends_on_the_seed_the_round_and_the_name(box, dtype):
 
     assert len({draw(0, 0, "x"), draw(1, 0, "x"), draw(0, 1, "x"), draw(0, 0, "y")}) == 4
     assert all(draw(0, 0, "x", source) == draw(0, 0, "x", source) for source in DISTRIBUTIONS)
+
+
+@pytest.mark.parametrize(("off", "passes"), [(1e-6, True), (1e-4, False)])
+def test_weak_first_probes_do_not_fail_a_result_that_is_nearly_within(
+    judge, monkeypatch, off, passes
+):
+    """One element in a million of a right GEMM has them. A result that is far off gets no more."""
+    asked = []
+
+    def sensitivity(self, probe, places, wanted):
+        asked.append(probe)
+        return np.full(places.size, 0.2 if probe < 9 else 1.0)
+
+    monkeypatch.setattr(Reference, "sensitivity", sensitivity)
+    assert (judge("x * 1e-3", lambda x: x * 1e-3 + off, 4) == "") == passes
+    assert len(asked) == (10 if passes else 6)

@@ -185,8 +185,8 @@ def test_a_right_kernel_raises_no_alarm(box, body, reference, launch):
     ("body", "name"),
     [
         (
-            'asm volatile("mbarrier.init.shared.b64 [%0], 1;" :: "r"((unsigned)__cvta_generic_to_shared(s)));',
-            "mbarrier.init.shared.b64",
+            'asm volatile("vadd.u32.u32.u32 %0, %0, %0;" : "+r"(count[i % 8]));',
+            "vadd.u32.u32.u32",
         ),
         ("*(volatile float**)work = (float*)malloc(4);", "call.uni malloc"),
     ],

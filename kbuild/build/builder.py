@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from kbuild import shipped
 from kbuild.build.checks import check_budget, check_calls
 from kbuild.cache.explain import explain_miss
 from kbuild.cache.manifest import Damaged, encode, make_key
@@ -18,7 +19,7 @@ from kbuild.config import Config
 from kbuild.errors import CannotRun, KbuildError, Location, display_path, read_text
 from kbuild.render import Source, render
 from kbuild.toolchain import find_compiler
-from kbuild.toolchain.artifact import Artifact
+from kbuild.toolchain.artifact import Artifact, Kernel
 from kbuild.toolchain.base import Compiler
 from kbuild.toolchain.diagnostics import explain_failure, origin, rewrite
 from kbuild.toolchain.headers import SystemHeaders
@@ -38,8 +39,18 @@ class Built:
     artifact: Artifact
 
     def origin(self, place: Sequence[tuple[str, int]]) -> tuple[Path, int] | None:
-        """The innermost of the PTX's files and lines that is not in the toolkit, as the user's."""
-        return next(filter(None, (origin(self.source, self.job, *each) for each in place)), None)
+        """The innermost of the PTX's files and lines that is the user's; or else kbuild's own."""
+        found = list(filter(None, (origin(self.source, self.job, *each) for each in place)))
+        library = shipped.TEMPLATES / "kbuild"
+        return min(found, key=lambda each: each[0].is_relative_to(library), default=None)
+
+    def explain_local_memory(self, kernel: Kernel) -> str:
+        from kbuild.build.local_memory import find_causes  # not needed while budgets hold
+
+        try:
+            return "\n".join(map(str, find_causes(self.artifact, kernel, self.origin)))
+        except CannotRun as error:
+            return f"its source lines cannot be shown: {error.message}"
 
     def locate(self, place: Sequence[tuple[str, int]]) -> Location | None:
         found = self.origin(place)
@@ -125,7 +136,7 @@ class Builder:
 
     def _look_up(self, config: Config) -> _Lookup:
         recipe, cache = config.recipe, self.cache_dir(config)
-        source = render(config)
+        source = render(config, cache)
         job = prepare(source, *self._toolchain(config, cache))
         inputs = job.inputs()
         entry = cache.entry(recipe.name, make_key(recipe.name, recipe.version, inputs))
@@ -195,7 +206,7 @@ def _finish(lookup: _Lookup, outcomes: dict[Entry, Artifact | Failure | KbuildEr
         if outcome.log:
             warnings.append(rewrite(outcome.log, lookup.source, lookup.job))
         warnings += check_calls(config, outcome.kernels)
-        check_budget(config, outcome.kernels)
+        check_budget(config, outcome.kernels, built.explain_local_memory)
     except KbuildError as refusal:
         error = refusal
     return Build(config, built, error, cached, tuple(warnings), lookup.miss)

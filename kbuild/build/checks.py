@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from kbuild import tensor_map
 from kbuild.config import Config
@@ -74,7 +74,10 @@ def _check_argument(config: Config, arg: Expr, parameter: Parameter, place: str)
         raise RecipeError(f"`{arg}` is {what}, but {place}", arg.where, hint)
 
 
-def check_budget(config: Config, kernels: Sequence[Kernel]) -> None:
+def check_budget(
+    config: Config, kernels: Sequence[Kernel], explain: Callable[[Kernel], str]
+) -> None:
+    """`explain` says where a kernel uses local memory."""
     scope = config.scope()
     for resource, expr in config.recipe.budget.items():
         if not scope.knows(expr):
@@ -83,6 +86,7 @@ def check_budget(config: Config, kernels: Sequence[Kernel]) -> None:
         for kernel in kernels:
             if (used := getattr(kernel, resource)) > limit:
                 what = resource.replace("_", " ")
-                raise CheckFailed(
-                    f"`{kernel.name}` uses {used} {what}, over its budget of {limit}", expr.where
-                )
+                message = f"`{kernel.name}` uses {used} {what}, over its budget of {limit}"
+                if resource in ("spill_bytes", "stack_bytes"):
+                    message = f"{message}\n{explain(kernel)}".rstrip()
+                raise CheckFailed(message, expr.where)

@@ -31,6 +31,10 @@ from kbuild.toolchain.artifact import Artifact
 from kbuild.toolchain.locate import Memo
 
 _ABANDONED_AFTER_S = 3600
+_DERIVED = (
+    "host",
+    "rendered",
+)  # for this machine alone: the CPU device's code, and templates' text
 _TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# The artifact cache of kbuild.\n"
 
 
@@ -154,9 +158,9 @@ class Cache:
         with self.staging() as folder, contextlib.suppress(FileNotFoundError):
             entry.path.rename(folder / "entry")
 
-    def read_host_code(self, key: str) -> bytes | None:
-        """A library that was built for the CPU device, if it is here and intact."""
-        path = self._base / "host" / key
+    def read_derived(self, kind: str, key: str) -> bytes | None:
+        """One of the _DERIVED, if it is here and intact."""
+        path = self._base / kind / key
         try:
             data = path.read_bytes()
         except OSError:
@@ -166,16 +170,16 @@ class Cache:
             data[:-32] if hashlib.sha256(key.encode() + data[:-32]).digest() == data[-32:] else None
         )
 
-    def write_host_code(self, key: str, data: bytes) -> None:
+    def write_derived(self, kind: str, key: str, data: bytes) -> None:
         with contextlib.suppress(CannotRun), self.staging() as folder:  # it can be built again
             (folder / key).write_bytes(data + hashlib.sha256(key.encode() + data).digest())
-            (self._base / "host").mkdir(exist_ok=True)
-            (folder / key).replace(self._base / "host" / key)
+            (self._base / kind).mkdir(exist_ok=True)
+            (folder / key).replace(self._base / kind / key)
 
-    def sweep(self, host_code_cutoff: float) -> None:
-        """Remove what killed processes left half written, and host code unused since the cutoff."""
-        for path in (self._base / "host").glob("*"):
-            if Entry(path).last_used() <= host_code_cutoff:
+    def sweep(self, cutoff: float) -> None:
+        """Remove what killed processes left half written, and _DERIVED unused since `cutoff`."""
+        for path in (path for kind in _DERIVED for path in (self._base / kind).glob("*")):
+            if Entry(path).last_used() <= cutoff:
                 path.unlink(missing_ok=True)
         for folder in (self._base / "tmp").glob("*"):
             with contextlib.suppress(OSError):

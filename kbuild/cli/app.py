@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import kbuild
-from kbuild.cli import cache, compile, describe, doctor, execute
+from kbuild.cli import cache, compile, describe, doctor, execute, inspect
 from kbuild.cli.output import Report
 from kbuild.errors import Exit, UsageError
 
@@ -17,6 +17,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "plan": describe.plan,
     "render": describe.render,
     "compile": compile.compile_recipes,
+    "inspect": inspect.inspect,
     "verify": execute.verify,
     "bench": execute.bench,
     "doctor": doctor.doctor,

@@ -15,8 +15,7 @@ from kbuild.cli.output import Report, status_of, write_out
 from kbuild.config import Config
 from kbuild.errors import KbuildError
 from kbuild.selection import Selection
-
-_RESOURCES = ("registers", "spill_bytes", "stack_bytes", "shared_bytes")
+from kbuild.toolchain.artifact import RESOURCES
 
 
 def compile_recipes(
@@ -70,7 +69,7 @@ def _report_build(report: Report, build: Build, out: Path | None) -> None:
         key=built.entry.key if built else None,
         cubin=cubin,
         kernels=[
-            {"name": k.name, "symbol": k.symbol, **{r: getattr(k, r) for r in _RESOURCES}}
+            {"name": k.name, "symbol": k.symbol, **{r: getattr(k, r) for r in RESOURCES}}
             for k in kernels
         ],
         message=str(build.error or ""),
@@ -80,8 +79,7 @@ def _report_build(report: Report, build: Build, out: Path | None) -> None:
     summary = ""
     if built and kernels:
         most = {
-            resource: max(getattr(kernel, resource) for kernel in kernels)
-            for resource in _RESOURCES
+            resource: max(getattr(kernel, resource) for kernel in kernels) for resource in RESOURCES
         }
         used = ", ".join(
             f"{count} {name.replace('_', ' ')}" for name, count in most.items() if count

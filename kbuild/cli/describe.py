@@ -8,12 +8,14 @@ from kbuild.cli import options as opt
 from kbuild.cli.compile import all_configs
 from kbuild.cli.output import Report, size_text, status_of, table, write_out
 from kbuild.errors import KbuildError, UsageError, display_path
-from kbuild.plan import Buffer, Plan, make_plan
+from kbuild.plan import Plan, make_plan
 from kbuild.recipe.cases import describe, select_cases, show
-from kbuild.recipe.model import Recipe
+from kbuild.recipe.model import Recipe, Tiling
 from kbuild.recipe.project import available_recipes, find_project, select_recipes
 from kbuild.render import render as render_source
+from kbuild.schedule.tile_types import Footprint, footprints
 from kbuild.selection import Selection
+from kbuild.tensor_map import BoxedView
 
 
 def list_recipes(recipes: opt.Recipes = None, as_json: opt.Json = False) -> None:
@@ -96,10 +98,13 @@ def _plans(selection: Selection, recipe: Recipe, seed: int) -> list[Plan]:
 
 def _report_plan(report: Report, plan: Plan) -> None:
     config = plan.config
+    tiling = config.recipe.tiling
+    tiles = footprints(tiling, config.scope(plan.values)) if tiling else []
+    maps = {arg.name: arg for s in plan.steps for arg in s.args if isinstance(arg, BoxedView)}
     launches = [
         {
             "kernel": step.kernel or None,
-            "args": [arg.name if isinstance(arg, Buffer) else arg for arg in step.args],
+            "args": [getattr(arg, "name", arg) for arg in step.args],
             **{
                 key: getattr(step, key)
                 for key in ("grid", "block", "cluster", "smem", "carveout", "overlap")
@@ -128,6 +133,8 @@ def _report_plan(report: Report, plan: Plan) -> None:
         buffers=buffers,
         launches=launches,
         notes=plan.notes,
+        tiles=list(map(vars, tiles)),
+        tensor_maps=list(map(vars, maps.values())),
     )
 
     report.say(f"{config.label} on {plan.target.name}: {describe(plan.case)}")
@@ -142,7 +149,7 @@ def _report_plan(report: Report, plan: Plan) -> None:
         *config.choices,
         *plan.case,
         *sorted(n for n in used if n.startswith("target.")),
-        *config.recipe.lets,
+        *(name for name in config.recipe.lets if not name.startswith("tiling.")),
     ]
     report.say(
         "  values\n" + table([(n, show(plan.values[n])) for n in names if n in plan.values], "    ")
@@ -152,9 +159,17 @@ def _report_plan(report: Report, plan: Plan) -> None:
         for b in plan.buffers.values()
     ]
     report.say("  buffers\n" + table(rows, "    "))
+    if tiling:
+        _show_tiling(report, tiling, plan, tiles)
+    if maps:
+        views = [
+            (m.name, f"of {m.buffer}", list(m.shape), f"box {list(m.box)}", f"swizzle {m.swizzle}")
+            for m in maps.values()
+        ]
+        report.say("  tensor maps\n" + table(views, "    "))
     report.say("  launches" if plan.steps else "  no launches: there is nothing to do")
     for step in plan.steps:
-        args = ", ".join(arg.name if isinstance(arg, Buffer) else show(arg) for arg in step.args)
+        args = ", ".join(getattr(a, "name", "<unset>" if a is None else show(a)) for a in step.args)
         shape = f"grid {step.grid}, block {step.block}, smem {step.smem}"
         shape += f", cluster {step.cluster}" * (step.cluster != (1, 1, 1))
         shape += f", carveout {step.carveout}%" * (step.carveout is not None)
@@ -162,6 +177,27 @@ def _report_plan(report: Report, plan: Plan) -> None:
         report.say(f"    {step.kernel or '<the only kernel>'}({args})\n      {shape}")
     if plan.notes:
         report.say("\n    ".join(["  why", *plan.notes]))
+
+
+def _show_tiling(report: Report, tiling: Tiling, plan: Plan, tiles: list[Footprint]) -> None:
+    keys = ("size", "tiles", "block", "warp", "thread", "vector", "layout", "threads", "unroll")
+    axes: list[tuple[object, ...]] = [("", *keys)]
+    for axis in tiling.axes:
+        own = {key: plan.values.get(f"tiling.{axis.name}.{key}", "") for key in keys}
+        own["layout"] = own["layout"] or "loop"
+        own["warp"] = own["warp"] if "warp" in axis.keys else ""
+        axes.append((axis.name, *own.values()))
+    report.say("  axes\n" + table(axes, "    "))
+    rows = [("", "in", "for each thread", "for each block")]
+    for tile in tiles:
+        share = f"{size_text(tile.thread_bytes)}"
+        if tile.thread_shape:
+            registers = plan.values[f"tiling.{tile.name}.registers"]
+            share = f"{tile.dtype}{list(tile.thread_shape)}, {registers} register(s)"
+        whole = f"{tile.stages} x " * (tile.stages > 1) + f"{tile.dtype}{list(tile.shape)}"
+        rows.append((tile.name, tile.space, share, f"{whole}, {size_text(tile.block_bytes)}"))
+    if tiles:
+        report.say("  tiles\n" + table(rows, "    "))
 
 
 def render(

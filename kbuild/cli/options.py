@@ -90,6 +90,9 @@ def make_selection(
     selection = select(recipes or (), parse_settings(settings or ()), parsed, target, all_params)
     for error in selection.errors:
         report.fail(error)
+    for recipe in selection.left_out:
+        chips = ", ".join(map(str, recipe.arch))
+        report.note(f"note: `{recipe.name}` is left out, because it is only for {chips}")
     return selection
 
 

@@ -132,7 +132,7 @@ def _load(store: Cache, source: str, flags: tuple[str, ...], mode: int) -> ctype
     key = hashlib.sha256(_fingerprint(*command) + repr((flags, source)).encode()).hexdigest()
     with tempfile.TemporaryDirectory(prefix="kbuild-") as name:
         library = Path(name, f"{key}.so")
-        if cached := store.read_host_code(key):
+        if cached := store.read_derived("host", key):
             library.write_bytes(cached)
         else:
             done = subprocess.run(
@@ -150,7 +150,7 @@ def _load(store: Cache, source: str, flags: tuple[str, ...], mode: int) -> ctype
                     f"{command[0]} could not build the code for the CPU device:\n{said}",
                     hint="use --device cuda",
                 )
-            store.write_host_code(key, library.read_bytes())
+            store.write_derived("host", key, library.read_bytes())
         try:
             return ctypes.CDLL(str(library), mode)
         except OSError as error:

@@ -66,6 +66,27 @@ class _Scope:
         return f"{name}@{self.number}" if self.number else name
 
 
+class Locator:
+    """Follows the `.loc` directives of some PTX."""
+
+    def __init__(self, text: str) -> None:
+        self._files = dict(re.findall(r'^\s*\.file\s+(\d+)\s+"([^"\n]*)"', text, re.MULTILINE))
+        self._places: dict[tuple[str, ...], Place] = {}
+        self.place: Place = ()
+
+    def follow(self, directive: str) -> None:
+        own, *caller = re.findall(
+            r"(?:\.loc|inlined_at)\s+(\d{1,9})\s+(\d{1,9})\s+(\d+)", directive
+        ) or [("", "0", "")]
+        outer = [
+            self._places.get(key) or ((self._files.get(key[0], ""), int(key[1])),) for key in caller
+        ]
+        place = ((self._files.get(own[0], ""), int(own[1])), *(outer[0] if outer else ()))
+        self._places[own] = place[:_MAX_NESTING]
+        if int(own[1]) or outer:  # line 0 is code that the compiler made up
+            self.place = self._places[own]
+
+
 def parse_ptx(text: str) -> Module:
     return _Parser(text).module()
 
@@ -76,9 +97,7 @@ class _Parser:
         self._matches = [match for match in _TOKEN.finditer(text) if match[1]]
         self._tokens = [match[1] for match in self._matches]
         self._at = 0
-        self._files = dict(re.findall(r'^\s*\.file\s+(\d+)\s+"([^"\n]*)"', text, re.MULTILINE))
-        self._places: dict[tuple[str, ...], Place] = {}
-        self._place: Place = ()
+        self._locator = Locator(text)
         self._scope_count = 0
 
     def _error(self, message: str) -> PtxError:
@@ -219,7 +238,7 @@ class _Parser:
                 self._skip_past(";")
         if token == "{":
             statements: list[tuple[Instruction | Label, list[_Scope]]] = []
-            self._place = ()
+            self._locator.place = ()
             self._block(function, [scope], statements)
             # A label may be used before it is defined, so names are resolved last.
             function.body = [
@@ -243,7 +262,7 @@ class _Parser:
                 self._scope_count += 1
                 self._block(function, [*scopes, _Scope(self._scope_count)], out)
             elif re.match(r"\.loc\s", token):
-                self._locate(self._next())
+                self._locator.follow(self._next())
             elif token in (";", *_LINKAGE):
                 self._next()
             elif token == ".pragma":
@@ -268,18 +287,6 @@ class _Parser:
                     opcode += self._next()
                 out.append((self._operands_of(opcode, guard, []), scopes))
 
-    def _locate(self, directive: str) -> None:
-        own, *caller = re.findall(
-            r"(?:\.loc|inlined_at)\s+(\d{1,9})\s+(\d{1,9})\s+(\d+)", directive
-        ) or [("", "0", "")]
-        outer = [
-            self._places.get(key) or ((self._files.get(key[0], ""), int(key[1])),) for key in caller
-        ]
-        place = ((self._files.get(own[0], ""), int(own[1])), *(outer[0] if outer else ()))
-        self._places[own] = place[:_MAX_NESTING]
-        if int(own[1]) or outer:  # line 0 is code that the compiler made up
-            self._place = self._places[own]
-
     def _operands_of(self, opcode: str, guard: Name | None, operands: list[Operand]) -> Instruction:
         start = self._at
         try:
@@ -290,8 +297,8 @@ class _Parser:
         except _Unknown:
             self._at = start
             self._skip_past(";")
-            return Instruction(opcode, None, guard, self._place)
-        return Instruction(opcode, tuple(operands), guard, self._place)
+            return Instruction(opcode, None, guard, self._locator.place)
+        return Instruction(opcode, tuple(operands), guard, self._locator.place)
 
     def _operand(self) -> Operand:
         if self._accept("["):

@@ -119,7 +119,7 @@ class Tile:
     where: Location
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # hashed by identity, so that its lowering can be cached
 class Tiling:
     axes: tuple[Axis, ...]
     tiles: tuple[Tile, ...]

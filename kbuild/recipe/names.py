@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import graphlib
 from collections.abc import Collection, Iterable
 
 from kbuild.dtypes import DTYPES, SPELLINGS
@@ -36,13 +35,20 @@ def value_names(recipe: Recipe) -> set[str]:
 
 def let_order(recipe: Recipe) -> list[str]:
     """The `let` names, each after those that it uses."""
-    graph = {name: sorted(expr.names & recipe.lets.keys()) for name, expr in recipe.lets.items()}
-    try:
-        return list(graphlib.TopologicalSorter(graph).static_order())
-    except graphlib.CycleError as error:
-        cycle = error.args[1]
-        message = f"`{cycle[0]}` depends on itself: {' -> '.join(reversed(cycle))}"
-        raise RecipeError(message, recipe.lets[cycle[0]].where) from None
+    lets = recipe.lets
+    done: dict[str, None] = {}
+    for root in lets:
+        path = [root]
+        while path:
+            waiting = [n for n in lets[path[-1]].names if n in lets and n not in done]
+            if not waiting:
+                done[path.pop()] = None
+            elif (name := min(waiting)) in path:
+                cycle = " -> ".join([*path[path.index(name) :], name])
+                raise RecipeError(f"`{name}` depends on itself: {cycle}", lets[name].where)
+            else:
+                path.append(name)
+    return list(done)
 
 
 def check_names(recipe: Recipe, declared: list[tuple[str, Location]]) -> None:

@@ -43,19 +43,25 @@ class DeclareRegisters(Extension):
 
     def filter_stream(self, stream: TokenStream) -> Iterator[Token]:
         tag: list[Token] = []
-        indent, has_marks = "", MarkLines.identifier in self.environment.extensions
+        text, has_marks = "", MarkLines.identifier in self.environment.extensions
         for token in stream:
             if not tag and token.type != "block_begin":
-                if token.type == "data" and "\n" in token.value.rstrip():
-                    last = token.value.rstrip().rpartition("\n")[2]
-                    indent = last[: len(last) - len(last.lstrip())] + "  " * last.endswith("{")
+                if token.type in ("data", "variable_begin"):
+                    text = text[-200:] + (token.value if token.type == "data" else "x")
                 yield token
                 continue
             tag.append(token)
             if token.type == "block_end":
-                yield from _declaring(tag, indent, _mark(stream, tag[0].lineno) * has_marks)
+                yield from _declaring(
+                    tag, _indent_after(text), _mark(stream, tag[0].lineno) * has_marks
+                )
                 tag = []
         yield from tag
+
+
+def _indent_after(text: str) -> str:
+    last = text.rstrip().rpartition("\n")[2]
+    return last[: len(last) - len(last.lstrip())] + "  " * last.endswith("{")
 
 
 def _declaring(tag: list[Token], indent: str, mark: str) -> list[Token]:

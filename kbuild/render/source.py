@@ -16,7 +16,7 @@ from kbuild.dtypes import DTYPES
 from kbuild.errors import RecipeError, display_path, read_text, suggest
 from kbuild.recipe.declarations import IDENTIFIER
 from kbuild.recipe.scope import runtime_error
-from kbuild.render.template import MARK, expand
+from kbuild.render.memo import Expanded, Notebook, recall
 from kbuild.schedule import tile_types
 
 
@@ -44,9 +44,11 @@ class Source:
     def _origins(self) -> list[tuple[Path, int]]:
         # Render again with a mark on every template line. A filter may treat marked text
         # differently, so the two renderings are aligned rather than assumed equal.
+        from kbuild.render.template import MARK, expand
+
         lines = self.body.split("\n")
         try:
-            marked = expand(self.config, self.path, self.folders, marks=True)[0].split("\n")
+            marked = expand(self.config, self.path, self.folders, marks=True).text.split("\n")
         except RecipeError:
             marked = []
         matcher = difflib.SequenceMatcher(None, lines, [MARK.sub("", m) for m in marked], False)
@@ -60,7 +62,18 @@ class Source:
         return origins[1:]
 
 
-def render(config: Config) -> Source:
+def _expand(
+    config: Config, path: Path, folders: tuple[Path, ...], notebook: Notebook | None
+) -> Expanded:
+    def afresh() -> Expanded:
+        from kbuild.render.template import expand  # Jinja takes a while to import
+
+        return expand(config, path, folders)
+
+    return recall(notebook, config, (path, *folders), afresh) if notebook else afresh()
+
+
+def render(config: Config, notebook: Notebook | None = None) -> Source:
     recipe = config.recipe
     assert recipe.source
     homes = (recipe.path.parent, *recipe.project.templates, shipped.TEMPLATES)
@@ -74,7 +87,8 @@ def render(config: Config) -> Source:
         )
     path = Path(os.path.normpath(path))
     folders = tuple(dict.fromkeys((path.parent, *homes)))
-    body, needed = expand(config, path, folders) if recipe.is_template else (read_text(path), [])
+    expanded = _expand(config, path, folders, notebook) if recipe.is_template else None
+    body, needed = (expanded.text, list(expanded.headers)) if expanded else (read_text(path), [])
     named = [DTYPES[str(value)] for value in config.constants.values() if value in DTYPES]
     named += [config.dtype(arg) for arg in (*recipe.args, *recipe.scratch) if recipe.is_template]
     named += [d for d in DTYPES.values() if any(d.ctype in kernel for kernel in config.kernels)]

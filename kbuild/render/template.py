@@ -23,6 +23,8 @@ from kbuild.recipe.names import value_names
 from kbuild.recipe.scope import runtime_error
 from kbuild.registers import library
 from kbuild.render.extensions import DeclareRegisters, MarkLines
+from kbuild.render.memo import Expanded, digest
+from kbuild.schedule.tile_types import template_view
 
 MARK = re.compile("\0([^\0]*):([0-9]+)\0")
 # Inline PTX writes vectors as {%0, %1}. That is never valid Jinja, so it is kept from the parser.
@@ -72,14 +74,16 @@ class _RuntimeValue(jinja2.StrictUndefined):
 class _Loader(jinja2.BaseLoader):
     def __init__(self, folders: tuple[Path, ...]) -> None:
         self.folders = folders
-        self.loaded: set[str] = set()
+        # Never cleared: Jinja does not ask again for what a cached module imported.
+        self.consulted: dict[str, str] = {}
 
     def get_source(self, environment: Any, template: str) -> tuple[str, str, Callable[[], bool]]:
         parts = jinja2.loaders.split_template_path(template)
         for folder in self.folders:
-            if os.path.isfile(path := folder.joinpath(*parts)):
+            path = folder.joinpath(*parts)
+            self.consulted[str(path)] = digest(path)  # before the read, so an edit can only miss
+            if os.path.isfile(path):
                 text = read_text(path)
-                self.loaded.add(str(path))
                 shielded = re.sub(r"\{%(?=[0-9%])", "{" + _SHIELD + "%", text)
                 return shielded, str(path), partial(self._current, environment, template, text)
         raise jinja2.TemplateNotFound(template, f"there is no template `{template}`")
@@ -132,10 +136,7 @@ def _environment(folders: tuple[Path, ...], marks: bool) -> jinja2.Environment:
     return environment
 
 
-def expand(
-    config: Config, path: Path, folders: tuple[Path, ...], marks: bool = False
-) -> tuple[str, list[str]]:
-    """The text, and the headers that its registers need."""
+def expand(config: Config, path: Path, folders: tuple[Path, ...], marks: bool = False) -> Expanded:
     context: dict[str, object] = {
         name: _RuntimeValue(name)
         for name in ("target", *value_names(config.recipe))
@@ -146,11 +147,15 @@ def expand(
     for name, value in config.constants.items():
         context[name] = TemplateType(DTYPES[str(value)]) if value in DTYPES else value
     context.update(config.recipe.template_values)
+    if tiling := config.recipe.tiling:
+        context["tiling"] = template_view(tiling, config.scope())
     environment = _environment(folders, marks)
+    loader = environment.loader
+    assert isinstance(loader, _Loader)
     try:
         with library.expansion() as state:
             text = environment.get_template(path.name).render(context)
-        return text.replace(_SHIELD, ""), sorted(state.headers)
+        return Expanded(text.replace(_SHIELD, ""), sorted(state.headers), dict(loader.consulted))
     except jinja2.TemplateSyntaxError as error:
         file = Path(error.filename or path)
         where = Location.of_line(file, read_text(file), error.lineno)
@@ -159,11 +164,10 @@ def expand(
     except Exception as error:  # template code can raise anything
         if isinstance(error, RecipeError) and error.where:
             raise
-        assert isinstance(environment.loader, _Loader)
         frames = [
             (Path(frame.f_code.co_filename), line)
             for frame, line in traceback.walk_tb(error.__traceback__)
-            if frame.f_code.co_filename in environment.loader.loaded
+            if frame.f_code.co_filename in loader.consulted
         ]
         # A fault inside one of kbuild's macros is the fault of the line that called it.
         own = [

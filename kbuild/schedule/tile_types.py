@@ -40,14 +40,14 @@ def _numbers(values: Mapping[str, Value], owner: str, keys: str) -> list[int]:
     return [int(values.get(f"tiling.{owner}.{key}", 0)) for key in keys.split()]
 
 
-def _axis_type(axis: Axis, tiling: Tiling, values: Mapping[str, Value], is_fixed: bool) -> str:
+def _axis_type(axis: Axis, tiling: Tiling, values: Mapping[str, Value]) -> str:
     block, warp, thread, vector, unroll = _numbers(
         values, axis.name, "block warp thread vector unroll"
     )
     if axis.is_loop:
         return f"kb::Loop<{block}, {unroll}>"
     later = tiling.spread[tiling.spread.index(axis) + 1 :]
-    if is_fixed:
+    if "tiling.threads" in values:
         rows = [_numbers(values, other.name, "lanes threads") for other in later]
         lane_step = math.prod(lanes for lanes, _ in rows)
         warp_step = int(values["tiling.lanes"]) * math.prod(all_ // lanes for lanes, all_ in rows)
@@ -58,9 +58,9 @@ def _axis_type(axis: Axis, tiling: Tiling, values: Mapping[str, Value], is_fixed
     return f"kb::Axis<{seats}, {thread}, {vector}, kb::Layout::{layout}, {unroll}>"
 
 
-def template_view(tiling: Tiling, scope: Scope, is_fixed: bool) -> View:
+def template_view(tiling: Tiling, scope: Scope) -> View:
     values = scope.values
-    types = {axis.name: _axis_type(axis, tiling, values, is_fixed) for axis in tiling.axes}
+    types = {axis.name: _axis_type(axis, tiling, values) for axis in tiling.axes}
     for tile in tiling.tiles:
         if tile.space == "registers":
             kind, parts = "RegisterTile", [types[size.text] for size in tile.shape]

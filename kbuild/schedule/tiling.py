@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import lru_cache
 
 from kbuild.errors import Location, RecipeError, suggest
 from kbuild.expr import Expr, parse
 from kbuild.recipe.model import LAYOUTS, Axis, Condition, Launch, Recipe, Tile, Tiling
 from kbuild.recipe.scope import Scope
-from kbuild.schedule.tile_types import template_view
 from kbuild.target import Arch, default_target
 
 _MOST_REGISTERS = 255
@@ -32,20 +32,23 @@ def _product(terms: Iterable[str]) -> str:
 def lower_tiling(recipe: Recipe, constants: Scope) -> Recipe:
     tiling = recipe.tiling
     assert tiling
-    lets = {f"tiling.{name}": expr for name, expr in _lets(tiling)}
+    lets, conditions = _written_out(tiling, Arch(int(constants.values["arch"])))
     lowered = replace(recipe, lets={**recipe.lets, **lets})
     draft = Scope(lowered, constants.values)
     known = draft.constant_names()
     _check_keys(tiling, draft, known)
-    is_fixed = all(f"tiling.{axis.name}.block" in known for axis in tiling.spread)
-    conditions = _conditions(tiling, Arch(int(constants.values["arch"])))
-    lowered = replace(
+    is_fixed = "tiling.threads" in known
+    return replace(
         lowered,
         require=(*recipe.require, *conditions),
         launches=tuple(_launch(launch, tiling, is_fixed) for launch in recipe.launches),
     )
-    view = template_view(tiling, Scope(lowered, constants.values).compile_time(), is_fixed)
-    return replace(lowered, template_values={"tiling": view})
+
+
+@lru_cache(maxsize=16)
+def _written_out(tiling: Tiling, arch: Arch) -> tuple[dict[str, Expr], list[Condition]]:
+    lets = {f"tiling.{name}": expr for name, expr in _lets(tiling)}
+    return lets, list(_conditions(tiling, arch))
 
 
 def _lets(tiling: Tiling) -> Iterator[tuple[str, Expr]]:

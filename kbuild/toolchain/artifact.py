@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from kbuild.dtypes import DTYPES, DType
 
+RESOURCES = ("registers", "spill_bytes", "stack_bytes", "shared_bytes")
+
 
 @dataclass(frozen=True)
 class Parameter:

@@ -140,7 +140,7 @@ void kb_arrive_after_copies(Thread& thread, u32 site, u64 barrier, bool is_count
 void kb_store_async(Thread& thread, u32 site, u64 to, const void* from, u32 size, u64 barrier) {
   Lane& lane = lane_of(thread);
   const u32 errand = errand_at(lane, site, barrier, "an st.async");
-  std::memcpy(perform({lane, site, to, size, weak, writes, true, errand}), from, size);
+  std::memcpy(perform({lane, site, to, size, weak, writes, false, errand}), from, size);
   deliver(lane, site, barrier, size);
 }
 
