@@ -119,6 +119,14 @@ def box(tmp_path, monkeypatch, capfd, known_compilers):
     return Sandbox(tmp_path / "work", capfd)
 
 
+@pytest.fixture
+def shared_cache(box, tmp_path_factory, monkeypatch):
+    """One cache for all tests that only run shipped kernels, so that each is built once."""
+    base = tmp_path_factory.getbasetemp()
+    root = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared-cache"
+    monkeypatch.setenv("KBUILD_CACHE_DIR", str(root))
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

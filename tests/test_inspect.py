@@ -17,8 +17,8 @@ RECIPE = """
 """
 INDEXED = """
     __global__ void k(const float* x, float* y, int at) {
-      float values[64];
-      for (int i = 0; i < 64; ++i) values[i] = x[i] * x[i + 1];
+      float values[512];
+      for (int i = 0; i < 512; ++i) values[i] = x[i % 64];
       y[0] = values[at];
     }
 """
@@ -44,7 +44,7 @@ def test_code_stands_beside_its_source(box, compiler):
     assert "      k.cu.j2:4: reinterpret_cast<Pack*>(y)" in box.run(*arguments).out
 
 
-def test_it_names_tensor_core_instructions(box):
+def test_it_names_tensor_core_instructions(box, shared_cache):
     (kernel,) = box.json("inspect", "gemm_bf16", "--set", "EPILOGUE=none", "--kernel", "gemm").only["kernels"]  # fmt: skip
     assert kernel["tensor_core"]["HGMMA.64x256x16.F32.BF16"] == 4
     assert "UTMALDG.2D.MULTICAST" in kernel["bulk_copies"]
@@ -83,7 +83,7 @@ def test_a_budget_names_the_line_that_put_an_array_in_local_memory(box):
     outcome = box.run("compile", "k.toml")
     assert outcome.code == 1
     assert outcome.err == (
-        "k.toml:6:26: error: `k` uses 256 stack bytes, over its budget of 0\n"
+        "k.toml:6:26: error: `k` uses 2048 stack bytes, over its budget of 0\n"
         "    budget = { stack_bytes = 0 }\n"
         "                             ^\n"
         "k.cu.j2:4:10: `values` (line 2) is in local memory because it has a run-time index here\n"

@@ -210,7 +210,7 @@ def test_the_examples_pass(box, device, compiler):
 
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in (ROOT / "recipes").glob("*.toml")))
-def test_the_shipped_recipes_pass(box, device, recipe):
+def test_the_shipped_recipes_pass(box, shared_cache, device, recipe):
     outcome = box.run("verify", recipe, "--device", device)
     assert (outcome.code, outcome.err) == (0, ""), outcome.out
 
