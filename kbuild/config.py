@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from kbuild.dtypes import DTYPES, DType
 from kbuild.errors import RecipeError
 from kbuild.expr import Expr, Kind, Value, evaluate, parse
+from kbuild.occupancy import Demand, occupancy
 from kbuild.recipe.cases import Settings, describe, multiply, read_settings
 from kbuild.recipe.declarations import IDENTIFIER
 from kbuild.recipe.model import Arg, Call, Case, Data, Launch, Recipe, Word
 from kbuild.recipe.names import value_names
 from kbuild.recipe.scope import Scope, Unmet, runtime_error
 from kbuild.schedule import lower
-from kbuild.target import Arch
+from kbuild.target import Arch, default_target
 
 MAX_CONFIGS = 100_000
 
@@ -30,6 +31,8 @@ class Config:
     arch: Arch
     constants: Mapping[str, Value]  # every compile-time value
     launches: tuple[tuple[str, Launch], ...]  # the kernel's C++ name, for each that may run
+    bounds: Mapping[str, tuple[int, int]]  # threads and blocks, for the kernels that are given them
+    is_traced: bool = False  # its blocks record where and when they run
 
     @property
     def choices(self) -> dict[str, Value]:
@@ -71,7 +74,33 @@ def configure(recipe: Recipe, choices: Mapping[str, Value], arch: Arch) -> Confi
         for launch in recipe.launches
         if not (launch.when and scope.knows(launch.when) and not scope.value(launch.when))
     )
-    return Config(recipe, variants, params, arch, scope.values, launches)
+    return Config(
+        recipe, variants, params, arch, scope.values, launches, _bounds(launches, scope, arch)
+    )
+
+
+def _bounds(
+    launches: Sequence[tuple[str, Launch]], scope: Scope, arch: Arch
+) -> dict[str, tuple[int, int]]:
+    found: dict[str, tuple[int, int]] = {}
+    for kernel, launch in ((kernel, launch) for kernel, launch in launches if launch.bounds):
+        for expr in launch.bounds:
+            if not scope.knows(expr):
+                raise runtime_error(
+                    min(expr.names - scope.values.keys()), "in `bounds`", expr.where
+                )
+        threads, blocks = (*(scope.integer(e, "`bounds`", least=1) for e in launch.bounds), 0)[:2]
+        card, where = default_target(arch), launch.bounds[0].where
+        most = occupancy(Demand(threads, 1, 0), card).blocks
+        if threads > card.threads_per_block:
+            raise RecipeError(f"a block has at most {card.threads_per_block} threads", where)
+        if blocks > most:
+            message = f"an SM of {arch} holds {most} block(s) of {threads} threads, not {blocks}"
+            raise RecipeError(message, launch.bounds[1].where)
+        if found.setdefault(kernel, (threads, blocks)) != (threads, blocks):
+            message = f"another launch gives `{kernel}` other bounds"
+            raise RecipeError(message, where, "a kernel is compiled once, for all its launches")
+    return found
 
 
 def configurations(

@@ -11,8 +11,10 @@ from kbuild.config import Config
 from kbuild.dtypes import DType
 from kbuild.errors import RecipeError, UsageError
 from kbuild.expr import Expr, Value
+from kbuild.occupancy import percent_for
 from kbuild.recipe.model import Arg, Case, Data, Launch
 from kbuild.recipe.scope import Scope
+from kbuild.recipe.values import SIZE
 from kbuild.target import MAX_BLOCK, MAX_GRID, Target
 from kbuild.tensor_map import BoxedView, resolve
 
@@ -64,6 +66,7 @@ class Step:
     smem: int
     carveout: int | None
     overlap: bool  # may start before the launch ahead of it has ended
+    cooperative: bool  # all its blocks are resident at once
 
 
 @dataclass(frozen=True)
@@ -203,6 +206,21 @@ def _axes(scope: Scope, what: str, sizes: tuple[Expr, ...], least: int, limits: 
     return found[0], found[1], found[2]
 
 
+def carveout_percent(expr: Expr, scope: Scope, target: Target) -> int:
+    """The driver takes a percentage, so a size becomes the least one whose step holds it."""
+    value = scope.value(expr)
+    if size := isinstance(value, str) and SIZE.fullmatch(value):
+        nbytes = int(size[1]) * (1 if size[2].upper() == "B" else 1024)
+        if nbytes > target.shared_per_sm:
+            most = f"{target.name}'s {target.shared_per_sm >> 10} KB for an SM"
+            raise RecipeError(f"the carveout is {value}, over {most}", expr.where)
+        return percent_for(nbytes, target)
+    if (percent := scope.integer(expr, "carveout")) > 100:
+        hint = 'write a size with its unit, such as "64KB"'
+        raise RecipeError(f"carveout is a percentage, and is {percent}", expr.where, hint)
+    return percent
+
+
 def _step(
     kernel: str,
     launch: Launch,
@@ -242,12 +260,14 @@ def _step(
             f" over {target.name}'s limit of {target.shared_per_block} for a block"
         )
         raise RecipeError(message, launch.smem.where)
-    carveout = scope.integer(launch.carveout, "carveout") if launch.carveout else None
-    if launch.carveout and carveout and carveout > 100:
-        raise RecipeError(f"carveout is a percentage, and is {carveout}", launch.carveout.where)
+    carveout = carveout_percent(launch.carveout, scope, target) if launch.carveout else None
     args = tuple(_argument(arg, scope, buffers, config) for arg in launch.call.args)
     overlap = bool(launch.overlap and scope.value(launch.overlap))
     if launch.overlap and overlap and config.arch.number < 90:
         hint = 'write overlap = "arch >= 90"'
         raise RecipeError(f"{config.arch} cannot overlap launches", launch.overlap.where, hint)
-    return Step(kernel, launch, args, grid, block, cluster, smem, carveout, overlap)
+    cooperative = bool(launch.cooperative and scope.value(launch.cooperative))
+    if launch.cooperative and cooperative and overlap:
+        message = "a cooperative launch needs the whole GPU, so it cannot overlap another"
+        raise RecipeError(message, launch.cooperative.where)
+    return Step(kernel, launch, args, grid, block, cluster, smem, carveout, overlap, cooperative)

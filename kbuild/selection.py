@@ -9,7 +9,8 @@ from pathlib import Path
 from kbuild.config import Config, configurations
 from kbuild.device.detect import local_arch
 from kbuild.errors import CannotRun, KbuildError, UsageError, suggest
-from kbuild.recipe.cases import Settings, bindable, show
+from kbuild.plan import Plan, make_plan
+from kbuild.recipe.cases import Settings, bindable, describe, select_cases, show
 from kbuild.recipe.model import Case, Recipe
 from kbuild.recipe.project import find_project, select_recipes
 from kbuild.target import DEFAULT_ARCH, Arch, Target, default_target
@@ -62,6 +63,36 @@ class Selection:
         self, recipe: Recipe, arches: Sequence[Arch], cases: Sequence[Case] = ()
     ) -> list[Config]:
         return configurations(recipe, self._settings_for(recipe), arches, cases, self.all_params)
+
+    def first_plans(self, recipe: Recipe, seed: int) -> list[Plan]:
+        """Of the first `bench` case, or else the first of `cases`, as the settings change it."""
+        first = (*recipe.bench, *recipe.cases)[:1]
+        plans: list[Plan] = []
+        shown = set()
+        for config in self.configs(recipe, self.arches_to_build(recipe), first):
+            asked = describe(
+                {name: value for name, value in config.choices.items() if name in self.settings}
+            )
+            runtime = [
+                {
+                    k: v
+                    for k, v in case.items()
+                    if k not in config.variants or k not in self.settings
+                }
+                for case in first
+            ]
+            cases = select_cases(recipe, runtime, self.settings, config.choices)
+            if cases and (asked, config.arch) not in shown:
+                shown.add((asked, config.arch))
+                plans += [
+                    make_plan(config, case, self.target_for(config.arch), seed) for case in cases
+                ]
+        if not plans:
+            missing = " ".join(
+                f"--set {name}=1024" for name in recipe.dimensions if name not in self.settings
+            )
+            raise UsageError(f"`{recipe.name}` has no case to plan", hint=f"pass {missing}")
+        return plans
 
     def _settings_for(self, recipe: Recipe) -> Settings:
         """Among several recipes, each takes the values of a variant that it has."""

@@ -268,7 +268,16 @@ def test_a_broken_pipeline_fails(box, old, new, said):
     box.edit("gemm_bf16.cuh", old, new)
     settings = [
         f"--set={each}"
-        for each in ("EPILOGUE=none", "m=3", "n=256", "k=448", "WIDTH=256", "c=auto", "a=auto", "bias=auto")
+        for each in (
+            "EPILOGUE=none",
+            "m=3",
+            "n=256",
+            "k=448",
+            "WIDTH=256",
+            "c=auto",
+            "a=auto",
+            "bias=auto",
+        )
     ]
     outcome = box.json("verify", "gemm_bf16.toml", "--device", "cpu", *settings)
     assert set(outcome.statuses) == {"fail"}

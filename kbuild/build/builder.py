@@ -206,7 +206,8 @@ def _finish(lookup: _Lookup, outcomes: dict[Entry, Artifact | Failure | KbuildEr
         if outcome.log:
             warnings.append(rewrite(outcome.log, lookup.source, lookup.job))
         warnings += check_calls(config, outcome.kernels)
-        check_budget(config, outcome.kernels, built.explain_local_memory)
+        if not config.is_traced:
+            check_budget(config, outcome.kernels, built.explain_local_memory)
     except KbuildError as refusal:
         error = refusal
     return Build(config, built, error, cached, tuple(warnings), lookup.miss)

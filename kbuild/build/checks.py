@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 from kbuild import tensor_map
@@ -9,7 +10,10 @@ from kbuild.config import Config
 from kbuild.dtypes import DType
 from kbuild.errors import CheckFailed, RecipeError
 from kbuild.expr import Expr
+from kbuild.occupancy import Demand, occupancy
+from kbuild.plan import carveout_percent
 from kbuild.recipe.scope import runtime_error
+from kbuild.target import Target, default_target
 from kbuild.toolchain.artifact import Kernel, Parameter
 
 
@@ -82,6 +86,9 @@ def check_budget(
     for resource, expr in config.recipe.budget.items():
         if not scope.knows(expr):
             raise runtime_error(min(expr.names - scope.values.keys()), "in a budget", expr.where)
+        if resource == "occupancy":
+            _check_fixed_launches(config, kernels)
+            continue
         limit = scope.integer(expr, f"the budget for {resource}")
         for kernel in kernels:
             if (used := getattr(kernel, resource)) > limit:
@@ -90,3 +97,35 @@ def check_budget(
                 if resource in ("spill_bytes", "stack_bytes"):
                     message = f"{message}\n{explain(kernel)}".rstrip()
                 raise CheckFailed(message, expr.where)
+
+
+def _check_fixed_launches(config: Config, kernels: Sequence[Kernel]) -> None:
+    """Those whose block does not depend on the case. The others are checked with each case."""
+    scope, target = config.scope(), default_target(config.arch)
+    by_name = dict(zip(config.kernels, kernels, strict=True))
+    for name, launch in config.launches:
+        if all(map(scope.knows, (*launch.block, *filter(None, (launch.smem, launch.carveout))))):
+            threads = math.prod(scope.integer(size, "block", least=1) for size in launch.block)
+            smem = scope.integer(launch.smem, "smem") if launch.smem else 0
+            carveout = carveout_percent(launch.carveout, scope, target) if launch.carveout else None
+            check_occupancy(
+                config, by_name[name], by_name[name].demand(threads, smem, carveout), target
+            )
+
+
+def check_occupancy(config: Config, kernel: Kernel, demand: Demand, target: Target) -> None:
+    if (expr := config.recipe.budget.get("occupancy")) is None or config.is_traced:
+        return
+    least, found = config.scope().value(expr), occupancy(demand, target)
+    is_share = isinstance(least, float)
+    if isinstance(least, str) or not 0 <= least <= (1 if is_share else 32):
+        hint = "write a share of the SM's warps such as 0.5, or a whole number of blocks"
+        raise RecipeError(f"{least!r} is not an occupancy", expr.where, hint)
+    if (found.share if is_share else found.blocks) < least:
+        wanted = f"{least:.0%}" if is_share else f"{least} block(s)"
+        raise CheckFailed(
+            f"`{kernel.name}` has {found.blocks} block(s) for each SM, {found.share:.0%} occupancy,"
+            f" under its budget of {wanted}",
+            expr.where,
+            f"it is limited by {' and '.join(found.limited_by)}: see `kbuild occupancy`",
+        )

@@ -17,7 +17,8 @@ def explain_miss(
     candidates = []
     for entry in sorted(cache.entries(recipe), key=lambda entry: -entry.last_used()):
         with contextlib.suppress(Damaged):
-            candidates.append(_differences(entry.manifest(), version, inputs, shown))
+            if "trace" not in (manifest := entry.manifest())["inputs"]:
+                candidates.append(_differences(manifest, version, inputs, shown))
     return min(candidates, key=len, default=[f"the cache has no entry for `{recipe}`"])
 
 
@@ -32,6 +33,7 @@ def _differences(
     pairs["the compiler"] = before["compiler"], new["compiler"]
     pairs["the flags"] = " ".join(before["flags"]), " ".join(new["flags"])
     pairs["the kernels"] = ", ".join(before["kernels"]), ", ".join(new["kernels"])
+    pairs["the launch bounds"] = before.get("bounds", "none"), new.get("bounds", "none")
     for tool in new["versions"].keys() & before["versions"].keys():
         pairs[f"the version of {tool}"] = before["versions"][tool], new["versions"][tool]
     found = [f"{what} changed from `{a}` to `{b}`" for what, (a, b) in pairs.items() if a != b]

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import kbuild
-from kbuild.cli import cache, compile, describe, doctor, execute, inspect
+from kbuild.cli import cache, compile, describe, doctor, execute, inspect, occupancy, scenarios
 from kbuild.cli.output import Report
 from kbuild.errors import Exit, UsageError
 
@@ -20,6 +20,9 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "inspect": inspect.inspect,
     "verify": execute.verify,
     "bench": execute.bench,
+    "occupancy": occupancy.show_occupancy,
+    "colocate": scenarios.colocate,
+    "trace": scenarios.trace,
     "doctor": doctor.doctor,
 }
 

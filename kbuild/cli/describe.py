@@ -7,14 +7,13 @@ from pathlib import Path
 from kbuild.cli import options as opt
 from kbuild.cli.compile import all_configs
 from kbuild.cli.output import Report, size_text, status_of, table, write_out
-from kbuild.errors import KbuildError, UsageError, display_path
-from kbuild.plan import Plan, make_plan
-from kbuild.recipe.cases import describe, select_cases, show
-from kbuild.recipe.model import Recipe, Tiling
+from kbuild.errors import KbuildError, display_path
+from kbuild.plan import Plan
+from kbuild.recipe.cases import describe, show
+from kbuild.recipe.model import Tiling
 from kbuild.recipe.project import available_recipes, find_project, select_recipes
 from kbuild.render import render as render_source
 from kbuild.schedule.tile_types import Footprint, footprints
-from kbuild.selection import Selection
 from kbuild.tensor_map import BoxedView
 
 
@@ -59,41 +58,11 @@ def plan(
         selection = opt.make_selection(report, recipes, settings, arch, target)
         for recipe in selection.recipes:
             try:
-                for found in _plans(selection, recipe, seed):
+                for found in selection.first_plans(recipe, seed):
                     _report_plan(report, found)
             except KbuildError as error:
                 report.fail(error)
                 report.add(recipe, None, status_of(error, "", "failed"), message=str(error))
-
-
-def _plans(selection: Selection, recipe: Recipe, seed: int) -> list[Plan]:
-    first = (*recipe.bench, *recipe.cases)[:1]
-    plans: list[Plan] = []
-    shown = set()
-    for config in selection.configs(recipe, selection.arches_to_build(recipe), first):
-        asked = describe(
-            {name: value for name, value in config.choices.items() if name in selection.settings}
-        )
-        runtime = [
-            {
-                k: v
-                for k, v in case.items()
-                if k not in config.variants or k not in selection.settings
-            }
-            for case in first
-        ]
-        cases = select_cases(recipe, runtime, selection.settings, config.choices)
-        if cases and (asked, config.arch) not in shown:
-            shown.add((asked, config.arch))
-            plans += [
-                make_plan(config, case, selection.target_for(config.arch), seed) for case in cases
-            ]
-    if not plans:
-        missing = " ".join(
-            f"--set {name}=1024" for name in recipe.dimensions if name not in selection.settings
-        )
-        raise UsageError(f"`{recipe.name}` has no case to plan", hint=f"pass {missing}")
-    return plans
 
 
 def _report_plan(report: Report, plan: Plan) -> None:
@@ -107,7 +76,15 @@ def _report_plan(report: Report, plan: Plan) -> None:
             "args": [getattr(arg, "name", arg) for arg in step.args],
             **{
                 key: getattr(step, key)
-                for key in ("grid", "block", "cluster", "smem", "carveout", "overlap")
+                for key in (
+                    "grid",
+                    "block",
+                    "cluster",
+                    "smem",
+                    "carveout",
+                    "overlap",
+                    "cooperative",
+                )
             },
         }
         for step in plan.steps
@@ -173,6 +150,8 @@ def _report_plan(report: Report, plan: Plan) -> None:
         shape = f"grid {step.grid}, block {step.block}, smem {step.smem}"
         shape += f", cluster {step.cluster}" * (step.cluster != (1, 1, 1))
         shape += f", carveout {step.carveout}%" * (step.carveout is not None)
+        shape += ", cooperative" * step.cooperative
+        shape += f", bounds {config.bounds.get(step.kernel)}" * (step.kernel in config.bounds)
         shape += ", overlapping the launch before" * step.overlap
         report.say(f"    {step.kernel or '<the only kernel>'}({args})\n      {shape}")
     if plan.notes:

@@ -77,6 +77,10 @@ Out = Annotated[
 ]
 
 
+def parse_arches(arches: list[str] | None) -> list[Arch]:
+    return [Arch.parse(text.strip()) for listed in arches or () for text in listed.split(",")]
+
+
 def make_selection(
     report: Report,
     recipes: list[str] | None,
@@ -85,7 +89,7 @@ def make_selection(
     card: str | None,
     all_params: bool = False,
 ) -> Selection:
-    parsed = [Arch.parse(text.strip()) for listed in arches or () for text in listed.split(",")]
+    parsed = parse_arches(arches)
     target = find_card(card) if card else None
     selection = select(recipes or (), parse_settings(settings or ()), parsed, target, all_params)
     for error in selection.errors:

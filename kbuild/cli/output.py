@@ -143,15 +143,19 @@ def size_text(nbytes: float) -> str:
     return f"{nbytes:.4g} GiB"
 
 
+def file_name(label: str) -> str:
+    plain = label.replace(" ", "-")
+    return "".join(c if c.isalnum() or c in "-_.=" else f"%{ord(c):02x}" for c in plain)
+
+
 def write_out(folder: Path, config: Config, suffix: str, data: bytes) -> Path:
     """Write a configuration's file under a readable name."""
-    stem = "".join(
-        c if c.isalnum() or c in "-_.=" else f"%{ord(c):02x}"
-        for c in config.label.replace(" ", "-")
-    )
-    path = folder / f"{stem}{suffix}"
+    return write_file(folder / f"{file_name(config.label)}{suffix}", data)
+
+
+def write_file(path: Path, data: bytes) -> Path:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(data)
     except OSError as error:
         raise CannotRun(

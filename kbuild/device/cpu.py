@@ -12,6 +12,7 @@ import numpy as np
 from kbuild.device.base import Array, DeviceInfo, KernelFault, TimedOut, as_bytes
 from kbuild.device.program import Call, Program
 from kbuild.errors import CannotRun, KbuildError, Location
+from kbuild.occupancy import occupancy
 from kbuild.plan import Buffer
 from kbuild.ptx.execute import (
     INPUT,
@@ -108,22 +109,23 @@ class CpuSession:
         }
         for call in self._program.calls:
             args = list(call.packed(addresses, tensor_map_bytes))
+            # The driver gives a cooperative launch zeroed memory for its grid's barrier.
+            barrier = Memory("the grid's barrier", np.zeros(8, np.uint8), 4)
+            reachable = [*memory, barrier] if call.step.cooperative else memory
+            workspace = address_of(reachable, len(memory)) if call.step.cooperative else 0
             try:
-                self._executable.launch(call.kernel.symbol, args, memory, self._shape(call), limits)
+                shape = self._shape(call, workspace)
+                self._executable.launch(call.kernel.symbol, args, reachable, shape, limits)
             except Stopped as stop:
                 raise self._explain(stop, call, limits) from None
 
-    def _shape(self, call: Call) -> Shape:
+    def _shape(self, call: Call, workspace: int) -> Shape:
         step, target = call.step, self._program.plan.target
-        threads = -(-math.prod(step.block) // 32) * 32
-        per_sm = min(
-            target.blocks_per_sm,
-            target.threads_per_sm // threads,
-            target.registers_per_sm // (threads * max(call.kernel.registers, 1)),
-            target.shared_per_sm // (call.kernel.shared_bytes + step.smem + 1024),
+        cluster = math.prod(call.cluster)
+        resident = max(1, occupancy(call.demand, target).resident(cluster) // cluster)
+        return Shape(
+            step.grid, step.block, call.cluster, step.smem, target.sms, resident, workspace
         )
-        resident = max(1, target.sms * per_sm // math.prod(call.cluster))
-        return Shape(step.grid, step.block, call.cluster, step.smem, target.sms, resident)
 
     def _locate(self, instruction: Instruction | None) -> Location | None:
         return self._program.built.locate(instruction.place) if instruction else None

@@ -10,7 +10,7 @@ import atexit
 import contextlib
 import ctypes
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ from kbuild.toolchain.artifact import Artifact
 _GUARD_BYTES = (64 << 10, 4 << 20)  # the least and the most; in between, one row of the buffer
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
+def checked(result: tuple[Any, ...]) -> Any:
     """The value of a cuda-bindings call."""
     status, *values = result
     if int(status):
@@ -45,6 +45,11 @@ def _launch_attributes(call: Call, is_first: bool) -> Iterator[Any]:
         size = attribute.value.clusterDim
         size.x, size.y, size.z = call.step.cluster
         yield attribute
+    if call.step.cooperative:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = names.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+        attribute.value.cooperative = 1
+        yield attribute
     # A plan never overlaps the work ahead of it, which in a benchmark is its own previous call.
     if call.step.overlap and not is_first:
         attribute = driver.CUlaunchAttribute()
@@ -59,7 +64,7 @@ def _encode_tensor_map(view: BoxedView, address: int) -> bytes:
     has_own = dtype.kind == "float" or dtype.size >= 4
     kind = dtype.long_name.upper() if has_own else f"UINT{8 * dtype.size}"
     swizzle = f"{view.swizzle}B" if view.swizzle else "NONE"
-    encoded = _checked(
+    encoded = checked(
         driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
             len(view.shape),
@@ -95,7 +100,7 @@ class CudaDevice:
 
         def limit(name: str) -> int:
             attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-            return int(_checked(driver.cuDeviceGetAttribute(attribute, 0)))
+            return int(checked(driver.cuDeviceGetAttribute(attribute, 0)))
 
         major, minor = card.compute_capability()
         if major < 8:
@@ -160,28 +165,38 @@ class CudaDevice:
 
     def fill(self, address: int, nbytes: int, byte: int) -> None:
         if nbytes:
-            _checked(driver.cuMemsetD8Async(address, byte, nbytes, self.stream.handle))
+            checked(driver.cuMemsetD8Async(address, byte, nbytes, self.stream.handle))
 
     def copy(self, destination: int, source: int, nbytes: int) -> None:
         if nbytes:
             pycuda.memcpy_dtod_async(destination, source, nbytes, self.stream)
 
-    def enqueue(self, program: Program, addresses: Mapping[str, int]) -> None:
-        """Put the whole plan on the stream."""
-        for buffer in program.plan.buffers.values():
-            if buffer.arg.clear == "zero":
-                self.fill(addresses[buffer.name], buffer.nbytes, 0)
-        module = self._module(program.built.artifact, program.plan.config.arch)
-        for index, call in enumerate(program.calls):
-            self._launch(module, call, addresses, is_first=index == 0)
+    def enqueue(
+        self,
+        program: Program,
+        addresses: Mapping[str, int],
+        stream: int | None = None,
+        records: Sequence[int] = (),
+        calls: slice = slice(None),
+    ) -> None:
+        """Put the plan, or these `calls` of it, on a stream. A traced one needs `records`."""
+        stream = self.stream.handle if stream is None else stream
+        for buffer in program.plan.buffers.values() if calls.start is None else ():
+            if buffer.arg.clear == "zero" and buffer.nbytes:
+                checked(driver.cuMemsetD8Async(addresses[buffer.name], 0, buffer.nbytes, stream))
+        module = self.module(program.built.artifact, program.plan.config.arch)
+        for position, (index, call) in enumerate(list(enumerate(program.calls))[calls]):
+            args = [*call.packed(addresses, _encode_tensor_map)]
+            args += [address.to_bytes(8, "little") for address in records[index : index + 1]]
+            self._launch(self.function(module, call), call, args, stream, is_first=position == 0)
 
-    def _module(self, artifact: Artifact, arch: Arch) -> Any:
+    def module(self, artifact: Artifact, arch: Arch) -> Any:
         if artifact.cubin not in self._modules:
             image = (
                 artifact.cubin if arch.runs_on(self.target.arch) else artifact.ptx.encode() + b"\0"
             )
             try:
-                self._modules[artifact.cubin] = _checked(driver.cuModuleLoadData(image))
+                self._modules[artifact.cubin] = checked(driver.cuModuleLoadData(image))
             except DeviceLost as error:
                 hint = "the driver may be older than the compiler: see `kbuild doctor`"
                 raise CannotRun(f"cannot load the artifact: {error.message}", hint=hint) from None
@@ -189,49 +204,48 @@ class CudaDevice:
 
     def _unload(self, artifact: Artifact) -> None:
         if artifact.cubin in self._modules:
-            _checked(driver.cuModuleUnload(self._modules.pop(artifact.cubin)))
+            checked(driver.cuModuleUnload(self._modules.pop(artifact.cubin)))
+
+    def function(self, module: Any, call: Call) -> Any:
+        """The kernel, with the attributes that this launch asks for."""
+        step, names = call.step, driver.CUfunction_attribute
+        function = checked(driver.cuModuleGetFunction(module, call.kernel.symbol.encode()))
+        if step.smem + call.kernel.shared_bytes > 48 << 10:
+            most = self.target.shared_per_block - call.kernel.shared_bytes
+            name = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(driver.cuFuncSetAttribute(function, name, most))
+        # Set every time, since an earlier launch may have left another.
+        name = names.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        checked(
+            driver.cuFuncSetAttribute(
+                function, name, -1 if step.carveout is None else step.carveout
+            )
+        )
+        return function
 
     def _launch(
-        self, module: Any, call: Call, addresses: Mapping[str, int], is_first: bool
+        self, function: Any, call: Call, args: Sequence[bytes], stream: int, is_first: bool
     ) -> None:
-        step, attribute = call.step, driver.CUfunction_attribute
-        function = _checked(driver.cuModuleGetFunction(module, call.kernel.symbol.encode()))
-        opt_in = self.target.shared_per_block - call.kernel.shared_bytes
-        if step.smem + call.kernel.shared_bytes > 48 << 10:
-            _checked(
-                driver.cuFuncSetAttribute(
-                    function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, opt_in
-                )
-            )
-        if step.launch.carveout:
-            _checked(
-                driver.cuFuncSetAttribute(
-                    function,
-                    attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
-                    step.carveout,
-                )
-            )
+        step = call.step
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = step.grid
         config.blockDimX, config.blockDimY, config.blockDimZ = step.block
         config.sharedMemBytes = step.smem
-        config.hStream = driver.CUstream(self.stream.handle)
+        config.hStream = driver.CUstream(stream)
         attributes = list(_launch_attributes(call, is_first))
         if attributes:
             config.attrs, config.numAttrs = attributes, len(attributes)
-        values = list(map(ctypes.create_string_buffer, call.packed(addresses, _encode_tensor_map)))
+        values = list(map(ctypes.create_string_buffer, args))
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        _checked(
+        checked(
             driver.cuLaunchKernelEx(
                 config, function, ctypes.addressof(pointers) if values else 0, 0
             )
         )
 
-    def wait(self, time_limit: float) -> None:
-        started = time.monotonic()
-        while (status := driver.cuStreamQuery(self.stream.handle))[
-            0
-        ] == driver.CUresult.CUDA_ERROR_NOT_READY:
+    def wait(self, time_limit: float, stream: int | None = None) -> None:
+        started, stream = time.monotonic(), self.stream.handle if stream is None else stream
+        while (status := driver.cuStreamQuery(stream))[0] == driver.CUresult.CUDA_ERROR_NOT_READY:
             waited = time.monotonic() - started
             if waited > time_limit:
                 raise TimedOut(
@@ -240,14 +254,14 @@ class CudaDevice:
                 )
             if waited > 0.005:
                 time.sleep(0.001)
-        _checked(status)
+        checked(status)
 
     def capture(
         self, scope: contextlib.ExitStack, enqueue: Callable[[], None]
     ) -> Callable[[], None]:
         """Record what `enqueue` puts on the stream as a graph, and return what replays it."""
         handle = self.stream.handle
-        _checked(
+        checked(
             driver.cuStreamBeginCapture(
                 handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
             )
@@ -256,11 +270,11 @@ class CudaDevice:
             enqueue()
         finally:
             ended = driver.cuStreamEndCapture(handle)
-        graph = _checked(ended)
-        executable = _checked(driver.cuGraphInstantiate(graph, 0))
+        graph = checked(ended)
+        executable = checked(driver.cuGraphInstantiate(graph, 0))
         driver.cuGraphDestroy(graph)
         scope.callback(driver.cuGraphExecDestroy, executable)
-        return lambda: _checked(driver.cuGraphLaunch(executable, handle))
+        return lambda: checked(driver.cuGraphLaunch(executable, handle))
 
     def time_us(self, enqueue: Callable[[], None], time_limit: float) -> float:
         """The device time of what `enqueue` puts on the stream."""

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from kbuild.build import Built
+from kbuild.build.checks import check_occupancy
 from kbuild.errors import RecipeError
 from kbuild.expr import Expr
+from kbuild.occupancy import Demand, occupancy
 from kbuild.plan import Argument, Axes, Buffer, Plan, Step
 from kbuild.tensor_map import BoxedView
 from kbuild.toolchain.artifact import Kernel, Parameter
@@ -26,6 +28,10 @@ class Call:
     def cluster(self) -> Axes:
         x, y, z = self.kernel.cluster or self.step.cluster
         return x, y, z
+
+    @property
+    def demand(self) -> Demand:
+        return self.kernel.demand(math.prod(self.step.block), self.step.smem, self.step.carveout)
 
     def packed(
         self, addresses: Mapping[str, int], encode: Callable[[BoxedView, int], bytes]
@@ -44,13 +50,25 @@ class Program:
     built: Built
     calls: tuple[Call, ...]
 
+    def check(self) -> None:
+        """Raises unless the target can make every launch, within the recipe's budget."""
+        for call in self.calls:
+            _check_fit(call.step, call.kernel, self.plan)
+            _check_residency(call, self.plan)
+
 
 def bind(plan: Plan, built: Built) -> Program:
+    program = join(plan, built)
+    program.check()
+    return program
+
+
+def join(plan: Plan, built: Built) -> Program:
+    """A program whose launches are not yet checked."""
     kernels = dict(zip(plan.config.kernels, built.artifact.kernels, strict=True))
     calls = []
     for step in plan.steps:
         kernel = kernels[step.kernel]
-        _check_fit(step, kernel, plan)
         triples = zip(step.args, step.launch.call.args, kernel.parameters, strict=True)
         calls.append(Call(kernel, step, tuple(_pack(*triple, kernel) for triple in triples)))
     return Program(plan, built, tuple(calls))
@@ -81,6 +99,18 @@ def _pack(
         )
     with np.errstate(over="ignore"):
         return np.array(value).astype(dtype.numpy).tobytes()
+
+
+def _check_residency(call: Call, plan: Plan) -> None:
+    check_occupancy(plan.config, call.kernel, call.demand, plan.target)
+    found, grid = occupancy(call.demand, plan.target), math.prod(call.step.grid)
+    if call.step.cooperative and grid > (most := found.resident(math.prod(call.cluster))):
+        raise RecipeError(
+            f"a cooperative grid must be resident at once: this has {grid} blocks, and"
+            f" {plan.target.name} holds {found.blocks} x {plan.target.sms} = {most}",
+            call.step.launch.grid[0].where,
+            "size the grid from `target.sms`, and loop inside the kernel",
+        )
 
 
 def _check_fit(step: Step, kernel: Kernel, plan: Plan) -> None:

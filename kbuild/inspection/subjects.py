@@ -43,6 +43,8 @@ def from_cache(cache: Cache, config: Config, version: str) -> Subject:
                 str(config.arch),
             ):
                 continue
+            if "trace" in manifest["inputs"]:
+                continue
             versions.add(manifest["version"])
             if manifest["version"] == version:
                 then = replace(config.recipe, version=version)

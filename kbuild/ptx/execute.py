@@ -70,6 +70,7 @@ class Shape:
     dynamic_bytes: int
     sms: int
     resident_clusters: int
+    workspace: int  # the address of a cooperative launch's, or 0
 
 
 @dataclass

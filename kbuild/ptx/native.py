@@ -64,6 +64,7 @@ class Request(ctypes.Structure):
             for name in ("kernel", "params", "buffers", "shared", "hits", "weights", "tallies")
         ),
         ("instruction_budget", c_uint64),
+        ("workspace", c_uint64),
         ("time_limit", c_double),
         *((name, c_uint32 * 3) for name in ("grid", "block", "cluster")),
         *(

@@ -42,6 +42,8 @@ _SPECIAL = {
     **{f"%{name}": f"kb_special(t, Special::{name})" for name in _QUERIES},
     **dict.fromkeys(("%clock", "%clock64", "%globaltimer", "%globaltimer_lo"), _CLOCK),
     **dict.fromkeys(("%clock_hi", "%globaltimer_hi"), f"({_CLOCK} >> 32)"),
+    "%envreg1": "(kb_special(t, Special::workspace) >> 32)",
+    "%envreg2": "kb_special(t, Special::workspace)",
     "%laneid": "t.laneid",
     "%lanemask_eq": "(1u << t.laneid)",
     "%lanemask_lt": "low_mask(t.laneid)",

@@ -38,10 +38,13 @@ KEYS = (
 )
 _NAMING_KEYS = ("variants", "params", "let", "formulas")
 _HAND_WRITTEN_KEYS = ("source", "launch", "tiling", "tensor_maps", "formulas")
-_LAUNCH_KEYS = ("call", "grid", "block", "cluster", "smem", "carveout", "when", "overlap")
+_LAUNCH_KEYS = (
+    *("call", "grid", "block", "cluster", "smem", "carveout", "when", "overlap"),
+    *("cooperative", "bounds"),
+)
 _TUNING_KEYS = ("split", "threads", "lanes", "unroll")
 _REDUCTION_KEYS = ("op", "input", "over", "outputs", "before", "after", "finish", *_TUNING_KEYS)
-_BUDGET_KEYS = ("registers", "spill_bytes", "stack_bytes", "shared_bytes")
+_BUDGET_KEYS = ("registers", "spill_bytes", "stack_bytes", "shared_bytes", "occupancy")
 _OPS = ("sum", "mean", "min", "max", "argmin", "argmax", "logsumexp")
 
 
@@ -170,16 +173,21 @@ def _launch(node: Node, args: tuple[Arg, ...], is_tiled: bool) -> Launch:
         return values.expression(table.children[key]) if table.get(key) else None
 
     in_order = _in_order(args)
-    call = table.get("call")
+    call, carveout = table.get("call"), table.get("carveout")
+    if table.get("bounds") and not 1 <= len(table.many("bounds")) <= 2:
+        hint = "write bounds = 256, or bounds = [256, 2] for two blocks on each SM"
+        raise table.children["bounds"].error("`bounds` has one or two numbers", hint)
     return Launch(
         call=parse_call(call, in_order) if call else Call("", None, in_order, node.key_where),
         grid=axes(table.get("grid")),
         block=axes(table.get("block")),
         cluster=axes(table.get("cluster")),
         smem=optional("smem"),
-        carveout=optional("carveout"),
+        carveout=values.carveout(carveout.value, carveout.where) if carveout else None,
         when=optional("when"),
         overlap=optional("overlap"),
+        cooperative=optional("cooperative"),
+        bounds=tuple(map(values.expression, table.many("bounds"))),
     )
 
 

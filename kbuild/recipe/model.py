@@ -75,10 +75,14 @@ class Launch:
     carveout: Expr | None = None
     when: Expr | None = None
     overlap: Expr | None = None
+    cooperative: Expr | None = None
+    bounds: tuple[Expr, ...] = ()  # the most threads, and the least blocks for each SM
 
     def expressions(self) -> list[Expr]:
-        optional = [e for e in (self.smem, self.carveout, self.when, self.overlap) if e]
-        return [*self.grid, *self.block, *self.cluster, *optional]
+        optional = filter(
+            None, (self.smem, self.carveout, self.when, self.overlap, self.cooperative)
+        )
+        return [*self.grid, *self.block, *self.cluster, *self.bounds, *optional]
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
+from kbuild.errors import Location, RecipeError
 from kbuild.expr import Expr, constant, parse
 from kbuild.recipe.document import Node, Table
 from kbuild.recipe.model import Word
 from kbuild.target import Arch
+
+SIZE = re.compile(r"\s*([0-9]{1,9})\s*(K|KB|KiB|B)\s*", re.IGNORECASE)
 
 
 def expression(node: Node) -> Expr:
@@ -17,6 +21,17 @@ def expression(node: Node) -> Expr:
     if isinstance(node.value, int | float):
         return constant(node.value, node.where)
     raise node.wrong_type("a number or an expression in quotes")
+
+
+def carveout(raw: object, where: Location) -> Expr:
+    """A percentage, as an expression or as "15%"; or a size such as "64KB", which stays text."""
+    if isinstance(raw, str) and SIZE.fullmatch(raw):
+        return parse(repr(raw), where, verbatim=False)
+    if isinstance(raw, str):
+        return parse(re.sub(r"(?<=\d)\s*%\s*$", "", raw), where)
+    if type(raw) is not int:
+        raise RecipeError('a carveout is a whole percentage, or a size such as "64KB"', where)
+    return constant(raw, where)
 
 
 def word(node: Node) -> Word:

@@ -146,7 +146,10 @@ def _launches(problem: Problem, scratch: list[Arg], where: Location) -> tuple[La
         keys = {key: _expr(text, where) for key, text in more.items()}
         cluster = (keys.pop("cluster"),) if "cluster" in keys else ()
         call = Call(kernel, None, args, where)
-        return Launch(call, (_expr(grid, where),), (_expr(block, where),), cluster, **keys)
+        shape = (_expr(grid, where),), (_expr(block, where),), cluster
+        return Launch(
+            call, *shape, keys.get("smem"), when=keys.get("when"), overlap=keys.get("overlap")
+        )
 
     scan = partial(launch, lanes="$lanes", grid="$blocks", block="$threads")
     merge = launch(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from kbuild.dtypes import DTYPES, DType
+from kbuild.occupancy import Demand
 
 RESOURCES = ("registers", "spill_bytes", "stack_bytes", "shared_bytes")
 
@@ -42,6 +43,11 @@ class Kernel:
     shared_bytes: int
     max_threads: int  # from __launch_bounds__; 0 if it has none
     cluster: tuple[int, ...]  # from __cluster_dims__; empty if it has none
+    barriers: int = 0
+
+    def demand(self, threads: int, dynamic_bytes: int, carveout: int | None) -> Demand:
+        shared = self.shared_bytes + dynamic_bytes
+        return Demand(threads, self.registers, shared, carveout, self.barriers)
 
 
 @dataclass(frozen=True)

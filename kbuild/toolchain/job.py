@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 from kbuild.errors import CannotRun
 from kbuild.render import Source
 from kbuild.target import Arch
-from kbuild.toolchain import probe
+from kbuild.toolchain import patches, probe
 from kbuild.toolchain.artifact import Artifact
 from kbuild.toolchain.base import Compiler
 from kbuild.toolchain.cpp import Declaration, find_kernels, plain_name
@@ -33,6 +34,8 @@ class Job:
     tree: Tree
     kernels: tuple[str, ...]  # an empty name is the source's only kernel
     body: str
+    bounds: Mapping[str, tuple[int, int]]
+    is_traced: bool
 
     def inputs(self) -> dict[str, Any]:
         """Everything that the artifact depends on. No path of this machine is among it."""
@@ -46,6 +49,8 @@ class Job:
             "source": files.pop(MAIN),
             "headers": {**files, **self.tree.digests},
             "folders": dict(self.tree.links),
+            **({"bounds": {k: list(v) for k, v in self.bounds.items()}} if self.bounds else {}),
+            **({"trace": patches.TRACE_VERSION} if self.is_traced else {}),
         }
 
     def declarations(self) -> list[Declaration]:
@@ -79,7 +84,16 @@ def prepare(source: Source, compiler: Compiler, system: SystemHeaders) -> Job:
         compiler.implicit_headers,
         source.defines,
     )
-    return Job(compiler, config.arch, flags, tree, tuple(config.kernels), source.body)
+    return Job(
+        compiler,
+        config.arch,
+        flags,
+        tree,
+        tuple(config.kernels),
+        source.body,
+        config.bounds,
+        config.is_traced,
+    )
 
 
 def run(job: Job) -> Artifact | Failure:
@@ -122,6 +136,11 @@ def _compile(job: Job, folder: Path) -> Artifact | Failure:
             return Failure(
                 f"{CALLS}({index + 1}): error: it is not a defined __global__ function\n"
             )
+    symbols = dict(zip(job.kernels, (symbol for symbol, _ in answers), strict=True))
+    for name, bounds in job.bounds.items():
+        ptx = patches.with_bounds(ptx, symbols[name], *bounds)
+    for symbol in dict.fromkeys(symbols.values()) if job.is_traced else ():
+        ptx = patches.with_trace(ptx, symbol)
     back = job.compiler.assemble(folder, ptx, job.arch, job.flags)
     if back.product is None:
         return Failure(back.log, ptx)

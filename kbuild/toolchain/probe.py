@@ -67,6 +67,7 @@ def describe_kernel(
     if section is None:
         raise CannotRun(f"ptxas did not report the resources of `{name}`:\n{report}")
     shared = re.search(r"(\d+) bytes smem", section[4])
+    barriers = re.search(r"used (\d+) barriers", section[4])
     with_calls = re.search(r"(\d+) bytes cumulative stack", section[4])
     head = re.search(rf"\.entry {re.escape(symbol)}\b[^{{;]*\{{", ptx)
 
@@ -85,4 +86,5 @@ def describe_kernel(
         shared_bytes=int(shared[1]) if shared else 0,
         max_threads=math.prod(bound("maxntid")) if bound("maxntid") else 0,
         cluster=(*cluster, 1, 1)[:3] if cluster else (),
+        barriers=int(barriers[1]) if barriers else 0,
     )

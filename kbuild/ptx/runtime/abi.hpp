@@ -67,6 +67,7 @@ enum class Special : u32 {
   smid,
   nsmid,
   dynamic_smem_size,
+  workspace,
   clock,
 };
 

@@ -40,6 +40,7 @@ struct Request {
   const u32* weights;      // the instructions in each run
   Tally* tallies;          // null unless counting
   u64 instruction_budget;  // 0 for none
+  u64 workspace;           // of a cooperative launch
   double time_limit;
   u32 grid[3], block[3], cluster[3];
   u32 param_bytes, buffer_count, shared_count, run_count, dynamic_bytes;

@@ -320,6 +320,8 @@ u64 kb_special(Thread& thread, Special which) {
       return launch.sms;
     case Special::dynamic_smem_size:
       return launch.dynamic_bytes;
+    case Special::workspace:
+      return launch.workspace;
     default:
       return lane.cluster->worker->ticks += 16;  // clocks only promise to advance
   }

@@ -1,0 +1,1 @@
+"""What leaves the tool as a file for people to look at."""
