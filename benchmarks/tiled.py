@@ -33,7 +33,7 @@ UNTUNED = [
     ("gemm_bf16", "m=4096 n=2048 k=4096 EPILOGUE=bias_gelu"),
     ("gemm_bf16", f"m=1536 n=5120 k=2560 {PLAIN}"),
     ("gemm_bf16", f"m=768 n=768 k=768 {PLAIN}"),
-    ("gemm_bf16", f"m=32 n=5120 k=5120 {PLAIN}"),
+    ("gemm_bf16", f"m=48 n=6144 k=3072 {PLAIN}"),
     ("gemm_bf16", f"m=2049 n=3001 k=1003 {PLAIN}"),
     ("sgemm", "m=1536 n=2560 k=768 alpha=0.5 beta=3"),
     ("sgemm", f"m=1001 n=2003 k=505 {BLAS}"),

@@ -8,8 +8,9 @@ from kbuild.errors import RecipeError
 from kbuild.plan import make_plan
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
+from kbuild.shipped import RECIPES
 from kbuild.target import CARDS, Arch
-from kbuild.verify.compare import compare
+from kbuild.verify.compare import compare, relative_tolerance
 from kbuild.verify.data import DISTRIBUTIONS, make_inputs
 from kbuild.verify.reference import Reference
 
@@ -151,3 +152,10 @@ def test_weak_first_probes_do_not_fail_a_result_that_is_nearly_within(
     monkeypatch.setattr(Reference, "sensitivity", sensitivity)
     assert (judge("x * 1e-3", lambda x: x * 1e-3 + off, 4) == "") == passes
     assert len(asked) == (10 if passes else 6)
+
+
+def test_the_tolerance_holds_the_worst_element_of_a_large_in_order_product(box):
+    """c[1449, 3734] of sgemm at 4096 cubed, seed 0: an in-order f32 sum gives 123.571815."""
+    config = configure(load_recipe(RECIPES / "sgemm.toml", Project()), {}, Arch(90))
+    plan = make_plan(config, dict.fromkeys("mnk", 4096), CARDS["H100"])
+    assert 123.571815 - 123.570972 < relative_tolerance(plan, plan.outputs[0]) * 123.57 < 2e-3

@@ -4,11 +4,13 @@ import itertools
 import random
 import subprocess
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 from hardware.programs import HERE, program
 
 from kbuild.cache.store import Cache
+from kbuild.device.program import join
 from kbuild.device.remote import Remote
 from kbuild.occupancy import Demand, advise, occupancy, step_for, waves
 from kbuild.target import CARDS
@@ -79,10 +81,6 @@ def ask_the_driver(device, programs):
 
 @pytest.mark.gpu
 def test_the_driver_agrees(box):
-    from dataclasses import replace
-
-    from kbuild.device.program import join
-
     with closing(Remote("cuda")) as remote:
         card, programs = remote.info().target, []
         if card.arch.number != 90:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from conftest import ROOT
 
 from kbuild.build import Builder
 from kbuild.cache.store import Cache
@@ -70,8 +71,6 @@ def test_a_plain_source_with_early_returns_on_a_gpu(box):
 
 @pytest.mark.gpu
 def test_an_unsplit_reduction_leaves_most_sms_idle(box, shared_cache):
-    from conftest import ROOT
-
     box.write("one.toml", (ROOT / "recipes/row_max.toml").read_text().replace("\nover =", "\nsplit = 1\nover ="))  # fmt: skip
     unsplit, split = (box.json("trace", name).json for name in ("one.toml", "row_max"))
     assert unsplit["sms_used"] == 16
@@ -94,15 +93,15 @@ def test_slots_and_shares():
     [
         (10**6, [(1, 500, 900)], 2, True),
         (10**6, [(1, 10**6 + 9, 10**6 + 99)], 2, False),
-        (10**6, [(2, 500, 900), (2, 500, 900)], 3, False),
-        (10**6, [(2, 500, 900)], 3, None),
+        (10**6, [(2, 500, 900), (2, 500, 900), (2, 900, 1300)], 3, False),
+        (10**6, [(2, 500, 900), (2, 500, 900)], 3, None),
         (1000, [(1, 2000, 3000)], 2, None),
     ],
     ids=["beside", "waited", "squeezed", "room for both", "too brief"],
 )
 def test_what_a_probe_shows(lasts, second, sms, seen):
     first = launch("a", (0, 0, lasts), (1, 0, lasts))
-    assert observe_sharing(first, launch("b", *second), sms) is seen
+    assert observe_sharing(first, launch("b", *second), sms, per_sm=2) is seen
 
 
 def busy_timeline(count, name="b"):

@@ -84,7 +84,7 @@ def _report_pair(report: Report, each: Prediction, shared: bool | None, measured
             report.say(f"    it could with {label} at a carveout of {_percents(ranges)}")
     held = None if shared is None or verdict.shares is None else shared == verdict.shares
     if measured and shared is None:
-        report.say("    measured: nothing, as the first is too brief or both have SMs to spare")
+        report.say(f"    not shown: {first} is too brief, or leaves enough idle SMs for {second}")
     elif measured:
         outcome = {True: ", so the prediction held", False: ", so the prediction FAILED", None: ""}
         report.say(f"    measured: it {'did' if shared else 'did not'}{outcome[held]}")

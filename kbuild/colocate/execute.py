@@ -14,6 +14,7 @@ from kbuild.colocate.timeline import Traced, observe_sharing
 from kbuild.colocate.workload import Tenant
 from kbuild.device.base import as_bytes
 from kbuild.errors import CannotRun, UsageError
+from kbuild.occupancy import occupancy
 from kbuild.toolchain.patches import RECORD_WORDS
 from kbuild.verify.data import DISTRIBUTIONS, make_inputs, source_of
 
@@ -66,9 +67,12 @@ class _Stage:
         self._streams = Streams(device, scope, {t.run.stream: t.run.priority for t in tenants})
         self._addresses = [self._buffers(tenant) for tenant in tenants]
         self._records: list[tuple[str, str, int, int, int]] = []
-        for index in range(len(tenants)):  # a first launch loads its module, which may wait
-            self.play([index], repeats=1)
-            self.play([index], repeats=1, is_traced=True)
+        for index, tenant in enumerate(tenants):  # the first launches load the modules
+            records = self._reserve(index, 1)[0]
+            device.wait(time_limit)
+            self._enqueue(index, ())
+            self._enqueue(index, records)
+            device.wait(time_limit, self._streams.handle(tenant.run.stream))
 
     def _buffers(self, tenant: Tenant) -> dict[str, int]:
         plan, device, addresses = tenant.program.plan, self._device, {}
@@ -104,10 +108,10 @@ class _Stage:
         stream = self._streams.handle(tenant.run.stream)
         self._device.enqueue(program, self._addresses[index], stream, records, calls)
 
-    def play(self, indices: Sequence[int], repeats: int = 0, is_traced: bool = False) -> Times:
+    def play(self, indices: Sequence[int], is_traced: bool = False) -> Times:
         """Queue these runs behind gates, then open those in order."""
         self._records = []
-        counts = {index: repeats or self._tenants[index].run.repeats for index in indices}
+        counts = {index: self._tenants[index].run.repeats for index in indices}
         records: dict[int, list[list[int]]] = {
             i: self._reserve(i, n) if is_traced else [[]] * n for i, n in counts.items()
         }
@@ -165,7 +169,9 @@ class _Stage:
             self._streams.release({streams[p]: feed(p, part[p]) for p in part}, self._limit)
         traced = self.launches()
         one, other = traced[first.call], traced[len(places[first]) + second.call]
-        return observe_sharing(one, other, self._device.target.sms)
+        target = self._device.target
+        demand = self._tenants[second.tenant].program.calls[second.call].demand
+        return observe_sharing(one, other, target.sms, occupancy(demand, target).blocks)
 
 
 def observe(

@@ -90,8 +90,12 @@ class Timeline:
         return any_, several
 
 
-def observe_sharing(first: Traced, second: Traced, sms: int) -> bool | None:
-    """Whether `second` started beside `first` while all of that ran; None if it cannot show."""
+def observe_sharing(first: Traced, second: Traced, sms: int, per_sm: int) -> bool | None:
+    """Whether `second` started beside `first` while all of that ran; None if it cannot show.
+
+    An SM holds `per_sm` blocks of `second`. The GPU prefers the emptiest SMs, even where it could
+    share, so a kernel that fits on the idle ones proves nothing by keeping to them.
+    """
     deadline = first.end.min()
     early = second.start < deadline
     for sm, start in zip(second.sm[early], second.start[early], strict=True):
@@ -99,5 +103,5 @@ def observe_sharing(first: Traced, second: Traced, sms: int) -> bool | None:
             return True
     is_brief = deadline - first.start.min() < _LONG_ENOUGH_NS
     was_first = first.start.min() <= second.start.min()
-    had_room = first.sm.size + second.sm.size <= sms
+    had_room = second.sm.size <= (sms - len(first.sms)) * per_sm
     return None if is_brief or had_room or not was_first else False

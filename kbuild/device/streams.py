@@ -49,7 +49,10 @@ class Streams:
         return 1000 * float(checked(driver.cuEventElapsedTime(first, second)))
 
     def release(self, feeds: Mapping[str, Iterator[int]], time_limit: float) -> None:
-        """Run each stream's feed, which queues launches and yields their number, and wait."""
+        """Run each stream's feed, which queues launches and yields their number, and wait.
+
+        Their modules must have been loaded: loading one waits for every stream.
+        """
         self._turn += 1
         for gate, name in enumerate(feeds):
             stream, address = self._handles[name], self._mapped + 4 * gate

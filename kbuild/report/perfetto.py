@@ -35,6 +35,7 @@ def _events(timeline: Timeline) -> Iterator[dict[str, object]]:
         yield {**common, "name": "thread_name", "args": {"name": f"slot {row}"}}
         if not row:
             yield {**common, "name": "process_name", "args": {"name": f"SM {process - 1:03}"}}
+            yield {**common, "name": "process_sort_index", "args": {"sort_index": process}}
 
 
 def trace_json(timeline: Timeline) -> bytes:

@@ -26,6 +26,8 @@ for (let i = 0; i < sm.length; i++) {
   span = Math.max(span, end[i]);
 }
 
+// Every lane has as many rows as the fullest, so that a bar's height means the same everywhere.
+const depth = Math.max(1, ...lanes.map((rows) => rows.length));
 const margin = { left: 56, top: 22 };
 const whole = () => ({ from: 0, time: span, lane: 0, lanes: data.sms });
 let view = whole();
@@ -59,8 +61,8 @@ function paint(width, height) {
     pixels.fill(0xfff6f2f0, Math.max(top, 0) * width, Math.max(top + room, 0) * width);
     // Where rows must share a line of pixels, the lower slots are on top.
     for (let index = rows.length - 1; index >= 0; index--) {
-      const row = rows[index], upper = top + Math.floor((index * room) / rows.length);
-      const lower = Math.max(upper + 1, top + Math.floor(((index + 1) * room) / rows.length));
+      const row = rows[index], upper = top + Math.floor((index * room) / depth);
+      const lower = Math.max(upper + 1, top + Math.floor(((index + 1) * room) / depth));
       const y0 = Math.max(upper, 0), y1 = Math.min(lower - (lower - upper >= 6), height);
       for (let i = firstEnding(row, view.from); i <= row.last; ) {
         const x0 = Math.max(0, Math.floor((start[i] - view.from) * scale));
@@ -115,7 +117,7 @@ const place = (event) => [
 function hover(event) {
   const [x, y] = place(event), at = view.lane + y * view.lanes;
   const rows = (x >= 0 && y >= 0 && lanes[Math.floor(at)]) || [];
-  const row = rows[Math.floor((at % 1) * rows.length)];
+  const row = rows[Math.floor((at % 1) * depth)];
   const time = view.from + x * view.time, slack = view.time / plot().width;
   let i = row ? firstEnding(row, time) : -1;
   if (row && (i > row.last || start[i] > time)) i = firstEnding(row, time - slack);

@@ -42,7 +42,9 @@ def _length(plan: Plan, output: Buffer) -> int:
 def relative_tolerance(plan: Plan, output: Buffer) -> float:
     floats = [b.dtype for b in (*plan.inputs, output) if b.dtype.kind == "float"]
     working = 53 if all(dtype.name == "f64" for dtype in floats) else 24
-    growth = _FEW_OPERATIONS + math.sqrt(_length(plan, output))
+    # A sum's error is a random walk, and the farthest of N walks goes as the root of log N.
+    walks = max(1, math.log(max(output.size, 1)) / 4)
+    growth = _FEW_OPERATIONS + math.sqrt(_length(plan, output) * walks)
     return 2 * 2.0**-output.dtype.precision + growth * 2.0**-working
 
 

@@ -131,7 +131,7 @@ def run_shipped(remote, name):
     shapes = PRODUCTS if "k" in recipe.dimensions else SHAPES
     shapes = shapes if recipe.dimensions != ("rows",) else [{"rows": 37}]
     for choices, shape in itertools.product(multiply(recipe.variants), shapes):
-        made = program(path, choices, {"a": 1.375} | shape)
+        made = program(path, choices, {"a": 1.375, "iterations": 9} | shape)
         inputs = {}
         for buffer in made.plan.inputs:
             pattern = (noise(buffer.name)[:761] >> np.uint64(44)).astype(np.float64) / 2**12 - 128
