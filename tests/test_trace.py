@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from kbuild.colocate.execute import Observed, Times
 from kbuild.colocate.timeline import Timeline, Traced, observe_sharing
 from kbuild.config import configure
 from kbuild.device.base import DeviceInfo
+from kbuild.device.remote import Remote
 from kbuild.ptx.execute import Executable, Limits, Memory, Shape, address_of
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
@@ -179,7 +181,7 @@ def test_a_trace_needs_a_gpu(box):
 def pretend(box, monkeypatch):
     """A GPU on which every scenario gives the same observations."""
 
-    class Remote:
+    class Pretend:
         kind = "cuda"
 
         def __init__(self, choice):
@@ -194,7 +196,7 @@ def pretend(box, monkeypatch):
             times = [Times([25.0] * len(tenants), total) for total in (40.0, 42.0)]
             return Observed(*times, launches, alone, [True] * len(predictions or ()))
 
-    monkeypatch.setattr("kbuild.device.remote.Remote", Remote)
+    monkeypatch.setattr("kbuild.device.remote.Remote", Pretend)
     return box
 
 
@@ -229,3 +231,35 @@ def test_colocate_says_when_a_prediction_failed_and_checks_the_slowdown(pretend)
     assert "measured: it did, so the prediction FAILED" in outcome.out
     assert (outcome.code, outcome.err.count("takes 2.50 times as long as alone")) == (1, 2)
     assert "cannot start" not in outcome.err  # what was measured counts
+
+
+@pytest.mark.gpu
+def test_more_launches_than_a_queue_holds_and_two_runs_on_one_stream(box, shared_cache):
+    run = '[[run]]\nrecipe = "fp64_multiply"\nset = { n = 256, iterations = 10 }\n'
+    keys = [
+        'name = "a"\nstream = 1\nrepeats = 1500',
+        'name = "b"\nstream = 1',
+        'name = "c"\npriority = 2',
+    ]
+    box.write("s.toml", "".join(f"{run}{more}\n" for more in keys))
+    outcome = box.json("trace", "s.toml")
+    assert [len(result["launches"]) for result in outcome.results] == [1500, 1, 1], outcome.err
+    events = [e for e in json.loads((box.folder / "s.trace.json").read_text())["traceEvents"] if e["ph"] == "X"]  # fmt: skip
+    assert max(e["ts"] for e in events if e["cat"] == "a") < min(e["ts"] for e in events if e["cat"] == "b")  # fmt: skip
+
+
+def priorities(device):
+    from cuda.bindings import driver
+
+    from kbuild.device.cuda import checked
+    from kbuild.device.streams import Streams
+
+    with device.scope() as scope:
+        streams = Streams(device, scope, {"low": 0, "high": 2})
+        return [checked(driver.cuStreamGetPriority(streams.handle(n))) for n in ("low", "high")]
+
+
+@pytest.mark.gpu
+def test_priorities_reach_the_driver():
+    with closing(Remote("cuda")) as remote:
+        assert remote.call(priorities) == [0, -2]
