@@ -167,7 +167,8 @@ def test_a_cached_compile_starts_no_process_and_loads_no_compiler(box):
         "from kbuild.cli import main\n"
         "try:\n    main()\n"
         "finally:\n"
-        "    assert 'nvrtc.so' not in open('/proc/self/maps').read() and 'numpy' not in sys.modules\n"
+        "    assert 'nvrtc.so' not in open('/proc/self/maps').read()\n"
+        "    assert not {'numpy', 'jinja2'} & set(sys.modules)\n"
     )
     done = subprocess.run(
         [sys.executable, "-c", script, "compile", ".", "--arch", "sm_90"],

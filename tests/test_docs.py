@@ -13,7 +13,8 @@ RECIPES = [
 def test_the_recipes_shown_pass(box, recipe):
     box.examples()
     box.write("shown.toml", recipe)
-    outcome = box.run("verify", "shown.toml", "--device", "cpu", "--no-edges")
+    command = ["colocate"] if "[[run]]" in recipe else ["verify", "--no-edges"]
+    outcome = box.run(*command, "shown.toml", "--device", "cpu")
     assert outcome.code == 0, outcome.out + outcome.err
 
 
