@@ -21,9 +21,9 @@ def test_the_recipes_shown_pass(box, recipe):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-        headings = re.findall(
-            r"^#+ (.*)", (page.parent / file if file else page).read_text(), re.MULTILINE
-        )
+        path = page.parent / file if file else page
+        assert path.is_file()
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [
             re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings
         ]
