@@ -2,6 +2,7 @@
 
 import csv
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from hardware.programs import HERE
@@ -148,6 +149,21 @@ def test_a_requirement_that_cannot_be_judged_is_not_a_pass(scenario):
 def test_bad_usage(scenario, arguments, said):
     outcome = scenario.run("colocate", *arguments, "--device", "cpu")
     assert (outcome.code, said in outcome.err) == (2, True)
+
+
+def test_a_scenario_is_not_taken_for_a_recipe(scenario):
+    outcome = scenario.run("compile", "s.toml")
+    assert (outcome.code, "this is a scenario" in outcome.err) == (2, True)
+
+
+def test_an_extension_may_be_in_capitals(scenario):
+    expected = answers(colocate(scenario, scenario="s.toml"))
+    for name in ("s", "k"):
+        Path(f"{name}.toml").rename(f"{name}.TOML")
+    Path("s.TOML").write_text(
+        Path("s.TOML").read_text().replace('"k.toml"', '"k.TOML"').replace('"k"', '"k.TOML"')
+    )
+    assert answers(colocate(scenario, scenario="s.TOML")) == expected
 
 
 def on_hopper(outcome):

@@ -50,7 +50,14 @@ _OPS = ("sum", "mean", "min", "max", "argmin", "argmax", "logsumexp")
 
 def load_recipe(path: Path, project: Project) -> Recipe:
     path = Path(os.path.abspath(path))
-    top = Node.load(path).table(KEYS)
+    document = Node.load(path)
+    keys = dict(document.items())
+    if "run" in keys and "args" not in keys:
+        hint = (
+            "run it with `kbuild colocate`, and keep it in a `scenarios` folder below the recipes"
+        )
+        raise RecipeError("this is a scenario, not a recipe", keys["run"].key_where, hint)
+    top = document.table(KEYS)
     _refuse_misplaced(top)
     name_node = top.get("name")
     where = name_node.where if name_node else top.node.where

@@ -67,7 +67,7 @@ def _declared_name(file: Path) -> str:
 def find_recipe(name: str, project: Project, base: Path = Path()) -> list[Recipe | KbuildError]:
     """What one command-line word means: a file or folder from `base`, or a recipe's name."""
     path = base / name
-    if name.endswith(".toml") or os.sep in name or name in (".", ".."):
+    if name.lower().endswith(".toml") or os.sep in name or name in (".", ".."):
         if not os.path.exists(path):
             siblings = [str(Path(name).with_name(file.name)) for file in _files([path.parent])]
             return [UsageError(f"there is no file `{name}`", hint=suggest(name, siblings))]

@@ -48,7 +48,7 @@ class Scenario:
 def find_scenario(word: str, project: Project) -> Path | None:
     """The scenario that a word on the command line means, if it is not a recipe."""
     for path in (Path(word), Path(f"{word}.toml")):
-        if path.suffix == ".toml" and os.path.isfile(path):
+        if path.suffix.lower() == ".toml" and os.path.isfile(path):
             return path if "args" not in Node.load(path).value else None
     return next((path for path in _known(project) if path.stem == word), None)
 
