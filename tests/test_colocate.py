@@ -143,6 +143,8 @@ def test_a_requirement_that_cannot_be_judged_is_not_a_pass(scenario):
         (["k.toml"], "it is a recipe"),
         (["sgemm_f64"], "did you mean `sgemm_fp64`?"),
         (["s", "--carveout", "bog=15"], "did you mean `big`?"),
+        (["s", "--carveout", "1MB"], 'or a size such as "64KB"'),
+        (["s", "--carveout", "big="], 'or a size such as "64KB"'),
         (["s", "--set", "thread=1"], "did you mean `threads`?"),
     ],
 )

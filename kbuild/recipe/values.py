@@ -27,7 +27,8 @@ def carveout(raw: object, where: Location) -> Expr:
     """A percentage, as an expression or as "15%"; or a size such as "64KB", which stays text."""
     if isinstance(raw, str) and SIZE.fullmatch(raw):
         return parse(repr(raw), where, verbatim=False)
-    if isinstance(raw, str):
+    is_odd_size = isinstance(raw, str) and re.fullmatch(r"\s*([\d.]+\s*[A-Za-z]+)?\s*", raw)
+    if isinstance(raw, str) and not is_odd_size:
         return parse(re.sub(r"(?<=\d)\s*%\s*$", "", raw), where)
     if type(raw) is not int:
         raise RecipeError('a carveout is a whole percentage, or a size such as "64KB"', where)
