@@ -9,13 +9,12 @@ import tempfile
 from contextlib import closing
 
 import cub_peer
+from measuring import measure_case
 
 from kbuild.bench.run import Bench, Options
 from kbuild.build import Builder
 from kbuild.cache.store import Cache
 from kbuild.device.remote import Remote
-from kbuild.recipe.cases import parse_settings
-from kbuild.selection import select
 
 ROWS = [
     ("row_max", 16, 2**20),
@@ -33,14 +32,7 @@ PEERS = ("torch eager", "torch compiled", "CUB")
 
 def measure_row(bench, name, rows, cols):
     """Prints one line of the table, and returns the speed-up over the best peer."""
-    settings = parse_settings(["T=f32", f"rows={rows}", f"cols={cols}"])
-    (outcome,) = bench.run(select([name], settings))
-    if outcome.measurement is None:
-        sys.exit(str(outcome.trial.error))
-    for peer in outcome.measurement.peers:
-        if peer.error:
-            print(f"{peer.name} did not run: {peer.error}", file=sys.stderr)
-            sys.exit(3)
+    outcome = measure_case(bench, name, ["T=f32", f"rows={rows}", f"cols={cols}"])
     own = outcome.measurement.timing
     peers = {peer.name: peer.timing.median_us for peer in outcome.measurement.peers}
     speedup = min(peers.values()) / own.median_us

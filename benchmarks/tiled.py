@@ -7,13 +7,13 @@ Arguments choose the rows whose labels contain any of them.
 import sys
 from contextlib import closing
 
+from measuring import measure_case
+
 from kbuild.bench.peers import TorchRival
 from kbuild.bench.run import Bench, Options
 from kbuild.build import Builder
 from kbuild.cache.store import Cache
 from kbuild.device.remote import Remote
-from kbuild.recipe.cases import parse_settings
-from kbuild.selection import select
 
 PLAIN, BLAS = "EPILOGUE=none", "alpha=1 beta=0"
 # A recipe, its case, and the least speed-up and share of the ceiling.
@@ -53,13 +53,7 @@ def rivals(plan):
 
 def measure_row(bench, name, case, least_speedup=0, least_share=0):
     """Prints one line of the table, and returns whether its targets are met."""
-    (outcome,) = bench.run(select([name], parse_settings(case.split())))
-    if outcome.measurement is None:
-        sys.exit(str(outcome.trial.error))
-    for peer in outcome.measurement.peers:
-        if peer.error:
-            print(f"{peer.name} did not run: {peer.error}", file=sys.stderr)
-            sys.exit(3)
+    outcome = measure_case(bench, name, case.split())
     own = outcome.measurement.timing
     peers = [peer.timing.median_us for peer in outcome.measurement.peers]
     speedup, share = min(peers) / own.median_us, outcome.floor.us / own.median_us

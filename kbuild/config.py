@@ -85,10 +85,7 @@ def _bounds(
     found: dict[str, tuple[int, int]] = {}
     for kernel, launch in ((kernel, launch) for kernel, launch in launches if launch.bounds):
         for expr in launch.bounds:
-            if not scope.knows(expr):
-                raise runtime_error(
-                    min(expr.names - scope.values.keys()), "in `bounds`", expr.where
-                )
+            scope.need_known(expr, "in `bounds`")
         threads, blocks = (*(scope.integer(e, "`bounds`", least=1) for e in launch.bounds), 0)[:2]
         card, where = default_target(arch), launch.bounds[0].where
         most = occupancy(Demand(threads, 1, 0), card).blocks

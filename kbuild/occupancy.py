@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from kbuild.rounding import cdiv, round_up
 from kbuild.target import Target
 
 RESERVED_SHARED = 1024  # for each block, by the driver
 PARTITIONS = 4  # of an SM. Each has a quarter of its registers, and whole warps.
 _SHARED_UNIT, _REGISTER_UNIT = 128, 8
 _STEPS_KB = (8, 16, 32, 64, 100, 132, 164, 196, 228)
-
-
-def round_up(value: int, unit: int) -> int:
-    return -(-value // unit) * unit
 
 
 def steps(target: Target) -> list[int]:
@@ -49,7 +46,7 @@ class Demand:
 
     @property
     def warps(self) -> int:
-        return -(-self.threads // 32)
+        return cdiv(self.threads, 32)
 
     @property
     def warp_registers(self) -> int:
@@ -158,7 +155,7 @@ def _changes(found: Occupancy) -> Iterator[tuple[float, str, Occupancy]]:
     demand, target, wanted = found.demand, found.target, found.blocks + 1
     texts, cost, eased = [], 0.0, demand
     if "registers" in found.limited_by:
-        each = target.registers_per_sm // PARTITIONS // -(-wanted * demand.warps // PARTITIONS)
+        each = target.registers_per_sm // PARTITIONS // cdiv(wanted * demand.warps, PARTITIONS)
         eased = replace(eased, registers=each // 32 // _REGISTER_UNIT * _REGISTER_UNIT)
         texts.append(f"{eased.registers} registers, not {demand.registers}")
         cost += 1 - eased.registers / demand.registers

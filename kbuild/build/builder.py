@@ -68,6 +68,13 @@ class Build:
     warnings: tuple[str, ...] = ()
     miss: tuple[str, ...] = ()  # why it was not cached, if that was asked
 
+    def need(self) -> Built:
+        """What was built. Raises whatever is wrong with it."""
+        if self.error:
+            raise self.error
+        assert self.built
+        return self.built
+
 
 @dataclass(frozen=True)
 class _Lookup:
@@ -113,10 +120,7 @@ class Builder:
     def build_one(self, config: Config) -> Built:
         """Build one configuration. Raises whatever is wrong with it."""
         (build,) = self.build([config])
-        if build.error:
-            raise build.error
-        assert build.built
-        return build.built
+        return build.need()
 
     def _toolchain(self, config: Config, cache: Cache) -> tuple[Compiler, SystemHeaders]:
         name = self.compiler or config.recipe.compiler

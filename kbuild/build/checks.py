@@ -12,7 +12,6 @@ from kbuild.errors import CheckFailed, RecipeError
 from kbuild.expr import Expr
 from kbuild.occupancy import Demand, occupancy
 from kbuild.plan import carveout_percent
-from kbuild.recipe.scope import runtime_error
 from kbuild.target import Target, default_target
 from kbuild.toolchain.artifact import Kernel, Parameter
 
@@ -84,8 +83,7 @@ def check_budget(
     """`explain` says where a kernel uses local memory."""
     scope = config.scope()
     for resource, expr in config.recipe.budget.items():
-        if not scope.knows(expr):
-            raise runtime_error(min(expr.names - scope.values.keys()), "in a budget", expr.where)
+        scope.need_known(expr, "in a budget")
         if resource == "occupancy":
             _check_fixed_launches(config, kernels)
             continue

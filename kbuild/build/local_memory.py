@@ -11,8 +11,8 @@ from pathlib import Path
 from kbuild.errors import Location, read_text
 from kbuild.ptx.layout import reachable
 from kbuild.ptx.parser import parse_ptx
-from kbuild.ptx.syntax import Address, Function, Instruction, Number, Place, names_in
-from kbuild.toolchain.artifact import Artifact, Kernel
+from kbuild.ptx.syntax import Address, Function, Instruction, Number, names_in
+from kbuild.toolchain.artifact import Artifact, Kernel, Place
 from kbuild.toolchain.sass import disassemble
 
 Origin = Callable[[Place], tuple[Path, int] | None]

@@ -49,7 +49,7 @@ def _add_runs(report: Report, study: Study, status: str) -> None:
         plan, run, kernels = tenant.program.plan, tenant.run, []
         for call in tenant.program.calls:
             demand, blocks = call.demand, occupancy(call.demand, study.target).blocks
-            name = tenant.name + f" ({call.kernel.name})" * (len(tenant.program.calls) > 1)
+            name = tenant.label(call)
             sizes = map(
                 str, (run.repeats, np.prod(call.step.grid), demand.threads, demand.registers)
             )
@@ -110,9 +110,9 @@ def _sms_used(launches: Sequence[Traced]) -> str:
 
 def _summarise(report: Report, timeline: Timeline) -> list[str]:
     rows = [("", "launches", "blocks", "median block", "SMs that each launch used")]
-    for (run, kernel), launches in timeline.kernels.items():
+    for launches in timeline.kernels.values():
+        name = launches[0].label
         lasting = np.concatenate([launch.end - launch.start for launch in launches])
-        name = run if run == kernel else f"{run}: {kernel}"
         median = _time(float(np.median(lasting)) / 1000)
         rows.append((name, str(len(launches)), str(lasting.size), median, _sms_used(launches)))
     busy, shared = timeline.occupied()

@@ -57,7 +57,7 @@ def colocate(
     with Report(as_json) as report, closing(Remote(device.value)) as remote:
         found = need_scenario(scenario, find_project(Path()))
         found = amend(found, parse_settings(settings or ()), _words(carveout))
-        if len({run.stream for run in found.runs}) < 2:
+        if not found.has_several_streams:
             raise UsageError(f"`{found.name}` has only one stream, so nothing runs side by side")
         if remote.kind == "cpu" and device is opt.DeviceName.auto:
             report.note("note: this machine has no NVIDIA GPU, so nothing is measured")

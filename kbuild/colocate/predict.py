@@ -7,9 +7,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from kbuild.colocate.workload import Tenant
+from kbuild.colocate.workload import Tenant, with_carveouts
 from kbuild.device.program import Call
 from kbuild.occupancy import occupancy, percent_for, steps
+from kbuild.rounding import cdiv
 from kbuild.sharing import Verdict, predict, setting
 from kbuild.target import Target
 
@@ -39,7 +40,7 @@ class Prediction:
 
 def _verdict(first: Call, second: Call, target: Target) -> Verdict:
     most = occupancy(first.demand, target).blocks
-    held = min(most, -(-math.prod(first.step.grid) // target.sms))
+    held = min(most, cdiv(math.prod(first.step.grid), target.sms))
     verdict = predict(first.demand, held, second.demand, target)
     if verdict.shares and any(
         math.prod(c.cluster) > 1 or c.step.cooperative for c in (first, second)
@@ -50,7 +51,7 @@ def _verdict(first: Call, second: Call, target: Target) -> Verdict:
 
 def _pairs(tenants: Sequence[Tenant]) -> Iterator[tuple[Party, Call, Party, Call]]:
     launches = [
-        (Party(i, j, t.name + f" ({call.kernel.name})" * (len(t.program.calls) > 1)), call)
+        (Party(i, j, t.label(call)), call)
         for i, t in enumerate(tenants)
         for j, call in enumerate(t.program.calls)
     ]
@@ -102,7 +103,7 @@ def choose_carveouts(
     working = []
     for step in steps(target):
         chosen = {index: _percent_at(tenants[index], step, target) for index in free}
-        try_out = [t.with_carveout(chosen[i]) if i in chosen else t for i, t in enumerate(tenants)]
+        try_out = with_carveouts(tenants, chosen)
         if all(_verdict(one, other, target).shares for _, one, _, other in _pairs(try_out)):
             working.append((resident(try_out), chosen))
     return max(working, key=lambda found: found[0])[1] if working else None

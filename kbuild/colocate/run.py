@@ -9,7 +9,7 @@ from kbuild.build import Builder
 from kbuild.colocate.execute import Observed, check_traceable, observe
 from kbuild.colocate.predict import Prediction, choose_carveouts, predictions
 from kbuild.colocate.timeline import Timeline
-from kbuild.colocate.workload import Tenant, prepare
+from kbuild.colocate.workload import Tenant, prepare, with_carveouts
 from kbuild.device.remote import Remote
 from kbuild.errors import CannotRun, CheckFailed, KbuildError, UsageError
 from kbuild.occupancy import occupancy
@@ -106,9 +106,9 @@ def study(scenario: Scenario, builder: Builder, remote: Remote, options: Options
     tenants = prepare(scenario, builder, target, options.arches, options.seed, has_gpu)
     warnings = []
     free = [index for index, run in enumerate(scenario.runs) if run.carveout == AUTO]
-    if free and predictions(tenants, target):
+    if free and scenario.has_several_streams:
         chosen = choose_carveouts(tenants, free, target) or {}
-        tenants = [t.with_carveout(chosen[i]) if i in chosen else t for i, t in enumerate(tenants)]
+        tenants = with_carveouts(tenants, chosen)
         if not chosen:
             warnings.append('no carveouts are known to let these share, so "auto" changes nothing')
     predicted = predictions(tenants, target) if options.compares else []

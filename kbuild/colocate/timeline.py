@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kbuild.device.base import Array
+from kbuild.toolchain.patches import RECORD_WORDS
 
 # A block that ends sooner may be gone before the host has let the next kernel go.
 _LONG_ENOUGH_NS = 60_000
@@ -26,9 +27,13 @@ class Traced:
 
     @classmethod
     def of(cls, run: str, kernel: str, repeat: int, records: Array) -> Traced:
-        start, end, sm = records.view(np.int64).reshape(-1, 3).T
+        start, end, sm = records.view(np.int64).reshape(-1, RECORD_WORDS).T
         # A block that leaves by `exit` inside a called function has no end.
         return cls(run, kernel, repeat, sm, start, np.maximum(start, end))
+
+    @property
+    def label(self) -> str:
+        return self.run if self.run == self.kernel else f"{self.run}: {self.kernel}"
 
     @property
     def sms(self) -> list[int]:

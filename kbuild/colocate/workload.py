@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kbuild.build import Builder
-from kbuild.device.program import Program, bind
+from kbuild.device.program import Call, Program, bind
 from kbuild.errors import UsageError, suggest
 from kbuild.plan import Plan, carveout_percent
 from kbuild.recipe.cases import Settings, bindable
@@ -26,12 +26,20 @@ class Tenant:
     def name(self) -> str:
         return self.run.name
 
+    def label(self, call: Call) -> str:
+        """The run's name, and the kernel's if the run has several."""
+        return self.name + f" ({call.kernel.name})" * (len(self.program.calls) > 1)
+
     def with_carveout(self, percent: int | None) -> Tenant:
         def changed(program: Program) -> Program:
             steps = tuple(replace(step, carveout=percent) for step in program.plan.steps)
             return bind(replace(program.plan, steps=steps), program.built)
 
         return Tenant(self.run, changed(self.program), self.traced and changed(self.traced))
+
+
+def with_carveouts(tenants: Sequence[Tenant], percents: Mapping[int, int]) -> list[Tenant]:
+    return [t.with_carveout(percents[i]) if i in percents else t for i, t in enumerate(tenants)]
 
 
 def amend(scenario: Scenario, settings: Settings, carveouts: Sequence[Word]) -> Scenario:
@@ -71,11 +79,10 @@ def prepare(
     plans = [_plan(run, target, arches, seed) for run in scenario.runs]
     configs = [plan.config for plan in plans]
     builds = builder.build([*configs, *(replace(c, is_traced=True) for c in configs if is_traced)])
-    programs = []
-    for plan, build in zip(plans * 2, builds, strict=False):
-        if build.error or not build.built:
-            raise build.error or AssertionError()
-        programs.append(bind(replace(plan, config=build.config), build.built))
+    programs = [
+        bind(replace(plan, config=build.config), build.need())
+        for plan, build in zip(plans * 2, builds, strict=False)
+    ]
     traced: Mapping[int, Program] = dict(enumerate(programs[len(plans) :]))
     tenants = []
     for index, (run, plan) in enumerate(zip(scenario.runs, plans, strict=True)):

@@ -12,8 +12,9 @@ from kbuild.build import Built
 from kbuild.build.checks import check_occupancy
 from kbuild.errors import RecipeError
 from kbuild.expr import Expr
-from kbuild.occupancy import Demand, occupancy
+from kbuild.occupancy import PARTITIONS, Demand, occupancy
 from kbuild.plan import Argument, Axes, Buffer, Plan, Step
+from kbuild.rounding import round_up
 from kbuild.tensor_map import BoxedView
 from kbuild.toolchain.artifact import Kernel, Parameter
 
@@ -53,7 +54,7 @@ class Program:
     def check(self) -> None:
         """Raises unless the target can make every launch, within the recipe's budget."""
         for call in self.calls:
-            _check_fit(call.step, call.kernel, self.plan)
+            _check_fit(call, self.plan)
             _check_residency(call, self.plan)
 
 
@@ -113,7 +114,8 @@ def _check_residency(call: Call, plan: Plan) -> None:
         )
 
 
-def _check_fit(step: Step, kernel: Kernel, plan: Plan) -> None:
+def _check_fit(call: Call, plan: Plan) -> None:
+    step, kernel = call.step, call.kernel
     launch, target, threads = step.launch, plan.target, math.prod(step.block)
     if kernel.max_threads and threads > kernel.max_threads:
         message = (
@@ -121,8 +123,7 @@ def _check_fit(step: Step, kernel: Kernel, plan: Plan) -> None:
             f" over the __launch_bounds__({kernel.max_threads}) of `{kernel.name}`"
         )
         raise RecipeError(message, launch.block[0].where)
-    # Registers come in eights, and to warps in fours.
-    registers = -(-kernel.registers // 8) * 8 * -(-threads // 128) * 128
+    registers = call.demand.warp_registers * round_up(call.demand.warps, PARTITIONS)
     if registers > target.registers_per_sm:
         raise RecipeError(
             f"{threads} threads of {kernel.registers} registers take {registers},"

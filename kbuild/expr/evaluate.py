@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from kbuild.dtypes import DTYPES
 from kbuild.expr.syntax import Expr
+from kbuild.rounding import cdiv, round_up
 
 Value = bool | int | float | str
 Kind = Literal["bool", "int", "float", "str"]
@@ -58,8 +59,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "max": max,
     "abs": abs,
     "clamp": lambda value, low, high: max(low, min(value, high)),
-    "cdiv": lambda a, b: -(-operator.index(a) // operator.index(b)),
-    "round_up": lambda a, b: -(-operator.index(a) // operator.index(b)) * b,
+    "cdiv": lambda a, b: cdiv(operator.index(a), operator.index(b)),
+    "round_up": lambda a, b: round_up(operator.index(a), operator.index(b)),
     "next_pow2": lambda a: 1 << max(operator.index(a) - 1, 0).bit_length(),
     "prev_pow2": lambda a: 1 << (max(operator.index(a), 1).bit_length() - 1),
     "gcd": math.gcd,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from kbuild.ptx.operands import Op, Unsupported, storage, value_type
+from kbuild.ptx.operands import Op, Unsupported, boolean, storage, value_type
 from kbuild.ptx.syntax import TYPE_BITS, Group
 
 FLOATS = ("f16", "bf16", "f32", "f64")
@@ -105,7 +105,7 @@ def _with_carry(op: Op) -> str:
     result, *sources = op.exactly(4 if name == "mad" else 3)
     texts = [
         "carry",
-        "carry" if name != op.name else str(name == "sub").lower(),
+        "carry" if name != op.name else boolean(name == "sub"),
         *(op.read(s, op.type) for s in sources),
     ]
     return op.write(result, apply(f"{name}c", op.type, op.flags(("cc", "lo", "hi")), texts))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from kbuild.ptx.operands import SHARED, Op, Unsupported, value_type
+from kbuild.ptx.operands import SHARED, Op, Unsupported, boolean, value_type
 from kbuild.ptx.syntax import TYPE_BITS, Address, Group, Number, Operand
 
 _COMPLETES = "mbarrier::complete_tx::bytes"
@@ -18,10 +18,6 @@ _WGMMA = {
 }
 
 
-def _flag(value: object) -> str:
-    return "true" if value else "false"
-
-
 def _copy(op: Op) -> str:
     op.need("async")
     if op.take("bulk"):
@@ -29,7 +25,7 @@ def _copy(op: Op) -> str:
     if op.take("mbarrier"):
         op.need("arrive")
         barrier = op.address(op.exactly(1)[0], op.take(*SHARED))
-        return f"kb_arrive_after_copies(t, {op.site}, {barrier}, {_flag(op.take('noinc'))});"
+        return f"kb_arrive_after_copies(t, {op.site}, {barrier}, {boolean(op.take('noinc'))});"
     if op.take("commit_group"):
         return "kb_commit_copies(t);"
     if op.take("wait_all"):
@@ -54,7 +50,7 @@ def _copy_bulk(op: Op) -> str:
     if op.take("commit_group"):
         return "kb_commit_bulk(t);"
     if op.take("wait_group"):
-        return f"kb_wait_bulk(t, {op.read(op.exactly(1)[0], 'u32')}, {_flag(op.take('read'))});"
+        return f"kb_wait_bulk(t, {op.read(op.exactly(1)[0], 'u32')}, {boolean(op.take('read'))});"
     if op.take("prefetch"):
         op.modifiers.clear()
         return ""
@@ -111,14 +107,14 @@ def _mbarrier(op: Op) -> str:
         return f"{call('invalidate', op.exactly(1)[0])};"
     if kind := op.take("test_wait", "try_wait"):
         result, barrier, state = op.exactly(3, 4)[:3]
-        flags = _flag(op.take("parity")), _flag(kind == "try_wait")
+        flags = boolean(op.take("parity")), boolean(kind == "try_wait")
         return op.write(result, call("test", barrier, op.read(state, "u64"), *flags))
     if kind := op.take("arrive", "arrive_drop"):
         op.take("noComplete")
         result, barrier, *given = op.exactly(2, 3)
         number = op.read(given[0], "u32") if given else "1"
         amounts = ("1", number) if op.take("expect_tx") else (number, "0")
-        flags = _flag(kind == "arrive_drop"), _flag(is_relaxed)
+        flags = boolean(kind == "arrive_drop"), boolean(is_relaxed)
         return op.write(result, call("arrive", barrier, *amounts, *flags))
     sign = "-" * (op.need("expect_tx", "complete_tx") == "complete_tx")
     barrier, size = op.exactly(2)
@@ -146,8 +142,8 @@ def _wgmma(op: Op) -> str:
     signs, turned = numbers[:2] or [1, 1], [0, 0, *numbers[2:]][-2:]
     fields = (
         *(n, f"{{Factor::{factors[0]}, Factor::{factors[1]}}}", f"{{{signs[0]}, {signs[1]}}}"),
-        f"{{{_flag(turned[0])}, {_flag(turned[1])}}}",
-        *(_flag(total == "f16"), _flag(op.take("satfinite"))),
+        f"{{{boolean(turned[0])}, {boolean(turned[1])}}}",
+        *(boolean(total == "f16"), boolean(op.take("satfinite"))),
     )
     sums = op.vector(results, n // (4 if total == "f16" else 2))
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 
 from kbuild.ptx.memory import scope_bits
-from kbuild.ptx.operands import Op, Unsupported, value_type
+from kbuild.ptx.operands import Op, Unsupported, boolean, value_type
 from kbuild.ptx.syntax import Operand
 
 # The shapes of mma.sync for each type of its factors, and the types that it sums in.
@@ -20,9 +20,9 @@ _MMA = {
 
 
 def _barrier(op: Op) -> str:
-    aligned = str(bool(op.take("aligned")) or op.name == "bar").lower()
+    aligned = boolean(op.take("aligned") or op.name == "bar")
     if op.take("cluster"):
-        relaxed = str(op.take("release", "relaxed", "acquire") == "relaxed").lower()
+        relaxed = boolean(op.take("release", "relaxed", "acquire") == "relaxed")
         if op.need("arrive", "wait") == "wait":
             return f"kb_cluster_wait(t, {op.site});"
         return f"kb_cluster_arrive(t, {op.site}, {relaxed});"
@@ -37,7 +37,7 @@ def _barrier(op: Op) -> str:
     numbers = op.exactly(3, 4)[1:-1] if kind == "red" else op.exactly(1, 2)
     name, count = (*(op.read(number, "u32") for number in numbers), "0")[:2]
     vote = op.read(op.operands[-1], "pred") if kind == "red" else "false"
-    waits = str(kind != "arrive").lower()
+    waits = boolean(kind != "arrive")
     code = (
         f"u32 all; const u32 yes = kb_barrier(t, {op.site}, {name}, {count}, {waits}, {aligned},"
         f" {vote}, &all);"
@@ -87,7 +87,7 @@ def _vote(op: Op) -> str:
 def _match(op: Op) -> str:
     _, source, mask = op.exactly(3)
     return _exchange(
-        op, mask, f"match<{str(op.need('any', 'all') == 'all').lower()}>", op.read(source, op.type)
+        op, mask, f"match<{boolean(op.need('any', 'all') == 'all')}>", op.read(source, op.type)
     )
 
 

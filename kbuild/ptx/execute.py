@@ -16,9 +16,10 @@ from kbuild.plan import Axes
 from kbuild.ptx import native
 from kbuild.ptx.layout import BUFFER_START, buffer_address
 from kbuild.ptx.parser import parse_ptx
-from kbuild.ptx.syntax import TYPE_BITS, Instruction, Place
+from kbuild.ptx.syntax import TYPE_BITS, Instruction
 from kbuild.ptx.translate import translate
 from kbuild.tensor_map import BoxedView
+from kbuild.toolchain.artifact import Place
 from kbuild.toolchain.cpp import variable_name
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]

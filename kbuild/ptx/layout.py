@@ -16,6 +16,7 @@ from kbuild.ptx.syntax import (
     Variable,
     names_in,
 )
+from kbuild.rounding import round_up
 
 REGION_SHIFT = 40
 FUNCTION_REGION, FIRST_BUFFER_REGION = 3, 5
@@ -27,15 +28,11 @@ def buffer_address(index: int) -> int:
     return ((FIRST_BUFFER_REGION + index) << REGION_SHIFT) + BUFFER_START
 
 
-def align(offset: int, alignment: int) -> int:
-    return offset + -offset % max(alignment, 1)
-
-
 def pack(variables: Iterable[Variable]) -> tuple[dict[str, int], int]:
     """The offset of each variable when they follow one another, and the size of them all."""
     offsets, end = {}, 0
     for variable in variables:
-        offsets[variable.name] = align(end, variable.alignment)
+        offsets[variable.name] = round_up(end, max(variable.alignment, 1))
         end = offsets[variable.name] + variable.size
     return offsets, end
 
@@ -102,7 +99,7 @@ class Layout:
             }
         shared, end = {}, _GAP
         for name, array in sorted(arrays.items(), key=lambda item: not item[1].size):
-            shared[name] = align(end, _GAP), array.size
+            shared[name] = round_up(end, _GAP), array.size
             if array.size:
                 end = shared[name][0] + array.size + max(_GAP, min(array.size, 16 * _GAP))
         return cls(functions, variables, addresses, shared)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from kbuild.ptx.arithmetic import apply
 from kbuild.ptx.background import store_async
-from kbuild.ptx.operands import SHARED, Op, Unsupported, generic, storage, value_type
+from kbuild.ptx.operands import SHARED, Op, Unsupported, boolean, generic, storage, value_type
 from kbuild.ptx.syntax import TYPE_BITS, Address, Instruction, names_in
 
 _SPACES = (*SHARED, "global", "local", "const", "param", "param::entry", "param::func")
@@ -148,7 +148,7 @@ def first_guesses(body: Sequence[Instruction]) -> set[str]:
 def _matrices(op: Op) -> str:
     op.need("sync"), op.need("aligned"), op.need("m8n8")
     count, space = int(op.need("x1", "x2", "x4")[1]), op.take(*SHARED)
-    form = f"<{count}, {str(bool(op.take('trans'))).lower()}>(t, {op.site}, "
+    form = f"<{count}, {boolean(op.take('trans'))}>(t, {op.site}, "
     if op.type != "b16":
         raise Unsupported
     if op.name == "stmatrix":

@@ -57,6 +57,10 @@ class Unsupported(Exception):
     """The CPU device lacks this instruction, or this form of it."""
 
 
+def boolean(value: object) -> str:
+    return "true" if value else "false"
+
+
 def storage(kind: str) -> str:
     """The C++ type that holds the bits of a PTX type."""
     if kind not in TYPE_BITS:

@@ -18,9 +18,9 @@ from kbuild.ptx.syntax import (
     Name,
     Number,
     Operand,
-    Place,
     Variable,
 )
+from kbuild.toolchain.artifact import Place
 
 _TOKEN = re.compile(
     r"""//[^\n]*|/\*.*?\*/

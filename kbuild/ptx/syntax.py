@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-Place = tuple[tuple[str, int], ...]  # a file and line, then those of the callers it was inlined in
+from kbuild.toolchain.artifact import Place
 
 
 @dataclass(frozen=True)

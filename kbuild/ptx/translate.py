@@ -10,7 +10,8 @@ from kbuild.ptx import arithmetic, background, collective, control, memory
 from kbuild.ptx.layout import Layout, pack, reachable
 from kbuild.ptx.operands import Op, Symbols, Unsupported, storage
 from kbuild.ptx.parser import PtxError
-from kbuild.ptx.syntax import TYPE_BITS, Function, Instruction, Label, Module, Name, Place, Variable
+from kbuild.ptx.syntax import TYPE_BITS, Function, Instruction, Label, Module, Name, Variable
+from kbuild.toolchain.artifact import Place
 
 _HANDLERS = {
     name: handler

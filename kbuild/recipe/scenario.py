@@ -44,6 +44,10 @@ class Scenario:
     must_share: Location | None = None  # where it says so
     max_slowdown: tuple[float, Location] | None = None
 
+    @property
+    def has_several_streams(self) -> bool:
+        return len({run.stream for run in self.runs}) > 1
+
 
 def find_scenario(word: str, project: Project) -> Path | None:
     """The scenario that a word on the command line means, if it is not a recipe."""

@@ -67,6 +67,10 @@ class Scope:
     def knows(self, expr: Expr) -> bool:
         return expr.names <= self.values.keys()
 
+    def need_known(self, expr: Expr, use: str) -> None:
+        if not self.knows(expr):
+            raise runtime_error(min(expr.names - self.values.keys()), use, expr.where)
+
     def value(self, expr: Expr) -> Value:
         return evaluate(expr, self.lookup)
 

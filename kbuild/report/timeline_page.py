@@ -27,7 +27,7 @@ def page(timeline: Timeline, notes: list[str]) -> bytes:
     }
     data = {
         "sms": max(timeline.sms, int(sm.max()) + 1),
-        "kernels": [run if run == kernel else f"{run}: {kernel}" for run, kernel in kernels],
+        "kernels": [launches[0].label for launches in timeline.kernels.values()],
         "launches": [(kernels.index((x.run, x.kernel)), x.repeat) for x in timeline.launches],
         **{
             name: base64.b64encode(column[order].tobytes()).decode()

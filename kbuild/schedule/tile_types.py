@@ -11,6 +11,7 @@ from kbuild.errors import RecipeError, suggest
 from kbuild.expr import Value
 from kbuild.recipe.model import Axis, Tiling
 from kbuild.recipe.scope import Scope, runtime_error
+from kbuild.rounding import cdiv
 
 HEADER = "kbuild/tile.cuh"
 
@@ -109,6 +110,6 @@ def footprints(tiling: Tiling, scope: Scope) -> list[Footprint]:
             found.append(Footprint(tile.name, tile.space, scope.dtype(tile), *sizes))
         else:
             rows, cols, stages = _numbers(values, tile.name, "rows cols stages")
-            staged = ((rows, cols)[-len(tile.shape) :], None, stages, -(-nbytes // threads), nbytes)
+            staged = ((rows, cols)[-len(tile.shape) :], None, stages, cdiv(nbytes, threads), nbytes)
             found.append(Footprint(tile.name, tile.space, scope.dtype(tile), *staged))
     return found

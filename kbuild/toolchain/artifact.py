@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kbuild.dtypes import DTYPES, DType
 from kbuild.occupancy import Demand
 
+Place = tuple[tuple[str, int], ...]  # a file and line, then those of the callers it was inlined in
 RESOURCES = ("registers", "spill_bytes", "stack_bytes", "shared_bytes")
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 import tempfile
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from kbuild.errors import CannotRun
+from kbuild.toolchain.artifact import Place
 from kbuild.toolchain.locate import ask, find_program
-
-Place = tuple[tuple[str, int], ...]  # a file and line, then those of the callers it was inlined in
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ def find_disassembler() -> Path:
     raise CannotRun("nvdisasm was not found", hint="pip install nvidia-cuda-nvdisasm")
 
 
+@lru_cache(maxsize=1)  # asked again for each of a cubin's kernels that spills
 def disassemble(cubin: bytes) -> dict[str, list[Line]]:
     """Each kernel's code by its symbol, with that of the functions that it calls."""
     with tempfile.TemporaryDirectory(prefix="kbuild-") as folder:

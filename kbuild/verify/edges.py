@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cache
 
 from kbuild.plan import Plan
 from kbuild.recipe.model import Case, Data
@@ -82,21 +83,21 @@ def edge_cases(
         most = map(max, (_MOST_ELEMENTS, _MOST_THREADS), (2 * n for n in _work(smallest)))
         return all(n <= limit for n, limit in zip(_work(plan), most, strict=True))
 
+    @cache
     def fits(name: str, size: int) -> bool:
         plan = plan_for({**base, name: size}) if size > 0 else None
         return plan is not None and is_small(plan)
 
-    def sizes(name: str) -> Iterator[int]:
+    def candidates(name: str) -> Iterator[int]:
         for tile in (1, *(axis_tiles(plans, name) or tile_sizes(plans))):
-            yield from filter(lambda size: fits(name, size), [tile])
+            yield tile
             for step in (-1, 1):
                 nearby = range(tile + step, tile + step * min(tile + 1, _SEARCH), step)
-                found = next((size for size in nearby if fits(name, size)), 2 * tile)
-                yield from filter(lambda size: fits(name, size), [found])
+                yield next((size for size in nearby if fits(name, size)), 2 * tile)
 
     cases: list[Case] = [plan.case for plan in plans]
     for name in dimensions:
-        for size in sorted(set(sizes(name))) if name not in fixed else ():
-            if (case := {**base, name: size}) not in cases:
+        for size in sorted(set(candidates(name))) if name not in fixed else ():
+            if fits(name, size) and (case := {**base, name: size}) not in cases:
                 cases.append(case)
     return cases[len(plans) :]

@@ -71,7 +71,7 @@ def _verify_config(trials: list[Trial], remote: Remote, options: Options) -> Ite
         has_hung |= isinstance(trial.error, TimedOut)
         if trial.is_wrong and not has_failed and not has_hung:
             has_failed = True
-            trial = replace(trial, shrunk=shrink(trial, trial.vary, run))
+            trial = replace(trial, shrunk=shrink(trial, run))
         yield trial
 
 

@@ -26,7 +26,6 @@ _MOST_LINES = 12
 
 def sanitize(programs: Sequence[Program], time_limit: float) -> list[KbuildError | None]:
     """What is wrong with each program, as far as the first that a tool objects to."""
-    verdicts: list[KbuildError | None] = [None] * len(programs)
     try:
         for tool in TOOLS:
             if not _run(tool, programs, time_limit):
@@ -47,7 +46,7 @@ def sanitize(programs: Sequence[Program], time_limit: float) -> list[KbuildError
             return [CheckFailed(report) if i == low else skipped for i in range(len(programs))]
     except CannotRun as error:
         return [error] * len(programs)
-    return verdicts
+    return [None] * len(programs)
 
 
 def _run(tool: str, programs: Sequence[Program], time_limit: float) -> str:

@@ -5,16 +5,14 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from kbuild.recipe.model import Case
+from kbuild.rounding import round_up
 from kbuild.verify.trials import Trial
 
 _MOST_SECONDS = 20
 _NUDGES = 64  # sizes tried above a candidate, for one that `require` allows
 
 
-def shrink(
-    failed: Trial, vary: Callable[[Case], Trial], run: Callable[[Trial], Trial]
-) -> Trial | None:
+def shrink(failed: Trial, run: Callable[[Trial], Trial]) -> Trial | None:
     """A smaller trial that fails too, if one is found. Each dimension is bisected in turn."""
     best, deadline = failed, time.monotonic() + _MOST_SECONDS
     for name in failed.recipe.dimensions:
@@ -26,9 +24,9 @@ def shrink(
         ):
             # Most faults show on a tiny shape, so grow from the bottom before bisecting.
             size = min(2 * low - 1, (low + high) // 2)
-            rounded = [-(-size // 2**bits) * 2**bits for bits in range(size.bit_length() + 8)]
+            rounded = [round_up(size, 2**bits) for bits in range(size.bit_length() + 8)]
             sizes = sorted(n for n in {*range(size, size + _NUDGES), *rounded} if n < high)
-            candidates = (vary({**best.program.plan.case, name: n}) for n in sizes)
+            candidates = (failed.vary({**best.program.plan.case, name: n}) for n in sizes)
             tried = next((run(trial) for trial in candidates if trial.program), None)
             if tried and tried.is_wrong:
                 best = tried
