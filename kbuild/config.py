@@ -32,11 +32,13 @@ class Config:
     constants: Mapping[str, Value]  # every compile-time value
     launches: tuple[tuple[str, Launch], ...]  # the kernel's C++ name, for each that may run
     bounds: Mapping[str, tuple[int, int]]  # threads and blocks, for the kernels that are given them
+    knobs: Mapping[str, Value]  # those that are not "auto". They change launches, never the code.
     is_traced: bool = False  # its blocks record where and when they run
+    tuned_as: str = ""  # the entry of the lock that it came from
 
     @property
     def choices(self) -> dict[str, Value]:
-        return {**self.variants, **self.params}
+        return {**self.variants, **self.params, **self.knobs}
 
     @property
     def kernels(self) -> list[str]:
@@ -60,8 +62,9 @@ def configure(recipe: Recipe, choices: Mapping[str, Value], arch: Arch) -> Confi
     """`recipe` with `choices` made, and every other variant and param at its first value."""
     variants = {name: choices.get(name, values[0]) for name, values in recipe.variants.items()}
     params = {name: choices.get(name, values[0]) for name, values in recipe.params.items()}
+    knobs = {name: choices[name] for name in recipe.knobs if choices.get(name, "auto") != "auto"}
     given = {**variants, **params, "arch": arch.number}
-    recipe = lower(recipe, Scope(recipe, given).compile_time())
+    recipe = lower(recipe, Scope(recipe, given).compile_time(), knobs)
     scope = Scope(recipe, given).compile_time()
     for arg in (*recipe.args, *recipe.scratch):
         if arg.name in recipe.dimensions and scope.dtype(arg).kind != "int":
@@ -74,9 +77,8 @@ def configure(recipe: Recipe, choices: Mapping[str, Value], arch: Arch) -> Confi
         for launch in recipe.launches
         if not (launch.when and scope.knows(launch.when) and not scope.value(launch.when))
     )
-    return Config(
-        recipe, variants, params, arch, scope.values, launches, _bounds(launches, scope, arch)
-    )
+    bounds = _bounds(launches, scope, arch)
+    return Config(recipe, variants, params, arch, scope.values, launches, bounds, knobs)
 
 
 def _bounds(
@@ -111,7 +113,7 @@ def configurations(
 
     A combination that `require` rules out is left out, unless that leaves nothing.
     """
-    fixed = read_settings(recipe, settings, [*recipe.variants, *recipe.params])
+    fixed = read_settings(recipe, settings, [*recipe.variants, *recipe.params, *recipe.knobs])
     spaces = {**recipe.variants, **(recipe.params if all_params else {}), **fixed}
     pins = [{name: case[name] for name in recipe.params if name in case} for case in ({}, *cases)]
     pins = list({describe(pinned): pinned for pinned in pins}.values())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import os
 import re
@@ -118,6 +119,26 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if close := difflib.get_close_matches(word.lower(), folded, n=1):
         return f"did you mean `{folded[close[0]]}`?"
     return f"choose from: {', '.join(known)}" if known else ""
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """Write `path` whole, or leave it as it was. A link or a device is written through."""
+    real = Path(os.path.realpath(path))
+    aside = real.with_name(f".{real.name[:100]}.{os.getpid()}")
+    try:
+        real.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists() and not path.is_file():
+            path.write_bytes(data)
+            return
+        aside.write_bytes(data)
+        if real.exists():
+            aside.chmod(real.stat().st_mode)
+        aside.replace(real)
+    except OSError as error:
+        raise CannotRun(f"cannot write {display_path(path)}: {error.strerror}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            aside.unlink()
 
 
 def read_text(path: Path) -> str:

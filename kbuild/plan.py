@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import random
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ from kbuild.target import MAX_BLOCK, MAX_GRID, Target
 from kbuild.tensor_map import BoxedView, resolve
 
 ALIGNMENT = 256  # of a buffer that its case does not move
+LAUNCH_SHAPE = ("grid", "block", "cluster", "smem", "carveout", "overlap", "cooperative")
 Axes = tuple[int, int, int]
 
 
@@ -97,6 +99,21 @@ class Plan:
     def bytes_moved(self) -> int:
         """The least traffic: each input read once, and each output written once."""
         return sum(buffer.nbytes for buffer in (*self.inputs, *self.outputs))
+
+    def digest(self) -> str:
+        """Equal for two plans that give an artifact the same buffers and launches."""
+
+        def spelled(arg: Argument) -> object:
+            if isinstance(arg, BoxedView):
+                return [arg.buffer, arg.shape, arg.box, arg.swizzle]
+            return arg.name if isinstance(arg, Buffer) else arg
+
+        buffers = [(b.name, str(b), b.arg.role, b.arg.clear) for b in self.buffers.values()]
+        steps = [
+            (s.kernel, [*map(spelled, s.args)], *(getattr(s, key) for key in LAUNCH_SHAPE))
+            for s in self.steps
+        ]
+        return hashlib.sha256(ascii((buffers, steps)).encode()).hexdigest()[:16]
 
 
 def make_plan(config: Config, case: Case, target: Target, seed: int = 0) -> Plan:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kbuild.config import Config, configurations
 from kbuild.device.detect import local_arch
 from kbuild.errors import CannotRun, KbuildError, UsageError, suggest
+from kbuild.expr import Value
+from kbuild.lock.choose import Locks, config_for, for_card, misfit, nearest_first, tuned_config
+from kbuild.lock.file import Winner
 from kbuild.plan import Plan, make_plan
-from kbuild.recipe.cases import Settings, bindable, describe, select_cases, show
+from kbuild.recipe.cases import Settings, describe, select_cases, settable, show
 from kbuild.recipe.model import Case, Recipe
 from kbuild.recipe.project import find_project, select_recipes
 from kbuild.target import DEFAULT_ARCH, Arch, Target, default_target
@@ -25,6 +29,7 @@ class Selection:
     target: Target | None = None
     all_params: bool = False
     left_out: tuple[Recipe, ...] = ()  # of a whole project, those written for another chip
+    locks: Locks | None = field(default_factory=Locks)  # None to do without
 
     def _asked(self, recipe: Recipe) -> tuple[Arch, ...]:
         """--arch, where sm_90 means sm_90a among several recipes, for one that needs that."""
@@ -64,6 +69,56 @@ class Selection:
     ) -> list[Config]:
         return configurations(recipe, self._settings_for(recipe), arches, cases, self.all_params)
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether nothing has narrowed the recipes that were asked for."""
+        return bool(self.recipes) and not (self.errors or self.left_out or self.settings)
+
+    def is_by_hand(self, recipe: Recipe) -> bool:
+        return self.all_params or bool(self.settings.keys() & {*recipe.params, *recipe.knobs})
+
+    def winners(self, recipe: Recipe) -> list[Winner]:
+        """The lock's entries for the variants asked for. Choosing a param by hand sets it aside."""
+        if self.locks is None or self.is_by_hand(recipe):
+            return []
+        asked = {n: [word.text for word in words] for n, words in self.settings.items()}
+        return [
+            winner
+            for winner in self.locks.winners(recipe)
+            if all(show(v) in asked.get(n, [show(v)]) for n, v in winner.variants.items())
+        ]
+
+    def tuned_configs(self, recipe: Recipe, arch: Arch) -> list[Config]:
+        """What the lock adds to the default artifacts, for every card that `arch` suits."""
+        configs = []
+        for winner in self.winners(recipe):
+            if arch.runs_on(winner.card.arch) and not misfit(recipe, winner):
+                with contextlib.suppress(KbuildError):  # the audit reports it
+                    config = tuned_config(recipe, winner, arch, with_schedule=False)
+                    configs.append(replace(config, tuned_as=winner.label))
+        return configs
+
+    def options(
+        self, recipe: Recipe, default: Config, case: Case, target: Target, seed: int
+    ) -> Iterator[Plan]:
+        """The plans of the lock's winners that are valid for this case, the nearest first."""
+        winners = for_card(recipe, self.winners(recipe), default.variants, target)
+        pinned = pinned_params(recipe, default, case) if winners else {}
+        for winner in nearest_first(recipe, winners, case):
+            try:
+                config = config_for(recipe, winner, default.arch, case)
+                plan = make_plan(replace(config, tuned_as=winner.label), case, target, seed)
+            except KbuildError:
+                continue
+            if pinned.items() <= config.params.items():
+                yield plan
+
+    def best_plan(
+        self, recipe: Recipe, default: Config, case: Case, target: Target, seed: int
+    ) -> Plan:
+        tuned = next(self.options(recipe, default, case, target, seed), None)
+        return tuned or make_plan(default, case, target, seed)
+
     def first_plans(self, recipe: Recipe, seed: int) -> list[Plan]:
         """Of the first `bench` case, or else the first of `cases`, as the settings change it."""
         first = (*recipe.bench, *recipe.cases)[:1]
@@ -84,9 +139,8 @@ class Selection:
             cases = select_cases(recipe, runtime, self.settings, config.choices)
             if cases and (asked, config.arch) not in shown:
                 shown.add((asked, config.arch))
-                plans += [
-                    make_plan(config, case, self.target_for(config.arch), seed) for case in cases
-                ]
+                target = self.target_for(config.arch)
+                plans += [self.best_plan(recipe, config, case, target, seed) for case in cases]
         if not plans:
             missing = " ".join(
                 f"--set {name}=1024" for name in recipe.dimensions if name not in self.settings
@@ -104,6 +158,15 @@ class Selection:
         return settings
 
 
+def pinned_params(recipe: Recipe, config: Config, case: Case) -> dict[str, Value]:
+    """The params of `config` that the recipe's `bench` sets for this case."""
+    pinned = {n: v for n, v in config.params.items() if v != recipe.params[n][0]}
+    for listed in recipe.bench:
+        if all(listed.get(name) == value for name, value in {**case, **pinned}.items()):
+            pinned |= {name: config.params[name] for name in recipe.params if name in listed}
+    return pinned
+
+
 def _chips(recipe: Recipe) -> tuple[Arch, ...]:
     """The recipe's architectures, if each is for one chip alone."""
     return recipe.arch if all(arch.suffix == "a" for arch in recipe.arch) else ()
@@ -115,11 +178,12 @@ def select(
     arches: Sequence[Arch] = (),
     target: Target | None = None,
     all_params: bool = False,
+    use_lock: bool = True,
 ) -> Selection:
     found = select_recipes(names, find_project(Path()))
     recipes = list({r.path: r for r in found if isinstance(r, Recipe)}.values())
     errors = tuple(error for error in found if isinstance(error, KbuildError))
-    known = {name for recipe in recipes for name in bindable(recipe)}
+    known = {name for recipe in recipes for name in settable(recipe)}
     for name, words in settings.items():
         if name not in known and not errors:
             where = words[0].where.within(-len(name) - 1, len(name))
@@ -141,6 +205,5 @@ def select(
     others = [r for r in recipes if _chips(r) and not wanted & {arch.number for arch in r.arch}]
     left_out = tuple(others) if wanted and not names and len(others) < len(recipes) else ()
     kept = tuple(recipe for recipe in recipes if all(recipe is not each for each in left_out))
-    return Selection(
-        kept, errors, settings, tuple(dict.fromkeys(arches)), target, all_params, left_out
-    )
+    unique, locks = tuple(dict.fromkeys(arches)), Locks() if use_lock else None
+    return Selection(kept, errors, settings, unique, target, all_params, left_out, locks)

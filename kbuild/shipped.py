@@ -1,4 +1,4 @@
-"""Where kbuild's own templates and recipes are: inside the package, or beside it in a checkout."""
+"""Where kbuild's own templates, recipes and lock are: in the package, or beside it."""
 
 from pathlib import Path
 
@@ -7,3 +7,4 @@ _ROOT = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent
 
 TEMPLATES = _ROOT / "templates"
 RECIPES = _ROOT / "recipes"
+LOCK = _ROOT / "kbuild.lock"

@@ -37,6 +37,13 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
         self._replies: IO[bytes]
 
+    def prepare(self, function: Callable[..., object], *args: object) -> None:
+        """Have a new child start on this, with no reply. It must raise nothing."""
+        process = self._start()
+        assert process.stdin
+        pickle.dump((function, args, None), process.stdin)
+        process.stdin.flush()
+
     def call(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
         process = self._process or self._start()
         assert process.stdin
@@ -69,6 +76,7 @@ class Worker:
 
     def _start(self) -> subprocess.Popen[bytes]:
         ours, theirs = os.pipe()
+        self._replies = os.fdopen(ours, "rb")
         paths = [os.path.abspath(entry) for entry in sys.path]
         self._process = subprocess.Popen(
             [sys.executable, "-c", _BOOT, str(theirs), *paths],
@@ -78,7 +86,6 @@ class Worker:
             start_new_session=True,
         )
         os.close(theirs)
-        self._replies = os.fdopen(ours, "rb")
         return self._process
 
 
@@ -101,6 +108,9 @@ def serve() -> None:
     threading.Thread(target=listen, daemon=True).start()
     while True:
         function, args, kwargs = requests.get()
+        if kwargs is None:
+            function(*args)
+            continue
         reply: tuple[bool, Any]
         try:
             reply = (True, function(*args, **kwargs))

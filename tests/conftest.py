@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from simulated import SimulatedGpu
 
 from kbuild.cache.store import Cache
 from kbuild.cli.app import run
@@ -125,6 +126,17 @@ def shared_cache(box, tmp_path_factory, monkeypatch):
     base = tmp_path_factory.getbasetemp()
     root = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared-cache"
     monkeypatch.setenv("KBUILD_CACHE_DIR", str(root))
+
+
+@pytest.fixture
+def simulated(box, monkeypatch):
+    return SimulatedGpu(monkeypatch)
+
+
+@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
+def any_gpu(request):
+    """For tests that need times, whatever they are."""
+    return request.getfixturevalue("simulated") if request.param == "simulated" else None
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from kbuild import shipped
 from kbuild.bench.rig import L2_MULTIPLE, Method, Rig, enter
 from kbuild.build import Builder
-from kbuild.config import configure
+from kbuild.config import Config, configure
 from kbuild.device.program import Program, bind
 from kbuild.device.remote import Remote
+from kbuild.expr import Value
 from kbuild.plan import Plan, make_plan
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
@@ -21,7 +25,9 @@ if TYPE_CHECKING:
     from kbuild.device.cuda import CudaDevice
 
 _STREAM_BYTES = 1 << 30
+_NOISE_BYTES = 1 << 20
 _ROUNDS = 8192
+_SUSPECT_SHARE = 1.1
 
 
 @dataclass(frozen=True)
@@ -35,26 +41,38 @@ class Floor:
     def us(self) -> float:
         return max(self.memory_us, self.arithmetic_us or 0.0)
 
+    def makes_suspect(self, cold_us: float) -> bool:
+        return self.us > _SUSPECT_SHARE * cold_us
+
+
+def own_program(
+    file: str, builder: Builder, project: Project, target: Target, case: Mapping[str, Value]
+) -> Program:
+    """One of the kernels that kbuild itself measures with."""
+    config = own_config(file, project, target, case)
+    return bind(make_plan(config, case, target), replace(builder, compiler=None).build_one(config))
+
+
+def own_config(file: str, project: Project, target: Target, choices: Mapping[str, Value]) -> Config:
+    recipe = load_recipe(shipped.RECIPES / f"{file}.toml", Project(cache=project.cache))
+    return configure(recipe, choices, Arch(90, "a") if target.arch.number == 90 else target.arch)
+
 
 class Ceilings:
     def __init__(self, remote: Remote, builder: Builder, target: Target, project: Project) -> None:
-        self._remote, self._builder, self._target = remote, builder, target
-        self._project = Project(cache=project.cache)
+        self._remote, self._builder, self._target, self._project = remote, builder, target, project
         self.rates: dict[str, float] = {}  # bytes or operations in a microsecond
-        self.sweep = self._program("read", {}, n=L2_MULTIPLE * target.l2_bytes // 4)
+        self.sweep = self._program("read", n=L2_MULTIPLE * target.l2_bytes // 4)
 
-    def _program(self, name: str, choices: dict[str, str], **case: int) -> Program:
-        recipe = load_recipe(shipped.RECIPES / "ceilings" / f"{name}.toml", self._project)
-        arch = self._target.arch
-        config = configure(recipe, choices, Arch(90, "a") if arch.number == 90 else arch)
-        return bind(make_plan(config, case, self._target), self._builder.build_one(config))
+    def _program(self, name: str, **case: Value) -> Program:
+        return own_program(f"ceilings/{name}", self._builder, self._project, self._target, case)
 
     def _rate(self, name: str) -> float:
         if name not in self.rates:
             if name in ("read", "copy"):
-                program = self._program(name, {}, n=_STREAM_BYTES // 4)
+                program = self._program(name, n=_STREAM_BYTES // 4)
             else:
-                program = self._program("arithmetic", {"T": name}, rounds=_ROUNDS)
+                program = self._program("arithmetic", T=name, rounds=_ROUNDS)
             method = Method(self.sweep, warm=program.plan.flops is not None, max_seconds=0.5)
             work = program.plan.flops or program.plan.bytes_moved
             self.rates[name] = work / self._remote.call(_time_us, program, method)
@@ -78,7 +96,19 @@ class Ceilings:
 
 
 def _time_us(device: CudaDevice, program: Program, method: Method) -> float:
+    plan = program.plan
     with device.scope() as scope:
-        rig = Rig(device, scope, program.plan, make_inputs(program.plan, 0, "normal"), method)
-        contender = enter(rig, program)
-        return rig.race([contender])[0].median_us
+        rig = Rig(device, scope, plan, make_inputs(plan, 0, "normal") if plan.flops else {}, method)
+        for buffer in plan.inputs if not plan.flops else ():
+            for addresses in rig.sets:
+                _fill_with_noise(device, addresses[buffer.name], buffer.nbytes)
+        return rig.race([enter(rig, program)])[0].median_us
+
+
+def _fill_with_noise(device: CudaDevice, address: int, nbytes: int) -> None:
+    """One piece is drawn and the GPU repeats it, since drawing a gigabyte takes a while."""
+    done = min(nbytes, _NOISE_BYTES)
+    device.upload(address, np.frombuffer(np.random.default_rng(0).bytes(done), np.uint8))
+    while done < nbytes:
+        device.copy(address + done, address, min(done, nbytes - done))
+        done *= 2

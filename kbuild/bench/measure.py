@@ -12,6 +12,7 @@ from kbuild.bench.peers import BENCH_ROUNDS, Rival
 from kbuild.bench.rig import Contender, Method, Rig, enter
 from kbuild.bench.stats import Timing
 from kbuild.device.base import Array, DeviceLost
+from kbuild.device.monitor import Clocks, Watch
 from kbuild.device.program import Program
 from kbuild.errors import CannotRun, CheckFailed, KbuildError
 from kbuild.plan import Plan
@@ -36,6 +37,7 @@ class Measurement:
     timing: Timing
     peers: tuple[PeerTiming, ...]
     sets: int
+    clocks: Clocks | None
 
 
 def measure(
@@ -60,10 +62,11 @@ def measure(
                 raise DeviceLost(f"the peer `{rival.name}` failed: {lost.message}") from None
             except KbuildError as error:
                 errors[index] = error
-        timing, *others = rig.race([own, *entered.values()])
+        watch = Watch(device.monitor.read)
+        timing, *others = rig.race([own, *entered.values()], watch.look)
     timings = dict(zip(entered, others, strict=True))
     peers = (PeerTiming(r.name, timings.get(i), errors.get(i)) for i, r in enumerate(rivals))
-    return Measurement(timing, tuple(peers), len(rig.sets))
+    return Measurement(timing, tuple(peers), len(rig.sets), watch.summary())
 
 
 def _check_agreement(plan: Plan, theirs: list[Array], ours: list[Array]) -> None:

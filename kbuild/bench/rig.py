@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -18,6 +18,7 @@ from kbuild.bench.stats import LEAST_SAMPLES, Timing, is_settled
 from kbuild.device.base import Array, as_bytes
 from kbuild.device.program import Program
 from kbuild.plan import Buffer, Plan
+from kbuild.rounding import round_up
 
 if TYPE_CHECKING:
     from kbuild.device.cuda import CudaDevice
@@ -70,7 +71,7 @@ class Rig:
         self.sets: list[dict[str, int]] = [{} for _ in range(count)]
         self._originals: dict[str, int] = {}
         for buffer in arguments:
-            stride = -(-(buffer.nbytes + buffer.offset_bytes) // _SET_ALIGNMENT) * _SET_ALIGNMENT
+            stride = round_up(buffer.nbytes + buffer.offset_bytes, _SET_ALIGNMENT)
             slab = device.allocate(scope, stride * (count + (buffer.arg.role == "inout")))
             for index, addresses in enumerate(self.sets):
                 addresses[buffer.name] = slab + index * stride + buffer.offset_bytes
@@ -94,6 +95,16 @@ class Rig:
             self.device.fill(addresses[buffer.name], buffer.nbytes, 0)
         return addresses
 
+    @contextmanager
+    def visit(self) -> Iterator[None]:
+        """Whatever contenders allocate and capture within this is freed at its end."""
+        lasting = self.scope
+        try:
+            with self.device.scope() as self.scope:
+                yield
+        finally:
+            self.scope = lasting
+
     def restore(self) -> None:
         """Undo what earlier calls did to `inout` buffers."""
         for name, original in self._originals.items():
@@ -105,7 +116,7 @@ class Rig:
         data = self.device.download(self.sets[0][buffer.name], buffer.nbytes)
         return data.view(buffer.dtype.numpy).reshape(buffer.shape)
 
-    def _sample(self, replay: Replay, calls: int) -> float:
+    def sample(self, replay: Replay, calls: int) -> float:
         self.restore()
         # Either way the GPU is busy while the host queues the graph, so that wait is not timed.
         if self.method.warm:
@@ -114,18 +125,20 @@ class Rig:
             self.device.enqueue(self.method.sweep, self._swept)
         return self.device.time_us(replay, self.method.time_limit) / calls
 
-    def race(self, contenders: Sequence[Contender]) -> list[Timing]:
+    def race(
+        self, contenders: Sequence[Contender], each_turn: Callable[[], None] = lambda: None
+    ) -> list[Timing]:
         """Time the contenders in turns, until the noise of each is small."""
         one_pass = list(range(len(self.sets)))
         graphs = []
         for contender in contenders:
             replay = contender.capture(one_pass)
-            pass_us = min(self._sample(replay, 1) for _ in range(2))
+            pass_us = min(self.sample(replay, 1) for _ in range(2))
             passes = min(self._most_passes, math.ceil(_REPLAY_US / max(pass_us, 1.0)))
             if passes > 1:
                 replay = contender.capture(one_pass * passes)
             graphs.append((replay, len(one_pass) * passes))
-            self._sample(*graphs[-1])
+            self.sample(*graphs[-1])
         samples: list[list[float]] = [[] for _ in graphs]
         deadline = time.monotonic() + self.method.max_seconds
         while not all(map(is_settled, samples)):
@@ -134,7 +147,8 @@ class Rig:
                 break
             for step in range(len(graphs)):
                 index = (turn + step) % len(graphs)  # nobody is always first
-                samples[index].append(self._sample(*graphs[index]))
+                samples[index].append(self.sample(*graphs[index]))
+            each_turn()
         return [Timing.of(series) for series in samples]
 
 

@@ -5,20 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from kbuild.bench import gate
 from kbuild.bench.ceilings import Ceilings, Floor
 from kbuild.bench.counts import MOST_INSTRUCTIONS, Counted, count, quick_shapes
+from kbuild.bench.gate import Comparison, Figures
 from kbuild.bench.measure import Measurement, PeerTiming, measure
+from kbuild.bench.others import counterpart, earlier_version
 from kbuild.bench.peers import RecipeRival, Rival, TorchRival
+from kbuild.bench.revision import Revision
 from kbuild.bench.rig import Method
+from kbuild.bench.saved import Saved
 from kbuild.build import Builder
-from kbuild.config import configure
 from kbuild.device.cpu import OverBudget
-from kbuild.device.program import Program, bind
 from kbuild.device.remote import Remote
 from kbuild.errors import KbuildError, RecipeError
-from kbuild.plan import Plan, make_plan
-from kbuild.recipe.cases import bindable, read_binding
-from kbuild.recipe.model import Case, Data, Peer
+from kbuild.plan import Plan
+from kbuild.recipe.model import Case, Peer, Word
 from kbuild.recipe.project import find_recipe
 from kbuild.selection import Selection
 from kbuild.verify.trials import Trial, make_trials
@@ -32,6 +34,8 @@ class Options:
     max_seconds: float = 3.0
     peers: bool = True
     extra_rivals: Callable[[Plan], Sequence[Rival]] = lambda plan: ()
+    baseline: Saved | Revision | None = None
+    threshold: float = gate.THRESHOLD
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,15 @@ class Outcome:
     floor: Floor | None = None
     counted: Counted | None = None  # in place of those two, on the CPU device
     asked: Case | None = None  # the recipe's own case, which the counted one may be smaller than
+    comparison: Comparison | None = None
+
+    @property
+    def figures(self) -> Figures:
+        assert self.trial.program
+        used = gate.resources(self.trial.program)
+        if self.measurement:
+            return Figures(self.measurement.timing, self.measurement.clocks, resources=used)
+        return Figures(counts=self.counted.totals if self.counted else {}, resources=used)
 
 
 class Bench:
@@ -49,6 +62,7 @@ class Bench:
         self.ceilings: Ceilings | None = None
 
     def run(self, selection: Selection) -> Iterator[Outcome]:
+        self._check_baseline(selection)
         for trial in make_trials(
             selection, self._builder, self._remote, "bench", self._options.seed
         ):
@@ -56,16 +70,87 @@ class Bench:
                 if trial.program is None:
                     yield Outcome(trial)
                 elif self._remote.kind == "cpu":
-                    yield self._count(trial, selection)
+                    yield self._count_against(trial, trial.program.plan, selection)
                 else:
-                    yield self._measure(trial, trial.program)
+                    yield self._time_against(trial, trial.program.plan, selection)
             except KbuildError as error:
                 yield Outcome(replace(trial, error=error))
 
-    def _count(self, asked: Trial, selection: Selection) -> Outcome:
-        shapes = list(quick_shapes(asked, selection.settings))
+    def _check_baseline(self, selection: Selection) -> None:
+        """Refuse one that is of no use before measuring, not after."""
+        baseline = self._options.baseline
+        if isinstance(baseline, Revision):
+            for recipe in selection.recipes:
+                baseline.locate(recipe)
+        elif baseline:
+            card = self._remote.info().target
+            arches = (a for r in selection.recipes for a in selection.arches_to_build(r))
+            cards = {card.name} if card else {selection.target_for(arch).name for arch in arches}
+            baseline.require_place(self._remote.kind, cards, self._options.warm)
+
+    def _earlier(self, baseline: Revision, plan: Plan, selection: Selection) -> Trial:
+        recipe = plan.config.recipe
+        cache = self._builder.cache_dir(plan.config)  # not one inside the exported revision
+        builder = replace(self._builder, cache_dir=lambda config: cache)
+        return earlier_version(baseline.recipe(recipe), plan, selection, builder)
+
+    def _count_against(self, asked: Trial, plan: Plan, selection: Selection) -> Outcome:
+        baseline, shapes = self._options.baseline, list(quick_shapes(asked, selection.settings))
+        saved = baseline.find(plan, plan.case) if isinstance(baseline, Saved) else None
+        if saved:  # counts compare only at one shape
+            sizes = {n: saved.counted_sizes[n] for n in plan.case if n in saved.counted_sizes}
+            if (same := asked.vary({**plan.case, **sizes})).program:
+                shapes = [same]
+            else:
+                saved = None
+        outcome = self._count(asked, shapes)
+        if baseline is None or outcome.counted is None:
+            return outcome
+        before = saved.figures if saved else None
+        if isinstance(baseline, Revision):
+            try:
+                old = self._earlier(baseline, plan, selection)
+                counted = self._count(old, [old.vary({**(old.case or {}), **_sizes(outcome)})])
+                if counted.trial.error:
+                    raise counted.trial.error
+                before = counted.figures
+            except KbuildError as error:
+                return replace(outcome, comparison=_unusable(baseline, error))
+        if before is None:
+            return replace(outcome, comparison=Comparison(None, f"{baseline.name} lacks this case"))
+        comparison = gate.compare_counts(before, outcome.figures, self._options.threshold)
+        return replace(outcome, comparison=comparison)
+
+    def _time_against(self, trial: Trial, plan: Plan, selection: Selection) -> Outcome:
+        baseline, threshold = self._options.baseline, self._options.threshold
+        if not isinstance(baseline, Revision):
+            outcome = self._measure(trial, selection, [])
+            if baseline is None:
+                return outcome
+            comparison = Comparison(None, f"{baseline.name} lacks this case")
+            if saved := baseline.find(plan, plan.case):
+                comparison = gate.compare_saved(saved.figures, outcome.figures, threshold)
+            return replace(outcome, comparison=comparison)
+        try:
+            old = self._earlier(baseline, plan, selection).program
+        except KbuildError as error:
+            outcome = self._measure(trial, selection, [])
+            return replace(outcome, comparison=_unusable(baseline, error))
+        assert old
+        name = Word(old.plan.config.recipe.name, trial.recipe.where)
+        outcome = self._measure(trial, selection, [RecipeRival(baseline.name, old, name)])
+        assert outcome.measurement
+        then, *peers = outcome.measurement.peers
+        outcome = replace(outcome, measurement=replace(outcome.measurement, peers=tuple(peers)))
+        if then.error:
+            return replace(outcome, comparison=_unusable(baseline, then.error))
+        before = Figures(then.timing, resources=gate.resources(old))
+        return replace(outcome, comparison=gate.compare_paired(before, outcome.figures, threshold))
+
+    def _count(self, asked: Trial, shapes: list[Trial]) -> Outcome:
         for trial in shapes:
-            assert trial.program
+            if trial.program is None:
+                return Outcome(trial)
             budget = 0 if trial is shapes[-1] else MOST_INSTRUCTIONS
             try:
                 counted = self._remote.call(count, trial.program, self._options.time_limit, budget)
@@ -76,15 +161,16 @@ class Bench:
                 return Outcome(replace(trial, error=error))
         raise AssertionError("the last shape has no budget")
 
-    def _measure(self, trial: Trial, program: Program) -> Outcome:
+    def _measure(self, trial: Trial, selection: Selection, first: list[Rival]) -> Outcome:
+        program = trial.program
+        assert program
         options, plan = self._options, program.plan
         if self.ceilings is None:
-            own_compiler = replace(self._builder, compiler=None)
-            self.ceilings = Ceilings(self._remote, own_compiler, plan.target, trial.recipe.project)
-        rivals, unready = list(options.extra_rivals(plan)), []
+            self.ceilings = Ceilings(self._remote, self._builder, plan.target, trial.recipe.project)
+        rivals, unready = [*first, *options.extra_rivals(plan)], []
         for peer in trial.recipe.peers if options.peers else ():
             try:
-                rivals += self._rivals(peer, plan)
+                rivals += self._rivals(peer, plan, selection)
             except KbuildError as error:
                 unready.append(PeerTiming(peer.name, error=error))
         method = Method(self.ceilings.sweep, options.warm, options.max_seconds, options.time_limit)
@@ -92,7 +178,7 @@ class Bench:
         measurement = replace(measurement, peers=(*measurement.peers, *unready))
         return Outcome(trial, measurement, self.ceilings.floor(plan))
 
-    def _rivals(self, peer: Peer, plan: Plan) -> list[Rival]:
+    def _rivals(self, peer: Peer, plan: Plan, selection: Selection) -> list[Rival]:
         if peer.kind == "torch":
             return [
                 TorchRival(f"{peer.name} eager", peer.code, False),
@@ -108,13 +194,16 @@ class Bench:
             )
         if others:
             raise RecipeError("a peer is one recipe, not a folder", peer.code.where)
-        choices = {
-            name: value for name, value in plan.config.variants.items() if name in recipe.variants
-        }
-        for name, value in choices.items():
-            read_binding(recipe, name, value, peer.code.where)
-        config = configure(recipe, choices, Selection((), ()).arch_to_run(recipe, plan.target))
-        values = {name: plan.values[name] for name in bindable(recipe) if name in plan.values}
-        data = {name: value for name, value in plan.case.items() if isinstance(value, Data)}
-        theirs = make_plan(config, {**values, **data}, plan.target, plan.seed)
-        return [RecipeRival(peer.name, bind(theirs, self._builder.build_one(config)), peer.code)]
+        unset = Selection((), (), locks=selection.locks)
+        theirs = counterpart(recipe, plan, {}, unset, self._builder, peer.code.where).program
+        assert theirs
+        return [RecipeRival(peer.name, theirs, peer.code)]
+
+
+def _sizes(outcome: Outcome) -> Case:
+    case = outcome.trial.case or {}
+    return {name: case[name] for name in outcome.trial.recipe.dimensions}
+
+
+def _unusable(baseline: Revision, error: KbuildError) -> Comparison:
+    return Comparison(None, f"at {baseline.name}, {error.message.splitlines()[0]}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 LEAST_SAMPLES = 15
 NOISE_GOAL = 0.002
@@ -16,11 +16,13 @@ class Timing:
     median_us: float
     spread: float  # the interquartile range over the median
     samples: int
+    series: tuple[float, ...] = field(default=(), compare=False, repr=False)  # in the order taken
 
     @classmethod
     def of(cls, samples_us: Sequence[float]) -> Timing:
         low, median, high = statistics.quantiles(samples_us, n=4, method="inclusive")
-        return cls(median, (high - low) / median if median else 0.0, len(samples_us))
+        spread = (high - low) / median if median else 0.0
+        return cls(median, spread, len(samples_us), tuple(samples_us))
 
     @property
     def noise(self) -> float:

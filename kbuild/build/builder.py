@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import queue
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kbuild import shipped
 from kbuild.build.checks import check_budget, check_calls
@@ -23,9 +23,13 @@ from kbuild.toolchain.artifact import Artifact, Kernel
 from kbuild.toolchain.base import Compiler
 from kbuild.toolchain.diagnostics import explain_failure, origin, rewrite
 from kbuild.toolchain.headers import SystemHeaders
-from kbuild.toolchain.job import Failure, Job, prepare, run
+from kbuild.toolchain.job import Failure, Job, preload, prepare, run
 from kbuild.worker import Worker
 
+if TYPE_CHECKING:
+    from kbuild.build.pool import Pool
+
+_Outcome = Artifact | Failure | KbuildError
 # Given the number of compiles, a context whose value is called as each one ends.
 Progress = Callable[[int], AbstractContextManager[Callable[[], None]]]
 
@@ -101,6 +105,10 @@ class Builder:
     progress: Progress = _silent
     _found: dict[str, tuple[Compiler, SystemHeaders] | KbuildError] = field(default_factory=dict)
 
+    @property
+    def cores(self) -> int:
+        return self.jobs or len(os.sched_getaffinity(0))
+
     def build(self, configs: Sequence[Config]) -> list[Build]:
         lookups: list[_Lookup | KbuildError] = []
         for config in configs:
@@ -121,6 +129,25 @@ class Builder:
         """Build one configuration. Raises whatever is wrong with it."""
         (build,) = self.build([config])
         return build.need()
+
+    def start(self, config: Config, pool: Pool) -> Pending:
+        """Build one configuration in the background."""
+        try:
+            lookup = self._look_up(config)
+        except KbuildError as error:
+            refused = Build(config, error=error)
+            return Pending(lambda: True, lambda: refused)
+        if lookup.artifact:
+            return Pending(lambda: True, lambda: _finish(lookup, {}))
+        future = pool.submit(partial(_compile, lookup), key=lookup.entry)
+        return Pending(future.done, lambda: _finish(lookup, {lookup.entry: future.result()}))
+
+    def warm(self, config: Config, pool: Pool, count: int) -> None:
+        """Start `count` workers and find the compiler, ahead of the first `start`."""
+        for _ in range(min(count, pool.size)):
+            pool.submit(lambda worker: worker.call(preload))
+        with suppress(KbuildError):  # the builds report it
+            self._toolchain(config, self.cache_dir(config))
 
     def _toolchain(self, config: Config, cache: Cache) -> tuple[Compiler, SystemHeaders]:
         name = self.compiler or config.recipe.compiler
@@ -157,44 +184,38 @@ class Builder:
             miss = explain_miss(cache, recipe.name, recipe.version, inputs, shown)
         return _Lookup(source, job, inputs, cache, entry, artifact, damage, tuple(miss))
 
-    def _compile_all(self, missing: list[_Lookup]) -> dict[Entry, Artifact | Failure | KbuildError]:
-        from concurrent.futures import ThreadPoolExecutor  # not needed when everything is cached
+    def _compile_all(self, missing: list[_Lookup]) -> dict[Entry, _Outcome]:
+        from kbuild.build.pool import Pool  # not needed when everything is cached
 
-        workers = [
-            Worker() for _ in range(min(len(missing), self.jobs or len(os.sched_getaffinity(0))))
-        ]
-        idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        for worker in workers:
-            idle.put(worker)
-
-        def compile_one(lookup: _Lookup) -> Artifact | Failure | KbuildError:
-            config, cache, worker = lookup.source.config, lookup.cache, idle.get()
-            try:
-                with cache.staging():
-                    pass  # find out that the cache is read-only before the work, not after
-                outcome = worker.call(run, lookup.job)
-                if isinstance(outcome, Artifact):
-                    cache.publish(lookup.entry, encode(config, lookup.inputs, outcome))
-                return outcome
-            except KbuildError as error:
-                return error
-            finally:
-                idle.put(worker)
-                advance()
-
-        pool = ThreadPoolExecutor(len(workers))
-        try:
-            with self.progress(len(missing)) as advance:
-                return dict(
-                    zip((x.entry for x in missing), pool.map(compile_one, missing), strict=True)
-                )
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-            for worker in workers:
-                worker.close()
+        with self.progress(len(missing)) as advance, closing(Pool(self.cores)) as pool:
+            futures = {lookup.entry: pool.submit(partial(_compile, lookup)) for lookup in missing}
+            for future in futures.values():
+                future.add_done_callback(lambda _: advance())
+            return {entry: future.result() for entry, future in futures.items()}
 
 
-def _finish(lookup: _Lookup, outcomes: dict[Entry, Artifact | Failure | KbuildError]) -> Build:
+@dataclass(frozen=True)
+class Pending:
+    """A build that may still be compiling."""
+
+    is_done: Callable[[], bool]
+    wait: Callable[[], Build]
+
+
+def _compile(lookup: _Lookup, worker: Worker) -> _Outcome:
+    config, cache = lookup.source.config, lookup.cache
+    try:
+        with cache.staging():
+            pass  # find out that the cache is read-only before the work, not after
+        outcome = worker.call(run, lookup.job)
+        if isinstance(outcome, Artifact):
+            cache.publish(lookup.entry, encode(config, lookup.inputs, outcome))
+        return outcome
+    except KbuildError as error:
+        return error
+
+
+def _finish(lookup: _Lookup, outcomes: dict[Entry, _Outcome]) -> Build:
     config, cached = lookup.source.config, lookup.artifact is not None
     outcome = lookup.artifact or outcomes[lookup.entry]
     warnings = [

@@ -106,6 +106,10 @@ class Cache:
     def memo(self) -> Memo:
         return Memo(self._base / "compilers")
 
+    def tuning(self, recipe: str) -> Path:
+        """The folder of a recipe's measurements. Only a GPU can redo them, so none is pruned."""
+        return self._base / "tuning" / recipe
+
     def entry(self, recipe: str, key: str) -> Entry:
         return Entry(self._base / "artifacts" / recipe / key)
 

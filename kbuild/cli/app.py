@@ -8,7 +8,18 @@ from typing import Annotated
 import typer
 
 import kbuild
-from kbuild.cli import cache, compile, describe, doctor, execute, inspect, occupancy, scenarios
+from kbuild.cli import (
+    cache,
+    compile,
+    describe,
+    doctor,
+    execute,
+    inspect,
+    occupancy,
+    page,
+    scenarios,
+    tune,
+)
 from kbuild.cli.output import Report
 from kbuild.errors import Exit, UsageError
 
@@ -20,6 +31,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "inspect": inspect.inspect,
     "verify": execute.verify,
     "bench": execute.bench,
+    "tune": tune.tune,
+    "report": page.report,
     "occupancy": occupancy.show_occupancy,
     "colocate": scenarios.colocate,
     "trace": scenarios.trace,

@@ -11,6 +11,7 @@ import typer
 from kbuild.build import Build
 from kbuild.cache.manifest import CUBIN
 from kbuild.cli import options as opt
+from kbuild.cli.locks import check_lock
 from kbuild.cli.output import Report, status_of, write_out
 from kbuild.config import Config
 from kbuild.errors import KbuildError
@@ -29,25 +30,37 @@ def compile_recipes(
         bool, typer.Option("--explain", help="Say why each artifact was not cached.")
     ] = False,
     out: opt.Out = None,
+    locked: opt.Locked = False,
+    no_lock: opt.NoLock = False,
     cache_dir: opt.CacheDir = None,
     jobs: opt.Jobs = None,
     as_json: opt.Json = False,
 ) -> None:
     """Compile every variant into the cache."""
     with Report(as_json) as report:
-        selection = opt.make_selection(report, recipes, settings, arch, target, all_params)
-        configs = all_configs(report, selection, key=None, cubin=None, kernels=[])
-        for build in opt.make_builder(cache_dir, compiler, jobs, explain).build(configs):
+        selection = opt.make_selection(report, recipes, settings, arch, target, all_params, no_lock)
+        configs = all_configs(report, selection, with_tuned=True, key=None, cubin=None, kernels=[])
+        builder = opt.make_builder(cache_dir, compiler, jobs, explain)
+        builds = builder.build(configs)
+        for build in builds:
             _report_build(report, build, out)
+        check_lock(report, selection, builder, locked, not recipes, builds)
         if counts := Counter(result["status"] for result in report.results):
             report.say(", ".join(f"{count} {status}" for status, count in counts.items()))
 
 
-def all_configs(report: Report, selection: Selection, **blank: Any) -> list[Config]:
-    configs = []
+def all_configs(
+    report: Report, selection: Selection, with_tuned: bool = False, **blank: Any
+) -> list[Config]:
+    configs: list[Config] = []
     for recipe in selection.recipes:
         try:
-            configs += selection.configs(recipe, selection.arches_to_build(recipe))
+            arches = selection.arches_to_build(recipe)
+            own = {config.label: config for config in selection.configs(recipe, arches)}
+            for arch in arches if with_tuned else ():
+                for config in selection.tuned_configs(recipe, arch):
+                    own.setdefault(config.label, config)
+            configs += own.values()
         except KbuildError as error:
             report.fail(error)
             report.add(recipe, None, status_of(error, "", "failed"), **blank, message=str(error))

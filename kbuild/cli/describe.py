@@ -8,7 +8,7 @@ from kbuild.cli import options as opt
 from kbuild.cli.compile import all_configs
 from kbuild.cli.output import Report, size_text, status_of, table, write_out
 from kbuild.errors import KbuildError, display_path
-from kbuild.plan import Plan
+from kbuild.plan import LAUNCH_SHAPE, Plan
 from kbuild.recipe.cases import describe, show
 from kbuild.recipe.model import Tiling
 from kbuild.recipe.project import available_recipes, find_project, select_recipes
@@ -51,11 +51,12 @@ def plan(
     arch: opt.Arches = None,
     target: opt.Card = None,
     seed: opt.Seed = 0,
+    no_lock: opt.NoLock = False,
     as_json: opt.Json = False,
 ) -> None:
     """Show every value, buffer and launch of the first `bench` case, as --set changes it."""
     with Report(as_json) as report:
-        selection = opt.make_selection(report, recipes, settings, arch, target)
+        selection = opt.make_selection(report, recipes, settings, arch, target, no_lock=no_lock)
         for recipe in selection.recipes:
             try:
                 for found in selection.first_plans(recipe, seed):
@@ -74,18 +75,7 @@ def _report_plan(report: Report, plan: Plan) -> None:
         {
             "kernel": step.kernel or None,
             "args": [getattr(arg, "name", arg) for arg in step.args],
-            **{
-                key: getattr(step, key)
-                for key in (
-                    "grid",
-                    "block",
-                    "cluster",
-                    "smem",
-                    "carveout",
-                    "overlap",
-                    "cooperative",
-                )
-            },
+            **{key: getattr(step, key) for key in LAUNCH_SHAPE},
         }
         for step in plan.steps
     ]
@@ -115,6 +105,8 @@ def _report_plan(report: Report, plan: Plan) -> None:
     )
 
     report.say(f"{config.label} on {plan.target.name}: {describe(plan.case)}")
+    if config.tuned_as:
+        report.say(f"  from the lock's entry for {config.tuned_as}")
     used = {name for expr in config.recipe.lets.values() for name in expr.names}
     used |= {
         name
@@ -123,7 +115,8 @@ def _report_plan(report: Report, plan: Plan) -> None:
         for name in expr.names
     }
     names = [
-        *config.choices,
+        *config.variants,
+        *config.params,
         *plan.case,
         *sorted(n for n in used if n.startswith("target.")),
         *(name for name in config.recipe.lets if not name.startswith("tiling.")),

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from kbuild.cli import options as opt
+from kbuild.cli.locks import check_lock
 from kbuild.cli.output import Report
+from kbuild.errors import KbuildError
+from kbuild.lock.choose import Locks
+from kbuild.selection import Selection
 
 
-def _replay_options(
-    device: str, compiler: opt.CompilerName | None, target: str | None, cache_dir: Path | None
+def replay_options(
+    device: str,
+    compiler: opt.CompilerName | None,
+    target: str | None,
+    cache_dir: Path | None,
+    selection: Selection,
 ) -> list[str]:
     given = {
         "--device": device,
@@ -21,10 +29,15 @@ def _replay_options(
         "--target": target,
         "--cache-dir": cache_dir,
     }
-    return [str(word) for option, value in given.items() if value for word in (option, value)]
+    words = [str(word) for option, value in given.items() if value for word in (option, value)]
+    # A replay sets every param, which sets the lock aside. An automatic split has nothing to set.
+    with suppress(KbuildError):
+        if any(w.schedule for r in selection.recipes for w in Locks().winners(r)):
+            words.append("--no-lock")
+    return words
 
 
-def _announce(report: Report, asked: opt.DeviceName, kind: str, target: str | None) -> None:
+def announce(report: Report, asked: opt.DeviceName, kind: str, target: str | None) -> None:
     if kind == "cpu" and asked is opt.DeviceName.auto:
         report.note("note: this machine has no NVIDIA GPU, so the PTX runs on the CPU device")
     if kind == "cuda" and target:
@@ -41,9 +54,7 @@ def verify(
     all_params: opt.AllParams = False,
     seed: opt.Seed = 0,
     timeout: opt.Timeout = 30,
-    verbose: Annotated[
-        bool, typer.Option("--verbose", "-v", help="A line for every case.")
-    ] = False,
+    verbose: opt.Verbose = False,
     edges: Annotated[
         bool,
         typer.Option(
@@ -56,6 +67,8 @@ def verify(
     junit: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a JUnit XML report.")
     ] = None,
+    locked: opt.Locked = False,
+    no_lock: opt.NoLock = False,
     cache_dir: opt.CacheDir = None,
     jobs: opt.Jobs = None,
     as_json: opt.Json = False,
@@ -67,11 +80,13 @@ def verify(
     from kbuild.verify import run
 
     with Report(as_json) as report, closing(Remote(device.value)) as remote:
-        selection = opt.make_selection(report, recipes, settings, arch, target, all_params)
-        _announce(report, device, remote.kind, target)
+        selection = opt.make_selection(report, recipes, settings, arch, target, all_params, no_lock)
+        announce(report, device, remote.kind, target)
         builder = opt.make_builder(cache_dir, compiler, jobs)
+        if not check_lock(report, selection, builder, locked, not recipes):
+            return
         trials = run.verify(selection, builder, remote, run.Options(seed, timeout, edges, sanitize))
-        replay = _replay_options(remote.kind, compiler, target, cache_dir)
+        replay = replay_options(remote.kind, compiler, target, cache_dir, selection)
         report_verdicts(report, trials, remote, seed, replay + ["--sanitize"] * sanitize, verbose)
         if junit:
             write_junit(junit, report.results, selection.errors)
@@ -92,31 +107,62 @@ def bench(
         bool | None,
         typer.Option(
             "--peers/--no-peers",
-            help="Insist on every peer, or time none. Default: time those that can run.",
+            help="Insist on every peer, or time none. Default: those that can run; none in a gate.",
             show_default=False,
         ),
     ] = None,
-    max_time: Annotated[
+    max_time: opt.MaxTime = 3,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Keep the results, for --against.")
+    ] = None,
+    against: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Compare with saved results.")
+    ] = None,
+    against_ref: Annotated[
+        str | None,
+        typer.Option(metavar="GIT_REF", help="Build that revision too, and compare in this run."),
+    ] = None,
+    threshold: Annotated[
         float,
-        typer.Option(
-            min=0, metavar="SECONDS", help="Stop sampling a case after this, even if it is noisy."
-        ),
-    ] = 3,
+        typer.Option(min=0.01, max=1000, metavar="PERCENT", help="The least change that counts."),
+    ] = 2.5,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print a table for a pull request.")
+    ] = False,
     seed: opt.Seed = 0,
     timeout: opt.Timeout = 30,
+    locked: opt.Locked = False,
+    no_lock: opt.NoLock = False,
     cache_dir: opt.CacheDir = None,
     jobs: opt.Jobs = None,
     as_json: opt.Json = False,
 ) -> None:
     """Verify each `bench` case, then time it beside its peers."""
     from kbuild.bench import run
+    from kbuild.cli import comparisons
     from kbuild.cli.timings import report_timings
     from kbuild.device.remote import Remote
 
-    with Report(as_json) as report, closing(Remote(device.value)) as remote:
-        selection = opt.make_selection(report, recipes, settings, arch, target, all_params)
-        _announce(report, device, remote.kind, target)
-        options = run.Options(seed, timeout, warm, max_time, peers is not False)
-        runner = run.Bench(opt.make_builder(cache_dir, compiler, jobs), remote, options)
-        replay = _replay_options(remote.kind, compiler, target, cache_dir)
+    with (
+        Report(as_json, is_quiet=markdown) as report,
+        closing(Remote(device.value)) as remote,
+        comparisons.open_baseline(against, against_ref) as baseline,
+    ):
+        selection = opt.make_selection(report, recipes, settings, arch, target, all_params, no_lock)
+        announce(report, device, remote.kind, target)
+        builder = opt.make_builder(cache_dir, compiler, jobs)
+        if not check_lock(report, selection, builder, locked, not recipes):
+            return
+        has_peers = baseline is None if peers is None else peers
+        options = run.Options(
+            seed, timeout, warm, max_time, has_peers, baseline=baseline, threshold=threshold / 100
+        )
+        runner = run.Bench(builder, remote, options)
+        replay = replay_options(remote.kind, compiler, target, cache_dir, selection)
         report_timings(report, runner, selection, remote, replay, warm, insist=bool(peers))
+        if baseline:
+            comparisons.conclude(report, baseline)
+        if save:
+            comparisons.save(report, save, against)
+        if markdown:
+            comparisons.print_markdown(report)

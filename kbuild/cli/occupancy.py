@@ -24,13 +24,14 @@ def show_occupancy(
     arch: opt.Arches = None,
     target: opt.Card = None,
     compiler: opt.Compiler = None,
+    no_lock: opt.NoLock = False,
     cache_dir: opt.CacheDir = None,
     jobs: opt.Jobs = None,
     as_json: opt.Json = False,
 ) -> None:
     """Show how many blocks fit on an SM, why, and what would help."""
     with Report(as_json) as report:
-        selection = opt.make_selection(report, recipes, settings, arch, target)
+        selection = opt.make_selection(report, recipes, settings, arch, target, no_lock=no_lock)
         plans: list[Plan] = []
         for recipe in selection.recipes:
             try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -72,6 +73,15 @@ Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The seed of the dat
 Timeout = Annotated[
     float, typer.Option(min=0.001, metavar="SECONDS", help="How long one run of a plan may take.")
 ]
+Locked = Annotated[
+    bool, typer.Option("--locked", help="Fail if kbuild.lock is missing, or an entry is outdated.")
+]
+NoLock = Annotated[bool, typer.Option("--no-lock", help="Use the defaults, and not kbuild.lock.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="A line for every case.")]
+MaxTime = Annotated[
+    float,
+    typer.Option(min=0, metavar="SECONDS", help="Stop sampling a case after this, even if noisy."),
+]
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Also write the files to this folder.")
 ]
@@ -88,10 +98,12 @@ def make_selection(
     arches: list[str] | None,
     card: str | None,
     all_params: bool = False,
+    no_lock: bool = False,
 ) -> Selection:
     parsed = parse_arches(arches)
     target = find_card(card) if card else None
-    selection = select(recipes or (), parse_settings(settings or ()), parsed, target, all_params)
+    given = parse_settings(settings or ())
+    selection = select(recipes or (), given, parsed, target, all_params, not no_lock)
     for error in selection.errors:
         report.fail(error)
     for recipe in selection.left_out:
@@ -108,24 +120,33 @@ def make_builder(
         compiler.value if compiler else None,
         jobs,
         explain,
-        _progress_bar,
+        _compile_bar,
     )
 
 
 @contextmanager
-def _progress_bar(count: int) -> Iterator[Callable[[], None]]:
+def _compile_bar(count: int) -> Iterator[Callable[[], None]]:
+    done = itertools.count(1)
+    with progress_bar("compiling") as show:
+        show(0, count)
+        yield lambda: show(next(done), count)
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
+    """Its value is called with how many are done, of how many."""
     if not sys.stderr.isatty():
-        yield lambda: None
+        yield lambda done, total: None
         return
     from rich import progress
     from rich.console import Console
 
     columns = (
-        "compiling",
+        title,
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeElapsedColumn(),
     )
     with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("", total=count)
-        yield lambda: bar.advance(task)
+        task = bar.add_task("", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -19,7 +19,7 @@ from kbuild.recipe.model import Recipe
 
 SCHEMA = 1
 _COLOURS = {
-    **dict.fromkeys(("built", "cached", "pass", "measured", "ok", "found"), "green"),
+    **dict.fromkeys(("built", "cached", "pass", "measured", "ok", "found", "tuned"), "green"),
     **dict.fromkeys(("failed", "fail", "damaged"), "red"),
     **dict.fromkeys(("not_run", "missing"), "yellow"),
 }
@@ -30,8 +30,8 @@ class Report:
 
     started: ClassVar[bool] = False
 
-    def __init__(self, as_json: bool) -> None:
-        self.as_json = as_json
+    def __init__(self, as_json: bool, is_quiet: bool = False) -> None:
+        self.as_json, self.is_quiet = as_json, is_quiet
         self.results: list[dict[str, Any]] = []
         self.errors: list[KbuildError] = []
         self.extra: dict[str, Any] = {}
@@ -58,12 +58,17 @@ class Report:
         raise typer.Exit(code)
 
     def print_json(self, code: Exit) -> None:
+        print(json.dumps(self.document(code), indent=2))
+
+    def document(self, code: Exit | None = None) -> dict[str, Any]:
+        """What --json prints."""
+        code = worst(error.exit_code for error in self.errors) if code is None else code
         errors = list({str(error): _error_json(error) for error in self.errors}.values())
         whole = {"schema": SCHEMA, "ok": code == Exit.OK, "results": self.results, "errors": errors}
-        print(json.dumps(_plain({**whole, **self.extra}), indent=2))
+        return dict(_plain({**whole, **self.extra}))
 
     def say(self, text: str = "") -> None:
-        if not self.as_json:
+        if not self.as_json and not self.is_quiet:
             typer.echo(text, color=False if os.environ.get("NO_COLOR") else None)
 
     def status(self, status: str, text: str) -> None:
@@ -91,6 +96,8 @@ class Report:
                 "params": config.params if config else {},
                 "arch": str(config.arch) if config else None,
                 "status": status,
+                **({"schedule": config.knobs} if config and config.knobs else {}),
+                **({"tuned_as": config.tuned_as} if config and config.tuned_as else {}),
                 **fields,
             }
         )

@@ -9,14 +9,14 @@ from kbuild.bench.counts import Counted
 from kbuild.bench.measure import Measurement, PeerTiming
 from kbuild.bench.run import Bench, Outcome
 from kbuild.bench.stats import NOISE_GOAL, Timing
+from kbuild.cli.comparisons import comparison_json, report_comparison
 from kbuild.cli.output import Report, status_of, table
 from kbuild.cli.verdicts import INDENT, label, record, summarise
+from kbuild.device.monitor import driver_version
 from kbuild.device.remote import Remote
 from kbuild.errors import CannotRun, display_path
 from kbuild.recipe.cases import describe
 from kbuild.selection import Selection
-
-_SUSPECT_SHARE = 1.1
 
 
 def report_timings(
@@ -31,9 +31,13 @@ def report_timings(
     for outcome in bench.run(selection):
         trial, fields = outcome.trial, {}
         if outcome.measurement:
-            fields = {**_figures(outcome), "warm": warm}
+            fields = _figures(outcome, warm)
         elif outcome.counted:
             fields = {"counts": _counts(outcome.counted), "bench_case": outcome.asked}
+        if fields:
+            fields["resources"] = outcome.figures.resources
+        if outcome.comparison:
+            fields["comparison"] = comparison_json(outcome.comparison)
         status = status_of(trial.error, "measured", "failed")
         name = f"{label(trial)}  {describe(trial.case or {})}"
         report.status(status, name + record(report, trial, remote, status, replay, **fields))
@@ -45,6 +49,11 @@ def report_timings(
             report.say(_counts_text(outcome.counted))
             if insist and trial.recipe.peers:
                 report.fail(CannotRun("peers are timed, so they need a GPU"))
+        if outcome.comparison:
+            report_comparison(report, name, outcome.comparison)
+    has_times = any("median_us" in result for result in report.results)
+    driver = remote.call(driver_version) if has_times else None
+    report.extra["machine"] = {"device": remote.kind, "name": remote.name, "driver": driver}
     if bench.ceilings and bench.ceilings.rates:
         _report_ceilings(report, bench.ceilings.rates)
     summarise(report, remote)
@@ -65,7 +74,10 @@ def _report_measurement(
             f"{name}: the noise is {noise:.2%}, over the goal of {NOISE_GOAL:.1%};"
             " sampling stopped at --max-time"
         )
-    if fields["ceiling_share"] > _SUSPECT_SHARE and not fields["warm"]:
+    if (clocks := measurement.clocks) and clocks.throttled:
+        reasons = ", ".join(clocks.throttled)
+        report.warn(f"{name}: the card was throttled ({reasons}), to {clocks.sm_mhz} MHz")
+    if fields["suspect"]:
         report.warn(
             f"{name}: this time is under the card's floor;"
             " it is suspect unless the kernel skips part of its buffers"
@@ -86,7 +98,7 @@ def _timing_fields(timing: Timing) -> dict[str, Any]:
     return {"median_us": timing.median_us, "spread": timing.spread, "samples": timing.samples}
 
 
-def _figures(outcome: Outcome) -> dict[str, Any]:
+def _figures(outcome: Outcome, warm: bool) -> dict[str, Any]:
     assert outcome.measurement and outcome.floor and outcome.trial.program
     plan, timing, floor = outcome.trial.program.plan, outcome.measurement.timing, outcome.floor
     peers = [
@@ -110,6 +122,9 @@ def _figures(outcome: Outcome) -> dict[str, Any]:
         "ceiling_share": floor.us / timing.median_us,
         "input_sets": outcome.measurement.sets,
         "peers": peers,
+        "warm": warm,
+        "suspect": not warm and floor.makes_suspect(timing.median_us),
+        "clocks": outcome.measurement.clocks and vars(outcome.measurement.clocks),
     }
 
 

@@ -9,7 +9,7 @@ from kbuild.build import Builder
 from kbuild.device.program import Call, Program, bind
 from kbuild.errors import UsageError, suggest
 from kbuild.plan import Plan, carveout_percent
-from kbuild.recipe.cases import Settings, bindable
+from kbuild.recipe.cases import Settings, settable
 from kbuild.recipe.model import Word
 from kbuild.recipe.scenario import DEFAULT, Carveout, Run, Scenario, read_carveout
 from kbuild.selection import Selection
@@ -44,7 +44,7 @@ def with_carveouts(tenants: Sequence[Tenant], percents: Mapping[int, int]) -> li
 
 def amend(scenario: Scenario, settings: Settings, carveouts: Sequence[Word]) -> Scenario:
     """With --set for each run that has the name, and each --carveout of `[RUN=]VALUE`."""
-    known = {name for run in scenario.runs for name in bindable(run.recipe)}
+    known = {name for run in scenario.runs for name in settable(run.recipe)}
     for name, words in settings.items():
         if name not in known:
             raise UsageError(f"no run has a `{name}`", words[0].where, suggest(name, known))
@@ -60,7 +60,7 @@ def amend(scenario: Scenario, settings: Settings, carveouts: Sequence[Word]) -> 
         chosen |= dict.fromkeys([name] if name else names, read_carveout(text, where))
 
     def amended(run: Run) -> Run:
-        own = {name: list(settings[name]) for name in bindable(run.recipe) if name in settings}
+        own = {name: list(settings[name]) for name in settable(run.recipe) if name in settings}
         carveout = chosen.get(run.name, run.carveout)
         return replace(run, settings={**run.settings, **own}, carveout=carveout)
 

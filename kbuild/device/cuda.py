@@ -10,6 +10,7 @@ import atexit
 import contextlib
 import ctypes
 import time
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,9 +19,11 @@ import pycuda.driver as pycuda
 from cuda.bindings import driver
 
 from kbuild.device.base import Array, DeviceInfo, DeviceLost, KernelFault, TimedOut, as_bytes
+from kbuild.device.monitor import Monitor
 from kbuild.device.program import Call, Program
 from kbuild.errors import CannotRun
 from kbuild.plan import ALIGNMENT, Buffer
+from kbuild.rounding import round_up
 from kbuild.target import Arch, Target
 from kbuild.tensor_map import BYTES, BoxedView
 from kbuild.toolchain.artifact import Artifact
@@ -119,6 +122,7 @@ class CudaDevice:
             max_cluster=8 if limit("CLUSTER_LAUNCH") else 1,
         )
         self.info = DeviceInfo("cuda", card.name(), self.target)
+        self.monitor = Monitor(str(uuid.UUID(bytes=checked(driver.cuDeviceGetUuid(0)).bytes)))
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[contextlib.ExitStack]:
@@ -308,27 +312,25 @@ class CudaSession:
         self, device: CudaDevice, scope: contextlib.ExitStack, program: Program, guarded: bool
     ) -> None:
         self._device, self._program, self._buffers = device, program, program.plan.buffers
-        self._addresses: dict[str, int] = {}
+        self.addresses: dict[str, int] = {}
         self._guards: dict[str, int] = {}
         for name, buffer in self._buffers.items():
             row = buffer.nbytes // buffer.shape[0] if buffer.nbytes and buffer.shape else 0
-            guard = -(-min(max(row, _GUARD_BYTES[0]), _GUARD_BYTES[1]) // ALIGNMENT) * ALIGNMENT
+            guard = round_up(min(max(row, _GUARD_BYTES[0]), _GUARD_BYTES[1]), ALIGNMENT)
             guard *= guarded
             start = device.allocate(scope, buffer.offset_bytes + buffer.nbytes + 2 * guard)
-            self._addresses[name], self._guards[name] = start + guard + buffer.offset_bytes, guard
+            self.addresses[name], self._guards[name] = start + guard + buffer.offset_bytes, guard
             if buffer.arg.clear == "clean":
-                device.fill(self._addresses[name], buffer.nbytes, 0)
+                device.fill(self.addresses[name], buffer.nbytes, 0)
         self.poison([], 0xFF)
 
     def write(self, name: str, array: Array) -> None:
         buffer = self._buffers[name]
-        self._device.upload(
-            self._addresses[name], as_bytes(array, buffer.dtype.numpy, buffer.shape)
-        )
+        self._device.upload(self.addresses[name], as_bytes(array, buffer.dtype.numpy, buffer.shape))
 
     def read(self, name: str) -> Array:
         buffer = self._buffers[name]
-        data = self._device.download(self._addresses[name], buffer.nbytes)
+        data = self._device.download(self.addresses[name], buffer.nbytes)
         return data.view(buffer.dtype.numpy).reshape(buffer.shape)
 
     def _bands(self) -> Iterator[tuple[Buffer, int, int]]:
@@ -340,15 +342,15 @@ class CudaSession:
     def poison(self, names: list[str], byte: int) -> None:
         self._byte = byte
         for buffer, offset, size in self._bands():
-            self._device.fill(self._addresses[buffer.name] + offset, size, byte)
+            self._device.fill(self.addresses[buffer.name] + offset, size, byte)
         for name in names:
-            self._device.fill(self._addresses[name], self._buffers[name].nbytes, byte)
+            self._device.fill(self.addresses[name], self._buffers[name].nbytes, byte)
 
     def run(self, time_limit: float) -> None:
-        self._device.enqueue(self._program, self._addresses)
+        self._device.enqueue(self._program, self.addresses)
         self._device.wait(time_limit)
         for buffer, offset, size in self._bands():
-            band = self._device.download(self._addresses[buffer.name] + offset, size)
+            band = self._device.download(self.addresses[buffer.name] + offset, size)
             if (changed := np.flatnonzero(band != self._byte)).size:
                 element = (offset + int(changed[0 if offset >= 0 else -1])) // buffer.dtype.size
                 side = "past the end" if offset >= 0 else "before the start"

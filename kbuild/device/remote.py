@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from functools import cache
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -43,6 +44,11 @@ def _with_device(kind: str, function: Callable[..., Any], args: Any, kwargs: Any
     return function(open_device(kind), *args, **kwargs)
 
 
+def _try_to_open(kind: str) -> None:
+    with contextlib.suppress(Exception):  # a later call reports it
+        open_device(kind)
+
+
 def _info(device: Device) -> DeviceInfo:
     return device.info
 
@@ -53,6 +59,10 @@ class Remote:
         self.kind = choice if choice != "auto" else "cuda" if gpu_present() else "cpu"
         self.name = ""  # known after `info`
         self._worker = Worker()
+
+    def open_ahead(self) -> None:
+        """Let the device open while the caller does something else."""
+        self._worker.prepare(_try_to_open, self.kind)
 
     def info(self) -> DeviceInfo:
         info = self.call(_info)

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from kbuild.errors import Location, RecipeError, UsageError, suggest
 from kbuild.expr import Value, evaluate, kind_of, parse
 from kbuild.recipe.document import Node
-from kbuild.recipe.model import Case, Data, Recipe, Word
+from kbuild.recipe.model import FINISHES, Case, Data, Recipe, Word
 
 MAX_CASES = 100_000
 
@@ -22,6 +22,10 @@ def bindable(recipe: Recipe) -> list[str]:
     buffers = [arg.name for arg in recipe.args if arg.shape is not None]
     names = [*recipe.variants, *recipe.params, *recipe.dimensions, *recipe.scalars, *buffers]
     return list(dict.fromkeys(names))
+
+
+def settable(recipe: Recipe) -> list[str]:
+    return [*bindable(recipe), *recipe.knobs]
 
 
 def read_choice(raw: object, where: Location) -> Value:
@@ -40,6 +44,8 @@ def read_choice(raw: object, where: Location) -> Value:
 def read_binding(recipe: Recipe, name: str, raw: object, where: Location) -> Value | Data:
     if name in recipe.buffers:
         return _data(recipe, name, raw, where)
+    if name in recipe.knobs:
+        return _knob(name, raw, where)
     choices = recipe.variants.get(name) or recipe.params.get(name, ())
     if isinstance(raw, str) and not any(isinstance(choice, str) for choice in choices):
         raw = _number(raw, where)
@@ -64,6 +70,18 @@ def read_binding(recipe: Recipe, name: str, raw: object, where: Location) -> Val
         if type(raw) is not int or not 0 <= raw < 2**63:
             raise RecipeError(f"the dimension `{name}` must be a whole number, not {raw}", where)
     return raw
+
+
+def _knob(name: str, raw: object, where: Location) -> Value:
+    words = ("auto", *FINISHES) if name == "reduction.finish" else ("auto",)
+    if raw in words:
+        return str(raw)
+    if len(words) > 1:
+        raise RecipeError(f"unknown finish `{raw}`", where, suggest(str(raw), words))
+    count = _number(raw, where) if isinstance(raw, str) else raw
+    if type(count) is not int:
+        raise RecipeError(f'`{name}` is "auto" or an integer', where)
+    return count
 
 
 def _number(text: str, where: Location) -> Value:

@@ -13,6 +13,12 @@ from kbuild.target import Arch
 COMPILERS = ("nvrtc", "nvcc", "pycuda")
 FINISHES = ("second-kernel", "last-block", "cluster")
 LAYOUTS = ("strided", "blocked")
+# What the tuner may choose for a reduction, in place of the automatic rules.
+KNOBS: dict[str, tuple[Value, ...]] = {
+    "reduction.split": ("auto", *(2**bits for bits in range(13))),
+    "reduction.threads": ("auto", 128, 256, 512, 1024),
+    "reduction.finish": ("auto", *FINISHES[1:]),
+}
 TILING_TOTALS = ("threads", "lanes", "blocks", "registers", "smem")
 
 
@@ -230,6 +236,15 @@ class Recipe:
     @property
     def scalars(self) -> dict[str, Arg]:
         return {a.name: a for a in self.args if a.shape is None}
+
+    @property
+    def knobs(self) -> dict[str, tuple[Value, ...]]:
+        """Those that the recipe leaves open. A fixed split promises fixed bits, so it has none."""
+        reduction = self.reduction
+        if reduction is None or "split" in reduction.tuning:
+            return {}
+        fixed = {*reduction.tuning, *["finish"] * (reduction.finish != "auto")}
+        return {name: v for name, v in KNOBS.items() if name.partition(".")[2] not in fixed}
 
     @property
     def is_template(self) -> bool:

@@ -11,7 +11,7 @@ from kbuild import shipped
 from kbuild.errors import KbuildError, Location, RecipeError, UsageError, suggest
 from kbuild.expr import Expr
 from kbuild.recipe import values
-from kbuild.recipe.cases import bindable, read_binding, show
+from kbuild.recipe.cases import read_binding, settable, show
 from kbuild.recipe.document import Node
 from kbuild.recipe.model import Project, Recipe, Word
 from kbuild.recipe.project import find_project, find_recipe
@@ -118,7 +118,7 @@ def _run(node: Node, common: Node | None, project: Project, base: Path) -> Run:
         raise named.error("a run is one recipe, not a folder")
     settings = {}
     given = table.get("set")
-    for name, child in given.table(bindable(recipe)).children.items() if given else ():
+    for name, child in given.table(settable(recipe)).children.items() if given else ():
         read_binding(recipe, name, child.value, child.where)
         settings[name] = [Word(show(child.value), child.where)]
     repeats, priority, stream = map(table.get, ("repeats", "priority", "stream"))

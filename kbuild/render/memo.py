@@ -56,7 +56,8 @@ def recall(
     notebook: Notebook, config: Config, places: tuple[Path, ...], expand: Callable[[], Expanded]
 ) -> Expanded:
     """What `expand` gives for the template and folders in `places`."""
-    question = (_code_stamp(), config.recipe.where.text, config.choices, config.arch, places)
+    choices = (config.variants, config.params, config.arch)
+    question = (_code_stamp(), config.recipe.where.text, choices, places)
     key = hashlib.sha256(ascii(question).encode()).hexdigest()
     if saved := notebook.read_derived("rendered", key):
         known = Expanded(**json.loads(saved))

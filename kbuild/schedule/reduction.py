@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
 from kbuild.errors import Location, RecipeError
-from kbuild.expr import Expr, parse
+from kbuild.expr import Expr, Value, parse
 from kbuild.recipe.model import FINISHES, Arg, Call, Condition, Launch, Recipe, Reduction, Word
 from kbuild.recipe.scope import Scope
 from kbuild.schedule import split
@@ -28,9 +28,10 @@ def _product(shape: Shape) -> str:
     return " * ".join(f"({size})" for size in shape) or "1"
 
 
-def lower_reduction(recipe: Recipe, constants: Scope) -> Recipe:
+def lower_reduction(recipe: Recipe, constants: Scope, knobs: Mapping[str, Value]) -> Recipe:
     reduction = recipe.reduction
     assert reduction
+    reduction = replace(reduction, finish=str(knobs.get("reduction.finish", reduction.finish)))
     problem = analyse(reduction, constants)
     for key, expr in reduction.tuning.items():
         if constants.kind(expr) != "int":
@@ -38,13 +39,22 @@ def lower_reduction(recipe: Recipe, constants: Scope) -> Recipe:
     unroll = _unroll(problem, reduction, constants)
     rules = split.COLUMNS if problem.inner else split.ROWS
     reasons = split.FIXED_NOTES if "split" in reduction.tuning else split.AUTO_NOTES
+    lets = _lets(problem, reduction, rules, unroll)
+    conditions = list(_conditions(problem, reduction))
+    for knob, let in (("split", "splits"), ("threads", "threads")):
+        if (value := knobs.get(f"reduction.{knob}")) is not None:
+            lets[f"reduction.{let}"] = _expr(str(value), reduction.where)
+    if "reduction.split" in knobs:
+        reasons = split.TUNED_NOTES
+        test, message = split.WORTH_TRYING
+        conditions.append(Condition(_expr(test, reduction.where), _full(message)))
     notes = [*reasons, *rules.notes, *split.FINISH_NOTES]
     scratch = _scratch(problem, reduction.where)
     return replace(
         recipe,
         source=Word(TEMPLATE, reduction.where),
-        lets={**recipe.lets, **_lets(problem, reduction, rules, unroll)},
-        require=(*recipe.require, *_conditions(problem, reduction)),
+        lets={**recipe.lets, **lets},
+        require=(*recipe.require, *conditions),
         scratch=(*recipe.scratch, *scratch),
         launches=_launches(problem, scratch, reduction.where),
         notes=tuple(Condition(_expr(test, reduction.where), _full(text)) for test, text in notes),

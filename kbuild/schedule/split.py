@@ -88,6 +88,10 @@ COLUMNS = Rules(
 AUTO_SPLITS = "max(1, cdiv($length, 2**30), $wanted)"
 AUTO_CLUSTER_SPLITS = "clamp($wanted, 1, $max_cluster)"
 AUTO_FINISH = "second-kernel"
+WORTH_TRYING = (
+    "$splits == 1 or ($splits <= $length and $blocks <= 256 * target.sms)",
+    "a split of {$splits} is too fine: it makes {$blocks} blocks, on an axis of {$length}",
+)
 
 AUTO_NOTES: Notes = [
     ("$splits > 1", "split, because {$tiles} block(s) cannot keep {target.sms} SMs busy"),
@@ -98,6 +102,7 @@ AUTO_NOTES: Notes = [
     ),
 ]
 FIXED_NOTES: Notes = [("true", "the recipe fixes the split at {$splits}")]
+TUNED_NOTES: Notes = [("true", "the lock or --set gives a split of {$splits}")]
 FINISH_NOTES: Notes = [
     ("$finish == 'second-kernel'", "a second kernel merges the partial results"),
     ("$finish == 'last-block'", "the last block to finish merges the partial results"),

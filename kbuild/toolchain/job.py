@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import importlib
 import os
 import re
 import tempfile
@@ -94,6 +96,12 @@ def prepare(source: Source, compiler: Compiler, system: SystemHeaders) -> Job:
         config.bounds,
         config.is_traced,
     )
+
+
+def preload() -> None:
+    """Import in a worker what its first compile would."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("cuda.bindings.nvrtc")
 
 
 def run(job: Job) -> Artifact | Failure:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Container, Iterator
+
 import numpy as np
 
 from kbuild.device.base import Array, Device, Session, as_bytes
@@ -33,42 +36,67 @@ def require_reference(plan: Plan) -> None:
             )
 
 
+class Round:
+    """One set of inputs and what they should give. It serves any plan with the same arguments."""
+
+    def __init__(self, plan: Plan, index: int, count: int, is_reused: bool = False) -> None:
+        self.index, self._count = index, count
+        self._default, self._poison = ROUNDS[index]
+        self.inputs = make_inputs(plan, index, self._default)
+        self._references = [Reference(plan, each, self.inputs, is_reused) for each in plan.outputs]
+        self._wanted = [reference.evaluate() for reference in self._references]
+
+    def poison(self, session: Session, plan: Plan) -> None:
+        stale = [b for b in plan.outputs if not b.arg.is_input]
+        stale += [b for b in plan.scratch if self.index == 0 and b.arg.clear != "clean"]
+        session.poison([buffer.name for buffer in stale], self._poison)
+
+    def judge(self, session: Session, plan: Plan, settled: Container[str] = ()) -> None:
+        """Raises CheckFailed unless each buffer is right, or is known to be."""
+        problems = [
+            compare(session.read(reference.output.name), want, reference, self._poison)
+            for reference, want in zip(self._references, self._wanted, strict=True)
+            if reference.output.name not in settled
+        ]
+        problems += _side_effects(plan, session, self.inputs, settled)
+        if any(problems):
+            raise CheckFailed("\n".join(filter(None, problems)))
+
+    @contextlib.contextmanager
+    def explained(self, plan: Plan) -> Iterator[None]:
+        """Adds to a failure which round it was."""
+        try:
+            yield
+        except CheckFailed as failure:
+            data = ", ".join(f"{b.name}: {source_of(b, self._default)}" for b in plan.inputs)
+            context = f"on launch {self.index + 1} of {self._count}"
+            context += f", with the data {data}" if data else ""
+            message = f"{failure.message}\n{context}"
+            raise type(failure)(message, failure.where, failure.hint) from None
+
+
 def check(device: Device, program: Program, time_limit: float, rounds: int = len(ROUNDS)) -> None:
     """Raises CheckFailed unless every round is right. Later ones get the scratch that was left."""
     plan = program.plan
     require_reference(plan)
     with device.open(program) as session:
-        for round_, (default, poison) in enumerate(ROUNDS[:rounds]):
-            inputs = make_inputs(plan, round_, default)
-            references = [Reference(plan, output, inputs) for output in plan.outputs]
-            wanted = [reference.evaluate() for reference in references]
-            stale = [b for b in plan.outputs if not b.arg.is_input]
-            stale += [b for b in plan.scratch if round_ == 0 and b.arg.clear != "clean"]
-            session.poison([buffer.name for buffer in stale], poison)
-            for name, array in inputs.items():
+        for index in range(rounds):
+            round_ = Round(plan, index, rounds)
+            round_.poison(session, plan)
+            for name, array in round_.inputs.items():
                 session.write(name, array)
-            try:
+            with round_.explained(plan):
                 session.run(time_limit)
-                problems = [
-                    compare(session.read(reference.output.name), want, reference, poison)
-                    for reference, want in zip(references, wanted, strict=True)
-                ]
-                if problems := list(filter(None, problems + _side_effects(plan, session, inputs))):
-                    raise CheckFailed("\n".join(problems))
-            except CheckFailed as failure:
-                data = ", ".join(f"{b.name}: {source_of(b, default)}" for b in plan.inputs)
-                context = f"on launch {round_ + 1} of {rounds}" + (
-                    f", with the data {data}" if data else ""
-                )
-                raise type(failure)(
-                    f"{failure.message}\n{context}", failure.where, failure.hint
-                ) from None
+                round_.judge(session, plan)
+            del round_  # so that two rounds' data are never held at once
 
 
-def _side_effects(plan: Plan, session: Session, inputs: dict[str, Array]) -> list[str]:
+def _side_effects(
+    plan: Plan, session: Session, inputs: dict[str, Array], settled: Container[str]
+) -> list[str]:
     found = []
-    for buffer in plan.inputs:
-        if not buffer.arg.is_output and (where := _changed(buffer, session, inputs[buffer.name])):
+    for buffer in (b for b in plan.inputs if not b.arg.is_output and b.name not in settled):
+        if where := _changed(buffer, session, inputs[buffer.name]):
             found.append(
                 f"the kernel changed its input `{buffer.name}` {where}; if it should,"
                 " mark it `inout`"

@@ -18,7 +18,7 @@ import numpy as np
 
 from kbuild.errors import Location, RecipeError, display_path, read_text, suggest
 from kbuild.plan import Plan
-from kbuild.recipe.model import Word
+from kbuild.recipe.model import Recipe, Word
 
 Suppliers = Mapping[str, Callable[[], Any]]  # a value is made only if the code asks for it
 
@@ -53,6 +53,12 @@ def _module(path: Path) -> dict[str, Any]:
     return runpy.run_path(str(path))
 
 
+def function_file(code: Word, recipe: Recipe) -> Path | None:
+    """The file of "file.py:function"; None for an expression."""
+    named = re.fullmatch(r"(.+\.py):\w+", code.text.strip())
+    return recipe.path.parent / named[1] if named else None
+
+
 def run_python(code: Word, plan: Plan, arrays: Suppliers, what: str) -> Any:
     values = {"np": np, "math": math, **plan_values(plan)}
     known = {*values, *arrays}
@@ -60,21 +66,19 @@ def run_python(code: Word, plan: Plan, arrays: Suppliers, what: str) -> Any:
     def gather(names: set[str]) -> dict[str, Any]:
         return {n: arrays[n]() if n in arrays else values[n] for n in names & known}
 
-    named = re.fullmatch(r"(.+\.py):(\w+)", code.text.strip())
-    path = plan.config.recipe.path.parent / named[1] if named else None
+    path, name = function_file(code, plan.config.recipe), code.text.strip().rpartition(":")[2]
     try:
         with np.errstate(all="ignore"):
-            if not (named and path):
+            if path is None:
                 compiled = compile_expression(code)
                 return eval(compiled, gather(set(_names(compiled))))
-            function = _function(path, named[2], code.where)
+            function = _function(path, name, code.where)
             parameters = inspect.signature(function).parameters.values()
             takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
             for p in parameters:
                 if p.name not in known and p.default is p.empty and p.kind is not p.VAR_KEYWORD:
                     message = (
-                        f"`{named[2]}` takes `{p.name}`,"
-                        " which is not an input or a value of the recipe"
+                        f"`{name}` takes `{p.name}`, which is not an input or a value of the recipe"
                     )
                     raise RecipeError(message, code.where, suggest(p.name, known))
             return function(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -15,6 +15,7 @@ from kbuild.verify.data import in_pieces
 from kbuild.verify.python import run_python
 
 _NUDGE = 2.0**-32
+_KEPT_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Reference:
     plan: Plan
     output: Buffer
     inputs: Mapping[str, Array]
+    keeps_probes: bool = False  # for one that many results are compared with
+    _probes: dict[int, Array] = field(default_factory=dict)
 
     def evaluate(self, probe: int = 0, nudge: float = 0.0) -> Array:
         code = self.plan.config.recipe.reference[self.output.name]
@@ -62,6 +65,13 @@ class Reference:
         at random measures them for any reference. A response that does not shrink with the nudge
         is a jump, such as a comparison that flips, and counts as nothing.
         """
+        if self.keeps_probes and probe not in self._probes and probe * wanted.nbytes < _KEPT_BYTES:
+            self._probes[probe] = self._respond(probe, slice(None), wanted)
+        if probe in self._probes:
+            return self._probes[probe].take(places)
+        return self._respond(probe, places, wanted)
+
+    def _respond(self, probe: int, places: Array | slice, wanted: Array) -> Array:
         coarse, fine = (
             (self.evaluate(probe, nudge).reshape(-1)[places] - wanted.reshape(-1)[places]) / nudge
             for nudge in (_NUDGE, _NUDGE / 16)

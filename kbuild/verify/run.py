@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from kbuild.build import Builder
@@ -33,14 +33,18 @@ def verify(
 ) -> Iterator[Trial]:
     """Each trial, with an error unless it passed."""
     trials = make_trials(selection, builder, remote, "cases", options.seed)
-    for _, group in itertools.groupby(trials, lambda trial: id(trial.config)):
+    for _, group in itertools.groupby(trials, _configuration):
         listed = list(group)
-        added = _edges(listed, selection) if options.edges else []
+        added = edge_trials(listed, selection.settings) if options.edges else []
         verdicts = _verify_config(listed + added, remote, options)
         yield from _sanitized(list(verdicts), remote, options) if options.sanitize else verdicts
 
 
-def _edges(listed: list[Trial], selection: Selection) -> list[Trial]:
+def _configuration(trial: Trial) -> object:
+    return trial.recipe.path, trial.config and trial.config.label
+
+
+def edge_trials(listed: list[Trial], fixed: Collection[str]) -> list[Trial]:
     ready = [trial for trial in listed if trial.program]
     plans = [trial.program.plan for trial in ready if trial.program]
 
@@ -48,7 +52,7 @@ def _edges(listed: list[Trial], selection: Selection) -> list[Trial]:
         program = ready[0].vary(case).program
         return program.plan if program else None
 
-    cases = edge_cases(plans, selection.settings, plan_for)
+    cases = edge_cases(plans, fixed, plan_for)
     return [replace(ready[0].vary(case), is_edge=True) for case in cases]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from kbuild.device.program import Program, bind
 from kbuild.device.remote import Remote
 from kbuild.errors import CannotRun, CheckFailed, KbuildError, display_path
 from kbuild.plan import make_plan
-from kbuild.recipe.cases import select_cases, show
+from kbuild.recipe.cases import describe, select_cases, show
 from kbuild.recipe.model import Case, Recipe
 from kbuild.selection import Selection
 from kbuild.target import Target
@@ -67,64 +68,120 @@ class Trial:
         return shlex.join([*words, "--seed", str(plan.seed), *options])
 
 
-def make_trials(
-    selection: Selection,
-    builder: Builder,
-    remote: Remote,
-    key: str,
-    seed: int,
-) -> Iterator[Trial]:
-    """The trials for each recipe's `key`, which is "cases" or "bench"."""
-    card, no_device = None, None
-    try:
-        card = remote.info().target
-    except KbuildError as error:
-        no_device = error
-    pending: list[tuple[Recipe, Config, list[Case]]] = []
+@dataclass(frozen=True)
+class Wanted:
+    """The cases of one configuration, before the lock has had its say."""
+
+    recipe: Recipe
+    config: Config
+    cases: Sequence[Case]
+
+
+def list_cases(
+    selection: Selection, card: Target | None, key: str
+) -> tuple[list[Wanted], list[Trial]]:
+    """The cases of each recipe's `key`, which is "cases" or "bench"; and what cannot be run."""
+    wanted, refused = [], []
     for recipe in selection.recipes:
         listed = recipe.cases if key == "cases" else recipe.bench
+        settings, all_params = selection.settings, selection.all_params
         try:
             arches = (
                 [selection.arch_to_run(recipe, card)] if card else selection.arches_to_build(recipe)
             )
             found = [
-                (
-                    recipe,
-                    config,
-                    select_cases(
-                        recipe, listed, selection.settings, config.choices, selection.all_params
-                    ),
-                )
-                for config in selection.configs(recipe, arches, listed)
+                Wanted(recipe, c, select_cases(recipe, listed, settings, c.choices, all_params))
+                for c in selection.configs(recipe, arches, listed)
             ]
+            selection.winners(recipe)  # a lock that cannot be read is reported here, once
         except KbuildError as error:
-            yield Trial(recipe, error=error)
+            refused.append(Trial(recipe, error=error))
             continue
         # `bench` may leave variants out, but a variant that no case verifies must be reported.
-        covered = [entry for entry in found if entry[2]]
-        done = [entry[1].variants for entry in covered]
-        pending += covered
-        for _, config, _ in found:
+        covered = [entry for entry in found if entry.cases]
+        done = [entry.config.variants for entry in covered]
+        wanted += covered
+        for config in (entry.config for entry in found):
             if config.variants not in done and (key == "cases" or not covered):
                 done.append(config.variants)
                 example = ", ".join(f"{name} = 1024" for name in recipe.dimensions)
                 hint = f"add {key} = [{{ {example} }}], or give every dimension with --set"
-                yield Trial(
-                    recipe,
-                    config,
-                    error=CannotRun(f"`{key}` has nothing for this configuration", hint=hint),
-                )
+                missing = CannotRun(f"`{key}` has nothing for this configuration", hint=hint)
+                refused.append(Trial(recipe, config, error=missing))
+    return wanted, refused
 
+
+def best_trial(
+    selection: Selection, builder: Builder, wanted: Wanted, target: Target, seed: int
+) -> Trial:
+    """The one case of `wanted` with the nearest winner that can launch it, or else as it is."""
+    recipe, (case,) = wanted.recipe, wanted.cases
+    for plan in selection.options(recipe, wanted.config, case, target, seed):
+        (build,) = builder.build([plan.config])
+        if (trial := _trial(recipe, build, case, target, seed)).program:
+            return trial
+    return _trial(recipe, builder.build([wanted.config])[0], case, target, seed)
+
+
+def _trial(recipe: Recipe, build: Build, case: Case, target: Target, seed: int) -> Trial:
+    trial = Trial(recipe, build.config, case, build, error=build.error)
+    return trial if build.error else trial.with_case(case, target, seed)
+
+
+def _tuned(selection: Selection, wanted: Wanted, target: Target, seed: int) -> list[Wanted]:
+    """Each artifact that the lock adds, on the cases that it allows; and each split it sets."""
+    recipe, default = wanted.recipe, wanted.config
+    if any(value != recipe.params[name][0] for name, value in default.params.items()):
+        return []
+    configs = selection.tuned_configs(recipe, default.arch)
+    pairs = [(c, case) for c in configs if c.variants == default.variants for case in wanted.cases]
+    for case in wanted.cases if configs else ():
+        plan = next(selection.options(recipe, default, case, target, seed), None)
+        pairs += [(plan.config, case)] if plan and plan.config.knobs else []
+    found: dict[str, tuple[Config, dict[str, Case]]] = {}
+    for config, case in (pair for pair in pairs if pair[0].label != default.label):
+        with contextlib.suppress(KbuildError):
+            make_plan(config, case, target, seed)
+            found.setdefault(config.label, (config, {}))[1][describe(case)] = case
+    return [Wanted(recipe, config, list(cases.values())) for config, cases in found.values()]
+
+
+def make_trials(
+    selection: Selection, builder: Builder, remote: Remote, key: str, seed: int
+) -> Iterator[Trial]:
+    """A shape that is asked for runs as the lock has it. `cases` run on all that it may choose."""
+    card, no_device = None, None
+    try:
+        card = remote.info().target
+    except KbuildError as error:
+        no_device = error
+    listed, refused = list_cases(selection, card, key)
+    yield from refused
     if no_device:
-        yield from (
-            Trial(recipe, config, case, error=no_device)
-            for recipe, config, cases in pending
-            for case in cases
-        )
+        yield from (Trial(w.recipe, w.config, c, error=no_device) for w in listed for c in w.cases)
         return
-    builds = builder.build([config for _, config, _ in pending])
-    for (recipe, config, cases), build in zip(pending, builds, strict=True):
-        trial = Trial(recipe, config, build=build, error=build.error)
-        target = card or selection.target_for(config.arch)
-        for case in cases:
-            yield replace(trial, case=case) if build.error else trial.with_case(case, target, seed)
+
+    def target_of(wanted: Wanted) -> Target:
+        return card or selection.target_for(wanted.config.arch)
+
+    def is_shaped(recipe: Recipe) -> bool:
+        is_set = recipe.dimensions and selection.settings.keys() >= set(recipe.dimensions)
+        return bool(selection.winners(recipe) and (key == "bench" or is_set))
+
+    pending = []
+    for wanted in listed:
+        added = _tuned(selection, wanted, target_of(wanted), seed) if key == "cases" else []
+        pending += [wanted, *([] if is_shaped(wanted.recipe) else added)]
+    shaped = [w for w in listed if is_shaped(w.recipe)]
+    ahead = [c for w in shaped for c in selection.tuned_configs(w.recipe, w.config.arch)]
+    ahead = [c for c in ahead if any(c.variants == w.config.variants for w in shaped)]
+    builds = builder.build([*(wanted.config for wanted in pending), *ahead])
+    for wanted, build in zip(pending, builds, strict=False):
+        recipe, target = wanted.recipe, target_of(wanted)
+        for case in wanted.cases:
+            if is_shaped(recipe):
+                yield best_trial(selection, builder, replace(wanted, cases=[case]), target, seed)
+                continue
+            trial = _trial(recipe, build, case, target, seed)
+            if trial.program or build.error or any(wanted is each for each in listed):
+                yield trial  # the lock passes over a winner that cannot launch a case

@@ -1,0 +1,54 @@
+"""Worker processes for compiles, each started only once there is work for it."""
+
+from __future__ import annotations
+
+import queue
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, TypeVar
+
+from kbuild.errors import CannotRun
+from kbuild.worker import Worker
+
+R = TypeVar("R")
+
+
+class Pool:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._threads = ThreadPoolExecutor(size)
+        self._workers = [Worker() for _ in range(size)]
+        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+        self._running: dict[Hashable, Future[Any]] = {}
+        self._is_closed = False
+
+    def submit(self, work: Callable[[Worker], R], key: Hashable = None) -> Future[R]:
+        """Work with the `key` of some that has not ended shares its result."""
+        if running := self._running.get(key):
+            return running
+        key = object() if key is None else key
+        future = self._running[key] = self._threads.submit(self._run, work)
+        future.add_done_callback(lambda _: self._running.pop(key, None))
+        return future
+
+    def _run(self, work: Callable[[Worker], R]) -> R:
+        worker = self._idle.get()
+        try:
+            if self._is_closed:
+                raise CannotRun("the compile was cancelled")
+            return work(worker)
+        finally:
+            self._idle.put(worker)
+
+    def drain(self) -> None:
+        """Drop what is waiting, and wait for what is running."""
+        wait([future for future in list(self._running.values()) if not future.cancel()])
+
+    def close(self) -> None:
+        """End what is running, and drop what is waiting."""
+        self._is_closed = True
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.close()

@@ -1,0 +1,62 @@
+"""`kbuild tune`. What it needs is imported only once it runs."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from typing import Annotated
+
+import typer
+
+from kbuild.cli import options as opt
+from kbuild.cli.output import Report
+
+
+def tune(
+    recipes: opt.Recipes = None,
+    settings: opt.Set = None,
+    budget: Annotated[
+        str,
+        typer.Option(
+            metavar="COUNT|TIME", help="For each variant and shape: such as 200, 90s, 5m, or all."
+        ),
+    ] = "128",
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Measure again what the cache has a record of.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only show the space, and what planning rules out.")
+    ] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="A line for every candidate.")
+    ] = False,
+    device: opt.Device = opt.DeviceName.auto,
+    arch: opt.Arches = None,
+    target: opt.Card = None,
+    compiler: opt.Compiler = None,
+    max_time: opt.MaxTime = 3,
+    seed: opt.Seed = 0,
+    timeout: opt.Timeout = 30,
+    cache_dir: opt.CacheDir = None,
+    jobs: opt.Jobs = None,
+    as_json: opt.Json = False,
+) -> None:
+    """Find the fastest verified choices for each `bench` case, and write them to kbuild.lock."""
+    from kbuild.device.remote import Remote
+
+    with Report(as_json) as report, closing(Remote(device.value)) as remote:
+        if remote.kind == "cuda" and not dry_run:
+            remote.open_ahead()
+        from kbuild.build.pool import Pool
+        from kbuild.cli.winners import report_search
+        from kbuild.tune.budget import Budget
+        from kbuild.tune.run import Tuner
+        from kbuild.tune.search import Options
+
+        options = Options(Budget.parse(budget), seed, timeout, max_time, fresh)
+        selection = opt.make_selection(report, recipes, settings, arch, target)
+        if target and not dry_run:
+            report.warn("--target has no effect: the winners are for the card that times them")
+        builder = opt.make_builder(cache_dir, compiler, jobs)
+        with closing(Pool(builder.cores)) as pool:
+            tuner = Tuner(builder, remote, pool, options)
+            report_search(report, tuner, selection, not recipes, dry_run, verbose)

@@ -1,0 +1,109 @@
+"""Printing what `tune` found."""
+
+from __future__ import annotations
+
+from kbuild.cli.options import progress_bar
+from kbuild.cli.output import Report, status_of, table
+from kbuild.cli.verdicts import INDENT
+from kbuild.errors import KbuildError, display_path
+from kbuild.lock.choose import lock_path
+from kbuild.lock.file import remove_entries
+from kbuild.recipe.cases import describe
+from kbuild.selection import Selection
+from kbuild.tune.goals import list_goals
+from kbuild.tune.outcome import MISBEHAVED, Candidate, Outcome
+from kbuild.tune.run import Tuner
+
+_MOST_WARNINGS = 5
+
+
+def report_search(
+    report: Report,
+    tuner: Tuner,
+    selection: Selection,
+    is_whole_project: bool,
+    dry_run: bool,
+    verbose: bool,
+) -> None:
+    card = no_card = None
+    try:
+        card = None if dry_run else tuner.open_card(selection)
+    except KbuildError as error:
+        no_card = error
+    goals, refused = list_goals(selection, card)
+    for trial in refused:
+        assert trial.error
+        report.fail(trial.error)
+        status = status_of(trial.error, "", "failed")
+        report.add(trial.recipe, trial.config, status, case={}, message=str(trial.error))
+        report.status(status, trial.recipe.name)
+    changed = set()
+    if card and selection.locks:
+        more, gone = tuner.outdated(selection, card, goals, is_whole_project)
+        goals += more
+        for winner in gone:
+            assert winner.where and winner.where.path
+            remove_entries(winner.where.path, [winner])
+            changed.add(winner.where.path)
+            report.note(f"note: the lock's entry for {winner.label} is past use, and was removed")
+    for goal in goals:
+        if card:
+            with progress_bar("tuning") as progress:
+                outcome = tuner.tune(goal, progress)
+        else:
+            outcome = Outcome(goal, error=no_card) if no_card else tuner.survey(goal)
+        _report_outcome(report, outcome, verbose)
+        changed |= {lock_path(goal.recipe)} if outcome.lock_changed else set()
+    for lock in sorted(changed):
+        report.say(f"wrote {display_path(lock)}")
+    if card and not changed and not report.errors:
+        report.say("the lock is up to date")
+
+
+def _report_outcome(report: Report, outcome: Outcome, verbose: bool) -> None:
+    goal, winner, fields = outcome.goal, outcome.winner, outcome.as_json()
+    status = status_of(outcome.error, "tuned" if winner else "planned", "failed")
+    config = winner.program.plan.config if winner and winner.program else None
+    known = {"variants": goal.variants, "arch": str(goal.arch), "message": str(outcome.error or "")}
+    report.add(goal.recipe, config, status, **known, **fields)
+    name = " ".join(filter(None, (goal.recipe.name, describe(goal.variants), str(goal.arch))))
+    name += f"  {describe(goal.case)}"
+    report.status(status, name)
+    if winner and winner.final:
+        default, best = fields["default_us"], winner.final.median_us
+        gain = f", against {default:.2f} us for the default" if default else ""
+        gain = ", which is the default" if winner is outcome.candidates[0] else gain
+        report.say(
+            f"{INDENT}{describe(winner.choices) or 'nothing to choose'}: {best:.2f} us{gain}"
+        )
+    if outcome.candidates:
+        counts = ", ".join(f"{count} {what}" for what, count in outcome.counts.items())
+        drawn = f", drawn from {goal.size}" * (goal.size > len(outcome.candidates))
+        work = f"; {fields['measured']} measured and {fields['recalled']} recalled"
+        work = f"{work} in {outcome.seconds:.1f} s" * (status != "planned")
+        head = f"{len(outcome.candidates)} candidate(s){drawn}, {outcome.strategy} search"
+        report.say(f"{INDENT}{head}: {counts}{work}")
+    if verbose and outcome.candidates:
+        report.say(table(list(map(_row, outcome.candidates)), INDENT))
+    bad = [c for c in outcome.candidates if c.status in MISBEHAVED]
+    for candidate in bad[:_MOST_WARNINGS]:
+        why = candidate.reason.partition("\n")[0]
+        report.warn(f"warning: {name}: {describe(candidate.choices)} is excluded: {why}")
+    if len(bad) > _MOST_WARNINGS and not verbose:
+        report.warn(
+            f"warning: {name}: {len(bad) - _MOST_WARNINGS} more are excluded: see --verbose"
+        )
+    if suspects := sum(candidate.is_suspect for candidate in outcome.candidates):
+        report.warn(
+            f"warning: {name}: {suspects} time(s) are under the card's floor;"
+            " they are suspect unless the kernel skips part of its buffers"
+        )
+    if outcome.error:
+        report.fail(outcome.error)
+
+
+def _row(candidate: Candidate) -> tuple[str, ...]:
+    us = candidate.final.median_us if candidate.final else candidate.us
+    status = "finalist" if candidate.final else candidate.status
+    reason = "suspect" if candidate.is_suspect else candidate.reason.partition("\n")[0]
+    return describe(candidate.choices), status, f"{us:9.2f} us" if us else "", reason

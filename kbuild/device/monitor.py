@@ -1,0 +1,81 @@
+"""The card's driver version, clocks and throttling, from NVML. It only reads."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+# The bits of nvmlDeviceGetCurrentClocksEventReasons that mean a busy card was held back.
+POWER_CAP = "power cap"
+_REASONS = {0x4: POWER_CAP, 0x8: "hardware slowdown", 0x60: "temperature", 0x80: "power brake"}
+_INTERVAL_S = 0.02
+
+
+@dataclass(frozen=True)
+class Clocks:
+    sm_mhz: int
+    memory_mhz: int
+    throttled: tuple[str, ...] = ()
+
+
+class Monitor:
+    def __init__(self, uuid: str) -> None:
+        self._uuid = uuid
+
+    @cached_property
+    def _nvml(self) -> tuple[Any, Any] | None:
+        try:
+            import pynvml
+        except ImportError:
+            return None
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            return pynvml, pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{self._uuid}")
+        return None
+
+    def driver_version(self) -> str | None:
+        return str(self._nvml[0].nvmlSystemGetDriverVersion()) if self._nvml else None
+
+    def read(self) -> Clocks | None:
+        if self._nvml is None:
+            return None
+        nvml, card = self._nvml
+        with contextlib.suppress(nvml.NVMLError):
+            kinds = (nvml.NVML_CLOCK_SM, nvml.NVML_CLOCK_MEM)
+            sm, memory = (nvml.nvmlDeviceGetClockInfo(card, kind) for kind in kinds)
+            bits = nvml.nvmlDeviceGetCurrentClocksEventReasons(card)
+            return Clocks(sm, memory, tuple(why for bit, why in _REASONS.items() if bits & bit))
+        return None
+
+
+def driver_version(device: Any) -> str | None:
+    version: str | None = device.monitor.driver_version()
+    return version
+
+
+class Watch:
+    """Readings taken between the samples of one measurement."""
+
+    def __init__(self, read: Callable[[], Clocks | None]) -> None:
+        self._read, self._next = read, 0.0
+        self._readings: list[Clocks] = []
+        read()  # NVML takes a while to start, and the card would idle meanwhile
+
+    def look(self) -> None:
+        if time.monotonic() >= self._next:
+            self._readings += filter(None, [self._read()])
+            self._next = time.monotonic() + _INTERVAL_S
+
+    def summary(self) -> Clocks | None:
+        if not self._readings:
+            return None
+        return Clocks(
+            statistics.median_low(each.sm_mhz for each in self._readings),
+            statistics.median_low(each.memory_mhz for each in self._readings),
+            tuple(sorted({why for each in self._readings for why in each.throttled})),
+        )

@@ -1,0 +1,113 @@
+"""Make a winner from what was timed, and notice when it is no longer what would be built."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kbuild.build import Build, Builder, Built
+from kbuild.config import Config
+from kbuild.errors import CannotRun, CheckFailed, KbuildError
+from kbuild.lock.choose import file_of, misfit, tuned_config
+from kbuild.lock.file import Winner
+from kbuild.plan import Plan, make_plan
+from kbuild.recipe.cases import describe, show
+from kbuild.recipe.model import Case, Data, Recipe
+
+
+def _compiler(built: Built) -> str:
+    compiler = built.job.compiler
+    version = next(iter(compiler.versions.values())).partition(";")[0].removeprefix("V")
+    return f"{compiler.name} {version}"
+
+
+def _source(built: Built) -> str:
+    """A digest of what the user writes: the text, the headers beside it, the flags and bounds."""
+    job = built.job
+    parts = (sorted(job.tree.files.values()), job.flags.spelled(), job.kernels, job.bounds)
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+
+
+def cubin_digest(built: Built) -> str:
+    return hashlib.sha256(built.artifact.cubin).hexdigest()
+
+
+def make_winner(plan: Plan, case: Case, built: Built, median_us: float, lock: Path) -> Winner:
+    """`case` is as the recipe gives it: without the scalars that were drawn for `plan`."""
+    config, recipe = plan.config, plan.config.recipe
+    numbers = {name: plan.values[name] for name, v in case.items() if not isinstance(v, Data)}
+    numbers = {name: v for name, v in numbers.items() if show(v) not in ("nan", "inf", "-inf")}
+    return Winner(
+        recipe=recipe.name,
+        file=file_of(recipe, lock),
+        card=plan.target,
+        variants=config.variants,
+        case=numbers,
+        params=config.params,
+        schedule=config.knobs,
+        unlisted=tuple(n for n, value in config.params.items() if value not in recipe.params[n]),
+        median_us=float(f"{median_us:.4g}"),
+        arch=config.arch,
+        compiler=_compiler(built),
+        source=_source(built),
+        launches=make_plan(config, numbers, plan.target).digest(),
+        cubin=cubin_digest(built),
+    )
+
+
+@dataclass(frozen=True)
+class Outdated:
+    winner: Winner
+    reason: str
+
+    def error(self) -> CheckFailed:
+        message = f"the lock's entry for {self.winner.label} is outdated: {self.reason}"
+        hint = f"run `kbuild tune` for {self.winner.recipe} on that card, or delete the entry"
+        return CheckFailed(message, self.winner.where, hint)
+
+
+def _judge(winner: Winner, build: Build) -> Outdated | None:
+    if isinstance(build.error, CannotRun):
+        raise build.error
+    if build.error:
+        return Outdated(winner, f"it no longer builds: {build.error.message.splitlines()[0]}")
+    built = build.need()
+    if cubin_digest(built) == winner.cubin:
+        return None
+    if (
+        _compiler(built).split()[0] == winner.compiler.split()[0]
+        and _source(built) != winner.source
+    ):
+        return Outdated(winner, "its source or flags have changed since it was timed")
+    compilers = f"it was timed as built by {winner.compiler}, and {_compiler(built)} here"
+    return Outdated(winner, f"{compilers} gives other bytes")
+
+
+def _code(config: Config) -> object:
+    return config.recipe.path, describe({**config.variants, **config.params}), config.arch
+
+
+def audit(
+    entries: Sequence[tuple[Recipe, Winner]], builder: Builder, ready: Sequence[Build] = ()
+) -> list[Outdated]:
+    """The entries whose bytes or launches are not what the recipe gives today. Needs no GPU."""
+    found: list[Outdated | None] = []
+    pending: list[tuple[Winner, Config]] = []
+    for recipe, winner in entries:
+        try:
+            if not (reason := misfit(recipe, winner)):
+                config = tuned_config(recipe, winner, winner.arch, with_schedule=True)
+                if make_plan(config, winner.case, winner.card).digest() == winner.launches:
+                    pending.append((winner, config))
+                    continue
+                reason = "its buffers or launches have changed since it was timed"
+        except KbuildError as error:
+            reason = error.message
+        found.append(Outdated(winner, reason))
+    builds = {_code(build.config): build for build in ready}
+    missing = {_code(config): config for _, config in pending if _code(config) not in builds}
+    builds |= zip(missing, builder.build(list(missing.values())), strict=True)
+    found += (_judge(winner, builds[_code(config)]) for winner, config in pending)
+    return list(filter(None, found))

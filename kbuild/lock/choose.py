@@ -1,0 +1,159 @@
+"""Which of the lock's winners belong to a recipe, and which of them a case gets."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kbuild import shipped
+from kbuild.config import Config, configure
+from kbuild.errors import KbuildError
+from kbuild.expr import Value
+from kbuild.lock.file import LOCK_FILE, Winner, read_lock
+from kbuild.recipe.cases import describe, read_binding, show
+from kbuild.recipe.model import Case, Recipe
+from kbuild.target import Arch, Target
+
+# A split suits only shapes like its own. Beyond this factor in any size, the rules choose one.
+SPLIT_REACH = 2
+
+
+def is_shipped(recipe: Recipe) -> bool:
+    return recipe.path.parent == shipped.RECIPES
+
+
+def lock_path(recipe: Recipe) -> Path:
+    """Where this recipe's winners are written."""
+    if recipe.project.file:
+        return recipe.project.file.with_name(LOCK_FILE)
+    return (Path.cwd() if is_shipped(recipe) else recipe.path.parent) / LOCK_FILE
+
+
+def file_of(recipe: Recipe, lock: Path) -> str:
+    is_foreign = is_shipped(recipe) and os.path.realpath(lock) != str(shipped.LOCK)
+    return "" if is_foreign else os.path.relpath(recipe.path, lock.parent)
+
+
+def belongs(winner: Winner, recipe: Recipe, lock: Path) -> bool:
+    """Two recipes may share a name, so the file counts too, unless it has moved."""
+    if winner.recipe != recipe.name:
+        return False
+    own = file_of(recipe, lock)
+    return winner.file == own or bool(own and not os.path.exists(lock.parent / winner.file))
+
+
+@dataclass
+class Locks:
+    """The lock files that one command has read."""
+
+    _read: dict[Path, list[Winner]] = field(default_factory=dict)
+
+    def entries(self, lock: Path) -> list[Winner]:
+        if lock not in self._read:
+            self._read[lock] = read_lock(lock)
+        return self._read[lock]
+
+    def winners(self, recipe: Recipe) -> list[Winner]:
+        """The project's own, and for a shipped recipe those of kbuild's that they leave."""
+        found: dict[object, Winner] = {}
+        for lock in dict.fromkeys([lock_path(recipe), *[shipped.LOCK] * is_shipped(recipe)]):
+            for winner in self.entries(lock):
+                if belongs(winner, recipe, lock):
+                    found.setdefault(slot(recipe, winner), winner)
+        return list(found.values())
+
+    def orphans(self, recipes: Sequence[Recipe]) -> list[Winner]:
+        """Given all the recipes of a project, its entries for recipes that it no longer has."""
+        lock = lock_path(recipes[0])
+        return [
+            winner
+            for winner in self.entries(lock)
+            if winner.file and not any(belongs(winner, recipe, lock) for recipe in recipes)
+            if not os.path.exists(file := lock.parent / winner.file)
+            or any(recipe.path == Path(os.path.normpath(file)) for recipe in recipes)
+        ]
+
+
+def sizes(recipe: Recipe, case: Case) -> dict[str, int]:
+    """What makes a shape: the dimensions, and any other whole numbers that the caller passes."""
+    names = dict.fromkeys((*recipe.dimensions, *recipe.scalars))
+    return {name: value for name in names if type(value := case.get(name)) is int}
+
+
+def slot(recipe: Recipe, winner: Winner) -> tuple[str, ...]:
+    """A lock has one winner for each of these."""
+    return winner.card.name, describe(winner.variants), describe(sizes(recipe, winner.case))
+
+
+def misfit(recipe: Recipe, winner: Winner) -> str:
+    """Why the recipe can no longer take this winner's choices, if it cannot."""
+    for kind, chosen, known in (
+        ("variant", winner.variants, recipe.variants),
+        ("param", winner.params, recipe.params),
+    ):
+        for name, value in chosen.items():
+            if name not in known:
+                return f"the recipe no longer has the {kind} `{name}`"
+            if show(value) not in map(show, known[name]) and name not in winner.unlisted:
+                return f"the recipe no longer lists {name}={show(value)}"
+    if added := [name for name in recipe.variants if name not in winner.variants]:
+        return f"the recipe has a new variant, `{added[0]}`"
+    if fixed := [name for name in winner.schedule if name not in recipe.knobs]:
+        return f"the recipe no longer leaves `{fixed[0]}` open"
+    bound = {*recipe.dimensions, *recipe.scalars}
+    if not set(recipe.dimensions) <= winner.case.keys() <= bound:
+        return "the recipe's dimensions or scalars have changed"
+    try:
+        for name, value in {**winner.params, **winner.schedule, **winner.case}.items():
+            read_binding(recipe, name, value, winner.where or recipe.where)
+    except KbuildError as error:
+        return error.message
+    return ""
+
+
+def for_card(
+    recipe: Recipe, winners: Iterable[Winner], variants: Mapping[str, Value], card: Target
+) -> list[Winner]:
+    """This card's winners; failing those, those of the most similar card of its architecture."""
+    usable = [
+        winner
+        for winner in winners
+        if winner.card.arch == card.arch
+        and winner.variants == variants
+        and not misfit(recipe, winner)
+    ]
+
+    def difference(other: Target) -> tuple[bool, int, int, str]:
+        gaps = abs(other.sms - card.sms), abs(other.l2_bytes - card.l2_bytes)
+        return other.name != card.name, *gaps, other.name
+
+    nearest = min((winner.card for winner in usable), key=difference, default=None)
+    return [winner for winner in usable if winner.card == nearest]
+
+
+def ratios(recipe: Recipe, winner: Winner, case: Case) -> list[float]:
+    """By what factor each size differs from the tuned one."""
+    own = sizes(recipe, case)
+    pairs = [
+        (max(float(own[name]), 1.0), max(float(size), 1.0))
+        for name, size in sizes(recipe, winner.case).items()
+        if name in own
+    ]
+    return [max(pair) / min(pair) for pair in pairs]
+
+
+def tuned_config(recipe: Recipe, winner: Winner, arch: Arch, with_schedule: bool) -> Config:
+    schedule = winner.schedule if with_schedule else {}
+    return configure(recipe, {**winner.variants, **winner.params, **schedule}, arch)
+
+
+def config_for(recipe: Recipe, winner: Winner, arch: Arch, case: Case) -> Config:
+    is_near = max(ratios(recipe, winner, case), default=1) <= SPLIT_REACH
+    return tuned_config(recipe, winner, arch, is_near)
+
+
+def nearest_first(recipe: Recipe, winners: Sequence[Winner], case: Case) -> list[Winner]:
+    return sorted(winners, key=lambda winner: math.prod(ratios(recipe, winner, case)))

@@ -1,0 +1,1 @@
+"""Which is best? Search a recipe's choices for the fastest that is right."""

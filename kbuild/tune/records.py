@@ -1,0 +1,100 @@
+"""Measurements kept in the cache: a file for each card and case, and a line for each artifact."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from kbuild.cache.store import Cache
+from kbuild.errors import CannotRun, replace_file
+from kbuild.expr import Value
+from kbuild.plan import Plan
+from kbuild.recipe.cases import describe
+from kbuild.render.memo import digest
+from kbuild.tune.space import Goal
+from kbuild.verify.python import function_file
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Record:
+    key: str  # of the cubin, its launches, and what it was verified against
+    choices: Mapping[str, Value]
+    space: str  # a digest of the space whose budget paid for it
+    status: str  # "timed", "dropped", "wrong", "fault" or "timeout"
+    us: float | None = None
+    reason: str = ""
+    time_limit: float | None = None  # the --timeout that it ran into, if any
+
+
+def short_digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
+
+
+def standard_of(plan: Plan) -> str:
+    """A digest of what a result is held to."""
+    recipe = plan.config.recipe
+    files = filter(None, (function_file(code, recipe) for code in recipe.reference.values()))
+    cases = list(map(describe, recipe.cases))
+    return short_digest(recipe.reference, [*map(digest, files)], recipe.tolerance, cases)
+
+
+class Records:
+    def __init__(self, cache: Cache, goal: Goal) -> None:
+        name = short_digest(goal.target.name, describe(goal.variants), describe(goal.case))
+        self._cache, self.path = cache, cache.tuning(goal.recipe.name) / f"{name}.jsonl"
+
+    def read(self) -> dict[str, Record]:
+        return {record.key: record for record in read_records(self.path)}
+
+    def add(self, record: Record) -> None:
+        # Starting with a newline parts it from a line that a killed run left unfinished.
+        line = "\n" + json.dumps({"format": FORMAT, **asdict(record)})
+        with self._cache.staging():
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("ab", buffering=0) as file:
+                file.write(line.encode())
+
+    def keep_summary(self, summary: Mapping[str, Any]) -> None:
+        """The whole of the last search, for `kbuild report`."""
+        text = json.dumps({"format": FORMAT, **summary})
+        with contextlib.suppress(CannotRun):
+            replace_file(self.path.with_suffix(".json"), text.encode())
+
+
+def read_records(path: Path) -> Iterator[Record]:
+    """A line that is damaged, or from a later kbuild, only costs measuring again."""
+    try:
+        lines = path.read_bytes().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            fields = json.loads(line)
+            if fields.pop("format") == FORMAT and _is_sound(record := Record(**fields)):
+                yield record
+
+
+def _is_sound(record: Record) -> bool:
+    kinds = (record.key, str), (record.choices, dict), (record.reason, str)
+    is_timed = record.us is not None and 0 < record.us < math.inf
+    return (
+        all(isinstance(value, kind) for value, kind in kinds)
+        and (record.time_limit or 0) >= 0
+        and record.status in (("timed", "dropped") if is_timed else ("wrong", "fault", "timeout"))
+        and is_timed == (record.us is not None)
+    )
+
+
+def read_summaries(cache: Cache, recipe: str) -> Iterator[dict[str, Any]]:
+    for path in sorted(cache.tuning(recipe).glob("*.json")):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            if (summary := json.loads(path.read_bytes()))["format"] == FORMAT:
+                yield summary
