@@ -9,11 +9,9 @@ import tempfile
 from contextlib import closing
 
 import cub_peer
-from measuring import measure_case
+from measuring import make_builder, measure_case
 
 from kbuild.bench.run import Bench, Options
-from kbuild.build import Builder
-from kbuild.cache.store import Cache
 from kbuild.device.remote import Remote
 
 ROWS = [
@@ -45,7 +43,7 @@ def measure_row(bench, name, rows, cols):
 
 
 def main():
-    builder = Builder(lambda config: Cache.choose(None, config.recipe.project))
+    builder = make_builder()
     with tempfile.TemporaryDirectory() as folder, closing(Remote("cuda")) as remote:
         card = remote.info().target
         library = cub_peer.build(folder, card.arch)

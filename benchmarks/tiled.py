@@ -7,12 +7,10 @@ Arguments choose the rows whose labels contain any of them.
 import sys
 from contextlib import closing
 
-from measuring import measure_case
+from measuring import make_builder, measure_case
 
 from kbuild.bench.peers import TorchRival
 from kbuild.bench.run import Bench, Options
-from kbuild.build import Builder
-from kbuild.cache.store import Cache
 from kbuild.device.remote import Remote
 
 PLAIN, BLAS = "EPILOGUE=none", "alpha=1 beta=0"
@@ -68,7 +66,7 @@ def measure_row(bench, name, case, least_speedup=0, least_share=0):
 
 
 def main(words):
-    builder = Builder(lambda config: Cache.choose(None, config.recipe.project))
+    builder = make_builder()
     rows = [r for r in TARGETS + UNTUNED if not words or any(w in f"{r[0]} {r[1]}" for w in words)]
     with closing(Remote("cuda")) as remote:
         bench = Bench(builder, remote, Options(peers=False, extra_rivals=rivals))

@@ -222,6 +222,15 @@ def test_a_reduction_s_split_is_tuned_and_serves_only_nearby_shapes(box, any_gpu
     assert {r["case"]["cols"] for r in verified.results if "schedule" in r} == {70_001}
 
 
+@pytest.mark.parametrize("name", ["row_max", "col_sum"])
+def test_no_knob_changes_the_artifact(box, shared_cache, name):
+    knobs = {"split": (1, 8), "threads": ("auto", 128), "finish": ("auto", "last-block", "cluster")}
+    options = [f"--set=reduction.{knob}={value}" for knob in knobs for value in knobs[knob]]
+    results = box.json("compile", name, "--set", "T=f32", *options).results
+    assert len(results) == 12
+    assert {r["key"] for r in results} == {box.json("compile", name, "--set", "T=f32").only["key"]}
+
+
 def test_a_fixed_split_is_left_alone(box):
     box.examples()
     box.edit("row_max.toml", 'split = "auto"', "split = 4")

@@ -131,16 +131,18 @@ class Builder:
         return build.need()
 
     def start(self, config: Config, pool: Pool) -> Pending:
-        """Build one configuration in the background."""
+        """Build one configuration in the background. A spill is not traced to its lines."""
         try:
             lookup = self._look_up(config)
         except KbuildError as error:
             refused = Build(config, error=error)
             return Pending(lambda: True, lambda: refused)
         if lookup.artifact:
-            return Pending(lambda: True, lambda: _finish(lookup, {}))
+            return Pending(lambda: True, lambda: _finish(lookup, {}, is_brief=True))
         future = pool.submit(partial(_compile, lookup), key=lookup.entry)
-        return Pending(future.done, lambda: _finish(lookup, {lookup.entry: future.result()}))
+        return Pending(
+            future.done, lambda: _finish(lookup, {lookup.entry: future.result()}, is_brief=True)
+        )
 
     def warm(self, config: Config, pool: Pool, count: int) -> None:
         """Start `count` workers and find the compiler, ahead of the first `start`."""
@@ -215,7 +217,7 @@ def _compile(lookup: _Lookup, worker: Worker) -> _Outcome:
         return error
 
 
-def _finish(lookup: _Lookup, outcomes: dict[Entry, _Outcome]) -> Build:
+def _finish(lookup: _Lookup, outcomes: dict[Entry, _Outcome], is_brief: bool = False) -> Build:
     config, cached = lookup.source.config, lookup.artifact is not None
     outcome = lookup.artifact or outcomes[lookup.entry]
     warnings = [
@@ -232,7 +234,8 @@ def _finish(lookup: _Lookup, outcomes: dict[Entry, _Outcome]) -> Build:
             warnings.append(rewrite(outcome.log, lookup.source, lookup.job))
         warnings += check_calls(config, outcome.kernels)
         if not config.is_traced:
-            check_budget(config, outcome.kernels, built.explain_local_memory)
+            explain = (lambda kernel: "") if is_brief else built.explain_local_memory
+            check_budget(config, outcome.kernels, explain)
     except KbuildError as refusal:
         error = refusal
     return Build(config, built, error, cached, tuple(warnings), lookup.miss)

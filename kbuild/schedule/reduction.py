@@ -43,7 +43,8 @@ def lower_reduction(recipe: Recipe, constants: Scope, knobs: Mapping[str, Value]
     conditions = list(_conditions(problem, reduction))
     for knob, let in (("split", "splits"), ("threads", "threads")):
         if (value := knobs.get(f"reduction.{knob}")) is not None:
-            lets[f"reduction.{let}"] = _expr(str(value), reduction.where)
+            # As a constant it would rule kernels out, and a knob must not change the artifact.
+            lets[f"reduction.{let}"] = _expr(f"{value} + 0 * target.sms", reduction.where)
     if "reduction.split" in knobs:
         reasons = split.TUNED_NOTES
         test, message = split.WORTH_TRYING

@@ -12,14 +12,14 @@ from kbuild.tune.search import Search
 from kbuild.tune.stand import Stand
 from kbuild.worker import WorkerDied
 
-_MOST_FINALISTS = 6
+MOST_FINALISTS = 6
 _WITHIN = 1.1  # of the best brief time
 _LEAST_GAIN = 0.005  # under this, the lock's entry stays, or else the default
 
 
 def _finalists(search: Search, favoured: Sequence[Candidate]) -> list[Candidate]:
     timed = sorted((c for c in search.candidates if c.us), key=lambda c: c.us or 0)
-    close = [c for c in timed[:_MOST_FINALISTS] if (c.us or 0) <= _WITHIN * (timed[0].us or 0)]
+    close = [c for c in timed[:MOST_FINALISTS] if (c.us or 0) <= _WITHIN * (timed[0].us or 0)]
     return list({id(c): c for c in (*favoured, *close) if c.us}.values())
 
 
