@@ -129,6 +129,24 @@ def shared_cache(box, tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
+def browse():
+    """Opens a file in Chromium. The page must raise no error, and fetch nothing."""
+    browser = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not browser:
+        pytest.skip("no Chromium")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        quiet = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
+        tab = playwright.chromium.launch(executable_path=browser, args=quiet).new_page()
+        problems, fetched = [], []
+        tab.on("pageerror", problems.append)
+        tab.on("request", lambda request: fetched.append(request.url))
+        yield lambda path: tab.goto(path.absolute().as_uri()) and tab
+    assert (problems, len(fetched)) == ([], 1)
+
+
+@pytest.fixture
 def simulated(box, monkeypatch):
     return SimulatedGpu(monkeypatch)
 

@@ -1,7 +1,6 @@
 """The traced build, and what is made of a timeline."""
 
 import json
-import shutil
 from contextlib import closing
 from dataclasses import replace
 
@@ -127,48 +126,36 @@ def test_perfetto_gets_slices_that_never_overlap_on_a_track():
     assert len({e["args"]["name"] for e in events if e["name"] == "process_name"}) == 132
 
 
-def test_the_page_in_a_browser(box):
-    browser = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not browser:
-        pytest.skip("no Chromium")
-    from playwright.sync_api import sync_playwright
-
+def test_the_page_in_a_browser(box, browse):
     name = "</script><b>k<1>&"
     (box.folder / "t.html").write_bytes(page(busy_timeline(100_000, name), ["<i>note"]))
-    with sync_playwright() as playwright:
-        quiet = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
-        tab = playwright.chromium.launch(executable_path=browser, args=quiet).new_page()
-        problems, fetched = [], []
-        tab.on("pageerror", problems.append)
-        tab.on("request", lambda request: fetched.append(request.url))
-        tab.goto((box.folder / "t.html").as_uri())
-        assert (tab.inner_text("h1"), tab.inner_text("p")) == (name, "a card · <i>note")
-        area = tab.locator("canvas").bounding_box()
+    tab = browse(box.folder / "t.html")
+    assert (tab.inner_text("h1"), tab.inner_text("p")) == (name, "a card · <i>note")
+    area = tab.locator("canvas").bounding_box()
 
-        def point(across, down):
-            tab.mouse.move(area["x"] + 56 + across * (area["width"] - 56), area["y"] + 22 + down * (area["height"] - 22))  # fmt: skip
+    def point(across, down):
+        tab.mouse.move(area["x"] + 56 + across * (area["width"] - 56), area["y"] + 22 + down * (area["height"] - 22))  # fmt: skip
 
-        def colours():
-            tab.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")  # fmt: skip
-            line = "canvas.getContext('2d').getImageData(56, 23, canvas.width - 56, 1).data"
-            return {f"{pixel & 0xFFFFFF:06x}" for pixel in tab.evaluate(f"[...new Uint32Array({line}.buffer)]")}  # fmt: skip
+    def colours():
+        tab.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")  # fmt: skip
+        line = "canvas.getContext('2d').getImageData(56, 23, canvas.width - 56, 1).data"
+        return {f"{pixel & 0xFFFFFF:06x}" for pixel in tab.evaluate(f"[...new Uint32Array({line}.buffer)]")}  # fmt: skip
 
-        blue, orange = "b27200", "009fe6"
-        assert {blue, orange} <= colours()
-        point(0.9, 0.5 + 0.3 / 132)
-        assert tab.inner_text("#tip").startswith(f"{name}\nlaunch 1, block ")
-        assert ", SM 66\n" in tab.inner_text("#tip") and tab.inner_text("#tip").endswith("for 1 µs")
-        tab.mouse.wheel(0, -800)
-        assert {blue, orange} & colours() == {orange}
-        for _ in range(6):
-            point(0.01, 0.5)
-            tab.mouse.down()
-            point(0.99, 0.5)
-            tab.mouse.up()
-        assert {blue, orange} & colours() == {blue}
-        tab.dblclick("canvas")
-        assert {blue, orange} <= colours()
-    assert (problems, len(fetched)) == ([], 1)
+    blue, orange = "b27200", "009fe6"
+    assert {blue, orange} <= colours()
+    point(0.9, 0.5 + 0.3 / 132)
+    assert tab.inner_text("#tip").startswith(f"{name}\nlaunch 1, block ")
+    assert ", SM 66\n" in tab.inner_text("#tip") and tab.inner_text("#tip").endswith("for 1 µs")
+    tab.mouse.wheel(0, -800)
+    assert {blue, orange} & colours() == {orange}
+    for _ in range(6):
+        point(0.01, 0.5)
+        tab.mouse.down()
+        point(0.99, 0.5)
+        tab.mouse.up()
+    assert {blue, orange} & colours() == {blue}
+    tab.dblclick("canvas")
+    assert {blue, orange} <= colours()
 
 
 def test_a_trace_needs_a_gpu(box):

@@ -60,22 +60,28 @@ def count(device: CpuDevice, program: Program, time_limit: float, budget: int) -
     return Counted({key: totals[key] for key in TOTALS}, worst)
 
 
+def halve(trial: Trial, fixed: Collection[str]) -> Trial | None:
+    """The trial with half of the largest dimension that allows it, and is not `fixed`."""
+    assert trial.program
+    plan = trial.program.plan
+    free = sorted(
+        (name for name in trial.recipe.dimensions if name not in fixed),
+        key=lambda name: -int(plan.values[name]),
+    )
+    halved = (
+        trial.vary({**plan.case, name: size})
+        for name in free
+        for half in [int(plan.values[name]) // 2]
+        for size in (half, 1 << max(half.bit_length() - 1, 0))
+        if 0 < size <= half
+    )
+    return next((other for other in halved if other.program), None)
+
+
 def quick_shapes(trial: Trial, fixed: Collection[str]) -> Iterator[Trial]:
-    """Ever smaller trials that are quick, by halving the largest dimension not `fixed`."""
+    """Ever smaller trials that are quick."""
     while trial.program:
-        plan = trial.program.plan
-        free = sorted(
-            (name for name in trial.recipe.dimensions if name not in fixed),
-            key=lambda name: -int(plan.values[name]),
-        )
-        halved = (
-            trial.vary({**plan.case, name: size})
-            for name in free
-            for half in [int(plan.values[name]) // 2]
-            for size in (half, 1 << max(half.bit_length() - 1, 0))
-            if 0 < size <= half
-        )
-        smaller = next((other for other in halved if other.program), None)
+        plan, smaller = trial.program.plan, halve(trial, fixed)
         elements = max((buffer.size for buffer in plan.buffers.values()), default=0)
         if smaller is None or (elements <= MOST_ELEMENTS and (plan.flops or 0) <= MOST_FLOPS):
             yield trial

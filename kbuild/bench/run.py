@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from kbuild.bench import gate
 from kbuild.bench.ceilings import Ceilings, Floor
-from kbuild.bench.counts import MOST_INSTRUCTIONS, Counted, count, quick_shapes
+from kbuild.bench.counts import MOST_INSTRUCTIONS, Counted, count, halve, quick_shapes
 from kbuild.bench.gate import Comparison, Figures
 from kbuild.bench.measure import Measurement, PeerTiming, measure
 from kbuild.bench.others import counterpart, earlier_version
@@ -16,6 +16,7 @@ from kbuild.bench.revision import Revision
 from kbuild.bench.rig import Method
 from kbuild.bench.saved import Saved
 from kbuild.build import Builder
+from kbuild.config import configure
 from kbuild.device.cpu import OverBudget
 from kbuild.device.remote import Remote
 from kbuild.errors import KbuildError, RecipeError
@@ -23,7 +24,7 @@ from kbuild.plan import Plan
 from kbuild.recipe.model import Case, Peer, Word
 from kbuild.recipe.project import find_recipe
 from kbuild.selection import Selection
-from kbuild.verify.trials import Trial, make_trials
+from kbuild.verify.trials import Trial, Wanted, best_trial, make_trials
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Options:
     extra_rivals: Callable[[Plan], Sequence[Rival]] = lambda plan: ()
     baseline: Saved | Revision | None = None
     threshold: float = gate.THRESHOLD
+    sweep: int = 0  # smaller shapes to time after each case, without its peers
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Outcome:
     counted: Counted | None = None  # in place of those two, on the CPU device
     asked: Case | None = None  # the recipe's own case, which the counted one may be smaller than
     comparison: Comparison | None = None
+    is_swept: bool = False
 
     @property
     def figures(self) -> Figures:
@@ -73,8 +76,27 @@ class Bench:
                     yield self._count_against(trial, trial.program.plan, selection)
                 else:
                     yield self._time_against(trial, trial.program.plan, selection)
+                    yield from self._sweep(trial, trial.program.plan, selection)
             except KbuildError as error:
                 yield Outcome(replace(trial, error=error))
+
+    def _sweep(self, trial: Trial, plan: Plan, selection: Selection) -> Iterator[Outcome]:
+        """Each shape has at most a quarter of the bytes of the one before."""
+        config, nbytes, left = plan.config, plan.bytes_moved, self._options.sweep
+        if config.tuned_as:
+            config = configure(trial.recipe, config.variants, config.arch)
+        while left and (smaller := halve(trial, ())) and smaller.program:
+            trial, plan = smaller, smaller.program.plan
+            if 3.9 * plan.bytes_moved > nbytes:
+                continue
+            nbytes, left = plan.bytes_moved, left - 1
+            wanted = Wanted(trial.recipe, config, [plan.case])
+            best = best_trial(selection, self._builder, wanted, plan.target, plan.seed)
+            try:
+                outcome = self._measure(best, None, []) if best.program else Outcome(best)
+            except KbuildError as error:
+                outcome = Outcome(replace(best, error=error))
+            yield replace(outcome, is_swept=True)
 
     def _check_baseline(self, selection: Selection) -> None:
         """Refuse one that is of no use before measuring, not after."""
@@ -161,7 +183,8 @@ class Bench:
                 return Outcome(replace(trial, error=error))
         raise AssertionError("the last shape has no budget")
 
-    def _measure(self, trial: Trial, selection: Selection, first: list[Rival]) -> Outcome:
+    def _measure(self, trial: Trial, selection: Selection | None, first: list[Rival]) -> Outcome:
+        """Without a selection, the recipe's peers are left out."""
         program = trial.program
         assert program
         options, plan = self._options, program.plan
@@ -170,7 +193,7 @@ class Bench:
         rivals, unready = [*first, *options.extra_rivals(plan)], []
         for peer in trial.recipe.peers if options.peers else ():
             try:
-                rivals += self._rivals(peer, plan, selection)
+                rivals += self._rivals(peer, plan, selection) if selection else []
             except KbuildError as error:
                 unready.append(PeerTiming(peer.name, error=error))
         method = Method(self.ceilings.sweep, options.warm, options.max_seconds, options.time_limit)

@@ -59,7 +59,7 @@ def _texts(bindings: Mapping[str, object]) -> dict[str, str]:
     return {name: show(value) for name, value in bindings.items()}
 
 
-def _number(value: Any, least: float = 0) -> Any:
+def number(value: Any, least: float = 0) -> Any:
     if type(value) not in (int, float) or not least <= value < 2**63 or math.isnan(value):
         raise ValueError(f"{value!r} is out of range")
     return value
@@ -68,13 +68,13 @@ def _number(value: Any, least: float = 0) -> Any:
 def _earlier(result: Document) -> Earlier:
     timing = clocks = None
     if result["device"] == "cuda":
-        median, spread = _number(result["median_us"], 1e-6), _number(result["spread"])
-        timing = Timing(median, spread, _number(result["samples"], 1))
+        median, spread = number(result["median_us"], 1e-6), number(result["spread"])
+        timing = Timing(median, spread, number(result["samples"], 1))
     if read := result.get("clocks"):
-        speeds = _number(read["sm_mhz"]), _number(read["memory_mhz"])
+        speeds = number(read["sm_mhz"]), number(read["memory_mhz"])
         clocks = Clocks(*speeds, tuple(map(str, read["throttled"])))
-    counts = {} if timing else {key: _number(result["counts"][key]) for key in TOTALS}
-    used = {key: _number(value) for key, value in result.get("resources", {}).items()}
+    counts = {} if timing else {key: number(result["counts"][key]) for key in TOTALS}
+    used = {key: number(value) for key, value in result.get("resources", {}).items()}
     return Earlier(
         str(result["recipe"]),
         _texts(result["variants"]),

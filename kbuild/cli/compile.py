@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kbuild.build import Build
+from kbuild.build import Build, Builder
 from kbuild.cache.manifest import CUBIN
 from kbuild.cli import options as opt
 from kbuild.cli.locks import check_lock
@@ -39,14 +39,21 @@ def compile_recipes(
     """Compile every variant into the cache."""
     with Report(as_json) as report:
         selection = opt.make_selection(report, recipes, settings, arch, target, all_params, no_lock)
-        configs = all_configs(report, selection, with_tuned=True, key=None, cubin=None, kernels=[])
         builder = opt.make_builder(cache_dir, compiler, jobs, explain)
-        builds = builder.build(configs)
-        for build in builds:
-            _report_build(report, build, out)
+        builds = report_builds(report, selection, builder, out)
         check_lock(report, selection, builder, locked, not recipes, builds)
         if counts := Counter(result["status"] for result in report.results):
             report.say(", ".join(f"{count} {status}" for status, count in counts.items()))
+
+
+def report_builds(
+    report: Report, selection: Selection, builder: Builder, out: Path | None = None
+) -> list[Build]:
+    configs = all_configs(report, selection, with_tuned=True, key=None, cubin=None, kernels=[])
+    builds = builder.build(configs)
+    for build in builds:
+        _report_build(report, build, out)
+    return builds
 
 
 def all_configs(

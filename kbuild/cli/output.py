@@ -35,7 +35,7 @@ class Report:
         self.results: list[dict[str, Any]] = []
         self.errors: list[KbuildError] = []
         self.extra: dict[str, Any] = {}
-        self._said: set[str] = set()
+        self.said: set[str] = set()
 
     def __enter__(self) -> Report:
         Report.started = True
@@ -76,8 +76,8 @@ class Report:
 
     def note(self, text: str) -> None:
         """Say something on standard error, once."""
-        if text not in self._said:
-            self._said.add(text)
+        if text not in self.said:
+            self.said.add(text)
             print(text, file=sys.stderr, flush=True)
 
     def warn(self, text: str) -> None:

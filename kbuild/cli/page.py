@@ -1,2 +1,116 @@
-def report() -> None:
-    """x"""
+"""`kbuild report`. What it needs is imported only once it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kbuild.build import Builder
+from kbuild.cache.store import Cache
+from kbuild.cli import options as opt
+from kbuild.cli.compile import report_builds
+from kbuild.cli.execute import announce, replay_options
+from kbuild.cli.locks import check_lock
+from kbuild.cli.output import Report, write_file
+from kbuild.errors import UsageError, display_path
+from kbuild.recipe.cases import show
+from kbuild.selection import Selection
+
+
+@contextmanager
+def _part(whole: Report, command: str) -> Iterator[Report]:
+    """Collects one command's results, and adds them to the whole."""
+    part = Report(whole.as_json)
+    part.said = whole.said
+    yield part
+    whole.results += [{"command": command, **result} for result in part.results]
+    whole.errors += part.errors
+    whole.extra |= part.extra
+
+
+def _add_searches(report: Report, selection: Selection, cache_dir: Path | None) -> None:
+    from kbuild.tune.records import read_summaries
+
+    for recipe in selection.recipes:
+        for summary in read_summaries(Cache.choose(cache_dir, recipe.project), recipe.name):
+            asked = {n: [word.text for word in words] for n, words in selection.settings.items()}
+            if all(show(v) in asked.get(n, [show(v)]) for n, v in summary["variants"].items()):
+                report.add(recipe, None, "tuned", **summary)
+
+
+def report(
+    recipes: opt.Recipes = None,
+    settings: opt.Set = None,
+    out: Annotated[
+        Path, typer.Option(metavar="PATH", help="An .html file, or a folder for report.html.")
+    ] = Path(),
+    saved: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--from",
+            metavar="FILE",
+            help="Show saved JSON, and run nothing. May be repeated.",
+        ),
+    ] = None,
+    sweep: Annotated[
+        int, typer.Option(min=0, max=16, metavar="N", help="Smaller shapes to time for each case.")
+    ] = 4,
+    peers: Annotated[bool, typer.Option("--peers/--no-peers", help="Time the peers.")] = True,
+    device: opt.Device = opt.DeviceName.auto,
+    arch: opt.Arches = None,
+    target: opt.Card = None,
+    compiler: opt.Compiler = None,
+    max_time: opt.MaxTime = 3,
+    seed: opt.Seed = 0,
+    timeout: opt.Timeout = 30,
+    locked: opt.Locked = False,
+    no_lock: opt.NoLock = False,
+    cache_dir: opt.CacheDir = None,
+    jobs: opt.Jobs = None,
+    as_json: opt.Json = False,
+) -> None:
+    """Compile, verify and bench, and write what was found as one HTML page."""
+    from kbuild.bench import run as bench
+    from kbuild.bench.saved import read_document
+    from kbuild.cli.timings import report_timings
+    from kbuild.cli.verdicts import report_verdicts
+    from kbuild.device.remote import Remote
+    from kbuild.report.findings import Findings
+    from kbuild.report.page import page
+    from kbuild.verify import run as verify
+
+    def run(whole: Report, selection: Selection, builder: Builder, remote: Remote) -> None:
+        replay = replay_options(remote.kind, compiler, target, cache_dir, selection)
+        with _part(whole, "compile") as part:
+            report_builds(part, selection, builder)
+        with _part(whole, "verify") as part:
+            trials = verify.verify(selection, builder, remote, verify.Options(seed, timeout))
+            report_verdicts(part, trials, remote, seed, replay, verbose=False)
+        with _part(whole, "bench") as part:
+            options = bench.Options(seed, timeout, False, max_time, peers, sweep=sweep)
+            runner = bench.Bench(builder, remote, options)
+            report_timings(part, runner, selection, remote, replay, warm=False, insist=False)
+        with _part(whole, "tune") as part:
+            _add_searches(part, selection, cache_dir)
+
+    with Report(as_json) as whole, closing(Remote(device.value)) as remote:
+        findings = Findings()
+        if saved and (recipes or settings):
+            raise UsageError("--from shows saved results, so it takes no recipes and no --set")
+        for file in saved or ():
+            findings.add(read_document(file), display_path(file))
+        if not saved:
+            selection = opt.make_selection(whole, recipes, settings, arch, target, no_lock=no_lock)
+            announce(whole, device, remote.kind, target)
+            builder = opt.make_builder(cache_dir, compiler, jobs)
+            if not check_lock(whole, selection, builder, locked, not recipes):
+                return
+            run(whole, selection, builder, remote)
+            findings.add(whole.document(), "a search in the cache")
+        path = out if out.suffix.lower() in (".html", ".htm") else out / "report.html"
+        whole.extra["page"] = write_file(path, page(findings)).absolute()
+        whole.say(f"wrote {display_path(path)}")

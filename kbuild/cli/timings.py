@@ -36,6 +36,8 @@ def report_timings(
             fields = {"counts": _counts(outcome.counted), "bench_case": outcome.asked}
         if fields:
             fields["resources"] = outcome.figures.resources
+        if outcome.is_swept:
+            fields["swept"] = True
         if outcome.comparison:
             fields["comparison"] = comparison_json(outcome.comparison)
         status = status_of(trial.error, "measured", "failed")

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import base64
-from pathlib import Path
 
-import jinja2
 import numpy as np
 
 from kbuild.colocate.timeline import Timeline
+from kbuild.report.page import fill
 
 
 def page(timeline: Timeline, notes: list[str]) -> bytes:
@@ -34,8 +33,4 @@ def page(timeline: Timeline, notes: list[str]) -> bytes:
             for name, column in columns.items()
         },
     }
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True
-    )
-    template = environment.get_template("timeline.html")
-    return template.render(timeline=timeline, notes=notes, data=data).encode()
+    return fill("timeline.html", timeline=timeline, notes=notes, data=data)

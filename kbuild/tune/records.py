@@ -95,6 +95,7 @@ def _is_sound(record: Record) -> bool:
 
 def read_summaries(cache: Cache, recipe: str) -> Iterator[dict[str, Any]]:
     for path in sorted(cache.tuning(recipe).glob("*.json")):
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            if (summary := json.loads(path.read_bytes()))["format"] == FORMAT:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            summary = json.loads(path.read_bytes())
+            if summary.pop("format") == FORMAT and summary.pop("recipe") == recipe:
                 yield summary
