@@ -18,8 +18,8 @@ from kbuild.verify.data import make_inputs
 
 
 def measure_case(bench, name, settings):
-    """The outcome of one case. Exits 1 if it got no time, and 3 if a peer did not run."""
-    (outcome,) = bench.run(select([name], parse_settings(settings)))
+    """One case at its defaults. Exits 1 if it got no time, and 3 if a peer did not run."""
+    (outcome,) = bench.run(select([name], parse_settings(settings), use_lock="--lock" in sys.argv))
     if outcome.measurement is None:
         sys.exit(str(outcome.trial.error))
     for peer in outcome.measurement.peers:

@@ -1,7 +1,7 @@
 """The shipped GEMMs, softmax, RMSNorm and transpose against the best of torch eager and compiled.
 
 Needs a Hopper GPU, pycuda and torch. Exits 1 if a target is missed, and 3 if a peer did not run.
-Arguments choose the rows whose labels contain any of them.
+Arguments choose the rows whose labels contain any of them, and --lock uses the lock.
 """
 
 import sys
@@ -81,4 +81,4 @@ def main(words):
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main([word for word in sys.argv[1:] if word != "--lock"]))

@@ -51,6 +51,7 @@ def main(runs):
         for turn in range(runs):
             for index, (name, words) in enumerate(COMMANDS.items()):
                 found[name].append(run_cold(words, f"{top}/{turn}-{index}"))
+                print(f"{name}: {found[name][-1][0]:.2f} s", file=sys.stderr, flush=True)
         os.environ["KBUILD_CACHE_DIR"] = f"{top}/0-0/KBUILD_CACHE_DIR"
         card, times = time_all(f"{top}/0-0/scale.toml", [])
     best, cores = min(us for _, us in times), len(os.sched_getaffinity(0))

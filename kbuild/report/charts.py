@@ -112,7 +112,7 @@ def against_shape(timed: Sequence[Timed]) -> Figure:
         marker = {"color": colour, "size": 9, "symbol": "diamond-open"}
         figure.add_trace(_points(name, theirs, marker=marker))
     figure.update_xaxes(type="log", dtick=1, tickformat="~s", title="bytes of inputs and outputs")
-    figure.update_yaxes(type="log", dtick="D2", tickformat="~r", title="µs")
+    figure.update_yaxes(type="log", tickformat="~r", title="µs")
     return _finish(figure, 300)
 
 
