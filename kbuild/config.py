@@ -14,7 +14,7 @@ from kbuild.expr import Expr, Kind, Value, evaluate, parse
 from kbuild.occupancy import Demand, occupancy
 from kbuild.recipe.cases import Settings, describe, multiply, read_settings
 from kbuild.recipe.declarations import IDENTIFIER
-from kbuild.recipe.model import Arg, Call, Case, Data, Launch, Recipe, Word
+from kbuild.recipe.model import Arg, Case, Data, Launch, Recipe, Word
 from kbuild.recipe.names import value_names
 from kbuild.recipe.scope import Scope, Unmet, runtime_error
 from kbuild.schedule import lower
@@ -45,6 +45,22 @@ class Config:
         return list(dict.fromkeys(kernel for kernel, _ in self.launches))
 
     @property
+    def questions(self) -> dict[tuple[str, str], Expr]:
+        """Each variable and struct's member that is set, by its owner and its name in that."""
+        recipe = self.recipe
+        owned = list(recipe.symbols.items())
+        found = {(owner, ""): expr for owner, expr in owned}
+        for kernel, launch in self.launches if recipe.structs else ():
+            owned += [(self.owner(kernel, at), arg) for at, arg in enumerate(launch.call.args)]
+        for owner, expr in owned:
+            found |= {(owner, name): e for name, e in recipe.structs.get(expr.text, {}).items()}
+        return found
+
+    def owner(self, kernel: str, position: int) -> str:
+        """A name for a kernel's parameter, which no variable can have."""
+        return f"{self.kernels.index(kernel)}:{position}"
+
+    @property
     def label(self) -> str:
         return " ".join(filter(None, (self.recipe.name, describe(self.choices), str(self.arch))))
 
@@ -73,7 +89,7 @@ def configure(recipe: Recipe, choices: Mapping[str, Value], arch: Arch) -> Confi
             )
         scope.dtype(arg)
     launches = tuple(
-        (_kernel_name(launch.call, scope), launch)
+        (_kernel_name(launch, scope), launch)
         for launch in recipe.launches
         if not (launch.when and scope.knows(launch.when) and not scope.value(launch.when))
     )
@@ -144,10 +160,14 @@ def cpp_text(value: Value) -> str:
     return DTYPES[value].ctype if value in DTYPES else str(value)
 
 
-def _kernel_name(call: Call, scope: Scope) -> str:
-    if call.template_args is None:
-        return call.kernel
-    return f"{call.kernel}<{', '.join(_template_arg(arg, scope) for arg in call.template_args)}>"
+def _kernel_name(launch: Launch, scope: Scope) -> str:
+    call, name = launch.call, launch.call.kernel
+    if call.template_args is not None:
+        name += f"<{', '.join(_template_arg(arg, scope) for arg in call.template_args)}>"
+    if launch.overload:
+        known = {key: cpp_text(value) for key, value in scope.values.items()}
+        name += f"({re.sub(IDENTIFIER, lambda m: known.get(m[0], m[0]), launch.overload.text)})"
+    return name
 
 
 def _template_arg(arg: Word, scope: Scope) -> str:

@@ -29,11 +29,12 @@ class DType:
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        # Imported here so that `kbuild compile` starts without NumPy.
-        import ml_dtypes
+        # Imported only now: `kbuild compile` needs neither, and ml_dtypes can take a second.
         import numpy as np
 
-        return np.dtype(ml_dtypes.bfloat16 if self.name == "bf16" else self.long_name)
+        if self.name == "bf16":
+            import ml_dtypes  # noqa: F401  (it teaches NumPy the name)
+        return np.dtype(self.long_name)
 
     def __str__(self) -> str:
         return self.name

@@ -10,15 +10,13 @@ from kbuild.target import Target
 
 RESERVED_SHARED = 1024  # for each block, by the driver
 PARTITIONS = 4  # of an SM. Each has a quarter of its registers, and whole warps.
-_SHARED_UNIT, _REGISTER_UNIT = 128, 8
-_STEPS_KB = (8, 16, 32, 64, 100, 132, 164, 196, 228)
+SHARED_UNIT, REGISTER_UNIT = 128, 8
+STEPS_KB = (8, 16, 32, 64, 100, 132, 164, 196, 228)
 
 
 def steps(target: Target) -> list[int]:
     """The sizes that an SM can give to shared memory. The rest is its L1 cache."""
-    return [kb << 10 for kb in _STEPS_KB if kb << 10 < target.shared_per_sm] + [
-        target.shared_per_sm
-    ]
+    return [kb << 10 for kb in STEPS_KB if kb << 10 < target.shared_per_sm] + [target.shared_per_sm]
 
 
 def step_for(nbytes: int, target: Target) -> int:
@@ -50,11 +48,11 @@ class Demand:
 
     @property
     def warp_registers(self) -> int:
-        return 32 * round_up(max(self.registers, 1), _REGISTER_UNIT)
+        return 32 * round_up(max(self.registers, 1), REGISTER_UNIT)
 
     @property
     def allocated_shared(self) -> int:
-        return round_up(self.shared_bytes + RESERVED_SHARED, _SHARED_UNIT)
+        return round_up(self.shared_bytes + RESERVED_SHARED, SHARED_UNIT)
 
 
 @dataclass(frozen=True)
@@ -156,14 +154,14 @@ def _changes(found: Occupancy) -> Iterator[tuple[float, str, Occupancy]]:
     texts, cost, eased = [], 0.0, demand
     if "registers" in found.limited_by:
         each = target.registers_per_sm // PARTITIONS // cdiv(wanted * demand.warps, PARTITIONS)
-        eased = replace(eased, registers=each // 32 // _REGISTER_UNIT * _REGISTER_UNIT)
+        eased = replace(eased, registers=each // 32 // REGISTER_UNIT * REGISTER_UNIT)
         texts.append(f"{eased.registers} registers, not {demand.registers}")
         cost += 1 - eased.registers / demand.registers
     if "shared" in found.limited_by and wanted * demand.allocated_shared <= target.shared_per_sm:
         eased = replace(eased, carveout=percent_for(wanted * demand.allocated_shared, target))
         texts.append(f"a carveout of {eased.carveout}%, not {demand.carveout}%")
     elif "shared" in found.limited_by:
-        room = target.shared_per_sm // wanted // _SHARED_UNIT * _SHARED_UNIT - RESERVED_SHARED
+        room = target.shared_per_sm // wanted // SHARED_UNIT * SHARED_UNIT - RESERVED_SHARED
         eased = replace(eased, shared_bytes=max(room, 0), carveout=None)
         texts.append(f"{eased.shared_bytes} bytes of shared memory, not {demand.shared_bytes}")
         texts += ["the default carveout"] * (

@@ -16,10 +16,10 @@ from kbuild.occupancy import percent_for
 from kbuild.recipe.model import Arg, Case, Data, Launch
 from kbuild.recipe.scope import Scope
 from kbuild.recipe.values import SIZE
+from kbuild.runtime.work import ALIGNMENT
 from kbuild.target import MAX_BLOCK, MAX_GRID, Target
 from kbuild.tensor_map import BoxedView, resolve
 
-ALIGNMENT = 256  # of a buffer that its case does not move
 LAUNCH_SHAPE = ("grid", "block", "cluster", "smem", "carveout", "overlap", "cooperative")
 Axes = tuple[int, int, int]
 
@@ -52,7 +52,15 @@ class Buffer:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
-Argument = Buffer | BoxedView | Value | None  # None is a tensor map whose `when` does not hold
+@dataclass(frozen=True)
+class Struct:
+    name: str
+    members: Mapping[str, Buffer | Value]
+
+
+Argument = (
+    Buffer | BoxedView | Struct | Value | None
+)  # None is a tensor map whose `when` does not hold
 
 
 @dataclass(frozen=True)
@@ -82,6 +90,7 @@ class Plan:
     steps: tuple[Step, ...]
     notes: tuple[str, ...]
     flops: float | None
+    symbols: Mapping[str, Argument]
 
     @property
     def inputs(self) -> list[Buffer]:
@@ -106,6 +115,8 @@ class Plan:
         def spelled(arg: Argument) -> object:
             if isinstance(arg, BoxedView):
                 return [arg.buffer, arg.shape, arg.box, arg.swizzle]
+            if isinstance(arg, Struct):
+                return {name: spelled(member) for name, member in arg.members.items()}
             return arg.name if isinstance(arg, Buffer) else arg
 
         buffers = [(b.name, str(b), b.arg.role, b.arg.clear) for b in self.buffers.values()]
@@ -113,6 +124,7 @@ class Plan:
             (s.kernel, [*map(spelled, s.args)], *(getattr(s, key) for key in LAUNCH_SHAPE))
             for s in self.steps
         ]
+        steps += [(name, spelled(arg)) for name, arg in self.symbols.items()]
         return hashlib.sha256(ascii((buffers, steps)).encode()).hexdigest()[:16]
 
 
@@ -152,6 +164,7 @@ def make_plan(config: Config, case: Case, target: Target, seed: int = 0) -> Plan
         steps=tuple(step for step in steps if step),
         notes=tuple(scope.fill(note.message) for note in recipe.notes if scope.value(note.test)),
         flops=_flops(recipe.flops, scope),
+        symbols={name: _argument(e, scope, buffers, config) for name, e in recipe.symbols.items()},
     )
 
 
@@ -166,6 +179,10 @@ def _alignments(config: Config, data: Mapping[str, Data]) -> dict[str, int]:
 
 
 def _argument(expr: Expr, scope: Scope, buffers: Mapping[str, Buffer], config: Config) -> Argument:
+    if (members := config.recipe.structs.get(expr.text)) is not None:
+        return Struct(
+            expr.text, {n: buffers.get(e.text) or scope.value(e) for n, e in members.items()}
+        )
     declared = config.recipe.tensor_maps.get(expr.text)
     if declared is None:
         return buffers.get(expr.text) or scope.value(expr)

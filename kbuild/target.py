@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, fields, replace
 
 from kbuild.errors import Location, UsageError, suggest
+from kbuild.runtime.work import Card
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
@@ -58,6 +59,10 @@ class Target:
     threads_per_block: int = 1024
     registers_per_sm: int = 65536
     warp_size: int = 32
+
+    @classmethod
+    def of(cls, card: Card) -> Target:
+        return cls(card.name, Arch(card.arch), **card.limits)
 
     def values(self) -> dict[str, int]:
         return {name: getattr(self, name.removeprefix("target.")) for name in TARGET_NAMES}

@@ -10,11 +10,12 @@ from kbuild.errors import RecipeError
 from kbuild.expr import Expr
 from kbuild.recipe.model import TensorMap
 from kbuild.recipe.scope import Scope
+from kbuild.runtime import work
 
 BYTES = 128
-_UNIT = 16
-_MOST_AXES = 5
-_LARGEST_BOX = 256
+UNIT = 16
+MOST_AXES = 5
+LARGEST_BOX = 256
 _GUARD = "give the launch or the map a `when`, and take another path for such cases"
 
 
@@ -35,6 +36,9 @@ class BoxedView:
         axes = range(len(self.shape))
         return tuple(math.prod(self.shape[axis + 1 :]) * self.dtype.size for axis in axes)
 
+    def plain(self) -> work.TensorMap:
+        return work.TensorMap(self.buffer, self.dtype.name, self.shape, self.box, self.swizzle)
+
 
 def resolve(
     declared: TensorMap, scope: Scope, dtype: DType, whole: tuple[int, ...], alignment: int
@@ -52,15 +56,15 @@ def resolve(
     swizzle = scope.integer(declared.swizzle, "`swizzle`") if declared.swizzle else 0
     view = BoxedView(declared.name, declared.buffer.text, dtype, shape, box, swizzle)
 
-    if len(box) != len(shape) or len(shape) > _MOST_AXES:
+    if len(box) != len(shape) or len(shape) > MOST_AXES:
         message = f"{name} has {len(shape)} axes, and its box {len(box)}"
-        raise RecipeError(message, declared.box[0].where, f"both need the same, up to {_MOST_AXES}")
+        raise RecipeError(message, declared.box[0].where, f"both need the same, up to {MOST_AXES}")
     for size, expr in zip(box, declared.box, strict=True):
-        if not 1 <= size <= _LARGEST_BOX:
-            raise RecipeError(f"a box's side is 1 to {_LARGEST_BOX}, not {size}", expr.where)
+        if not 1 <= size <= LARGEST_BOX:
+            raise RecipeError(f"a box's side is 1 to {LARGEST_BOX}, not {size}", expr.where)
     row = f"a row of the box has {box[-1]} x {dtype.size} = {box[-1] * dtype.size} bytes"
-    if box[-1] * dtype.size % _UNIT:
-        raise RecipeError(f"{row}, which is not a multiple of {_UNIT}", declared.box[-1].where)
+    if box[-1] * dtype.size % UNIT:
+        raise RecipeError(f"{row}, which is not a multiple of {UNIT}", declared.box[-1].where)
     if declared.swizzle and swizzle not in (0, 32, 64, 128):
         message = f"`swizzle` is 0, 32, 64 or 128 bytes, not {swizzle}"
         raise RecipeError(message, declared.swizzle.where)
@@ -73,13 +77,13 @@ def resolve(
     problem = ""
     if not all(1 <= size <= 2**32 for size in shape) or view.strides[0] >= 2**40:
         problem = f"its shape is {list(shape)}, and TMA takes sizes from 1 to 2**32"
-    elif shape[-1] * dtype.size % _UNIT:  # even with one axis: a store writes whole pieces
+    elif shape[-1] * dtype.size % UNIT:  # even with one axis: a store writes whole pieces
         problem = (
             f"a row has {shape[-1]} x {dtype.size} = {shape[-1] * dtype.size} bytes,"
-            f" which is not a multiple of {_UNIT}"
+            f" which is not a multiple of {UNIT}"
         )
-    elif alignment < _UNIT:
-        problem = f"`{declared.buffer.text}.alignment` is {alignment}, and TMA needs {_UNIT}"
+    elif alignment < UNIT:
+        problem = f"`{declared.buffer.text}.alignment` is {alignment}, and TMA needs {UNIT}"
     if problem:
         raise RecipeError(f"{name} cannot map {buffer}: {problem}", declared.where, _GUARD)
     return view

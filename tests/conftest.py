@@ -147,6 +147,15 @@ def browse():
 
 
 @pytest.fixture
+def recorder(tmp_path_factory, monkeypatch):
+    from recording import Recorder, build_driver
+
+    folder = tmp_path_factory.getbasetemp()
+    path = folder / "libcuda.so"
+    return Recorder(path if path.exists() else build_driver(folder), monkeypatch)
+
+
+@pytest.fixture
 def simulated(box, monkeypatch):
     return SimulatedGpu(monkeypatch)
 

@@ -232,7 +232,7 @@ def _finish(lookup: _Lookup, outcomes: dict[Entry, _Outcome], is_brief: bool = F
         built = Built(lookup.source, lookup.job, lookup.cache, lookup.entry, outcome)
         if outcome.log:
             warnings.append(rewrite(outcome.log, lookup.source, lookup.job))
-        warnings += check_calls(config, outcome.kernels)
+        warnings += check_calls(config, outcome)
         if not config.is_traced:
             explain = (lambda kernel: "") if is_brief else built.explain_local_memory
             check_budget(config, outcome.kernels, explain)

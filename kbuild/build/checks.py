@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from kbuild import tensor_map
 from kbuild.config import Config
@@ -13,12 +14,12 @@ from kbuild.expr import Expr
 from kbuild.occupancy import Demand, occupancy
 from kbuild.plan import carveout_percent
 from kbuild.target import Target, default_target
-from kbuild.toolchain.artifact import Kernel, Parameter
+from kbuild.toolchain.artifact import Artifact, Kernel, Parameter
 
 
-def check_calls(config: Config, kernels: Sequence[Kernel]) -> list[str]:
+def check_calls(config: Config, artifact: Artifact) -> list[str]:
     """Refuse a call that does not fit. Returns a note for each argument that cannot be checked."""
-    by_name = dict(zip(config.kernels, kernels, strict=True))
+    by_name = dict(zip(config.kernels, artifact.kernels, strict=True))
     notes: list[str] = []
     for name, launch in config.launches:
         kernel, call = by_name[name], launch.call
@@ -34,7 +35,23 @@ def check_calls(config: Config, kernels: Sequence[Kernel]) -> list[str]:
         ):
             place = f"parameter {position} of `{kernel.name}` is {parameter}"
             notes += _check_argument(config, arg, parameter, place)
+            notes += _check_members(config, artifact, config.owner(name, position - 1), arg)
+    for name, expr in config.recipe.symbols.items():
+        variable = artifact.fact(name).type
+        place = f"the variable `{name}` holds {variable}"
+        if (buffer := config.recipe.buffers.get(expr.text)) and not variable.is_pointer:
+            if buffer.role != "in":
+                raise RecipeError(f"only an input can be copied to `{name}`", expr.where)
+            variable = replace(variable, is_pointer=True)
+        notes += _check_argument(config, expr, variable, place)
+        notes += _check_members(config, artifact, name, expr)
     return list(dict.fromkeys(notes))
+
+
+def _check_members(config: Config, artifact: Artifact, owner: str, arg: Expr) -> Iterator[str]:
+    for name, expr in config.recipe.structs.get(arg.text, {}).items():
+        member = artifact.fact(owner, name).type
+        yield from _check_argument(config, expr, member, f"the member `{name}` is {member}")
 
 
 def _same_type(dtype: DType, parameter: Parameter) -> bool:
@@ -49,6 +66,8 @@ def _check_argument(config: Config, arg: Expr, parameter: Parameter, place: str)
     if arg.text in recipe.tensor_maps:
         what, hint = "a tensor map", "declare it `const __grid_constant__ kb::TensorMap`"
         fits = (parameter.element, parameter.size) == ("struct", tensor_map.BYTES)
+    elif arg.text in recipe.structs:
+        what, fits = "a struct", not parameter.is_pointer
     elif declared:
         dtype = config.dtype(declared)
         what = f"{dtype}[{', '.join(map(str, declared.shape or ()))}]" if is_buffer else str(dtype)
@@ -73,7 +92,7 @@ def _check_argument(config: Config, arg: Expr, parameter: Parameter, place: str)
         fits |= parameter.is_pointer and arg.text == "0"
     if not fits:
         if not parameter.is_pointer and not parameter.dtype and what != "a tensor map":
-            hint = "a recipe passes buffers, scalars and tensor maps, and no other struct by value"
+            hint = "give its members in `structs`, and pass that by its name"
         raise RecipeError(f"`{arg}` is {what}, but {place}", arg.where, hint)
 
 

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 from kbuild.config import Config
-from kbuild.toolchain.artifact import Artifact, Kernel, Parameter
+from kbuild.toolchain.artifact import Artifact, Fact, Kernel, Parameter
 
 FORMAT = 1
 MANIFEST, SOURCE, PTX, CUBIN = "manifest.json", "source.cu", "kernel.ptx", "kernel.cubin"
@@ -43,6 +43,7 @@ def encode(config: Config, inputs: Mapping[str, Any], artifact: Artifact) -> dic
         "inputs": inputs,
         "commands": artifact.commands,
         "kernels": [asdict(kernel) for kernel in artifact.kernels],
+        **({"facts": list(map(asdict, artifact.facts))} if artifact.facts else {}),
         "warnings": artifact.log,
         "files": {name: hashlib.sha256(data).hexdigest() for name, data in files.items()},
     }
@@ -79,6 +80,6 @@ def decode(manifest: Manifest, files: Mapping[str, bytes]) -> Artifact:
         for fields in manifest["kernels"]
     )
     commands = tuple(map(tuple, manifest["commands"]))
-    return Artifact(
-        files[SOURCE], files[PTX].decode(), files[CUBIN], kernels, commands, manifest["warnings"]
-    )
+    facts = tuple(Fact(**{**f, "type": Parameter(**f["type"])}) for f in manifest.get("facts", ()))
+    code = files[SOURCE], files[PTX].decode(), files[CUBIN]
+    return Artifact(*code, kernels, commands, manifest["warnings"], facts)

@@ -110,6 +110,9 @@ class Cache:
         """The folder of a recipe's measurements. Only a GPU can redo them, so none is pruned."""
         return self._base / "tuning" / recipe
 
+    def verdicts(self, recipe: str) -> Path:
+        return self._base / "verdicts" / recipe
+
     def entry(self, recipe: str, key: str) -> Entry:
         return Entry(self._base / "artifacts" / recipe / key)
 

@@ -14,8 +14,10 @@ from kbuild.cli import (
     describe,
     doctor,
     execute,
+    init,
     inspect,
     occupancy,
+    pack,
     page,
     scenarios,
     tune,
@@ -24,6 +26,7 @@ from kbuild.cli.output import Report
 from kbuild.errors import Exit, UsageError
 
 COMMANDS: dict[str, Callable[..., None]] = {
+    "init": init.init,
     "list": describe.list_recipes,
     "plan": describe.plan,
     "render": describe.render,
@@ -33,6 +36,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "bench": execute.bench,
     "tune": tune.tune,
     "report": page.report,
+    "pack": pack.pack,
     "occupancy": occupancy.show_occupancy,
     "colocate": scenarios.colocate,
     "trace": scenarios.trace,

@@ -8,7 +8,7 @@ from kbuild.cli import options as opt
 from kbuild.cli.compile import all_configs
 from kbuild.cli.output import Report, size_text, status_of, table, write_out
 from kbuild.errors import KbuildError, display_path
-from kbuild.plan import LAUNCH_SHAPE, Plan
+from kbuild.plan import LAUNCH_SHAPE, Plan, Struct
 from kbuild.recipe.cases import describe, show
 from kbuild.recipe.model import Tiling
 from kbuild.recipe.project import available_recipes, find_project, select_recipes
@@ -71,6 +71,11 @@ def _report_plan(report: Report, plan: Plan) -> None:
     tiling = config.recipe.tiling
     tiles = footprints(tiling, config.scope(plan.values)) if tiling else []
     maps = {arg.name: arg for s in plan.steps for arg in s.args if isinstance(arg, BoxedView)}
+    structs = {
+        arg.name: {name: getattr(member, "name", member) for name, member in arg.members.items()}
+        for arg in (*(arg for step in plan.steps for arg in step.args), *plan.symbols.values())
+        if isinstance(arg, Struct)
+    }
     launches = [
         {
             "kernel": step.kernel or None,
@@ -102,6 +107,8 @@ def _report_plan(report: Report, plan: Plan) -> None:
         notes=plan.notes,
         tiles=list(map(vars, tiles)),
         tensor_maps=list(map(vars, maps.values())),
+        structs=structs,
+        symbols={name: getattr(arg, "name", arg) for name, arg in plan.symbols.items()},
     )
 
     report.say(f"{config.label} on {plan.target.name}: {describe(plan.case)}")
@@ -137,6 +144,11 @@ def _report_plan(report: Report, plan: Plan) -> None:
             for m in maps.values()
         ]
         report.say("  tensor maps\n" + table(views, "    "))
+    if structs:
+        report.say("  structs\n" + table([(n, describe(m)) for n, m in structs.items()], "    "))
+    if plan.symbols:
+        variables = [(name, getattr(arg, "name", arg)) for name, arg in plan.symbols.items()]
+        report.say("  symbols\n" + table(variables, "    "))
     report.say("  launches" if plan.steps else "  no launches: there is nothing to do")
     for step in plan.steps:
         args = ", ".join(getattr(a, "name", "<unset>" if a is None else show(a)) for a in step.args)

@@ -19,7 +19,8 @@ from kbuild.recipe.model import Recipe
 
 SCHEMA = 1
 _COLOURS = {
-    **dict.fromkeys(("built", "cached", "pass", "measured", "ok", "found", "tuned"), "green"),
+    **dict.fromkeys(("built", "cached", "pass", "measured", "ok", "found"), "green"),
+    **dict.fromkeys(("tuned", "packed", "written"), "green"),
     **dict.fromkeys(("failed", "fail", "damaged"), "red"),
     **dict.fromkeys(("not_run", "missing"), "yellow"),
 }

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from kbuild.device.base import Array, DeviceInfo, KernelFault, TimedOut, as_bytes
-from kbuild.device.program import Call, Program
+from kbuild.device.program import Call, Program, filled
 from kbuild.errors import CannotRun, KbuildError, Location
 from kbuild.occupancy import occupancy
 from kbuild.plan import Buffer
@@ -69,7 +69,8 @@ class CpuSession:
     def __init__(self, executable: Executable, program: Program, workers: int) -> None:
         self._executable, self._program, self._workers = executable, program, workers
         self._buffers = {name: _allocate(buffer) for name, buffer in program.plan.buffers.items()}
-        self._variables = executable.variables()
+        self._by_symbol = executable.variables()
+        self._variables = list(self._by_symbol.values())
 
     def write(self, name: str, array: Array) -> None:
         buffer = self._program.plan.buffers[name]
@@ -107,6 +108,14 @@ class CpuSession:
             name: address_of(memory, index)
             for index, name in enumerate(self._buffers, len(self._variables))
         }
+        for symbol, source in self._program.symbols:
+            data = (
+                self._buffers[source].data
+                if isinstance(source, str)
+                else np.frombuffer(filled(source, addresses), np.uint8)
+            )
+            if variable := self._by_symbol.get(symbol):  # one that no kernel reads is not there
+                variable.data[: data.size] = data
         for call in self._program.calls:
             args = list(call.packed(addresses, tensor_map_bytes))
             # The driver gives a cooperative launch zeroed memory for its grid's barrier.

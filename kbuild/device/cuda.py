@@ -20,12 +20,14 @@ from cuda.bindings import driver
 
 from kbuild.device.base import Array, DeviceInfo, DeviceLost, KernelFault, TimedOut, as_bytes
 from kbuild.device.monitor import Monitor
-from kbuild.device.program import Call, Program
+from kbuild.device.program import Call, Program, filled
 from kbuild.errors import CannotRun
-from kbuild.plan import ALIGNMENT, Buffer
+from kbuild.plan import Buffer
 from kbuild.rounding import round_up
+from kbuild.runtime import driver as plain
+from kbuild.runtime.work import ALIGNMENT, DeviceError
 from kbuild.target import Arch, Target
-from kbuild.tensor_map import BYTES, BoxedView
+from kbuild.tensor_map import BoxedView
 from kbuild.toolchain.artifact import Artifact
 
 _GUARD_BYTES = (64 << 10, 4 << 20)  # the least and the most; in between, one row of the buffer
@@ -62,28 +64,16 @@ def _launch_attributes(call: Call, is_first: bool) -> Iterator[Any]:
 
 
 def _encode_tensor_map(view: BoxedView, address: int) -> bytes:
-    # The type matters only to copies that reduce, so integers with no type of their own borrow one.
-    dtype = view.dtype
-    has_own = dtype.kind == "float" or dtype.size >= 4
-    kind = dtype.long_name.upper() if has_own else f"UINT{8 * dtype.size}"
-    swizzle = f"{view.swizzle}B" if view.swizzle else "NONE"
-    encoded = checked(
-        driver.cuTensorMapEncodeTiled(
-            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
-            len(view.shape),
-            address,
-            [driver.cuuint64_t(size) for size in reversed(view.shape)],
-            # The driver wants an array here even for one axis, which has no stride to give.
-            [driver.cuuint64_t(stride) for stride in (*view.strides[-2::-1], 0)],
-            [driver.cuuint32_t(size) for size in reversed(view.box)],
-            [driver.cuuint32_t(1) for _ in view.box],
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-    )
-    return ctypes.string_at(encoded.getPtr(), BYTES)
+    with _reported():
+        return plain.encode_tensor_map(view.plain(), address)
+
+
+@contextlib.contextmanager
+def _reported() -> Iterator[None]:
+    try:
+        yield
+    except DeviceError as error:
+        raise DeviceLost(str(error)) from None
 
 
 class CudaDevice:
@@ -100,27 +90,11 @@ class CudaDevice:
                 f"the GPU cannot be used: {error}", hint="see `kbuild doctor`"
             ) from None
         self._modules: dict[bytes, Any] = {}
-
-        def limit(name: str) -> int:
-            attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-            return int(checked(driver.cuDeviceGetAttribute(attribute, 0)))
-
-        major, minor = card.compute_capability()
-        if major < 8:
-            raise CannotRun(
-                f"{card.name()} is sm_{major}{minor}", hint="kbuild supports sm_80 and later"
-            )
-        self.target = Target(
-            name=card.name(),
-            arch=Arch(10 * major + minor),
-            sms=limit("MULTIPROCESSOR_COUNT"),
-            threads_per_sm=limit("MAX_THREADS_PER_MULTIPROCESSOR"),
-            blocks_per_sm=limit("MAX_BLOCKS_PER_MULTIPROCESSOR"),
-            shared_per_sm=limit("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
-            shared_per_block=limit("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-            l2_bytes=limit("L2_CACHE_SIZE"),
-            max_cluster=8 if limit("CLUSTER_LAUNCH") else 1,
-        )
+        with _reported():
+            self.target = Target.of(plain.describe(0))
+        if self.target.arch.number < 80:
+            message = f"{card.name()} is {self.target.arch}"
+            raise CannotRun(message, hint="kbuild supports sm_80 and later")
         self.info = DeviceInfo("cuda", card.name(), self.target)
         self.monitor = Monitor(str(uuid.UUID(bytes=checked(driver.cuDeviceGetUuid(0)).bytes)))
 
@@ -189,6 +163,13 @@ class CudaDevice:
             if buffer.arg.clear == "zero" and buffer.nbytes:
                 checked(driver.cuMemsetD8Async(addresses[buffer.name], 0, buffer.nbytes, stream))
         module = self.module(program.built.artifact, program.plan.config.arch)
+        for symbol, source in program.symbols if calls.start is None else ():
+            variable = int(checked(driver.cuModuleGetGlobal(module, symbol.encode())))
+            if not isinstance(source, str):
+                with _reported():
+                    plain.write(variable, filled(source, addresses), ctypes.c_void_p(stream))
+            elif nbytes := program.plan.buffers[source].nbytes:
+                checked(driver.cuMemcpyDtoDAsync(variable, addresses[source], nbytes, stream))
         for position, (index, call) in enumerate(list(enumerate(program.calls))[calls]):
             args = [*call.packed(addresses, _encode_tensor_map)]
             args += [address.to_bytes(8, "little") for address in records[index : index + 1]]

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-
-import numpy as np
 
 from kbuild.build import Built
 from kbuild.build.checks import check_occupancy
 from kbuild.errors import RecipeError
-from kbuild.expr import Expr
+from kbuild.expr import Expr, Value
 from kbuild.occupancy import PARTITIONS, Demand, occupancy
-from kbuild.plan import Argument, Axes, Buffer, Plan, Step
+from kbuild.plan import Argument, Axes, Buffer, Plan, Step, Struct
 from kbuild.rounding import round_up
+from kbuild.runtime.work import Blob, blob
 from kbuild.tensor_map import BoxedView
 from kbuild.toolchain.artifact import Kernel, Parameter
 
@@ -23,7 +22,7 @@ from kbuild.toolchain.artifact import Kernel, Parameter
 class Call:
     kernel: Kernel
     step: Step
-    args: tuple[Buffer | BoxedView | bytes, ...]
+    args: tuple[Blob | BoxedView, ...]
 
     @property
     def cluster(self) -> Axes:
@@ -42,7 +41,7 @@ class Call:
             if isinstance(arg, BoxedView):
                 yield encode(arg, addresses[arg.buffer])
             else:
-                yield addresses[arg.name].to_bytes(8, "little") if isinstance(arg, Buffer) else arg
+                yield filled(arg, addresses)
 
 
 @dataclass(frozen=True)
@@ -50,6 +49,7 @@ class Program:
     plan: Plan
     built: Built
     calls: tuple[Call, ...]
+    symbols: tuple[tuple[str, str | Blob], ...]  # each variable, and a buffer's name or its bytes
 
     def check(self) -> None:
         """Raises unless the target can make every launch, within the recipe's budget."""
@@ -58,48 +58,84 @@ class Program:
             _check_residency(call, self.plan)
 
 
-def bind(plan: Plan, built: Built) -> Program:
-    program = join(plan, built)
+def bind(plan: Plan, built: Built, passed: Collection[str] = ()) -> Program:
+    program = join(plan, built, passed)
     program.check()
     return program
 
 
-def join(plan: Plan, built: Built) -> Program:
-    """A program whose launches are not yet checked."""
-    kernels = dict(zip(plan.config.kernels, built.artifact.kernels, strict=True))
+def join(plan: Plan, built: Built, passed: Collection[str] = ()) -> Program:
+    """A program whose launches are not yet checked. The `passed` scalars are left as patches."""
+    config, artifact = plan.config, built.artifact
+
+    def pack(value: Argument, expr: Expr, parameter: Parameter, owner: str, user: str) -> Blob:
+        fields = [(0, parameter, value, expr)]
+        if isinstance(value, Struct):
+            exprs = config.recipe.structs[value.name]
+            facts = [artifact.fact(owner, name) for name in exprs]
+            fields = [(f.offset, f.type, value.members[f.member], exprs[f.member]) for f in facts]
+        # None is a tensor map that is not to be used.
+        found = [(at, *_field(p, v, e, user, passed)) for at, p, v, e in fields if v is not None]
+        return blob(parameter.size, found)
+
+    kernels = dict(zip(config.kernels, artifact.kernels, strict=True))
     calls = []
     for step in plan.steps:
         kernel = kernels[step.kernel]
-        triples = zip(step.args, step.launch.call.args, kernel.parameters, strict=True)
-        calls.append(Call(kernel, step, tuple(_pack(*triple, kernel) for triple in triples)))
-    return Program(plan, built, tuple(calls))
+        triples = enumerate(zip(step.args, step.launch.call.args, kernel.parameters, strict=True))
+        args = tuple(
+            value
+            if isinstance(value, BoxedView)
+            else pack(value, expr, parameter, config.owner(step.kernel, position), kernel.name)
+            for position, (value, expr, parameter) in triples
+        )
+        calls.append(Call(kernel, step, args))
+    symbols: list[tuple[str, str | Blob]] = []
+    for name, value in plan.symbols.items():
+        fact, expr = artifact.fact(name), config.recipe.symbols[name]
+        if not isinstance(value, Buffer) or fact.type.is_pointer:
+            symbols.append((fact.symbol, pack(value, expr, fact.type, name, name)))
+        elif value.nbytes <= fact.type.size:
+            symbols.append((fact.symbol, value.name))
+        else:
+            message = f"`{value.name}` is {value}, and `{name}` holds only {fact.type.size} bytes"
+            raise RecipeError(message, expr.where, "rule this size out in `require`")
+    return Program(plan, built, tuple(calls), tuple(symbols))
 
 
-def _pack(
-    value: Argument, expr: Expr, parameter: Parameter, kernel: Kernel
-) -> Buffer | BoxedView | bytes:
-    if isinstance(value, BoxedView):
-        return value
+def _field(
+    parameter: Parameter, value: Argument, expr: Expr, user: str, passed: Collection[str]
+) -> tuple[str, Value]:
+    """A dtype, and a number or the name of a patch."""
     if isinstance(value, Buffer):
         if value.offset_bytes % parameter.alignment:
             raise RecipeError(
-                f"`{value.name}` is {value.offset_bytes} bytes off alignment, and `{kernel.name}`"
+                f"`{value.name}` is {value.offset_bytes} bytes off alignment, and `{user}`"
                 f" takes it as {parameter}, which needs a multiple of {parameter.alignment}",
                 expr.where,
             )
-        return value
+        return "u64", value.name
     dtype = parameter.dtype
-    if parameter.is_pointer or dtype is None or value is None:
-        return bytes(parameter.size)  # a null pointer, or a tensor map that is not to be used
+    if parameter.is_pointer or dtype is None:
+        return "u64", 0  # a null pointer
+    if expr.text in passed:
+        return dtype.name, expr.text
+    assert isinstance(value, int | float)
     least, most = dtype.limits
     if dtype.kind != "float" and not least <= int(value) <= most:
         raise RecipeError(
-            f"`{expr}` is {value}, which does not fit {parameter} of `{kernel.name}`",
+            f"`{expr}` is {value}, which does not fit {parameter} of `{user}`",
             expr.where,
             "make that parameter a `long long`, or rule this size out in `require`",
         )
-    with np.errstate(over="ignore"):
-        return np.array(value).astype(dtype.numpy).tobytes()
+    return dtype.name, value if dtype.kind == "float" else int(value)
+
+
+def filled(parameter: Blob, addresses: Mapping[str, int]) -> bytes:
+    data = bytearray(parameter.data)
+    for offset, name in parameter.patches:
+        data[offset : offset + 8] = addresses[name].to_bytes(8, "little")
+    return bytes(data)
 
 
 def _check_residency(call: Call, plan: Plan) -> None:

@@ -11,7 +11,7 @@ from functools import reduce
 from kbuild.expr.evaluate import Kind, Value, evaluate, infer, kind_of
 from kbuild.expr.syntax import Expr, free_names
 
-_INFIX: dict[type[ast.AST], str] = {
+INFIX: dict[type[ast.AST], str] = {
     ast.Add: "+",
     ast.Sub: "-",
     ast.Mult: "*",
@@ -57,9 +57,9 @@ class Emitter:
                 left, right = self._as(kind, node.left), self._as(kind, node.right)
                 if type(op) in _HELPERS:
                     return f"kb::{_HELPERS[type(op)]}({left}, {right})"
-                if kind == "float" and _INFIX[type(op)] not in "+-*/":
+                if kind == "float" and INFIX[type(op)] not in "+-*/":
                     raise self.expr.error(node, "this needs integers")
-                return f"({left} {_INFIX[type(op)]} {right})"
+                return f"({left} {INFIX[type(op)]} {right})"
             case ast.UnaryOp(op=op):
                 sign = {ast.USub: "-", ast.UAdd: "+", ast.Not: "!"}[type(op)]
                 return f"({sign}{self._as(kind, node.operand)})"
@@ -74,7 +74,7 @@ class Emitter:
                 common: Kind = "float" if "float" in map(self.kind, operands) else "int"
                 texts = [self._as(common, operand) for operand in operands]
                 steps = zip(texts, node.ops, texts[1:], strict=False)
-                return f"({' && '.join(f'{a} {_INFIX[type(op)]} {b}' for a, op, b in steps)})"
+                return f"({' && '.join(f'{a} {INFIX[type(op)]} {b}' for a, op, b in steps)})"
             case ast.Call(func=ast.Name(id=name)):
                 texts = [self._as(kind, argument) for argument in node.args]
                 if name in ("min", "max"):

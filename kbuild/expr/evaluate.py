@@ -3,33 +3,15 @@
 from __future__ import annotations
 
 import ast
-import math
 import operator
 from collections.abc import Callable
 from typing import Any, Literal
 
-from kbuild.dtypes import DTYPES
 from kbuild.expr.syntax import Expr
-from kbuild.rounding import cdiv, round_up
+from kbuild.runtime.arithmetic import FUNCTIONS, power, shift_left, sizeof
 
 Value = bool | int | float | str
 Kind = Literal["bool", "int", "float", "str"]
-
-
-def _power(base: Any, exponent: Any) -> Any:
-    if not (isinstance(base, int) and isinstance(exponent, int)):
-        return math.pow(base, exponent)
-    if exponent < 0:
-        raise ValueError("an integer has no negative power; write the base as a float")
-    if abs(base) > 1 and exponent > 64:
-        raise OverflowError
-    return base**exponent
-
-
-def _sizeof(name: Any) -> int:
-    if name not in DTYPES:
-        raise ValueError(f"`sizeof` takes a dtype, not {name!r}")
-    return DTYPES[name].size
 
 
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
@@ -39,8 +21,8 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
-    ast.Pow: _power,
-    ast.LShift: lambda a, b: a << min(b, 65),
+    ast.Pow: power,
+    ast.LShift: shift_left,
     ast.RShift: operator.rshift,
     ast.BitAnd: operator.and_,
     ast.BitOr: operator.or_,
@@ -54,19 +36,7 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "min": min,
-    "max": max,
-    "abs": abs,
-    "clamp": lambda value, low, high: max(low, min(value, high)),
-    "cdiv": lambda a, b: cdiv(operator.index(a), operator.index(b)),
-    "round_up": lambda a, b: round_up(operator.index(a), operator.index(b)),
-    "next_pow2": lambda a: 1 << max(operator.index(a) - 1, 0).bit_length(),
-    "prev_pow2": lambda a: 1 << (max(operator.index(a), 1).bit_length() - 1),
-    "gcd": math.gcd,
-    "sizeof": _sizeof,
-}
-_TAKES_TEXT = (operator.eq, operator.ne, _sizeof)
+_TAKES_TEXT = (operator.eq, operator.ne, sizeof)
 _INTEGER_FUNCTIONS = ("cdiv", "round_up", "next_pow2", "prev_pow2", "gcd", "sizeof")
 
 
@@ -116,7 +86,7 @@ def evaluate(expr: Expr, lookup: Callable[[str], Value], node: ast.expr | None =
                     apply(node, _OPERATORS[type(o)], visit(a), visit(b)) for a, o, b in steps
                 )
             case ast.Call(func=ast.Name(id=name)):
-                return apply(node, _FUNCTIONS[name], *map(visit, node.args))
+                return apply(node, FUNCTIONS[name], *map(visit, node.args))
         raise AssertionError(node)
 
     return visit(node or expr.tree)

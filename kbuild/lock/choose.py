@@ -15,10 +15,8 @@ from kbuild.expr import Value
 from kbuild.lock.file import LOCK_FILE, Winner, read_lock
 from kbuild.recipe.cases import describe, read_binding, show
 from kbuild.recipe.model import Case, Recipe
+from kbuild.runtime import choice
 from kbuild.target import Arch, Target
-
-# A split suits only shapes like its own. Beyond this factor in any size, the rules choose one.
-SPLIT_REACH = 2
 
 
 def is_shipped(recipe: Recipe) -> bool:
@@ -114,6 +112,10 @@ def misfit(recipe: Recipe, winner: Winner) -> str:
     return ""
 
 
+def likeness(card: Target) -> tuple[str, int, int]:
+    return card.name, card.sms, card.l2_bytes
+
+
 def for_card(
     recipe: Recipe, winners: Iterable[Winner], variants: Mapping[str, Value], card: Target
 ) -> list[Winner]:
@@ -126,23 +128,13 @@ def for_card(
         and not misfit(recipe, winner)
     ]
 
-    def difference(other: Target) -> tuple[bool, int, int, str]:
-        gaps = abs(other.sms - card.sms), abs(other.l2_bytes - card.l2_bytes)
-        return other.name != card.name, *gaps, other.name
-
-    nearest = min((winner.card for winner in usable), key=difference, default=None)
+    cards = (winner.card for winner in usable)
+    nearest = min(cards, key=lambda c: choice.card_gap(likeness(c), likeness(card)), default=None)
     return [winner for winner in usable if winner.card == nearest]
 
 
 def ratios(recipe: Recipe, winner: Winner, case: Case) -> list[float]:
-    """By what factor each size differs from the tuned one."""
-    own = sizes(recipe, case)
-    pairs = [
-        (max(float(own[name]), 1.0), max(float(size), 1.0))
-        for name, size in sizes(recipe, winner.case).items()
-        if name in own
-    ]
-    return [max(pair) / min(pair) for pair in pairs]
+    return choice.ratios(sizes(recipe, winner.case), sizes(recipe, case))
 
 
 def tuned_config(recipe: Recipe, winner: Winner, arch: Arch, with_schedule: bool) -> Config:
@@ -151,7 +143,7 @@ def tuned_config(recipe: Recipe, winner: Winner, arch: Arch, with_schedule: bool
 
 
 def config_for(recipe: Recipe, winner: Winner, arch: Arch, case: Case) -> Config:
-    is_near = max(ratios(recipe, winner, case), default=1) <= SPLIT_REACH
+    is_near = max(ratios(recipe, winner, case), default=1) <= choice.SPLIT_REACH
     return tuned_config(recipe, winner, arch, is_near)
 
 

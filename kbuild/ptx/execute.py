@@ -101,18 +101,18 @@ class Executable:
         self._library = native.load_kernels(store, self._translation.source)
         self._weights = np.array([run.total() for run in self._translation.runs], np.uint32)
 
-    def variables(self) -> list[Memory]:
+    def variables(self) -> dict[str, Memory]:
         """The module's variables at their initial values. They come first in a launch's memory."""
         layout = self._translation.layout
-        return [
-            Memory(
+        return {
+            variable.name: Memory(
                 f"the variable `{variable_name(variable.name)}`",
                 np.frombuffer(layout.initial_bytes(variable), np.uint8).copy(),
                 max(1, TYPE_BITS[variable.type] // 8),
                 CONSTANT if variable.space == "const" else WRITABLE,
             )
             for variable in layout.variables
-        ]
+        }
 
     def _shared_spans(self, names: Sequence[str], dynamic_bytes: int) -> list[native.Span]:
         spans = {}

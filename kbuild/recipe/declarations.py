@@ -9,7 +9,7 @@ from kbuild.dtypes import DTYPES
 from kbuild.errors import Location, RecipeError, suggest
 from kbuild.expr import Expr, parse
 from kbuild.recipe import values
-from kbuild.recipe.document import Node
+from kbuild.recipe.document import Node, Table
 from kbuild.recipe.model import Arg, Call, Word
 
 RESERVED = ("device", "stream", "arch", "target", "cache_dir", "true", "false")
@@ -101,6 +101,14 @@ def parse_call(node: Node, all_args: tuple[Expr, ...]) -> Call:
             raise RecipeError("cannot read this call", where.within(start, len(between)), form)
         template_args = _split(Word(between[1:-1], where.within(start + 1, 1)), "(<", ")>")
     return Call(match[1], template_args, args, where.within(match.start(1), len(match[1])))
+
+
+def parse_overload(launch: Table) -> Word:
+    node = launch.children["overload"]
+    launch.need("call", '"kernel", to say whose overload this is')
+    if not re.fullmatch(r"[\w\s:,<>*\[\]]*", node.text(), re.ASCII):
+        raise node.error("`overload` lists C++ types", 'write it like "const float*, float*, int"')
+    return Word(" ".join(node.text().split()), node.where)
 
 
 def _expressions(listing: Word) -> tuple[Expr, ...]:

@@ -12,8 +12,9 @@ from kbuild.errors import Location, RecipeError, suggest
 from kbuild.expr import ELEMENT_FUNCTIONS, Expr, Value, parse
 from kbuild.recipe import values
 from kbuild.recipe.cases import read_cases, read_choice
-from kbuild.recipe.declarations import check_name, parse_arg, parse_call
+from kbuild.recipe.declarations import check_name, parse_arg, parse_call, parse_overload
 from kbuild.recipe.document import Node, Table
+from kbuild.recipe.extras import read_structs, read_symbols
 from kbuild.recipe.model import (
     COMPILERS,
     FINISHES,
@@ -33,14 +34,15 @@ from kbuild.recipe.tiling import read_tensor_maps, read_tiling
 KEYS = (
     *("name", "version", "description", "source", "args", "scratch", "variants", "params"),
     *("defines", "let", "require", "launch", "reduction", "budget", "reference", "tolerance"),
-    *("tiling", "tensor_maps", "formulas"),
+    *("tiling", "tensor_maps", "formulas", "structs", "symbols", "overrides"),
     *("cases", "bench", "peers", "flops", "compiler", "arch", "flags", "include"),
 )
 _NAMING_KEYS = ("variants", "params", "let", "formulas")
-_HAND_WRITTEN_KEYS = ("source", "launch", "tiling", "tensor_maps", "formulas")
+_HAND_WRITTEN_KEYS = ("source", "launch", "tiling", "tensor_maps", "formulas", "structs", "symbols")
+_PASSED_KEYS = ("tensor_maps", "structs")
 _LAUNCH_KEYS = (
     *("call", "grid", "block", "cluster", "smem", "carveout", "when", "overlap"),
-    *("cooperative", "bounds"),
+    *("cooperative", "bounds", "overload"),
 )
 _TUNING_KEYS = ("split", "threads", "lanes", "unroll")
 _REDUCTION_KEYS = ("op", "input", "over", "outputs", "before", "after", "finish", *_TUNING_KEYS)
@@ -104,6 +106,9 @@ def load_recipe(path: Path, project: Project) -> Recipe:
         arch=values.architectures(top),
         flags=values.flags(top),
         include=values.folders(top, "include", path.parent),
+        structs=read_structs(top),
+        symbols=read_symbols(top),
+        overrides=tuple(map(values.word, top.many("overrides"))),
     )
     if recipe.reduction is None:
         top.need("source", '"kernel.cu", or describe a [reduction]')
@@ -114,7 +119,7 @@ def load_recipe(path: Path, project: Project) -> Recipe:
         message = f"[reduction] writes the kernels and launches, so `{clash.name}` has no use"
         raise RecipeError(message, clash.key_where, "remove one of the two")
     declared = [
-        (k, n.key_where) for key in (*_NAMING_KEYS, "tensor_maps") for k, n in top.items(key)
+        (k, n.key_where) for key in (*_NAMING_KEYS, *_PASSED_KEYS) for k, n in top.items(key)
     ]
     check_names(recipe, declared)
     return replace(
@@ -126,10 +131,12 @@ def load_recipe(path: Path, project: Project) -> Recipe:
 
 def _refuse_misplaced(top: Table) -> None:
     """In a table with free keys, a top-level key would be taken for a new name."""
-    for key in (*_NAMING_KEYS, "peers", "tensor_maps"):
+    for key in (*_NAMING_KEYS, *_PASSED_KEYS, "peers", "symbols"):
         if key in top.children and (key,) not in top.node.positions.values:
             for name, node in top.items(key):
-                if name not in top.children and (hint := node.misplaced(KEYS)):
+                # Recipes had values with these names before they were keys.
+                is_free = name in ("structs", "symbols", "overrides")
+                if name not in top.children and not is_free and (hint := node.misplaced(KEYS)):
                     raise RecipeError(f"`{name}` ended up inside [{key}]", node.key_where, hint)
 
 
@@ -195,6 +202,7 @@ def _launch(node: Node, args: tuple[Arg, ...], is_tiled: bool) -> Launch:
         overlap=optional("overlap"),
         cooperative=optional("cooperative"),
         bounds=tuple(map(values.expression, table.many("bounds"))),
+        overload=parse_overload(table) if table.get("overload") else None,
     )
 
 

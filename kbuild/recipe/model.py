@@ -33,6 +33,8 @@ class Project:
     arch: tuple[Arch, ...] = ()
     flags: tuple[str, ...] = ()
     cache: Path | None = None
+    name: str = ""  # of its package
+    version: str = ""
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ class Launch:
     overlap: Expr | None = None
     cooperative: Expr | None = None
     bounds: tuple[Expr, ...] = ()  # the most threads, and the least blocks for each SM
+    overload: Word | None = None  # the kernel's parameter types, in C++
 
     def expressions(self) -> list[Expr]:
         optional = filter(
@@ -223,6 +226,9 @@ class Recipe:
     arch: tuple[Arch, ...]
     flags: tuple[str, ...]
     include: tuple[Path, ...]
+    structs: Mapping[str, Mapping[str, Expr]]  # each one's members, as C++ names them
+    symbols: Mapping[str, Expr]  # what each of the source's variables is set to before a call
+    overrides: tuple[Word, ...]  # macros whose definitions in the source give way
     cases: tuple[Case, ...] = ()
     bench: tuple[Case, ...] = ()
     # Filled in by a schedule:
@@ -236,6 +242,12 @@ class Recipe:
     @property
     def scalars(self) -> dict[str, Arg]:
         return {a.name: a for a in self.args if a.shape is None}
+
+    def passed(self) -> list[Expr]:
+        """All that reaches a kernel: as an argument, as a member, or through a variable."""
+        members = (expr for struct in self.structs.values() for expr in struct.values())
+        args = (arg for launch in self.launches for arg in launch.call.args)
+        return [*args, *members, *self.symbols.values()]
 
     @property
     def knobs(self) -> dict[str, tuple[Value, ...]]:

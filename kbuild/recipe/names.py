@@ -66,15 +66,17 @@ def check_names(recipe: Recipe, declared: list[tuple[str, Location]]) -> None:
             raise RecipeError(f"the axis `{axis.name}` is not a dimension", axis.where, hint)
         if (layout := axis.keys.get("layout")) and layout.text.isidentifier():
             layout.check_names({*known, *LAYOUTS})
-    for expr in _planning_expressions(recipe):
+    kinds = dict.fromkeys(buffers, "buffer") | dict.fromkeys(recipe.tensor_maps, "tensor map")
+    kinds |= dict.fromkeys(recipe.structs, "struct")
+    for expr in planning_expressions(recipe):
         for use in expr.uses():
-            if use.id in buffers or use.id in recipe.tensor_maps:
-                kind = "buffer" if use.id in buffers else "tensor map"
-                raise expr.error(use, f"`{use.id}` is a {kind}, and a number is needed here")
+            if use.id in kinds:
+                message = f"`{use.id}` is a {kinds[use.id]}, and a number is needed here"
+                raise expr.error(use, message)
         expr.check_names(known)
-    for launch in recipe.launches:
-        for argument in launch.call.args:
-            argument.check_names(known | buffers.keys() | recipe.tensor_maps.keys())
+    for expr in recipe.passed():
+        expr.check_names(known | kinds.keys())
+    _check_extras(recipe)
     for word in (tensor_map.buffer for tensor_map in recipe.tensor_maps.values()):
         if word.text not in buffers:
             message = f"`{word.text}` is not a buffer in `args` or `scratch`"
@@ -89,13 +91,22 @@ def check_names(recipe: Recipe, declared: list[tuple[str, Location]]) -> None:
             hint = suggest(spelled, [*DTYPES, *recipe.variants])
             hint = f"did you mean `{SPELLINGS[spelled]}`?" if spelled in SPELLINGS else hint
             raise RecipeError(f"unknown dtype `{spelled}`", dtype.where, hint)
-    for macro in recipe.defines or ():
+    for macro in (*(recipe.defines or ()), *recipe.overrides):
         if macro.text not in constants:
             message = f"`{macro.text}` is not a variant, param or let"
             raise RecipeError(message, macro.where, suggest(macro.text, constants))
 
 
-def _planning_expressions(recipe: Recipe) -> Iterable[Expr]:
+def _check_extras(recipe: Recipe) -> None:
+    members = [expr for struct in recipe.structs.values() for expr in struct.values()]
+    for expr in (*members, *recipe.symbols.values()):
+        if expr.text in recipe.tensor_maps:
+            raise RecipeError("a tensor map can only be a kernel's own parameter", expr.where)
+    if inner := next((expr for expr in members if expr.text in recipe.structs), None):
+        raise RecipeError("a member cannot name a struct", inner.where, "nest its table here")
+
+
+def planning_expressions(recipe: Recipe) -> Iterable[Expr]:
     buffers = recipe.buffers
     for buffer in buffers.values():
         yield from buffer.shape or ()
@@ -105,7 +116,7 @@ def _planning_expressions(recipe: Recipe) -> Iterable[Expr]:
     yield from [recipe.flops] if recipe.flops else []
     for launch in recipe.launches:
         yield from launch.expressions()
-        yield from (arg for arg in launch.call.args if not isinstance(arg.tree, ast.Name))
+    yield from (expr for expr in recipe.passed() if not isinstance(expr.tree, ast.Name))
     if recipe.reduction:
         yield from recipe.reduction.tuning.values()
     for view in recipe.tensor_maps.values():

@@ -14,8 +14,8 @@ from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project, Recipe
 
 PROJECT_FILE = "kbuild.toml"
-_KEYS = ("recipes", "templates", "include", "arch", "cache", "flags")
-_NOT_RECIPES = (PROJECT_FILE, "pyproject.toml")
+_KEYS = ("recipes", "templates", "include", "arch", "cache", "flags", "name", "version")
+NOT_RECIPES = (PROJECT_FILE, "pyproject.toml")
 
 
 def find_project(start: Path) -> Project:
@@ -45,6 +45,8 @@ def _load_project(file: Path) -> Project:
         arch=values.architectures(table),
         flags=values.flags(table),
         cache=values.path_from(root, cache) if cache else None,
+        name=table.text("name"),
+        version=table.text("version"),
     )
 
 
@@ -53,7 +55,7 @@ def _files(folders: Iterable[Path]) -> list[Path]:
         file
         for folder in folders
         for file in sorted(folder.glob("*.toml"))
-        if file.name not in _NOT_RECIPES and not file.name.startswith(".")
+        if file.name not in NOT_RECIPES and not file.name.startswith(".")
     ]
 
 

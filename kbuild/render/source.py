@@ -114,6 +114,11 @@ def _defines(config: Config) -> dict[str, str]:
         words = [
             word.text for launch in recipe.launches for word in launch.call.template_args or ()
         ]
+        words += [launch.overload.text for launch in recipe.launches if launch.overload]
         taken = re.findall(IDENTIFIER, " ".join(words))
         names = [name for name in config.choices if name not in taken]
+    for word in recipe.overrides:
+        if word.text not in config.constants:
+            raise runtime_error(word.text, "as a macro", word.where)
+        names.append(word.text)
     return {name: cpp_text(config.constants[name]) for name in names}

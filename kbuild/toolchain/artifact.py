@@ -52,6 +52,17 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class Fact:
+    """What the compiler says of a variable, or of a member of a struct."""
+
+    owner: str
+    member: str  # empty for the variable itself
+    type: Parameter
+    offset: int
+    symbol: str  # the variable's
+
+
+@dataclass(frozen=True)
 class Artifact:
     source: bytes
     ptx: str
@@ -59,3 +70,7 @@ class Artifact:
     kernels: tuple[Kernel, ...]  # in the order of the configuration's kernels
     commands: tuple[tuple[str, ...], ...]
     log: str  # the compilers' warnings
+    facts: tuple[Fact, ...] = ()
+
+    def fact(self, owner: str, member: str = "") -> Fact:
+        return next(each for each in self.facts if (each.owner, each.member) == (owner, member))

@@ -71,12 +71,16 @@ def explain_failure(failure: Failure, source: Source, job: Job) -> KbuildError:
         return CheckFailed(f"{job.compiler.name} failed:\n{rewrite(failure.log, source, job)}")
     line, message = int(first["line"] or first["gcc_line"]), first["message"]
     if first["file"] == CALLS:
-        return _bad_call(job.kernels[line - 1], message, source, job)
+        if line > len(job.kernels):
+            return _bad_question(job.questions[line - 1 - len(job.kernels)], message, source)
+        return _bad_call(source.config.kernels[line - 1], message, source, job)
     quoted = re.search(r'"([^"]+)"', message)
     where = _locate(source, job, first["file"], line, quoted[1] if quoted else "")
     if redefined := re.search(rf"{REDEFINED}(\w+)", message):
         name = redefined[1]
-        hint = f"wrap the definition in `#ifndef {name}`, or leave `{name}` out of `defines`"
+        hint = (
+            f'add overrides = ["{name}"], wrap it in `#ifndef {name}`, or leave it out of `defines`'
+        )
         return RecipeError(f"the recipe defines `{name}`, and the source redefines it", where, hint)
     hint = ""
     if (
@@ -125,15 +129,23 @@ def _no_single_kernel(found: tuple[str, ...], source: Source, job: Job) -> Recip
     return RecipeError(message, where, "\n  ".join([hint, *candidates]))
 
 
+def _bad_question(question: tuple[str, str], said: str, source: Source) -> RecipeError:
+    owner, member = question
+    subject = f"the member `{member}`" if member else f"the variable `{owner}`"
+    return RecipeError(f"cannot set {subject}: {said}", source.config.questions[question].where)
+
+
 def _bad_call(kernel: str, said: str, source: Source, job: Job) -> RecipeError:
     where = _call_location(kernel, source)
-    name = kernel.partition("<")[0].removeprefix("::")
+    name = re.split("[<(]", kernel)[0].removeprefix("::")
     declarations = job.declarations()
     namesakes = [d for d in declarations if d.name.rpartition("::")[2] == name.rpartition("::")[2]]
     exact = [d for d in namesakes if d.name == name]
     if len(exact or namesakes) > 1:
         hint = "\n  ".join(["the candidates are:", *map(str, exact or namesakes)])
-        return RecipeError(f"`{kernel}` is ambiguous", where, hint)
+        hint += "\nlist the types of its parameters in the launch's `overload`" * bool(exact)
+        problem = "is none of the overloads" if kernel.endswith(")") else "is ambiguous"
+        return RecipeError(f"`{kernel}` {problem}", where, hint)
     if namesakes and not exact:
         return RecipeError(
             f"there is no kernel `{name}`", where, f"did you mean `{namesakes[0].name}`?"

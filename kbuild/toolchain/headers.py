@@ -44,6 +44,12 @@ _HEADER_SUFFIXES = (
 
 
 @dataclass(frozen=True)
+class Macros:
+    defines: Mapping[str, str]
+    overrides: Sequence[str] = ()  # those whose definitions in the source are dropped
+
+
+@dataclass(frozen=True)
 class Tree:
     """The files of one compile, by their paths in the build folder."""
 
@@ -216,13 +222,13 @@ def c_string(text: str) -> str:
     )
 
 
-def _guard(data: bytes, label: str, defines: Mapping[str, str], system_names: set[str]) -> bytes:
+def _guard(data: bytes, label: str, macros: Macros, system_names: set[str]) -> bytes:
     """Number the lines under `label`, and keep the recipe's macros safe and out of harm's way.
 
     A directive that would redefine one becomes an `#error`, which fires only if it is reached.
     They are hidden from the toolkit's headers, which use names such as T and BLOCK_THREADS.
     """
-    lines = [f"#line 1 {c_string(label)}".encode()]
+    lines, defines = [f"#line 1 {c_string(label)}".encode()], macros.defines
     if not defines:
         return lines[0] + b"\n" + data
     redefinition = re.compile(
@@ -239,7 +245,9 @@ def _guard(data: bytes, label: str, defines: Mapping[str, str], system_names: se
             lines.append(line)
         elif match := redefinition.match(line):
             tail = b" /*" if in_comment else b" \\" if line.rstrip().endswith(b"\\") else b""
-            lines.append(b"#error " + REDEFINED.encode() + match[1] + tail)
+            is_dropped = match[1].decode() in macros.overrides
+            head = b"#define KBUILD_DROPPED_%s_%d" % (match[1], number) if is_dropped else b""
+            lines.append((head or b"#error " + REDEFINED.encode() + match[1]) + tail)
         elif (
             not in_comment
             and any(name in system_names for name, _ in _directives(line))
@@ -262,7 +270,7 @@ def gather(
     roots: Sequence[Path],
     system: SystemHeaders,
     implicit: Sequence[str],
-    defines: Mapping[str, str],
+    macros: Macros,
 ) -> Tree:
     """The tree of a source made of `parts`: each a label, its text, and whether a user wrote it."""
     scan = _Scan(roots, system)
@@ -283,11 +291,11 @@ def gather(
             )
         for path in paths:
             files[staged(path)] = _guard(
-                scan.contents[path], staged(path), defines, scan.system_names
+                scan.contents[path], staged(path), macros, scan.system_names
             )
             origins[staged(path)] = Path(path)
     files[MAIN] = b"\n".join(
-        _guard(text.encode(), label, defines if is_users else {}, scan.system_names)
+        _guard(text.encode(), label, macros if is_users else Macros({}), scan.system_names)
         for label, text, is_users in parts
     )
     together = hashlib.sha256("".join(sorted(set(scan.system_digests.values()))).encode())

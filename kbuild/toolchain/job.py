@@ -16,12 +16,12 @@ from typing import Any
 from kbuild.errors import CannotRun
 from kbuild.render import Source
 from kbuild.target import Arch
-from kbuild.toolchain import patches, probe
+from kbuild.toolchain import overloads, patches, probe
 from kbuild.toolchain.artifact import Artifact
 from kbuild.toolchain.base import Compiler
 from kbuild.toolchain.cpp import Declaration, find_kernels, plain_name
 from kbuild.toolchain.flags import Flags, gather_flags
-from kbuild.toolchain.headers import MAIN, SystemHeaders, Tree, gather
+from kbuild.toolchain.headers import MAIN, Macros, SystemHeaders, Tree, gather
 from kbuild.toolchain.portable import portable_ptx, portable_text
 
 # The names under which the compiler knows the parts of the source.
@@ -38,6 +38,7 @@ class Job:
     body: str
     bounds: Mapping[str, tuple[int, int]]
     is_traced: bool
+    questions: tuple[probe.Question, ...]
 
     def inputs(self) -> dict[str, Any]:
         """Everything that the artifact depends on. No path of this machine is among it."""
@@ -53,11 +54,16 @@ class Job:
             "folders": dict(self.tree.links),
             **({"bounds": {k: list(v) for k, v in self.bounds.items()}} if self.bounds else {}),
             **({"trace": patches.TRACE_VERSION} if self.is_traced else {}),
+            **({"questions": list(map(list, self.questions))} if self.questions else {}),
         }
 
     def declarations(self) -> list[Declaration]:
-        texts = [data.decode("utf-8", "replace") for data in self.tree.files.values()]
-        return [found for text in texts if "__global__" in text for found in find_kernels(text)]
+        return _declarations(self.tree)
+
+
+def _declarations(tree: Tree) -> list[Declaration]:
+    texts = [data.decode("utf-8", "replace") for data in tree.files.values()]
+    return [found for text in texts if "__global__" in text for found in find_kernels(text)]
 
 
 @dataclass(frozen=True)
@@ -75,26 +81,32 @@ def prepare(source: Source, compiler: Compiler, system: SystemHeaders) -> Job:
         os.path.abspath(name) if os.path.isfile(name) else name for name in flags.pre_includes
     ]
     prelude = "".join(f'#include "{name}"\n' for name in forced) + source.prelude
-    ending = (
-        "".join(f"#undef {name}\n" for name in source.defines) + "#include <kbuild/signature.cuh>\n"
-    )
+    questions = tuple(config.questions)
+    ending = "".join(f"#undef {name}\n" for name in source.defines)
+    ending += f"#include <kbuild/{'members' if questions else 'signature'}.cuh>\n"
     roots = (*recipe.include, *recipe.project.include, *flags.folders, *source.folders)
     tree = gather(
         [(PRELUDE, prelude, False), (BODY, source.body + "\n", True), (PRELUDE, ending, False)],
         [source.path.parent, *dict.fromkeys(roots)],
         system,
         compiler.implicit_headers,
-        source.defines,
+        Macros(source.defines, [word.text for word in recipe.overrides]),
     )
+    # A template is written for kbuild, so it can say `overload`, and need not be read here.
+    declared = [] if recipe.is_template else _declarations(tree)
+    names = {kernel: overloads.resolve(config, kernel, declared) for kernel in config.kernels}
+    bounds = {names[kernel]: limits for kernel, limits in config.bounds.items()}
+    kernels = tuple(names.values())
     return Job(
         compiler,
         config.arch,
         flags,
         tree,
-        tuple(config.kernels),
+        kernels,
         source.body,
-        config.bounds,
+        bounds,
         config.is_traced,
+        questions,
     )
 
 
@@ -127,15 +139,17 @@ def _compile(job: Job, folder: Path) -> Artifact | Failure:
         if isinstance(only, Failure):
             return only
         names[names.index("")] = only
-    source = job.tree.files[MAIN] + f'#line 1 "{CALLS}"\n{probe.probe_text(names)}'.encode()
+    asking = probe.probe_text(names, job.questions)
+    source = job.tree.files[MAIN] + f'#line 1 "{CALLS}"\n{asking}'.encode()
     (folder / MAIN).write_bytes(source)
     front = job.compiler.to_ptx(folder, job.tree, job.arch, job.flags)
     if front.product is None:
         return Failure(front.log)
-    ptx, answers = probe.take_answers(
-        portable_ptx(front.product.decode("utf-8", "replace"), job.compiler.system_folders, folder)
+    ptx = portable_ptx(
+        front.product.decode("utf-8", "replace"), job.compiler.system_folders, folder
     )
-    if len(answers) != len(names):
+    ptx, answers, facts = probe.take_answers(ptx, job.questions)
+    if (len(answers), len(facts)) != (len(names), len(job.questions)):
         return Failure(
             f"{front.log}error: the compiler left kbuild's signature probe out of the PTX\n"
         )
@@ -172,9 +186,8 @@ def _compile(job: Job, folder: Path) -> Artifact | Failure:
     )
     warnings = front.log + "".join(said)
     warnings = portable_text(warnings.strip(), job.compiler.system_folders, folder)
-    return Artifact(
-        source, ptx, back.product, tuple(kernels), (front.command, back.command), warnings
-    )
+    commands = front.command, back.command
+    return Artifact(source, ptx, back.product, tuple(kernels), commands, warnings, tuple(facts))
 
 
 def _only_kernel(job: Job, folder: Path) -> str | Failure:

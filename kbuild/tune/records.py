@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
 import math
 from collections.abc import Iterator, Mapping
@@ -16,9 +15,8 @@ from kbuild.errors import CannotRun, replace_file
 from kbuild.expr import Value
 from kbuild.plan import Plan
 from kbuild.recipe.cases import describe
-from kbuild.render.memo import digest
 from kbuild.tune.space import Goal
-from kbuild.verify.python import function_file
+from kbuild.verify.ledger import reference_files, short_digest
 
 FORMAT = 1
 
@@ -34,16 +32,11 @@ class Record:
     time_limit: float | None = None  # the --timeout that it ran into, if any
 
 
-def short_digest(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
-
-
 def standard_of(plan: Plan) -> str:
     """A digest of what a result is held to."""
     recipe = plan.config.recipe
-    files = filter(None, (function_file(code, recipe) for code in recipe.reference.values()))
     cases = list(map(describe, recipe.cases))
-    return short_digest(recipe.reference, [*map(digest, files)], recipe.tolerance, cases)
+    return short_digest(recipe.reference, reference_files(recipe), recipe.tolerance, cases)
 
 
 class Records:

@@ -32,6 +32,7 @@ from kbuild.tune.search import Options, Progress, Search
 from kbuild.tune.space import Goal
 from kbuild.tune.stand import Setting, Stand
 from kbuild.verify.check import check, require_reference
+from kbuild.verify.ledger import Ledger
 from kbuild.verify.run import edge_trials
 from kbuild.verify.trials import Trial
 
@@ -162,6 +163,8 @@ class Tuner:
             except CheckFailed as error:
                 raise type(error)(f"for {describe(trial.case or {})}, {error.message}") from None
         self._cases_passed.add(key)
+        if trials and all(trial.program for trial in trials):
+            Ledger(recipe, config, program.built).note_pass(self._remote.name)
 
 
 def _is_entry(candidate: Candidate, winner: Winner) -> bool:

@@ -19,9 +19,10 @@ from kbuild.recipe.cases import describe
 from kbuild.tune.budget import Budget
 from kbuild.tune.guide import Guide, features
 from kbuild.tune.outcome import Candidate
-from kbuild.tune.records import Record, Records, short_digest, standard_of
+from kbuild.tune.records import Record, Records, standard_of
 from kbuild.tune.space import Goal, Point, explore
 from kbuild.tune.stand import DROP_RATIO, Stand
+from kbuild.verify.ledger import short_digest
 from kbuild.worker import WorkerDied
 
 # Once there is a time, a candidate gets this multiple of it, and these seconds at least.

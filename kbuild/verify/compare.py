@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 
-import ml_dtypes
 import numpy as np
 
 from kbuild.device.base import Array
@@ -86,7 +85,8 @@ def _float_errors(got: Array, wanted: Array, reference: Reference) -> tuple[Arra
     error = np.abs(flat[places] - want)
     error[~np.isfinite(error)] = np.nan  # NaN and the infinities match only themselves
 
-    relative, limits = relative_tolerance(plan, output), ml_dtypes.finfo(dtype)
+    relative = relative_tolerance(plan, output)
+    limits = np.finfo(np.float32 if output.dtype.name == "bf16" else dtype)  # of the same range
     floor = float(
         limits.smallest_subnormal if output.dtype.name == "f16" else limits.smallest_normal
     )

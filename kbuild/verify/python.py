@@ -67,6 +67,8 @@ def run_python(code: Word, plan: Plan, arrays: Suppliers, what: str) -> Any:
         return {n: arrays[n]() if n in arrays else values[n] for n in names & known}
 
     path, name = function_file(code, plan.config.recipe), code.text.strip().rpartition(":")[2]
+    if path or re.search("""['"]""", code.text):
+        import ml_dtypes  # noqa: F401  (so that NumPy knows names such as "bfloat16")
     try:
         with np.errstate(all="ignore"):
             if path is None:

@@ -11,10 +11,12 @@ from kbuild.device.base import TimedOut
 from kbuild.device.remote import Remote
 from kbuild.errors import CannotRun, KbuildError, RecipeError
 from kbuild.plan import Plan
+from kbuild.recipe.cases import bindable
 from kbuild.recipe.model import Case
 from kbuild.selection import Selection
 from kbuild.verify.check import check
 from kbuild.verify.edges import edge_cases
+from kbuild.verify.ledger import Ledger
 from kbuild.verify.sanitize import sanitize
 from kbuild.verify.shrink import shrink
 from kbuild.verify.trials import Trial, make_trials
@@ -37,7 +39,35 @@ def verify(
         listed = list(group)
         added = edge_trials(listed, selection.settings) if options.edges else []
         verdicts = _verify_config(listed + added, remote, options)
-        yield from _sanitized(list(verdicts), remote, options) if options.sanitize else verdicts
+        if options.sanitize:
+            verdicts = iter(_sanitized(list(verdicts), remote, options))
+        done = []
+        for trial in verdicts:
+            done.append(trial)
+            yield trial
+        _note(done, selection, remote, options)
+
+
+def _note(trials: list[Trial], selection: Selection, remote: Remote, options: Options) -> None:
+    """A pass counts for `kbuild pack` only if --set has left the recipe's cases as they are."""
+    recipe, config, build = trials[0].recipe, trials[0].config, trials[0].build
+    if not (config and build and build.built):
+        return
+    ledger, device = Ledger(recipe, config, build.built), remote.name
+    plans = [trial.program.plan for trial in trials if trial.program]
+    if plans and not config.arch.runs_on(plans[0].target.arch):
+        device += ", from its PTX"
+
+    def identity(trial: Trial) -> str:
+        return trial.replay(["--device", remote.kind, *["--sanitize"] * options.sanitize])
+
+    ledger.clear_failures(device, (identity(t) for t in trials if t.program and not t.error))
+    for trial in (trial for trial in trials if trial.is_wrong):
+        ledger.note_failure(device, identity(trial))
+    narrowed = selection.settings.keys() & {*bindable(recipe), *recipe.knobs}
+    is_whole = narrowed <= {*recipe.variants, *recipe.params} and not config.knobs
+    if is_whole and not any(trial.error for trial in trials):
+        ledger.note_pass(device)
 
 
 def _configuration(trial: Trial) -> object:
