@@ -45,11 +45,16 @@ def main(folder):
     x, y, rows = (torch.randn(shape, device="cuda") for shape in (1024, 1024, (1, 2**17)))
     loaded, wheel, row_sum = kbuild.load("saxpy", T="f32"), packed(folder), kbuild.load("row_sum")
     op, total, short = loaded.torch_op(), torch.empty(1, device="cuda"), x[None]
+    loaded(0.5, x, y)
+    ((_, launchers),) = loaded._plans.values()
+    (enqueue,) = (launcher.enqueue for launcher in launchers.values())
     calls = {
         "Triton, saxpy": lambda: saxpy[(1,)](0.5, x, y, 1024, BLOCK=1024),
         "kbuild.load, saxpy": lambda: loaded(0.5, x, y),
         "a wheel, saxpy": lambda: wheel(0.5, x, y),
+        "the driver's launch alone": lambda: enqueue(0),
         "torch's own add_": lambda: y.add_(x, alpha=0.5),
+        "kbuild.load, saxpy, with a keyword": lambda: loaded(0.5, x, y=y),
         "a custom op, outside torch.compile": lambda: op(0.5, x, y),
         "row_sum, allocating its output": lambda: row_sum(short),
         "row_sum, with two launches and scratch": lambda: row_sum(rows, total),

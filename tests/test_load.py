@@ -126,7 +126,12 @@ def test_a_wrong_argument_is_named_even_after_a_right_call(scale, shared_cache, 
 
 def test_a_repeated_call_takes_new_addresses_scalars_and_the_current_stream(scale, recorded, recorder):  # fmt: skip
     kernel = recorded(scale)
-    for stream, address, a in ((0, 4096, 1.5), (77, 8192, -3.0), (77, 1 << 40, 4)):
+    for stream, address, a in (
+        (0, 4096, 1.5),
+        (77, 8192, -3.0),
+        (78, 1 << 40, 0.25),
+        (77, 1 << 40, 4),
+    ):
         recorder.stream = stream
         y, count = kernel(Array([200], address=address), a)
         fill, launch = recorder.notes()
@@ -134,6 +139,14 @@ def test_a_repeated_call_takes_new_addresses_scalars_and_the_current_stream(scal
         assert (launch[1], launch[4], y.shape) == (str(stream), "2,1,1", (200,))
         assert "".join(launch[-5:]) == struct.pack("<QQfiQ", y.data.ptr, address, a, 100, count.data.ptr).hex()  # fmt: skip
     assert len(kernel._plans) == 1
+
+
+def test_a_scalar_that_the_plan_depends_on_gets_its_own_plan(box, recorded, recorder):
+    box.kernel(SOURCE, RECIPE.replace("cdiv(n, 64)", "2 if a > 0 else 3"))
+    kernel, x = recorded("k.toml"), Array([8])
+    for a in (1.0, -1.0, 1.0, -1.0):
+        kernel(x, a), kernel(x, a=a), kernel(None, x, a, None, stream=None)
+    assert [note[4][0] for note in recorder.notes() if note[0] == "launch"] == list("222333" * 2)
 
 
 def test_each_stream_has_its_own_scratch_and_a_graph_owns_its_own(shared_cache, recorded, recorder):
@@ -240,13 +253,38 @@ def test_a_first_call_can_be_captured_in_a_graph(box, shared_cache, torch):
             c, (a.float() @ a.T.float()).bfloat16()
         )
         torch.testing.assert_close(y, x.amax(1) * v.repeat(2) + 2)
-    for wrong, said in ((x.T, "strides"), (x.cpu(), "is on the host"), (x.double(), "float64")):
+    for wrong, said in (
+        (x.T.contiguous().T, "strides"),
+        (x.cpu(), "is on the host"),
+        (x.double(), "float64"),
+    ):
+        assert [row_max(x[:rows])[1].tolist() for rows in (3, 3, 3, 4, 4, 4)][2:4] == [indices[:3].tolist(), indices.tolist()]  # fmt: skip
         with pytest.raises(kbuild.ArgumentError, match=f"`x` .*{said}"):
             row_max(wrong)
     for _ in range(2):
         found = row_max(x, stream=(side := torch.cuda.Stream()))[1]
         side.synchronize()
         assert torch.equal(found, indices)
+
+
+@pytest.mark.gpu
+def test_a_call_finds_its_context_whichever_is_current(box, shared_cache, torch):
+    from cuda.bindings import driver
+
+    kernel, x, y = (
+        kbuild.load("saxpy"),
+        torch.ones(99, device="cuda"),
+        torch.zeros(99, device="cuda"),
+    )
+    for _ in range(3):
+        kernel(1.0, x, y)
+    with ThreadPoolExecutor(1) as pool:  # a thread with no context
+        pool.submit(kernel, 1.0, x, y).result()
+    status, other = driver.cuCtxCreate(None, 0, 0)
+    kernel(1.0, x, y)
+    assert (int(status), int(driver.cuCtxGetCurrent()[1])) == (0, int(other))
+    driver.cuCtxDestroy(other)
+    assert y.tolist() == [5] * 99
 
 
 @pytest.mark.gpu

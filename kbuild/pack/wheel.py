@@ -62,7 +62,7 @@ def _function(recipe: Recipe, variants: Sequence[Variant]) -> _Function:
     return _Function(
         recipe,
         [*required, *optional, "*", *keywords, "stream: object = None"],
-        f"[{recipe.name!r}, {choices}]({', '.join([*passed, 'stream=stream'])})",
+        f"[{recipe.name!r}, {choices}].call({', '.join([*passed, 'stream=stream'])})",
         f"tuple[{', '.join(['_Array'] * count)}]" if count > 1 else "_Array" if count else "None",
     )
 

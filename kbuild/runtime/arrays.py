@@ -8,19 +8,15 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from kbuild.dtypes import DType
-from kbuild.runtime.work import ALIGNMENT, ArgumentError
+from kbuild.runtime.work import ArgumentError
 
 Shape = tuple[int, ...]
-# An array's address, and a key that is equal for arrays that the same plan serves.
-Look = Callable[[Any], tuple[int, object]]
-LOOKS: dict[type, Look | None] = dict.fromkeys((int, float, bool, type(None)))
 
-_LOW_BITS = ALIGNMENT - 1
 _DLPACK_CUDA = (2, 13)
 _DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _LEGACY_STREAM = 1
@@ -39,7 +35,8 @@ class View(NamedTuple):
 class Library:
     """Any that exports DLPack. Its streams are unknown, so a call waits for its own end."""
 
-    look: Look | None = None
+    # For a shortcut, as Python of the array `{0}`: its address, and all else that a plan rests on.
+    address = traits = ""
 
     def view(self, array: Any, stream: int) -> View:
         kind, ordinal = array.__dlpack_device__()
@@ -66,6 +63,10 @@ class Library:
             space.empty, shape, dtype=getattr(space, dtype.long_name), device=like.device
         )
 
+    def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
+        """A test, quicker than reading their traits, that arrays are surely like these."""
+        return None
+
     def stream(self, device: int) -> Callable[[], int]:
         """What gives the current stream."""
         return int
@@ -76,10 +77,8 @@ class Library:
 
 
 class Torch(Library):
-    @staticmethod
-    def look(x: Any) -> tuple[int, object]:
-        address = x.data_ptr()
-        return address, (x.shape, x.dtype, x.is_contiguous(), x.get_device(), address & _LOW_BITS)
+    address = "{0}.data_ptr()"
+    traits = "{0}.shape, {0}.dtype, {0}.is_contiguous(), {0}.get_device()"
 
     def view(self, array: Any, stream: int) -> View:
         if array.device.type not in ("cuda", "cpu"):
@@ -92,9 +91,16 @@ class Torch(Library):
 
     def maker(self, like: Any, shape: Shape, dtype: DType) -> Callable[[], Any]:
         torch = sys.modules["torch"]
-        return partial(
-            torch.empty, shape, dtype=getattr(torch, dtype.long_name), device=like.device
-        )
+        kind = getattr(torch, dtype.long_name)
+        return partial(torch.empty, *shape or [()], dtype=kind, device=like.device)
+
+    def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
+        """torch.compile's own, of dtype, device, sizes and strides. Any torch may lack it."""
+        with contextlib.suppress(AttributeError, TypeError, RuntimeError):
+            guards = sys.modules["torch"]._C._dynamo.guards.TensorGuards
+            fixed = guards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            return fixed.check if fixed.check(*arrays) is True else None
+        return None
 
     def stream(self, device: int) -> Callable[[], int]:
         torch = sys.modules["torch"]
@@ -110,10 +116,8 @@ class Torch(Library):
 
 
 class CuPy(Library):
-    @staticmethod
-    def look(x: Any) -> tuple[int, object]:
-        data = x.data
-        return data.ptr, (x.shape, x.strides, x.dtype, data.device_id, data.ptr & _LOW_BITS)
+    address = "{0}.data.ptr"
+    traits = "{0}.shape, {0}.strides, {0}.dtype, {0}.data.device_id"
 
     def view(self, array: Any, stream: int) -> View:
         facts = array.shape, str(array.dtype), array.flags.c_contiguous, array.device.id

@@ -5,18 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-import struct
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_size_t, c_uint64, c_void_p
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kbuild.dtypes import DTYPES
 from kbuild.runtime import arguments, driver
-from kbuild.runtime.arrays import LOOKS, NUMPY, View, handle_of, library_of
+from kbuild.runtime.arrays import NUMPY, View, handle_of, library_of
 from kbuild.runtime.launcher import Launcher
+from kbuild.runtime.shortcut import MOST_KEPT, Passed, Shortcut
 from kbuild.runtime.work import FORMATS, ArgumentError, Signature, Values, Work
-
-_MOST_KEPT = 2048  # plans, for each recipe
 
 
 class _Call(NamedTuple):
@@ -55,47 +53,28 @@ class Kernel:
         self.signatures, self.__name__ = signatures, signatures[0].name
         self._ordinal, self._on_cpu = ordinal, on_cpu
         self._plans: dict[object, tuple[Work, dict[object, Launcher]]] = {}
-        self._quick: dict[object, Any] = {}
+        self._shortcuts: dict[object, Shortcut] = {}
+        self.call: Callable[..., Any] = self._dispatch  # then the shortcut last used
 
     def __repr__(self) -> str:
         return (
             f"<kernel {self.__name__}({', '.join(a.name for a in self.signatures[0].arguments)})>"
         )
 
-    def __call__(self, /, *args: Any, stream: Any = None, **named: Any) -> Any:
-        # This is all that a repeated call runs, so it is written for speed.
-        key: list[object] = [*named]
-        given, values = (*args, *named.values()) if named else args, []
-        try:
-            for each in given:
-                if look := LOOKS[type(each)]:
-                    address, traits = look(each)
-                    values.append(address)
-                    key.append(traits)
-                elif each is None:
-                    key.append(None)
-                else:
-                    values.append(each)
-                    key.append(0)
-            found = self._quick[(*key,)]
-            if type(found) is list:  # the positions of the numbers that the plan depends on
-                found = self._quick[(*key, *[given[position] for position in found])]
-        except (KeyError, RuntimeError):
-            found = None
-        if found is None:
-            return self._call_afresh(args, named, stream)
-        run, makers, look, current_stream, pick, using = found
-        if stream is not None and makers:
-            with using(stream):
-                return self(*args, **named)
-        for make in makers:
-            given += (made := make(),)
-            values.append(look(made)[0])
-        try:
-            run(values, current_stream() if stream is None else handle_of(stream))
-        except (struct.error, OverflowError):
-            return self._call_afresh(args, named, stream)  # which names the argument
-        return pick(given)
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: Any, stream: Any = None, **named: Any) -> Any: ...
+
+    else:
+        __call__ = property(operator.attrgetter("call"))  # with no frame in between
+
+    def _dispatch(self, /, *args: Any, stream: Any = None, **named: Any) -> Any:
+        given = (*args, *named.values())
+        if shortcut := self._shortcuts.get((*map(type, given), *named)):
+            if not named:
+                self.call = shortcut.call
+            return shortcut.call(*given, stream=stream)
+        return self._call_afresh(tuple(named), given, stream)
 
     def torch_op(self, name: str | None = None) -> Callable[..., Any]:
         """Register a torch custom op, and return a function that torch.compile can trace."""
@@ -112,21 +91,25 @@ class Kernel:
         passed = {each.name for each in signature.arguments if each.role == "scalar"}
         key = id(signature), device, repr(sorted(x for x in values.items() if x[0] not in passed))
         if (found := self._plans.get(key)) is None:
-            if len(self._plans) >= _MOST_KEPT:
-                self._plans, self._quick = {}, {}
+            if len(self._plans) >= MOST_KEPT:
+                self._plans = {}
             card = None if device is None else driver.gpu(device).card
             found = self._plans[key] = signature.plan(values, card), {}
         return found
 
-    def _call_afresh(self, args: Sequence[Any], named: Mapping[str, Any], stream: Any) -> Any:
+    def _call_afresh(self, keywords: Sequence[str], given: Sequence[Any], stream: Any) -> Any:
+        count = len(given) - len(keywords)
         try:
-            names = arguments.name_each(self.signatures[0], args, named)
-            passed = dict(zip(names, (*args, *named.values()), strict=True))
+            named = dict(zip(keywords, given[count:], strict=True))
+            names = arguments.name_each(self.signatures[0], given[:count], named)
+            passed = dict(zip(names, given, strict=True))
             call, handle = self._check(passed, stream)
         except ArgumentError as error:
             raise ArgumentError(f"{self.__name__}: {error}") from None
-        if call.views and all(v.device is not None and v.library.look for v in call.views.values()):
-            self._remember(call, passed, list(named))
+        if call.views and all(
+            v.device is not None and v.library.traits for v in call.views.values()
+        ):
+            self._remember(call, passed, keywords)
         return _run(call, handle, stream)
 
     def _check(self, passed: Mapping[str, Any], stream: Any) -> tuple[_Call, int]:
@@ -134,7 +117,7 @@ class Kernel:
         buffers = {each.name for each in self.signatures[0].arguments if each.sizes is not None}
         arrays = {name: array for name, array in given.items() if name in buffers}
         # A library that knows the caller's stream goes first, so that DLPack can be told of it.
-        order = sorted(arrays, key=lambda name: not getattr(library_of(arrays[name]), "look", None))
+        order = sorted(arrays, key=lambda name: not getattr(library_of(arrays[name]), "traits", ""))
         views, handle = {}, None if stream is None else handle_of(stream)
         for name in order:
             views[name] = view = arguments.view_of(name, arrays[name], handle or 0)
@@ -161,7 +144,7 @@ class Kernel:
             if (
                 view.device is not None
                 if self._on_cpu
-                else view.device is None and view.library.look
+                else view.device is None and view.library.traits
             ):
                 place = "the CPU device" if self._on_cpu else "a GPU"
                 where = arguments.place_of(view.device)
@@ -170,28 +153,25 @@ class Kernel:
             return device
         return driver.current_ordinal() if self._ordinal is None else self._ordinal
 
-    def _remember(self, call: _Call, passed: Mapping[str, Any], key: list[object]) -> None:
-        for name, value in passed.items():
-            look = LOOKS[type(value)] = (
-                call.views[name].library.look if name in call.views else None
-            )
-            key.append(look(value)[1] if look else None if value is None else 0)
-        planned = {each.name for each in call.signature.arguments if each.role == "planned"}
-        names = [n for n in call.given if n in planned or n in call.signature.dimensions]
-        if names:
-            self._quick[(*key,)] = [list(passed).index(name) for name in names]
-            key += [passed[name] for name in names]
-        places = {name: index for index, name in enumerate((*passed, *call.makers))}
-        wanted = [places[name] for name in call.outputs]
-        library, device = next(iter(call.views.values())).library, call.device
-        assert device is not None
-        self._quick[(*key,)] = (
-            call.launcher().run,
-            tuple(call.makers.values()),
-            library.look,
-            library.stream(device),
-            operator.itemgetter(*wanted) if wanted else lambda given: None,
-            functools.partial(library.using, device=device),
+    def _remember(self, call: _Call, passed: Mapping[str, Any], keywords: Sequence[str]) -> None:
+        form = (*map(type, passed.values()), *keywords)
+        if (shortcut := self._shortcuts.get(form)) is None:
+            planned = {a.name for s in self.signatures for a in s.arguments if a.role == "planned"}
+            planned |= set(call.signature.dimensions)
+            libraries = {name: view.library for name, view in call.views.items()}
+            kinds = [Passed(type(v), libraries.get(n), n in planned) for n, v in passed.items()]
+            places = {name: index for index, name in enumerate((*passed, *call.makers))}
+            results = [places[name] for name in call.outputs]
+            afresh = functools.partial(self._call_afresh, keywords)
+            shortcut = Shortcut(kinds, len(call.makers), results, self._dispatch, afresh)
+            self._shortcuts[form] = shortcut
+        library, launcher = next(iter(call.views.values())).library, call.launcher()
+        assert call.device is not None
+        shortcut.add(
+            list(passed.values()),
+            *(launcher.lock, launcher.pack, launcher.slots, launcher.enqueue),
+            *(library.stream(call.device), functools.partial(library.using, device=call.device)),
+            *call.makers.values(),
         )
 
 
@@ -211,7 +191,7 @@ def _run(call: _Call, handle: int, stream: Any) -> Any:
         _through_gpu(call, addresses, handle)
     else:
         _launch(call, addresses, handle)
-        if stream is None and not all(view.library.look for view in views.values()):
+        if stream is None and not all(view.library.traits for view in views.values()):
             with driver.gpu(call.device).current():
                 driver.call("cuStreamSynchronize", c_void_p(handle))
     for name in call.outputs:
@@ -223,7 +203,10 @@ def _run(call: _Call, handle: int, stream: Any) -> Any:
 
 def _launch(call: _Call, addresses: Mapping[str, int], stream: int) -> None:
     values = {**call.values, **addresses}
-    call.launcher().run([values[name] for name in (*call.given, *call.makers)], stream)
+    launcher = call.launcher()
+    with launcher.lock:
+        launcher.pack(launcher.slots, 0, *(values[name] for name in (*call.given, *call.makers)))
+        launcher.enqueue(stream)
 
 
 def _through_gpu(call: _Call, on_host: Mapping[str, int], handle: int) -> None:

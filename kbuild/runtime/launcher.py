@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
@@ -18,17 +18,20 @@ _SLOT = 8
 
 
 class Launcher:
-    """A call's values go to a row of slots, which the kernels' parameters point into."""
+    """With `lock` held, a call packs its values into `slots`, and calls `enqueue` with a stream.
+
+    The kernels' parameters point into the slots.
+    """
 
     def __init__(self, gpu: driver.Gpu, work: Work, formats: Mapping[str, str]) -> None:
         """`formats` has the `struct` format of each value of a call, in their order."""
-        self._gpu, self._context, self._lock = gpu, gpu.context, threading.Lock()
+        self._gpu, self._context, self.lock = gpu, gpu.context, threading.Lock()
         scratch = {name: b for name, b in work.buffers.items() if name not in formats}
         self._widths = {name: struct.calcsize(code) for name, code in formats.items()}
         padded = "".join(f"{code}{_SLOT - self._widths[name]}x" for name, code in formats.items())
-        self._pack = struct.Struct(f"<{padded}").pack_into
+        self.pack = struct.Struct(f"<{padded}").pack_into
         self._index = {name: index for index, name in enumerate((*formats, *scratch))}
-        self._slots = (c_uint64 * len(self._index))()
+        self.slots = (c_uint64 * len(self._index))()
         self._copies: list[tuple[int, int, int]] = []  # from a slot into a struct
         self._maps: list[list[Any]] = []  # where, of what, from which slot, and the last address
         self._held: list[object] = []
@@ -44,6 +47,8 @@ class Launcher:
         self._to_current, cuda = byref(self._current), driver.library()
         self._get_context, self._launch = cuda.cuCtxGetCurrent, cuda.cuLaunchKernelEx
         self._get_capture, self._get_id = cuda.cuStreamIsCapturing, cuda.cuStreamGetId
+        is_single = self._is_plain and not self._has_state and len(self._launches) == 1
+        self.enqueue = self._only_launch() if is_single else self._in_context
 
     def _lay_out(self, work: Work, names: Sequence[str]) -> None:
         self._places, ends = [], [0, 0]
@@ -69,7 +74,7 @@ class Launcher:
 
     def _slot(self, name: str) -> tuple[int, int]:
         """Its address, and the bytes that its value takes."""
-        address = ctypes.addressof(self._slots) + _SLOT * self._index[name]
+        address = ctypes.addressof(self.slots) + _SLOT * self._index[name]
         return address, self._widths.get(name, _SLOT)
 
     def _place(self, parameter: Blob | TensorMap) -> int:
@@ -87,17 +92,25 @@ class Launcher:
             self._maps.append([start, parameter, self._index[parameter.buffer], None])
         return start
 
-    def run(self, values: Sequence[Any], stream: int) -> None:
-        with self._lock:
-            self._pack(self._slots, 0, *values)
-            self._get_context(self._to_current)
-            if self._current.value != self._context:
-                with self._gpu.current():
-                    (self._run_with_state if self._has_state else self._enqueue)(stream)
-            elif self._has_state:
-                self._run_with_state(stream)
-            else:
-                self._enqueue(stream)
+    def _only_launch(self) -> Callable[[int], None]:
+        ((config, to_config, function, pointers),), launch = self._launches, self._launch
+        # Converted once, and not on each call.
+        kernel, parameters = map(c_void_p.from_param, (function.value, ctypes.addressof(pointers)))
+
+        def enqueue(stream: int) -> None:
+            config.stream = stream
+            if launch(to_config, kernel, parameters, None):  # as it does in another context
+                self._in_context(stream)
+
+        return enqueue
+
+    def _in_context(self, stream: int) -> None:
+        run = self._run_with_state if self._has_state else self._enqueue
+        self._get_context(self._to_current)
+        if self._current.value == self._context:
+            return run(stream)
+        with self._gpu.current():
+            run(stream)
 
     def _run_with_state(self, stream: int) -> None:
         handle = self._stream
@@ -125,7 +138,7 @@ class Launcher:
         if scratch.addresses != self._placed_at:
             self._placed_at = scratch.addresses
             for index, block, offset in self._places:
-                self._slots[index] = scratch.addresses[block] + offset
+                self.slots[index] = scratch.addresses[block] + offset
 
     def _take_turn(self, stream: int, is_captured: bool) -> None:
         """A module has one copy of its variables, so a call waits for the one before."""
@@ -145,7 +158,7 @@ class Launcher:
                 raise driver.failure("cuLaunchKernelEx", status)
 
     def _set_up(self, stream: c_void_p) -> None:
-        slots = self._slots
+        slots = self.slots
         for copy in self._copies:
             ctypes.memmove(*copy)
         for entry in self._maps:
