@@ -41,6 +41,11 @@ class Config:
         return {**self.variants, **self.params, **self.knobs}
 
     @property
+    def code(self) -> object:
+        """Equal for configurations that differ only in their knobs, and so share an artifact."""
+        return self.recipe.path, describe({**self.variants, **self.params}), self.arch
+
+    @property
     def kernels(self) -> list[str]:
         return list(dict.fromkeys(kernel for kernel, _ in self.launches))
 

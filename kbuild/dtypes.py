@@ -59,9 +59,20 @@ DTYPES = {
     )
 }
 
-# Other spellings, by the name that a recipe uses for them.
-SPELLINGS = {
+_SPELLINGS = {
     **{dtype.long_name: dtype.name for dtype in DTYPES.values()},
+    **{f"{dtype.long_name}_t": dtype.name for dtype in DTYPES.values() if dtype.kind == "int"},
     **{dtype.ctype: dtype.name for dtype in DTYPES.values()},
+    **{f"fp{bits}": f"f{bits}" for bits in (16, 32, 64)},
     "half": "f16",
+    "nv_bfloat16": "bf16",
+    "size_t": "u64",
+    "unsigned int": "u32",
 }
+AMBIGUOUS = {"char": "i8 or u8", "byte": "i8 or u8", "long": "i32 or i64", "real": "f32 or f64"}
+
+
+def dtype_name(spelled: str) -> str:
+    """The recipe's name for a dtype as C++, NumPy or torch spell it. Other text stays as it is."""
+    word = spelled.lower().removeprefix("torch.").removeprefix("np.").removeprefix("numpy.")
+    return word if word in DTYPES else _SPELLINGS.get(word, spelled)

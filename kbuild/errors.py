@@ -11,6 +11,11 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path
 
+MOST_FILE_BYTES = 64 << 20
+_STRING = r'"(?:\\.|[^"\\\n])*"|' + r"'[^'\n]*'"
+_COMMENTS = {".toml": r"#[^\n]*", ".lock": r"#[^\n]*", ".py": r"#[^\n]*", ".json": "(?!)"}
+_C_COMMENT = r"//[^\n]*|/\*.*?(?:\*/|\Z)|\{#.*?(?:#\}|\Z)"
+
 
 class Exit(IntEnum):
     OK = 0
@@ -100,6 +105,16 @@ class UsageError(KbuildError):
     """The command line is wrong."""
 
 
+class NewerFormat(UsageError):
+    """A later kbuild stored this, so it is neither read nor changed."""
+
+
+def refuse_newer(what: str, found: object, known: int, where: Location | None = None) -> None:
+    if type(found) is int and found > known:
+        message = f"{what} has format {found}, and this kbuild reads up to {known}"
+        raise NewerFormat(message, where, "upgrade kbuild")
+
+
 class CheckFailed(KbuildError):
     """A check ran and did not hold."""
 
@@ -141,16 +156,30 @@ def replace_file(path: Path, data: bytes) -> None:
             aside.unlink()
 
 
-def read_text(path: Path) -> str:
-    """A user's UTF-8 file, without its BOM and with plain newlines."""
+def read_bytes(path: Path, most: int = MOST_FILE_BYTES) -> bytes:
+    """A user's file, as UTF-8 if a BOM says that it is UTF-16, and without the BOM."""
     try:
-        data = path.read_bytes()
+        with open(path, "rb") as file:
+            data = file.read(1 << 16)  # a read takes its whole size in memory first
+            data += file.read(most) if len(data) == 1 << 16 else b""
     except OSError as error:
         raise RecipeError(f"cannot read {display_path(path)}: {error.strerror}") from None
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        where = Location.of_line(path, data.decode("utf-8", "replace"), line, "\ufffd")
-        raise RecipeError("this file is not UTF-8", where, "save it as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    if len(data) > most:
+        raise RecipeError(f"{display_path(path)} is over the limit of {most >> 20} MiB")
+    if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
+        data = data.decode("utf-16", "replace").encode()
+    return data.removeprefix(b"\xef\xbb\xbf")
+
+
+def read_text(path: Path, most: int = MOST_FILE_BYTES) -> str:
+    """With plain newlines. It is UTF-8, but for its comments, which may be in any encoding."""
+    data = read_bytes(path, most).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    with contextlib.suppress(UnicodeDecodeError):
+        return data.decode()
+    text = data.decode(errors="replace")
+    comment = _COMMENTS.get(path.suffix.lower(), _C_COMMENT)
+    for found in re.finditer(f"({comment})|{_STRING}|\ufffd", text, re.DOTALL):
+        if not found[1] and "\ufffd" in found[0]:
+            where = Location(path, text, text.index("\ufffd", found.start()))
+            raise RecipeError("this file is not UTF-8", where, "save it as UTF-8")
+    return text

@@ -33,6 +33,8 @@ from kbuild.tensor_map import BoxedView
 if TYPE_CHECKING:
     from kbuild.device.cpu import CpuDevice
 
+_CPU_TIME_LIMIT = 30  # for one block
+
 
 def work_of(program: Program) -> work.Work:
     plan, artifact = program.plan, program.built.artifact
@@ -140,7 +142,8 @@ class _Loaded:
                     ctypes.memmove(addresses[b.name], session.read(b.name).tobytes(), b.nbytes)
 
 
-_CPU_TIME_LIMIT = 30  # for one block
+def _spelled(value: object) -> str:
+    return value.__name__ if isinstance(value, type) else show(value)  # such as numpy.float32
 
 
 def load(
@@ -151,7 +154,7 @@ def load(
     arch: str | None = None,
     target: str | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
-    **choices: Value,
+    **choices: object,
 ) -> Kernel:
     """A recipe, by name or path, as a function of arrays.
 
@@ -163,7 +166,7 @@ def load(
         raise UsageError(f"unknown device `{device}`", hint="choose auto, cpu, cuda or cuda:N")
     on_cpu = place[0] == "cpu" or (place[0] == "auto" and not gpu_present())
     ordinal = int(place[1]) if place[1] else None
-    settings = parse_settings(f"{name}={show(value)}" for name, value in choices.items())
+    settings = parse_settings(f"{name}={_spelled(value)}" for name, value in choices.items())
     arches, card = [Arch.parse(arch)] if arch else [], find_card(target) if target else None
     selection = select([os.fspath(recipe)], settings, arches, card if on_cpu else None)
     if selection.errors:

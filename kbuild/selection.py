@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
 from kbuild.config import Config, configurations
 from kbuild.device.detect import local_arch
@@ -14,10 +15,12 @@ from kbuild.expr import Value
 from kbuild.lock.choose import Locks, config_for, for_card, misfit, nearest_first, tuned_config
 from kbuild.lock.file import Winner
 from kbuild.plan import Plan, make_plan
-from kbuild.recipe.cases import Settings, describe, select_cases, settable, show
+from kbuild.recipe.cases import Settings, describe, is_asked, means, select_cases, settable
 from kbuild.recipe.model import Case, Recipe
 from kbuild.recipe.project import find_project, select_recipes
 from kbuild.target import DEFAULT_ARCH, Arch, Target, default_target
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,11 @@ class Selection:
     all_params: bool = False
     left_out: tuple[Recipe, ...] = ()  # of a whole project, those written for another chip
     locks: Locks | None = field(default_factory=Locks)  # None to do without
+    shard: tuple[int, int] = (1, 1)
+
+    def share(self, work: Sequence[T]) -> list[T]:
+        """This shard's part."""
+        return list(work[self.shard[0] - 1 :: self.shard[1]])
 
     def _asked(self, recipe: Recipe) -> tuple[Arch, ...]:
         """--arch, where sm_90 means sm_90a among several recipes, for one that needs that."""
@@ -81,12 +89,7 @@ class Selection:
         """The lock's entries for the variants asked for. Choosing a param by hand sets it aside."""
         if self.locks is None or self.is_by_hand(recipe):
             return []
-        asked = {n: [word.text for word in words] for n, words in self.settings.items()}
-        return [
-            winner
-            for winner in self.locks.winners(recipe)
-            if all(show(v) in asked.get(n, [show(v)]) for n, v in winner.variants.items())
-        ]
+        return [w for w in self.locks.winners(recipe) if is_asked(self.settings, w.variants)]
 
     def tuned_configs(self, recipe: Recipe, arch: Arch) -> list[Config]:
         """What the lock adds to the default artifacts, for every card that `arch` suits."""
@@ -152,7 +155,7 @@ class Selection:
         """Among several recipes, each takes the values of a variant that it has."""
         settings = dict(self.settings)
         for name, values in recipe.variants.items():
-            known = [word for word in settings.get(name, ()) if word.text in map(show, values)]
+            known = [w for w in settings.get(name, ()) if any(means([w], v) for v in values)]
             if known and len(self.recipes) > 1:
                 settings[name] = known
         return settings
@@ -197,7 +200,7 @@ def select(
         asked = [
             (settings[name], values) for name, values in recipe.variants.items() if name in settings
         ]
-        return all(any(word.text in map(show, values) for word in words) for words, values in asked)
+        return all(any(means(words, value) for value in values) for words, values in asked)
 
     if not names:  # `--set T=i32` on a whole project means those recipes that have it
         recipes = list(filter(has_the_variants, recipes)) or recipes

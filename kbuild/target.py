@@ -12,6 +12,13 @@ MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
 _KB = 1024
 _MB = 1024 * _KB
+_ARCH = re.compile(r"(?i)(?:sm|compute)?[-_ ]?([0-9]{1,2})\.?([0-9])([af]?)(?:\+ptx)?")
+_GENERATIONS = {
+    "ampere": "sm_80 or sm_86",
+    "ada": "sm_89",
+    "hopper": "sm_90 or sm_90a",
+    "blackwell": "sm_100 or sm_120",
+}
 
 
 @dataclass(frozen=True, order=True)
@@ -21,14 +28,22 @@ class Arch:
 
     @classmethod
     def parse(cls, text: str, where: Location | None = None) -> Arch:
-        match = re.fullmatch(r"(?:sm_?|compute_)?([0-9]{1,2})\.?([0-9])([af]?)", text.lower())
+        match = _ARCH.fullmatch(text.strip())
+        if not match and (card := _card_named(text)):
+            return card.arch
         if not match:
-            hint = "write it like sm_80, sm_90 or sm_90a"
+            hint = "write it like sm_80, sm_90a, 9.0 or H100"
+            if meanings := _GENERATIONS.get(text.strip().lower()):
+                hint = f"that names a generation: write {meanings}"
             raise UsageError(f"`{text}` is not an architecture", where, hint)
-        arch = cls(int(match[1] + match[2]), match[3])
+        arch = cls(int(match[1] + match[2]), match[3].lower())
         if arch.number < 80:
             raise UsageError(f"{arch} is too old", where, "kbuild supports sm_80 and later")
         return arch
+
+    @classmethod
+    def parse_list(cls, text: str, where: Location | None = None) -> list[Arch]:
+        return [cls.parse(part, where) for part in re.split("[,;]", text)]
 
     def runs_on(self, chip: Arch) -> bool:
         """Whether `chip` executes a cubin built for this architecture."""
@@ -89,10 +104,18 @@ CARDS = {
 }
 
 
+def _card_named(name: str) -> Target | None:
+    """Also as the driver names it, such as "NVIDIA H100 80GB HBM3"."""
+    plain = re.sub(r"nvidia|geforce|(?<=[- ])(?:[0-9]+gb|hbm\w+|sxm\w?)\b|[\W_]", "", name.lower())
+    known = {card.name.replace("-", "").lower(): card for card in CARDS.values()}
+    return known.get(plain) or known.get(plain.removesuffix("pcie"))
+
+
 def find_card(name: str) -> Target:
-    for card in CARDS.values():
-        if re.sub(r"[\W_]", "", name).lower() == card.name.replace("-", "").lower():
-            return card
+    if card := _card_named(name):
+        return card
+    if _ARCH.fullmatch(name):
+        return default_target(Arch.parse(name))
     raise UsageError(f"unknown target `{name}`", hint=suggest(name, CARDS))
 
 

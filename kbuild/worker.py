@@ -15,7 +15,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import IO, Any, ParamSpec, TypeVar
 
 from kbuild.errors import CannotRun, KbuildError
@@ -29,11 +29,18 @@ _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from kbuild.worker import serve
 class WorkerDied(CannotRun):
     """The child ended in the middle of a call."""
 
+    was_killed = False
+
+
+class WorkerLost(Exception):
+    """A cluster's worker is gone. That says nothing of the work, which can be done again."""
+
 
 class Worker:
     """One child, started on the first call and again after `close`."""
 
-    def __init__(self) -> None:
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        self._environment = environment or {}
         self._process: subprocess.Popen[bytes] | None = None
         self._replies: IO[bytes]
 
@@ -55,20 +62,26 @@ class Worker:
             code = process.wait()
             self.close()
             how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-            raise WorkerDied(f"a worker process ended unexpectedly ({how})") from None
+            death = WorkerDied(f"a worker process ended unexpectedly ({how})")
+            death.was_killed = code in (-signal.SIGKILL, -signal.SIGTERM)
+            raise death from None
         if not returned:
             raise value
         result: R = value
         return result
 
+    def kill(self) -> None:
+        """End the child and everything that it started. A call that waits on it then fails."""
+        if process := self._process:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
     def close(self) -> None:
-        """End the child and everything that it started."""
+        self.kill()
         process, self._process = self._process, None
         if process is None:
             return
         assert process.stdin
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
         process.wait()
         with contextlib.suppress(OSError):
             process.stdin.close()
@@ -84,6 +97,7 @@ class Worker:
             stdout=2,  # what a kernel or a reference prints must not mix with the results
             pass_fds=[theirs],
             start_new_session=True,
+            env={**os.environ, **self._environment},
         )
         os.close(theirs)
         return self._process

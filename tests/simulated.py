@@ -29,7 +29,7 @@ class SimulatedGpu:
         self._cpu, self._memory, self._count = CpuDevice(), {}, 0
         self._captured, self._elapsed = None, 0.0
         here = SimpleNamespace(
-            call=lambda f, *a: f(*a), prepare=lambda *a: None, close=lambda: None
+            call=lambda f, *a: f(*a), prepare=lambda *a: None, close=lambda: None, kill=lambda: None
         )
         monkeypatch.setattr("kbuild.device.remote.Worker", lambda: here)
         monkeypatch.setattr("kbuild.device.remote.gpu_present", lambda: True)

@@ -56,11 +56,11 @@ FAULTS = [
         """,
     ),
     (
-        "dot.toml", '"y: f32[n]"', '"y: float[n]"',
+        "dot.toml", '"y: f32[n]"', '"y: f322[n]"',
         """
-        dot.toml:3:26: error: unknown dtype `float`
-            args = ["x: f32[n]", "y: float[n]", "total: out f32[1]"]
-                                     ^^^^^
+        dot.toml:3:26: error: unknown dtype `f322`
+            args = ["x: f32[n]", "y: f322[n]", "total: out f32[1]"]
+                                     ^^^^
         hint: did you mean `f32`?
         """,
     ),

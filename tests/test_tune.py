@@ -280,7 +280,7 @@ def test_stored_records_open_and_unsound_lines_are_passed_over(tmp_path):
     assert [(r.status, r.us) for r in kept] == [("timed", 12.5), ("wrong", None), ("timeout", None)]
     sound = {"format": 1, **vars(Record("k", {}, "s", "timed", 1.0))}
     changes = [
-        {"format": 2},
+        {"format": "1"},
         {"us": "1"},
         {"us": None},
         {"us": -1},

@@ -13,7 +13,15 @@ from kbuild.bench.counts import TOTALS
 from kbuild.bench.gate import Figures
 from kbuild.bench.stats import Timing
 from kbuild.device.monitor import Clocks
-from kbuild.errors import Location, UsageError, display_path, read_text
+from kbuild.errors import (
+    KbuildError,
+    Location,
+    NewerFormat,
+    UsageError,
+    display_path,
+    read_text,
+    refuse_newer,
+)
 from kbuild.plan import Plan
 from kbuild.recipe.cases import show
 from kbuild.recipe.model import Case
@@ -34,14 +42,23 @@ def read_document(path: Path) -> Document:
     except (RecursionError, ValueError):
         document = None
     schema = document.get("schema") if isinstance(document, dict) else None
-    if type(schema) is int and schema > SCHEMA:
-        message = f"{display_path(path)} has format {schema}, and this kbuild reads up to {SCHEMA}"
-        raise UsageError(message, hint="upgrade kbuild")
+    refuse_newer(display_path(path), schema, SCHEMA)
     results = document.get("results") if schema == SCHEMA else None
     if not isinstance(results, list) or not all(isinstance(each, dict) for each in results):
         raise UsageError(f"{display_path(path)} does not hold kbuild's results", hint=hint)
     found: Document = document
     return found
+
+
+def refuse_newer_document(path: Path) -> None:
+    """Before it is written over."""
+    try:
+        if path.is_file():
+            read_document(path)
+    except NewerFormat:
+        raise
+    except KbuildError:
+        pass
 
 
 @dataclass(frozen=True)

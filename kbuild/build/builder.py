@@ -3,81 +3,40 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from warnings import warn
 
-from kbuild import shipped
 from kbuild.build.checks import check_budget, check_calls
+from kbuild.build.results import Build, Built
 from kbuild.cache.explain import explain_miss
 from kbuild.cache.manifest import Damaged, encode, make_key
 from kbuild.cache.store import Cache, Entry
 from kbuild.config import Config
-from kbuild.errors import CannotRun, KbuildError, Location, display_path, read_text
+from kbuild.errors import CannotRun, KbuildError, display_path
+from kbuild.recipe.caches import limit_of, remote_of
+from kbuild.recipe.model import SharedCache
 from kbuild.render import Source, render
 from kbuild.toolchain import find_compiler
-from kbuild.toolchain.artifact import Artifact, Kernel
+from kbuild.toolchain.artifact import Artifact
 from kbuild.toolchain.base import Compiler
-from kbuild.toolchain.diagnostics import explain_failure, origin, rewrite
+from kbuild.toolchain.diagnostics import explain_failure, rewrite
 from kbuild.toolchain.headers import SystemHeaders
-from kbuild.toolchain.job import Failure, Job, preload, prepare, run
+from kbuild.toolchain.job import Failure, Job, preload, prepare, run, run_elsewhere
 from kbuild.worker import Worker
 
 if TYPE_CHECKING:
     from kbuild.build.pool import Pool
+    from kbuild.cache.remote import RemoteCache
+    from kbuild.cluster import Cluster
 
-_Outcome = Artifact | Failure | KbuildError
+_Outcome = tuple[Artifact | Failure | KbuildError, bool]  # and whether it was downloaded
 # Given the number of compiles, a context whose value is called as each one ends.
 Progress = Callable[[int], AbstractContextManager[Callable[[], None]]]
-
-
-@dataclass(frozen=True)
-class Built:
-    source: Source
-    job: Job
-    cache: Cache
-    entry: Entry
-    artifact: Artifact
-
-    def origin(self, place: Sequence[tuple[str, int]]) -> tuple[Path, int] | None:
-        """The innermost of the PTX's files and lines that is the user's; or else kbuild's own."""
-        found = list(filter(None, (origin(self.source, self.job, *each) for each in place)))
-        library = shipped.TEMPLATES / "kbuild"
-        return min(found, key=lambda each: each[0].is_relative_to(library), default=None)
-
-    def explain_local_memory(self, kernel: Kernel) -> str:
-        from kbuild.build.local_memory import find_causes  # not needed while budgets hold
-
-        try:
-            return "\n".join(map(str, find_causes(self.artifact, kernel, self.origin)))
-        except CannotRun as error:
-            return f"its source lines cannot be shown: {error.message}"
-
-    def locate(self, place: Sequence[tuple[str, int]]) -> Location | None:
-        found = self.origin(place)
-        return Location.of_line(found[0], read_text(found[0]), found[1]) if found else None
-
-
-@dataclass(frozen=True)
-class Build:
-    """How one configuration fared. One that is over budget has both `built` and `error`."""
-
-    config: Config
-    built: Built | None = None
-    error: KbuildError | None = None
-    cached: bool = False
-    warnings: tuple[str, ...] = ()
-    miss: tuple[str, ...] = ()  # why it was not cached, if that was asked
-
-    def need(self) -> Built:
-        """What was built. Raises whatever is wrong with it."""
-        if self.error:
-            raise self.error
-        assert self.built
-        return self.built
 
 
 @dataclass(frozen=True)
@@ -90,6 +49,7 @@ class _Lookup:
     artifact: Artifact | None
     damage: str
     miss: tuple[str, ...]
+    remote: RemoteCache | None
 
 
 def _silent(count: int) -> AbstractContextManager[Callable[[], None]]:
@@ -103,11 +63,17 @@ class Builder:
     jobs: int | None = None
     explain: bool = False
     progress: Progress = _silent
+    warn: Callable[[str], None] = warn
+    cluster: Cluster | None = None
     _found: dict[str, tuple[Compiler, SystemHeaders] | KbuildError] = field(default_factory=dict)
+    _remotes: dict[SharedCache, RemoteCache] = field(default_factory=dict)
+    _used: set[Entry] = field(default_factory=set)  # by this command, so not to be trimmed
+    _limits: dict[Cache, int] = field(default_factory=dict)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     @property
     def cores(self) -> int:
-        return self.jobs or len(os.sched_getaffinity(0))
+        return self.jobs or (self.cluster and self.cluster.cores) or len(os.sched_getaffinity(0))
 
     def build(self, configs: Sequence[Config]) -> list[Build]:
         lookups: list[_Lookup | KbuildError] = []
@@ -118,12 +84,18 @@ class Builder:
                 lookups.append(error)
         missing = {x.entry: x for x in lookups if isinstance(x, _Lookup) and x.artifact is None}
         outcomes = self._compile_all(list(missing.values())) if missing else {}
+        if missing:
+            self.trim()
         return [
             Build(config, error=found)
             if isinstance(found, KbuildError)
             else _finish(found, outcomes)
             for config, found in zip(configs, lookups, strict=True)
         ]
+
+    def trim(self) -> None:
+        for cache, limit in list(self._limits.items()):
+            cache.trim(limit, self._used)
 
     def build_one(self, config: Config) -> Built:
         """Build one configuration. Raises whatever is wrong with it."""
@@ -139,14 +111,14 @@ class Builder:
             return Pending(lambda: True, lambda: refused)
         if lookup.artifact:
             return Pending(lambda: True, lambda: _finish(lookup, {}, is_brief=True))
-        future = pool.submit(partial(_compile, lookup), key=lookup.entry)
+        future = pool.submit(partial(self._obtain, lookup), key=lookup.entry)
         return Pending(
             future.done, lambda: _finish(lookup, {lookup.entry: future.result()}, is_brief=True)
         )
 
     def warm(self, config: Config, pool: Pool, count: int) -> None:
         """Start `count` workers and find the compiler, ahead of the first `start`."""
-        for _ in range(min(count, pool.size)):
+        for _ in range(0 if self.cluster else min(count, pool.size)):
             pool.submit(lambda worker: worker.call(preload))
         with suppress(KbuildError):  # the builds report it
             self._toolchain(config, self.cache_dir(config))
@@ -169,28 +141,70 @@ class Builder:
 
     def _look_up(self, config: Config) -> _Lookup:
         recipe, cache = config.recipe, self.cache_dir(config)
-        source = render(config, cache)
-        job = prepare(source, *self._toolchain(config, cache))
+        self._limits[cache] = limit_of(recipe.project)
+        with self._lock:  # several GPUs' searches may share this builder
+            source = render(config, cache)
+            job = prepare(source, *self._toolchain(config, cache))
         inputs = job.inputs()
         entry = cache.entry(recipe.name, make_key(recipe.name, recipe.version, inputs))
         artifact, damage, miss = None, "", []
+        self._used.add(entry)
         if os.path.lexists(entry.path):
             try:
                 artifact = entry.read()
                 entry.mark_used()
             except Damaged as error:
-                damage = str(error)
-                miss = [f"the entry was damaged: {damage}"]
+                damage = str(error) * os.path.lexists(entry.path)  # unless just trimmed
+                miss = [f"the entry was damaged: {damage}"] * bool(damage)
         elif self.explain:
             shown = {name: display_path(path) for name, path in job.tree.origins.items()}
             miss = explain_miss(cache, recipe.name, recipe.version, inputs, shown)
-        return _Lookup(source, job, inputs, cache, entry, artifact, damage, tuple(miss))
+        remote = None if artifact else self._remote(remote_of(recipe.project))
+        return _Lookup(source, job, inputs, cache, entry, artifact, damage, tuple(miss), remote)
+
+    def _remote(self, shared: SharedCache | None) -> RemoteCache | None:
+        if shared is None:
+            return None
+        from kbuild.cache.remote import RemoteCache
+
+        with self._lock:
+            if shared not in self._remotes:
+                self._remotes[shared] = RemoteCache(shared, self.warn)
+            return self._remotes[shared]
+
+    def _obtain(self, lookup: _Lookup, worker: Worker) -> _Outcome:
+        cache, remote, key = lookup.cache, lookup.remote, lookup.entry.key
+        try:
+            with cache.staging():
+                pass  # find out that the cache is read-only before the work, not after
+            if remote and (found := remote.fetch(key)):
+                cache.publish(lookup.entry, found[0])
+                return found[1], True
+            outcome = self._compile(lookup, worker)
+            if isinstance(outcome, Artifact):
+                files = encode(lookup.source.config, lookup.inputs, outcome)
+                cache.publish(lookup.entry, files)
+                if remote:
+                    remote.store(key, files)
+            return outcome, False
+        except KbuildError as error:
+            return error, False
+
+    def _compile(self, lookup: _Lookup, worker: Worker) -> Artifact | Failure:
+        if self.cluster and self.cluster.cores:
+            outcome: Artifact | Failure = self.cluster.run(
+                run_elsewhere, lookup.job, lookup.cache.memo
+            )
+            return outcome
+        return worker.call(run, lookup.job)
 
     def _compile_all(self, missing: list[_Lookup]) -> dict[Entry, _Outcome]:
         from kbuild.build.pool import Pool  # not needed when everything is cached
 
         with self.progress(len(missing)) as advance, closing(Pool(self.cores)) as pool:
-            futures = {lookup.entry: pool.submit(partial(_compile, lookup)) for lookup in missing}
+            futures = {
+                lookup.entry: pool.submit(partial(self._obtain, lookup)) for lookup in missing
+            }
             for future in futures.values():
                 future.add_done_callback(lambda _: advance())
             return {entry: future.result() for entry, future in futures.items()}
@@ -204,22 +218,9 @@ class Pending:
     wait: Callable[[], Build]
 
 
-def _compile(lookup: _Lookup, worker: Worker) -> _Outcome:
-    config, cache = lookup.source.config, lookup.cache
-    try:
-        with cache.staging():
-            pass  # find out that the cache is read-only before the work, not after
-        outcome = worker.call(run, lookup.job)
-        if isinstance(outcome, Artifact):
-            cache.publish(lookup.entry, encode(config, lookup.inputs, outcome))
-        return outcome
-    except KbuildError as error:
-        return error
-
-
 def _finish(lookup: _Lookup, outcomes: dict[Entry, _Outcome], is_brief: bool = False) -> Build:
-    config, cached = lookup.source.config, lookup.artifact is not None
-    outcome = lookup.artifact or outcomes[lookup.entry]
+    outcome, is_downloaded = (lookup.artifact, False) if lookup.artifact else outcomes[lookup.entry]
+    config, cached = lookup.source.config, is_downloaded or lookup.artifact is not None
     warnings = [
         f"the cache entry {lookup.entry.path} was damaged ({lookup.damage}); rebuilding"
     ] * bool(lookup.damage)
@@ -238,4 +239,4 @@ def _finish(lookup: _Lookup, outcomes: dict[Entry, _Outcome], is_brief: bool = F
             check_budget(config, outcome.kernels, explain)
     except KbuildError as refusal:
         error = refusal
-    return Build(config, built, error, cached, tuple(warnings), lookup.miss)
+    return Build(config, built, error, cached, tuple(warnings), lookup.miss, is_downloaded)

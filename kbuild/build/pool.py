@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import queue
+import shutil
+import tempfile
+import uuid
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
@@ -17,7 +22,11 @@ class Pool:
     def __init__(self, size: int) -> None:
         self.size = size
         self._threads = ThreadPoolExecutor(size)
-        self._workers = [Worker() for _ in range(size)]
+        # Where the workers build, so that what a killed one leaves is removed.
+        self._folder = os.path.join(tempfile.gettempdir(), f"kbuild-{uuid.uuid4().hex[:12]}")
+        with contextlib.suppress(OSError):  # a compile says what is wrong
+            os.mkdir(self._folder, 0o700)
+        self._workers = [Worker({"TMPDIR": self._folder}) for _ in range(size)]
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
         for worker in self._workers:
             self._idle.put(worker)
@@ -52,3 +61,4 @@ class Pool:
         self._threads.shutdown(wait=False, cancel_futures=True)
         for worker in self._workers:
             worker.close()
+        shutil.rmtree(self._folder, ignore_errors=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 from kbuild.cache.manifest import Damaged, Manifest
 from kbuild.cache.store import Cache
+from kbuild.errors import NewerFormat
 
 
 def explain_miss(
@@ -16,7 +17,7 @@ def explain_miss(
     """`shown` gives the user's name for each header."""
     candidates = []
     for entry in sorted(cache.entries(recipe), key=lambda entry: -entry.last_used()):
-        with contextlib.suppress(Damaged):
+        with contextlib.suppress(Damaged, NewerFormat):
             if "trace" not in (manifest := entry.manifest())["inputs"]:
                 candidates.append(_differences(manifest, version, inputs, shown))
     return min(candidates, key=len, default=[f"the cache has no entry for `{recipe}`"])

@@ -4,17 +4,26 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 from kbuild.config import Config
+from kbuild.errors import refuse_newer
 from kbuild.toolchain.artifact import Artifact, Fact, Kernel, Parameter
 
 FORMAT = 1
 MANIFEST, SOURCE, PTX, CUBIN = "manifest.json", "source.cu", "kernel.ptx", "kernel.cubin"
+FILES = (MANIFEST, SOURCE, PTX, CUBIN)
 
 Manifest = dict[str, Any]
+_KINDS = {
+    **dict.fromkeys(("inputs", "variants", "params", "files"), dict),
+    "kernels": list,
+    "commands": list,
+    "warnings": str,
+}
 
 
 class Damaged(Exception):
@@ -54,6 +63,7 @@ def encode(config: Config, inputs: Mapping[str, Any], artifact: Artifact) -> dic
 def decode_manifest(data: bytes, key: str) -> Manifest:
     try:
         manifest: Manifest = json.loads(data)
+        refuse_newer(f"the cache entry {key[:12]}", manifest["format"], FORMAT)
         intact = manifest.pop("checksum") == _digest(manifest)
         found = make_key(manifest["recipe"], manifest["version"], manifest["inputs"])
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
@@ -62,22 +72,57 @@ def decode_manifest(data: bytes, key: str) -> Manifest:
         raise Damaged(f"{MANIFEST} does not match its checksum")
     if found != key:
         raise Damaged(f"{MANIFEST} belongs to another key")
+    if not all(type(manifest.get(name)) is kind for name, kind in _KINDS.items()):
+        raise Damaged(f"{MANIFEST} is not a manifest")
     return manifest
 
 
 def decode(manifest: Manifest, files: Mapping[str, bytes]) -> Artifact:
-    for name, data in files.items():
-        if hashlib.sha256(data).hexdigest() != manifest["files"][name]:
+    for name in (SOURCE, PTX, CUBIN):
+        if hashlib.sha256(files[name]).hexdigest() != manifest["files"].get(name):
             raise Damaged(f"{name} does not match its checksum")
+    try:  # checksums show accidents, and not whether kbuild wrote it
+        artifact, inputs = _artifact(manifest, files), manifest["inputs"]
+        asked = inputs.get("questions", [])
+        if (
+            all(map(_is_sound, artifact.kernels))
+            and all(map(_is_sound, artifact.facts))
+            and len(artifact.kernels) == len(inputs["kernels"])
+            and [[fact.owner, fact.member] for fact in artifact.facts] == asked
+        ):
+            return artifact
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise Damaged(f"{MANIFEST} does not describe an artifact")
+
+
+def _is_sound(part: Kernel | Parameter | Fact) -> bool:
+    for field in fields(part):
+        value, kind = getattr(part, field.name), str(field.type)
+        items = value if kind.startswith("tuple[") else [value]
+        if any(type(item).__name__ != kind.removeprefix("tuple[").split(",")[0] for item in items):
+            return False
+        if not all(_is_sound(item) for item in items if isinstance(item, Parameter)):
+            return False
+        if any(not 0 <= item < 2**31 for item in items if isinstance(item, int)):
+            return False
+    if isinstance(part, Parameter):
+        return part.size > 0 and part.alignment > 0
+    if isinstance(part, Kernel) and (len(part.cluster) not in (0, 3) or 0 in part.cluster):
+        return False
+    return bool(re.fullmatch(r"[\w$]*", part.symbol))
+
+
+def _artifact(manifest: Manifest, files: Mapping[str, bytes]) -> Artifact:
     kernels = tuple(
         Kernel(
             **{
-                **fields,
-                "parameters": tuple(Parameter(**each) for each in fields["parameters"]),
-                "cluster": tuple(fields["cluster"]),
+                **each,
+                "parameters": tuple(Parameter(**parameter) for parameter in each["parameters"]),
+                "cluster": tuple(each["cluster"]),
             }
         )
-        for fields in manifest["kernels"]
+        for each in manifest["kernels"]
     )
     commands = tuple(map(tuple, manifest["commands"]))
     facts = tuple(Fact(**{**f, "type": Parameter(**f["type"])}) for f in manifest.get("facts", ()))

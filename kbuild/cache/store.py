@@ -10,12 +10,13 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from kbuild.cache.manifest import (
     CUBIN,
+    FILES,
     FORMAT,
     MANIFEST,
     PTX,
@@ -25,16 +26,15 @@ from kbuild.cache.manifest import (
     decode,
     decode_manifest,
 )
-from kbuild.errors import CannotRun
+from kbuild.errors import CannotRun, NewerFormat, replace_file
 from kbuild.recipe.model import Project
 from kbuild.toolchain.artifact import Artifact
 from kbuild.toolchain.locate import Memo
 
 _ABANDONED_AFTER_S = 3600
-_DERIVED = (
-    "host",
-    "rendered",
-)  # for this machine alone: the CPU device's code, and templates' text
+_TRIMMED_SHARE = 0.9  # of the limit, so that the next builds need not trim again
+# For this machine alone: the CPU device's code, and templates' text.
+_DERIVED = ("host", "rendered")
 _TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# The artifact cache of kbuild.\n"
 
 
@@ -59,9 +59,19 @@ class Entry:
     def manifest(self) -> Manifest:
         return decode_manifest(self._bytes(MANIFEST), self.key)
 
+    def files(self) -> dict[str, bytes]:
+        return {name: self._bytes(name) for name in FILES}
+
     def read(self) -> Artifact:
         """The artifact, after checking every byte of it."""
         return decode(self.manifest(), {name: self._bytes(name) for name in (SOURCE, PTX, CUBIN)})
+
+    def is_newer(self) -> bool:
+        try:
+            self.manifest()
+        except (Damaged, NewerFormat) as error:
+            return isinstance(error, NewerFormat)
+        return False
 
     def damage(self) -> str:
         """What is wrong with this entry, if anything."""
@@ -73,7 +83,8 @@ class Entry:
 
     def size(self) -> int:
         with contextlib.suppress(OSError):
-            return sum(file.stat().st_size for file in self.path.iterdir())
+            files = self.path.iterdir() if self.path.is_dir() else [self.path]
+            return sum(file.stat().st_size for file in files)
         return 0
 
     def last_used(self) -> float:
@@ -153,7 +164,7 @@ class Cache:
             while True:
                 try:
                     fresh.rename(entry.path)
-                    return
+                    return self._count(sum(map(len, files.values())))
                 except OSError as error:
                     if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
                         raise
@@ -182,6 +193,32 @@ class Cache:
             (folder / key).write_bytes(data + hashlib.sha256(key.encode() + data).digest())
             (self._base / kind).mkdir(exist_ok=True)
             (folder / key).replace(self._base / kind / key)
+            self._count(len(data) + 32)
+
+    def _count(self, nbytes: int) -> None:
+        """Add to a tally that is never under the size, so that `trim` seldom has to look."""
+        with contextlib.suppress(OSError):  # with no tally, `trim` looks, and starts one
+            tally = os.open(self._base / "size", os.O_WRONLY | os.O_APPEND)
+            try:
+                os.write(tally, b"%d\n" % nbytes)
+            finally:
+                os.close(tally)
+
+    def trim(self, limit: int, keep: Container[Entry]) -> None:
+        """Drop the least recently used. A running build holds in memory all that it has read."""
+        with contextlib.suppress(OSError, ValueError):
+            if sum(map(int, (self._base / "size").read_bytes().split())) <= limit:
+                return
+        derived = [Entry(path) for kind in _DERIVED for path in (self._base / kind).glob("*")]
+        sizes = {entry: entry.size() for entry in (*self.entries(), *derived)}
+        total = sum(sizes.values())
+        goal = total if total <= limit else _TRIMMED_SHARE * limit
+        with contextlib.suppress(CannotRun):
+            for entry in sorted(sizes, key=Entry.last_used):
+                if total > goal and entry not in keep and not entry.is_newer():
+                    self.remove(entry)
+                    total -= sizes[entry]
+            replace_file(self._base / "size", b"%d\n" % total)
 
     def sweep(self, cutoff: float) -> None:
         """Remove what killed processes left half written, and _DERIVED unused since `cutoff`."""

@@ -1,6 +1,8 @@
 """The command line: all printing and exit codes, and no logic."""
 
 import gc
+import io
+import signal
 import sys
 
 
@@ -11,4 +13,9 @@ def main() -> None:
 
     gc.freeze()
     gc.enable()
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    # A runner that cancels a job sends this, and it should tidy up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     run(sys.argv[1:])

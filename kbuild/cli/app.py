@@ -20,6 +20,7 @@ from kbuild.cli import (
     pack,
     page,
     scenarios,
+    schema,
     tune,
 )
 from kbuild.cli.output import Report
@@ -40,6 +41,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "occupancy": occupancy.show_occupancy,
     "colocate": scenarios.colocate,
     "trace": scenarios.trace,
+    "schema": schema.schema,
     "doctor": doctor.doctor,
 }
 
@@ -61,15 +63,15 @@ def _root(
 
 def run(arguments: list[str]) -> None:
     """Carry out a command line, and end with SystemExit."""
+    # typer works out the options of every command that it is given, which takes a while.
+    named = [name for name in arguments[:1] if name in COMMANDS]
     app = typer.Typer(
         callback=_root,
         no_args_is_help=True,
-        add_completion=False,
+        add_completion=not named,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    # typer works out the options of every command that it is given, which takes a while.
-    named = [name for name in arguments[:1] if name in COMMANDS]
     for name in named or COMMANDS:
         app.command(name)(COMMANDS[name])
     if not named:

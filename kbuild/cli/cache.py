@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from pathlib import Path
@@ -13,7 +14,8 @@ from kbuild.cache.manifest import Damaged, Manifest
 from kbuild.cache.store import Cache, Entry
 from kbuild.cli import options as opt
 from kbuild.cli.output import Report, size_text, table
-from kbuild.errors import CheckFailed
+from kbuild.errors import CannotRun, CheckFailed, NewerFormat, UsageError
+from kbuild.recipe.caches import remote_of
 from kbuild.recipe.project import find_project
 
 app = typer.Typer(
@@ -27,10 +29,20 @@ Names = Annotated[
 ]
 
 
-def _open(cache_dir: Path | None, names: list[str] | None) -> tuple[Cache, list[Entry]]:
+def _open(
+    report: Report, cache_dir: Path | None, names: list[str] | None
+) -> tuple[Cache, list[Entry]]:
     cache = Cache.choose(cache_dir, find_project(Path()))
     wanted = {Path(name).name.removesuffix(".toml") for name in names or ()}
-    return cache, [entry for entry in cache.entries() if not wanted or entry.recipe in wanted]
+    entries = []
+    for entry in (entry for entry in cache.entries() if not wanted or entry.recipe in wanted):
+        try:
+            with contextlib.suppress(Damaged):
+                entry.manifest()
+            entries.append(entry)
+        except NewerFormat as error:
+            report.warn(f"{error.message}, so it is left alone")
+    return cache, entries
 
 
 def _record(report: Report, entry: Entry, status: str, message: str = "") -> tuple[object, ...]:
@@ -83,7 +95,7 @@ def list_entries(
 ) -> None:
     """Show the entries."""
     with Report(as_json) as report:
-        cache, entries = _open(cache_dir, recipes)
+        cache, entries = _open(report, cache_dir, recipes)
         if rows := [_record(report, entry, "ok") for entry in entries]:
             report.say(
                 table(
@@ -99,7 +111,7 @@ def verify(
 ) -> None:
     """Check every entry against its checksums."""
     with Report(as_json) as report:
-        cache, entries = _open(cache_dir, recipes)
+        cache, entries = _open(report, cache_dir, recipes)
         for entry in entries:
             damage = entry.damage()
             _record(report, entry, "damaged" if damage else "ok", damage)
@@ -107,6 +119,25 @@ def verify(
                 hint = "`kbuild cache prune` removes it, and `kbuild compile` rebuilds it"
                 report.fail(CheckFailed(f"{entry.path}: {damage}", hint=hint))
         report.say(f"{_total(report)} in {cache.root}: {len(report.errors)} damaged")
+
+
+@app.command()
+def push(recipes: Names = None, cache_dir: opt.CacheDir = None, as_json: opt.Json = False) -> None:
+    """Upload the entries that the remote cache lacks."""
+    from kbuild.cache.remote import RemoteCache
+
+    with Report(as_json) as report:
+        shared = remote_of(find_project(Path()))
+        if shared is None or not shared.write:
+            hint = "set `remote` in kbuild.toml, with write = true or KBUILD_REMOTE_WRITE=1"
+            raise UsageError("there is no remote cache to write to", hint=hint)
+        remote = RemoteCache(shared, lambda problem: None)
+        for entry in _open(report, cache_dir, recipes)[1]:
+            if not entry.damage() and not remote.fetch(entry.key):
+                if not remote.store(entry.key, entry.files()):
+                    raise CannotRun(remote.problem.removesuffix("; building here"))
+                _record(report, entry, "pushed")
+        report.say(f"pushed {_total(report)} to {shared}")
 
 
 @app.command()
@@ -124,7 +155,7 @@ def prune(
 ) -> None:
     """Remove entries that are damaged, or that have not been used for a while."""
     with Report(as_json) as report:
-        cache, entries = _open(cache_dir, recipes)
+        cache, entries = _open(report, cache_dir, recipes)
         cutoff = math.inf if everything else time.time() - 86400 * older_than
         for entry in entries:
             if entry.last_used() <= cutoff or entry.damage():

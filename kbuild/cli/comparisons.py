@@ -13,7 +13,7 @@ from typing import Any
 
 from kbuild.bench.gate import INCONCLUSIVE, SLOWER, Comparison
 from kbuild.bench.revision import Revision
-from kbuild.bench.saved import Saved
+from kbuild.bench.saved import Saved, refuse_newer_document
 from kbuild.cli.output import Report
 from kbuild.cli.verdicts import INDENT
 from kbuild.errors import CannotRun, CheckFailed, UsageError, display_path, replace_file
@@ -78,6 +78,7 @@ def conclude(report: Report, baseline: Saved | Revision) -> None:
 def save(report: Report, path: Path, against: Path | None) -> None:
     """A baseline is not replaced by a run that has nothing, or that failed against it."""
     is_baseline = against is not None and path.exists() and os.path.samefile(path, against)
+    refuse_newer_document(path)
     if all(result["status"] != "measured" for result in report.results):
         report.warn(f"nothing was measured, so {display_path(path)} is not written")
     elif is_baseline and report.errors:

@@ -32,14 +32,18 @@ def compile_recipes(
     out: opt.Out = None,
     locked: opt.Locked = False,
     no_lock: opt.NoLock = False,
+    shard: opt.Shard = None,
+    ray: opt.Ray = None,
     cache_dir: opt.CacheDir = None,
     jobs: opt.Jobs = None,
     as_json: opt.Json = False,
 ) -> None:
     """Compile every variant into the cache."""
-    with Report(as_json) as report:
-        selection = opt.make_selection(report, recipes, settings, arch, target, all_params, no_lock)
-        builder = opt.make_builder(cache_dir, compiler, jobs, explain)
+    with Report(as_json) as report, opt.open_cluster(ray) as cluster:
+        selection = opt.make_selection(
+            report, recipes, settings, arch, target, all_params, no_lock, shard
+        )
+        builder = opt.make_builder(cache_dir, compiler, jobs, explain, cluster)
         builds = report_builds(report, selection, builder, out)
         check_lock(report, selection, builder, locked, not recipes, builds)
         if counts := Counter(result["status"] for result in report.results):
@@ -50,7 +54,7 @@ def report_builds(
     report: Report, selection: Selection, builder: Builder, out: Path | None = None
 ) -> list[Build]:
     configs = all_configs(report, selection, with_tuned=True, key=None, cubin=None, kernels=[])
-    builds = builder.build(configs)
+    builds = builder.build(selection.share(configs))
     for build in builds:
         _report_build(report, build, out)
     return builds
@@ -95,6 +99,7 @@ def _report_build(report: Report, build: Build, out: Path | None) -> None:
         message=str(build.error or ""),
         warnings=build.warnings,
         miss=build.miss,
+        downloaded=build.is_downloaded,
     )
     summary = ""
     if built and kernels:
@@ -105,7 +110,7 @@ def _report_build(report: Report, build: Build, out: Path | None) -> None:
             f"{count} {name.replace('_', ' ')}" for name, count in most.items() if count
         )
         summary = f"  {built.entry.key[:12]}  {len(kernels)} kernel(s), up to {used}"
-    report.status(status, config.label + summary)
+    report.status(status, config.label + summary + ", from the remote cache" * build.is_downloaded)
     for reason in build.miss:
         report.say(f"         missed: {reason}")
     for warning in build.warnings:

@@ -11,7 +11,7 @@ import typer
 from kbuild.cli import options as opt
 from kbuild.cli.locks import check_lock
 from kbuild.cli.output import Report
-from kbuild.errors import KbuildError
+from kbuild.errors import KbuildError, UsageError
 from kbuild.lock.choose import Locks
 from kbuild.selection import Selection
 
@@ -37,9 +37,15 @@ def replay_options(
     return words
 
 
-def announce(report: Report, asked: opt.DeviceName, kind: str, target: str | None) -> None:
+def announce(
+    report: Report,
+    asked: opt.DeviceName,
+    kind: str,
+    target: str | None,
+    place: str = "this machine",
+) -> None:
     if kind == "cpu" and asked is opt.DeviceName.auto:
-        report.note("note: this machine has no NVIDIA GPU, so the PTX runs on the CPU device")
+        report.note(f"note: {place} has no NVIDIA GPU, so the PTX runs on the CPU device")
     if kind == "cuda" and target:
         report.warn("--target has no effect on a GPU: the plan is made for the card that runs it")
 
@@ -69,6 +75,8 @@ def verify(
     ] = None,
     locked: opt.Locked = False,
     no_lock: opt.NoLock = False,
+    shard: opt.Shard = None,
+    ray: opt.Ray = None,
     cache_dir: opt.CacheDir = None,
     jobs: opt.Jobs = None,
     as_json: opt.Json = False,
@@ -76,18 +84,33 @@ def verify(
     """Check every case against the reference."""
     from kbuild.cli.junit import write_junit
     from kbuild.cli.verdicts import report_verdicts
-    from kbuild.device.remote import Remote
+    from kbuild.device.fleet import Fleet
     from kbuild.verify import run
 
-    with Report(as_json) as report, closing(Remote(device.value)) as remote:
-        selection = opt.make_selection(report, recipes, settings, arch, target, all_params, no_lock)
-        announce(report, device, remote.kind, target)
-        builder = opt.make_builder(cache_dir, compiler, jobs)
+    with (
+        Report(as_json) as report,
+        opt.open_cluster(ray) as cluster,
+        closing(Fleet(device.value, cluster)) as fleet,
+    ):
+        if sanitize and cluster:
+            raise UsageError("--sanitize runs on this machine, so it does not go with --ray")
+        selection = opt.make_selection(
+            report, recipes, settings, arch, target, all_params, no_lock, shard
+        )
+        selection = opt.for_cluster(selection) if cluster else selection
+        announce(
+            report, device, fleet.first.kind, target, "the cluster" if cluster else "this machine"
+        )
+        builder = opt.make_builder(cache_dir, compiler, jobs, cluster=cluster)
         if not check_lock(report, selection, builder, locked, not recipes):
             return
-        trials = run.verify(selection, builder, remote, run.Options(seed, timeout, edges, sanitize))
-        replay = replay_options(remote.kind, compiler, target, cache_dir, selection)
-        report_verdicts(report, trials, remote, seed, replay + ["--sanitize"] * sanitize, verbose)
+        replay = replay_options(fleet.first.kind, compiler, target, cache_dir, selection)
+        replay += ["--sanitize"] * sanitize
+        for lanes in [[fleet.first]] if sanitize else fleet.groups(report.warn):
+            trials = run.verify(
+                selection, builder, lanes, run.Options(seed, timeout, edges, sanitize)
+            )
+            report_verdicts(report, trials, lanes[0], seed, replay, verbose)
         if junit:
             write_junit(junit, report.results, selection.errors)
 
@@ -133,6 +156,7 @@ def bench(
     timeout: opt.Timeout = 30,
     locked: opt.Locked = False,
     no_lock: opt.NoLock = False,
+    shard: opt.Shard = None,
     cache_dir: opt.CacheDir = None,
     jobs: opt.Jobs = None,
     as_json: opt.Json = False,
@@ -148,7 +172,9 @@ def bench(
         closing(Remote(device.value)) as remote,
         comparisons.open_baseline(against, against_ref) as baseline,
     ):
-        selection = opt.make_selection(report, recipes, settings, arch, target, all_params, no_lock)
+        selection = opt.make_selection(
+            report, recipes, settings, arch, target, all_params, no_lock, shard
+        )
         announce(report, device, remote.kind, target)
         builder = opt.make_builder(cache_dir, compiler, jobs)
         if not check_lock(report, selection, builder, locked, not recipes):

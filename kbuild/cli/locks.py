@@ -33,7 +33,7 @@ def check_lock(
         except KbuildError as error:
             report.fail(error)
     try:
-        outdated = audit(entries, builder, ready)
+        outdated = audit(selection.share(entries), builder, ready)
     except CannotRun:
         if locked:
             raise

@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
+import glob
 import itertools
+import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from kbuild.build import Builder
 from kbuild.cache.store import Cache
 from kbuild.cli.output import Report
+from kbuild.errors import KbuildError, UsageError
 from kbuild.recipe.cases import parse_settings
+from kbuild.recipe.project import find_project, recipe_names
 from kbuild.selection import Selection, select
 from kbuild.target import Arch, find_card
+
+if TYPE_CHECKING:
+    from kbuild.cluster import Cluster
 
 
 class CompilerName(str, Enum):
@@ -32,9 +42,28 @@ class DeviceName(str, Enum):
     cpu = "cpu"
 
 
+def complete_recipe(incomplete: str) -> list[str]:
+    """Names; and for a word that is no name's start, files and folders."""
+    with contextlib.suppress(KbuildError, OSError):
+        if names := [n for n in recipe_names(find_project(Path())) if n.startswith(incomplete)]:
+            return names
+    paths = sorted(glob.glob(f"{glob.escape(incomplete)}*"))
+    return [path for path in paths if path.endswith(".toml") or os.path.isdir(path)]
+
+
 Recipes = Annotated[
     list[str] | None,
-    typer.Argument(help="Recipe names or paths. With none, the whole project.", show_default=False),
+    typer.Argument(
+        help="Recipe names or paths. With none, the whole project.",
+        show_default=False,
+        autocompletion=complete_recipe,
+    ),
+]
+Ray = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Work on this Ray cluster, such as auto.")
+]
+Shard = Annotated[
+    str | None, typer.Option(metavar="I/N", help="Do only the I-th of N parts of the work.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Set = Annotated[
@@ -88,7 +117,25 @@ Out = Annotated[
 
 
 def parse_arches(arches: list[str] | None) -> list[Arch]:
-    return [Arch.parse(text.strip()) for listed in arches or () for text in listed.split(",")]
+    return [arch for listed in arches or () for arch in Arch.parse_list(listed)]
+
+
+def _parse_shard(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", text.strip())
+    if not found or not 1 <= int(found[1]) <= int(found[2]):
+        raise UsageError(f"`{text}` is not a shard", hint="write such as 1/4, from 1/N to N/N")
+    return int(found[1]), int(found[2])
+
+
+@contextmanager
+def open_cluster(address: str | None) -> Iterator[Cluster | None]:
+    if address is None:
+        yield None
+        return
+    from kbuild.cluster import Cluster
+
+    with contextlib.closing(Cluster(address)) as cluster:
+        yield cluster
 
 
 def make_selection(
@@ -99,11 +146,14 @@ def make_selection(
     card: str | None,
     all_params: bool = False,
     no_lock: bool = False,
+    shard: str | None = None,
 ) -> Selection:
     parsed = parse_arches(arches)
     target = find_card(card) if card else None
     given = parse_settings(settings or ())
     selection = select(recipes or (), given, parsed, target, all_params, not no_lock)
+    if shard is not None:
+        selection = replace(selection, shard=_parse_shard(shard))
     for error in selection.errors:
         report.fail(error)
     for recipe in selection.left_out:
@@ -112,8 +162,18 @@ def make_selection(
     return selection
 
 
+def for_cluster(selection: Selection) -> Selection:
+    from kbuild.verify.python import with_python
+
+    return replace(selection, recipes=tuple(map(with_python, selection.recipes)))
+
+
 def make_builder(
-    cache_dir: Path | None, compiler: CompilerName | None, jobs: int | None, explain: bool = False
+    cache_dir: Path | None,
+    compiler: CompilerName | None,
+    jobs: int | None,
+    explain: bool = False,
+    cluster: Cluster | None = None,
 ) -> Builder:
     return Builder(
         lambda config: Cache.choose(cache_dir, config.recipe.project),
@@ -121,6 +181,8 @@ def make_builder(
         jobs,
         explain,
         _compile_bar,
+        lambda text: print(f"warning: {text}", file=sys.stderr, flush=True),
+        cluster,
     )
 
 

@@ -18,6 +18,7 @@ from kbuild.errors import CannotRun, Exit, KbuildError, display_path, worst
 from kbuild.recipe.model import Recipe
 
 SCHEMA = 1
+_BROKEN_PIPE = 141  # as a shell reports SIGPIPE
 _COLOURS = {
     **dict.fromkeys(("built", "cached", "pass", "measured", "ok", "found"), "green"),
     **dict.fromkeys(("tuned", "packed", "written"), "green"),
@@ -45,7 +46,10 @@ class Report:
     def __exit__(
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if isinstance(error, OSError) and not isinstance(error, BrokenPipeError):
+        if isinstance(error, BrokenPipeError):  # the reader has left, as `head` does
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise typer.Exit(_BROKEN_PIPE)
+        if isinstance(error, OSError):
             error = CannotRun(
                 f"{error.filename or 'a file operation failed'}: {error.strerror or error}"
             )

@@ -17,7 +17,7 @@ from kbuild.cli.execute import announce, replay_options
 from kbuild.cli.locks import check_lock
 from kbuild.cli.output import Report, write_file
 from kbuild.errors import UsageError, display_path
-from kbuild.recipe.cases import show
+from kbuild.recipe.cases import is_asked
 from kbuild.selection import Selection
 
 
@@ -37,8 +37,7 @@ def _add_searches(report: Report, selection: Selection, cache_dir: Path | None) 
 
     for recipe in selection.recipes:
         for summary in read_summaries(Cache.choose(cache_dir, recipe.project), recipe.name):
-            asked = {n: [word.text for word in words] for n, words in selection.settings.items()}
-            if all(show(v) in asked.get(n, [show(v)]) for n, v in summary["variants"].items()):
+            if is_asked(selection.settings, summary["variants"]):
                 report.add(recipe, None, "tuned", **summary)
 
 
@@ -88,7 +87,7 @@ def report(
         with _part(whole, "compile") as part:
             report_builds(part, selection, builder)
         with _part(whole, "verify") as part:
-            trials = verify.verify(selection, builder, remote, verify.Options(seed, timeout))
+            trials = verify.verify(selection, builder, [remote], verify.Options(seed, timeout))
             report_verdicts(part, trials, remote, seed, replay, verbose=False)
         with _part(whole, "bench") as part:
             options = bench.Options(seed, timeout, False, max_time, peers, sweep=sweep)

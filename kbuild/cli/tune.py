@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import closing
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -29,6 +30,14 @@ def tune(
     verbose: Annotated[
         bool, typer.Option("--verbose", "-v", help="A line for every candidate.")
     ] = False,
+    merge: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="LOCK", help="Only take in a shard's lock. Repeat it for every shard."
+        ),
+    ] = None,
+    shard: opt.Shard = None,
+    ray: opt.Ray = None,
     device: opt.Device = opt.DeviceName.auto,
     arch: opt.Arches = None,
     target: opt.Card = None,
@@ -41,22 +50,27 @@ def tune(
     as_json: opt.Json = False,
 ) -> None:
     """Find the fastest verified choices for each `bench` case, and write them to kbuild.lock."""
-    from kbuild.device.remote import Remote
+    from kbuild.device.fleet import Fleet
 
-    with Report(as_json) as report, closing(Remote(device.value)) as remote:
-        if remote.kind == "cuda" and not dry_run:
-            remote.open_ahead()
-        from kbuild.build.pool import Pool
-        from kbuild.cli.winners import report_search
+    with (
+        Report(as_json) as report,
+        opt.open_cluster(ray) as cluster,
+        closing(Fleet(device.value, cluster)) as fleet,
+    ):
+        if fleet.first.kind == "cuda" and not dry_run and not merge:
+            fleet.first.open_ahead()
+        from kbuild.cli.winners import report_merge, report_search
         from kbuild.tune.budget import Budget
-        from kbuild.tune.run import Tuner
+        from kbuild.tune.crew import Crew
         from kbuild.tune.search import Options
 
         options = Options(Budget.parse(budget), seed, timeout, max_time, fresh)
-        selection = opt.make_selection(report, recipes, settings, arch, target)
+        selection = opt.make_selection(report, recipes, settings, arch, target, shard=shard)
+        if merge:
+            return report_merge(report, selection, merge)
+        selection = opt.for_cluster(selection) if cluster else selection
         if target and not dry_run:
             report.warn("--target has no effect: the winners are for the card that times them")
-        builder = opt.make_builder(cache_dir, compiler, jobs)
-        with closing(Pool(builder.cores)) as pool:
-            tuner = Tuner(builder, remote, pool, options)
-            report_search(report, tuner, selection, not recipes, dry_run, verbose)
+        builder = opt.make_builder(cache_dir, compiler, jobs, cluster=cluster)
+        with closing(Crew(builder, fleet, options)) as crew:
+            report_search(report, crew, selection, not recipes, dry_run, verbose)

@@ -59,7 +59,8 @@ def record(
 
 
 def summarise(report: Report, remote: Remote) -> None:
-    if counts := Counter(result["status"] for result in report.results):
+    own = (result for result in report.results if result["device_name"] == remote.name)
+    if counts := Counter(result["status"] for result in own):
         totals = ", ".join(f"{count} {status}" for status, count in counts.items())
         report.say(totals + (f" on {remote.name}" if remote.name else ""))
 

@@ -2,62 +2,84 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from kbuild.cli.options import progress_bar
 from kbuild.cli.output import Report, status_of, table
 from kbuild.cli.verdicts import INDENT
-from kbuild.errors import KbuildError, display_path
+from kbuild.errors import KbuildError, UsageError, display_path
 from kbuild.lock.choose import lock_path
-from kbuild.lock.file import remove_entries
+from kbuild.lock.file import merge_locks, remove_entries
 from kbuild.recipe.cases import describe
 from kbuild.selection import Selection
-from kbuild.tune.goals import list_goals
+from kbuild.target import Target
+from kbuild.tune.crew import Crew
+from kbuild.tune.goals import list_goals, outdated_goals
 from kbuild.tune.outcome import MISBEHAVED, Candidate, Outcome
-from kbuild.tune.run import Tuner
+from kbuild.tune.space import Goal
 
 _MOST_WARNINGS = 5
 
 
 def report_search(
     report: Report,
-    tuner: Tuner,
+    crew: Crew,
     selection: Selection,
     is_whole_project: bool,
     dry_run: bool,
     verbose: bool,
 ) -> None:
-    card = no_card = None
+    groups, no_card = [], None
     try:
-        card = None if dry_run else tuner.open_card(selection)
+        groups = [] if dry_run else crew.open_cards(selection, report.warn)
     except KbuildError as error:
         no_card = error
-    goals, refused = list_goals(selection, card)
-    for trial in refused:
-        assert trial.error
-        report.fail(trial.error)
-        status = status_of(trial.error, "", "failed")
-        report.add(trial.recipe, trial.config, status, case={}, message=str(trial.error))
-        report.status(status, trial.recipe.name)
+    for goal in [] if groups else selection.share(_goals(report, selection, None)):
+        _report_outcome(
+            report, Outcome(goal, error=no_card) if no_card else crew.survey(goal), verbose
+        )
     changed = set()
-    if card and selection.locks:
-        more, gone = tuner.outdated(selection, card, goals, is_whole_project)
-        goals += more
+    for lanes in groups:
+        card = lanes[0].info().target
+        assert card
+        if len(groups) > 1 or len(lanes) > 1:
+            report.say(f"on {len(lanes)} x {card.name}")
+        goals = _goals(report, selection, card)
+        more, gone = outdated_goals(selection, crew.builder, card, goals, is_whole_project)
         for winner in gone:
             assert winner.where and winner.where.path
             remove_entries(winner.where.path, [winner])
             changed.add(winner.where.path)
             report.note(f"note: the lock's entry for {winner.label} is past use, and was removed")
-    for goal in goals:
-        if card:
-            with progress_bar("tuning") as progress:
-                outcome = tuner.tune(goal, progress)
-        else:
-            outcome = Outcome(goal, error=no_card) if no_card else tuner.survey(goal)
-        _report_outcome(report, outcome, verbose)
-        changed |= {lock_path(goal.recipe)} if outcome.lock_changed else set()
+        goals = selection.share(goals + more)
+        for outcome in crew.tune(goals, lanes, lambda: progress_bar("tuning")):
+            _report_outcome(report, outcome, verbose)
+            changed |= {lock_path(outcome.goal.recipe)} if outcome.lock_changed else set()
     for lock in sorted(changed):
         report.say(f"wrote {display_path(lock)}")
-    if card and not changed and not report.errors:
+    if groups and not changed and not report.errors:
         report.say("the lock is up to date")
+
+
+def _goals(report: Report, selection: Selection, card: Target | None) -> list[Goal]:
+    goals, refused = list_goals(selection, card)
+    for trial in selection.share(refused):
+        assert trial.error
+        report.fail(trial.error)
+        status = status_of(trial.error, "", "failed")
+        report.add(trial.recipe, trial.config, status, case={}, message=str(trial.error))
+        report.status(status, trial.recipe.name)
+    return goals
+
+
+def report_merge(report: Report, selection: Selection, others: list[Path]) -> None:
+    if missing := [path for path in others if not path.is_file()]:
+        raise UsageError(f"there is no file {display_path(missing[0])}")
+    if report.errors:
+        return
+    lock = lock_path(selection.recipes[0])
+    is_changed = merge_locks(lock, others)
+    report.say(f"wrote {display_path(lock)}" if is_changed else "the lock is up to date")
 
 
 def _report_outcome(report: Report, outcome: Outcome, verbose: bool) -> None:

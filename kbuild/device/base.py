@@ -32,6 +32,7 @@ class DeviceInfo:
     kind: str
     name: str
     target: Target | None  # None if the device can stand in for any
+    visible: int = 1  # how many such devices the machine shows
 
 
 class Session(Protocol):

@@ -12,6 +12,7 @@ import numpy as np
 from kbuild.device.base import Array, DeviceInfo, KernelFault, TimedOut, as_bytes
 from kbuild.device.program import Call, Program, filled
 from kbuild.errors import CannotRun, KbuildError, Location
+from kbuild.memory import require_memory
 from kbuild.occupancy import occupancy
 from kbuild.plan import Buffer
 from kbuild.ptx.execute import (
@@ -50,6 +51,7 @@ class CpuDevice:
 
     @contextlib.contextmanager
     def open(self, program: Program) -> Iterator[CpuSession]:
+        require_memory(sum(buffer.nbytes for buffer in program.plan.buffers.values()))
         yield CpuSession(self.load(program), program, self.workers)
 
 

@@ -95,7 +95,7 @@ class CudaDevice:
         if self.target.arch.number < 80:
             message = f"{card.name()} is {self.target.arch}"
             raise CannotRun(message, hint="kbuild supports sm_80 and later")
-        self.info = DeviceInfo("cuda", card.name(), self.target)
+        self.info = DeviceInfo("cuda", card.name(), self.target, pycuda.Device.count())
         self.monitor = Monitor(str(uuid.UUID(bytes=checked(driver.cuDeviceGetUuid(0)).bytes)))
 
     @contextlib.contextmanager

@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 from functools import cache
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from kbuild.device.base import Device, DeviceInfo, DeviceLost
 from kbuild.device.detect import driver, gpu_present
-from kbuild.errors import CannotRun
+from kbuild.errors import CannotRun, KbuildError
 from kbuild.toolchain.pycuda import PYCUDA_HINT
-from kbuild.worker import Worker
+from kbuild.worker import Worker, WorkerLost
+
+if TYPE_CHECKING:
+    from kbuild.cluster import Actor
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -54,27 +57,42 @@ def _info(device: Device) -> DeviceInfo:
 
 
 class Remote:
-    def __init__(self, choice: str) -> None:
+    def __init__(self, choice: str, worker: Worker | Actor | None = None) -> None:
         """`choice` is auto, cuda or cpu. Nothing starts until the first call."""
         self.kind = choice if choice != "auto" else "cuda" if gpu_present() else "cpu"
-        self.name = ""  # known after `info`
-        self._worker = Worker()
+        self.worker = worker or Worker()
+        self._info: DeviceInfo | None = None
+        self._is_retired = False
+
+    @property
+    def name(self) -> str:
+        """Known after `info`."""
+        return self._info.name if self._info else ""
 
     def open_ahead(self) -> None:
         """Let the device open while the caller does something else."""
-        self._worker.prepare(_try_to_open, self.kind)
+        self.worker.prepare(_try_to_open, self.kind)
 
     def info(self) -> DeviceInfo:
-        info = self.call(_info)
-        self.name = info.name
-        return info
+        self._info = self._info or self.call(_info)
+        return self._info
+
+    def recover(self) -> bool:
+        """After its worker was lost, whether a new one has a device of the same model."""
+        with contextlib.suppress(KbuildError, WorkerLost):
+            if self.call(_info).target == self.info().target:
+                return True
+        self.retire()
+        return False
 
     def call(
         self, function: Callable[Concatenate[Any, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
         """Run `function(device, ...)` in the worker."""
+        if self._is_retired:
+            raise WorkerLost("the device is closed")
         try:
-            result: R = self._worker.call(_with_device, self.kind, function, args, kwargs)
+            result: R = self.worker.call(_with_device, self.kind, function, args, kwargs)
             return result
         except DeviceLost:
             if self.kind == "cuda":  # the driver does not recover within a process
@@ -82,4 +100,10 @@ class Remote:
             raise
 
     def close(self) -> None:
-        self._worker.close()
+        """A later call starts afresh."""
+        self.worker.close()
+
+    def retire(self) -> None:
+        self._is_retired = True
+        self.worker.kill()
+        self.close()

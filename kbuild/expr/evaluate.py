@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, Literal
 
+from kbuild.dtypes import DTYPES, dtype_name
 from kbuild.expr.syntax import Expr
 from kbuild.runtime.arithmetic import FUNCTIONS, power, shift_left, sizeof
 
@@ -47,6 +48,8 @@ def evaluate(expr: Expr, lookup: Callable[[str], Value], node: ast.expr | None =
         texts = [operand for operand in operands if isinstance(operand, str)]
         if texts and (function not in _TAKES_TEXT or len(texts) < len(operands)):
             raise expr.error(node, f"{texts[0]!r} is text, and a number is needed here")
+        if any(text in DTYPES for text in texts) or function is sizeof:  # T == 'float32'
+            operands = tuple(map(dtype_name, texts)) or operands
         try:
             return checked(node, function(*operands))
         except ZeroDivisionError:

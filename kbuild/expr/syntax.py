@@ -13,6 +13,7 @@ from kbuild.errors import Location, RecipeError, suggest
 
 MAX_DEPTH = 100
 MAX_LENGTH = 10_000
+MAX_NODES = 100_000
 
 # Each function's least and greatest number of arguments.
 Functions = Mapping[str, tuple[int, int]]
@@ -132,7 +133,17 @@ def _parse(
     except (RecursionError, MemoryError):
         raise _Refused("the expression is nested too deeply", 0, 1, "split it in [let]") from None
     tree = _admit(raw, dict(functions), 0)
+    if _size(tree, {}) > MAX_NODES:
+        raise _Refused("the expression is too large once written out", 0, 1, "split it in [let]")
     return tree, free_names(tree)
+
+
+def _size(node: ast.AST, known: dict[int, int]) -> int:
+    """`in` repeats its left side, and a chain of comparisons its middle."""
+    if id(node) not in known:
+        again = node.comparators[:-1] if isinstance(node, ast.Compare) else []
+        known[id(node)] = 1 + sum(_size(n, known) for n in (*ast.iter_child_nodes(node), *again))
+    return known[id(node)]
 
 
 def _admit(node: ast.expr, functions: Functions, depth: int) -> ast.expr:

@@ -13,7 +13,7 @@ from kbuild.errors import CannotRun, CheckFailed, KbuildError
 from kbuild.lock.choose import file_of, misfit, tuned_config
 from kbuild.lock.file import Winner
 from kbuild.plan import Plan, make_plan
-from kbuild.recipe.cases import describe, show
+from kbuild.recipe.cases import show
 from kbuild.recipe.model import Case, Data, Recipe
 
 
@@ -85,10 +85,6 @@ def _judge(winner: Winner, build: Build) -> Outdated | None:
     return Outdated(winner, f"{compilers} gives other bytes")
 
 
-def _code(config: Config) -> object:
-    return config.recipe.path, describe({**config.variants, **config.params}), config.arch
-
-
 def audit(
     entries: Sequence[tuple[Recipe, Winner]], builder: Builder, ready: Sequence[Build] = ()
 ) -> list[Outdated]:
@@ -106,8 +102,8 @@ def audit(
         except KbuildError as error:
             reason = error.message
         found.append(Outdated(winner, reason))
-    builds = {_code(build.config): build for build in ready}
-    missing = {_code(config): config for _, config in pending if _code(config) not in builds}
+    builds = {build.config.code: build for build in ready}
+    missing = {config.code: config for _, config in pending if config.code not in builds}
     builds |= zip(missing, builder.build(list(missing.values())), strict=True)
-    found += (_judge(winner, builds[_code(config)]) for winner, config in pending)
+    found += (_judge(winner, builds[config.code]) for winner, config in pending)
     return list(filter(None, found))

@@ -47,18 +47,21 @@ def belongs(winner: Winner, recipe: Recipe, lock: Path) -> bool:
 class Locks:
     """The lock files that one command has read."""
 
-    _read: dict[Path, list[Winner]] = field(default_factory=dict)
+    _read: dict[Path, dict[str, list[Winner]]] = field(default_factory=dict)
 
-    def entries(self, lock: Path) -> list[Winner]:
+    def _by_name(self, lock: Path) -> dict[str, list[Winner]]:
         if lock not in self._read:
-            self._read[lock] = read_lock(lock)
+            named: dict[str, list[Winner]] = {}
+            for winner in read_lock(lock):
+                named.setdefault(winner.recipe, []).append(winner)
+            self._read[lock] = named
         return self._read[lock]
 
     def winners(self, recipe: Recipe) -> list[Winner]:
         """The project's own, and for a shipped recipe those of kbuild's that they leave."""
         found: dict[object, Winner] = {}
         for lock in dict.fromkeys([lock_path(recipe), *[shipped.LOCK] * is_shipped(recipe)]):
-            for winner in self.entries(lock):
+            for winner in self._by_name(lock).get(recipe.name, ()):
                 if belongs(winner, recipe, lock):
                     found.setdefault(slot(recipe, winner), winner)
         return list(found.values())
@@ -66,12 +69,14 @@ class Locks:
     def orphans(self, recipes: Sequence[Recipe]) -> list[Winner]:
         """Given all the recipes of a project, its entries for recipes that it no longer has."""
         lock = lock_path(recipes[0])
+        named, paths = {recipe.name: recipe for recipe in recipes}, {r.path for r in recipes}
         return [
             winner
-            for winner in self.entries(lock)
-            if winner.file and not any(belongs(winner, recipe, lock) for recipe in recipes)
+            for name, winners in self._by_name(lock).items()
+            for winner in winners
+            if winner.file and not (name in named and belongs(winner, named[name], lock))
             if not os.path.exists(file := lock.parent / winner.file)
-            or any(recipe.path == Path(os.path.normpath(file)) for recipe in recipes)
+            or Path(os.path.normpath(file)) in paths
         ]
 
 

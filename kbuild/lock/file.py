@@ -10,7 +10,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
-from kbuild.errors import KbuildError, Location, RecipeError, read_text, replace_file
+from kbuild.errors import (
+    MOST_FILE_BYTES,
+    KbuildError,
+    Location,
+    RecipeError,
+    read_text,
+    refuse_newer,
+    replace_file,
+)
 from kbuild.expr import Value
 from kbuild.recipe.cases import describe, read_choice
 from kbuild.recipe.document import Node, Table
@@ -59,16 +67,15 @@ def read_lock(path: Path) -> list[Winner]:
     if not os.path.lexists(path):
         return []
     try:
-        document = Node.load(path)
+        document = Node.load(path, MOST_FILE_BYTES)
     except RecipeError as error:
         if error.where and re.search(r"^<{7} ", read_text(path), re.MULTILINE):
             hint = "take either side (`git checkout --ours`), and run `kbuild tune`"
             raise RecipeError("the lock has a merge conflict", error.where, hint) from None
         raise _with_remedy(error) from None
     version = dict(document.items()).get("version")
-    if version and type(version.value) is int and version.value > VERSION:
-        message = f"this lock has format {version.value}, and this kbuild reads up to {VERSION}"
-        raise version.error(message, "upgrade kbuild, or pass --no-lock")
+    if version:
+        refuse_newer("this lock", version.value, VERSION, version.where)
     try:
         top = document.table(("version", "cards", "tuned"))
         if _need(top, "version").expect(int) < 1:
@@ -165,6 +172,21 @@ def update_lock(path: Path, change: Callable[[list[Winner]], list[Winner]]) -> b
         return True
     finally:
         os.close(folder)
+
+
+def merge_locks(path: Path, others: Sequence[Path]) -> bool:
+    """Take what each of the `others`, which began as copies of this lock, has added or renewed."""
+    theirs = [winner for other in others for winner in read_lock(other)]
+
+    def slot(winner: Winner) -> object:
+        sizes = sorted((name, size) for name, size in winner.case.items() if type(size) is int)
+        return winner.recipe, winner.file, winner.card.name, describe(winner.variants), *sizes
+
+    def merged(own: list[Winner]) -> list[Winner]:
+        kept = {slot(winner): winner for winner in own}
+        return list((kept | {slot(w): w for w in theirs if w != kept.get(slot(w))}).values())
+
+    return update_lock(path, merged)
 
 
 def remove_entries(path: Path, gone: Sequence[Winner]) -> None:

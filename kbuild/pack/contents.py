@@ -81,6 +81,7 @@ class Contents:
         for (recipe, config), build in zip(wanted, builds, strict=True):
             ledger = Ledger(recipe, config, build.need())
             self.images.append(Image(recipe, build, ledger.devices(), ledger.failures()))
+        self._images = {each.build.config.code: i for i, each in enumerate(self.images)}
         self.functions = [(recipe, list(self._variants(recipe))) for recipe in recipes]
 
     def _defaults(self, recipe: Recipe) -> list[Config]:
@@ -96,12 +97,7 @@ class Contents:
         return list(found.values())
 
     def image_of(self, config: Config) -> int:
-        def code(each: Config) -> object:
-            return each.recipe.name, describe({**each.variants, **each.params}), each.arch
-
-        return next(
-            i for i, each in enumerate(self.images) if code(each.build.config) == code(config)
-        )
+        return self._images[config.code]
 
     def _planner(self, config: Config, passed: set[str]) -> int:
         if (key := (config.recipe.name, config.label)) not in self._places:

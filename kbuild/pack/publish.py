@@ -11,7 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kbuild.errors import CannotRun, CheckFailed, UsageError, display_path, read_text, replace_file
+from kbuild.errors import (
+    CannotRun,
+    CheckFailed,
+    UsageError,
+    display_path,
+    read_text,
+    refuse_newer,
+    replace_file,
+)
 from kbuild.pack.contents import FORMAT, Contents, checksum
 from kbuild.pack.library import library_files
 from kbuild.pack.wheel import make_wheel, package_files, wheel_name
@@ -29,10 +37,7 @@ class Published:
 def read_manifest(text: str, name: str) -> dict[str, Any]:
     try:
         manifest: dict[str, Any] = json.loads(text)
-        version = manifest["format"]
-        if type(version) is int and version > FORMAT:
-            message = f"{name} has format {version}, and this kbuild reads up to {FORMAT}"
-            raise UsageError(message, hint="upgrade kbuild, or choose another --version or --out")
+        refuse_newer(name, version := manifest["format"], FORMAT)
         if version == FORMAT and isinstance(manifest["files"], dict):
             return manifest
     except (ValueError, KeyError, TypeError, RecursionError):

@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from kbuild.dtypes import DTYPES, dtype_name
 from kbuild.errors import Location, RecipeError, UsageError, suggest
 from kbuild.expr import Value, evaluate, kind_of, parse
 from kbuild.recipe.document import Node
@@ -50,7 +51,10 @@ def read_binding(recipe: Recipe, name: str, raw: object, where: Location) -> Val
     if isinstance(raw, str) and not any(isinstance(choice, str) for choice in choices):
         raw = _number(raw, where)
     elif isinstance(raw, str):
-        raw = next((choice for choice in choices if str(choice) == raw), raw)
+        raw = next(
+            (choice for choice in choices if str(choice) == raw),
+            dtype_name(raw) if choices[0] in DTYPES else raw,
+        )
     if name in recipe.variants and raw not in choices:
         hint = suggest(str(raw), map(str, choices))
         raise RecipeError(f"`{recipe.name}` has no variant {name}={raw}", where, hint)
@@ -176,6 +180,15 @@ def select_cases(
             bound = {n: merged[n] for n in runtime if n in merged and str(merged[n]) != "auto"}
             selected[describe(bound)] = bound
     return list(selected.values())
+
+
+def is_asked(settings: Settings, variants: Mapping[str, Value]) -> bool:
+    """Whether `settings` name these values, or leave them open."""
+    return all(means(settings[name], v) for name, v in variants.items() if name in settings)
+
+
+def means(words: Iterable[Word], value: Value) -> bool:
+    return any(show(value) in (word.text, dtype_name(word.text)) for word in words)
 
 
 def describe(bindings: Mapping[str, object]) -> str:

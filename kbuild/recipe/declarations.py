@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import keyword
 import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 
-from kbuild.dtypes import DTYPES
+from kbuild.dtypes import DTYPES, dtype_name
 from kbuild.errors import Location, RecipeError, suggest
-from kbuild.expr import Expr, parse
+from kbuild.expr import Expr, Value, parse
 from kbuild.recipe import values
 from kbuild.recipe.document import Node, Table
 from kbuild.recipe.model import Arg, Call, Word
@@ -40,7 +42,9 @@ def parse_arg(node: Node, scratch: bool) -> Arg:
 
     name = check_name(match[1], span(1))
     allowed = ("zero", "clean") if scratch else ("in", "out", "inout", "zero")
-    marks = match[2].split()
+    marks, dtype = match[2].split(), match[3]
+    while marks and marks[-1] in ("unsigned", "signed", "long"):
+        dtype = f"{marks.pop()} {dtype}"
     for mark in marks:
         if mark not in allowed:
             place = "scratch" if scratch else "an argument"
@@ -54,7 +58,30 @@ def parse_arg(node: Node, scratch: bool) -> Arg:
         hint = f"give it a shape, such as `{match[3]}[1]`"
         raise RecipeError(f"`{name}` is written to, so it must be a buffer", span(3), hint)
     shape = None if match[4] is None else _expressions(Word(match[4], span(4)))
-    return Arg(name, Word(match[3], span(3)), shape, role, "".join(clears), span(1))
+    return Arg(name, Word(dtype, span(3)), shape, role, "".join(clears), span(1))
+
+
+def respell(args: Iterable[Arg], constants: Collection[str]) -> tuple[Arg, ...]:
+    """With `float` or `float32` as `f32`, unless the recipe has a value of that name."""
+    return tuple(
+        arg
+        if arg.dtype.text in constants
+        else replace(arg, dtype=Word(dtype_name(arg.dtype.text), arg.dtype.where))
+        for arg in args
+    )
+
+
+def respell_choices(
+    choices: Mapping[str, tuple[Value, ...]], args: Iterable[Arg]
+) -> dict[str, tuple[Value, ...]]:
+    """Only those that are a buffer's dtype. Any other text goes to C++ as it is."""
+    dtypes = {arg.dtype.text for arg in args}
+    return {
+        name: tuple(dict.fromkeys(dtype_name(v) if isinstance(v, str) else v for v in listed))
+        if name in dtypes
+        else listed
+        for name, listed in choices.items()
+    }
 
 
 def parse_shaped(node: Node) -> tuple[Word, tuple[Expr, ...]]:

@@ -12,6 +12,7 @@ import tomli
 
 from kbuild.errors import Location, RecipeError, read_text, suggest
 
+MOST_BYTES = 4 << 20
 T = TypeVar("T")
 KeyPath = tuple[str | int, ...]
 
@@ -114,8 +115,8 @@ class Node:
     positions: _Positions
 
     @classmethod
-    def load(cls, path: Path) -> Node:
-        text = read_text(path)
+    def load(cls, path: Path, most: int = MOST_BYTES) -> Node:
+        text = read_text(path, most)
         try:
             return cls(tomli.loads(text), (), Location(path, text), _Positions(text))
         except tomli.TOMLDecodeError as error:

@@ -10,9 +10,16 @@ from pathlib import Path
 
 from kbuild.errors import Location, RecipeError, suggest
 from kbuild.expr import ELEMENT_FUNCTIONS, Expr, Value, parse
-from kbuild.recipe import values
+from kbuild.recipe import keys, values
 from kbuild.recipe.cases import read_cases, read_choice
-from kbuild.recipe.declarations import check_name, parse_arg, parse_call, parse_overload
+from kbuild.recipe.declarations import (
+    check_name,
+    parse_arg,
+    parse_call,
+    parse_overload,
+    respell,
+    respell_choices,
+)
 from kbuild.recipe.document import Node, Table
 from kbuild.recipe.extras import read_structs, read_symbols
 from kbuild.recipe.model import (
@@ -31,34 +38,21 @@ from kbuild.recipe.model import (
 from kbuild.recipe.names import check_names, find_dimensions
 from kbuild.recipe.tiling import read_tensor_maps, read_tiling
 
-KEYS = (
-    *("name", "version", "description", "source", "args", "scratch", "variants", "params"),
-    *("defines", "let", "require", "launch", "reduction", "budget", "reference", "tolerance"),
-    *("tiling", "tensor_maps", "formulas", "structs", "symbols", "overrides"),
-    *("cases", "bench", "peers", "flops", "compiler", "arch", "flags", "include"),
-)
+KEYS = keys.RECIPE
 _NAMING_KEYS = ("variants", "params", "let", "formulas")
 _HAND_WRITTEN_KEYS = ("source", "launch", "tiling", "tensor_maps", "formulas", "structs", "symbols")
 _PASSED_KEYS = ("tensor_maps", "structs")
-_LAUNCH_KEYS = (
-    *("call", "grid", "block", "cluster", "smem", "carveout", "when", "overlap"),
-    *("cooperative", "bounds", "overload"),
-)
-_TUNING_KEYS = ("split", "threads", "lanes", "unroll")
-_REDUCTION_KEYS = ("op", "input", "over", "outputs", "before", "after", "finish", *_TUNING_KEYS)
-_BUDGET_KEYS = ("registers", "spill_bytes", "stack_bytes", "shared_bytes", "occupancy")
-_OPS = ("sum", "mean", "min", "max", "argmin", "argmax", "logsumexp")
 
 
 def load_recipe(path: Path, project: Project) -> Recipe:
     path = Path(os.path.abspath(path))
     document = Node.load(path)
-    keys = dict(document.items())
-    if "run" in keys and "args" not in keys:
+    found = dict(document.items())
+    if "run" in found and "args" not in found:
         hint = (
             "run it with `kbuild colocate`, and keep it in a `scenarios` folder below the recipes"
         )
-        raise RecipeError("this is a scenario, not a recipe", keys["run"].key_where, hint)
+        raise RecipeError("this is a scenario, not a recipe", found["run"].key_where, hint)
     top = document.table(KEYS)
     _refuse_misplaced(top)
     name_node = top.get("name")
@@ -66,6 +60,9 @@ def load_recipe(path: Path, project: Project) -> Recipe:
     args = tuple(parse_arg(n, scratch=False) for n in top.need("args", '["x: f32[n]"]').many())
     variants, params = _choices(top, "variants"), _choices(top, "params")
     lets = {check_name(k, n.key_where): values.expression(n) for k, n in top.items("let")}
+    scratch = tuple(parse_arg(node, scratch=True) for node in top.many("scratch"))
+    args, scratch = (respell(each, {*variants, *params, *lets}) for each in (args, scratch))
+    variants, params = (respell_choices(each, (*args, *scratch)) for each in (variants, params))
     outputs = [arg.name for arg in args if arg.is_output]
     source, compiler, flops = top.get("source"), top.get("compiler"), top.get("flops")
     is_plain = source is not None and not source.text().endswith(".j2")
@@ -82,7 +79,7 @@ def load_recipe(path: Path, project: Project) -> Recipe:
         description=top.text("description"),
         source=values.word(source) if source else None,
         args=args,
-        scratch=tuple(parse_arg(node, scratch=True) for node in top.many("scratch")),
+        scratch=scratch,
         variants=variants,
         params=params,
         lets=lets,
@@ -97,7 +94,7 @@ def load_recipe(path: Path, project: Project) -> Recipe:
             for key, node in top.items("formulas")
         },
         defines=tuple(map(values.word, top.many("defines"))) if top.get("defines") else None,
-        budget={k: values.expression(n) for k, n in _keyed(top, "budget", _BUDGET_KEYS).items()},
+        budget={k: values.expression(n) for k, n in _keyed(top, "budget", keys.BUDGET).items()},
         reference={k: values.word(n) for k, n in _keyed(top, "reference", outputs).items()},
         tolerance={k: _tolerance(n) for k, n in _keyed(top, "tolerance", outputs).items()},
         peers=tuple(_peer(key, node) for key, node in top.items("peers")),
@@ -140,9 +137,9 @@ def _refuse_misplaced(top: Table) -> None:
                     raise RecipeError(f"`{name}` ended up inside [{key}]", node.key_where, hint)
 
 
-def _keyed(top: Table, key: str, keys: Collection[str]) -> dict[str, Node]:
+def _keyed(top: Table, key: str, allowed: Collection[str]) -> dict[str, Node]:
     node = top.get(key)
-    return node.table(keys, KEYS).children if node else {}
+    return node.table(allowed, KEYS).children if node else {}
 
 
 def _recipe_name(name: str, where: Location) -> str:
@@ -174,7 +171,7 @@ def _in_order(args: tuple[Arg, ...]) -> tuple[Expr, ...]:
 
 
 def _launch(node: Node, args: tuple[Arg, ...], is_tiled: bool) -> Launch:
-    table = node.table(_LAUNCH_KEYS, KEYS)
+    table = node.table(keys.LAUNCH, KEYS)
     if not is_tiled:
         table.need("grid", '"cdiv(n, 256)"'), table.need("block", "256")
 
@@ -210,7 +207,7 @@ def _reduction(top: Table, outputs: list[str]) -> Reduction | None:
     node = top.get("reduction")
     if node is None:
         return None
-    table = node.table(_REDUCTION_KEYS, KEYS)
+    table = node.table(keys.REDUCTION, KEYS)
 
     def listed(key: str, example: str) -> list[Node]:
         if not (items := table.need(key, example).many()):
@@ -222,8 +219,8 @@ def _reduction(top: Table, outputs: list[str]) -> Reduction | None:
         return parse(found.text(), found.where, ELEMENT_FUNCTIONS) if found else None
 
     op, finish = table.need("op", '"sum"'), table.get("finish")
-    op.choice(_OPS)
-    tuning = {key: table.children[key] for key in _TUNING_KEYS if table.get(key)}
+    op.choice(keys.OPS)
+    tuning = {key: table.children[key] for key in keys.REDUCTION_TUNING if table.get(key)}
     return Reduction(
         op=values.word(op),
         inputs=tuple(map(values.word, listed("input", '"x"'))),
@@ -238,7 +235,7 @@ def _reduction(top: Table, outputs: list[str]) -> Reduction | None:
 
 
 def _tolerance(node: Node) -> Tolerance:
-    bounds = node.table(("rtol", "atol")).children
+    bounds = node.table(keys.TOLERANCE).children
     for bound in bounds.values():
         if type(bound.value) not in (int, float) or not 0 <= bound.value < 1e308:
             raise bound.error(f"`{bound.name}` must be a finite number, zero or more")
@@ -247,14 +244,11 @@ def _tolerance(node: Node) -> Tolerance:
 
 def _peer(name: str, node: Node) -> Peer:
     if isinstance(node.value, str):
-        if name not in ("torch", "recipe"):
-            hint = (
-                f"{suggest(name, ('torch', 'recipe'))} To name it,"
-                f' write {name} = {{ torch = "..." }}'
-            )
+        if name not in keys.PEER:
+            hint = f'{suggest(name, keys.PEER)} To name it, write {name} = {{ torch = "..." }}'
             raise RecipeError(f"`{name}` is not a kind of peer", node.key_where, hint)
         return Peer(name if name == "torch" else Path(node.text()).stem, name, values.word(node))
-    kinds = node.table(("torch", "recipe")).children
+    kinds = node.table(keys.PEER).children
     if len(kinds) != 1:
         raise node.error("a peer has either `torch` or `recipe`")
     ((kind, code),) = kinds.items()

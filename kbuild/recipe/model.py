@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,6 +24,17 @@ TILING_TOTALS = ("threads", "lanes", "blocks", "registers", "smem")
 
 
 @dataclass(frozen=True)
+class SharedCache:
+    url: str
+    write: bool = False
+    timeout: float = 20
+    options: Mapping[str, object] = field(default_factory=dict, hash=False, repr=False)
+
+    def __str__(self) -> str:
+        return re.sub(r"(?<=://)[^/]*@|\?.*", "", self.url)  # without any secret
+
+
+@dataclass(frozen=True)
 class Project:
     """A `kbuild.toml`, or the defaults where there is none."""
 
@@ -35,6 +47,8 @@ class Project:
     cache: Path | None = None
     name: str = ""  # of its package
     version: str = ""
+    cache_limit: int = 10 << 30
+    remote: SharedCache | None = None
 
 
 @dataclass(frozen=True)
@@ -231,6 +245,7 @@ class Recipe:
     overrides: tuple[Word, ...]  # macros whose definitions in the source give way
     cases: tuple[Case, ...] = ()
     bench: tuple[Case, ...] = ()
+    carried: Mapping[Path, bytes] = field(default_factory=dict, compare=False)  # its Python files
     # Filled in by a schedule:
     notes: tuple[Condition, ...] = ()  # the messages whose tests hold explain a plan
     template_values: Mapping[str, object] = field(default_factory=dict)

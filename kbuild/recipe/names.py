@@ -5,12 +5,14 @@ from __future__ import annotations
 import ast
 from collections.abc import Collection, Iterable
 
-from kbuild.dtypes import DTYPES, SPELLINGS
+from kbuild.dtypes import AMBIGUOUS, DTYPES, dtype_name
 from kbuild.errors import Location, RecipeError, suggest
 from kbuild.expr import Expr
 from kbuild.recipe.declarations import check_name
 from kbuild.recipe.model import LAYOUTS, Arg, Recipe
 from kbuild.target import TARGET_NAMES
+
+MOST_CHAINED = 1000
 
 
 def find_dimensions(args: Iterable[Arg], declared: Collection[str]) -> tuple[str, ...]:
@@ -33,16 +35,25 @@ def value_names(recipe: Recipe) -> set[str]:
     return own | {"arch", *TARGET_NAMES} | (recipe.tiling.names if recipe.tiling else set())
 
 
+def _too_deep(let: Expr) -> RecipeError:
+    return RecipeError(f"this value rests on a chain of over {MOST_CHAINED} others", let.where)
+
+
 def let_order(recipe: Recipe) -> list[str]:
     """The `let` names, each after those that it uses."""
     lets = recipe.lets
-    done: dict[str, None] = {}
+    done: dict[str, int] = {}  # with the length of each one's chain
     for root in lets:
         path = [root]
         while path:
+            if len(path) > MOST_CHAINED:
+                raise _too_deep(lets[root])
             waiting = [n for n in lets[path[-1]].names if n in lets and n not in done]
             if not waiting:
-                done[path.pop()] = None
+                name = path.pop()
+                done[name] = 1 + max((done.get(n, 0) for n in lets[name].names), default=0)
+                if done[name] > MOST_CHAINED:
+                    raise _too_deep(lets[name])
             elif (name := min(waiting)) in path:
                 cycle = " -> ".join([*path[path.index(name) :], name])
                 raise RecipeError(f"`{name}` depends on itself: {cycle}", lets[name].where)
@@ -87,9 +98,11 @@ def check_names(recipe: Recipe, declared: list[tuple[str, Location]]) -> None:
     tiles = recipe.tiling.tiles if recipe.tiling else ()
     for dtype in [*(a.dtype for a in (*recipe.args, *recipe.scratch)), *(t.dtype for t in tiles)]:
         spelled = dtype.text
-        if spelled not in DTYPES and spelled not in constants:
+        if dtype_name(spelled) not in DTYPES and spelled not in constants:
+            if meanings := AMBIGUOUS.get(spelled):
+                message = f"`{spelled}` means different types in different places"
+                raise RecipeError(message, dtype.where, f"write {meanings}")
             hint = suggest(spelled, [*DTYPES, *recipe.variants])
-            hint = f"did you mean `{SPELLINGS[spelled]}`?" if spelled in SPELLINGS else hint
             raise RecipeError(f"unknown dtype `{spelled}`", dtype.where, hint)
     for macro in (*(recipe.defines or ()), *recipe.overrides):
         if macro.text not in constants:

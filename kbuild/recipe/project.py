@@ -6,15 +6,17 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import tomli
+
 from kbuild import shipped
-from kbuild.errors import KbuildError, RecipeError, UsageError, display_path, suggest
-from kbuild.recipe import values
-from kbuild.recipe.document import Node
+from kbuild.errors import KbuildError, RecipeError, UsageError, display_path, read_text, suggest
+from kbuild.recipe import keys, values
+from kbuild.recipe.caches import read_remote, read_size
+from kbuild.recipe.document import MOST_BYTES, Node
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project, Recipe
 
 PROJECT_FILE = "kbuild.toml"
-_KEYS = ("recipes", "templates", "include", "arch", "cache", "flags", "name", "version")
 NOT_RECIPES = (PROJECT_FILE, "pyproject.toml")
 
 
@@ -28,7 +30,7 @@ def find_project(start: Path) -> Project:
 
 
 def _load_project(file: Path) -> Project:
-    table = Node.load(file).table(_KEYS)
+    table = Node.load(file).table(keys.PROJECT)
     root = file.parent
 
     def folders(key: str) -> tuple[Path, ...]:
@@ -36,7 +38,7 @@ def _load_project(file: Path) -> Project:
             return (root / key,)
         return values.folders(table, key, root)
 
-    cache = table.get("cache")
+    cache, limit, remote = map(table.get, ("cache", "cache_limit", "remote"))
     return Project(
         file=file,
         recipes=folders("recipes") or (root,),
@@ -47,6 +49,8 @@ def _load_project(file: Path) -> Project:
         cache=values.path_from(root, cache) if cache else None,
         name=table.text("name"),
         version=table.text("version"),
+        cache_limit=read_size(str(limit.value), limit.where) if limit else Project.cache_limit,
+        remote=read_remote(remote, root) if remote else None,
     )
 
 
@@ -61,9 +65,14 @@ def _files(folders: Iterable[Path]) -> list[Path]:
 
 def _declared_name(file: Path) -> str:
     try:
-        return str(Node.load(file).value.get("name", file.stem))
-    except RecipeError:
+        text = read_text(file, MOST_BYTES)
+        return str(tomli.loads(text).get("name", file.stem)) if "name" in text else file.stem
+    except (RecipeError, ValueError, RecursionError):
         return file.stem  # loading the recipe reports the fault
+
+
+def recipe_names(project: Project) -> list[str]:
+    return sorted(set(map(_declared_name, _files((*project.recipes, shipped.RECIPES)))))
 
 
 def find_recipe(name: str, project: Project, base: Path = Path()) -> list[Recipe | KbuildError]:

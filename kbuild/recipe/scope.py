@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from kbuild.dtypes import DTYPES, DType
+from kbuild.dtypes import DTYPES, DType, dtype_name
 from kbuild.errors import Location, RecipeError, suggest
 from kbuild.expr import Expr, Kind, Value, evaluate, evaluate_int, infer, kind_of, parse
 from kbuild.recipe.cases import describe
@@ -39,6 +39,7 @@ class Scope:
     def __init__(self, recipe: Recipe, given: Mapping[str, Value]) -> None:
         self.recipe = recipe
         self.values = dict(given)
+        self._kinds: dict[str, Kind] = {}
 
     def constant_names(self) -> set[str]:
         """The names that have a value, and the lets that need no other."""
@@ -72,7 +73,13 @@ class Scope:
             raise runtime_error(min(expr.names - self.values.keys()), use, expr.where)
 
     def value(self, expr: Expr) -> Value:
-        return evaluate(expr, self.lookup)
+        try:
+            return evaluate(expr, self.lookup)
+        except RecursionError:
+            hint = "write each `let` below those that it uses"
+            raise RecipeError(
+                "this value rests on too long a chain of others", expr.where, hint
+            ) from None
 
     def integer(self, expr: Expr, what: str, least: int = 0) -> int:
         return evaluate_int(expr, self.lookup, what, least)
@@ -99,7 +106,8 @@ class Scope:
 
     def dtype(self, arg: Arg | Tile) -> DType:
         spelled = arg.dtype.text
-        value = spelled if spelled in DTYPES else self.values.get(spelled)
+        value = self.values.get(spelled, None if spelled in self.recipe.lets else spelled)
+        value = dtype_name(value) if isinstance(value, str) else value
         if value is None:
             raise RecipeError(f"the dtype `{spelled}` depends on a run-time value", arg.dtype.where)
         if value not in DTYPES:
@@ -114,6 +122,8 @@ class Scope:
         if name in self.values:
             return kind_of(self.values[name])
         if name in self.recipe.lets:
-            return self.kind(self.recipe.lets[name])
+            for each in () if name in self._kinds else let_order(self.recipe):
+                self._kinds[each] = self.kind(self.recipe.lets[each])
+            return self._kinds[name]
         scalar = self.recipe.scalars.get(name)
         return self.dtype(scalar).kind if scalar else "int"

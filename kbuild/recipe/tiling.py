@@ -9,20 +9,17 @@ from kbuild.expr import Expr, parse
 from kbuild.recipe import values
 from kbuild.recipe.declarations import check_name, parse_shaped, parse_sizes
 from kbuild.recipe.document import Node, Table
+from kbuild.recipe.keys import AXIS, REGISTER_TILE, SHARED_TILE, SPREAD_AXIS, TENSOR_MAP, TILING
 from kbuild.recipe.model import LAYOUTS, TILING_TOTALS, Axis, TensorMap, Tile, Tiling
 
-_SPREAD_KEYS = ("warp", "thread", "vector", "layout")
-_AXIS_KEYS = ("block", *_SPREAD_KEYS, "unroll", "loop", "size")
-_STAGING_KEYS = ("stages", "pad", "swizzle")
-_MAP_KEYS = ("buffer", "box", "shape", "swizzle", "when")
 _MOST_SPREAD_AXES = 3
 
 
 def read_tiling(node: Node, outer_keys: Collection[str]) -> Tiling:
-    table = node.table(("axes", "registers", "shared"), outer_keys)
+    table = node.table(TILING, outer_keys)
     axes_node = table.need("axes", "{ n = { block = 1024, thread = 4 } }")
     taken = dict.fromkeys(TILING_TOTALS, "a total that kbuild derives")
-    for key in ("axes", "registers", "shared"):
+    for key in TILING:
         for name, child in table.items(key):
             if hint := child.misplaced(outer_keys):
                 raise RecipeError(f"`{name}` ended up inside [tiling.{key}]", child.key_where, hint)
@@ -49,11 +46,11 @@ def read_tiling(node: Node, outer_keys: Collection[str]) -> Tiling:
 
 
 def _axis(name: str, node: Node, outer_keys: Collection[str]) -> Axis:
-    table = node.table(_AXIS_KEYS, outer_keys)
+    table = node.table(AXIS, outer_keys)
     table.need("block", "128")
     loop, size = table.get("loop"), table.get("size")
     is_loop = bool(loop and loop.expect(bool))
-    for key in _SPREAD_KEYS if is_loop else ():
+    for key in SPREAD_AXIS if is_loop else ():
         if child := table.get(key):
             message = f"every thread walks the whole of a loop axis, so `{key}` has no use"
             raise RecipeError(message, child.key_where, "remove it, or `loop`")
@@ -75,7 +72,7 @@ def _layout(node: Node) -> Expr:
 def _tile(name: str, space: str, node: Node, outer_keys: Collection[str]) -> Tile:
     if isinstance(node.value, str):
         return Tile(name, space, *parse_shaped(node), {}, node.key_where)
-    table = node.table(("tile", *_STAGING_KEYS) if space == "shared" else ("tile",), outer_keys)
+    table = node.table(SHARED_TILE if space == "shared" else REGISTER_TILE, outer_keys)
     keys = {key: values.expression(n) for key, n in table.children.items() if key != "tile"}
     return Tile(name, space, *parse_shaped(table.need("tile", '"f32[m, n]"')), keys, node.key_where)
 
@@ -83,7 +80,7 @@ def _tile(name: str, space: str, node: Node, outer_keys: Collection[str]) -> Til
 def read_tensor_maps(top: Table, outer_keys: Collection[str]) -> dict[str, TensorMap]:
     maps = {}
     for name, node in top.items("tensor_maps"):
-        table = node.table(_MAP_KEYS, outer_keys)
+        table = node.table(TENSOR_MAP, outer_keys)
         shape, swizzle, when = map(table.get, ("shape", "swizzle", "when"))
         maps[name] = TensorMap(
             name=check_name(name, node.key_where),

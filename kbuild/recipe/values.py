@@ -40,7 +40,8 @@ def word(node: Node) -> Word:
 
 
 def architectures(table: Table) -> tuple[Arch, ...]:
-    return tuple(dict.fromkeys(Arch.parse(str(n.value), n.where) for n in table.many("arch")))
+    lists = (Arch.parse_list(str(node.value), node.where) for node in table.many("arch"))
+    return tuple(dict.fromkeys(arch for listed in lists for arch in listed))
 
 
 def path_from(base: Path, node: Node) -> Path:

@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kbuild import shipped
 from kbuild.config import Config, cpp_text
-from kbuild.dtypes import DTYPES, DType
+from kbuild.dtypes import DTYPES, DType, dtype_name
 from kbuild.errors import Location, RecipeError, read_text, suggest
 from kbuild.expr import Expr
 from kbuild.expr.emit import Emitter, variable
 from kbuild.recipe.names import value_names
 from kbuild.recipe.scope import runtime_error
 from kbuild.registers import library
+from kbuild.render import bounded
 from kbuild.render.extensions import DeclareRegisters, MarkLines
 from kbuild.render.memo import Expanded, digest
 from kbuild.schedule.tile_types import template_view
@@ -44,7 +44,7 @@ class TemplateType(str):
         return self
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, str) and str.__str__(other) in (self.name, str.__str__(self))
+        return isinstance(other, str) and dtype_name(str.__str__(other)) == self.name
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -122,7 +122,7 @@ def _formula(name: str, expr: Expr, config: Config, /, **given: object) -> str:
 
 @cache
 def _environment(folders: tuple[Path, ...], marks: bool) -> jinja2.Environment:
-    environment = ImmutableSandboxedEnvironment(
+    environment = bounded.BoundedEnvironment(
         loader=_Loader(folders),
         undefined=jinja2.StrictUndefined,
         extensions=[DeclareRegisters, MarkLines] if marks else [DeclareRegisters],
@@ -153,8 +153,12 @@ def expand(config: Config, path: Path, folders: tuple[Path, ...], marks: bool = 
     loader = environment.loader
     assert isinstance(loader, _Loader)
     try:
-        with library.expansion() as state:
-            text = environment.get_template(path.name).render(context)
+        with library.expansion() as state, bounded.counting():
+            pieces, size = [], 0
+            for piece in environment.get_template(path.name).generate(context):
+                pieces.append(piece)
+                bounded.check_size(size := size + len(piece))
+        text = "".join(pieces)
         return Expanded(text.replace(_SHIELD, ""), sorted(state.headers), dict(loader.consulted))
     except jinja2.TemplateSyntaxError as error:
         file = Path(error.filename or path)

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kbuild.errors import RecipeError, display_path
+from kbuild.errors import read_bytes
 
 MAIN = "src/kbuild_unit.cu"
 REDEFINED = "kbuild: the recipe defines "
@@ -58,6 +58,7 @@ class Tree:
     include: tuple[str, ...]
     origins: Mapping[str, Path]  # where each header came from
     digests: Mapping[str, str]  # of each header that is not copied, or of the toolkit's together
+    outside: Mapping[str, str]  # the digest of each of those, by its path on this machine
 
     def write(self, folder: Path) -> None:
         for link, target in self.links.items():
@@ -80,11 +81,13 @@ def _directives(data: bytes) -> list[tuple[str, bool]]:
 
 
 def _read(path: str) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            return file.read().removeprefix(b"\xef\xbb\xbf")
-    except OSError as error:
-        raise RecipeError(f"cannot read {display_path(Path(path))}: {error.strerror}") from None
+    """One of the user's. Its line ends are no part of a key."""
+    return read_bytes(Path(path)).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
+def header_digests(path: Path) -> list[str]:
+    """As one of the toolkit's, and as one of the user's."""
+    return [hashlib.sha256(data).hexdigest() for data in (read_bytes(path), _read(str(path)))]
 
 
 @dataclass
@@ -105,7 +108,7 @@ class SystemHeaders:
     def read(self, path: str) -> tuple[str, list[str]]:
         """The digest of a header, and the names that it includes."""
         if path not in self._files:
-            data = _read(path)
+            data = read_bytes(Path(path))
             names = []
             for name, quoted in _directives(data):
                 beside = os.path.normpath(os.path.join(os.path.dirname(path), name))
@@ -305,4 +308,4 @@ def gather(
     }
     digests["the toolkit's headers"] = together.hexdigest()
     include = tuple(f"include{index}" for index in range(len(scan.searched)))
-    return Tree(files, links, include, origins, digests)
+    return Tree(files, links, include, origins, digests, scan.system_digests | scan.fixed)

@@ -7,6 +7,7 @@ import hashlib
 import importlib
 import os
 import re
+import socket
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -16,12 +17,13 @@ from typing import Any
 from kbuild.errors import CannotRun
 from kbuild.render import Source
 from kbuild.target import Arch
-from kbuild.toolchain import overloads, patches, probe
+from kbuild.toolchain import find_compiler, overloads, patches, probe
 from kbuild.toolchain.artifact import Artifact
 from kbuild.toolchain.base import Compiler
 from kbuild.toolchain.cpp import Declaration, find_kernels, plain_name
 from kbuild.toolchain.flags import Flags, gather_flags
-from kbuild.toolchain.headers import MAIN, Macros, SystemHeaders, Tree, gather
+from kbuild.toolchain.headers import MAIN, Macros, SystemHeaders, Tree, gather, header_digests
+from kbuild.toolchain.locate import Memo
 from kbuild.toolchain.portable import portable_ptx, portable_text
 
 # The names under which the compiler knows the parts of the source.
@@ -130,6 +132,25 @@ def run(job: Job) -> Artifact | Failure:
     except OSError as error:
         message = f"cannot build in a temporary folder: {error.strerror or error}"
         raise CannotRun(message, hint="free some space, or set TMPDIR") from None
+
+
+def run_elsewhere(job: Job, memo: Memo) -> Artifact | Failure:
+    """On another machine, with its own compiler, if that is all that the key says."""
+    here = f"on the node {socket.gethostname()}"
+    own = find_compiler(job.compiler.name, memo)
+    if dict(own.versions) != dict(job.compiler.versions):
+        raise CannotRun(f"{here}, {own.name} is {own.versions}, not {job.compiler.versions}")
+    folders = list(zip(job.compiler.system_folders, own.system_folders, strict=False))
+    for path, digest in job.tree.outside.items():
+        moved = (
+            new / Path(path).relative_to(old)
+            for old, new in folders
+            if Path(path).is_relative_to(old)
+        )
+        file = next(moved, Path(path))
+        if not file.is_file() or digest not in header_digests(file):
+            raise CannotRun(f"{here}, the header {file} is not the same")
+    return run(replace(job, compiler=own))
 
 
 def _compile(job: Job, folder: Path) -> Artifact | Failure:

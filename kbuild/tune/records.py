@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kbuild.cache.store import Cache
-from kbuild.errors import CannotRun, replace_file
+from kbuild.errors import CannotRun, refuse_newer, replace_file
 from kbuild.expr import Value
 from kbuild.plan import Plan
 from kbuild.recipe.cases import describe
@@ -63,7 +63,7 @@ class Records:
 
 
 def read_records(path: Path) -> Iterator[Record]:
-    """A line that is damaged, or from a later kbuild, only costs measuring again."""
+    """A line that is damaged only costs measuring again."""
     try:
         lines = path.read_bytes().splitlines()
     except OSError:
@@ -71,6 +71,7 @@ def read_records(path: Path) -> Iterator[Record]:
     for line in lines:
         with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
             fields = json.loads(line)
+            refuse_newer(str(path), fields["format"], FORMAT)
             if fields.pop("format") == FORMAT and _is_sound(record := Record(**fields)):
                 yield record
 
@@ -90,5 +91,6 @@ def read_summaries(cache: Cache, recipe: str) -> Iterator[dict[str, Any]]:
     for path in sorted(cache.tuning(recipe).glob("*.json")):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
             summary = json.loads(path.read_bytes())
+            refuse_newer(str(path), summary["format"], FORMAT)
             if summary.pop("format") == FORMAT and summary.pop("recipe") == recipe:
                 yield summary

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,10 +21,8 @@ from kbuild.lock.file import Winner, read_lock, update_lock
 from kbuild.plan import Plan
 from kbuild.recipe.cases import describe, select_cases
 from kbuild.recipe.model import Recipe
-from kbuild.selection import Selection
-from kbuild.target import DEFAULT_ARCH, Target, default_target
 from kbuild.tune.finals import decide
-from kbuild.tune.goals import holds_slot, outdated_goals
+from kbuild.tune.goals import holds_slot
 from kbuild.tune.outcome import MISBEHAVED, Candidate, Outcome
 from kbuild.tune.records import Records
 from kbuild.tune.search import Options, Progress, Search
@@ -36,7 +33,7 @@ from kbuild.verify.ledger import Ledger
 from kbuild.verify.run import edge_trials
 from kbuild.verify.trials import Trial
 
-_FINGERPRINT = "internal/fingerprint"
+FINGERPRINT = "internal/fingerprint"
 
 
 class Tuner:
@@ -45,31 +42,13 @@ class Tuner:
         self._ceilings: Ceilings | None = None
         self._cases_passed: set[tuple[str, str]] = set()
 
-    def open_card(self, selection: Selection) -> Target:
-        """The compilers start while the GPU does."""
-        if self._remote.kind != "cuda":
-            hint = "--dry-run shows the space, and `kbuild compile --locked` checks a lock"
-            raise CannotRun("tuning times kernels, so it needs a GPU", hint=hint)
-        for recipe in selection.recipes[:1]:
-            config = own_config(_FINGERPRINT, recipe.project, default_target(DEFAULT_ARCH), {})
-            count = 2 + math.prod(map(len, recipe.params.values()))
-            replace(self._builder, compiler=None).warm(config, self._pool, count)
-        card = self._remote.info().target
-        assert card
-        return card
-
-    def outdated(
-        self, selection: Selection, card: Target, goals: list[Goal], is_whole_project: bool
-    ) -> tuple[list[Goal], list[Winner]]:
-        return outdated_goals(selection, self._builder, card, goals, is_whole_project)
-
     def survey(self, goal: Goal) -> Outcome:
         """The space, pruned by planning alone."""
         search = Search(goal, self._builder, self._pool, self._records(goal), self._options)
         return Outcome(goal, search.candidates, "guided" if search.guide else "whole")
 
     def _records(self, goal: Goal) -> Records:
-        config = own_config(_FINGERPRINT, goal.recipe.project, goal.target, {})
+        config = own_config(FINGERPRINT, goal.recipe.project, goal.target, {})
         return Records(self._builder.cache_dir(config), goal)
 
     def tune(self, goal: Goal, progress: Progress) -> Outcome:
@@ -92,7 +71,7 @@ class Tuner:
         own = replace(builder, compiler=None)
         tools = [
             own.start(own_config(file, recipe.project, goal.target, {}), self._pool)
-            for file in ("ceilings/read", _FINGERPRINT, "ceilings/copy")
+            for file in ("ceilings/read", FINGERPRINT, "ceilings/copy")
         ]
         search = Search(goal, builder, self._pool, self._records(goal), options)
         outcome.candidates, outcome.strategy = (
@@ -109,7 +88,7 @@ class Tuner:
             tool.wait()
         self._ceilings = self._ceilings or Ceilings(self._remote, own, goal.target, recipe.project)
         method = Method(self._ceilings.sweep, False, options.max_seconds, options.time_limit)
-        hasher = own_program(_FINGERPRINT, own, recipe.project, goal.target, {"n": 1})
+        hasher = own_program(FINGERPRINT, own, recipe.project, goal.target, {"n": 1})
         stand = Stand(self._remote, Setting(search.plan, method, hasher))
         favoured = [c for c in search.candidates if incumbent and _is_entry(c, incumbent)]
         favoured.append(search.candidates[0])

@@ -59,7 +59,9 @@ class Search:
         self._open = set(range(len(self._rows)))
         self._pending: dict[int, Pending] = {}
         self._by_key: dict[str, Candidate] = {}
-        self._known = {} if options.fresh else records.read()
+        self._known = records.read()  # which refuses a later format
+        if options.fresh:
+            self._known.clear()
         self._standard = standard_of(self.plan) if self.plan else ""
         self._spent = 0
         self.guide = None

@@ -11,6 +11,7 @@ import numpy as np
 from kbuild.device.base import Array
 from kbuild.dtypes import DType
 from kbuild.errors import RecipeError, suggest
+from kbuild.memory import require_memory
 from kbuild.plan import Buffer, Plan
 from kbuild.verify.python import plan_values, run_python
 
@@ -68,6 +69,12 @@ def is_whole(array: Array) -> bool:
 
 def make_inputs(plan: Plan, round_: int, default: str) -> dict[str, Array]:
     """Every input, from its case's data or else from the `default` distribution."""
+    # The least that follows: these, and each output as it is read back and as its reference.
+    results = sum(
+        buffer.nbytes + buffer.size * (8 if buffer.dtype.kind == "float" else 1)
+        for buffer in plan.outputs
+    )
+    require_memory(sum(buffer.nbytes for buffer in plan.inputs) + results)
     inputs: dict[str, Array] = {}
     for buffer in plan.inputs:
         entropy = [plan.seed, round_, zlib.crc32(buffer.name.encode())]

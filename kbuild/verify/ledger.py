@@ -11,7 +11,7 @@ from pathlib import Path
 
 from kbuild.build import Built
 from kbuild.config import Config, configure
-from kbuild.errors import CannotRun, Location, replace_file
+from kbuild.errors import CannotRun, Location, refuse_newer, replace_file
 from kbuild.recipe.model import Recipe
 from kbuild.render.memo import digest
 from kbuild.verify.python import function_file
@@ -61,6 +61,7 @@ class Ledger:
         return self._folder / f"{status}-{short_digest(*subject)}.json"
 
     def _write(self, path: Path, **facts: str) -> None:
+        self.devices()  # which refuses a later format
         with contextlib.suppress(CannotRun):  # a read-only cache still verifies
             replace_file(path, json.dumps({"format": FORMAT, **facts}).encode())
 
@@ -84,8 +85,9 @@ class Ledger:
         found = []
         for path in self._folder.glob(f"{status}-*.json"):
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-                if (facts := json.loads(path.read_bytes()))["format"] == FORMAT:
-                    found.append(str(facts[key]))
+                facts = json.loads(path.read_bytes())
+                refuse_newer(str(path), facts["format"], FORMAT)
+                found.append(str(facts[key]))
         return sorted(found)
 
     def devices(self) -> list[str]:

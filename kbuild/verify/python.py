@@ -7,18 +7,20 @@ import math
 import os
 import re
 import runpy
+import sys
 import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from kbuild.errors import Location, RecipeError, display_path, read_text, suggest
+from kbuild.errors import Location, RecipeError, display_path, read_bytes, read_text, suggest
 from kbuild.plan import Plan
-from kbuild.recipe.model import Recipe, Word
+from kbuild.recipe.model import Data, Recipe, Word
 
 Suppliers = Mapping[str, Callable[[], Any]]  # a value is made only if the code asks for it
 
@@ -49,8 +51,28 @@ def _names(code: types.CodeType) -> Iterator[str]:
 
 
 @cache
-def _module(path: Path) -> dict[str, Any]:
-    return runpy.run_path(str(path))
+def _module(path: Path, text: bytes | None) -> dict[str, Any]:
+    """A cluster's node may not have the file, so it runs the `text` that came with the recipe."""
+    if text is None:
+        return runpy.run_path(str(path))
+    module = sys.modules["<recipe>"] = types.ModuleType("<recipe>")
+    module.__file__ = str(path)
+    exec(compile(text, path, "exec", dont_inherit=True), vars(module))
+    return vars(module)
+
+
+def with_python(recipe: Recipe) -> Recipe:
+    """`recipe`, holding the text of the files that its references and its data name."""
+    data = (
+        v.source
+        for case in (*recipe.cases, *recipe.bench)
+        for v in case.values()
+        if isinstance(v, Data)
+    )
+    files = filter(
+        None, {function_file(code, recipe) for code in (*recipe.reference.values(), *data)}
+    )
+    return replace(recipe, carried={path: read_bytes(path) for path in files if path.is_file()})
 
 
 def function_file(code: Word, recipe: Recipe) -> Path | None:
@@ -74,7 +96,7 @@ def run_python(code: Word, plan: Plan, arrays: Suppliers, what: str) -> Any:
             if path is None:
                 compiled = compile_expression(code)
                 return eval(compiled, gather(set(_names(compiled))))
-            function = _function(path, name, code.where)
+            function = _function(path, plan.config.recipe.carried.get(path), name, code.where)
             parameters = inspect.signature(function).parameters.values()
             takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
             for p in parameters:
@@ -97,7 +119,7 @@ def run_python(code: Word, plan: Plan, arrays: Suppliers, what: str) -> Any:
         ]
         if isinstance(error, SyntaxError) and error.filename == str(path):
             lines.append(error.lineno or 1)
-        if path and lines:
+        if path and lines and os.path.isfile(path):
             where = Location.of_line(path, read_text(path), lines[-1])
         elif isinstance(error, NameError) and error.name:
             where = where.within(max(code.text.find(error.name), 0), len(error.name))
@@ -107,12 +129,12 @@ def run_python(code: Word, plan: Plan, arrays: Suppliers, what: str) -> Any:
         raise RecipeError(f"{what} failed: {type(error).__name__}: {error}", where, hint) from None
 
 
-def _function(path: Path, name: str, where: Location) -> Callable[..., Any]:
-    if not os.path.isfile(path):
+def _function(path: Path, text: bytes | None, name: str, where: Location) -> Callable[..., Any]:
+    if text is None and not os.path.isfile(path):
         raise RecipeError(
             f"there is no file {display_path(path)}", where, "it is looked for beside the recipe"
         )
-    functions = {key: value for key, value in _module(path).items() if callable(value)}
+    functions = {key: value for key, value in _module(path, text).items() if callable(value)}
     if name not in functions:
         raise RecipeError(
             f"{display_path(path)} has no function `{name}`", where, suggest(name, functions)

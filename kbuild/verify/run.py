@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from kbuild.build import Builder
 from kbuild.device.base import TimedOut
+from kbuild.device.fleet import spread
 from kbuild.device.remote import Remote
 from kbuild.errors import CannotRun, KbuildError, RecipeError
 from kbuild.plan import Plan
@@ -31,21 +32,24 @@ class Options:
 
 
 def verify(
-    selection: Selection, builder: Builder, remote: Remote, options: Options
+    selection: Selection, builder: Builder, lanes: Sequence[Remote], options: Options
 ) -> Iterator[Trial]:
-    """Each trial, with an error unless it passed."""
-    trials = make_trials(selection, builder, remote, "cases", options.seed)
-    for _, group in itertools.groupby(trials, _configuration):
-        listed = list(group)
+    """Each trial, with an error unless it passed. The `lanes` are devices of one model."""
+    trials = make_trials(selection, builder, lanes[0], "cases", options.seed)
+    groups = [list(group) for _, group in itertools.groupby(trials, _configuration)]
+
+    def work(listed: list[Trial], remote: Remote) -> list[Trial]:
         added = edge_trials(listed, selection.settings) if options.edges else []
-        verdicts = _verify_config(listed + added, remote, options)
-        if options.sanitize:
-            verdicts = iter(_sanitized(list(verdicts), remote, options))
-        done = []
-        for trial in verdicts:
-            done.append(trial)
-            yield trial
+        done = list(_verify_config(listed + added, remote, options))
+        done = _sanitized(done, remote, options) if options.sanitize else done
         _note(done, selection, remote, options)
+        return done
+
+    def give_up(listed: list[Trial], error: KbuildError) -> list[Trial]:
+        return [replace(trial, error=trial.error or error) for trial in listed]
+
+    for done in spread(groups, lanes[:1] if options.sanitize else lanes, work, give_up):
+        yield from done
 
 
 def _note(trials: list[Trial], selection: Selection, remote: Remote, options: Options) -> None:

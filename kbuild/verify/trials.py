@@ -156,7 +156,11 @@ def make_trials(
     except KbuildError as error:
         no_device = error
     listed, refused = list_cases(selection, card, key)
-    yield from refused
+    yield from selection.share(refused)
+    if key == "bench":
+        listed = selection.share([replace(w, cases=[case]) for w in listed for case in w.cases])
+    else:
+        listed = selection.share(listed)
     if no_device:
         yield from (Trial(w.recipe, w.config, c, error=no_device) for w in listed for c in w.cases)
         return

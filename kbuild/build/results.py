@@ -1,0 +1,66 @@
+"""What a build gives."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kbuild import shipped
+from kbuild.cache.store import Cache, Entry
+from kbuild.config import Config
+from kbuild.errors import CannotRun, KbuildError, Location, RecipeError, read_text
+from kbuild.render import Source
+from kbuild.toolchain.artifact import Artifact, Kernel
+from kbuild.toolchain.diagnostics import origin
+from kbuild.toolchain.job import Job
+
+
+@dataclass(frozen=True)
+class Built:
+    source: Source
+    job: Job
+    cache: Cache
+    entry: Entry
+    artifact: Artifact
+
+    def origin(self, place: Sequence[tuple[str, int]]) -> tuple[Path, int] | None:
+        """The innermost of the PTX's files and lines that is the user's; or else kbuild's own."""
+        found = list(filter(None, (origin(self.source, self.job, *each) for each in place)))
+        library = shipped.TEMPLATES / "kbuild"
+        return min(found, key=lambda each: each[0].is_relative_to(library), default=None)
+
+    def explain_local_memory(self, kernel: Kernel) -> str:
+        from kbuild.build.local_memory import find_causes  # not needed while budgets hold
+
+        try:
+            return "\n".join(map(str, find_causes(self.artifact, kernel, self.origin)))
+        except CannotRun as error:
+            return f"its source lines cannot be shown: {error.message}"
+
+    def locate(self, place: Sequence[tuple[str, int]]) -> Location | None:
+        with contextlib.suppress(RecipeError):  # a cluster's node may not have the file
+            if found := self.origin(place):
+                return Location.of_line(found[0], read_text(found[0]), found[1])
+        return None
+
+
+@dataclass(frozen=True)
+class Build:
+    """How one configuration fared. One that is over budget has both `built` and `error`."""
+
+    config: Config
+    built: Built | None = None
+    error: KbuildError | None = None
+    cached: bool = False
+    warnings: tuple[str, ...] = ()
+    miss: tuple[str, ...] = ()  # why it was not cached, if that was asked
+    is_downloaded: bool = False
+
+    def need(self) -> Built:
+        """What was built. Raises whatever is wrong with it."""
+        if self.error:
+            raise self.error
+        assert self.built
+        return self.built
