@@ -61,12 +61,13 @@ class _Host:
 class Cluster:
     def __init__(self, address: str) -> None:
         os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
+        os.environ.setdefault("RAY_COLOR_PREFIX", "0")
         try:
             import ray
         except ImportError:
             raise CannotRun("--ray needs Ray", hint='pip install "kbuild[ray]"') from None
         _reach(address)
-        self._ray, self._pending = ray, set[Any]()
+        self._ray = ray
         handler = signal.getsignal(signal.SIGTERM)
         try:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
@@ -74,9 +75,10 @@ class Cluster:
             raise CannotRun(f"cannot use the Ray cluster at {address}: {error}") from None
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        self.cores, self.gpus = (sum(int(n.get(kind, 0)) for n in nodes) for kind in ("CPU", "GPU"))
-        self.cpu_nodes = sum("CPU" in node for node in nodes)
+        self._nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+        self.cores, self.gpus = (
+            sum(int(node.get(kind, 0)) for node in self._nodes.values()) for kind in ("CPU", "GPU")
+        )
         self._task = ray.remote(num_cpus=1, max_retries=_RETRIES, scheduling_strategy="SPREAD")(
             _attempt
         )
@@ -92,9 +94,16 @@ class Cluster:
         except self._ray.exceptions.RayError as error:
             raise CannotRun(f"Ray could not finish a compile: {_gist(error)}") from None
 
-    def worker(self, has_gpu: bool) -> Actor:
-        options = {"num_cpus": 0, "num_gpus": int(has_gpu), "scheduling_strategy": "SPREAD"}
-        return Actor(self._ray, self._ray.remote(**options)(_Host))
+    def workers(self, on_gpus: bool) -> list[Actor]:
+        """One for each GPU, or else for each node that has CPUs."""
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
+
+        places: list[dict[str, object]] = [{"num_gpus": 1}] * self.gpus
+        if not on_gpus:
+            nodes = (name for name, resources in self._nodes.items() if "CPU" in resources)
+            # Ray puts an actor that needs no resource anywhere, unless it is pinned.
+            places = [{"scheduling_strategy": OnNode(name, soft=False)} for name in nodes]
+        return [Actor(self._ray, self._ray.remote(num_cpus=0, **p)(_Host)) for p in places]
 
     def close(self) -> None:
         self._ray.shutdown()

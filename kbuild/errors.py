@@ -12,6 +12,7 @@ from enum import IntEnum
 from pathlib import Path
 
 MOST_FILE_BYTES = 64 << 20
+_LONGEST_LINE = 240  # of a longer one, an error shows the part around the fault
 _STRING = r'"(?:\\.|[^"\\\n])*"|' + r"'[^'\n]*'"
 _COMMENTS = {".toml": r"#[^\n]*", ".lock": r"#[^\n]*", ".py": r"#[^\n]*", ".json": "(?!)"}
 _C_COMMENT = r"//[^\n]*|/\*.*?(?:\*/|\Z)|\{#.*?(?:#\}|\Z)"
@@ -69,7 +70,9 @@ class Location:
 
     def excerpt(self) -> str:
         source = self.text.split("\n")[self.line - 1].rstrip()
-        indent = "".join(c if c == "\t" else " " for c in source[: self.column - 1])
+        start = max(0, self.column - _LONGEST_LINE // 2) if len(source) > _LONGEST_LINE else 0
+        source = source[start : start + _LONGEST_LINE]
+        indent = "".join(c if c == "\t" else " " for c in source[: self.column - 1 - start])
         carets = "^" * max(1, min(self.width, len(source) - len(indent)))
         return f"    {source}\n    {indent}{carets}"
 

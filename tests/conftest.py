@@ -1,9 +1,11 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import textwrap
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +30,18 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not gpu_present():
         pytest.skip("no NVIDIA GPU")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_for(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
 
 
 @dataclass
@@ -116,6 +130,8 @@ def box(tmp_path, monkeypatch, capfd, known_compilers):
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setenv("KBUILD_CACHE_DIR", str(tmp_path / "cache"))
+    for name in ("KBUILD_REMOTE", "KBUILD_REMOTE_WRITE", "KBUILD_CACHE_LIMIT"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr("kbuild.selection.local_arch", lambda: None)
     return Sandbox(tmp_path / "work", capfd)
 

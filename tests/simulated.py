@@ -4,7 +4,9 @@ Kernels really run, on the CPU device. Their times are whatever the test's `cost
 """
 
 import contextlib
+import copy
 import random
+import threading
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -18,8 +20,15 @@ from kbuild.target import CARDS
 _BITS = 32  # of an address, below the number of its allocation
 
 
+def _in_process(call):
+    return SimpleNamespace(
+        call=call, **dict.fromkeys(("prepare", "close", "kill"), lambda *a: None)
+    )
+
+
 class SimulatedGpu:
     def __init__(self, monkeypatch):
+        self._monkeypatch = monkeypatch
         self.become("Simulated H100")
         self.cost = lambda plan: 1000.0
         self.noise, self._draw = 0.001, random.Random(0)
@@ -28,9 +37,7 @@ class SimulatedGpu:
         self.opened = []  # each plan that was verified
         self._cpu, self._memory, self._count = CpuDevice(), {}, 0
         self._captured, self._elapsed = None, 0.0
-        here = SimpleNamespace(
-            call=lambda f, *a: f(*a), prepare=lambda *a: None, close=lambda: None, kill=lambda: None
-        )
+        here = _in_process(lambda function, *args: function(*args))
         monkeypatch.setattr("kbuild.device.remote.Worker", lambda: here)
         monkeypatch.setattr("kbuild.device.remote.gpu_present", lambda: True)
         devices = {"cuda": self, "cpu": self._cpu}
@@ -42,6 +49,30 @@ class SimulatedGpu:
     def become(self, name, like="H100"):
         self.target = replace(CARDS[like], name=name, l2_bytes=1 << 12)
         self.info = DeviceInfo("cuda", name, self.target)
+
+    def become_several(self, *names):
+        """A card for each name. A worker sees the one that its environment picks."""
+        cards, patch, turn = [copy.copy(self) for _ in names], self._monkeypatch, threading.Lock()
+        for card, name in zip(cards, names, strict=True):
+            card.become(name)
+            card.info = replace(card.info, visible=len(names))
+            card.opened, card._memory = [], {}
+
+        def worker(environment=None):
+            card, stands = cards[int((environment or {}).get("CUDA_VISIBLE_DEVICES", 0))], []
+
+            def call(function, *args):
+                with turn:  # what is a process's own is swapped in
+                    patch.setattr("kbuild.device.remote.open_device", lambda kind: card)
+                    patch.setattr("kbuild.tune.stand._STANDS", stands)
+                    return function(*args)
+
+            return _in_process(call)
+
+        patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        patch.setattr("kbuild.device.remote.Worker", worker)
+        patch.setattr("kbuild.device.fleet.Worker", worker)
+        return cards
 
     def scope(self):
         return contextlib.ExitStack()

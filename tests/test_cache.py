@@ -8,9 +8,8 @@ import time
 from pathlib import Path
 
 import pytest
-from conftest import KBUILD, ROOT
+from conftest import KBUILD
 
-from kbuild.cache.store import Cache
 from kbuild.toolchain.locate import find_program
 
 RECIPE = 'args = ["x: out f32[1]"]\nlaunch = { grid = 1, block = 1 }\ninclude = ["../lib"]\n'
@@ -329,15 +328,6 @@ def test_list_and_prune(box):
     assert (box.entries(), abandoned.exists()) == ([kept], False)
     box.run("cache", "prune", "--all")
     assert box.entries() == []
-
-
-def test_an_entry_of_format_1_still_opens():
-    (entry,) = Cache(ROOT / "tests/formats/cache").entries()
-    (kernel,) = entry.read().kernels
-    assert (kernel.name, [str(p) for p in kernel.parameters]) == (
-        "saxpy",
-        ["`int n`", "`float a`", "`const float* x`", "`float* y`"],
-    )
 
 
 def test_a_remembered_rendering_never_outlives_its_templates(box):

@@ -111,7 +111,7 @@ def test_several_kernels_need_a_call(box):
         ("v: i64[n]", "real* a", "is `real* a` (double*)"),
         ("v: f32[n]", "float a", "`v` is f32[n], but"),
         ("v: i64", "float* a", "`v` is i64, but"),
-        ("v: f32", "float2 a", "no other struct by value"),
+        ("v: f32", "float2 a", "give its members in `structs`"),
         ("v: f32", "float a, int b", "`k` takes 2 argument(s), and the recipe passes 1"),
     ],
 )

@@ -7,11 +7,16 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RECIPES = [
     text for page in PAGES for text in re.findall(r"```toml\n(.*?)```", page.read_text(), re.DOTALL)
 ]
+TEMPLATES = re.findall(
+    r"```jinja\n// (\S+)\n(.*?)```", (ROOT / "docs/templates.md").read_text(), re.DOTALL
+)
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=range(len(RECIPES)))
 def test_the_recipes_shown_pass(box, recipe):
     box.examples()
+    for name, text in TEMPLATES:
+        box.write(name, text)
     box.write("shown.toml", recipe)
     command = ["colocate"] if "[[run]]" in recipe else ["verify", "--no-edges"]
     outcome = box.run(*command, "shown.toml", "--device", "cpu")

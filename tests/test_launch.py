@@ -63,7 +63,8 @@ def test_a_launch_that_the_card_cannot_make(box, launch, said):
 def test_a_size_takes_the_kernels_integer_type_and_must_fit_it(box):
     recipe = 'args = ["x: f32[n]"]\nlaunch = { call = "k(x, n, n)", grid = 1, block = 1 }'
     box.kernel("__global__ void k(const float4* x, size_t wide, int narrow) {}", recipe)
-    assert program(box, "n=258").calls[0].args[1:] == (b"\2\1\0\0\0\0\0\0", b"\2\1\0\0")
+    _, wide, narrow = program(box, "n=258").calls[0].args
+    assert (wide.data, narrow.data) == (b"\2\1\0\0\0\0\0\0", b"\2\1\0\0")
     with pytest.raises(RecipeError, match="`n` is 2147483648, which does not fit `int narrow`"):
         program(box, "n=2**31")
     with pytest.raises(RecipeError, match="`x` is 4 bytes off alignment"):

@@ -98,7 +98,7 @@ def test_plan_shows_the_launch_and_each_footprint(box):
         ("vector = 4", "loop = true", "every thread walks the whole of a loop axis, so `warp` has no use"),
         ("n = { block", "cols = { block", "the axis `cols` is not a dimension"),
         ('held = "f32[m, n]"', 'held = "f32[m, 4]"', "a register tile lies along distinct spread axes, and `4` is not one"),
-        ('held = "f32[m, n]"', 'held = "float[m, n]"', "did you mean `f32`?"),
+        ('held = "f32[m, n]"', 'held = "f322[m, n]"', "did you mean `f32`?"),
         ('held = "f32[m, n]"', 'smem = "f32[m, n]"', "`tiling.smem` is already a total that kbuild derives"),
         ("block = 32,", 'block = "BM",', "depends on itself"),
         ("stages = 2 }", "stages = 2 }\nflops = 1", "move `flops` above the first [table] header"),

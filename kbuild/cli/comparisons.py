@@ -14,7 +14,7 @@ from typing import Any
 from kbuild.bench.gate import INCONCLUSIVE, SLOWER, Comparison
 from kbuild.bench.revision import Revision
 from kbuild.bench.saved import Saved, refuse_newer_document
-from kbuild.cli.output import Report
+from kbuild.cli.output import Report, echo
 from kbuild.cli.verdicts import INDENT
 from kbuild.errors import CannotRun, CheckFailed, UsageError, display_path, replace_file
 from kbuild.recipe.cases import describe
@@ -136,4 +136,4 @@ def print_markdown(report: Report) -> None:
         lines += ["", f"This run did not pass: {_cell(document['errors'][0]['message'])}"]
     report.extra["markdown"] = "\n".join(lines)
     if not report.as_json:
-        print(report.extra["markdown"])
+        echo(report.extra["markdown"])

@@ -134,7 +134,8 @@ def open_cluster(address: str | None) -> Iterator[Cluster | None]:
         return
     from kbuild.cluster import Cluster
 
-    with contextlib.closing(Cluster(address)) as cluster:
+    # Ray prints its news of workers, which must not mix with the results.
+    with contextlib.redirect_stdout(sys.stderr), contextlib.closing(Cluster(address)) as cluster:
         yield cluster
 
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TextIO
 
 import typer
 
@@ -27,6 +27,14 @@ _COLOURS = {
 }
 
 
+def echo(text: str, file: TextIO | None = None) -> None:
+    try:
+        typer.echo(text, file, color=False if os.environ.get("NO_COLOR") else None)
+    except BrokenPipeError:  # the reader has left, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), (file or sys.stdout).fileno())
+        raise typer.Exit(_BROKEN_PIPE) from None
+
+
 class Report:
     """Collects a command's results, and ends the command with their exit code."""
 
@@ -38,6 +46,7 @@ class Report:
         self.errors: list[KbuildError] = []
         self.extra: dict[str, Any] = {}
         self.said: set[str] = set()
+        self._out = sys.stdout
 
     def __enter__(self) -> Report:
         Report.started = True
@@ -46,9 +55,6 @@ class Report:
     def __exit__(
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if isinstance(error, BrokenPipeError):  # the reader has left, as `head` does
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            raise typer.Exit(_BROKEN_PIPE)
         if isinstance(error, OSError):
             error = CannotRun(
                 f"{error.filename or 'a file operation failed'}: {error.strerror or error}"
@@ -63,7 +69,7 @@ class Report:
         raise typer.Exit(code)
 
     def print_json(self, code: Exit) -> None:
-        print(json.dumps(self.document(code), indent=2))
+        echo(json.dumps(self.document(code), indent=2), self._out)
 
     def document(self, code: Exit | None = None) -> dict[str, Any]:
         """What --json prints."""
@@ -74,7 +80,7 @@ class Report:
 
     def say(self, text: str = "") -> None:
         if not self.as_json and not self.is_quiet:
-            typer.echo(text, color=False if os.environ.get("NO_COLOR") else None)
+            echo(text, self._out)
 
     def status(self, status: str, text: str) -> None:
         self.say(f"{typer.style(status.ljust(8), fg=_COLOURS.get(status))} {text}".rstrip())

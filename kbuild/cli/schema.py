@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from kbuild.cli.output import echo
 from kbuild.recipe import keys
 
 
@@ -12,4 +13,4 @@ def schema(
     project: Annotated[bool, typer.Option("--project", help="That of kbuild.toml.")] = False,
 ) -> None:
     """Print the JSON Schema of a recipe, for an editor."""
-    print(json.dumps(keys.schema(project), indent=2))
+    echo(json.dumps(keys.schema(project), indent=2))

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from kbuild.cluster import Actor, Cluster
@@ -37,10 +36,9 @@ class Fleet:
         """Nothing starts until it is needed."""
         if cluster:
             kind = choice if choice != "auto" else "cuda" if cluster.gpus else "cpu"
-            count = cluster.gpus if kind == "cuda" else cluster.cpu_nodes
-            if not count:
+            self._lanes = [Remote(kind, worker) for worker in cluster.workers(kind == "cuda")]
+            if not self._lanes:
                 raise CannotRun(f"the Ray cluster has no {'GPU' if kind == 'cuda' else 'CPU'}")
-            self._lanes = [Remote(kind, cluster.worker(kind == "cuda")) for _ in range(count)]
         else:
             self._lanes = [Remote(choice)]
         self.first, self._is_local = self._lanes[0], cluster is None
@@ -110,36 +108,34 @@ def spread(
         yield from (work(item, lanes[0]) for item in items)
         return
     board, attempts = _Board(len(items), len(lanes)), [0] * len(items)
-    results = [queue.SimpleQueue[R | BaseException]() for _ in items]
+    results = [Future[R]() for _ in items]
+
+    def abandon(index: int, why: str) -> None:
+        results[index].set_result(give_up(items[index], CannotRun(why)))
 
     def serve(lane: Remote) -> None:
         is_fit = True
         while is_fit and (index := board.take()) is not None:
             again = None
             try:
-                results[index].put(work(items[index], lane))
+                results[index].set_result(work(items[index], lane))
             except WorkerLost as loss:
                 attempts[index] += 1
                 if attempts[index] < _ATTEMPTS:
                     again = index
                 else:
-                    results[index].put(
-                        give_up(items[index], CannotRun(f"workers were lost: {loss}"))
-                    )
+                    abandon(index, f"workers were lost: {loss}")
                 is_fit = False
             except BaseException as error:
-                results[index].put(error)
+                results[index].set_exception(error)
             board.finish(again)
             is_fit = is_fit or lane.recover()
         for index in board.leave():
-            results[index].put(give_up(items[index], CannotRun("no device of this model is left")))
+            abandon(index, "no device of this model is left")
 
     for lane in lanes:
         threading.Thread(target=serve, args=[lane], daemon=True).start()
     try:
-        for result in results:
-            if isinstance(found := result.get(), BaseException):
-                raise found
-            yield found
+        yield from (result.result() for result in results)
     finally:
         board.left.clear()

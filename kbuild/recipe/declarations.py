@@ -17,8 +17,8 @@ from kbuild.recipe.model import Arg, Call, Word
 RESERVED = ("device", "stream", "arch", "target", "cache_dir", "true", "false")
 IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]*"
 
-_ARG = re.compile(r"\s*([^:\s]+)\s*:\s*([\w\s]*?)(\w+)\s*(?:\[(.*)\])?\s*", re.DOTALL)
-_SHAPED = re.compile(r"\s*(\w+)\s*\[(.*)\]\s*", re.DOTALL)
+_ARG = re.compile(r"\s*([^:\s]+)\s*:\s*((?:\w+\s+)*)([\w.]+)\s*(?:\[(.*)\])?\s*", re.DOTALL)
+_SHAPED = re.compile(r"\s*([\w.]+)\s*\[(.*)\]\s*", re.DOTALL)
 _KERNEL = re.compile(rf"\s*((?:::)?{IDENTIFIER}(?:::{IDENTIFIER})*)\s*")
 
 

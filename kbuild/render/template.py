@@ -153,12 +153,8 @@ def expand(config: Config, path: Path, folders: tuple[Path, ...], marks: bool = 
     loader = environment.loader
     assert isinstance(loader, _Loader)
     try:
-        with library.expansion() as state, bounded.counting():
-            pieces, size = [], 0
-            for piece in environment.get_template(path.name).generate(context):
-                pieces.append(piece)
-                bounded.check_size(size := size + len(piece))
-        text = "".join(pieces)
+        with library.expansion() as state:
+            text = bounded.render(environment.get_template(path.name), context)
         return Expanded(text.replace(_SHIELD, ""), sorted(state.headers), dict(loader.consulted))
     except jinja2.TemplateSyntaxError as error:
         file = Path(error.filename or path)

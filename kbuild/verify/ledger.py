@@ -39,7 +39,9 @@ def _meaning(value: object) -> object:
         names = [f.name for f in dataclasses.fields(value) if f.compare]
         left_out = _BESIDE_THE_POINT if isinstance(value, Recipe) else ()
         parts = ((name, getattr(value, name)) for name in names if name not in left_out)
-        return [(name, _meaning(part)) for name, part in parts if not isinstance(part, Location)]
+        kept = ((name, part) for name, part in parts if not isinstance(part, Location))
+        # Less what is unset, so that a key which kbuild gains later changes no digest.
+        return [(name, _meaning(part)) for name, part in kept if part not in (None, "", (), {})]
     if isinstance(value, Mapping):
         return [(key, _meaning(item)) for key, item in value.items()]
     return list(map(_meaning, value)) if isinstance(value, tuple) else value

@@ -6,7 +6,6 @@ import inspect
 import math
 import os
 import re
-import runpy
 import sys
 import traceback
 import types
@@ -50,14 +49,22 @@ def _names(code: types.CodeType) -> Iterator[str]:
             yield from _names(inner)
 
 
+def _source(path: Path) -> bytes:
+    try:
+        return read_text(path).encode()
+    except RecipeError:
+        return read_bytes(path)  # it may declare an encoding of its own
+
+
 @cache
 def _module(path: Path, text: bytes | None) -> dict[str, Any]:
     """A cluster's node may not have the file, so it runs the `text` that came with the recipe."""
-    if text is None:
-        return runpy.run_path(str(path))
     module = sys.modules["<recipe>"] = types.ModuleType("<recipe>")
     module.__file__ = str(path)
-    exec(compile(text, path, "exec", dont_inherit=True), vars(module))
+    exec(
+        compile(_source(path) if text is None else text, path, "exec", dont_inherit=True),
+        vars(module),
+    )
     return vars(module)
 
 
@@ -72,7 +79,7 @@ def with_python(recipe: Recipe) -> Recipe:
     files = filter(
         None, {function_file(code, recipe) for code in (*recipe.reference.values(), *data)}
     )
-    return replace(recipe, carried={path: read_bytes(path) for path in files if path.is_file()})
+    return replace(recipe, carried={path: _source(path) for path in files if path.is_file()})
 
 
 def function_file(code: Word, recipe: Recipe) -> Path | None:
