@@ -31,7 +31,7 @@ def _attempt(
 ) -> tuple[bool, Any]:
     """On a node. An error is handed back as a value, since Ray would wrap it."""
     if code != _code_digest():
-        message = f"the node {socket.gethostname()} has another version of kbuild"
+        message = f"the node {os.uname().nodename} has another version of kbuild"
         return False, CannotRun(message, hint="install the same one on every node")
     try:
         return True, function(*args, **kwargs)

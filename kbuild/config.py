@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from kbuild.dtypes import DTYPES, DType
 from kbuild.errors import RecipeError
@@ -72,11 +73,15 @@ class Config:
     def scope(self, bindings: Mapping[str, Value] | None = None) -> Scope:
         return Scope(self.recipe, {**self.constants, **(bindings or {})})
 
+    @cached_property
+    def _types(self) -> Scope:
+        return self.scope()
+
     def dtype(self, arg: Arg) -> DType:
-        return self.scope().dtype(arg)
+        return self._types.dtype(arg)
 
     def kind(self, expr: Expr) -> Kind:
-        return self.scope().kind(expr)
+        return self._types.kind(expr)
 
 
 def configure(recipe: Recipe, choices: Mapping[str, Value], arch: Arch) -> Config:

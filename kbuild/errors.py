@@ -7,7 +7,7 @@ import difflib
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
 
@@ -66,7 +66,7 @@ class Location:
         return self.offset - self.text.rfind("\n", 0, self.offset)
 
     def within(self, offset: int, width: int) -> Location:
-        return replace(self, offset=self.offset + offset, width=width)
+        return Location(self.path, self.text, self.offset + offset, width)
 
     def excerpt(self) -> str:
         source = self.text.split("\n")[self.line - 1].rstrip()
@@ -174,9 +174,13 @@ def read_bytes(path: Path, most: int = MOST_FILE_BYTES) -> bytes:
     return data.removeprefix(b"\xef\xbb\xbf")
 
 
+def plain_newlines(data: bytes) -> bytes:
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
+
+
 def read_text(path: Path, most: int = MOST_FILE_BYTES) -> str:
     """With plain newlines. It is UTF-8, but for its comments, which may be in any encoding."""
-    data = read_bytes(path, most).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    data = plain_newlines(read_bytes(path, most))
     with contextlib.suppress(UnicodeDecodeError):
         return data.decode()
     text = data.decode(errors="replace")

@@ -91,10 +91,12 @@ class Selection:
             return []
         return [w for w in self.locks.winners(recipe) if is_asked(self.settings, w.variants)]
 
-    def tuned_configs(self, recipe: Recipe, arch: Arch) -> list[Config]:
-        """What the lock adds to the default artifacts, for every card that `arch` suits."""
-        configs = []
+    def tuned_configs(self, recipe: Recipe, arch: Arch, only_new: bool = False) -> list[Config]:
+        """The lock's artifacts for every card that `arch` suits, or those that are no default's."""
+        configs, defaults = [], {name: values[0] for name, values in recipe.params.items()}
         for winner in self.winners(recipe):
+            if only_new and winner.params == defaults:
+                continue
             if arch.runs_on(winner.card.arch) and not misfit(recipe, winner):
                 with contextlib.suppress(KbuildError):  # the audit reports it
                     config = tuned_config(recipe, winner, arch, with_schedule=False)

@@ -141,6 +141,8 @@ def shared_cache(box, tmp_path_factory, monkeypatch):
     """One cache for all tests that only run shipped kernels, so that each is built once."""
     base = tmp_path_factory.getbasetemp()
     root = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared-cache"
+    if not root.exists():
+        shutil.copytree(box.cache, root, dirs_exist_ok=True)
     monkeypatch.setenv("KBUILD_CACHE_DIR", str(root))
 
 

@@ -18,6 +18,7 @@ import pytest
 from conftest import KBUILD, free_port, wait_for
 from tunable import RECIPE, SOURCE, by_block
 
+from kbuild.device.detect import gpu_present
 from kbuild.device.fleet import spread
 from kbuild.lock.file import read_lock
 from kbuild.worker import WorkerLost
@@ -133,7 +134,7 @@ def test_a_wrong_address_is_refused_at_once(box, address, code):
 
 @pytest.fixture
 def cluster(box, monkeypatch, tmp_path_factory):
-    """Two nodes, with a CPU each. Processes have the name of theirs in NODE."""
+    """Two nodes, with a CPU each, and any GPU on the second. Processes have the name of theirs in NODE."""
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
@@ -145,7 +146,7 @@ def cluster(box, monkeypatch, tmp_path_factory):
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
     port = free_port()
     ray = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--num-cpus=1"]
-    ray += ["--object-store-memory=80000000", "--num-gpus=0"]
+    ray += ["--object-store-memory=80000000"]
     roles = {  # Ray would take 127.0.0.1 to mean this machine's outside address
         "head": [
             "--head",
@@ -156,6 +157,8 @@ def cluster(box, monkeypatch, tmp_path_factory):
         ],
         "second": [f"--address=127.0.0.2:{port}", "--node-ip-address=127.0.0.3"],
     }
+    roles["head"].append("--num-gpus=0")
+    roles["second"].append(f"--num-gpus={int(gpu_present())}")
     started = []
     try:
         for name, role in roles.items():
@@ -189,39 +192,57 @@ def kill_node(node, only=""):
     return bool(victims)
 
 
-# Notes its node. On the second node, it then waits to be killed.
+# Notes its node. The first time that it runs on the second node, it waits to be killed.
 REFERENCE = """
     import os, time
     def add_one(x):
+        is_first = "second" not in open({log!r}).read()
         with open({log!r}, "a") as log:
             print(os.environ.get("NODE"), file=log)
-        if os.environ["NODE"] == "second":
+        if is_first and os.environ["NODE"] == "second":
             time.sleep(100)
         return x + 1
 """
 
 
-def test_a_cluster_loses_a_worker_and_then_a_node_but_no_work(box, cluster):
-    def start(*arguments):
-        command = [*KBUILD, *arguments, "k.toml", "--all-params", "--ray", cluster.address]
-        return subprocess.Popen([*command, "--json"], stdout=subprocess.PIPE)
-
-    def results(process):
-        found = json.loads(process.communicate()[0])
-        assert found["ok"], found["errors"]
-        return found["results"]
-
-    log = box.write(box.folder / "nodes", "")
-    box.write("ref.py", REFERENCE.format(log=str(log)))
+@pytest.fixture
+def log(box):
+    path = box.write(box.folder / "nodes", "")
+    box.write("ref.py", REFERENCE.format(log=str(path)))
     box.kernel(SOURCE, RECIPE.replace('"x + 1"', '"ref.py:add_one"'))
-    compiling = start("compile", "--compiler", "nvcc")
+    return path
+
+
+def start(cluster, *arguments):
+    command = [*KBUILD, *arguments, "k.toml", "--ray", cluster.address, "--json"]
+    return subprocess.Popen(command, stdout=subprocess.PIPE)
+
+
+def results(process):
+    found = json.loads(process.communicate(timeout=200)[0])
+    assert found["ok"], found["errors"]
+    return found["results"]
+
+
+@pytest.mark.gpu
+def test_tuning_on_a_cluster_outlives_the_worker_that_has_the_gpu(box, cluster, log):
+    tuning = start(cluster, "tune")
+    wait_for(lambda: "second" in log.read_text() or tuning.poll() is not None)
+    was_killed = kill_node(cluster.second, only="ray::_Host")
+    assert [result["status"] for result in results(tuning)] == ["tuned"] and was_killed
+    verdicts = results(start(cluster, "verify", "--locked", "--no-edges"))
+    assert {(result["device"], result["status"]) for result in verdicts} == {("cuda", "pass")}
+
+
+def test_a_cluster_loses_a_worker_and_then_a_node_but_no_work(box, cluster, log):
+    compiling = start(cluster, "compile", "--all-params", "--compiler", "nvcc")
     wait_for(lambda: kill_node(cluster.second, only="ray::_attempt"))
     built = results(compiling)
     assert [result["status"] for result in built] == ["built"] * 3
     here = box.json("compile", "k.toml", "--compiler", "nvcc", "--cache-dir", "own").only
     assert Path(here["cubin"]).read_bytes() == Path(built[0]["cubin"]).read_bytes()
 
-    verifying = start("verify", "--no-edges")
+    verifying = start(cluster, "verify", "--all-params", "--no-edges", "--device", "cpu")
     wait_for(lambda: "second" in log.read_text())
     kill_node(cluster.second)
     assert [result["status"] for result in results(verifying)] == ["pass"] * 6

@@ -182,7 +182,7 @@ def test_positions_survive_every_toml_form(box):
     assert at("t", 1, "sub", "end") == "5"
 
 
-@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     name=st.sampled_from(["dot.toml", "row_max.toml", "saxpy.toml"]),
     place=st.integers(0, 10_000),

@@ -6,12 +6,12 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import Any
 
 from kbuild.config import Config
 from kbuild.errors import refuse_newer
-from kbuild.toolchain.artifact import Artifact, Fact, Kernel, Parameter
+from kbuild.toolchain.artifact import RESOURCES, Artifact, Fact, Kernel, Parameter
 
 FORMAT = 1
 MANIFEST, SOURCE, PTX, CUBIN = "manifest.json", "source.cu", "kernel.ptx", "kernel.cubin"
@@ -96,21 +96,26 @@ def decode(manifest: Manifest, files: Mapping[str, bytes]) -> Artifact:
     raise Damaged(f"{MANIFEST} does not describe an artifact")
 
 
+def _are_counts(least: int, *values: object) -> bool:
+    return all(type(value) is int and least <= value < 2**31 for value in values)
+
+
 def _is_sound(part: Kernel | Parameter | Fact) -> bool:
-    for field in fields(part):
-        value, kind = getattr(part, field.name), str(field.type)
-        items = value if kind.startswith("tuple[") else [value]
-        if any(type(item).__name__ != kind.removeprefix("tuple[").split(",")[0] for item in items):
-            return False
-        if not all(_is_sound(item) for item in items if isinstance(item, Parameter)):
-            return False
-        if any(not 0 <= item < 2**31 for item in items if isinstance(item, int)):
-            return False
     if isinstance(part, Parameter):
-        return part.size > 0 and part.alignment > 0
-    if isinstance(part, Kernel) and (len(part.cluster) not in (0, 3) or 0 in part.cluster):
+        kinds = type(part.is_pointer), type(part.element), type(part.declared)
+        return kinds == (bool, str, str) and _are_counts(1, part.size, part.alignment)
+    if not re.fullmatch(r"[\w$]*", part.symbol):
         return False
-    return bool(re.fullmatch(r"[\w$]*", part.symbol))
+    if isinstance(part, Fact):
+        return _are_counts(0, part.offset) and _is_sound(part.type)
+    used = (getattr(part, name) for name in (*RESOURCES, "max_threads", "barriers"))
+    return (
+        type(part.name) is str
+        and len(part.cluster) in (0, 3)
+        and _are_counts(1, *part.cluster)
+        and _are_counts(0, *used)
+        and all(map(_is_sound, part.parameters))
+    )
 
 
 def _artifact(manifest: Manifest, files: Mapping[str, bytes]) -> Artifact:

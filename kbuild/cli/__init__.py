@@ -12,6 +12,7 @@ def main() -> None:
     from kbuild.cli.app import run
 
     gc.freeze()
+    gc.set_threshold(100_000)
     gc.enable()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

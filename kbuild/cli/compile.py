@@ -69,7 +69,7 @@ def all_configs(
             arches = selection.arches_to_build(recipe)
             own = {config.label: config for config in selection.configs(recipe, arches)}
             for arch in arches if with_tuned else ():
-                for config in selection.tuned_configs(recipe, arch):
+                for config in selection.tuned_configs(recipe, arch, only_new=True):
                     own.setdefault(config.label, config)
             configs += own.values()
         except KbuildError as error:

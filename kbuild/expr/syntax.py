@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -97,7 +98,8 @@ def parse(
         where = where.within(len(text) - len(text.lstrip()), len(text.strip()))
     text = text.strip().replace("\n", " ")
     try:
-        tree, names = _parse(text, tuple(functions.items()))
+        own = None if functions is PLANNING_FUNCTIONS else tuple(functions.items())
+        tree, names = _parse(text, own)
     except _Refused as refusal:
         message, offset, width, hint = refusal.args
         hint = hint or next((fix for habit, fix in _C_HABITS.items() if habit in text), "")
@@ -117,12 +119,12 @@ def _refuse(node: ast.expr, message: str, hint: str = "") -> _Refused:
 
 @lru_cache(maxsize=4096)
 def _parse(
-    text: str, functions: tuple[tuple[str, tuple[int, int]], ...]
+    text: str, functions: tuple[tuple[str, tuple[int, int]], ...] | None
 ) -> tuple[ast.expr, frozenset[str]]:
     if len(text) > MAX_LENGTH:
         raise _Refused(f"the expression is over {MAX_LENGTH} characters", 0, 1, "split it in [let]")
-    if odd := next((c for c in text if c == "#" or (not " " <= c <= "~" and c != "\t")), None):
-        raise _Refused(f"unexpected character {odd!r} in an expression", text.index(odd), 1, "")
+    if odd := re.search(r"#|[^ -~\t]", text):
+        raise _Refused(f"unexpected character {odd[0]!r} in an expression", odd.start(), 1, "")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -133,8 +135,8 @@ def _parse(
         raise _Refused(f"bad expression: {why}", max(offset, 0), 1, "") from None
     except (RecursionError, MemoryError):
         raise _Refused("the expression is nested too deeply", 0, 1, "split it in [let]") from None
-    tree = _admit(raw, dict(functions), 0)
-    if _size(tree, {}) > MAX_NODES:
+    tree = _admit(raw, dict(functions or PLANNING_FUNCTIONS), 0)
+    if len(re.findall(r"[<>]|[=!]=|in\b", text)) > 1 and _size(tree, {}) > MAX_NODES:
         raise _Refused("the expression is too large once written out", 0, 1, "split it in [let]")
     return tree, free_names(tree)
 

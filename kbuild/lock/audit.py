@@ -13,7 +13,7 @@ from kbuild.errors import CannotRun, CheckFailed, KbuildError
 from kbuild.lock.choose import file_of, misfit, tuned_config
 from kbuild.lock.file import Winner
 from kbuild.plan import Plan, make_plan
-from kbuild.recipe.cases import show
+from kbuild.recipe.cases import describe, show
 from kbuild.recipe.model import Case, Data, Recipe
 
 
@@ -91,10 +91,15 @@ def audit(
     """The entries whose bytes or launches are not what the recipe gives today. Needs no GPU."""
     found: list[Outdated | None] = []
     pending: list[tuple[Winner, Config]] = []
+    builds = {build.config.code: build for build in ready}
     for recipe, winner in entries:
         try:
             if not (reason := misfit(recipe, winner)):
-                config = tuned_config(recipe, winner, winner.arch, with_schedule=True)
+                own = recipe.path, describe({**winner.variants, **winner.params}), winner.arch
+                if own in builds and not winner.schedule and not builds[own].config.knobs:
+                    config = builds[own].config
+                else:
+                    config = tuned_config(recipe, winner, winner.arch, with_schedule=True)
                 if make_plan(config, winner.case, winner.card).digest() == winner.launches:
                     pending.append((winner, config))
                     continue
@@ -102,7 +107,6 @@ def audit(
         except KbuildError as error:
             reason = error.message
         found.append(Outdated(winner, reason))
-    builds = {build.config.code: build for build in ready}
     missing = {config.code: config for _, config in pending if config.code not in builds}
     builds |= zip(missing, builder.build(list(missing.values())), strict=True)
     found += (_judge(winner, builds[config.code]) for winner, config in pending)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from kbuild.errors import Location
@@ -250,11 +251,11 @@ class Recipe:
     notes: tuple[Condition, ...] = ()  # the messages whose tests hold explain a plan
     template_values: Mapping[str, object] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def buffers(self) -> dict[str, Arg]:
         return {a.name: a for a in (*self.args, *self.scratch) if a.shape is not None}
 
-    @property
+    @cached_property
     def scalars(self) -> dict[str, Arg]:
         return {a.name: a for a in self.args if a.shape is None}
 

@@ -41,25 +41,23 @@ def _too_deep(let: Expr) -> RecipeError:
 
 def let_order(recipe: Recipe) -> list[str]:
     """The `let` names, each after those that it uses."""
-    lets = recipe.lets
-    done: dict[str, int] = {}  # with the length of each one's chain
+    lets, left = recipe.lets, set(recipe.lets)
+    order = []
     for root in lets:
-        path = [root]
+        path = [root] if root in left else []
         while path:
-            if len(path) > MOST_CHAINED:
-                raise _too_deep(lets[root])
-            waiting = [n for n in lets[path[-1]].names if n in lets and n not in done]
+            waiting = lets[path[-1]].names & left
             if not waiting:
-                name = path.pop()
-                done[name] = 1 + max((done.get(n, 0) for n in lets[name].names), default=0)
-                if done[name] > MOST_CHAINED:
-                    raise _too_deep(lets[name])
+                order.append(path.pop())
+                left.remove(order[-1])
             elif (name := min(waiting)) in path:
                 cycle = " -> ".join([*path[path.index(name) :], name])
                 raise RecipeError(f"`{name}` depends on itself: {cycle}", lets[name].where)
+            elif len(path) == MOST_CHAINED:
+                raise _too_deep(lets[root])
             else:
                 path.append(name)
-    return list(done)
+    return order
 
 
 def check_names(recipe: Recipe, declared: list[tuple[str, Location]]) -> None:
@@ -92,7 +90,11 @@ def check_names(recipe: Recipe, declared: list[tuple[str, Location]]) -> None:
         if word.text not in buffers:
             message = f"`{word.text}` is not a buffer in `args` or `scratch`"
             raise RecipeError(message, word.where, suggest(word.text, buffers))
-    let_order(recipe)
+    chains: dict[str, int] = {}
+    for name in let_order(recipe):
+        chains[name] = 1 + max((chains.get(n, 0) for n in recipe.lets[name].names), default=0)
+        if chains[name] > MOST_CHAINED:
+            raise _too_deep(recipe.lets[name])
 
     constants = {*recipe.variants, *recipe.params, *recipe.lets}
     tiles = recipe.tiling.tiles if recipe.tiling else ()

@@ -118,12 +118,28 @@ class Scope:
     def kind(self, expr: Expr) -> Kind:
         return infer(expr.tree, self.kind_of_name)
 
+    def _infer_let(self, name: str) -> None:
+        """With a stack of its own, since a chain of lets may be longer than Python's allows."""
+        pending = [name]
+
+        def known(used: str) -> Kind:
+            if used in self.recipe.lets and used not in self.values and used not in self._kinds:
+                raise KeyError(used)
+            return self.kind_of_name(used)
+
+        while pending:
+            try:
+                self._kinds[pending[-1]] = infer(self.recipe.lets[pending[-1]].tree, known)
+                pending.pop()
+            except KeyError as missing:
+                pending.append(missing.args[0])
+
     def kind_of_name(self, name: str) -> Kind:
         if name in self.values:
             return kind_of(self.values[name])
         if name in self.recipe.lets:
-            for each in () if name in self._kinds else let_order(self.recipe):
-                self._kinds[each] = self.kind(self.recipe.lets[each])
+            if name not in self._kinds:
+                self._infer_let(name)
             return self._kinds[name]
         scalar = self.recipe.scalars.get(name)
         return self.dtype(scalar).kind if scalar else "int"

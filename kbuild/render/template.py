@@ -6,7 +6,7 @@ import os
 import re
 import traceback
 from collections.abc import Callable
-from functools import cache, partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -120,8 +120,9 @@ def _formula(name: str, expr: Expr, config: Config, /, **given: object) -> str:
     return f"[]({inputs}) {{ {body} }}({values})"
 
 
-@cache
-def _environment(folders: tuple[Path, ...], marks: bool) -> jinja2.Environment:
+@lru_cache(32)
+def _environment(path: Path, folders: tuple[Path, ...], marks: bool) -> jinja2.Environment:
+    """One for each template, so that what its loader has consulted is that template's own."""
     environment = bounded.BoundedEnvironment(
         loader=_Loader(folders),
         undefined=jinja2.StrictUndefined,
@@ -149,7 +150,7 @@ def expand(config: Config, path: Path, folders: tuple[Path, ...], marks: bool = 
     context.update(config.recipe.template_values)
     if tiling := config.recipe.tiling:
         context["tiling"] = template_view(tiling, config.scope())
-    environment = _environment(folders, marks)
+    environment = _environment(path, folders, marks)
     loader = environment.loader
     assert isinstance(loader, _Loader)
     try:

@@ -12,9 +12,10 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
-from kbuild.errors import read_bytes
+from kbuild.errors import plain_newlines, read_bytes
 
 MAIN = "src/kbuild_unit.cu"
 REDEFINED = "kbuild: the recipe defines "
@@ -69,9 +70,10 @@ class Tree:
             (folder / name).write_bytes(data)
 
 
-def _directives(data: bytes) -> list[tuple[str, bool]]:
+@lru_cache(256)
+def _directives(data: bytes) -> Sequence[tuple[str, bool]]:
     """Each name that `data` includes, and whether it is quoted. A macro's name is empty."""
-    data = data.replace(b"\\\r\n", b"").replace(b"\\\n", b"")
+    data = re.sub(rb"\\\r?\n", b"", data)
     found = []
     for match in (*_INCLUDE.finditer(data), *_HAS_INCLUDE.finditer(data)):
         before = data[data.rfind(b"\n", 0, match.start()) + 1 : match.start()].strip()
@@ -82,7 +84,7 @@ def _directives(data: bytes) -> list[tuple[str, bool]]:
 
 def _read(path: str) -> bytes:
     """One of the user's. Its line ends are no part of a key."""
-    return read_bytes(Path(path)).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return plain_newlines(read_bytes(Path(path)))
 
 
 def header_digests(path: Path) -> list[str]:
@@ -286,7 +288,7 @@ def gather(
         )
 
         def staged(path: str, top: str = top, number: int = number) -> str:
-            return os.path.normpath(os.path.join(f"tree{number}", os.path.relpath(path, top)))
+            return os.path.normpath(f"tree{number}/{path.removeprefix(top)}")
 
         for root in group:
             links[f"include{sorted(scan.searched).index(root)}" if root else "src"] = staged(

@@ -7,7 +7,6 @@ import hashlib
 import importlib
 import os
 import re
-import socket
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -136,7 +135,7 @@ def run(job: Job) -> Artifact | Failure:
 
 def run_elsewhere(job: Job, memo: Memo) -> Artifact | Failure:
     """On another machine, with its own compiler, if that is all that the key says."""
-    here = f"on the node {socket.gethostname()}"
+    here = f"on the node {os.uname().nodename}"
     own = find_compiler(job.compiler.name, memo)
     if dict(own.versions) != dict(job.compiler.versions):
         raise CannotRun(f"{here}, {own.name} is {own.versions}, not {job.compiler.versions}")
