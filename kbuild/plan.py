@@ -15,7 +15,7 @@ from kbuild.expr import Expr, Value
 from kbuild.occupancy import percent_for
 from kbuild.recipe.model import Arg, Case, Data, Launch
 from kbuild.recipe.scope import Scope
-from kbuild.recipe.values import SIZE
+from kbuild.recipe.values import size_in_bytes
 from kbuild.runtime.work import ALIGNMENT
 from kbuild.target import MAX_BLOCK, MAX_GRID, Target
 from kbuild.tensor_map import BoxedView, resolve
@@ -243,8 +243,7 @@ def _axes(scope: Scope, what: str, sizes: tuple[Expr, ...], least: int, limits: 
 def carveout_percent(expr: Expr, scope: Scope, target: Target) -> int:
     """The driver takes a percentage, so a size becomes the least one whose step holds it."""
     value = scope.value(expr)
-    if size := isinstance(value, str) and SIZE.fullmatch(value):
-        nbytes = int(size[1]) * (1 if size[2].upper() == "B" else 1024)
+    if (nbytes := size_in_bytes(value)) is not None:
         if nbytes > target.shared_per_sm:
             most = f"{target.name}'s {target.shared_per_sm >> 10} KB for an SM"
             raise RecipeError(f"the carveout is {value}, over {most}", expr.where)

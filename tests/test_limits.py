@@ -71,7 +71,7 @@ def test_a_template_past_a_limit_is_refused(box, template, said):
 def test_a_case_larger_than_memory_is_not_run(box, device):
     box.kernel(KERNEL, PLAIN + 'cases = [{ n = "2**45" }]\nreference = { x = "1" }')
     outcome = box.json("verify", "k.toml", "--device", device, "--no-edges")
-    assert (outcome.code, outcome.statuses) == (3, ["not_run"]) and "are free" in outcome.err
+    assert (outcome.code, outcome.statuses) == (3, ["not_run"]) and "free" in outcome.err
 
 
 @pytest.mark.parametrize("name", ["../x", "/tmp/x", "..", "a/../../x", "a\\u0000"])

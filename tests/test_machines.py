@@ -92,7 +92,8 @@ def test_each_model_is_tuned_apart_on_all_of_its_cards(box, simulated):
 def test_verify_runs_every_case_on_each_model(box, simulated):
     box.kernel(SOURCE, RECIPE)
     cards = simulated.become_several("Simulated H100", "Simulated H200", "Simulated H100")
-    outcome = box.json("verify", "k.toml", "--all-params", "--no-edges")
+    outcome = box.json("verify", "k.toml", "--all-params", "--no-edges", "--junit", "j.xml")
+    assert Path("j.xml").read_text().count('on Simulated H200"') == 6
     found = Counter((r["device_name"], r["status"]) for r in outcome.results)
     assert found == {("Simulated H100", "pass"): 6, ("Simulated H200", "pass"): 6}
     assert [len(card.opened) > 0 for card in cards] == [True] * 3

@@ -233,6 +233,14 @@ def test_the_least_recently_used_go_first(box, monkeypatch):
     assert {entry.key for entry in box.entries()} == {keys[0], keys[2], keys[3]}
 
 
+def test_kbuilds_own_kernels_keep_to_the_projects_caches(team, simulated, monkeypatch):
+    team.edit("kbuild.toml", "remote", 'cache_limit = "99GB"\nremote')
+    limits = set()
+    monkeypatch.setattr(Cache, "trim", lambda self, limit, keep: limits.add(limit))
+    assert team.run("bench").code == 0
+    assert limits == {99 << 30} and len(stored()) == len(team.entries()) > 1
+
+
 def test_builds_that_trim_each_others_entries_all_succeed(box):
     box.kernel(SOURCE, RECIPE)
     box.write("kbuild.toml", 'cache_limit = "1KB"')

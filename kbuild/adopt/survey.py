@@ -7,7 +7,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from kbuild.errors import read_text
+from kbuild.files import read_text
 from kbuild.toolchain import cpp
 from kbuild.toolchain.cpp import Variable
 

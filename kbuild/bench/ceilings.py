@@ -54,7 +54,7 @@ def own_program(
 
 
 def own_config(file: str, project: Project, target: Target, choices: Mapping[str, Value]) -> Config:
-    recipe = load_recipe(shipped.RECIPES / f"{file}.toml", Project(cache=project.cache))
+    recipe = load_recipe(shipped.RECIPES / f"{file}.toml", Project().with_caches_of(project))
     return configure(recipe, choices, Arch(90, "a") if target.arch.number == 90 else target.arch)
 
 

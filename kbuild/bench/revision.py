@@ -87,7 +87,7 @@ class Revision:
     def recipe(self, recipe: Recipe) -> Recipe:
         """The same file; or, if it has moved, the recipe of that name."""
         path = self.locate(recipe)
-        project = find_project(path.parent)
+        project = find_project(path.parent).with_caches_of(recipe.project)
         if path.is_file() and not path.resolve().samefile(recipe.path):
             return load_recipe(path, project)
         for found in find_recipe(recipe.name, project, path.parent):

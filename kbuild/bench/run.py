@@ -19,10 +19,10 @@ from kbuild.build import Builder
 from kbuild.config import configure
 from kbuild.device.cpu import OverBudget
 from kbuild.device.remote import Remote
-from kbuild.errors import KbuildError, RecipeError
+from kbuild.errors import KbuildError
 from kbuild.plan import Plan
 from kbuild.recipe.model import Case, Peer, Word
-from kbuild.recipe.project import find_recipe
+from kbuild.recipe.project import one_recipe
 from kbuild.selection import Selection
 from kbuild.verify.trials import Trial, Wanted, best_trial, make_trials
 
@@ -111,10 +111,7 @@ class Bench:
             baseline.require_place(self._remote.kind, cards, self._options.warm)
 
     def _earlier(self, baseline: Revision, plan: Plan, selection: Selection) -> Trial:
-        recipe = plan.config.recipe
-        cache = self._builder.cache_dir(plan.config)  # not one inside the exported revision
-        builder = replace(self._builder, cache_dir=lambda config: cache)
-        return earlier_version(baseline.recipe(recipe), plan, selection, builder)
+        return earlier_version(baseline.recipe(plan.config.recipe), plan, selection, self._builder)
 
     def _count_against(self, asked: Trial, plan: Plan, selection: Selection) -> Outcome:
         baseline, shapes = self._options.baseline, list(quick_shapes(asked, selection.settings))
@@ -208,15 +205,7 @@ class Bench:
                 TorchRival(f"{peer.name} compiled", peer.code, True),
             ]
         own = plan.config.recipe
-        recipe, *others = find_recipe(peer.code.text, own.project, own.path.parent)
-        if isinstance(recipe, KbuildError):
-            raise (
-                recipe
-                if recipe.where
-                else RecipeError(recipe.message, peer.code.where, recipe.hint)
-            )
-        if others:
-            raise RecipeError("a peer is one recipe, not a folder", peer.code.where)
+        recipe = one_recipe(peer.code.text, own.project, own.path.parent, peer.code.where)
         unset = Selection((), (), locks=selection.locks)
         theirs = counterpart(recipe, plan, {}, unset, self._builder, peer.code.where).program
         assert theirs

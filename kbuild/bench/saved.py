@@ -13,15 +13,8 @@ from kbuild.bench.counts import TOTALS
 from kbuild.bench.gate import Figures
 from kbuild.bench.stats import Timing
 from kbuild.device.monitor import Clocks
-from kbuild.errors import (
-    KbuildError,
-    Location,
-    NewerFormat,
-    UsageError,
-    display_path,
-    read_text,
-    refuse_newer,
-)
+from kbuild.errors import KbuildError, Location, NewerFormat, UsageError, display_path, refuse_newer
+from kbuild.files import read_text
 from kbuild.plan import Plan
 from kbuild.recipe.cases import show
 from kbuild.recipe.model import Case

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kbuild.errors import Location, read_text
+from kbuild.errors import Location
+from kbuild.files import read_text
 from kbuild.ptx.layout import reachable
 from kbuild.ptx.parser import parse_ptx
 from kbuild.ptx.syntax import Address, Function, Instruction, Number, names_in

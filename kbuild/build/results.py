@@ -10,7 +10,8 @@ from pathlib import Path
 from kbuild import shipped
 from kbuild.cache.store import Cache, Entry
 from kbuild.config import Config
-from kbuild.errors import CannotRun, KbuildError, Location, RecipeError, read_text
+from kbuild.errors import CannotRun, KbuildError, Location, RecipeError
+from kbuild.files import read_text
 from kbuild.render import Source
 from kbuild.toolchain.artifact import Artifact, Kernel
 from kbuild.toolchain.diagnostics import origin

@@ -26,7 +26,8 @@ from kbuild.cache.manifest import (
     decode,
     decode_manifest,
 )
-from kbuild.errors import CannotRun, NewerFormat, replace_file
+from kbuild.errors import CannotRun, NewerFormat
+from kbuild.files import replace_file
 from kbuild.recipe.model import Project
 from kbuild.toolchain.artifact import Artifact
 from kbuild.toolchain.locate import Memo

@@ -16,7 +16,8 @@ from kbuild.bench.revision import Revision
 from kbuild.bench.saved import Saved, refuse_newer_document
 from kbuild.cli.output import Report, echo
 from kbuild.cli.verdicts import INDENT
-from kbuild.errors import CannotRun, CheckFailed, UsageError, display_path, replace_file
+from kbuild.errors import CannotRun, CheckFailed, UsageError, display_path
+from kbuild.files import replace_file
 from kbuild.recipe.cases import describe
 
 _NOT_COMPARED = "not compared"

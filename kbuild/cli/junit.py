@@ -26,20 +26,13 @@ def _legal(text: str) -> str:
 def write_junit(
     path: Path, results: Sequence[dict[str, Any]], unloaded: Sequence[KbuildError]
 ) -> None:
-    cases = [
-        (
-            r["recipe"],
-            " ".join(
-                filter(
-                    None,
-                    (describe({**r["variants"], **r["params"]}), r["arch"], describe(r["case"])),
-                )
-            ),
-            r["status"],
-            r["message"],
-        )
-        for r in results
-    ]
+    has_several = len({result["device_name"] for result in results}) > 1
+
+    def name_of(r: dict[str, Any]) -> str:
+        words = describe({**r["variants"], **r["params"]}), r["arch"], describe(r["case"])
+        return " ".join(filter(None, (*words, f"on {r['device_name']}" * has_several)))
+
+    cases = [(r["recipe"], name_of(r), r["status"], r["message"]) for r in results]
     cases += [("kbuild", str(error.where or "usage"), "not_run", str(error)) for error in unloaded]
     root = ElementTree.Element("testsuites", name="kbuild verify")
     for recipe, group in itertools.groupby(cases, lambda case: case[0]):

@@ -14,7 +14,8 @@ from typing import Any, ClassVar, TextIO
 import typer
 
 from kbuild.config import Config
-from kbuild.errors import CannotRun, Exit, KbuildError, display_path, worst
+from kbuild.errors import CannotRun, Exit, KbuildError, worst
+from kbuild.files import replace_file
 from kbuild.recipe.model import Recipe
 
 SCHEMA = 1
@@ -173,10 +174,7 @@ def write_out(folder: Path, config: Config, suffix: str, data: bytes) -> Path:
 
 def write_file(path: Path, data: bytes) -> Path:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(data)
-    except OSError as error:
-        raise CannotRun(
-            f"cannot write {display_path(path)}: {error.strerror}", hint="choose another --out"
-        ) from None
+        replace_file(path, data)
+    except CannotRun as error:
+        raise CannotRun(error.message, hint="choose another --out") from None
     return path

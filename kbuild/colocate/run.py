@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from kbuild.build import Builder
 from kbuild.colocate.execute import Observed, check_traceable, observe
@@ -11,10 +12,10 @@ from kbuild.colocate.predict import Prediction, choose_carveouts, predictions
 from kbuild.colocate.timeline import Timeline
 from kbuild.colocate.workload import Tenant, prepare, with_carveouts
 from kbuild.device.remote import Remote
-from kbuild.errors import CannotRun, CheckFailed, KbuildError, UsageError
+from kbuild.errors import CannotRun, CheckFailed, KbuildError
 from kbuild.occupancy import occupancy
 from kbuild.recipe.model import Project
-from kbuild.recipe.project import find_recipe
+from kbuild.recipe.project import one_recipe
 from kbuild.recipe.scenario import AUTO, Run, Scenario, find_scenario, load_scenario
 from kbuild.selection import Selection
 from kbuild.target import Arch, Target, default_target
@@ -86,11 +87,7 @@ def scenario_or_recipe(word: str, project: Project) -> Scenario:
     """A recipe counts as a scenario that runs it once."""
     if path := find_scenario(word, project):
         return load_scenario(path)
-    recipe, *others = find_recipe(word, project)
-    if isinstance(recipe, KbuildError):
-        raise recipe
-    if others:
-        raise UsageError("a trace is of one recipe or scenario, not a folder")
+    recipe = one_recipe(word, project, Path(), None)
     return Scenario(recipe.name, recipe.description, (Run(recipe.name, recipe, {}, "only"),))
 
 

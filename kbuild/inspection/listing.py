@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from kbuild.build.local_memory import Origin
-from kbuild.errors import read_text
+from kbuild.files import read_text
 from kbuild.ptx.parser import Locator
 from kbuild.toolchain.sass import Line
 

@@ -10,7 +10,7 @@ from kbuild.build.local_memory import Origin
 from kbuild.cache.manifest import Damaged
 from kbuild.cache.store import Cache
 from kbuild.config import Config
-from kbuild.errors import UsageError
+from kbuild.errors import NewerFormat, UsageError
 from kbuild.toolchain.artifact import Artifact
 
 
@@ -36,7 +36,7 @@ def from_cache(cache: Cache, config: Config, version: str) -> Subject:
     """The entry last used for that version, variant and architecture; with these params if any."""
     candidates, versions = [], set()
     for entry in cache.entries(config.recipe.name):
-        with contextlib.suppress(Damaged):
+        with contextlib.suppress(Damaged, NewerFormat):
             manifest = entry.manifest()
             if (manifest["variants"], manifest["inputs"]["arch"]) != (
                 config.variants,

@@ -10,16 +10,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
-from kbuild.errors import (
-    MOST_FILE_BYTES,
-    KbuildError,
-    Location,
-    RecipeError,
-    read_text,
-    refuse_newer,
-    replace_file,
-)
+from kbuild.errors import KbuildError, Location, RecipeError, refuse_newer
 from kbuild.expr import Value
+from kbuild.files import MOST_FILE_BYTES, read_text, replace_file
 from kbuild.recipe.cases import describe, read_choice
 from kbuild.recipe.document import Node, Table
 from kbuild.target import Arch, Target

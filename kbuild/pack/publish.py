@@ -11,15 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kbuild.errors import (
-    CannotRun,
-    CheckFailed,
-    UsageError,
-    display_path,
-    read_text,
-    refuse_newer,
-    replace_file,
-)
+from kbuild.errors import CannotRun, CheckFailed, UsageError, display_path, refuse_newer
+from kbuild.files import read_text, replace_file
 from kbuild.pack.contents import FORMAT, Contents, checksum
 from kbuild.pack.library import library_files
 from kbuild.pack.wheel import make_wheel, package_files, wheel_name

@@ -16,7 +16,7 @@ from kbuild.errors import RecipeError
 from kbuild.expr import Expr, Kind, Value, evaluate, infer, kind_of, parse
 from kbuild.recipe.model import Arg, Launch, TensorMap
 from kbuild.recipe.names import let_order
-from kbuild.recipe.values import SIZE
+from kbuild.recipe.values import size_in_bytes
 from kbuild.rounding import round_up
 from kbuild.runtime.work import ALIGNMENT
 from kbuild.target import MAX_BLOCK, MAX_GRID, TARGET_NAMES
@@ -241,12 +241,11 @@ class Script:
         return *found, *(self._let("1") for _ in range(3 - len(found)))
 
     def _carveout(self, expr: Expr | None) -> str:
-        size = SIZE.fullmatch(str(self._fold(expr))) if expr else None
-        if not size:
+        nbytes = size_in_bytes(self._fold(expr)) if expr else None
+        if nbytes is None:
             if expr and infer(expr.tree, self.kind_of) == "str":
                 raise RecipeError("a package needs a percentage, or a constant size", expr.where)
             return self._whole(expr, "carveout", 0, 100) if expr else self._let("-1")
-        nbytes = int(size[1]) * (1 if size[2].upper() == "B" else 1024)
         self._check(f"{nbytes} <= target.shared_per_sm", "the carveout is more than an SM has")
         below = max((kb << 10 for kb in occupancy.STEPS_KB if kb << 10 < nbytes), default=-1)
         return self._let(f"cdiv(100 * {below + 1}, target.shared_per_sm)")

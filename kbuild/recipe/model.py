@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -50,6 +50,9 @@ class Project:
     version: str = ""
     cache_limit: int = 10 << 30
     remote: SharedCache | None = None
+
+    def with_caches_of(self, other: Project) -> Project:
+        return replace(self, cache=other.cache, cache_limit=other.cache_limit, remote=other.remote)
 
 
 @dataclass(frozen=True)

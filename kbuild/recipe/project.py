@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
 from pathlib import Path
 
 import tomli
 
 from kbuild import shipped
-from kbuild.errors import KbuildError, RecipeError, UsageError, display_path, read_text, suggest
+from kbuild.errors import KbuildError, Location, RecipeError, UsageError, display_path, suggest
+from kbuild.files import read_text
 from kbuild.recipe import keys, values
 from kbuild.recipe.caches import read_remote, read_size
 from kbuild.recipe.document import MOST_BYTES, Node
@@ -38,7 +40,7 @@ def _load_project(file: Path) -> Project:
             return (root / key,)
         return values.folders(table, key, root)
 
-    cache, limit, remote = map(table.get, ("cache", "cache_limit", "remote"))
+    local, limit, remote = map(table.get, ("cache", "cache_limit", "remote"))
     return Project(
         file=file,
         recipes=folders("recipes") or (root,),
@@ -46,7 +48,7 @@ def _load_project(file: Path) -> Project:
         include=values.folders(table, "include", root),
         arch=values.architectures(table),
         flags=values.flags(table),
-        cache=values.path_from(root, cache) if cache else None,
+        cache=values.path_from(root, local) if local else None,
         name=table.text("name"),
         version=table.text("version"),
         cache_limit=read_size(str(limit.value), limit.where) if limit else Project.cache_limit,
@@ -72,10 +74,32 @@ def _declared_name(file: Path) -> str:
 
 
 def recipe_names(project: Project) -> list[str]:
-    return sorted(set(map(_declared_name, _files((*project.recipes, shipped.RECIPES)))))
+    return sorted(_by_name((*project.recipes, shipped.RECIPES)))
 
 
-def find_recipe(name: str, project: Project, base: Path = Path()) -> list[Recipe | KbuildError]:
+def _by_name(folders: tuple[Path, ...]) -> dict[str, list[Path]]:
+    named: dict[str, list[Path]] = {}
+    for file in _files(folders):
+        named.setdefault(_declared_name(file), []).append(file)
+    return named
+
+
+def one_recipe(name: str, project: Project, base: Path, where: Location | None) -> Recipe:
+    """`where` is the place that names it."""
+    recipe, *others = find_recipe(name, project, base)
+    if isinstance(recipe, KbuildError):
+        raise recipe if recipe.where else RecipeError(recipe.message, where, recipe.hint)
+    if others:
+        raise RecipeError("this must be one recipe, not a folder", where)
+    return recipe
+
+
+def find_recipe(
+    name: str,
+    project: Project,
+    base: Path = Path(),
+    by_name: Callable[[tuple[Path, ...]], dict[str, list[Path]]] = _by_name,
+) -> list[Recipe | KbuildError]:
     """What one command-line word means: a file or folder from `base`, or a recipe's name."""
     path = base / name
     if name.lower().endswith(".toml") or os.sep in name or name in (".", ".."):
@@ -83,12 +107,11 @@ def find_recipe(name: str, project: Project, base: Path = Path()) -> list[Recipe
             siblings = [str(Path(name).with_name(file.name)) for file in _files([path.parent])]
             return [UsageError(f"there is no file `{name}`", hint=suggest(name, siblings))]
     else:
-        known = []
+        known: list[str] = []
         for folders in (project.recipes, (shipped.RECIPES,)):
-            named = [(_declared_name(file), file) for file in _files(folders)]
-            if matches := [file for declared, file in named if declared == name]:
-                return load_all(matches, project)
-            known += [declared for declared, _ in named]
+            if name in (named := by_name(folders)):
+                return load_all(named[name], project)
+            known += named
         if os.path.isfile(f"{path}.toml"):
             path = Path(f"{path}.toml")
         elif not os.path.isdir(path):
@@ -120,7 +143,8 @@ def load_all(files: Iterable[Path], project: Project) -> list[Recipe | KbuildErr
 def select_recipes(names: Sequence[str], project: Project) -> list[Recipe | KbuildError]:
     """The recipes that a command names; with no names, the whole project."""
     if names:
-        return [found for name in dict.fromkeys(names) for found in find_recipe(name, project)]
+        find = partial(find_recipe, project=project, by_name=cache(_by_name))
+        return [found for name in dict.fromkeys(names) for found in find(name)]
     if project.file is None:
         hint = f"name a recipe (see `kbuild list`), or create an empty {PROJECT_FILE}"
         raise UsageError(f"there is no {PROJECT_FILE} here or above", hint=hint)

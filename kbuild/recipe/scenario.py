@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kbuild import shipped
-from kbuild.errors import KbuildError, Location, RecipeError, UsageError, suggest
+from kbuild.errors import Location, RecipeError, UsageError, suggest
 from kbuild.expr import Expr
 from kbuild.recipe import values
 from kbuild.recipe.cases import read_binding, settable, show
 from kbuild.recipe.document import Node
 from kbuild.recipe.model import Project, Recipe, Word
-from kbuild.recipe.project import find_project, find_recipe
+from kbuild.recipe.project import find_project, one_recipe
 
 FOLDER = "scenarios"  # inside a folder of recipes
 AUTO, DEFAULT = "auto", "default"
@@ -111,11 +111,7 @@ def load_scenario(path: Path) -> Scenario:
 def _run(node: Node, common: Node | None, project: Project, base: Path) -> Run:
     table = node.table(_RUN_KEYS, _KEYS)
     named = table.need("recipe", '"sgemm"')
-    recipe, *others = find_recipe(named.text(), project, base)
-    if isinstance(recipe, KbuildError):
-        raise recipe if recipe.where else named.error(recipe.message, recipe.hint)
-    if others:
-        raise named.error("a run is one recipe, not a folder")
+    recipe = one_recipe(named.text(), project, base, named.where)
     settings = {}
     given = table.get("set")
     for name, child in given.table(settable(recipe)).children.items() if given else ():

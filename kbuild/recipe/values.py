@@ -12,7 +12,7 @@ from kbuild.recipe.document import Node, Table
 from kbuild.recipe.model import Word
 from kbuild.target import Arch
 
-SIZE = re.compile(r"\s*([0-9]{1,9})\s*(K|KB|KiB|B)\s*", re.IGNORECASE)
+_SIZE = re.compile(r"\s*([0-9]{1,9})\s*(K|KB|KiB|B)\s*", re.IGNORECASE)
 
 
 def expression(node: Node) -> Expr:
@@ -23,9 +23,15 @@ def expression(node: Node) -> Expr:
     raise node.wrong_type("a number or an expression in quotes")
 
 
+def size_in_bytes(value: object) -> int | None:
+    """Of a carveout that is a size."""
+    size = _SIZE.fullmatch(value) if isinstance(value, str) else None
+    return int(size[1]) * (1 if size[2].upper() == "B" else 1024) if size else None
+
+
 def carveout(raw: object, where: Location) -> Expr:
     """A percentage, as an expression or as "15%"; or a size such as "64KB", which stays text."""
-    if isinstance(raw, str) and SIZE.fullmatch(raw):
+    if size_in_bytes(raw) is not None:
         return parse(repr(raw), where, verbatim=False)
     is_odd_size = isinstance(raw, str) and re.fullmatch(r"\s*([\d.]+\s*[A-Za-z]+)?\s*", raw)
     if isinstance(raw, str) and not is_odd_size:

@@ -13,7 +13,8 @@ from pathlib import Path
 from kbuild import shipped
 from kbuild.config import Config, cpp_text
 from kbuild.dtypes import DTYPES
-from kbuild.errors import RecipeError, display_path, read_text, suggest
+from kbuild.errors import RecipeError, display_path, suggest
+from kbuild.files import read_text
 from kbuild.recipe.declarations import IDENTIFIER
 from kbuild.recipe.scope import runtime_error
 from kbuild.render.memo import Expanded, Notebook, recall
@@ -103,10 +104,10 @@ def render(config: Config, notebook: Notebook | None = None) -> Source:
 
 def _defines(config: Config) -> dict[str, str]:
     recipe = config.recipe
+    for word in (*(recipe.defines or ()), *recipe.overrides):
+        if word.text not in config.constants:
+            raise runtime_error(word.text, "as a macro", word.where)
     if recipe.defines is not None:
-        for word in recipe.defines:
-            if word.text not in config.constants:
-                raise runtime_error(word.text, "as a macro", word.where)
         names = [word.text for word in recipe.defines]
     elif recipe.is_template:
         names = []
@@ -117,8 +118,5 @@ def _defines(config: Config) -> dict[str, str]:
         words += [launch.overload.text for launch in recipe.launches if launch.overload]
         taken = re.findall(IDENTIFIER, " ".join(words))
         names = [name for name in config.choices if name not in taken]
-    for word in recipe.overrides:
-        if word.text not in config.constants:
-            raise runtime_error(word.text, "as a macro", word.where)
-        names.append(word.text)
+    names += [word.text for word in recipe.overrides]
     return {name: cpp_text(config.constants[name]) for name in names}

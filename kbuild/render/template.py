@@ -15,9 +15,10 @@ import jinja2
 from kbuild import shipped
 from kbuild.config import Config, cpp_text
 from kbuild.dtypes import DTYPES, DType, dtype_name
-from kbuild.errors import Location, RecipeError, read_text, suggest
+from kbuild.errors import Location, RecipeError, suggest
 from kbuild.expr import Expr
 from kbuild.expr.emit import Emitter, variable
+from kbuild.files import read_text
 from kbuild.recipe.names import value_names
 from kbuild.recipe.scope import runtime_error
 from kbuild.registers import library

@@ -5,15 +5,8 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from kbuild.errors import (
-    CheckFailed,
-    KbuildError,
-    Location,
-    RecipeError,
-    display_path,
-    read_text,
-    suggest,
-)
+from kbuild.errors import CheckFailed, KbuildError, Location, RecipeError, display_path, suggest
+from kbuild.files import read_text
 from kbuild.render import Source
 from kbuild.toolchain.headers import REDEFINED
 from kbuild.toolchain.job import BODY, CALLS, PRELUDE, Failure, Job

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
-from kbuild.errors import plain_newlines, read_bytes
+from kbuild.files import plain_newlines, read_bytes
 
 MAIN = "src/kbuild_unit.cu"
 REDEFINED = "kbuild: the recipe defines "

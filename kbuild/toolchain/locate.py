@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from kbuild.errors import CannotRun
+from kbuild.files import replace_file
 
 INSTALL_HINT = "reinstall kbuild with its dependencies, which include NVIDIA's compiler wheels"
 
@@ -95,12 +96,6 @@ class Memo:
                 return dict(saved["facts"])
         facts, files = probe()
         stamps = {str(path): _stamp(str(path)) for path in files}
-        temporary = file.with_suffix(f".{os.getpid()}")
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            temporary.write_text(json.dumps({"stamps": stamps, "facts": facts}))
-            temporary.replace(file)
-        except OSError:  # a read-only cache only costs asking again
-            with contextlib.suppress(OSError):
-                temporary.unlink()
+        with contextlib.suppress(CannotRun):  # a read-only cache only costs asking again
+            replace_file(file, json.dumps({"stamps": stamps, "facts": facts}).encode())
         return facts

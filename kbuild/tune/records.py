@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from kbuild.cache.store import Cache
-from kbuild.errors import CannotRun, refuse_newer, replace_file
+from kbuild.errors import CannotRun, refuse_newer
 from kbuild.expr import Value
+from kbuild.files import replace_file
 from kbuild.plan import Plan
 from kbuild.recipe.cases import describe
 from kbuild.tune.space import Goal

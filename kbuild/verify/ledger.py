@@ -11,7 +11,8 @@ from pathlib import Path
 
 from kbuild.build import Built
 from kbuild.config import Config, configure
-from kbuild.errors import CannotRun, Location, refuse_newer, replace_file
+from kbuild.errors import CannotRun, Location, refuse_newer
+from kbuild.files import replace_file
 from kbuild.recipe.model import Recipe
 from kbuild.render.memo import digest
 from kbuild.verify.python import function_file

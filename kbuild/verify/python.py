@@ -17,7 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from kbuild.errors import Location, RecipeError, display_path, read_bytes, read_text, suggest
+from kbuild.errors import Location, RecipeError, display_path, suggest
+from kbuild.files import read_bytes, read_text
 from kbuild.plan import Plan
 from kbuild.recipe.model import Data, Recipe, Word
 
