@@ -96,7 +96,7 @@ def children(mark):
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if process.environ().get("TMPDIR", "").startswith(mark):
+            if process.environ().get("MARK") == mark:
                 found.append(process.name())
     return found
 
@@ -115,7 +115,7 @@ def test_an_interrupt_stops_every_child_and_leaves_nothing_half_done(box, comman
     (temporary := box.folder / "temporary").mkdir()
     process = subprocess.Popen(
         [*KBUILD, *command, "k.toml"],
-        env={**os.environ, "TMPDIR": str(temporary)},
+        env={**os.environ, "TMPDIR": str(temporary), "MARK": str(temporary)},
         stderr=subprocess.PIPE,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )

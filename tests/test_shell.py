@@ -58,6 +58,11 @@ def test_bash_completes_recipes(box, typed, offered):
     assert offered in box.spawn(env=os.environ | asking).out.split()
 
 
+@pytest.mark.parametrize("command", [[], ["verify"], ["cache", "push"]], ids=" ".join)
+def test_short_help(box, command):
+    assert box.run(*command, "-h").out.startswith(" ".join(["Usage: kbuild", *command]))
+
+
 def on_a_terminal(**environment):
     ours, theirs = pty.openpty()
     plain = {name: value for name, value in os.environ.items() if name != "NO_COLOR"}

@@ -27,9 +27,11 @@ _MOST_AT_ONCE = 8
 def _open(shared: SharedCache, key: str) -> tuple[Any, str]:
     try:
         from fsspec.core import url_to_fs
-    except ImportError:
-        raise CannotRun('fsspec is not installed: pip install "kbuild[remote]"') from None
-    system, top = url_to_fs(shared.url, **shared.options)
+
+        system, top = url_to_fs(shared.url, **shared.options)
+    except ImportError as error:
+        extra = "s3" if shared.url.startswith("s3") else "remote"
+        raise CannotRun(f'{error}: pip install "kbuild[{extra}]"') from None
     return system, f"{top.rstrip('/')}/v{FORMAT}/{key[:2]}/{key}.zip"
 
 

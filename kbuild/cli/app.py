@@ -69,6 +69,7 @@ def run(arguments: list[str]) -> None:
         callback=_root,
         no_args_is_help=True,
         add_completion=not named,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )

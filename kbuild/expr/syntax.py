@@ -131,7 +131,7 @@ def _parse(
             raw = ast.parse(text, mode="eval").body
     except SyntaxError as error:
         offset = min(error.offset or len(text) + 1, len(text) + 1) - 1
-        why = "the number does not fit in 64 bits" if "digits)" in error.msg else error.msg
+        why = "the number does not fit in 64 bits" if "the limit" in error.msg else error.msg
         raise _Refused(f"bad expression: {why}", max(offset, 0), 1, "") from None
     except (RecursionError, MemoryError):
         raise _Refused("the expression is nested too deeply", 0, 1, "split it in [let]") from None

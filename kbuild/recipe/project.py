@@ -146,7 +146,7 @@ def select_recipes(names: Sequence[str], project: Project) -> list[Recipe | Kbui
         find = partial(find_recipe, project=project, by_name=cache(_by_name))
         return [found for name in dict.fromkeys(names) for found in find(name)]
     if project.file is None:
-        hint = f"name a recipe (see `kbuild list`), or create an empty {PROJECT_FILE}"
+        hint = "name a recipe (see `kbuild list`), or start a project with `kbuild init`"
         raise UsageError(f"there is no {PROJECT_FILE} here or above", hint=hint)
     if not (files := _files(project.recipes)):
         folders = ", ".join(map(display_path, project.recipes))
