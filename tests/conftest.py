@@ -1,3 +1,4 @@
+import fcntl
 import json
 import os
 import shutil
@@ -30,6 +31,18 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not gpu_present():
         pytest.skip("no NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def turn_on_the_gpu(request, tmp_path_factory):
+    """A test marked `gpu(alone=True)` watches SMs, so no other may use the card meanwhile."""
+    marker = request.node.get_closest_marker("gpu")
+    if marker is None or "PYTEST_XDIST_WORKER" not in os.environ:
+        yield
+        return
+    with open(tmp_path_factory.getbasetemp().parent / "gpu.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if marker.kwargs.get("alone") else fcntl.LOCK_SH)
+        yield
 
 
 def free_port():

@@ -174,7 +174,7 @@ def on_hopper(outcome):
     return outcome.json
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(alone=True)
 def test_a_gpu_checks_sharing_and_slowdown(scenario):
     scenario.edit("s.toml", "share = true", "share = true\nmax_slowdown = 1.15")
     apart = on_hopper(scenario.json("colocate", "s.toml"))
@@ -187,7 +187,7 @@ def test_a_gpu_checks_sharing_and_slowdown(scenario):
     assert (fixed.code, fixed.json["pairs"][0]["shared"]) == (0, True)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(alone=True)
 @pytest.mark.parametrize("carveout", ["default", "fp64=10", "fp64=15", "auto"])
 def test_the_shipped_case_on_a_gpu(box, shared_cache, carveout):
     found = on_hopper(box.json("colocate", "sgemm_fp64", "--carveout", carveout))
