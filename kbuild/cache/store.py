@@ -34,8 +34,8 @@ from kbuild.toolchain.locate import Memo
 
 _ABANDONED_AFTER_S = 3600
 _TRIMMED_SHARE = 0.9  # of the limit, so that the next builds need not trim again
-# For this machine alone: the CPU device's code, and templates' text.
-_DERIVED = ("host", "rendered")
+# For this machine alone: the CPU device's code, templates' text, and digests of plans.
+_DERIVED = ("host", "rendered", "planned")
 _TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# The artifact cache of kbuild.\n"
 
 

@@ -19,4 +19,7 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")
     # A runner that cancels a job sends this, and it should tidy up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    run(sys.argv[1:])
+    try:
+        run(sys.argv[1:])
+    finally:
+        gc.freeze()  # nor is there any use in collecting them on the way out

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kbuild.build import Build, Builder, Built
+from kbuild.cache.store import Cache
 from kbuild.config import Config
 from kbuild.errors import CannotRun, CheckFailed, KbuildError
 from kbuild.lock.choose import file_of, misfit, tuned_config
@@ -15,6 +16,7 @@ from kbuild.lock.file import Winner
 from kbuild.plan import Plan, make_plan
 from kbuild.recipe.cases import describe, show
 from kbuild.recipe.model import Case, Data, Recipe
+from kbuild.render.memo import key_for
 
 
 def _compiler(built: Built) -> str:
@@ -85,6 +87,17 @@ def _judge(winner: Winner, build: Build) -> Outdated | None:
     return Outdated(winner, f"{compilers} gives other bytes")
 
 
+def _launches(recipe: Recipe, winner: Winner, cache: Cache) -> str:
+    """The digest of the winner's plan as the recipe has it now."""
+    key = key_for(recipe, replace(winner, where=None))
+    if known := cache.read_derived("planned", key):
+        return known.decode()
+    config = tuned_config(recipe, winner, winner.arch, with_schedule=True)
+    digest = make_plan(config, winner.case, winner.card).digest()
+    cache.write_derived("planned", key, digest.encode())
+    return digest
+
+
 def audit(
     entries: Sequence[tuple[Recipe, Winner]], builder: Builder, ready: Sequence[Build] = ()
 ) -> list[Outdated]:
@@ -96,11 +109,12 @@ def audit(
         try:
             if not (reason := misfit(recipe, winner)):
                 own = recipe.path, describe({**winner.variants, **winner.params}), winner.arch
-                if own in builds and not winner.schedule and not builds[own].config.knobs:
-                    config = builds[own].config
-                else:
-                    config = tuned_config(recipe, winner, winner.arch, with_schedule=True)
-                if make_plan(config, winner.case, winner.card).digest() == winner.launches:
+                config = (
+                    builds[own].config
+                    if own in builds
+                    else tuned_config(recipe, winner, winner.arch, with_schedule=False)
+                )
+                if _launches(recipe, winner, builder.cache_dir(config)) == winner.launches:
                     pending.append((winner, config))
                     continue
                 reason = "its buffers or launches have changed since it was timed"

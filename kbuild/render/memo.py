@@ -14,6 +14,7 @@ from typing import Protocol
 
 import kbuild
 from kbuild.config import Config
+from kbuild.recipe.model import Recipe
 
 
 class Notebook(Protocol):
@@ -52,13 +53,16 @@ def _code_stamp() -> str:
     return hashlib.sha256(repr(stamps).encode()).hexdigest()
 
 
+def key_for(recipe: Recipe, *more: object) -> str:
+    """Of what this kbuild works out from the recipe's text and `more`."""
+    return hashlib.sha256(ascii((_code_stamp(), recipe.where.text, more)).encode()).hexdigest()
+
+
 def recall(
     notebook: Notebook, config: Config, places: tuple[Path, ...], expand: Callable[[], Expanded]
 ) -> Expanded:
     """What `expand` gives for the template and folders in `places`."""
-    choices = (config.variants, config.params, config.arch)
-    question = (_code_stamp(), config.recipe.where.text, choices, places)
-    key = hashlib.sha256(ascii(question).encode()).hexdigest()
+    key = key_for(config.recipe, config.variants, config.params, config.arch, places)
     if saved := notebook.read_derived("rendered", key):
         known = Expanded(**json.loads(saved))
         if all(digest(path) == wanted for path, wanted in known.consulted.items()):
