@@ -182,7 +182,16 @@ def test_positions_survive_every_toml_form(box):
     assert at("t", 1, "sub", "end") == "5"
 
 
-@settings(max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_bom_and_crlf_change_nothing(box, encoding):
+    box.examples()
+    key = box.json("compile", "dot.toml").only["key"]
+    for file in map(Path, ("dot.toml", "dot.cu.j2")):
+        file.write_bytes(file.read_text().replace("\n", "\r\n").encode(encoding))
+    assert box.json("compile", "dot.toml").only["key"] == key
+
+
+@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     name=st.sampled_from(["dot.toml", "row_max.toml", "saxpy.toml"]),
     place=st.integers(0, 10_000),
