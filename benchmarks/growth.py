@@ -37,12 +37,12 @@ def make_project(folder, count):
     return folder
 
 
-def compile_in(folder, status, *words):
+def compile_in(folder, status):
     """Seconds, and the peak MiB of kbuild's own process, without its compilers'."""
     peak = "open('/proc/self/status').read().partition('VmHWM:')[2].split()[0]"
     program = f"import atexit, sys; atexit.register(lambda: print({peak}, file=sys.stderr))"
     program += "; from kbuild.cli import main; main()"
-    command = [sys.executable, "-c", program, "compile", *words, "--json", "--cache-dir", "cache"]
+    command = [sys.executable, "-c", program, "compile", "--json", "--cache-dir", "cache"]
     environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
     started = time.perf_counter()
     done = subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True)

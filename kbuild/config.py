@@ -24,6 +24,13 @@ from kbuild.target import Arch, default_target
 MAX_CONFIGS = 100_000
 
 
+def code_of(
+    recipe: Recipe, variants: Mapping[str, Value], params: Mapping[str, Value], arch: Arch
+) -> object:
+    """Equal for configurations that differ only in their knobs, and so share an artifact."""
+    return recipe.path, describe({**variants, **params}), arch
+
+
 @dataclass(frozen=True)
 class Config:
     recipe: Recipe  # with its schedule lowered
@@ -43,8 +50,7 @@ class Config:
 
     @property
     def code(self) -> object:
-        """Equal for configurations that differ only in their knobs, and so share an artifact."""
-        return self.recipe.path, describe({**self.variants, **self.params}), self.arch
+        return code_of(self.recipe, self.variants, self.params, self.arch)
 
     @property
     def kernels(self) -> list[str]:

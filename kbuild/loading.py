@@ -67,15 +67,15 @@ class _Loaded:
     def __init__(self, selection: Selection, builder: Builder) -> None:
         (self.recipe,) = selection.recipes
         self._selection, self._builder, self._lock = selection, builder, threading.RLock()
-        self._built: dict[str, Built] = {}
+        self._built: dict[object, Built] = {}
         self._winners = selection.winners(self.recipe)
         self._cpu: CpuDevice | None = None
 
     def build(self, config: Config) -> Built:
         with self._lock:
-            if config.label not in self._built:
-                self._built[config.label] = self._builder.build_one(config)
-            return self._built[config.label]
+            if config.code not in self._built:
+                self._built[config.code] = self._builder.build_one(config)
+            return self._built[config.code]
 
     def signature(self, config: Config) -> Signature:
         arguments = arguments_of(

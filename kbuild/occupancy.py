@@ -32,6 +32,10 @@ def share_of(percent: int, target: Target) -> int:
     return percent * target.shared_per_sm // 100
 
 
+def warp_registers(thread_registers: int) -> int:
+    return 32 * round_up(max(thread_registers, 1), REGISTER_UNIT)
+
+
 @dataclass(frozen=True)
 class Demand:
     """What one block needs."""
@@ -48,7 +52,7 @@ class Demand:
 
     @property
     def warp_registers(self) -> int:
-        return 32 * round_up(max(self.registers, 1), REGISTER_UNIT)
+        return warp_registers(self.registers)
 
     @property
     def allocated_shared(self) -> int:

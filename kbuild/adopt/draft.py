@@ -117,7 +117,7 @@ class Draft:
             kind = self._survey.resolve(cpp.read_variable(f"{given or 'float'} x"))
             if not kind.dtype or kind.lanes > 1:
                 return given
-            choices, value = self._variants, toml(kind.dtype.name).strip('"')
+            choices, value = self._variants, kind.dtype.name
         elif parameter.base == "bool":
             choices, value = self._variants, "true" if given == "true" else "false"
         else:

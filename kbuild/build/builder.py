@@ -83,8 +83,9 @@ class Builder:
             except KbuildError as error:
                 lookups.append(error)
         missing = {x.entry: x for x in lookups if isinstance(x, _Lookup) and x.artifact is None}
-        outcomes = self._compile_all(list(missing.values())) if missing else {}
+        outcomes = {}
         if missing:
+            outcomes = self._compile_all(list(missing.values()))
             self.trim()
         return [
             Build(config, error=found)

@@ -103,11 +103,11 @@ class RemoteCache:
             self._idle.put(worker)
         weakref.finalize(self, _close_all, workers)
 
-    def _complain(self, problem: str) -> None:
+    def _complain(self, problem: str, then: str = "; building here") -> None:
         with self._lock:
             if not self.problem:
                 self.problem = f"the remote cache {self.shared} {problem}"
-                self._warn(self.problem)
+                self._warn(self.problem + then)
 
     def _transfer(self, work: Callable[..., Any], *args: object) -> Any:
         worker, is_late = self._idle.get(), threading.Event()
@@ -136,12 +136,12 @@ class RemoteCache:
             return None if data is None else unbundle(data, key)
         except NewerFormat as error:
             self._newer.add(key)
-            self._complain(f"has an entry that is left alone: {error.message}; building here")
+            self._complain(f"has an entry that is left alone: {error.message}")
         except Damaged as damage:
-            self._complain(f"has a damaged entry ({key[:12]}: {damage}); building here")
+            self._complain(f"has a damaged entry ({key[:12]}: {damage})")
         except CannotRun as error:
             self._is_down = True
-            self._complain(f"cannot be read ({error.message}); building here")
+            self._complain(f"cannot be read ({error.message})")
         return None
 
     def store(self, key: str, files: Mapping[str, bytes]) -> bool:
@@ -151,5 +151,5 @@ class RemoteCache:
                 return not self._is_down
             except CannotRun as error:
                 self._can_write = False
-                self._complain(f"cannot be written ({error.message})")
+                self._complain(f"cannot be written ({error.message})", then="")
         return False

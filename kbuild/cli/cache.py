@@ -135,7 +135,7 @@ def push(recipes: Names = None, cache_dir: opt.CacheDir = None, as_json: opt.Jso
         for entry in _open(report, cache_dir, recipes)[1]:
             if not entry.damage() and not remote.fetch(entry.key):
                 if not remote.store(entry.key, entry.files()):
-                    raise CannotRun(remote.problem.removesuffix("; building here"))
+                    raise CannotRun(remote.problem)
                 _record(report, entry, "pushed")
         report.say(f"pushed {_total(report)} to {shared}")
 

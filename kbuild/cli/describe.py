@@ -76,6 +76,7 @@ def _report_plan(report: Report, plan: Plan) -> None:
         for arg in (*(arg for step in plan.steps for arg in step.args), *plan.symbols.values())
         if isinstance(arg, Struct)
     }
+    symbols = {name: getattr(arg, "name", arg) for name, arg in plan.symbols.items()}
     launches = [
         {
             "kernel": step.kernel or None,
@@ -108,7 +109,7 @@ def _report_plan(report: Report, plan: Plan) -> None:
         tiles=list(map(vars, tiles)),
         tensor_maps=list(map(vars, maps.values())),
         structs=structs,
-        symbols={name: getattr(arg, "name", arg) for name, arg in plan.symbols.items()},
+        symbols=symbols,
     )
 
     report.say(f"{config.label} on {plan.target.name}: {describe(plan.case)}")
@@ -146,9 +147,8 @@ def _report_plan(report: Report, plan: Plan) -> None:
         report.say("  tensor maps\n" + table(views, "    "))
     if structs:
         report.say("  structs\n" + table([(n, describe(m)) for n, m in structs.items()], "    "))
-    if plan.symbols:
-        variables = [(name, getattr(arg, "name", arg)) for name, arg in plan.symbols.items()]
-        report.say("  symbols\n" + table(variables, "    "))
+    if symbols:
+        report.say("  symbols\n" + table(list(symbols.items()), "    "))
     report.say("  launches" if plan.steps else "  no launches: there is nothing to do")
     for step in plan.steps:
         args = ", ".join(getattr(a, "name", "<unset>" if a is None else show(a)) for a in step.args)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from kbuild.dtypes import DTYPES, dtype_name
 from kbuild.expr.syntax import Expr
-from kbuild.runtime.arithmetic import FUNCTIONS, power, shift_left, sizeof
+from kbuild.runtime.arithmetic import FUNCTIONS, fit, power, shift_left, sizeof
 
 Value = bool | int | float | str
 Kind = Literal["bool", "int", "float", "str"]
@@ -62,9 +62,10 @@ def evaluate(expr: Expr, lookup: Callable[[str], Value], node: ast.expr | None =
             raise expr.error(node, str(error)) from None
 
     def checked(node: ast.expr, value: Any) -> Value:
-        if isinstance(value, int) and not -(2**63) <= value < 2**63:
-            raise expr.error(node, "the result does not fit in 64 bits")
-        result: Value = value
+        try:
+            result: Value = fit(value)
+        except OverflowError as error:
+            raise expr.error(node, str(error)) from None
         return result
 
     def visit(node: ast.expr) -> Value:

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from kbuild.build import Build, Builder, Built
 from kbuild.cache.store import Cache
-from kbuild.config import Config
+from kbuild.config import Config, code_of
 from kbuild.errors import CannotRun, CheckFailed, KbuildError
 from kbuild.lock.choose import file_of, misfit, tuned_config
 from kbuild.lock.file import Winner
 from kbuild.plan import Plan, make_plan
-from kbuild.recipe.cases import describe, show
+from kbuild.recipe.cases import show
 from kbuild.recipe.model import Case, Data, Recipe
 from kbuild.render.memo import key_for
 
@@ -30,10 +30,6 @@ def _source(built: Built) -> str:
     job = built.job
     parts = (sorted(job.tree.files.values()), job.flags.spelled(), job.kernels, job.bounds)
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
-
-
-def cubin_digest(built: Built) -> str:
-    return hashlib.sha256(built.artifact.cubin).hexdigest()
 
 
 def make_winner(plan: Plan, case: Case, built: Built, median_us: float, lock: Path) -> Winner:
@@ -55,7 +51,7 @@ def make_winner(plan: Plan, case: Case, built: Built, median_us: float, lock: Pa
         compiler=_compiler(built),
         source=_source(built),
         launches=make_plan(config, numbers, plan.target).digest(),
-        cubin=cubin_digest(built),
+        cubin=built.artifact.cubin_digest,
     )
 
 
@@ -76,7 +72,7 @@ def _judge(winner: Winner, build: Build) -> Outdated | None:
     if build.error:
         return Outdated(winner, f"it no longer builds: {build.error.message.splitlines()[0]}")
     built = build.need()
-    if cubin_digest(built) == winner.cubin:
+    if built.artifact.cubin_digest == winner.cubin:
         return None
     if (
         _compiler(built).split()[0] == winner.compiler.split()[0]
@@ -108,7 +104,7 @@ def audit(
     for recipe, winner in entries:
         try:
             if not (reason := misfit(recipe, winner)):
-                own = recipe.path, describe({**winner.variants, **winner.params}), winner.arch
+                own = code_of(recipe, winner.variants, winner.params, winner.arch)
                 config = (
                     builds[own].config
                     if own in builds

@@ -76,6 +76,12 @@ class Contents:
         self.scripts: list[Script] = []
         self._places: dict[tuple[str, str], int] = {}
         recipes = sorted(selection.recipes, key=lambda recipe: recipe.name)
+        self._defaults = {
+            recipe.name: selection.configs(
+                recipe, sorted(selection.arches_to_build(recipe), reverse=True)
+            )
+            for recipe in recipes
+        }
         wanted = [(recipe, config) for recipe in recipes for config in self._configs(recipe)]
         builds = builder.build([config for _, config in wanted])
         for (recipe, config), build in zip(wanted, builds, strict=True):
@@ -84,14 +90,13 @@ class Contents:
         self._images = {each.build.config.code: i for i, each in enumerate(self.images)}
         self.functions = [(recipe, list(self._variants(recipe))) for recipe in recipes]
 
-    def _defaults(self, recipe: Recipe) -> list[Config]:
-        arches = sorted(self._selection.arches_to_build(recipe), reverse=True)
-        return self._selection.configs(recipe, arches)
-
     def _configs(self, recipe: Recipe) -> list[Config]:
-        found = {config.label: config for config in self._defaults(recipe)}
-        for default in list(found.values()):
-            for config in self._selection.tuned_configs(recipe, default.arch):
+        defaults = self._defaults[recipe.name]
+        found = {config.label: config for config in defaults}
+        arches = {config.arch for config in defaults}
+        tuned = {arch: self._selection.tuned_configs(recipe, arch) for arch in arches}
+        for default in defaults:
+            for config in tuned[default.arch]:
                 if config.variants == default.variants:
                     found.setdefault(config.label, config)
         return list(found.values())
@@ -109,7 +114,7 @@ class Contents:
 
     def _variants(self, recipe: Recipe) -> Iterator[Variant]:
         groups: dict[str, list[Config]] = {}
-        for config in self._defaults(recipe):
+        for config in self._defaults[recipe.name]:
             groups.setdefault(describe(config.variants), []).append(config)
         fitting = [w for w in self._selection.winners(recipe) if not misfit(recipe, w)]
         for configs in groups.values():

@@ -80,19 +80,22 @@ def _comment(text: str) -> str:
 
 
 def library_files(contents: Contents) -> dict[str, bytes]:
+    parameters = {
+        recipe.name: _parameters(recipe, variants) for recipe, variants in contents.functions
+    }
     functions = [
         {
             "recipe": recipe,
             "name": f"{contents.name}_{identifier(recipe.name)}",
             "variants": variants,
             "enums": _enums(contents.name, recipe, variants),
-            "parameters": _parameters(recipe, variants),
+            "parameters": parameters[recipe.name],
         }
         for recipe, variants in contents.functions
     ]
     places = {
-        recipe.name: {each.name: index for index, each in enumerate(_parameters(recipe, variants))}
-        for recipe, variants in contents.functions
+        name: {each.name: index for index, each in enumerate(own)}
+        for name, own in parameters.items()
     }
     filters: dict[str, object] = {"string": c_string, "words": _words, "comment": _comment}
     filters["value"] = lambda name, speller: speller.name(name)
@@ -102,8 +105,8 @@ def library_files(contents: Contents) -> dict[str, bytes]:
         "places": places,
         "spellers": list(map(CSpeller, contents.scripts)),
         "reals": {
-            recipe.name: [each.name for each in _parameters(recipe, variants) if each.member == "f"]
-            for recipe, variants in contents.functions
+            name: [each.name for each in own if each.member == "f"]
+            for name, own in parameters.items()
         },
         "dtypes": DTYPES,
         "map_type": map_type,

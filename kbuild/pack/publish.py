@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 import tempfile
 import zipfile
 from dataclasses import dataclass
@@ -50,10 +49,9 @@ def _in_wheel(path: Path) -> dict[str, bytes] | None:
 
 
 def _refuse(path: Path, contents: Contents, old: str | None, new: dict[str, Any]) -> CheckFailed:
-    def code(manifest: dict[str, Any]) -> object:
-        return manifest["files"]
-
-    is_same_code = old is not None and code(read_manifest(old, display_path(path))) == code(new)
+    is_same_code = (
+        old is not None and read_manifest(old, display_path(path))["files"] == new["files"]
+    )
     what = (
         "the same kernels, but other verdicts or changed files" if is_same_code else "other content"
     )
@@ -84,16 +82,15 @@ def publish(contents: Contents, out: Path) -> Published:
 
 
 def _write_folder(folder: Path, files: dict[str, bytes]) -> None:
-    aside = None
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        aside = Path(tempfile.mkdtemp(prefix=".kbuild-", dir=folder.parent))
-        (aside / "whole").mkdir()
-        for name, data in files.items():
-            (aside / "whole" / name).write_bytes(data)
-        (aside / "whole").rename(folder)
+        with tempfile.TemporaryDirectory(
+            prefix=".kbuild-", dir=folder.parent, ignore_cleanup_errors=True
+        ) as aside:
+            whole = Path(aside, "whole")
+            whole.mkdir()
+            for name, data in files.items():
+                (whole / name).write_bytes(data)
+            whole.rename(folder)
     except OSError as error:
         raise CannotRun(f"cannot write {display_path(folder)}: {error.strerror}") from None
-    finally:
-        if aside:
-            shutil.rmtree(aside, ignore_errors=True)

@@ -17,13 +17,10 @@ from kbuild.expr import Expr, Kind, Value, evaluate, infer, kind_of, parse
 from kbuild.recipe.model import Arg, Launch, TensorMap
 from kbuild.recipe.names import let_order
 from kbuild.recipe.values import size_in_bytes
-from kbuild.rounding import round_up
 from kbuild.runtime.work import ALIGNMENT
 from kbuild.target import MAX_BLOCK, MAX_GRID, TARGET_NAMES
 from kbuild.tensor_map import LARGEST_BOX, MOST_AXES, UNIT
 from kbuild.toolchain.artifact import Kernel, Parameter
-
-PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 
 
 @dataclass(frozen=True)
@@ -264,7 +261,7 @@ class Script:
         )
         carveout, threads = self._carveout(launch.carveout), self._let(_product(block))
         own = tuple(self._let(str(size)) for size in kernel.cluster) or cluster
-        warp_registers = 32 * round_up(max(kernel.registers, 1), occupancy.REGISTER_UNIT)
+        warp_registers = occupancy.warp_registers(kernel.registers)
         is_new = self.config.arch.number >= 90
         for test, problem in (
             (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import math
-from functools import reduce
+from functools import partial, reduce
 
 from kbuild.dtypes import DTYPES
 from kbuild.errors import RecipeError
@@ -13,7 +13,8 @@ from kbuild.expr import Expr, Kind, Value, evaluate, infer
 from kbuild.expr.emit import INFIX
 from kbuild.expr.syntax import free_names
 from kbuild.pack.names import identifier
-from kbuild.pack.script import PLACEHOLDER, Script, Step
+from kbuild.pack.script import Script, Step
+from kbuild.recipe.scope import PLACEHOLDER
 from kbuild.toolchain.headers import c_string
 
 _SIGNS = {**INFIX, ast.FloorDiv: "//", ast.Mod: "%"}
@@ -56,8 +57,7 @@ class PythonSpeller(Speller):
         return f"({value!r})" if repr(value).startswith("-") else repr(value)
 
     def compound(self, expr: Expr, node: ast.expr) -> str:
-        def part(child: ast.expr) -> str:
-            return self.spell(expr, child)
+        part = partial(self.spell, expr)
 
         match node:
             case ast.BinOp(op=ast.Pow() | ast.LShift()):
@@ -112,8 +112,7 @@ class CSpeller(Speller):
         return "INT64_MIN" if value == -(2**63) else f"((int64_t){int(value)})"
 
     def compound(self, expr: Expr, node: ast.expr) -> str:
-        def part(child: ast.expr) -> str:
-            return self.spell(expr, child)
+        part = partial(self.spell, expr)
 
         def whole(child: ast.expr) -> str:
             return f"kb_whole(&bad, {part(child)})" if self.kind(child) == "float" else part(child)

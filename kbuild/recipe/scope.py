@@ -12,6 +12,8 @@ from kbuild.recipe.cases import describe
 from kbuild.recipe.model import Arg, Condition, Recipe, Tile
 from kbuild.recipe.names import let_order
 
+PLACEHOLDER = re.compile(r"\{([^{}]+)\}")  # an expression in a message
+
 
 class Unmet(RecipeError):
     """A `require` does not hold."""
@@ -102,7 +104,7 @@ class Scope:
         def value(match: re.Match[str]) -> str:
             return str(self.value(parse(match[1], self.recipe.where, verbatim=False)))
 
-        return re.sub(r"\{([^{}]+)\}", value, message)
+        return PLACEHOLDER.sub(value, message)
 
     def dtype(self, arg: Arg | Tile) -> DType:
         spelled = arg.dtype.text

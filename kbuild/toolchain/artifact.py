@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass
 
 from kbuild.dtypes import DTYPES, DType
@@ -71,6 +72,10 @@ class Artifact:
     commands: tuple[tuple[str, ...], ...]
     log: str  # the compilers' warnings
     facts: tuple[Fact, ...] = ()
+
+    @property
+    def cubin_digest(self) -> str:
+        return hashlib.sha256(self.cubin).hexdigest()
 
     def fact(self, owner: str, member: str = "") -> Fact:
         return next(each for each in self.facts if (each.owner, each.member) == (owner, member))

@@ -13,7 +13,6 @@ from kbuild.device.base import DeviceLost, TimedOut
 from kbuild.device.program import bind
 from kbuild.errors import CannotRun, CheckFailed, KbuildError
 from kbuild.expr import Value
-from kbuild.lock.audit import cubin_digest
 from kbuild.plan import Plan
 from kbuild.recipe.cases import describe
 from kbuild.tune.budget import Budget
@@ -113,7 +112,7 @@ class Search:
             _refuse(candidate, "pruned" if build.built else "failed", error)
             return False
         candidate.key = short_digest(
-            cubin_digest(build.need()), point.plan.digest(), self._standard
+            build.need().artifact.cubin_digest, point.plan.digest(), self._standard
         )
         if (first := self._by_key.setdefault(candidate.key, candidate)) is not candidate:
             candidate.status, candidate.reason = "duplicate", _same_as(first.choices)

@@ -54,10 +54,9 @@ class Ledger:
     def __init__(self, recipe: Recipe, config: Config, built: Built) -> None:
         if config.knobs:
             config = configure(recipe, {**config.variants, **config.params}, config.arch)
-        code = hashlib.sha256(built.artifact.cubin).hexdigest()
         standard = _meaning(config.recipe), reference_files(recipe)
         self._folder = built.cache.verdicts(recipe.name) / short_digest(
-            code, config.label, standard
+            built.artifact.cubin_digest, config.label, standard
         )
 
     def _path(self, status: str, *subject: object) -> Path:

@@ -48,7 +48,7 @@ def verify(
     def give_up(listed: list[Trial], error: KbuildError) -> list[Trial]:
         return [replace(trial, error=trial.error or error) for trial in listed]
 
-    for done in spread(groups, lanes[:1] if options.sanitize else lanes, work, give_up):
+    for done in spread(groups, lanes, work, give_up):
         yield from done
 
 
