@@ -14,18 +14,18 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from kbuild import shipped
-from kbuild.build import Builder
-from kbuild.cache.store import Cache
-from kbuild.config import configure
+from kbuild.base import shipped
+from kbuild.build.builder import Builder
+from kbuild.build.cache.store import Cache
+from kbuild.device.emulator.native import load_runtime
 from kbuild.device.program import bind
-from kbuild.device.remote import Remote
-from kbuild.plan import make_plan
-from kbuild.ptx.native import load_runtime
+from kbuild.device.worker import DeviceWorker
+from kbuild.hardware.target import CARDS, Arch
+from kbuild.measure.verify.data import make_inputs
+from kbuild.plan.config import configure
+from kbuild.plan.plan import make_plan
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
-from kbuild.target import CARDS, Arch
-from kbuild.verify.data import make_inputs
 
 ELEMENTS, ROWS, TARGET = 2**22, 16, 100
 EXAMPLES = Path(__file__).resolve().parent.parent / "tests" / "examples"
@@ -102,7 +102,7 @@ def main():
             built, figures = Builder(lambda _: cache).build_one(config), []
             for n, runs in ((ELEMENTS, 7), (10 * ELEMENTS, 3)):
                 plan = make_plan(config, {"n": n, "rows": ROWS, "cols": n // ROWS}, CARDS["H100"])
-                with closing(Remote("cpu")) as remote:
+                with closing(DeviceWorker("cpu")) as remote:
                     figures.append(remote.call(measure, bind(plan, built), library, runs))
             (translation, run, loop, memory), (_, long_run, _, more_memory) = figures
             cells = [name, f"{translation:.2f} s", f"{run * 1e3:.0f} ms", f"{loop * 1e3:.2f} ms"]

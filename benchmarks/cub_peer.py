@@ -5,9 +5,9 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from kbuild.bench.rig import OnStream
-from kbuild.errors import CannotRun
-from kbuild.toolchain.locate import find_program
+from kbuild.base.errors import CannotRun
+from kbuild.build.toolchain.locate import find_program
+from kbuild.measure.bench.timing import OnStream
 
 FUNCTIONS = ("row_max", "row_sum")
 

@@ -14,7 +14,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from kbuild import shipped
+from kbuild.base import shipped
 
 RUNS = 10
 UNCHANGED = {

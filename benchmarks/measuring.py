@@ -3,18 +3,18 @@
 import contextlib
 import sys
 
-from kbuild.bench.ceilings import Ceilings
-from kbuild.bench.rig import Method, Rig, enter
-from kbuild.build import Builder
-from kbuild.cache.store import Cache
+from kbuild.base.errors import KbuildError
+from kbuild.build.builder import Builder
+from kbuild.build.cache.store import Cache
 from kbuild.device.program import bind
-from kbuild.device.remote import Remote
-from kbuild.errors import KbuildError
+from kbuild.device.worker import DeviceWorker
+from kbuild.measure.bench.ceilings import Ceilings
+from kbuild.measure.bench.timing import TimingBuffers, TimingMethod, enter
+from kbuild.measure.tune.goals import list_goals
+from kbuild.measure.tune.space import explore
+from kbuild.measure.verify.data import make_inputs
+from kbuild.plan.selection import select
 from kbuild.recipe.cases import parse_settings
-from kbuild.selection import select
-from kbuild.tune.goals import list_goals
-from kbuild.tune.space import explore
-from kbuild.verify.data import make_inputs
 
 
 def measure_case(bench, name, settings):
@@ -41,14 +41,14 @@ def only_goal(name, settings, card=None):
 def _race(device, programs, method):
     with device.scope() as scope:
         plan = programs[0].plan
-        rig = Rig(device, scope, plan, make_inputs(plan, 0, "normal"), method)
+        rig = TimingBuffers(device, scope, plan, make_inputs(plan, 0, "normal"), method)
         return rig.race([enter(rig, program) for program in programs])
 
 
 def time_all(name, settings, is_wanted=lambda choices: True):
     """The card's name, and each candidate's choices and median. All are timed in turns."""
     builder, programs = make_builder(), []
-    with contextlib.closing(Remote("cuda")) as remote:
+    with contextlib.closing(DeviceWorker("cuda")) as remote:
         goal = only_goal(name, settings, remote.info().target)
         points = [point for point in explore(goal, 0) if point.plan and is_wanted(point.choices)]
         for point, build in zip(
@@ -57,5 +57,5 @@ def time_all(name, settings, is_wanted=lambda choices: True):
             with contextlib.suppress(KbuildError):
                 programs.append((point.choices, bind(point.plan, build.need())))
         sweep = Ceilings(remote, builder, goal.target, goal.recipe.project).sweep
-        timings = remote.call(_race, [program for _, program in programs], Method(sweep))
+        timings = remote.call(_race, [program for _, program in programs], TimingMethod(sweep))
     return remote.name, [(c, t.median_us) for (c, _), t in zip(programs, timings, strict=True)]

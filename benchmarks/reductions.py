@@ -11,8 +11,8 @@ from contextlib import closing
 import cub_peer
 from measuring import make_builder, measure_case
 
-from kbuild.bench.run import Bench, Options
-from kbuild.device.remote import Remote
+from kbuild.device.worker import DeviceWorker
+from kbuild.measure.bench.run import Bench, BenchOptions
 
 ROWS = [
     ("row_max", 16, 2**20),
@@ -44,7 +44,7 @@ def measure_row(bench, name, rows, cols):
 
 def main():
     builder = make_builder()
-    with tempfile.TemporaryDirectory() as folder, closing(Remote("cuda")) as remote:
+    with tempfile.TemporaryDirectory() as folder, closing(DeviceWorker("cuda")) as remote:
         card = remote.info().target
         library = cub_peer.build(folder, card.arch)
 
@@ -52,7 +52,7 @@ def main():
             name = plan.config.recipe.name
             return [cub_peer.CubRival(library, name)] if name in cub_peer.FUNCTIONS else []
 
-        bench = Bench(builder, remote, Options(extra_rivals=cub))
+        bench = Bench(builder, remote, BenchOptions(extra_rivals=cub))
         print(f"{card.name}; f32; times in microseconds\n")
         print(
             f"| Work | kbuild | spread | {' | '.join(PEERS)} | speed-up | of ceiling | scratch B |"

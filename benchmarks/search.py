@@ -13,11 +13,11 @@ from pathlib import Path
 
 from measuring import only_goal, time_all
 
+from kbuild.measure.tune.finals import MOST_FINALISTS
+from kbuild.measure.tune.guide import Guide, features
+from kbuild.measure.tune.runner import DROP_RATIO
+from kbuild.measure.tune.space import explore
 from kbuild.recipe.cases import describe
-from kbuild.tune.finals import MOST_FINALISTS
-from kbuild.tune.guide import Guide, features
-from kbuild.tune.space import explore
-from kbuild.tune.stand import DROP_RATIO
 
 RECORDED = Path(__file__).parent / "recorded"
 SEEDS, WITHIN, LEAST_SHARE = 200, 1.02, 0.95

@@ -9,9 +9,9 @@ from contextlib import closing
 
 from measuring import make_builder, measure_case
 
-from kbuild.bench.peers import TorchRival
-from kbuild.bench.run import Bench, Options
-from kbuild.device.remote import Remote
+from kbuild.device.worker import DeviceWorker
+from kbuild.measure.bench.peers import TorchPeer
+from kbuild.measure.bench.run import Bench, BenchOptions
 
 PLAIN, BLAS = "EPILOGUE=none", "alpha=1 beta=0"
 # A recipe, its case, and the least speed-up and share of the ceiling.
@@ -46,7 +46,7 @@ def rivals(plan):
     """torch.compile hands a GEMM to the same cuBLAS call as eager does, so it is not timed too."""
     (peer,) = plan.config.recipe.peers
     modes = {"torch eager": False} | ({} if plan.flops else {"torch compiled": True})
-    return [TorchRival(name, peer.code, is_compiled) for name, is_compiled in modes.items()]
+    return [TorchPeer(name, peer.code, is_compiled) for name, is_compiled in modes.items()]
 
 
 def measure_row(bench, name, case, least_speedup=0, least_share=0):
@@ -68,8 +68,8 @@ def measure_row(bench, name, case, least_speedup=0, least_share=0):
 def main(words):
     builder = make_builder()
     rows = [r for r in TARGETS + UNTUNED if not words or any(w in f"{r[0]} {r[1]}" for w in words)]
-    with closing(Remote("cuda")) as remote:
-        bench = Bench(builder, remote, Options(peers=False, extra_rivals=rivals))
+    with closing(DeviceWorker("cuda")) as remote:
+        bench = Bench(builder, remote, BenchOptions(peers=False, extra_rivals=rivals))
         print(f"{remote.info().name}; times in microseconds\n")
         print(
             "| Work | kbuild | spread | torch eager | compiled | speed-up | of ceiling | target |"

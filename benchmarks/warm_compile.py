@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from kbuild.toolchain.locate import find_program
+from kbuild.build.toolchain.locate import find_program
 
 RUNS = 31
 

@@ -14,11 +14,11 @@ import pytest
 from hypothesis import settings
 from simulated import SimulatedGpu
 
-from kbuild.cache.store import Cache
+from kbuild.build.cache.store import Cache
+from kbuild.build.toolchain import find_compiler
 from kbuild.cli.app import run
-from kbuild.device.detect import gpu_present
-from kbuild.ptx.native import load_runtime
-from kbuild.toolchain import find_compiler
+from kbuild.device.emulator.native import load_runtime
+from kbuild.hardware.detect import gpu_present
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "tests" / "examples"
@@ -145,7 +145,7 @@ def box(tmp_path, monkeypatch, capfd, known_compilers):
     monkeypatch.setenv("KBUILD_CACHE_DIR", str(tmp_path / "cache"))
     for name in ("KBUILD_REMOTE", "KBUILD_REMOTE_WRITE", "KBUILD_CACHE_LIMIT"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr("kbuild.selection.local_arch", lambda: None)
+    monkeypatch.setattr("kbuild.plan.selection.local_arch", lambda: None)
     return Sandbox(tmp_path / "work", capfd)
 
 

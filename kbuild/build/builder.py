@@ -11,28 +11,28 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 from warnings import warn
 
+from kbuild.base.errors import CannotRun, KbuildError, display_path
+from kbuild.base.worker import Worker
+from kbuild.build.cache.explain import explain_miss
+from kbuild.build.cache.manifest import Damaged, encode, make_key
+from kbuild.build.cache.store import Cache, Entry
 from kbuild.build.checks import check_budget, check_calls
+from kbuild.build.render import Source, render
 from kbuild.build.results import Build, Built
-from kbuild.cache.explain import explain_miss
-from kbuild.cache.manifest import Damaged, encode, make_key
-from kbuild.cache.store import Cache, Entry
-from kbuild.config import Config
-from kbuild.errors import CannotRun, KbuildError, display_path
+from kbuild.build.toolchain import find_compiler
+from kbuild.build.toolchain.base import Compiler
+from kbuild.build.toolchain.diagnostics import explain_failure, rewrite
+from kbuild.build.toolchain.headers import SystemHeaders
+from kbuild.build.toolchain.job import Failure, Job, preload, prepare, run, run_elsewhere
+from kbuild.plan.artifact import Artifact
+from kbuild.plan.config import Config
 from kbuild.recipe.caches import limit_of, remote_of
-from kbuild.recipe.model import SharedCache
-from kbuild.render import Source, render
-from kbuild.toolchain import find_compiler
-from kbuild.toolchain.artifact import Artifact
-from kbuild.toolchain.base import Compiler
-from kbuild.toolchain.diagnostics import explain_failure, rewrite
-from kbuild.toolchain.headers import SystemHeaders
-from kbuild.toolchain.job import Failure, Job, preload, prepare, run, run_elsewhere
-from kbuild.worker import Worker
+from kbuild.recipe.model import RemoteCacheSettings
 
 if TYPE_CHECKING:
-    from kbuild.build.pool import Pool
-    from kbuild.cache.remote import RemoteCache
-    from kbuild.cluster import Cluster
+    from kbuild.base.ray_cluster import RayCluster
+    from kbuild.build.cache.remote import RemoteCache
+    from kbuild.build.pool import CompilePool
 
 _Outcome = tuple[Artifact | Failure | KbuildError, bool]  # and whether it was downloaded
 # Given the number of compiles, a context whose value is called as each one ends.
@@ -64,9 +64,9 @@ class Builder:
     explain: bool = False
     progress: Progress = _silent
     warn: Callable[[str], None] = warn
-    cluster: Cluster | None = None
+    cluster: RayCluster | None = None
     _found: dict[str, tuple[Compiler, SystemHeaders] | KbuildError] = field(default_factory=dict)
-    _remotes: dict[SharedCache, RemoteCache] = field(default_factory=dict)
+    _remotes: dict[RemoteCacheSettings, RemoteCache] = field(default_factory=dict)
     _used: set[Entry] = field(default_factory=set)  # by this command, so not to be trimmed
     _limits: dict[Cache, int] = field(default_factory=dict)
     _lock: threading.Lock = field(default_factory=threading.Lock)
@@ -103,7 +103,7 @@ class Builder:
         (build,) = self.build([config])
         return build.need()
 
-    def start(self, config: Config, pool: Pool) -> Pending:
+    def start(self, config: Config, pool: CompilePool) -> Pending:
         """Build one configuration in the background. A spill is not traced to its lines."""
         try:
             lookup = self._look_up(config)
@@ -117,7 +117,7 @@ class Builder:
             future.done, lambda: _finish(lookup, {lookup.entry: future.result()}, is_brief=True)
         )
 
-    def warm(self, config: Config, pool: Pool, count: int) -> None:
+    def warm(self, config: Config, pool: CompilePool, count: int) -> None:
         """Start `count` workers and find the compiler, ahead of the first `start`."""
         for _ in range(0 if self.cluster else min(count, pool.size)):
             pool.submit(lambda worker: worker.call(preload))
@@ -163,10 +163,10 @@ class Builder:
         remote = None if artifact else self._remote(remote_of(recipe.project))
         return _Lookup(source, job, inputs, cache, entry, artifact, damage, tuple(miss), remote)
 
-    def _remote(self, shared: SharedCache | None) -> RemoteCache | None:
+    def _remote(self, shared: RemoteCacheSettings | None) -> RemoteCache | None:
         if shared is None:
             return None
-        from kbuild.cache.remote import RemoteCache
+        from kbuild.build.cache.remote import RemoteCache
 
         with self._lock:
             if shared not in self._remotes:
@@ -200,9 +200,9 @@ class Builder:
         return worker.call(run, lookup.job)
 
     def _compile_all(self, missing: list[_Lookup]) -> dict[Entry, _Outcome]:
-        from kbuild.build.pool import Pool  # not needed when everything is cached
+        from kbuild.build.pool import CompilePool  # not needed when everything is cached
 
-        with self.progress(len(missing)) as advance, closing(Pool(self.cores)) as pool:
+        with self.progress(len(missing)) as advance, closing(CompilePool(self.cores)) as pool:
             futures = {
                 lookup.entry: pool.submit(partial(self._obtain, lookup)) for lookup in missing
             }

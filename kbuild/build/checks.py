@@ -6,15 +6,15 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from kbuild import tensor_map
-from kbuild.config import Config
-from kbuild.dtypes import DType
-from kbuild.errors import CheckFailed, RecipeError
-from kbuild.expr import Expr
-from kbuild.occupancy import Demand, occupancy
-from kbuild.plan import carveout_percent
-from kbuild.target import Target, default_target
-from kbuild.toolchain.artifact import Artifact, Kernel, Parameter
+from kbuild.base.errors import CheckFailed, RecipeError
+from kbuild.hardware.occupancy import BlockResources, occupancy
+from kbuild.hardware.target import Target, default_target
+from kbuild.plan import tensor_map
+from kbuild.plan.artifact import Artifact, CompiledKernel, Parameter
+from kbuild.plan.config import Config
+from kbuild.plan.plan import carveout_percent
+from kbuild.recipe.expr import Expr
+from kbuild.runtime.dtypes import DType
 
 
 def check_calls(config: Config, artifact: Artifact) -> list[str]:
@@ -97,7 +97,7 @@ def _check_argument(config: Config, arg: Expr, parameter: Parameter, place: str)
 
 
 def check_budget(
-    config: Config, kernels: Sequence[Kernel], explain: Callable[[Kernel], str]
+    config: Config, kernels: Sequence[CompiledKernel], explain: Callable[[CompiledKernel], str]
 ) -> None:
     """`explain` says where a kernel uses local memory."""
     scope = config.scope()
@@ -116,7 +116,7 @@ def check_budget(
                 raise CheckFailed(message, expr.where)
 
 
-def _check_fixed_launches(config: Config, kernels: Sequence[Kernel]) -> None:
+def _check_fixed_launches(config: Config, kernels: Sequence[CompiledKernel]) -> None:
     """Those whose block does not depend on the case. The others are checked with each case."""
     scope, target = config.scope(), default_target(config.arch)
     by_name = dict(zip(config.kernels, kernels, strict=True))
@@ -130,7 +130,9 @@ def _check_fixed_launches(config: Config, kernels: Sequence[Kernel]) -> None:
             )
 
 
-def check_occupancy(config: Config, kernel: Kernel, demand: Demand, target: Target) -> None:
+def check_occupancy(
+    config: Config, kernel: CompiledKernel, demand: BlockResources, target: Target
+) -> None:
     if (expr := config.recipe.budget.get("occupancy")) is None or config.is_traced:
         return
     least, found = config.scope().value(expr), occupancy(demand, target)

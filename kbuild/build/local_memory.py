@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kbuild.errors import Location
-from kbuild.files import read_text
-from kbuild.ptx.layout import reachable
-from kbuild.ptx.parser import parse_ptx
-from kbuild.ptx.syntax import Address, Function, Instruction, Number, names_in
-from kbuild.toolchain.artifact import Artifact, Kernel, Place
-from kbuild.toolchain.sass import disassemble
+from kbuild.base.errors import Location
+from kbuild.base.files import read_text
+from kbuild.build.ptx.call_graph import reachable
+from kbuild.build.ptx.parser import parse_ptx
+from kbuild.build.ptx.syntax import Address, Function, Instruction, Number, names_in
+from kbuild.build.toolchain.sass import disassemble
+from kbuild.plan.artifact import Artifact, CompiledKernel, Place
 
 Origin = Callable[[Place], tuple[Path, int] | None]
 _MOST_LINES = 5
@@ -29,7 +29,7 @@ class Cause:
         return f"{self.where}: {self.reason}\n{self.where.excerpt()}"
 
 
-def find_causes(artifact: Artifact, kernel: Kernel, origin: Origin) -> list[Cause]:
+def find_causes(artifact: Artifact, kernel: CompiledKernel, origin: Origin) -> list[Cause]:
     """Arrays first, then spills; and of each, the lines that use local memory most."""
     if not kernel.stack_bytes and not kernel.spill_bytes:
         return []

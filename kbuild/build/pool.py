@@ -12,13 +12,13 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
-from kbuild.errors import CannotRun
-from kbuild.worker import Worker
+from kbuild.base.errors import CannotRun
+from kbuild.base.worker import Worker
 
 R = TypeVar("R")
 
 
-class Pool:
+class CompilePool:
     def __init__(self, size: int) -> None:
         self.size = size
         self._threads = ThreadPoolExecutor(size)

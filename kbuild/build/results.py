@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kbuild import shipped
-from kbuild.cache.store import Cache, Entry
-from kbuild.config import Config
-from kbuild.errors import CannotRun, KbuildError, Location, RecipeError
-from kbuild.files import read_text
-from kbuild.render import Source
-from kbuild.toolchain.artifact import Artifact, Kernel
-from kbuild.toolchain.diagnostics import origin
-from kbuild.toolchain.job import Job
+from kbuild.base import shipped
+from kbuild.base.errors import CannotRun, KbuildError, Location, RecipeError
+from kbuild.base.files import read_text
+from kbuild.build.cache.store import Cache, Entry
+from kbuild.build.render import Source
+from kbuild.build.toolchain.diagnostics import origin
+from kbuild.build.toolchain.job import Job
+from kbuild.plan.artifact import Artifact, CompiledKernel
+from kbuild.plan.config import Config
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Built:
         library = shipped.TEMPLATES / "kbuild"
         return min(found, key=lambda each: each[0].is_relative_to(library), default=None)
 
-    def explain_local_memory(self, kernel: Kernel) -> str:
+    def explain_local_memory(self, kernel: CompiledKernel) -> str:
         from kbuild.build.local_memory import find_causes  # not needed while budgets hold
 
         try:

@@ -8,10 +8,10 @@ from typing import Annotated
 import typer
 
 import kbuild
+from kbuild.base.errors import Exit, UsageError
 from kbuild.cli import (
     cache,
     compile,
-    describe,
     doctor,
     execute,
     init,
@@ -19,18 +19,20 @@ from kbuild.cli import (
     occupancy,
     pack,
     page,
+    plan,
+    render,
     scenarios,
     schema,
     tune,
 )
+from kbuild.cli.list import list_recipes
 from kbuild.cli.output import Report
-from kbuild.errors import Exit, UsageError
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "init": init.init,
-    "list": describe.list_recipes,
-    "plan": describe.plan,
-    "render": describe.render,
+    "list": list_recipes,
+    "plan": plan.plan,
+    "render": render.render,
     "compile": compile.compile_recipes,
     "inspect": inspect.inspect,
     "verify": execute.verify,

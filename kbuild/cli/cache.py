@@ -10,11 +10,11 @@ from typing import Annotated
 
 import typer
 
-from kbuild.cache.manifest import Damaged, Manifest
-from kbuild.cache.store import Cache, Entry
+from kbuild.base.errors import CannotRun, CheckFailed, NewerFormat, UsageError
+from kbuild.build.cache.manifest import Damaged, Manifest
+from kbuild.build.cache.store import Cache, Entry
 from kbuild.cli import options as opt
 from kbuild.cli.output import Report, size_text, table
-from kbuild.errors import CannotRun, CheckFailed, NewerFormat, UsageError
 from kbuild.recipe.caches import remote_of
 from kbuild.recipe.project import find_project
 
@@ -124,7 +124,7 @@ def verify(
 @app.command()
 def push(recipes: Names = None, cache_dir: opt.CacheDir = None, as_json: opt.Json = False) -> None:
     """Upload the entries that the remote cache lacks."""
-    from kbuild.cache.remote import RemoteCache
+    from kbuild.build.cache.remote import RemoteCache
 
     with Report(as_json) as report:
         shared = remote_of(find_project(Path()))

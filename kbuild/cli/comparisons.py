@@ -11,13 +11,13 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from kbuild.bench.gate import INCONCLUSIVE, SLOWER, Comparison
-from kbuild.bench.revision import Revision
-from kbuild.bench.saved import Saved, refuse_newer_document
+from kbuild.base.errors import CannotRun, CheckFailed, UsageError, display_path
+from kbuild.base.files import replace_file
 from kbuild.cli.output import Report, echo
 from kbuild.cli.verdicts import INDENT
-from kbuild.errors import CannotRun, CheckFailed, UsageError, display_path
-from kbuild.files import replace_file
+from kbuild.measure.bench.gate import INCONCLUSIVE, SLOWER, Comparison
+from kbuild.measure.bench.revision import Revision
+from kbuild.measure.bench.saved import Saved, refuse_newer_document
 from kbuild.recipe.cases import describe
 
 _NOT_COMPARED = "not compared"

@@ -8,15 +8,16 @@ from typing import Annotated, Any
 
 import typer
 
-from kbuild.build import Build, Builder
-from kbuild.cache.manifest import CUBIN
+from kbuild.base.errors import KbuildError
+from kbuild.build.builder import Builder
+from kbuild.build.cache.manifest import CUBIN
+from kbuild.build.results import Build
 from kbuild.cli import options as opt
 from kbuild.cli.locks import check_lock
 from kbuild.cli.output import Report, status_of, write_out
-from kbuild.config import Config
-from kbuild.errors import KbuildError
-from kbuild.selection import Selection
-from kbuild.toolchain.artifact import RESOURCES
+from kbuild.plan.artifact import RESOURCES
+from kbuild.plan.config import Config
+from kbuild.plan.selection import Selection
 
 
 def compile_recipes(

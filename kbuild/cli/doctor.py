@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from kbuild.cache.store import Cache
+from kbuild.base.errors import CannotRun
+from kbuild.build.cache.store import Cache
 from kbuild.cli import options as opt
 from kbuild.cli.output import Report
-from kbuild.errors import CannotRun
 from kbuild.recipe.project import find_project
 
 
@@ -25,7 +25,7 @@ def doctor(
     as_json: opt.Json = False,
 ) -> None:
     """Say what was found, what is missing, and how to get it."""
-    from kbuild import doctor as machine
+    from kbuild.deliver import doctor as machine
 
     with Report(as_json) as report:
         if install_pycuda:

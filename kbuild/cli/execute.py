@@ -8,12 +8,12 @@ from typing import Annotated
 
 import typer
 
+from kbuild.base.errors import KbuildError, UsageError
 from kbuild.cli import options as opt
 from kbuild.cli.locks import check_lock
 from kbuild.cli.output import Report
-from kbuild.errors import KbuildError, UsageError
-from kbuild.lock.choose import Locks
-from kbuild.selection import Selection
+from kbuild.plan.lock.choose import Locks
+from kbuild.plan.selection import Selection
 
 
 def replay_options(
@@ -82,15 +82,15 @@ def verify(
     as_json: opt.Json = False,
 ) -> None:
     """Check every case against the reference."""
-    from kbuild.cli.junit import write_junit
     from kbuild.cli.verdicts import report_verdicts
-    from kbuild.device.fleet import Fleet
-    from kbuild.verify import run
+    from kbuild.deliver.junit import write_junit
+    from kbuild.device.pool import DevicePool
+    from kbuild.measure.verify import run
 
     with (
         Report(as_json) as report,
         opt.open_cluster(ray) as cluster,
-        closing(Fleet(device.value, cluster)) as fleet,
+        closing(DevicePool(device.value, cluster)) as fleet,
     ):
         if sanitize and cluster:
             raise UsageError("--sanitize runs on this machine, so it does not go with --ray")
@@ -108,7 +108,7 @@ def verify(
         replay += ["--sanitize"] * sanitize
         for lanes in [[fleet.first]] if sanitize else fleet.groups(report.warn):
             trials = run.verify(
-                selection, builder, lanes, run.Options(seed, timeout, edges, sanitize)
+                selection, builder, lanes, run.VerifyOptions(seed, timeout, edges, sanitize)
             )
             report_verdicts(report, trials, lanes[0], seed, replay, verbose)
         if junit:
@@ -162,14 +162,14 @@ def bench(
     as_json: opt.Json = False,
 ) -> None:
     """Verify each `bench` case, then time it beside its peers."""
-    from kbuild.bench import run
     from kbuild.cli import comparisons
     from kbuild.cli.timings import report_timings
-    from kbuild.device.remote import Remote
+    from kbuild.device.worker import DeviceWorker
+    from kbuild.measure.bench import run
 
     with (
         Report(as_json, is_quiet=markdown) as report,
-        closing(Remote(device.value)) as remote,
+        closing(DeviceWorker(device.value)) as remote,
         comparisons.open_baseline(against, against_ref) as baseline,
     ):
         selection = opt.make_selection(
@@ -180,7 +180,7 @@ def bench(
         if not check_lock(report, selection, builder, locked, not recipes):
             return
         has_peers = baseline is None if peers is None else peers
-        options = run.Options(
+        options = run.BenchOptions(
             seed, timeout, warm, max_time, has_peers, baseline=baseline, threshold=threshold / 100
         )
         runner = run.Bench(builder, remote, options)

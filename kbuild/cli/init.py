@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
+from kbuild.base.errors import display_path
 from kbuild.cli import options as opt
 from kbuild.cli.output import Report, write_file
-from kbuild.errors import display_path
 
 
 def init(
@@ -24,7 +24,7 @@ def init(
     as_json: opt.Json = False,
 ) -> None:
     """Start a project; or list a file's kernels, and draft a recipe for each."""
-    from kbuild.adopt.project import adopt, start
+    from kbuild.deliver.adopt.project import adopt, start
 
     with Report(as_json) as report:
         is_folder = file is None or file.is_dir()

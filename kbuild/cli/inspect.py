@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from kbuild.base.errors import UsageError
 from kbuild.cli import options as opt
 from kbuild.cli.output import Report
-from kbuild.errors import UsageError
 
 
 def inspect(
@@ -36,9 +36,9 @@ def inspect(
     as_json: opt.Json = False,
 ) -> None:
     """Show each kernel's resources, load widths and tensor-core instructions."""
+    from kbuild.build.inspection.subjects import Subject, from_cache, split_version
     from kbuild.cli import listings
     from kbuild.cli.compile import all_configs
-    from kbuild.inspection.subjects import Subject, from_cache, split_version
 
     with Report(as_json) as report:
         builder = opt.make_builder(cache_dir, compiler, jobs)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from kbuild.build import Build
+from kbuild.base.errors import UsageError, display_path, suggest
+from kbuild.build.inspection.listing import beside_source, code_difference, ptx_code
+from kbuild.build.inspection.subjects import Subject
+from kbuild.build.inspection.summary import Summary, summarise
+from kbuild.build.results import Build
+from kbuild.build.toolchain.sass import Line
 from kbuild.cli.output import Report, status_of, table
-from kbuild.errors import UsageError, display_path, suggest
-from kbuild.inspection.listing import beside_source, code_difference, ptx_code
-from kbuild.inspection.subjects import Subject
-from kbuild.inspection.summary import Summary, summarise
-from kbuild.toolchain.sass import Line
 
 Chosen = tuple[Subject, dict[str, Summary]]
 

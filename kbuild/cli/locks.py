@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kbuild.build import Build, Builder
+from kbuild.base.errors import CannotRun, CheckFailed, KbuildError, UsageError, display_path
+from kbuild.build.builder import Builder
+from kbuild.build.lock_audit import Outdated, audit
+from kbuild.build.results import Build
 from kbuild.cli.output import Report
-from kbuild.errors import CannotRun, CheckFailed, KbuildError, UsageError, display_path
-from kbuild.lock.audit import Outdated, audit
-from kbuild.lock.choose import is_shipped, lock_path
-from kbuild.lock.file import Winner
+from kbuild.plan.lock.choose import is_shipped, lock_path
+from kbuild.plan.lock.file import LockEntry
+from kbuild.plan.selection import Selection
 from kbuild.recipe.model import Recipe
-from kbuild.selection import Selection
 
 
 def check_lock(
@@ -60,7 +61,9 @@ def check_lock(
     return not locked or len(report.errors) == before
 
 
-def _entries(recipe: Recipe, selection: Selection, builder: Builder, locked: bool) -> list[Winner]:
+def _entries(
+    recipe: Recipe, selection: Selection, builder: Builder, locked: bool
+) -> list[LockEntry]:
     """Under --locked, those of every card unless one is named. Otherwise, those that are built."""
     winners, lock = selection.winners(recipe), lock_path(recipe)
     if locked and not lock.exists() and not is_shipped(recipe):

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-from kbuild.build import Build
+from kbuild.base.errors import KbuildError
+from kbuild.build.results import Build
 from kbuild.cli import options as opt
 from kbuild.cli.output import Report, size_text, status_of, table
-from kbuild.errors import KbuildError
-from kbuild.occupancy import advise, occupancy, waves
-from kbuild.plan import Plan
+from kbuild.hardware.occupancy import advise, occupancy, waves
+from kbuild.hardware.target import Target
+from kbuild.plan.plan import Plan
 from kbuild.recipe.cases import describe
-from kbuild.target import Target
 
 if TYPE_CHECKING:
     from kbuild.device.program import Call
@@ -52,7 +52,7 @@ def _report_plan(report: Report, plan: Plan, build: Build) -> None:
 
     error, kernels = build.error, []
     report.say(f"{plan.config.label} on {plan.target.name}: {describe(plan.case)}")
-    if not plan.steps:
+    if not plan.launches:
         report.say("  no launches: there is nothing to do")
     try:
         if build.built:

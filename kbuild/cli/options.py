@@ -17,17 +17,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kbuild.build import Builder
-from kbuild.cache.store import Cache
+from kbuild.base.errors import KbuildError, UsageError
+from kbuild.build.builder import Builder
+from kbuild.build.cache.store import Cache
 from kbuild.cli.output import Report
-from kbuild.errors import KbuildError, UsageError
+from kbuild.hardware.target import Arch, find_card
+from kbuild.plan.selection import Selection, select
 from kbuild.recipe.cases import parse_settings
 from kbuild.recipe.project import find_project, recipe_names
-from kbuild.selection import Selection, select
-from kbuild.target import Arch, find_card
 
 if TYPE_CHECKING:
-    from kbuild.cluster import Cluster
+    from kbuild.base.ray_cluster import RayCluster
 
 
 class CompilerName(str, Enum):
@@ -128,14 +128,14 @@ def _parse_shard(text: str) -> tuple[int, int]:
 
 
 @contextmanager
-def open_cluster(address: str | None) -> Iterator[Cluster | None]:
+def open_cluster(address: str | None) -> Iterator[RayCluster | None]:
     if address is None:
         yield None
         return
-    from kbuild.cluster import Cluster
+    from kbuild.base.ray_cluster import RayCluster
 
     # Ray prints its news of workers, which must not mix with the results.
-    with contextlib.redirect_stdout(sys.stderr), contextlib.closing(Cluster(address)) as cluster:
+    with contextlib.redirect_stdout(sys.stderr), contextlib.closing(RayCluster(address)) as cluster:
         yield cluster
 
 
@@ -164,7 +164,7 @@ def make_selection(
 
 
 def for_cluster(selection: Selection) -> Selection:
-    from kbuild.verify.python import with_python
+    from kbuild.measure.verify.python import with_python
 
     return replace(selection, recipes=tuple(map(with_python, selection.recipes)))
 
@@ -174,7 +174,7 @@ def make_builder(
     compiler: CompilerName | None,
     jobs: int | None,
     explain: bool = False,
-    cluster: Cluster | None = None,
+    cluster: RayCluster | None = None,
 ) -> Builder:
     return Builder(
         lambda config: Cache.choose(cache_dir, config.recipe.project),

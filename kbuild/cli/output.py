@@ -13,9 +13,9 @@ from typing import Any, ClassVar, TextIO
 
 import typer
 
-from kbuild.config import Config
-from kbuild.errors import CannotRun, Exit, KbuildError, worst
-from kbuild.files import replace_file
+from kbuild.base.errors import CannotRun, Exit, KbuildError, worst
+from kbuild.base.files import replace_file
+from kbuild.plan.config import Config
 from kbuild.recipe.model import Recipe
 
 SCHEMA = 1

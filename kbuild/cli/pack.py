@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from kbuild.base.errors import CheckFailed, UsageError, display_path
 from kbuild.cli import options as opt
 from kbuild.cli.locks import check_lock
 from kbuild.cli.output import Report
-from kbuild.errors import CheckFailed, UsageError, display_path
-from kbuild.selection import Selection
+from kbuild.plan.selection import Selection
 
 if TYPE_CHECKING:
-    from kbuild.pack.contents import Image
+    from kbuild.deliver.pack.contents import Image
 
 
 def _identity(selection: Selection, name: str | None, version: str | None) -> tuple[str, str]:
@@ -71,9 +71,9 @@ def pack(
     as_json: opt.Json = False,
 ) -> None:
     """Make a wheel and a C library from the recipes and the lock."""
-    from kbuild.pack import names
-    from kbuild.pack.contents import Contents
-    from kbuild.pack.publish import publish
+    from kbuild.deliver.pack import names
+    from kbuild.deliver.pack.contents import Contents
+    from kbuild.deliver.pack.publish import publish
 
     with Report(as_json) as report:
         selection = opt.make_selection(report, recipes, settings, arch, target, no_lock=no_lock)

@@ -9,16 +9,16 @@ from typing import Annotated
 
 import typer
 
-from kbuild.build import Builder
-from kbuild.cache.store import Cache
+from kbuild.base.errors import UsageError, display_path
+from kbuild.build.builder import Builder
+from kbuild.build.cache.store import Cache
 from kbuild.cli import options as opt
 from kbuild.cli.compile import report_builds
 from kbuild.cli.execute import announce, replay_options
 from kbuild.cli.locks import check_lock
 from kbuild.cli.output import Report, write_file
-from kbuild.errors import UsageError, display_path
+from kbuild.plan.selection import Selection
 from kbuild.recipe.cases import is_asked
-from kbuild.selection import Selection
 
 
 @contextmanager
@@ -33,7 +33,7 @@ def _part(whole: Report, command: str) -> Iterator[Report]:
 
 
 def _add_searches(report: Report, selection: Selection, cache_dir: Path | None) -> None:
-    from kbuild.tune.records import read_summaries
+    from kbuild.measure.tune.records import read_summaries
 
     for recipe in selection.recipes:
         for summary in read_summaries(Cache.choose(cache_dir, recipe.project), recipe.name):
@@ -73,30 +73,32 @@ def report(
     as_json: opt.Json = False,
 ) -> None:
     """Compile, verify and bench, and write what was found as one HTML page."""
-    from kbuild.bench import run as bench
-    from kbuild.bench.saved import read_document
     from kbuild.cli.timings import report_timings
     from kbuild.cli.verdicts import report_verdicts
-    from kbuild.device.remote import Remote
-    from kbuild.report.findings import Findings
-    from kbuild.report.page import page
-    from kbuild.verify import run as verify
+    from kbuild.deliver.report.findings import Findings
+    from kbuild.deliver.report.page import page
+    from kbuild.device.worker import DeviceWorker
+    from kbuild.measure.bench import run as bench
+    from kbuild.measure.bench.saved import read_document
+    from kbuild.measure.verify import run as verify
 
-    def run(whole: Report, selection: Selection, builder: Builder, remote: Remote) -> None:
+    def run(whole: Report, selection: Selection, builder: Builder, remote: DeviceWorker) -> None:
         replay = replay_options(remote.kind, compiler, target, cache_dir, selection)
         with _part(whole, "compile") as part:
             report_builds(part, selection, builder)
         with _part(whole, "verify") as part:
-            trials = verify.verify(selection, builder, [remote], verify.Options(seed, timeout))
+            trials = verify.verify(
+                selection, builder, [remote], verify.VerifyOptions(seed, timeout)
+            )
             report_verdicts(part, trials, remote, seed, replay, verbose=False)
         with _part(whole, "bench") as part:
-            options = bench.Options(seed, timeout, False, max_time, peers, sweep=sweep)
+            options = bench.BenchOptions(seed, timeout, False, max_time, peers, sweep=sweep)
             runner = bench.Bench(builder, remote, options)
             report_timings(part, runner, selection, remote, replay, warm=False, insist=False)
         with _part(whole, "tune") as part:
             _add_searches(part, selection, cache_dir)
 
-    with Report(as_json) as whole, closing(Remote(device.value)) as remote:
+    with Report(as_json) as whole, closing(DeviceWorker(device.value)) as remote:
         findings = Findings()
         if saved and (recipes or settings):
             raise UsageError("--from shows saved results, so it takes no recipes and no --set")

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from kbuild.base.errors import display_path
 from kbuild.cli.output import Report, file_name, size_text, table, write_file
-from kbuild.colocate.predict import Prediction
-from kbuild.colocate.run import Study
-from kbuild.colocate.timeline import Timeline, Traced
-from kbuild.colocate.workload import Tenant
-from kbuild.errors import display_path
-from kbuild.occupancy import occupancy
+from kbuild.deliver.report.perfetto import trace_json
+from kbuild.deliver.report.timeline_page import page
+from kbuild.hardware.occupancy import occupancy
+from kbuild.measure.colocate.predict import Prediction
+from kbuild.measure.colocate.run import ScenarioResult
+from kbuild.measure.colocate.timeline import Timeline, Traced
+from kbuild.measure.colocate.workload import Workload
 from kbuild.recipe.scenario import AUTO
-from kbuild.report.perfetto import trace_json
-from kbuild.report.timeline_page import page
 
 _ANSWERS = {True: "yes", False: "no", None: "unknown"}
 _MOST_GROUPS = 4
@@ -32,13 +32,13 @@ def _spread(counts: Sequence[int]) -> str:
     return str(min(counts)) + f" to {max(counts)}" * (max(counts) > min(counts))
 
 
-def _carveout(tenant: Tenant) -> str:
+def _carveout(tenant: Workload) -> str:
     percents = dict.fromkeys(call.step.carveout for call in tenant.program.calls)
     text = ", ".join("default" if each is None else f"{each}%" for each in percents)
     return text + " (auto)" * (tenant.run.carveout == AUTO)
 
 
-def _add_runs(report: Report, study: Study, status: str) -> None:
+def _add_runs(report: Report, study: ScenarioResult, status: str) -> None:
     for warning in study.warnings:
         report.warn(warning)
     report.say(f"{study.scenario.name} on {study.target.name}")
@@ -128,7 +128,7 @@ def _summarise(report: Report, timeline: Timeline) -> list[str]:
     return notes
 
 
-def report_colocation(report: Report, study: Study) -> None:
+def report_colocation(report: Report, study: ScenarioResult) -> None:
     seen = study.observed
     _add_runs(report, study, "measured" if seen else "predicted")
     report.extra["pairs"] = [
@@ -151,7 +151,7 @@ def report_colocation(report: Report, study: Study) -> None:
         report.fail(error)
 
 
-def report_trace(report: Report, study: Study, folder: Path) -> None:
+def report_trace(report: Report, study: ScenarioResult, folder: Path) -> None:
     seen, timeline = study.observed, study.timeline
     assert seen
     _add_runs(report, study, "measured")

@@ -8,13 +8,13 @@ from typing import Annotated
 
 import typer
 
+from kbuild.base.errors import CannotRun, Location, UsageError
 from kbuild.cli import options as opt
 from kbuild.cli.output import Report
-from kbuild.errors import CannotRun, Location, UsageError
+from kbuild.hardware.target import find_card
 from kbuild.recipe.cases import parse_settings
 from kbuild.recipe.model import Word
 from kbuild.recipe.project import find_project
-from kbuild.target import find_card
 
 Carveouts = Annotated[
     list[str] | None,
@@ -49,12 +49,12 @@ def colocate(
 ) -> None:
     """Predict whether a scenario's kernels can share an SM, and on a GPU, measure it."""
     from kbuild.cli import residents
-    from kbuild.colocate.run import Options, study
-    from kbuild.colocate.workload import amend
-    from kbuild.device.remote import Remote
+    from kbuild.device.worker import DeviceWorker
+    from kbuild.measure.colocate.run import ScenarioOptions, study
+    from kbuild.measure.colocate.workload import amend
     from kbuild.recipe.scenario import need_scenario
 
-    with Report(as_json) as report, closing(Remote(device.value)) as remote:
+    with Report(as_json) as report, closing(DeviceWorker(device.value)) as remote:
         found = need_scenario(scenario, find_project(Path()))
         found = amend(found, parse_settings(settings or ()), _words(carveout))
         if not found.has_several_streams:
@@ -66,7 +66,7 @@ def colocate(
                 "--target has no effect on a GPU: add --device cpu to predict for that card"
             )
         card = find_card(target) if target else None
-        options = Options(opt.parse_arches(arch), card, seed, timeout, compares=True)
+        options = ScenarioOptions(opt.parse_arches(arch), card, seed, timeout, compares=True)
         builder = opt.make_builder(cache_dir, compiler, jobs)
         residents.report_colocation(report, study(found, builder, remote, options))
 
@@ -91,11 +91,11 @@ def trace(
 ) -> None:
     """Record each block's SM, start and end, as an HTML page and a trace for Perfetto."""
     from kbuild.cli import residents
-    from kbuild.colocate.run import Options, scenario_or_recipe, study
-    from kbuild.colocate.workload import amend
-    from kbuild.device.remote import Remote
+    from kbuild.device.worker import DeviceWorker
+    from kbuild.measure.colocate.run import ScenarioOptions, scenario_or_recipe, study
+    from kbuild.measure.colocate.workload import amend
 
-    with Report(as_json) as report, closing(Remote(device.value)) as remote:
+    with Report(as_json) as report, closing(DeviceWorker(device.value)) as remote:
         found = scenario_or_recipe(subject, find_project(Path()))
         found = amend(found, parse_settings(settings or ()), _words(carveout))
         if remote.kind == "cpu":
@@ -103,6 +103,6 @@ def trace(
                 report.add(run.recipe, None, "not_run", run=run.name)
             hint = "`kbuild occupancy` and `kbuild colocate` need none"
             raise CannotRun("a trace needs a GPU: the CPU device has no clock", hint=hint)
-        options = Options(opt.parse_arches(arch), None, seed, timeout, compares=False)
+        options = ScenarioOptions(opt.parse_arches(arch), None, seed, timeout, compares=False)
         builder = opt.make_builder(cache_dir, compiler, jobs)
         residents.report_trace(report, study(found, builder, remote, options), out)

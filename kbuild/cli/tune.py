@@ -50,21 +50,21 @@ def tune(
     as_json: opt.Json = False,
 ) -> None:
     """Find the fastest verified choices for each `bench` case, and write them to kbuild.lock."""
-    from kbuild.device.fleet import Fleet
+    from kbuild.device.pool import DevicePool
 
     with (
         Report(as_json) as report,
         opt.open_cluster(ray) as cluster,
-        closing(Fleet(device.value, cluster)) as fleet,
+        closing(DevicePool(device.value, cluster)) as fleet,
     ):
         if fleet.first.kind == "cuda" and not dry_run and not merge:
             fleet.first.open_ahead()
         from kbuild.cli.winners import report_merge, report_search
-        from kbuild.tune.budget import Budget
-        from kbuild.tune.crew import Crew
-        from kbuild.tune.search import Options
+        from kbuild.measure.tune.budget import Budget
+        from kbuild.measure.tune.search import TuneOptions
+        from kbuild.measure.tune.tuner_pool import TunerPool
 
-        options = Options(Budget.parse(budget), seed, timeout, max_time, fresh)
+        options = TuneOptions(Budget.parse(budget), seed, timeout, max_time, fresh)
         selection = opt.make_selection(report, recipes, settings, arch, target, shard=shard)
         if merge:
             return report_merge(report, selection, merge)
@@ -72,5 +72,5 @@ def tune(
         if target and not dry_run:
             report.warn("--target has no effect: the winners are for the card that times them")
         builder = opt.make_builder(cache_dir, compiler, jobs, cluster=cluster)
-        with closing(Crew(builder, fleet, options)) as crew:
+        with closing(TunerPool(builder, fleet, options)) as crew:
             report_search(report, crew, selection, not recipes, dry_run, verbose)

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kbuild.cli.output import Report, status_of
-from kbuild.device.remote import Remote
+from kbuild.device.worker import DeviceWorker
+from kbuild.measure.verify.trials import Trial
 from kbuild.recipe.cases import describe
-from kbuild.verify.trials import Trial
 
 INDENT = " " * 9
 _MOST_SHOWN = 3  # failures of one configuration, without --verbose
@@ -26,7 +26,12 @@ def _failure(trial: Trial, replay: Sequence[str]) -> str:
 
 
 def record(
-    report: Report, trial: Trial, remote: Remote, status: str, replay: Sequence[str], **fields: Any
+    report: Report,
+    trial: Trial,
+    remote: DeviceWorker,
+    status: str,
+    replay: Sequence[str],
+    **fields: Any,
 ) -> str:
     """Add a trial's result. Returns what to print below it, if its kernel was found wrong."""
     for warning in trial.build.warnings if trial.build else ():
@@ -58,7 +63,7 @@ def record(
     return f"\n{textwrap.indent(message, INDENT)}" * trial.is_wrong
 
 
-def summarise(report: Report, remote: Remote) -> None:
+def summarise(report: Report, remote: DeviceWorker) -> None:
     own = (result for result in report.results if result["device_name"] == remote.name)
     if counts := Counter(result["status"] for result in own):
         totals = ", ".join(f"{count} {status}" for status, count in counts.items())
@@ -68,7 +73,7 @@ def summarise(report: Report, remote: Remote) -> None:
 def report_verdicts(
     report: Report,
     trials: Iterable[Trial],
-    remote: Remote,
+    remote: DeviceWorker,
     seed: int,
     replay: Sequence[str],
     verbose: bool,

@@ -9,13 +9,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kbuild.device.base import Array, DeviceInfo, KernelFault, TimedOut, as_bytes
-from kbuild.device.program import Call, Program, filled
-from kbuild.errors import CannotRun, KbuildError, Location
-from kbuild.memory import require_memory
-from kbuild.occupancy import occupancy
-from kbuild.plan import Buffer
-from kbuild.ptx.execute import (
+from kbuild.base.errors import CannotRun, KbuildError, Location
+from kbuild.base.host_memory import require_memory
+from kbuild.build.ptx.syntax import Instruction
+from kbuild.device.emulator.execute import (
     INPUT,
     WRITABLE,
     Counts,
@@ -27,8 +24,11 @@ from kbuild.ptx.execute import (
     address_of,
     tensor_map_bytes,
 )
-from kbuild.ptx.native import Ending, host_compiler
-from kbuild.ptx.syntax import Instruction
+from kbuild.device.emulator.native import Ending, host_compiler
+from kbuild.device.program import Call, Program, filled
+from kbuild.device.protocol import Array, DeviceInfo, KernelFault, TimedOut, as_bytes
+from kbuild.hardware.occupancy import occupancy
+from kbuild.plan.plan import Buffer
 
 
 class OverBudget(CannotRun):

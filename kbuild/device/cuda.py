@@ -18,17 +18,17 @@ import numpy as np
 import pycuda.driver as pycuda
 from cuda.bindings import driver
 
-from kbuild.device.base import Array, DeviceInfo, DeviceLost, KernelFault, TimedOut, as_bytes
+from kbuild.base.errors import CannotRun
 from kbuild.device.monitor import Monitor
 from kbuild.device.program import Call, Program, filled
-from kbuild.errors import CannotRun
-from kbuild.plan import Buffer
-from kbuild.rounding import round_up
+from kbuild.device.protocol import Array, DeviceInfo, DeviceLost, KernelFault, TimedOut, as_bytes
+from kbuild.hardware.target import Arch, Target
+from kbuild.plan.artifact import Artifact
+from kbuild.plan.plan import Buffer
+from kbuild.plan.tensor_map import BoxedView
 from kbuild.runtime import driver as plain
+from kbuild.runtime.rounding import round_up
 from kbuild.runtime.work import ALIGNMENT, DeviceError
-from kbuild.target import Arch, Target
-from kbuild.tensor_map import BoxedView
-from kbuild.toolchain.artifact import Artifact
 
 _GUARD_BYTES = (64 << 10, 4 << 20)  # the least and the most; in between, one row of the buffer
 

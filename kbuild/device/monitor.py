@@ -58,7 +58,7 @@ def driver_version(device: Any) -> str | None:
     return version
 
 
-class Watch:
+class ClockSampler:
     """Readings taken between the samples of one measurement."""
 
     def __init__(self, read: Callable[[], Clocks | None]) -> None:

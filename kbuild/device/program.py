@@ -6,22 +6,22 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-from kbuild.build import Built
+from kbuild.base.errors import RecipeError
 from kbuild.build.checks import check_occupancy
-from kbuild.errors import RecipeError
-from kbuild.expr import Expr, Value
-from kbuild.occupancy import PARTITIONS, Demand, occupancy
-from kbuild.plan import Argument, Axes, Buffer, Plan, Step, Struct
-from kbuild.rounding import round_up
+from kbuild.build.results import Built
+from kbuild.hardware.occupancy import PARTITIONS, BlockResources, occupancy
+from kbuild.plan.artifact import CompiledKernel, Parameter
+from kbuild.plan.plan import Axes, Buffer, KernelArgument, Plan, PlannedLaunch, Struct
+from kbuild.plan.tensor_map import BoxedView
+from kbuild.recipe.expr import Expr, Value
+from kbuild.runtime.rounding import round_up
 from kbuild.runtime.work import Blob, blob
-from kbuild.tensor_map import BoxedView
-from kbuild.toolchain.artifact import Kernel, Parameter
 
 
 @dataclass(frozen=True)
 class Call:
-    kernel: Kernel
-    step: Step
+    kernel: CompiledKernel
+    step: PlannedLaunch
     args: tuple[Blob | BoxedView, ...]
 
     @property
@@ -30,7 +30,7 @@ class Call:
         return x, y, z
 
     @property
-    def demand(self) -> Demand:
+    def demand(self) -> BlockResources:
         return self.kernel.demand(math.prod(self.step.block), self.step.smem, self.step.carveout)
 
     def packed(
@@ -68,7 +68,9 @@ def join(plan: Plan, built: Built, passed: Collection[str] = ()) -> Program:
     """A program whose launches are not yet checked. The `passed` scalars are left as patches."""
     config, artifact = plan.config, built.artifact
 
-    def pack(value: Argument, expr: Expr, parameter: Parameter, owner: str, user: str) -> Blob:
+    def pack(
+        value: KernelArgument, expr: Expr, parameter: Parameter, owner: str, user: str
+    ) -> Blob:
         fields = [(0, parameter, value, expr)]
         if isinstance(value, Struct):
             exprs = config.recipe.structs[value.name]
@@ -80,7 +82,7 @@ def join(plan: Plan, built: Built, passed: Collection[str] = ()) -> Program:
 
     kernels = dict(zip(config.kernels, artifact.kernels, strict=True))
     calls = []
-    for step in plan.steps:
+    for step in plan.launches:
         kernel = kernels[step.kernel]
         triples = enumerate(zip(step.args, step.launch.call.args, kernel.parameters, strict=True))
         args = tuple(
@@ -104,7 +106,7 @@ def join(plan: Plan, built: Built, passed: Collection[str] = ()) -> Program:
 
 
 def _field(
-    parameter: Parameter, value: Argument, expr: Expr, user: str, passed: Collection[str]
+    parameter: Parameter, value: KernelArgument, expr: Expr, user: str, passed: Collection[str]
 ) -> tuple[str, Value]:
     """A dtype, and a number or the name of a patch."""
     if isinstance(value, Buffer):

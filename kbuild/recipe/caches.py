@@ -7,10 +7,10 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from kbuild.errors import Location, RecipeError, UsageError
+from kbuild.base.errors import Location, RecipeError, UsageError
 from kbuild.recipe import keys
 from kbuild.recipe.document import Node
-from kbuild.recipe.model import Project, SharedCache
+from kbuild.recipe.model import Project, RemoteCacheSettings
 
 # These keep files of their own outside the cache, and some unpickle them.
 _WRAPPERS = ("blockcache", "cached", "filecache", "simplecache", "reference", "dir", "dask")
@@ -31,12 +31,12 @@ def _url(text: str, base: Path, where: Location | None) -> str:
     return text if has_protocol else os.path.normpath(base / os.path.expanduser(text))
 
 
-def read_remote(node: Node, base: Path) -> SharedCache:
+def read_remote(node: Node, base: Path) -> RemoteCacheSettings:
     if isinstance(node.value, str):
-        return SharedCache(_url(node.text(), base, node.where))
+        return RemoteCacheSettings(_url(node.text(), base, node.where))
     table = node.table(keys.REMOTE, keys.PROJECT)
     url = table.need("url", '"s3://bucket/kbuild"')
-    shared = SharedCache(_url(url.text(), base, url.where))
+    shared = RemoteCacheSettings(_url(url.text(), base, url.where))
     if write := table.get("write"):
         shared = replace(shared, write=write.expect(bool))
     if options := table.get("options"):
@@ -53,12 +53,12 @@ def _setting(name: str) -> tuple[str, Location]:
     return text, Location(None, f"{name}={text}", len(name) + 1, len(text))
 
 
-def remote_of(project: Project) -> SharedCache | None:
+def remote_of(project: Project) -> RemoteCacheSettings | None:
     (url, where), shared = _setting("KBUILD_REMOTE"), project.remote
     if url == "off":
         return None
     if url:
-        shared = replace(shared or SharedCache(""), url=_url(url, Path.cwd(), where))
+        shared = replace(shared or RemoteCacheSettings(""), url=_url(url, Path.cwd(), where))
     write, where = _setting("KBUILD_REMOTE_WRITE")
     if write.lower() not in ("", "0", "1", "true", "false"):
         raise UsageError("KBUILD_REMOTE_WRITE is 1 or 0", where)

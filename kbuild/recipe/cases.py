@@ -7,11 +7,11 @@ import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from kbuild.dtypes import DTYPES, dtype_name
-from kbuild.errors import Location, RecipeError, UsageError, suggest
-from kbuild.expr import Value, evaluate, kind_of, parse
+from kbuild.base.errors import Location, RecipeError, UsageError, suggest
 from kbuild.recipe.document import Node
+from kbuild.recipe.expr import Value, evaluate, kind_of, parse
 from kbuild.recipe.model import FINISHES, Case, Data, Recipe, Word
+from kbuild.runtime.dtypes import DTYPES, dtype_name
 
 MAX_CASES = 100_000
 

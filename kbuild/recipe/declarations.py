@@ -7,12 +7,12 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from kbuild.dtypes import DTYPES, dtype_name
-from kbuild.errors import Location, RecipeError, suggest
-from kbuild.expr import Expr, Value, parse
+from kbuild.base.errors import Location, RecipeError, suggest
 from kbuild.recipe import values
 from kbuild.recipe.document import Node, Table
-from kbuild.recipe.model import Arg, Call, Word
+from kbuild.recipe.expr import Expr, Value, parse
+from kbuild.recipe.model import Arg, KernelCall, Word
+from kbuild.runtime.dtypes import DTYPES, dtype_name
 
 RESERVED = ("device", "stream", "arch", "target", "cache_dir", "true", "false")
 IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]*"
@@ -103,7 +103,7 @@ def parse_sizes(node: Node) -> tuple[Expr, ...]:
     return tuple(map(values.expression, node.many()))
 
 
-def parse_call(node: Node, all_args: tuple[Expr, ...]) -> Call:
+def parse_call(node: Node, all_args: tuple[Expr, ...]) -> KernelCall:
     """A `call`; one with no parentheses passes `all_args`."""
     text, where = node.text().rstrip(), node.where
     form = "write `kernel(x, y, n)` or `ns::kernel<BLOCK>(x, y, n)`"
@@ -127,7 +127,7 @@ def parse_call(node: Node, all_args: tuple[Expr, ...]) -> Call:
         if not re.fullmatch(r"<[\w\s:,<>()+\-*/%.=!&|]*>", between, re.ASCII) or "/*" in between:
             raise RecipeError("cannot read this call", where.within(start, len(between)), form)
         template_args = _split(Word(between[1:-1], where.within(start + 1, 1)), "(<", ")>")
-    return Call(match[1], template_args, args, where.within(match.start(1), len(match[1])))
+    return KernelCall(match[1], template_args, args, where.within(match.start(1), len(match[1])))
 
 
 def parse_overload(launch: Table) -> Word:

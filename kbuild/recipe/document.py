@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import tomli
 
-from kbuild.errors import Location, RecipeError, suggest
-from kbuild.files import read_text
+from kbuild.base.errors import Location, RecipeError, suggest
+from kbuild.base.files import read_text
 
 MOST_BYTES = 4 << 20
 T = TypeVar("T")

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from kbuild.errors import RecipeError
-from kbuild.expr import Expr
+from kbuild.base.errors import RecipeError
 from kbuild.recipe import values
 from kbuild.recipe.declarations import IDENTIFIER, check_name
 from kbuild.recipe.document import Node, Table
+from kbuild.recipe.expr import Expr
 
 
 def _members(path: str, node: Node) -> Iterator[tuple[str, Expr]]:

@@ -8,8 +8,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from kbuild.errors import Location, RecipeError, suggest
-from kbuild.expr import ELEMENT_FUNCTIONS, Expr, Value, parse
+from kbuild.base.errors import Location, RecipeError, suggest
 from kbuild.recipe import keys, values
 from kbuild.recipe.cases import read_cases, read_choice
 from kbuild.recipe.declarations import (
@@ -21,15 +20,16 @@ from kbuild.recipe.declarations import (
     respell_choices,
 )
 from kbuild.recipe.document import Node, Table
+from kbuild.recipe.expr import ELEMENT_FUNCTIONS, Expr, Value, parse
 from kbuild.recipe.extras import read_structs, read_symbols
 from kbuild.recipe.model import (
     COMPILERS,
     FINISHES,
     Arg,
-    Call,
     Condition,
-    Launch,
-    Peer,
+    KernelCall,
+    LaunchSpec,
+    PeerSpec,
     Project,
     Recipe,
     Reduction,
@@ -69,7 +69,7 @@ def load_recipe(path: Path, project: Project) -> Recipe:
     tiling = read_tiling(top.children["tiling"], KEYS) if top.get("tiling") else None
     launches = tuple(_launch(node, args, bool(tiling)) for node in top.many("launch"))
     if tiling and not top.get("launch"):
-        launches = (Launch(Call("", None, _in_order(args), tiling.where), (), ()),)
+        launches = (LaunchSpec(KernelCall("", None, _in_order(args), tiling.where), (), ()),)
     recipe = Recipe(
         path=path,
         project=project,
@@ -170,7 +170,7 @@ def _in_order(args: tuple[Arg, ...]) -> tuple[Expr, ...]:
     return tuple(parse(arg.name, arg.where) for arg in args)
 
 
-def _launch(node: Node, args: tuple[Arg, ...], is_tiled: bool) -> Launch:
+def _launch(node: Node, args: tuple[Arg, ...], is_tiled: bool) -> LaunchSpec:
     table = node.table(keys.LAUNCH, KEYS)
     if not is_tiled:
         table.need("grid", '"cdiv(n, 256)"'), table.need("block", "256")
@@ -188,8 +188,8 @@ def _launch(node: Node, args: tuple[Arg, ...], is_tiled: bool) -> Launch:
     if table.get("bounds") and not 1 <= len(table.many("bounds")) <= 2:
         hint = "write bounds = 256, or bounds = [256, 2] for two blocks on each SM"
         raise table.children["bounds"].error("`bounds` has one or two numbers", hint)
-    return Launch(
-        call=parse_call(call, in_order) if call else Call("", None, in_order, node.key_where),
+    return LaunchSpec(
+        call=parse_call(call, in_order) if call else KernelCall("", None, in_order, node.key_where),
         grid=axes(table.get("grid")),
         block=axes(table.get("block")),
         cluster=axes(table.get("cluster")),
@@ -242,14 +242,16 @@ def _tolerance(node: Node) -> Tolerance:
     return Tolerance(**{key: float(bound.value) for key, bound in bounds.items()})
 
 
-def _peer(name: str, node: Node) -> Peer:
+def _peer(name: str, node: Node) -> PeerSpec:
     if isinstance(node.value, str):
         if name not in keys.PEER:
             hint = f'{suggest(name, keys.PEER)} To name it, write {name} = {{ torch = "..." }}'
             raise RecipeError(f"`{name}` is not a kind of peer", node.key_where, hint)
-        return Peer(name if name == "torch" else Path(node.text()).stem, name, values.word(node))
+        return PeerSpec(
+            name if name == "torch" else Path(node.text()).stem, name, values.word(node)
+        )
     kinds = node.table(keys.PEER).children
     if len(kinds) != 1:
         raise node.error("a peer has either `torch` or `recipe`")
     ((kind, code),) = kinds.items()
-    return Peer(name, kind, values.word(code))
+    return PeerSpec(name, kind, values.word(code))

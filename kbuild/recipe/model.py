@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from kbuild.errors import Location
-from kbuild.expr import Expr, Value
-from kbuild.target import Arch
+from kbuild.base.errors import Location
+from kbuild.hardware.target import Arch
+from kbuild.recipe.expr import Expr, Value
 
 COMPILERS = ("nvrtc", "nvcc", "pycuda")
 FINISHES = ("second-kernel", "last-block", "cluster")
@@ -25,7 +25,7 @@ TILING_TOTALS = ("threads", "lanes", "blocks", "registers", "smem")
 
 
 @dataclass(frozen=True)
-class SharedCache:
+class RemoteCacheSettings:
     url: str
     write: bool = False
     timeout: float = 20
@@ -49,7 +49,7 @@ class Project:
     name: str = ""  # of its package
     version: str = ""
     cache_limit: int = 10 << 30
-    remote: SharedCache | None = None
+    remote: RemoteCacheSettings | None = None
 
     def with_caches_of(self, other: Project) -> Project:
         return replace(self, cache=other.cache, cache_limit=other.cache_limit, remote=other.remote)
@@ -84,7 +84,7 @@ class Arg:
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     kernel: str  # empty for "the source's only kernel"
     template_args: tuple[Word, ...] | None
     args: tuple[Expr, ...]
@@ -92,8 +92,8 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Launch:
-    call: Call
+class LaunchSpec:
+    call: KernelCall
     grid: tuple[Expr, ...]  # this and `block` are empty where a tiling is to derive them
     block: tuple[Expr, ...]
     cluster: tuple[Expr, ...] = ()
@@ -176,7 +176,7 @@ class Tiling:
 
 
 @dataclass(frozen=True)
-class TensorMap:
+class TensorMapSpec:
     name: str
     buffer: Word
     box: tuple[Expr, ...]
@@ -193,7 +193,7 @@ class Tolerance:
 
 
 @dataclass(frozen=True)
-class Peer:
+class PeerSpec:
     name: str
     kind: str  # "torch" or "recipe"
     code: Word
@@ -229,16 +229,16 @@ class Recipe:
     lets: Mapping[str, Expr]
     dimensions: tuple[str, ...]
     require: tuple[Condition, ...]
-    launches: tuple[Launch, ...]
+    launches: tuple[LaunchSpec, ...]
     reduction: Reduction | None
     tiling: Tiling | None
-    tensor_maps: Mapping[str, TensorMap]
+    tensor_maps: Mapping[str, TensorMapSpec]
     formulas: Mapping[str, Expr]
     defines: tuple[Word, ...] | None
     budget: Mapping[str, Expr]
     reference: Mapping[str, Word]
     tolerance: Mapping[str, Tolerance]
-    peers: tuple[Peer, ...]
+    peers: tuple[PeerSpec, ...]
     flops: Expr | None
     compiler: str
     arch: tuple[Arch, ...]

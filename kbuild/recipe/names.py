@@ -5,12 +5,12 @@ from __future__ import annotations
 import ast
 from collections.abc import Collection, Iterable
 
-from kbuild.dtypes import AMBIGUOUS, DTYPES, dtype_name
-from kbuild.errors import Location, RecipeError, suggest
-from kbuild.expr import Expr
+from kbuild.base.errors import Location, RecipeError, suggest
+from kbuild.hardware.target import TARGET_NAMES
 from kbuild.recipe.declarations import check_name
+from kbuild.recipe.expr import Expr
 from kbuild.recipe.model import LAYOUTS, Arg, Recipe
-from kbuild.target import TARGET_NAMES
+from kbuild.runtime.dtypes import AMBIGUOUS, DTYPES, dtype_name
 
 MOST_CHAINED = 1000
 

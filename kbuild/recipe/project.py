@@ -9,9 +9,9 @@ from pathlib import Path
 
 import tomli
 
-from kbuild import shipped
-from kbuild.errors import KbuildError, Location, RecipeError, UsageError, display_path, suggest
-from kbuild.files import read_text
+from kbuild.base import shipped
+from kbuild.base.errors import KbuildError, Location, RecipeError, UsageError, display_path, suggest
+from kbuild.base.files import read_text
 from kbuild.recipe import keys, values
 from kbuild.recipe.caches import read_remote, read_size
 from kbuild.recipe.document import MOST_BYTES, Node

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from kbuild import shipped
-from kbuild.errors import Location, RecipeError, UsageError, suggest
-from kbuild.expr import Expr
+from kbuild.base import shipped
+from kbuild.base.errors import Location, RecipeError, UsageError, suggest
 from kbuild.recipe import values
 from kbuild.recipe.cases import read_binding, settable, show
 from kbuild.recipe.document import Node
+from kbuild.recipe.expr import Expr
 from kbuild.recipe.model import Project, Recipe, Word
 from kbuild.recipe.project import find_project, one_recipe
 

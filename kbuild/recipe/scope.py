@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from kbuild.dtypes import DTYPES, DType, dtype_name
-from kbuild.errors import Location, RecipeError, suggest
-from kbuild.expr import Expr, Kind, Value, evaluate, evaluate_int, infer, kind_of, parse
+from kbuild.base.errors import Location, RecipeError, suggest
 from kbuild.recipe.cases import describe
+from kbuild.recipe.expr import Expr, Kind, Value, evaluate, evaluate_int, infer, kind_of, parse
 from kbuild.recipe.model import Arg, Condition, Recipe, Tile
 from kbuild.recipe.names import let_order
+from kbuild.runtime.dtypes import DTYPES, DType, dtype_name
 
 PLACEHOLDER = re.compile(r"\{([^{}]+)\}")  # an expression in a message
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from kbuild.errors import RecipeError
-from kbuild.expr import Expr, parse
+from kbuild.base.errors import RecipeError
 from kbuild.recipe import values
 from kbuild.recipe.declarations import check_name, parse_shaped, parse_sizes
 from kbuild.recipe.document import Node, Table
+from kbuild.recipe.expr import Expr, parse
 from kbuild.recipe.keys import AXIS, REGISTER_TILE, SHARED_TILE, SPREAD_AXIS, TENSOR_MAP, TILING
-from kbuild.recipe.model import LAYOUTS, TILING_TOTALS, Axis, TensorMap, Tile, Tiling
+from kbuild.recipe.model import LAYOUTS, TILING_TOTALS, Axis, TensorMapSpec, Tile, Tiling
 
 _MOST_SPREAD_AXES = 3
 
@@ -77,12 +77,12 @@ def _tile(name: str, space: str, node: Node, outer_keys: Collection[str]) -> Til
     return Tile(name, space, *parse_shaped(table.need("tile", '"f32[m, n]"')), keys, node.key_where)
 
 
-def read_tensor_maps(top: Table, outer_keys: Collection[str]) -> dict[str, TensorMap]:
+def read_tensor_maps(top: Table, outer_keys: Collection[str]) -> dict[str, TensorMapSpec]:
     maps = {}
     for name, node in top.items("tensor_maps"):
         table = node.table(TENSOR_MAP, outer_keys)
         shape, swizzle, when = map(table.get, ("shape", "swizzle", "when"))
-        maps[name] = TensorMap(
+        maps[name] = TensorMapSpec(
             name=check_name(name, node.key_where),
             buffer=values.word(table.need("buffer", '"x"')),
             box=parse_sizes(table.need("box", "[64, 64]")),

@@ -6,11 +6,11 @@ import os
 import re
 from pathlib import Path
 
-from kbuild.errors import Location, RecipeError
-from kbuild.expr import Expr, constant, parse
+from kbuild.base.errors import Location, RecipeError
+from kbuild.hardware.target import Arch
 from kbuild.recipe.document import Node, Table
+from kbuild.recipe.expr import Expr, constant, parse
 from kbuild.recipe.model import Word
-from kbuild.target import Arch
 
 _SIZE = re.compile(r"\s*([0-9]{1,9})\s*(K|KB|KiB|B)\s*", re.IGNORECASE)
 

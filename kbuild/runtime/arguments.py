@@ -9,9 +9,9 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kbuild.dtypes import DTYPES
 from kbuild.runtime.arrays import NUMPY, View, library_of
-from kbuild.runtime.work import ALIGNMENT, FORMATS, Argument, ArgumentError, Signature, Work
+from kbuild.runtime.dtypes import DTYPES
+from kbuild.runtime.work import ALIGNMENT, Argument, ArgumentError, Signature, Work
 
 
 def name_each(signature: Signature, args: Sequence[Any], named: Mapping[str, Any]) -> list[str]:
@@ -80,7 +80,7 @@ def number(name: str, dtype: str, value: Any) -> Any:
         if not isinstance(plain, numbers.Real):
             raise TypeError
         plain = float(plain) if kind == "float" else operator.index(plain)  # type: ignore[arg-type]
-        struct.pack(f"<{'f' if dtype == 'bf16' else FORMATS[dtype]}", plain)
+        DTYPES[dtype].encode_in_range(plain)
     except (TypeError, OverflowError, struct.error):
         shown = repr(plain) if isinstance(plain, numbers.Number) else f"a {type(value).__name__}"
         raise ArgumentError(f"`{name}` must be a number that fits {dtype}, not {shown}") from None

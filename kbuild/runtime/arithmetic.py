@@ -7,8 +7,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from kbuild.dtypes import DTYPES
-from kbuild.rounding import cdiv, round_up
+from kbuild.runtime.dtypes import DTYPES
+from kbuild.runtime.rounding import cdiv, round_up
 
 
 def fit(value: Any) -> Any:

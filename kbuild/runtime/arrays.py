@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from kbuild.dtypes import DType
+from kbuild.runtime.dtypes import DType
 from kbuild.runtime.work import ArgumentError
 
 Shape = tuple[int, ...]

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
-from kbuild.dtypes import DTYPES
+from kbuild.runtime.dtypes import DTYPES
 from kbuild.runtime.work import Card, DeviceError, Launch, TensorMap
 
 TENSOR_MAP_BYTES = 128

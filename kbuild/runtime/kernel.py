@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_size_t, c_uint64, c_void_p
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kbuild.dtypes import DTYPES
 from kbuild.runtime import arguments, driver
 from kbuild.runtime.arrays import NUMPY, View, handle_of, library_of
+from kbuild.runtime.dtypes import DTYPES
 from kbuild.runtime.launcher import Launcher
 from kbuild.runtime.shortcut import MOST_KEPT, Passed, Shortcut
 from kbuild.runtime.work import FORMATS, ArgumentError, Signature, Values, Work

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
-from kbuild.rounding import round_up
 from kbuild.runtime import driver
+from kbuild.runtime.rounding import round_up
 from kbuild.runtime.scratch import Scratch, scratch_for
 from kbuild.runtime.work import ALIGNMENT, Blob, TensorMap, Work
 

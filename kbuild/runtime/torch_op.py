@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from kbuild.dtypes import DTYPES
 from kbuild.runtime import arguments
+from kbuild.runtime.dtypes import DTYPES
 from kbuild.runtime.work import ALIGNMENT, ArgumentError
 
 if TYPE_CHECKING:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
-import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kbuild.dtypes import DTYPES
+from kbuild.runtime.dtypes import DTYPES
 
 ALIGNMENT = 256  # of what is allocated. No more than this is told apart.
-FORMATS = dict(zip(DTYPES, "eHfdbhiqBHIQ?", strict=True))
+FORMATS = {name: dtype.struct_code or "d" for name, dtype in DTYPES.items()}
 Values = Mapping[str, Any]  # dimensions, scalars, and each `BUFFER.alignment`
 
 
@@ -96,20 +94,10 @@ class Signature(NamedTuple):
     interpret: Callable[[Values, Mapping[str, int]], None] | None = None
 
 
-def encode(dtype: str, value: Any) -> bytes:
-    try:
-        if dtype != "bf16":
-            return struct.pack(f"<{FORMATS[dtype]}", value)
-        (bits,) = struct.unpack("<I", struct.pack("<f", value))
-        return struct.pack("<H", (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
-    except OverflowError:
-        return encode(dtype, math.copysign(math.inf, value))
-
-
 def blob(size: int, fields: Sequence[tuple[int, str, Any]]) -> Blob:
     """From each field's offset, dtype and number. A name in place of the number is a patch."""
     data = bytearray(size)
     for offset, dtype, value in fields:
         if not isinstance(value, str):
-            data[offset : offset + DTYPES[dtype].size] = encode(dtype, value)
+            data[offset : offset + DTYPES[dtype].size] = DTYPES[dtype].encode(value)
     return Blob(bytes(data), tuple((at, v) for at, _, v in fields if isinstance(v, str)))

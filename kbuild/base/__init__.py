@@ -1,0 +1,1 @@
+"""What every other package needs: errors, files, child processes and Ray."""

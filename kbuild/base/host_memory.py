@@ -1,0 +1,28 @@
+"""Whether this machine has the memory for a case, asked before any of it is taken."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+from pathlib import Path
+
+from kbuild.base.errors import CannotRun
+
+
+def _available() -> float:
+    found = [math.inf]
+    with contextlib.suppress(OSError):
+        stated = re.findall(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text())
+        found += (int(kilobytes) << 10 for kilobytes in stated)
+    with contextlib.suppress(OSError, ValueError):  # a container's own limit, unless it is "max"
+        found.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(found)
+
+
+def require_memory(nbytes: int) -> None:
+    if nbytes > (free := _available()):
+        message = (
+            f"this case needs {nbytes >> 20:,} MiB of host memory, and {int(free) >> 20:,} are free"
+        )
+        raise CannotRun(message, hint="use a smaller case")

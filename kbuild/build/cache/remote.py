@@ -1,0 +1,155 @@
+"""A cache that a team shares, through fsspec: a zip for each artifact, and nothing else.
+
+Transfers run in child processes, so that one that hangs can be ended.
+"""
+
+from __future__ import annotations
+
+import io
+import queue
+import threading
+import uuid
+import weakref
+import zipfile
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from kbuild.base.errors import CannotRun, KbuildError, NewerFormat
+from kbuild.base.worker import Worker
+from kbuild.build.cache.manifest import FILES, FORMAT, MANIFEST, Damaged, decode, decode_manifest
+from kbuild.plan.artifact import Artifact
+from kbuild.recipe.model import RemoteCacheSettings
+
+MOST_BYTES = 256 << 20  # of an entry, packed or unpacked
+_MOST_AT_ONCE = 8
+
+
+def _open(shared: RemoteCacheSettings, key: str) -> tuple[Any, str]:
+    try:
+        from fsspec.core import url_to_fs
+
+        system, top = url_to_fs(shared.url, **shared.options)
+    except ImportError as error:
+        extra = "s3" if shared.url.startswith("s3") else "remote"
+        raise CannotRun(f'{error}: pip install "kbuild[{extra}]"') from None
+    return system, f"{top.rstrip('/')}/v{FORMAT}/{key[:2]}/{key}.zip"
+
+
+def _guarded(work: Callable[..., Any], *args: object) -> Any:
+    try:
+        return work(*args)
+    except KbuildError:
+        raise
+    except Exception as error:  # each file system has its own
+        raise CannotRun(" ".join(f"{type(error).__name__}: {error}".split())[:300]) from None
+
+
+def _download(shared: RemoteCacheSettings, key: str) -> bytes | None:
+    system, path = _open(shared, key)
+    try:
+        with system.open(path, "rb") as file:
+            return bytes(file.read(MOST_BYTES + 1))
+    except FileNotFoundError:
+        if "file" in system.protocol and not shared.write:
+            system.info(system._strip_protocol(shared.url))  # such as a folder that is not mounted
+        return None
+
+
+def _upload(shared: RemoteCacheSettings, key: str, data: bytes) -> None:
+    system, path = _open(shared, key)
+    if system.async_impl:  # an object store, where a write is whole or absent
+        system.pipe_file(path, data)
+        return
+    system.makedirs(path.rpartition("/")[0], exist_ok=True)
+    system.pipe_file(aside := f"{path}.{uuid.uuid4().hex}", data)
+    system.mv(aside, path)
+
+
+def _bundle(files: Mapping[str, bytes]) -> bytes:
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as bundle:
+        for name in FILES:
+            bundle.writestr(zipfile.ZipInfo(name), files[name], zipfile.ZIP_DEFLATED)
+    return archive.getvalue()
+
+
+def unbundle(data: bytes, key: str) -> tuple[dict[str, bytes], Artifact]:
+    """Only an entry's own files are read, whatever names the archive has."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as bundle:
+            if max(len(data), sum(bundle.getinfo(name).file_size for name in FILES)) > MOST_BYTES:
+                raise ValueError
+            files = {name: bundle.open(name).read(MOST_BYTES) for name in FILES}
+    except Exception:  # zipfile has many kinds for a damaged archive
+        raise Damaged("it cannot be unpacked") from None
+    return files, decode(decode_manifest(files[MANIFEST], key), files)
+
+
+def _close_all(workers: list[Worker]) -> None:
+    for worker in workers:
+        worker.close()
+
+
+class RemoteCache:
+    """Whatever goes wrong with it costs one warning. The caller then builds for itself."""
+
+    def __init__(self, shared: RemoteCacheSettings, warn: Callable[[str], None]) -> None:
+        self.shared, self._warn = shared, warn
+        self.problem, self._is_down, self._can_write = "", False, shared.write
+        self._lock, self._newer = threading.Lock(), set[str]()
+        workers = [Worker() for _ in range(_MOST_AT_ONCE)]
+        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
+        for worker in workers:
+            self._idle.put(worker)
+        weakref.finalize(self, _close_all, workers)
+
+    def _complain(self, problem: str, then: str = "; building here") -> None:
+        with self._lock:
+            if not self.problem:
+                self.problem = f"the remote cache {self.shared} {problem}"
+                self._warn(self.problem + then)
+
+    def _transfer(self, work: Callable[..., Any], *args: object) -> Any:
+        worker, is_late = self._idle.get(), threading.Event()
+
+        def give_up() -> None:
+            is_late.set()
+            worker.kill()
+
+        timer = threading.Timer(self.shared.timeout, give_up)
+        timer.daemon = True
+        try:
+            if self._is_down:
+                return None
+            timer.start()
+            return worker.call(_guarded, work, self.shared, *args)
+        except KbuildError as error:
+            late = f"it did not answer within {self.shared.timeout:g} s"
+            raise CannotRun(late if is_late.is_set() else error.message) from None
+        finally:
+            timer.cancel()
+            self._idle.put(worker)
+
+    def fetch(self, key: str) -> tuple[dict[str, bytes], Artifact] | None:
+        try:
+            data = self._transfer(_download, key)
+            return None if data is None else unbundle(data, key)
+        except NewerFormat as error:
+            self._newer.add(key)
+            self._complain(f"has an entry that is left alone: {error.message}")
+        except Damaged as damage:
+            self._complain(f"has a damaged entry ({key[:12]}: {damage})")
+        except CannotRun as error:
+            self._is_down = True
+            self._complain(f"cannot be read ({error.message})")
+        return None
+
+    def store(self, key: str, files: Mapping[str, bytes]) -> bool:
+        if self._can_write and not self._is_down and key not in self._newer:
+            try:
+                self._transfer(_upload, key, _bundle(files))
+                return not self._is_down
+            except CannotRun as error:
+                self._can_write = False
+                self._complain(f"cannot be written ({error.message})", then="")
+        return False

@@ -1,0 +1,58 @@
+"""A kernel's PTX or SASS beside its source, and the difference between two kernels' code."""
+
+from __future__ import annotations
+
+import difflib
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from kbuild.base.files import read_text
+from kbuild.build.local_memory import Origin
+from kbuild.build.ptx.parser import Locator
+from kbuild.build.toolchain.sass import Line
+
+
+@dataclass(frozen=True)
+class Passage:
+    """Instructions that follow one another, and come from one source line."""
+
+    file: Path | None
+    line: int | None
+    source: str
+    code: list[str]
+
+
+def ptx_code(ptx: str, symbol: str) -> list[Line]:
+    rest = re.split(rf"\.entry {re.escape(symbol)}\b[^{{;]*\{{", ptx)[-1]
+    locator, lines, depth = Locator(ptx), [], 1
+    for raw in rest.splitlines():
+        text = " ".join(raw.partition("//")[0].split())
+        if not (depth := depth + text.count("{") - text.count("}")):
+            break
+        if text.startswith(".loc "):
+            locator.follow(text)
+        elif text and not re.match(r"\.reg [^;]*<\d+>;$", text):
+            lines.append(Line(text, locator.place))
+    return lines
+
+
+def beside_source(code: Sequence[Line], origin: Origin) -> Iterator[Passage]:
+    lines_of = cache(lambda file: read_text(file).split("\n"))
+    for found, group in itertools.groupby(code, lambda line: origin(line.place)):
+        file, number = found or (None, None)
+        source = "".join(lines_of(file)[number - 1 : number]) if file and number else ""
+        yield Passage(file, number, source.strip(), [line.text for line in group])
+
+
+def code_difference(old: Sequence[Line], new: Sequence[Line]) -> list[str]:
+    """A unified diff. The numbers of registers and labels are left out: any edit changes them."""
+
+    def plain(code: Sequence[Line]) -> list[str]:
+        numbered = r"(%[a-z]+|\bU?[RP]|\.L_x_|\$L__BB)[0-9_]+\b|\.reuse"
+        return [re.sub(numbered, lambda match: match[1] or "", line.text) for line in code]
+
+    return list(difflib.unified_diff(plain(old), plain(new), lineterm="", n=2))[2:]

@@ -1,0 +1,103 @@
+"""A PTX module as data. Names declared in nested scopes have been made unique."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from kbuild.plan.artifact import Place
+
+
+@dataclass(frozen=True)
+class Name:
+    text: str
+    negated: bool = False
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Number:
+    value: int | float
+    float_bits: int = 0  # 32 or 64 if `value` is the bit pattern of a float that wide
+
+
+@dataclass(frozen=True)
+class Address:
+    base: Name | None
+    offset: int
+    coordinates: tuple[Operand, ...] = ()  # of a box, if `base` is a tensor map
+
+
+@dataclass(frozen=True)
+class Group:
+    kind: str  # "{" for a vector, "(" for a call's list, "|" for a pair of results
+    items: tuple[Operand, ...]
+
+
+Operand = Name | Number | Address | Group
+
+
+@dataclass(frozen=True)
+class Instruction:
+    opcode: str  # with its modifiers
+    operands: tuple[Operand, ...] | None  # None if their form is not known
+    guard: Name | None
+    place: Place
+
+
+@dataclass(frozen=True)
+class Label:
+    name: str
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    space: str
+    type: str
+    size: int  # in bytes; 0 for dynamic shared memory
+    alignment: int
+    initial: tuple[Name | Number, ...] = ()
+
+
+@dataclass
+class Function:
+    name: str
+    is_kernel: bool
+    results: list[Variable] = field(default_factory=list)
+    parameters: list[Variable] = field(default_factory=list)
+    variables: dict[str, Variable] = field(default_factory=dict)
+    registers: dict[str, str] = field(default_factory=dict)  # the type of each that is used
+    body: list[Instruction | Label] | None = None  # None if it is only declared
+
+
+@dataclass
+class Module:
+    variables: dict[str, Variable] = field(default_factory=dict)
+    functions: dict[str, Function] = field(default_factory=dict)
+
+
+TYPE_BITS = {
+    **{f"{kind}{bits}": bits for kind in "bsu" for bits in (8, 16, 32, 64)},
+    "b128": 128,
+    "f16": 16,
+    "bf16": 16,
+    "f32": 32,
+    "f64": 64,
+    "tf32": 32,
+    "pred": 1,
+    "f16x2": 32,
+    "bf16x2": 32,
+    "s16x2": 32,
+    "u16x2": 32,
+    "e4m3x2": 16,
+    "e5m2x2": 16,
+}
+
+
+def names_in(operand: Operand) -> list[str]:
+    if isinstance(operand, Group):
+        return [name for item in operand.items for name in names_in(item)]
+    if isinstance(operand, Address):
+        parts = (*filter(None, [operand.base]), *operand.coordinates)
+        return [name for part in parts for name in names_in(part)]
+    return [operand.text] if isinstance(operand, Name) else []

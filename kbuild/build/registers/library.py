@@ -1,0 +1,166 @@
+"""What a template calls, and the declarations that those calls leave to be written."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from kbuild.base.errors import RecipeError
+from kbuild.build.registers.instruction import Address, Pair, instruction
+from kbuild.build.registers.signatures import accumulator_slot
+from kbuild.build.registers.types import PRED, TYPES, RegisterType, register_type
+from kbuild.build.registers.values import Array, Register, Value, as_value
+from kbuild.runtime.dtypes import DTYPES
+
+_MOST_REGISTERS = 255
+_WIDE_SPECIALS = ("%clock64", "%globaltimer", "%gridid")
+
+
+@dataclass
+class Expansion:
+    """The state of one rendering."""
+
+    count: int = 0
+    pending: list[str] = field(default_factory=list)
+    headers: set[str] = field(default_factory=set)
+
+    def fresh(self, name: object) -> str:
+        if name is not None and not re.fullmatch(r"%?[A-Za-z]\w*", str(name), re.ASCII):
+            raise RecipeError(
+                f"`{name}` cannot name a register", hint="use letters, digits and `_`"
+            )
+        self.count += 1
+        return f"kb_{str(name or 'r').removeprefix('%')}_{self.count}"
+
+    def type_of(self, spelled: object) -> RegisterType:
+        dtype = register_type(spelled)
+        if dtype.is_half:
+            self.headers.add(DTYPES[dtype.name].header)
+        return dtype
+
+
+_current: ContextVar[Expansion] = ContextVar("expansion")
+
+
+@contextmanager
+def expansion() -> Iterator[Expansion]:
+    token = _current.set(Expansion())
+    try:
+        yield _current.get()
+    finally:
+        _current.reset(token)
+
+
+def has_declarations() -> bool:
+    return bool(_current.get().pending)
+
+
+def take_declarations(indent: str, mark: str) -> str:
+    state = _current.get()
+    text, state.pending = " ".join(state.pending), []
+    return text and f"{indent}{text}{mark}\n"
+
+
+def hold(thing: object) -> object:
+    """What `{% set %}` keeps: an expression is computed there and then, into a new register."""
+    if type(thing) is tuple:
+        return tuple(map(hold, thing))
+    is_expression = isinstance(thing, Value) and not isinstance(thing, Register)
+    return Reg.copy(thing) if is_expression else thing
+
+
+def ptx(opcode: object, *operands: object, guard: object = None, updates: object = None) -> str:
+    return instruction(str(opcode), operands, guard, updates)
+
+
+def _count(count: object) -> int:
+    if type(count) is not int or not 1 <= count <= _MOST_REGISTERS + 1:
+        raise RecipeError(f"an array has 1 to {_MOST_REGISTERS + 1} registers, not {count}")
+    return count
+
+
+class Reg:
+    """`reg` in a template."""
+
+    @staticmethod
+    def scalar(dtype: object, init: object = None, name: object = None) -> Register:
+        state = _current.get()
+        register = Register(state.fresh(name), state.type_of(dtype))
+        value = "" if init is None else f" = {as_value(init, register.dtype, 'the initial value')}"
+        state.pending.append(f"{register.dtype.ctype} {register}{value};")
+        return register
+
+    @staticmethod
+    def copy(source: object, dtype: object = None, name: object = None) -> Register:
+        """A new register from another, from a special one such as "%laneid", or from C++ text."""
+        if isinstance(source, str) and source.startswith("%"):
+            own = TYPES["u64" if source in _WIDE_SPECIALS else "u32"]
+            own = PRED if source == "%is_explicit_cluster" else own
+            if dtype is not None and not own.fits(register_type(dtype)):
+                raise RecipeError(f"`{source}` is {own}, not {register_type(dtype)}")
+            register = Reg.scalar(dtype or own, name=name)
+            _current.get().pending.append(ptx(f"mov.{own}", register, source))
+            return register
+        if dtype is None and not isinstance(source, Value):
+            raise RecipeError(f"`{source}` has no type", hint="pass one: reg.copy(source, u32)")
+        if isinstance(source, str):
+            source = Reg.value(source, dtype)
+        return Reg.scalar(dtype or getattr(source, "dtype", None), source, name)
+
+    @staticmethod
+    def array(dtype: object, count: object, init: object = None, name: object = None) -> Array:
+        state = _current.get()
+        array = Array(state.fresh(name), state.type_of(dtype), range(_count(count)))
+        values = ""
+        if init is not None:
+            each = str(as_value(init, array.dtype, "the initial value"))
+            is_zero = isinstance(init, int | float) and not array.dtype.pattern(init)
+            values = " = {" + ", ".join([each] * array.count * (not is_zero)) + "}"
+        state.pending.append(f"{array.dtype.ctype} {array}[{array.count}]{values};")
+        return array
+
+    @staticmethod
+    def wgmma_frag(
+        m: int, n: int, dtype: object, init: object = None, name: object = None
+    ) -> Array:
+        if type(m) is not int or type(n) is not int:
+            raise RecipeError(f"a fragment's sizes are integers, not {m!r} and {n!r}")
+        slot = accumulator_slot(m, n, register_type(dtype))
+        return Reg.array(slot.dtype, slot.count, init, name)
+
+    @staticmethod
+    def value(code: object, dtype: object) -> Value:
+        kind = _current.get().type_of(dtype)
+        return Value(f"static_cast<{'bool' if kind == PRED else kind.ctype}>({code})", kind)
+
+    @staticmethod
+    def bind(variable: object, dtype: object, count: object = None) -> Register | Array:
+        """A variable or an array that the C++ around already has."""
+        kind = _current.get().type_of(dtype)
+        if count is None:
+            return Register(str(variable), kind)
+        return Array(str(variable), kind, range(_count(count)))
+
+    @staticmethod
+    def shared_address(pointer: object) -> Value:
+        return Reg.value(f"__cvta_generic_to_shared({pointer})", "u32")
+
+    @staticmethod
+    def at(base: object, offset: int | Sequence[object] = 0) -> Address:
+        """`[base + offset]`, or `[base, {coordinates}]`. Text is a C++ pointer."""
+        if isinstance(base, str):
+            base = Value(f"reinterpret_cast<unsigned long long>({base})", TYPES["u64"])
+        if not isinstance(base, Value) or not base.dtype.is_integer or base.dtype.bits < 32:
+            raise RecipeError("an address is a 32-bit or 64-bit integer register, or a C++ pointer")
+        if not isinstance(offset, int | list | tuple | Array):
+            raise RecipeError(
+                "an address's offset is a constant", hint="add a register to its base"
+            )
+        return Address(base, offset)
+
+    @staticmethod
+    def pair(first: object, second: object) -> Pair:
+        return Pair(first, second)

@@ -1,0 +1,190 @@
+"""Expand a template in Jinja's sandbox, and locate what goes wrong."""
+
+from __future__ import annotations
+
+import os
+import re
+import traceback
+from collections.abc import Callable
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+
+from kbuild.base import shipped
+from kbuild.base.errors import Location, RecipeError, suggest
+from kbuild.base.files import read_text
+from kbuild.build.registers import library
+from kbuild.build.render import bounded
+from kbuild.build.render.extensions import DeclareRegisters, MarkLines
+from kbuild.build.render.memo import Expanded, digest
+from kbuild.plan.config import Config, cpp_text
+from kbuild.plan.schedule.tile_types import template_view
+from kbuild.recipe.expr import Expr
+from kbuild.recipe.expr.emit import Emitter, variable
+from kbuild.recipe.names import value_names
+from kbuild.recipe.scope import runtime_error
+from kbuild.runtime.dtypes import DTYPES, DType, dtype_name
+
+MARK = re.compile("\0([^\0]*):([0-9]+)\0")
+# Inline PTX writes vectors as {%0, %1}. That is never valid Jinja, so it is kept from the parser.
+_SHIELD = "\1"
+
+
+class TemplateType(str):
+    """A dtype in a template. It prints as the C++ type, and equals the recipe's name for it."""
+
+    name: str
+    size: int
+    kind: str
+
+    def __new__(cls, dtype: DType) -> TemplateType:
+        self = super().__new__(cls, dtype.ctype)
+        self.name, self.size, self.kind = dtype.name, dtype.size, dtype.kind
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, str) and dtype_name(str.__str__(other)) == self.name
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+
+class _Refusal(jinja2.TemplateError):
+    """Holds a RecipeError that still lacks its place in the template."""
+
+    def __init__(self, error: RecipeError, word: str = "") -> None:
+        super().__init__(error.message)
+        self.error, self.word = error, word
+
+
+class _RuntimeValue(jinja2.StrictUndefined):
+    """Stands for a run-time name: any use of it is an error."""
+
+    def __init__(self, name: str) -> None:
+        def refusal(_: str) -> _Refusal:
+            return _Refusal(runtime_error(name, "in a template", None), name)
+
+        super().__init__(name=name, exc=refusal)  # type: ignore[arg-type]
+
+
+class _Loader(jinja2.BaseLoader):
+    def __init__(self, folders: tuple[Path, ...]) -> None:
+        self.folders = folders
+        # Never cleared: Jinja does not ask again for what a cached module imported.
+        self.consulted: dict[str, str] = {}
+
+    def get_source(self, environment: Any, template: str) -> tuple[str, str, Callable[[], bool]]:
+        parts = jinja2.loaders.split_template_path(template)
+        for folder in self.folders:
+            path = folder.joinpath(*parts)
+            self.consulted[str(path)] = digest(path)  # before the read, so an edit can only miss
+            if os.path.isfile(path):
+                text = read_text(path)
+                shielded = re.sub(r"\{%(?=[0-9%])", "{" + _SHIELD + "%", text)
+                return shielded, str(path), partial(self._current, environment, template, text)
+        raise jinja2.TemplateNotFound(template, f"there is no template `{template}`")
+
+    def _current(self, environment: Any, template: str, text: str) -> bool:
+        return self.get_source(environment, template)[0].replace(_SHIELD, "") == text
+
+
+def _printed(value: object) -> object:
+    if library.has_declarations():
+        hint = "write `{% set r = reg.scalar(u32) %}` first, which declares it there"
+        raise RecipeError("a new register needs a `{% set %}` of its own", hint=hint)
+    if isinstance(value, tuple):
+        hint = "for a C++ initialiser, put a space between the braces: `{ {1, 2} }`"
+        raise RecipeError("Jinja reads `{{a, b}}` as a tuple", hint=hint)
+    return cpp_text(value) if isinstance(value, bool) else value
+
+
+def _error(message: str) -> NoReturn:
+    raise RecipeError(str(message))
+
+
+def _formula(name: str, expr: Expr, config: Config, /, **given: object) -> str:
+    """A recipe's formula as C++ in f32, with each of its free names bound to some C++."""
+    free = expr.names - config.constants.keys()
+    if missing := free - given.keys():
+        example = ", ".join(f'{each}="..."' for each in sorted(free))
+        message = f"the formula `{name}` needs `{min(missing)}`"
+        raise RecipeError(message, hint=f"call it as {name}({example})")
+    emitter = Emitter(expr, dict.fromkeys(free, "float"), config.constants)
+    inputs = ", ".join(f"[[maybe_unused]] float {variable(each)}" for each in sorted(free))
+    values = ", ".join(str(given[each]) for each in sorted(free))
+    body = f"using Real = float; return Real({emitter.emit(expr.tree)});"
+    return f"[]({inputs}) {{ {body} }}({values})"
+
+
+@lru_cache(32)
+def _environment(path: Path, folders: tuple[Path, ...], marks: bool) -> jinja2.Environment:
+    """One for each template, so that what its loader has consulted is that template's own."""
+    environment = bounded.BoundedEnvironment(
+        loader=_Loader(folders),
+        undefined=jinja2.StrictUndefined,
+        extensions=[DeclareRegisters, MarkLines] if marks else [DeclareRegisters],
+        finalize=_printed,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.globals.update({name: TemplateType(dtype) for name, dtype in DTYPES.items()})
+    environment.globals.update(error=_error, reg=library.Reg(), ptx=library.ptx)
+    return environment
+
+
+def expand(config: Config, path: Path, folders: tuple[Path, ...], marks: bool = False) -> Expanded:
+    context: dict[str, object] = {
+        name: _RuntimeValue(name)
+        for name in ("target", *value_names(config.recipe))
+        if "." not in name
+    }
+    for name, expr in config.recipe.formulas.items():
+        context[name] = partial(_formula, name, expr, config)
+    for name, value in config.constants.items():
+        context[name] = TemplateType(DTYPES[str(value)]) if value in DTYPES else value
+    context.update(config.recipe.template_values)
+    if tiling := config.recipe.tiling:
+        context["tiling"] = template_view(tiling, config.scope())
+    environment = _environment(path, folders, marks)
+    loader = environment.loader
+    assert isinstance(loader, _Loader)
+    try:
+        with library.expansion() as state:
+            text = bounded.render(environment.get_template(path.name), context)
+        return Expanded(text.replace(_SHIELD, ""), sorted(state.headers), dict(loader.consulted))
+    except jinja2.TemplateSyntaxError as error:
+        file = Path(error.filename or path)
+        where = Location.of_line(file, read_text(file), error.lineno)
+        hint = "`{{`, `{%` and `{#` start Jinja; in C++, put a space after the first brace"
+        raise RecipeError(f"bad template: {error.message}", where, hint) from None
+    except Exception as error:  # template code can raise anything
+        if isinstance(error, RecipeError) and error.where:
+            raise
+        frames = [
+            (Path(frame.f_code.co_filename), line)
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if frame.f_code.co_filename in loader.consulted
+        ]
+        # A fault inside one of kbuild's macros is the fault of the line that called it.
+        own = [
+            frame for frame in frames if not frame[0].is_relative_to(shipped.TEMPLATES / "kbuild")
+        ]
+        file, line = (own or frames or [(path, 1)])[-1]
+        message, hint, word = f"the template failed: {error}", "", ""
+        if isinstance(error, _Refusal):
+            message, hint, word = error.error.message, error.error.hint, error.word
+        elif isinstance(error, RecipeError):
+            message, hint = error.message, error.hint
+        elif unknown := re.fullmatch(r"'(\w+)' is undefined", str(error)):
+            word = unknown[1]
+            message = f"unknown name `{word}`"
+            hint = suggest(word, (name for name in config.constants if "." not in name))
+        raise RecipeError(
+            message, Location.of_line(file, read_text(file), line, word), hint
+        ) from None

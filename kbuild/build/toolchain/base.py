@@ -1,0 +1,87 @@
+"""The compiler interface. A compiler makes PTX; ptxas assembles it in the same way for all."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from kbuild.base.errors import CannotRun
+from kbuild.build.toolchain.flags import Flags
+from kbuild.build.toolchain.headers import Tree
+from kbuild.build.toolchain.locate import Memo
+from kbuild.hardware.target import Arch
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What one command made. Paths in `command` are relative to the build folder."""
+
+    command: tuple[str, ...]
+    log: str
+    product: bytes | None  # None if it failed
+
+
+@dataclass(frozen=True)
+class Compiler(ABC):
+    name: ClassVar[str]
+    flag_variables: ClassVar[tuple[str, ...]] = ()  # environment variables that add flags
+    implicit_headers: ClassVar[tuple[str, ...]] = ()
+
+    path: Path
+    ptxas: Path
+    versions: Mapping[str, str]  # of every tool that shapes the result
+    arches: tuple[int, ...]
+    system_folders: tuple[Path, ...]
+
+    @classmethod
+    @abstractmethod
+    def find(cls, memo: Memo) -> Compiler:
+        """The installed compiler. It is started only if `memo` does not know it."""
+
+    @abstractmethod
+    def to_ptx(self, folder: Path, tree: Tree, arch: Arch, flags: Flags) -> Stage:
+        """Compile `tree`, which is laid out in `folder`, the working folder."""
+
+    def assemble(self, folder: Path, ptx: str, arch: Arch, flags: Flags) -> Stage:
+        (folder / "kernel.ptx").write_text(ptx, "utf-8")
+        options = ["-v", f"-arch={arch}", *flags.for_ptxas(), "kernel.ptx", "-o", "kernel.cubin"]
+        return run_tool(self.ptxas, options, folder, "kernel.cubin")
+
+
+def common_options(tree: Tree, flags: Flags) -> list[str]:
+    """The options that nvcc and NVRTC spell alike."""
+    folders = [f"-I{folder}" for folder in tree.include]
+    return [*flags.for_front_end(), *folders]
+
+
+def run_tool(
+    program: Path,
+    options: Sequence[str],
+    folder: Path,
+    product: str,
+    environment: Mapping[str, str] | None = None,
+) -> Stage:
+    try:
+        done = subprocess.run(
+            [program, *options],
+            cwd=folder,
+            env={**(environment or os.environ), "TMPDIR": ".", "LC_ALL": "C"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+    except OSError as error:
+        raise CannotRun(
+            f"cannot start {program}: {error.strerror}", hint="see `kbuild doctor`"
+        ) from None
+    log = done.stdout.decode("utf-8", "replace")
+    if done.returncode < 0 or "No space left on device" in log:
+        reason = log.strip() or f"it was ended by signal {-done.returncode}"
+        raise CannotRun(f"{program.name} could not finish: {reason}")
+    made = done.returncode == 0 and (folder / product).is_file()
+    return Stage((program.name, *options), log, (folder / product).read_bytes() if made else None)

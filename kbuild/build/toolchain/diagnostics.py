@@ -1,0 +1,180 @@
+"""Turn a compiler's log into errors at the lines that the user wrote."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from kbuild.base.errors import (
+    CheckFailed,
+    KbuildError,
+    Location,
+    RecipeError,
+    display_path,
+    suggest,
+)
+from kbuild.base.files import read_text
+from kbuild.build.render import Source
+from kbuild.build.toolchain.headers import REDEFINED
+from kbuild.build.toolchain.job import BODY, CALLS, PRELUDE, Failure, Job
+
+_ERROR = re.compile(
+    r"^(?P<file>[^\n]+?)(?:\((?P<line>\d+)\)|:(?P<gcc_line>\d+)(?::\d+)?): "
+    r"(?:fatal |catastrophic )?error(?: #[\w-]+)?: (?P<message>.*)",
+    re.MULTILINE,
+)
+_PTXAS_ERROR = re.compile(
+    r"^ptxas (?:kernel\.ptx, line (\d+); )?(?:error|fatal) *: (.*)", re.MULTILINE
+)
+_HOST_HEADER = re.compile(
+    r'source file "(c?std\w+(\.h)?|c(math|float|limits|assert)|\w+\.h|[a-z_]+)"'
+)
+
+
+def origin(source: Source, job: Job, file: str, line: int) -> tuple[Path, int] | None:
+    """The user's file and line for a place that the compiler, or the PTX, names."""
+    name = file.removeprefix("/kbuild/")
+    if name == BODY:
+        return source.origin(line)
+    return (job.tree.origins[name], line) if name in job.tree.origins else None
+
+
+def _locate(source: Source, job: Job, file: str, line: int, word: str = "") -> Location | None:
+    found = origin(source, job, file, line)
+    return Location.of_line(found[0], read_text(found[0]), found[1], word) if found else None
+
+
+def rewrite(log: str, source: Source, job: Job) -> str:
+    """`log` with the user's own paths and line numbers."""
+    names = "|".join(map(re.escape, (BODY, *job.tree.origins)))
+
+    def place(match: re.Match[str]) -> str:
+        found = origin(source, job, match["file"], int(match["line"]))
+        return f"{display_path(found[0])}:{found[1]}" if found else match[0]
+
+    log = re.sub(rf"(?P<file>{names})[(:](?P<line>\d+)\)?", place, log)
+    log = re.sub(rf'line (?P<line>\d+) of "?(?P<file>{names})"?', place, log)
+    noise = (
+        r"^(\d+ (catastrophic )?errors? detected in .*|compilation terminated\."
+        r"|Compilation terminated\.|Remark: .*|)\n"
+    )
+    return re.sub(noise, "", log + "\n", flags=re.MULTILINE).rstrip()
+
+
+def explain_failure(failure: Failure, source: Source, job: Job) -> KbuildError:
+    if failure.found is not None:
+        return _no_single_kernel(failure.found, source, job)
+    if failure.ptx:
+        return _assembler_error(failure, source, job)
+    first = _ERROR.search(failure.log)
+    if first is None:
+        return CheckFailed(f"{job.compiler.name} failed:\n{rewrite(failure.log, source, job)}")
+    line, message = int(first["line"] or first["gcc_line"]), first["message"]
+    if first["file"] == CALLS:
+        if line > len(job.kernels):
+            return _bad_question(job.questions[line - 1 - len(job.kernels)], message, source)
+        return _bad_call(source.config.kernels[line - 1], message, source, job)
+    quoted = re.search(r'"([^"]+)"', message)
+    where = _locate(source, job, first["file"], line, quoted[1] if quoted else "")
+    if redefined := re.search(rf"{REDEFINED}(\w+)", message):
+        name = redefined[1]
+        hint = (
+            f'add overrides = ["{name}"], wrap it in `#ifndef {name}`, or leave it out of `defines`'
+        )
+        return RecipeError(f"the recipe defines `{name}`, and the source redefines it", where, hint)
+    hint = ""
+    if (
+        job.compiler.name == "nvrtc"
+        and "open source file" in message
+        and _HOST_HEADER.search(message)
+    ):
+        hint = 'NVRTC has no host headers: use <cuda/std/...> for those, or set compiler = "nvcc"'
+    elif where and (
+        macros := [n for n in source.defines if re.search(rf"\b{n}\b", where.excerpt())]
+    ):
+        hint = f"the recipe makes `{macros[0]}` a macro for `{source.defines[macros[0]]}`"
+    if where is None:
+        inside = "" if first["file"] == PRELUDE else f" (in {first['file']}:{line})"
+        return CheckFailed(f"{message}{inside}\n{rewrite(failure.log, source, job)}", hint=hint)
+    # The compiler's own excerpt shows expanded text, and the location already shows the user's.
+    rest = re.sub(r"\A\n(?:[^\n]*\n[ \t|]*\^~*\n)?", "", failure.log[first.end() :])
+    rest = re.sub(rf"^{CALLS}\(.*\n(?:[ \t].*\n)*", "", rest, flags=re.MULTILINE)
+    return CompileError(message, where, hint, rewrite(rest, source, job))
+
+
+class CompileError(CheckFailed):
+    """The first error, located, followed by whatever else the compiler said."""
+
+    def __init__(
+        self, message: str, where: Location | None, hint: str = "", rest: str = ""
+    ) -> None:
+        super().__init__(message, where, hint)
+        self.rest = rest
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}\n{self.rest}".rstrip()
+
+
+def _call_location(kernel: str, source: Source) -> Location:
+    return next(launch.call.where for name, launch in source.config.launches if name == kernel)
+
+
+def _no_single_kernel(found: tuple[str, ...], source: Source, job: Job) -> RecipeError:
+    where, file = _call_location("", source), display_path(source.path)
+    candidates = list(map(str, job.declarations())) or list(found)
+    if not candidates:
+        return RecipeError(f"{file} has no __global__ function", where)
+    hint = 'name it, with any template arguments: call = "kernel<...>(...)". It has:'
+    message = f"without `call`, {file} must compile to one kernel, and it gives {len(found)}"
+    return RecipeError(message, where, "\n  ".join([hint, *candidates]))
+
+
+def _bad_question(question: tuple[str, str], said: str, source: Source) -> RecipeError:
+    owner, member = question
+    subject = f"the member `{member}`" if member else f"the variable `{owner}`"
+    return RecipeError(f"cannot set {subject}: {said}", source.config.questions[question].where)
+
+
+def _bad_call(kernel: str, said: str, source: Source, job: Job) -> RecipeError:
+    where = _call_location(kernel, source)
+    name = re.split("[<(]", kernel)[0].removeprefix("::")
+    declarations = job.declarations()
+    namesakes = [d for d in declarations if d.name.rpartition("::")[2] == name.rpartition("::")[2]]
+    exact = [d for d in namesakes if d.name == name]
+    if len(exact or namesakes) > 1:
+        hint = "\n  ".join(["the candidates are:", *map(str, exact or namesakes)])
+        hint += "\nlist the types of its parameters in the launch's `overload`" * bool(exact)
+        problem = "is none of the overloads" if kernel.endswith(")") else "is ambiguous"
+        return RecipeError(f"`{kernel}` {problem}", where, hint)
+    if namesakes and not exact:
+        return RecipeError(
+            f"there is no kernel `{name}`", where, f"did you mean `{namesakes[0].name}`?"
+        )
+    if exact:
+        hint = f"it is declared as {exact[0]}"
+        if exact[0].is_template:
+            said = "its template arguments are missing or do not fit"
+        return RecipeError(f"cannot resolve `{kernel}`: {said}", where, hint)
+    hint = suggest(name, {d.name for d in declarations})
+    return RecipeError(f"cannot resolve the kernel `{kernel or name}`: {said}", where, hint)
+
+
+def _assembler_error(failure: Failure, source: Source, job: Job) -> CheckFailed:
+    errors = _PTXAS_ERROR.findall(failure.log) or [("", failure.log.strip())]
+    line, message = errors[0]
+    where = None
+    if line:
+        files = dict(re.findall(r'^\s*\.file\s+(\d+)\s+"(.*)"', failure.ptx, re.MULTILINE))
+        before = "\n".join(failure.ptx.split("\n")[: int(line)])
+        places = re.findall(r"\.loc\s+(\d+) (\d+)", before)[::-1]
+        located = (_locate(source, job, files.get(file, ""), int(row)) for file, row in places)
+        where = next(filter(None, located), None)
+    hint = ""
+    if "not supported on .target" in message and re.search("wgmma|setmaxnreg", message):
+        hint = 'this needs sm_90a: pass --arch sm_90a, or set arch = "sm_90a" in the recipe'
+    elif "not supported on .target" in message and not job.arch.suffix and job.arch.number >= 90:
+        hint = f"it may need the chip's own instructions: try --arch {job.arch}a"
+    elif needed := re.search(r"requires \.target (sm_\w+)", message):
+        hint = f"build for {needed[1]} or later, or guard it with `#if __CUDA_ARCH__`"
+    others = [text for _, text in errors[1:] if text != message and "aborted" not in text]
+    return CompileError(message, where, hint, "\n".join(dict.fromkeys(others)))

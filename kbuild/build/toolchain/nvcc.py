@@ -1,0 +1,129 @@
+"""nvcc, from a toolkit or from NVIDIA's wheel."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar
+
+from kbuild.base.errors import CannotRun
+from kbuild.build.toolchain.base import Compiler, Stage, common_options, run_tool
+from kbuild.build.toolchain.flags import FOLDER_VARIABLES, PROFILE_VARIABLES, Flags
+from kbuild.build.toolchain.headers import MAIN, Tree
+from kbuild.build.toolchain.locate import INSTALL_HINT, Facts, Memo, ask, find_program, version_in
+from kbuild.hardware.target import Arch
+
+
+class Nvcc(Compiler):
+    name = "nvcc"
+    flag_variables: ClassVar[tuple[str, ...]] = (
+        "NVCC_PREPEND_FLAGS",
+        "NVCC_APPEND_FLAGS",
+        "PTXAS_FLAGS",
+        *FOLDER_VARIABLES,
+    )
+    implicit_headers = ("cuda_runtime.h",)
+
+    @classmethod
+    def find(cls, memo: Memo) -> Compiler:
+        nvcc = find_program("nvcc")
+        if nvcc is None:
+            raise CannotRun("nvcc was not found", hint=INSTALL_HINT)
+        wanted = os.environ.get("NVCC_CCBIN") or "gcc"
+        host = shutil.which(os.path.join(wanted, "gcc") if os.path.isdir(wanted) else wanted)
+        if host is None:
+            hint = "install g++, or use --compiler nvrtc, which needs none"
+            raise CannotRun(
+                f"nvcc needs the host compiler `{wanted}`, which was not found", hint=hint
+            )
+        facts = memo.recall(
+            ["nvcc", nvcc, host, *_wrapper_settings(nvcc)], lambda: _probe(nvcc, Path(host))
+        )
+        folders = tuple(map(Path, facts["folders"]))
+        return cls(nvcc, Path(facts["ptxas"]), facts["versions"], tuple(facts["arches"]), folders)
+
+    def to_ptx(self, folder: Path, tree: Tree, arch: Arch, flags: Flags) -> Stage:
+        options = ["-ptx", *self.options(tree, arch, flags), MAIN, "-o", "front.ptx"]
+        program = launchable(self.path, folder)
+        return without_banner(run_tool(program, options, folder, "front.ptx", clean_environment()))
+
+    def options(self, tree: Tree, arch: Arch, flags: Flags) -> list[str]:
+        # nvcc has ptxas check the PTX, and drops it on an error. Asking ptxas for its version
+        # skips that, so that the error comes when the PTX is assembled, and can be located.
+        arch_option = f"-arch=compute_{arch.number}{arch.suffix}"
+        return [arch_option, "-Xptxas=--version", *common_options(tree, flags)]
+
+
+def without_banner(stage: Stage) -> Stage:
+    """`stage` without the lines of `ptxas --version`."""
+    return replace(stage, log=re.sub(r"ptxas: NVIDIA.*\n(?:.*\n){0,3}?Build .*\n", "", stage.log))
+
+
+def clean_environment() -> dict[str, str]:
+    """The environment without the variables through which nvcc would take flags unseen."""
+    hidden = (*Nvcc.flag_variables, *PROFILE_VARIABLES)
+    return {name: value for name, value in os.environ.items() if name not in hidden}
+
+
+def launchable(nvcc: Path, folder: Path) -> Path:
+    """`nvcc` by a path that survives the shell, through which it starts its own helpers."""
+    real = nvcc.resolve()
+    if (
+        re.fullmatch(r"[\w./+-]*", str(real), re.ASCII)
+        or not (real.parent / "nvcc.profile").exists()
+    ):
+        return nvcc
+    if not (folder / "toolkit").exists():
+        (folder / "toolkit").symlink_to(real.parent.parent)
+    return Path("toolkit", real.parent.name, real.name)
+
+
+def _wrapper_settings(nvcc: Path) -> list[str]:
+    """If `nvcc` is a script, the variables that it reads: they may pick the real one."""
+    with nvcc.open("rb") as file:
+        script = file.read(65536) if file.read(2) == b"#!" else b""
+    names = sorted(set(re.findall(r"\$\{?(\w+)", script.decode("utf-8", "replace"))))
+    return [f"{name}={os.environ.get(name)}" for name in names]
+
+
+def _probe(nvcc: Path, host: Path) -> tuple[Facts, list[Path]]:
+    with tempfile.TemporaryDirectory(prefix="kbuild-") as name:
+        folder = Path(name)
+        (folder / "empty.cu").touch()
+        program = launchable(nvcc, folder)
+        stage = run_tool(
+            program, ["-v", "-ptx", "empty.cu"], folder, "empty.ptx", clean_environment()
+        )
+        if stage.product is None:
+            said = "\n".join(line for line in stage.log.splitlines() if not line.startswith("#"))
+            raise CannotRun(f"{nvcc} cannot compile an empty file:\n{said}", hint="nvcc needs g++")
+        settings = dict(re.findall(r"^#\$ (\w+)=(.*?)\s*$", stage.log, re.MULTILINE))
+        here = (folder / settings["_HERE_"]).resolve()
+        cicc = (folder / settings.get("CICC_PATH", here) / "cicc").resolve()
+        listed = settings.get("INCLUDES", "") + settings.get("SYSTEM_INCLUDES", "")
+        folders = [
+            (folder / path).resolve()
+            for path in re.findall(r'"(?:-I)?([^"-][^"]*)"(?:\s|$|(?="))', listed)
+            if path.strip()
+        ]
+    ptxas = here / "ptxas" if (here / "ptxas").exists() else find_program("ptxas") or here / "ptxas"
+    search = ask(
+        ["env", *(f"-u{name}" for name in FOLDER_VARIABLES), host, "-E", "-v", "-xc++", os.devnull]
+    )
+    folders += [Path(line).resolve() for line in re.findall(r"^ (/\S+)$", search, re.MULTILINE)]
+    facts = {
+        "ptxas": str(ptxas),
+        "folders": [str(path) for path in folders if path.is_dir()],
+        "arches": [int(n) for n in re.findall(r"compute_(\d+)", ask([nvcc, "--list-gpu-arch"]))],
+        "versions": {
+            "nvcc": version_in(ask([nvcc, "--version"])),
+            "nvvm": version_in(stage.product.decode("utf-8", "replace")),
+            "ptxas": version_in(ask([ptxas, "--version"])),
+            "host": ask([host, "--version"]).partition("\n")[0],
+        },
+    }
+    return facts, [nvcc, here / "nvcc", here / "nvcc.profile", cicc, ptxas, host]

@@ -1,0 +1,119 @@
+"""NVRTC, which needs no host compiler, driver or GPU."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from kbuild.base.errors import CannotRun
+from kbuild.base.worker import Worker
+from kbuild.build.toolchain.base import Compiler, Stage, common_options
+from kbuild.build.toolchain.flags import Flags
+from kbuild.build.toolchain.headers import MAIN, Tree
+from kbuild.build.toolchain.locate import (
+    INSTALL_HINT,
+    Facts,
+    Memo,
+    ask,
+    cuda_roots,
+    find_program,
+    version_in,
+)
+from kbuild.hardware.target import Arch
+
+_LIBRARY = "libnvrtc.so.13"
+
+
+class Nvrtc(Compiler):
+    name = "nvrtc"
+
+    @classmethod
+    def find(cls, memo: Memo) -> Compiler:
+        roots = cuda_roots()
+        places = [root / lib / _LIBRARY for root in roots for lib in ("lib64", "lib")]
+        library = next((place for place in places if place.exists()), None) or _search_system()
+        # Another package may have installed NVRTC alone, so the rest may be elsewhere.
+        roots.insert(0, library.parent.parent)
+        ptxas = next(
+            (r / "bin/ptxas" for r in roots if (r / "bin/ptxas").exists()), find_program("ptxas")
+        )
+        include = next((r / "include" for r in roots if (r / "include/crt").is_dir()), None)
+        if ptxas is None or include is None:
+            missing = "ptxas was" if ptxas is None else "the CUDA headers were"
+            raise CannotRun(f"{missing} not found", hint=INSTALL_HINT)
+
+        def probe() -> tuple[Facts, list[Path]]:
+            with closing(Worker()) as worker:
+                version, arches = worker.call(_describe, library)
+            versions = {"nvrtc": version, "ptxas": version_in(ask([ptxas, "--version"]))}
+            return {"versions": versions, "arches": arches}, [library, ptxas]
+
+        facts = memo.recall(["nvrtc", library, ptxas], probe)
+        folders = tuple(folder for folder in (include, include / "cccl") if folder.is_dir())
+        return cls(library, ptxas, facts["versions"], tuple(facts["arches"]), folders)
+
+    def to_ptx(self, folder: Path, tree: Tree, arch: Arch, flags: Flags) -> Stage:
+        options = [f"-arch=compute_{arch.number}{arch.suffix}", *common_options(tree, flags)]
+        for index, system in enumerate(self.system_folders):
+            if not (folder / f"system{index}").exists():
+                (folder / f"system{index}").symlink_to(system)
+            options.append(f"-Isystem{index}")
+        # NVRTC's own cache would answer without regard to kbuild's key.
+        options.append("--no-cache")
+        # As in nvcc: generic lambdas in device code, and 128-bit integers.
+        options += ["--device-as-default-execution-space", "--device-int128"]
+        log, ptx = _compile(self.path, (folder / MAIN).read_bytes(), options)
+        return Stage(("nvrtc", *options, MAIN), log, ptx)
+
+
+def _search_system() -> Path:
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    try:
+        return Path(load_nvidia_dynamic_lib("nvrtc").abs_path)
+    except RuntimeError:
+        raise CannotRun(f"NVRTC ({_LIBRARY}) was not found", hint=INSTALL_HINT) from None
+
+
+def _api(library: Path) -> Any:
+    try:
+        for builtins in library.parent.glob("libnvrtc-builtins.so.13*"):
+            ctypes.CDLL(str(builtins))  # NVRTC opens it by name, and does not look beside itself
+        ctypes.CDLL(str(library))  # cuda-bindings takes the copy that is already loaded
+        from cuda.bindings import nvrtc
+    except (OSError, ImportError) as error:
+        raise CannotRun(f"cannot load NVRTC: {error}", hint=INSTALL_HINT) from None
+    return nvrtc
+
+
+def _compile(library: Path, source: bytes, options: list[str]) -> tuple[str, bytes | None]:
+    nvrtc = _api(library)
+    _, program = nvrtc.nvrtcCreateProgram(source, MAIN.encode(), 0, [], [])
+
+    def fetch(size: Any, get: Any) -> bytes:
+        buffer = b" " * size(program)[1]
+        get(program, buffer)
+        return bytes(buffer).rstrip(b"\0")
+
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(
+            program, len(options), list(map(os.fsencode, options))
+        )
+        log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode(
+            "utf-8", "replace"
+        )
+        if int(status):
+            return log or status.name, None
+        return log, fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _describe(library: Path) -> tuple[str, list[int]]:
+    log, ptx = _compile(library, b"", ["--no-cache"])
+    if ptx is None:
+        raise CannotRun(f"{library} cannot compile an empty file: {log}", hint=INSTALL_HINT)
+    return version_in(ptx.decode()), list(_api(library).nvrtcGetSupportedArchs()[1])

@@ -1,0 +1,58 @@
+"""A cubin's machine code, from NVIDIA's nvdisasm."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from kbuild.base.errors import CannotRun
+from kbuild.build.toolchain.locate import ask, find_program
+from kbuild.plan.artifact import Place
+
+
+@dataclass(frozen=True)
+class Line:
+    """An instruction or a label."""
+
+    text: str
+    place: Place
+
+    @property
+    def opcode(self) -> str:
+        """With its modifiers; empty for a label."""
+        words = [word for word in self.text.split() if not word.startswith("@")]
+        return "" if self.text.endswith(":") else words[0].rstrip(";")
+
+
+def find_disassembler() -> Path:
+    if program := find_program("nvdisasm"):
+        return program
+    raise CannotRun("nvdisasm was not found", hint="pip install nvidia-cuda-nvdisasm")
+
+
+@lru_cache(maxsize=1)  # asked again for each of a cubin's kernels that spills
+def disassemble(cubin: bytes) -> dict[str, list[Line]]:
+    """Each kernel's code by its symbol, with that of the functions that it calls."""
+    with tempfile.TemporaryDirectory(prefix="kbuild-") as folder:
+        Path(folder, "kernel.cubin").write_bytes(cubin)
+        listing = ask([find_disassembler(), "-c", "-gi", Path(folder, "kernel.cubin")])
+    found: dict[str, list[Line]] = {}
+    lines: list[Line] = []
+    place: Place = ()
+    is_fresh = True
+    for text in listing.splitlines():
+        if match := re.match(r'\s*//## File "(.*?)", line (\d+)', text):
+            place = (*(() if is_fresh else place), (match[1], int(match[2])))
+            is_fresh = False
+        elif match := re.fullmatch(r"\.text\.(\S+):", text):
+            lines, place = found.setdefault(match[1], []), ()
+        elif match := re.match(r"\s+/\*[0-9a-f]+\*/\s+(.*?)\s*;|(\.L_\w+:)", text):
+            lines.append(Line(" ".join((match[1] or match[2]).split()), place))
+            is_fresh = True
+    for lines in found.values():
+        while lines and lines[-1].opcode in ("", "NOP"):  # padding
+            lines.pop()
+    return found

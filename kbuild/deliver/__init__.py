@@ -1,0 +1,1 @@
+"""What users take away: `kbuild.load`, packages, reports and drafted recipes."""

@@ -1,0 +1,150 @@
+"""What this machine has for kbuild, what it lacks, and how to get that."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.metadata
+import platform
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import tempfile
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from kbuild.base.errors import CannotRun, KbuildError
+from kbuild.build.cache.store import Cache
+from kbuild.build.toolchain import find_compiler
+from kbuild.build.toolchain.locate import INSTALL_HINT, cuda_roots
+from kbuild.build.toolchain.pycuda import PYCUDA_HINT
+from kbuild.build.toolchain.sass import find_disassembler
+from kbuild.device.emulator.native import host_compiler
+from kbuild.device.worker import DeviceWorker
+from kbuild.hardware.detect import driver, gpu_present
+
+_PYCUDA = "pycuda>=2025.1.2"
+_PROFILER_HEADER = "nvidia-cuda-profiler-api==13.0.*"
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    needed_for: str
+    found: str = ""
+    problem: str = ""
+    fix: str = ""
+    essential: bool = False
+
+
+def examine(cache: Cache) -> list[Finding]:
+    def compiler(name: str) -> str:
+        found = find_compiler(name, cache.memo)
+        return f"{found.versions[name].partition(';')[0]} at {found.path}"
+
+    def writable() -> str:
+        with cache.staging():
+            return str(cache.root)
+
+    has_gpu = gpu_present()
+    checks: list[tuple[str, str, bool, Callable[[], str]]] = [
+        ("python", "everything", True, lambda: f"{platform.python_version()} at {sys.executable}"),
+        ("cache", "compiling", True, writable),
+        ("nvrtc", "compiling templates", True, lambda: compiler("nvrtc")),
+        ("nvcc", "compiling plain .cu files", False, lambda: compiler("nvcc")),
+        ("nvdisasm", "`inspect`", False, lambda: str(find_disassembler())),
+        ("c++", "running on the CPU device", not has_gpu, lambda: " ".join(host_compiler())),
+        ("driver", "running on a GPU", has_gpu, _driver),
+        ("pycuda", "running on a GPU", has_gpu, lambda: _package("pycuda", PYCUDA_HINT)),
+        ("gpu", "running on a GPU", has_gpu, _gpu),
+        ("torch", "torch peers in `bench`", False, lambda: _package("torch", "pip install torch")),
+    ]
+    findings = []
+    for name, needed_for, essential, look in checks:
+        try:
+            findings.append(Finding(name, needed_for, look(), essential=essential))
+        except KbuildError as error:
+            fix = "" if "see `kbuild doctor`" in error.hint else error.hint
+            findings.append(Finding(name, needed_for, "", error.message, fix, essential))
+    return findings
+
+
+def _package(name: str, fix: str) -> str:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        raise CannotRun("not installed", hint=fix) from None
+
+
+def _driver() -> str:
+    fix = "install NVIDIA's driver, 580 or later; in a container, pass the GPU through"
+    cuda, version = driver(), ctypes.c_int()
+    if cuda is None:
+        raise CannotRun("libcuda.so.1 cannot be loaded", hint=fix)
+    cuda.cuDriverGetVersion(ctypes.byref(version))
+    supports = f"supports CUDA {version.value // 1000}.{version.value % 1000 // 10}"
+    if version.value < 13000:
+        raise CannotRun(f"it {supports}, and kbuild needs 13.0", hint=fix)
+    return supports
+
+
+def _gpu() -> str:
+    with closing(DeviceWorker("cuda")) as remote:
+        target = remote.info().target
+    assert target
+    return f"{target.name}, {target.arch}, {target.sms} SMs"
+
+
+def install_pycuda() -> None:
+    """Build pycuda with no toolkit: against the wheels' headers, and without cuRAND."""
+    if not shutil.which("g++"):
+        raise CannotRun("building pycuda needs g++", hint="install it, as with `apt install g++`")
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        raise CannotRun(
+            "building pycuda needs Python's headers",
+            hint="install them, as with `apt install python3-dev`",
+        )
+    root = next((root for root in cuda_roots() if (root / "include/cuda.h").exists()), None)
+    if root is None:
+        raise CannotRun("building pycuda needs cuda.h, which was not found", hint=INSTALL_HINT)
+    with tempfile.TemporaryDirectory(prefix="kbuild-") as name:
+        work = Path(name)
+        pip = [sys.executable, "-m", "pip", "--quiet"]
+        _step([*pip, "install", "--no-deps", "--target", work / "headers", _PROFILER_HEADER])
+        _step([*pip, "download", "--no-deps", "--no-binary", "pycuda", "--dest", work, _PYCUDA])
+        with tarfile.open(next(work.glob("pycuda-*.tar.gz"))) as archive:
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)
+            archive.extractall(work / "source")
+        # Linking needs only the driver's name. The real one is bound when pycuda is imported.
+        _step(
+            [
+                "g++",
+                "-shared",
+                "-Wl,-soname,libcuda.so.1",
+                "-xc++",
+                "/dev/null",
+                "-o",
+                work / "libcuda.so",
+            ]
+        )
+        settings = {
+            "CUDA_ROOT": str(root),
+            "CUDA_INC_DIR": [str(root / "include"), str(work / "headers/nvidia/cu13/include")],
+            "CUDA_ENABLE_CURAND": False,
+            "CUDADRV_LIB_DIR": [str(work)],
+            "CXXFLAGS": ["-O1", "-g0"],
+            "LDFLAGS": ["-Wl,--no-as-needed", f"-L{work}", "-lcuda"],
+        }
+        source = next((work / "source").iterdir())
+        (source / "siteconf.py").write_text(
+            "".join(f"{key} = {value!r}\n" for key, value in settings.items())
+        )
+        _step([*pip, "install", source])
+
+
+def _step(command: list[str | Path]) -> None:
+    if subprocess.run(command, stdout=sys.stderr).returncode:
+        raise CannotRun(f"this step of building pycuda failed: {' '.join(map(str, command))}")

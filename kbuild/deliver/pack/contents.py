@@ -1,0 +1,165 @@
+"""A package's planners and artifacts, for each recipe, variant and architecture."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import kbuild
+from kbuild.base.errors import KbuildError
+from kbuild.build.builder import Builder
+from kbuild.build.results import Build
+from kbuild.deliver.pack.script import Script
+from kbuild.hardware.target import Arch
+from kbuild.measure.verify.verdicts import VerdictStore
+from kbuild.plan.config import Config
+from kbuild.plan.lock.choose import misfit, sizes, tuned_config
+from kbuild.plan.lock.file import LockEntry
+from kbuild.plan.selection import Selection
+from kbuild.plan.signature import arguments_of, passed_scalars
+from kbuild.recipe.cases import describe
+from kbuild.recipe.expr import Value
+from kbuild.recipe.model import Recipe
+from kbuild.runtime.work import Argument
+
+FORMAT = 1
+
+
+def checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+@dataclass(frozen=True)
+class Image:
+    """An artifact, and what is known of it."""
+
+    recipe: Recipe
+    build: Build
+    devices: Sequence[str]  # that verified it
+    failures: Sequence[str]
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        """The cubin; and the PTX, unless only one chip could run it."""
+        artifact = self.build.need().artifact
+        ptx = {} if self.build.config.arch.suffix else {"ptx": artifact.ptx.encode()}
+        return {"cubin": artifact.cubin, **ptx}
+
+
+@dataclass(frozen=True)
+class Tuned:
+    winner: LockEntry
+    sizes: Mapping[str, int]
+    near: int  # planners, by their places in the package
+    far: int
+
+
+@dataclass(frozen=True)
+class ForArch:
+    arch: Arch
+    default: int
+    tuned: Sequence[Tuned]
+
+
+@dataclass(frozen=True)
+class Variant:
+    choices: Mapping[str, Value]
+    arguments: tuple[Argument, ...]
+    builds: Sequence[ForArch]  # the latest architecture first
+
+
+class Contents:
+    def __init__(self, name: str, version: str, selection: Selection, builder: Builder) -> None:
+        self.name, self.version, self._selection = name, version, selection
+        self.images: list[Image] = []
+        self.scripts: list[Script] = []
+        self._places: dict[tuple[str, str], int] = {}
+        recipes = sorted(selection.recipes, key=lambda recipe: recipe.name)
+        self._defaults = {
+            recipe.name: selection.configs(
+                recipe, sorted(selection.arches_to_build(recipe), reverse=True)
+            )
+            for recipe in recipes
+        }
+        wanted = [(recipe, config) for recipe in recipes for config in self._configs(recipe)]
+        builds = builder.build([config for _, config in wanted])
+        for (recipe, config), build in zip(wanted, builds, strict=True):
+            ledger = VerdictStore(recipe, config, build.need())
+            self.images.append(Image(recipe, build, ledger.devices(), ledger.failures()))
+        self._images = {each.build.config.code: i for i, each in enumerate(self.images)}
+        self.functions = [(recipe, list(self._variants(recipe))) for recipe in recipes]
+
+    def _configs(self, recipe: Recipe) -> list[Config]:
+        defaults = self._defaults[recipe.name]
+        found = {config.label: config for config in defaults}
+        arches = {config.arch for config in defaults}
+        tuned = {arch: self._selection.tuned_configs(recipe, arch) for arch in arches}
+        for default in defaults:
+            for config in tuned[default.arch]:
+                if config.variants == default.variants:
+                    found.setdefault(config.label, config)
+        return list(found.values())
+
+    def image_of(self, config: Config) -> int:
+        return self._images[config.code]
+
+    def _planner(self, config: Config, passed: set[str]) -> int:
+        if (key := (config.recipe.name, config.label)) not in self._places:
+            self._places[key] = len(self.scripts)
+            self.scripts.append(
+                Script(config, self.images[self.image_of(config)].build.need(), passed)
+            )
+        return self._places[key]
+
+    def _variants(self, recipe: Recipe) -> Iterator[Variant]:
+        groups: dict[str, list[Config]] = {}
+        for config in self._defaults[recipe.name]:
+            groups.setdefault(describe(config.variants), []).append(config)
+        fitting = [w for w in self._selection.winners(recipe) if not misfit(recipe, w)]
+        for configs in groups.values():
+            winners = [winner for winner in fitting if winner.variants == configs[0].variants]
+            arguments = arguments_of(configs[0], winners)
+            passed = passed_scalars(arguments)
+            builds = [
+                ForArch(
+                    c.arch,
+                    self._planner(c, passed),
+                    list(self._tuned(recipe, c.arch, winners, passed)),
+                )
+                for c in configs
+            ]
+            yield Variant(configs[0].variants, arguments, builds)
+
+    def _tuned(
+        self, recipe: Recipe, arch: Arch, winners: Sequence[LockEntry], passed: set[str]
+    ) -> Iterator[Tuned]:
+        for winner in (winner for winner in winners if arch.runs_on(winner.card.arch)):
+            try:
+                near, far = (
+                    tuned_config(recipe, winner, arch, is_near) for is_near in (True, False)
+                )
+            except KbuildError:
+                continue
+            planners = self._planner(near, passed), self._planner(far, passed)
+            yield Tuned(winner, sizes(recipe, winner.case), *planners)
+
+    def manifest(self) -> dict[str, Any]:
+        artifacts = []
+        for image in self.images:
+            config, built = image.build.config, image.build.need()
+            artifacts.append(
+                {
+                    "recipe": image.recipe.name,
+                    "version": image.recipe.version,
+                    "variants": config.variants,
+                    "params": config.params,
+                    "arch": str(config.arch),
+                    "compiler": {"name": built.job.compiler.name, **built.job.compiler.versions},
+                    "sha256": {kind: checksum(data) for kind, data in image.files.items()},
+                    "verified_on": [] if image.failures else image.devices,
+                }
+            )
+        names = {"name": self.name, "version": self.version, "kbuild": kbuild.__version__}
+        return {"format": FORMAT, **names, "artifacts": artifacts}

@@ -1,0 +1,63 @@
+"""Names in a package, which must suit Python and C alike, and its templates."""
+
+from __future__ import annotations
+
+import keyword
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from packaging.version import InvalidVersion, Version
+
+from kbuild.base.errors import RecipeError, UsageError
+from kbuild.recipe.model import Recipe
+
+_TAKEN = ("load", "error", "version", "manifest", "annotations", "ArgumentError", "DeviceError")
+
+
+def identifier(text: str) -> str:
+    plain = re.sub(r"\W", "_", text, flags=re.ASCII)
+    return plain + "_" * keyword.iskeyword(plain)
+
+
+def check_package(name: str, version: str) -> tuple[str, str]:
+    """The name as a module's, and the version in its normal form."""
+    module = re.sub(r"[-_. ]+", "_", name).lower()
+    is_taken = keyword.iskeyword(module) or module in (*sys.stdlib_module_names, "kbuild", "kb")
+    if is_taken or not re.fullmatch(r"[a-z](?:[a-z0-9_]{0,98}[a-z0-9])?", module):
+        hint = "pass --name with ASCII letters, digits and `_`, that no standard module has"
+        raise UsageError(f"`{name}` cannot be a package's name", hint=hint)
+    try:
+        return module, str(Version(version))
+    except InvalidVersion:
+        hint = "pass --version, such as 1.2.0"
+        raise UsageError(f"`{version}` cannot be a package's version", hint=hint) from None
+
+
+def check_functions(recipes: Iterable[Recipe]) -> None:
+    owners = dict.fromkeys(_TAKEN, "the package itself")
+    for recipe in recipes:
+        name = identifier(recipe.name)
+        if not name[0].isalpha():
+            message = f"`{recipe.name}` cannot be a function's name"
+            raise RecipeError(message, recipe.where, "start `name` with an ASCII letter")
+        for own in (name, f"{name}_scratch", *(f"{name}_{variant}" for variant in recipe.variants)):
+            if own in owners:
+                message = f"`{recipe.name}` needs the name `{own}`, and so does {owners[own]}"
+                raise RecipeError(message, recipe.where, "give it another `name`")
+            owners[own] = f"`{recipe.name}`"
+
+
+def fill(template: str, filters: dict[str, Any], **values: object) -> bytes:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(filters, identifier=identifier)
+    return environment.get_template(template).render(values).encode()

@@ -1,0 +1,156 @@
+"""The report's charts, drawn by Plotly. It reads markup in text, so users' text is escaped."""
+
+from __future__ import annotations
+
+import html
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from plotly import graph_objects as go
+from plotly.subplots import make_subplots
+
+from kbuild.deliver.report.findings import Card, Space, Timed
+from kbuild.recipe.cases import describe
+
+Figure = Any
+_OWN, _GREY = "#0072b2", "#8a93a3"
+_OTHERS = ("#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#555555")
+_HOVER = "%{hovertext}<extra></extra>"
+
+
+def _plain(text: str) -> str:
+    return html.escape(text, quote=False)
+
+
+def _finish(figure: Figure, height: int = 360) -> Figure:
+    legend = {"orientation": "h", "y": 1.02, "yanchor": "bottom", "x": 0}
+    margin = {"l": 10, "r": 10, "t": 30, "b": 10}
+    figure.update_layout(template="none", height=height, legend=legend, margin=margin)
+    figure.update_layout(font={"family": "system-ui, sans-serif"}, showlegend=True)
+    figure.update_xaxes(automargin=True).update_yaxes(automargin=True)
+    return figure
+
+
+def _points(name: str, rows: Iterable[tuple[object, object, str]], **style: Any) -> Any:
+    """Each row is x, y and what the pointer shows."""
+    x, y, texts = zip(*rows, strict=True)
+    hover = {"hovertext": list(map(_plain, texts)), "hovertemplate": _HOVER}
+    return go.Scatter(name=_plain(name), x=x, y=y, **hover, **{"mode": "markers", **style})
+
+
+def _peer_colours(timed: Sequence[Timed]) -> dict[str, str]:
+    names = dict.fromkeys(name for each in timed for name in each.peers)
+    return dict(zip(names, itertools.cycle(_OTHERS)))
+
+
+def beside_peers(timed: Sequence[Timed]) -> Figure:
+    figure, colours = go.Figure(), {"kbuild": _OWN, **_peer_colours(timed)}
+    for index, (name, colour) in enumerate(colours.items()):
+        times = [each.peers.get(name) if index else each.us for each in timed]
+        figure.add_bar(
+            name=_plain(name),
+            y=list(range(len(timed))),
+            x=[us and 100 * each.floor_us / us for each, us in zip(timed, times, strict=True)],
+            text=[us and f"{us:,.1f} µs" for us in times],
+            textposition="outside",
+            cliponaxis=False,
+            hoverinfo="name+text",
+            orientation="h",
+            marker_color=colour,
+        )
+    labels = [f"<b>{_plain(each.subject)}</b><br>{_plain(each.case)}" for each in timed]
+    figure.update_yaxes(tickvals=list(range(len(timed))), ticktext=labels, autorange="reversed")
+    figure.update_yaxes(showgrid=False, zeroline=False, ticklabelstandoff=8)
+    figure.update_xaxes(title="speed, as a share of the card's ceiling", ticksuffix="%")
+    return _finish(figure, 110 + len(timed) * max(44, 19 * len(colours)))
+
+
+def roofline(card: Card) -> Figure | None:
+    placed = [
+        (t, t.tflop_per_s * t.us * 1e6 / t.nbytes) for t in card.timed if t.tflop_per_s and t.nbytes
+    ]
+    slope = card.ceilings.get("read_gb_per_s", 0) / 1e3
+    if not placed or not slope:
+        return None
+    figure, suffix = go.Figure(), "_tflop_per_s"
+    roofs = {k.removesuffix(suffix): r for k, r in card.ceilings.items() if k.endswith(suffix)}
+    marks = [*(x for _, x in placed), *(rate / slope for rate in roofs.values())]
+    left, right = min(marks) / 3, max(marks) * 3
+    for (name, rate), dash in zip(
+        (roofs or {"memory": slope * right}).items(), itertools.cycle(("solid", "dash", "dot"))
+    ):
+        corners = [
+            (x, min(rate, slope * x), f"{rate:.0f} TFLOP/s") for x in (left, rate / slope, right)
+        ]
+        line = {"color": _GREY, "dash": dash}
+        figure.add_trace(_points(f"{name} ceiling", corners, mode="lines", line=line))
+    subjects = dict.fromkeys(each.subject for each, _ in placed)
+    for subject, colour in zip(subjects, itertools.cycle((_OWN, *_OTHERS))):
+        rows = [(x, each.tflop_per_s, each.label) for each, x in placed if each.subject == subject]
+        figure.add_trace(_points(subject, rows, marker={"color": colour, "size": 9}))
+    figure.update_xaxes(type="log", dtick=1, title="operations for each byte that must move")
+    figure.update_yaxes(type="log", dtick=1, title="TFLOP/s")
+    return _finish(figure, 420)
+
+
+def against_shape(timed: Sequence[Timed]) -> Figure:
+    """For one recipe and variant."""
+    figure, timed = go.Figure(), sorted(timed, key=lambda each: each.nbytes)
+
+    def rows(times: Iterable[float | None]) -> list[tuple[float, float, str]]:
+        pairs = zip(timed, times, strict=True)
+        return [(each.nbytes, us, f"{each.case}: {us:,.2f} µs") for each, us in pairs if us]
+
+    own = rows(each.us for each in timed)
+    figure.add_trace(_points("kbuild", own, marker={"color": _OWN, "size": 9}))
+    if floor := rows(each.floor_us for each in timed):
+        marker = {"color": _GREY, "symbol": "line-ew-open", "size": 14}
+        figure.add_trace(_points("the card's floor", floor, marker=marker))
+    for name, colour in _peer_colours(timed).items():
+        theirs = rows(each.peers.get(name) for each in timed)
+        marker = {"color": colour, "size": 9, "symbol": "diamond-open"}
+        figure.add_trace(_points(name, theirs, marker=marker))
+    figure.update_xaxes(type="log", dtick=1, tickformat="~s", title="bytes of inputs and outputs")
+    figure.update_yaxes(type="log", tickformat="~r", title="µs")
+    return _finish(figure, 300)
+
+
+def tuning_space(space: Space) -> Figure:
+    """Every time in order, beside the best time that each choice allows."""
+    figure = make_subplots(
+        cols=2, shared_yaxes=True, column_widths=[0.4, 0.6], horizontal_spacing=0.02
+    )
+
+    def ranked(wanted: Mapping[str, str] | None) -> list[tuple[int, float, str]]:
+        return [
+            (rank, us, f"{describe(choices)}: {us:,.2f} µs")
+            for rank, (choices, us) in enumerate(space.times, 1)
+            if wanted in (None, choices)
+        ]
+
+    for name, wanted, marker in (
+        ("candidates", None, {"color": _GREY, "size": 5}),
+        ("default", space.default, {"color": _OTHERS[0], "size": 11, "symbol": "diamond"}),
+        ("winner", space.winner, {"color": _OWN, "size": 13, "symbol": "star"}),
+    ):
+        if rows := ranked(wanted):
+            figure.add_trace(_points(name, rows, marker=marker), 1, 1)
+    best = {choice: us for choices, us in reversed(space.times) for choice in choices.items()}
+    varied = [name for name in space.winner if sum(name == other for other, _ in best) > 1]
+    marks = [
+        (
+            _plain(f"{name}={value}"),
+            best[name, value],
+            f"{name}={value}: {best[name, value]:,.2f} µs",
+        )
+        for name in varied
+        for value in sorted((v for n, v in best if n == name), key=lambda v: (len(v), v))
+    ]
+    if marks:
+        marker = {"color": _OTHERS[1], "size": 8}
+        figure.add_trace(_points("the best with each choice", marks, marker=marker), 1, 2)
+    figure.update_xaxes(title="rank", zeroline=False, col=1)
+    figure.update_xaxes(type="category", tickangle=-50, col=2)
+    figure.update_yaxes(type="log", tickformat="~r").update_yaxes(title="µs", col=1)
+    return _finish(figure, 380)

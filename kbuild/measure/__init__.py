@@ -1,0 +1,1 @@
+"""Verifying, benchmarking, tuning and colocating. Each returns typed results."""

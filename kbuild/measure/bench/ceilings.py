@@ -1,0 +1,118 @@
+"""The card's ceilings, measured by plain kernels in the same run and by the same method."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from kbuild.base import shipped
+from kbuild.build.builder import Builder
+from kbuild.device.program import Program, bind
+from kbuild.device.worker import DeviceWorker
+from kbuild.hardware.target import Arch, Target
+from kbuild.measure.bench.timing import L2_MULTIPLE, TimingBuffers, TimingMethod, enter
+from kbuild.measure.verify.data import make_inputs
+from kbuild.plan.config import Config, configure
+from kbuild.plan.plan import Plan, make_plan
+from kbuild.recipe.expr import Value
+from kbuild.recipe.loader import load_recipe
+from kbuild.recipe.model import Project
+
+if TYPE_CHECKING:
+    from kbuild.device.cuda import CudaDevice
+
+_STREAM_BYTES = 1 << 30
+_NOISE_BYTES = 1 << 20
+_ROUNDS = 8192
+_SUSPECT_SHARE = 1.1
+
+
+@dataclass(frozen=True)
+class Floor:
+    """The least time that the card needs for a plan."""
+
+    memory_us: float
+    arithmetic_us: float | None  # None without `flops`, or without a ceiling for the dtype
+
+    @property
+    def us(self) -> float:
+        return max(self.memory_us, self.arithmetic_us or 0.0)
+
+    def makes_suspect(self, cold_us: float) -> bool:
+        return self.us > _SUSPECT_SHARE * cold_us
+
+
+def own_program(
+    file: str, builder: Builder, project: Project, target: Target, case: Mapping[str, Value]
+) -> Program:
+    """One of the kernels that kbuild itself measures with."""
+    config = own_config(file, project, target, case)
+    return bind(make_plan(config, case, target), replace(builder, compiler=None).build_one(config))
+
+
+def own_config(file: str, project: Project, target: Target, choices: Mapping[str, Value]) -> Config:
+    recipe = load_recipe(shipped.RECIPES / f"{file}.toml", Project().with_caches_of(project))
+    return configure(recipe, choices, Arch(90, "a") if target.arch.number == 90 else target.arch)
+
+
+class Ceilings:
+    def __init__(
+        self, remote: DeviceWorker, builder: Builder, target: Target, project: Project
+    ) -> None:
+        self._remote, self._builder, self._target, self._project = remote, builder, target, project
+        self.rates: dict[str, float] = {}  # bytes or operations in a microsecond
+        self.sweep = self._program("read", n=L2_MULTIPLE * target.l2_bytes // 4)
+
+    def _program(self, name: str, **case: Value) -> Program:
+        return own_program(f"ceilings/{name}", self._builder, self._project, self._target, case)
+
+    def _rate(self, name: str) -> float:
+        if name not in self.rates:
+            if name in ("read", "copy"):
+                program = self._program(name, n=_STREAM_BYTES // 4)
+            else:
+                program = self._program("arithmetic", T=name, rounds=_ROUNDS)
+            method = TimingMethod(self.sweep, warm=program.plan.flops is not None, max_seconds=0.5)
+            work = program.plan.flops or program.plan.bytes_moved
+            self.rates[name] = work / self._remote.call(_time_us, program, method)
+        return self.rates[name]
+
+    def floor(self, plan: Plan) -> Floor:
+        read, written = (sum(b.nbytes for b in side) for side in (plan.inputs, plan.outputs))
+        paired = 2 * min(read, written)
+        memory_us = (read + written - paired) / self._rate("read")
+        if 100 * paired > read + written:
+            memory_us += paired / self._rate("copy")
+        else:
+            memory_us += paired / self._rate("read")
+        floats = [buffer.dtype for buffer in plan.inputs if buffer.dtype.kind == "float"]
+        dtype = max(floats, key=lambda dtype: dtype.size, default=None)
+        # The fastest tensor instructions of sm_100 to sm_119 are not among those measured.
+        is_unknown = dtype is None or (dtype.size == 2 and 100 <= self._target.arch.number < 120)
+        if not plan.flops or dtype is None or is_unknown:
+            return Floor(memory_us, None)
+        return Floor(memory_us, plan.flops / self._rate(dtype.name))
+
+
+def _time_us(device: CudaDevice, program: Program, method: TimingMethod) -> float:
+    plan = program.plan
+    with device.scope() as scope:
+        rig = TimingBuffers(
+            device, scope, plan, make_inputs(plan, 0, "normal") if plan.flops else {}, method
+        )
+        for buffer in plan.inputs if not plan.flops else ():
+            for addresses in rig.sets:
+                _fill_with_noise(device, addresses[buffer.name], buffer.nbytes)
+        return rig.race([enter(rig, program)])[0].median_us
+
+
+def _fill_with_noise(device: CudaDevice, address: int, nbytes: int) -> None:
+    """One piece is drawn and the GPU repeats it, since drawing a gigabyte takes a while."""
+    done = min(nbytes, _NOISE_BYTES)
+    device.upload(address, np.frombuffer(np.random.default_rng(0).bytes(done), np.uint8))
+    while done < nbytes:
+        device.copy(address + done, address, min(done, nbytes - done))
+        done *= 2

@@ -1,0 +1,150 @@
+"""What a recipe is timed against: torch, or another recipe."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, Protocol
+
+from kbuild.base.errors import CannotRun, RecipeError
+from kbuild.device.program import Program
+from kbuild.device.protocol import Array
+from kbuild.measure.bench.timing import Replay, TimedOperation, TimingBuffers, enter
+from kbuild.measure.verify.check import check
+from kbuild.measure.verify.python import compile_expression, plan_values
+from kbuild.plan.plan import Buffer
+from kbuild.recipe.model import Word
+from kbuild.runtime.dtypes import DTYPES
+
+BENCH_ROUNDS = 2  # of verification, at the timed shape
+
+
+class Peer(Protocol):
+    """A peer, before it has reached the GPU."""
+
+    @property
+    def name(self) -> str: ...
+
+    def enter(self, rig: TimingBuffers) -> TimedOperation: ...
+
+
+@dataclass(frozen=True)
+class RecipePeer:
+    name: str
+    program: Program
+    code: Word
+
+    def enter(self, rig: TimingBuffers) -> TimedOperation:
+        def layout(buffers: list[Buffer]) -> list[tuple[object, ...]]:
+            return [(buffer.arg.role, buffer.dtype, buffer.size) for buffer in buffers]
+
+        own, shared = self.program.plan, rig.plan
+        if (layout(own.inputs), layout(own.outputs)) != (
+            layout(shared.inputs),
+            layout(shared.outputs),
+        ):
+            hint = (
+                "a peer's inputs and outputs are matched by position,"
+                " and need the same dtypes and sizes"
+            )
+            raise RecipeError(
+                f"the buffers of `{self.code.text}` differ from this recipe's",
+                self.code.where,
+                hint,
+            )
+        check(rig.device, self.program, rig.method.time_limit, BENCH_ROUNDS)
+        return enter(rig, self.program)
+
+
+@dataclass(frozen=True)
+class TorchPeer:
+    name: str
+    code: Word
+    compiled: bool
+
+    def enter(self, rig: TimingBuffers) -> TimedOperation:
+        compile_expression(self.code)
+        try:
+            import torch
+        except ImportError:
+            raise CannotRun("torch is not installed") from None
+        if not torch.cuda.is_available():
+            raise CannotRun("this build of torch cannot use the GPU")
+        return _Torch(torch, rig, self)
+
+
+class _Torch:
+    def __init__(self, torch: Any, rig: TimingBuffers, rival: TorchPeer) -> None:
+        self._torch, self._rig, self._rival = torch, rig, rival
+        self._stream = torch.cuda.ExternalStream(rig.device.stream.handle)
+        values = {
+            name: getattr(torch, DTYPES[value].long_name) if value in DTYPES else value
+            for name, value in plan_values(rig.plan).items()
+        }
+        inputs = rig.plan.inputs
+        text = (
+            f"lambda {', '.join(buffer.name for buffer in inputs)}: ({rival.code.text.strip()}\n)"
+        )
+        self._function: Callable[..., Any] = eval(
+            text, {"torch": torch, "F": torch.nn.functional, **values}
+        )
+        if rival.compiled:
+            torch.compiler.reset()
+            self._function = torch.compile(self._function, dynamic=False, fullgraph=True)
+        self._tensors = [
+            [self._tensor(b, addresses[b.name]) for b in inputs] for addresses in rig.sets
+        ]
+
+    def _tensor(self, buffer: Buffer, address: int) -> Any:
+        interface = {
+            "shape": buffer.shape,
+            "typestr": f"<i{buffer.dtype.size}".replace("<i1", "|i1"),
+            "data": (address, False),
+            "version": 2,
+        }
+        bits = self._torch.as_tensor(
+            SimpleNamespace(__cuda_array_interface__=interface), device="cuda"
+        )
+        return bits.view(getattr(self._torch, buffer.dtype.long_name))
+
+    def results(self) -> list[Array]:
+        torch = self._torch
+        self._rig.restore()
+        try:
+            with torch.cuda.stream(self._stream):
+                made = self._function(*self._tensors[0])
+                tensors = [made] if torch.is_tensor(made) else list(made)
+                return [(t.double() if t.is_floating_point() else t).cpu().numpy() for t in tensors]
+        except Exception as error:
+            reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            if self._rival.compiled:
+                raise CannotRun(f"torch.compile failed: {reason}") from None
+            raise RecipeError(f"the torch peer failed: {reason}", self._rival.code.where) from None
+
+    def capture(self, sets: Sequence[int]) -> Replay:
+        torch = self._torch
+        graph = torch.cuda.CUDAGraph()
+        # Holding one result for each set makes torch's outputs rotate, as kbuild's do.
+        held: deque[Any] = deque(maxlen=len(self._tensors))
+        try:
+            with torch.cuda.graph(graph, stream=self._stream):
+                for index in sets:
+                    if len(held) == held.maxlen:
+                        held.popleft()
+                    held.append(self._function(*self._tensors[index]))
+        except RuntimeError as error:
+            message = (
+                "the torch peer cannot be captured in a CUDA graph:"
+                f" {str(error).partition(chr(10))[0]}"
+            )
+            raise RecipeError(
+                message, self._rival.code.where, "it must not wait for the GPU, as .item() does"
+            ) from None
+
+        def replay() -> None:
+            with torch.cuda.stream(self._stream):
+                graph.replay()
+
+        return replay

@@ -1,0 +1,96 @@
+"""Recipes as they were at a git revision, with that revision's templates, headers and lock."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from kbuild.base.errors import CannotRun, KbuildError, UsageError, display_path
+from kbuild.recipe.loader import load_recipe
+from kbuild.recipe.model import Recipe
+from kbuild.recipe.project import find_project, find_recipe
+
+
+def _git(folder: Path, *words: str, **settings: str) -> bytes:
+    # A hook sets these for its own repository, which need not be the one in `folder`.
+    kept = {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_INDEX_FILE")}
+    try:
+        done = subprocess.run(
+            ["git", "-C", folder, *words],
+            env={**kept, **settings},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+        )
+    except OSError as error:
+        raise CannotRun(f"--against-ref needs git, which cannot start: {error.strerror}") from None
+    if done.returncode:
+        raise UsageError(done.stderr.decode(errors="replace").strip().removeprefix("fatal: "))
+    return done.stdout
+
+
+def _lines(output: bytes) -> list[str]:
+    return [os.fsdecode(line) for line in output.split(b"\0") if line]
+
+
+def _export(top: Path, commit: str, folder: Path) -> None:
+    """Through an index of its own, so that the working tree and the repository stay untouched."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="kbuild-") as aside:
+        index = {"GIT_INDEX_FILE": os.path.join(aside, "index"), "GIT_LFS_SKIP_SMUDGE": "1"}
+        _git(top, "read-tree", commit, **index)
+        _git(top, "checkout-index", "--all", f"--prefix={folder}/", **index)
+    for line in _lines(_git(top, "ls-tree", "-r", "-z", commit)):
+        facts, _, name = line.partition("\t")
+        if facts.split()[1] == "commit" and (top / name / ".git").exists():
+            _export(top / name, facts.split()[2], folder / name)
+    # What git ignores, such as fetched or generated headers, has no history: both sides share it.
+    ignored = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+    for name in _lines(_git(top, *ignored)):
+        link = folder / name
+        is_inside = Path(os.path.realpath(link.parent)).is_relative_to(folder)
+        if is_inside and not os.path.lexists(link):
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(top / name)
+
+
+class Revision:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._folder = tempfile.TemporaryDirectory(prefix="kbuild-")
+        self._exports: dict[Path, Path] = {}
+
+    def close(self) -> None:
+        self._folder.cleanup()
+
+    def locate(self, recipe: Recipe) -> Path:
+        """Where its file would be in the revision. Raises unless there is such a revision."""
+        folder = recipe.path.parent.resolve()
+        try:
+            top = Path(os.fsdecode(_git(folder, "rev-parse", "--show-toplevel")[:-1]))
+        except UsageError as error:
+            message = f"git cannot tell the history of {display_path(recipe.path)}: {error.message}"
+            raise UsageError(message, hint="use --save and --against") from None
+        if top not in self._exports:
+            export = Path(self._folder.name, str(len(self._exports))).resolve()
+            try:
+                words = ("rev-parse", "--verify", "--end-of-options", f"{self.name}^{{commit}}")
+                commit = _git(top, *words).decode().strip()
+            except UsageError:
+                hint = "in a shallow clone, fetch it first"
+                raise UsageError(f"git knows no revision `{self.name}`", hint=hint) from None
+            _export(top, commit, export)
+            self._exports[top] = export
+        return self._exports[top] / folder.relative_to(top) / recipe.path.name
+
+    def recipe(self, recipe: Recipe) -> Recipe:
+        """The same file; or, if it has moved, the recipe of that name."""
+        path = self.locate(recipe)
+        project = find_project(path.parent).with_caches_of(recipe.project)
+        if path.is_file() and not path.resolve().samefile(recipe.path):
+            return load_recipe(path, project)
+        for found in find_recipe(recipe.name, project, path.parent):
+            if isinstance(found, Recipe) and found.path.is_relative_to(self._folder.name):
+                return found
+        raise KbuildError("the recipe is not there, or git does not track it")

@@ -1,0 +1,141 @@
+"""Seeded input data. It depends on the seed, the round and the buffer's name, and nothing else."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from kbuild.base.errors import RecipeError, suggest
+from kbuild.base.host_memory import require_memory
+from kbuild.device.protocol import Array
+from kbuild.measure.verify.python import plan_values, run_python
+from kbuild.plan.plan import Buffer, Plan
+from kbuild.runtime.dtypes import DType
+
+_PIECE = 1 << 20  # elements that one generator makes, so that large buffers use every core
+_INTEGER_SCALE = 30  # an integer buffer gets a continuous distribution times this, rounded
+_PLANTED = 4
+
+Draw = Callable[[np.random.Generator, int, type[np.floating]], Array]
+
+
+def _pick(*values: float) -> Draw:
+    return lambda rng, count, real: np.array(values, real)[
+        rng.integers(len(values), size=count, dtype=np.uint8)
+    ]
+
+
+_CONTINUOUS: dict[str, Draw] = {
+    "normal": lambda rng, count, real: rng.standard_normal(count, real),
+    "uniform": lambda rng, count, real: rng.random(count, real),
+    "positive": lambda rng, count, real: 0.25 + 2 * rng.random(count, real),
+    "negative": lambda rng, count, real: -0.25 - 2 * rng.random(count, real),
+}
+_DISCRETE: dict[str, Draw] = {
+    "ints": _pick(-3, -2, -1, 1, 2, 3),  # no zeros, so that every element counts in a sum
+    "ties": _pick(-1, 0, 1),
+    "zeros": _pick(0),
+    "ones": _pick(1),
+}
+_PLANTS = {"nan": [np.nan], "inf": [np.inf, -np.inf]}
+DISTRIBUTIONS = (*_CONTINUOUS, *_DISCRETE, *_PLANTS, "neg_inf")
+
+
+def source_of(buffer: Buffer, default: str) -> str:
+    chosen = buffer.data.source.text if buffer.data else "auto"
+    return default if chosen == "auto" else chosen
+
+
+def in_pieces(count: int, work: Callable[[slice], None]) -> None:
+    """Do `work` on each piece of `count` elements, on all cores if there are several."""
+    pieces = [slice(start, start + _PIECE) for start in range(0, count, _PIECE)]
+    if len(pieces) == 1:
+        return work(pieces[0])
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(work, pieces))
+
+
+def is_whole(array: Array) -> bool:
+    """Whether every element is a whole number, or is not finite."""
+    flat = array.reshape(-1)
+    pieces = (
+        flat[start : start + _PIECE].astype(np.float64) for start in range(0, flat.size, _PIECE)
+    )
+    return all(not np.any(np.abs(piece - np.rint(piece)) > 0) for piece in pieces)
+
+
+def make_inputs(plan: Plan, round_: int, default: str) -> dict[str, Array]:
+    """Every input, from its case's data or else from the `default` distribution."""
+    # The least that follows: these, and each output as it is read back and as its reference.
+    results = sum(
+        buffer.nbytes + buffer.size * (8 if buffer.dtype.kind == "float" else 1)
+        for buffer in plan.outputs
+    )
+    require_memory(sum(buffer.nbytes for buffer in plan.inputs) + results)
+    inputs: dict[str, Array] = {}
+    for buffer in plan.inputs:
+        entropy = [plan.seed, round_, zlib.crc32(buffer.name.encode())]
+        source = source_of(buffer, default)
+        if source in DISTRIBUTIONS:
+            inputs[buffer.name] = _draw(source, buffer, entropy)
+        else:
+            inputs[buffer.name] = _compute(plan, buffer, entropy, inputs)
+    return inputs
+
+
+def _convert(values: Array, dtype: DType) -> Array:
+    if dtype.kind == "float":
+        return values
+    if dtype.kind == "bool":
+        return values > 0
+    least, most = dtype.limits
+    return np.clip(np.rint(values if least else np.abs(values)), least, most)
+
+
+def _draw(name: str, buffer: Buffer, entropy: list[int]) -> Array:
+    dtype = buffer.dtype
+    is_float = dtype.kind == "float"
+    if name == "neg_inf":
+        return np.full(buffer.shape, -np.inf if is_float else dtype.limits[0], dtype.numpy)
+    draw = _DISCRETE.get(name) or _CONTINUOUS.get(name, _CONTINUOUS["normal"])
+    scale = 1 if is_float or name in _DISCRETE else _INTEGER_SCALE
+    flat = np.empty(buffer.size, dtype.numpy)
+
+    def fill(part: slice) -> None:
+        piece = flat[part]
+        values = draw(
+            np.random.default_rng([*entropy, part.start]),
+            piece.size,
+            np.float64 if dtype.size == 8 else np.float32,
+        )
+        piece[:] = _convert(values * scale, dtype)
+
+    in_pieces(flat.size, fill)
+    if name in _PLANTS and flat.size:
+        places = np.random.default_rng(entropy).integers(flat.size, size=_PLANTED)
+        flat[places] = np.resize(
+            np.array(_PLANTS[name] if is_float else dtype.limits, dtype.numpy), _PLANTED
+        )
+    return flat.reshape(buffer.shape)
+
+
+def _compute(plan: Plan, buffer: Buffer, entropy: list[int], earlier: dict[str, Array]) -> Array:
+    assert buffer.data
+    code = buffer.data.source
+    if code.text.isidentifier() and code.text not in {*earlier, *plan_values(plan)}:
+        raise RecipeError(
+            f"unknown data `{code.text}`", code.where, suggest(code.text, DISTRIBUTIONS)
+        )
+    suppliers = {name: array.copy for name, array in earlier.items()}
+    extras = {"rng": lambda: np.random.default_rng(entropy), "shape": lambda: buffer.shape}
+    made = run_python(code, plan, {**extras, **suppliers}, f"the data of `{buffer.name}`")
+    try:
+        with np.errstate(all="ignore"):
+            return np.broadcast_to(np.asarray(made).astype(buffer.dtype.numpy), buffer.shape)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise RecipeError(
+            f"this data does not fit `{buffer.name}`, which is {buffer}: {error}", code.where
+        ) from None

@@ -1,0 +1,94 @@
+"""Run programs under NVIDIA's compute-sanitizer. As a module, this is the program that it runs."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from kbuild.base.errors import CannotRun, CheckFailed, KbuildError
+from kbuild.build.toolchain.diagnostics import rewrite
+from kbuild.build.toolchain.locate import find_program
+from kbuild.device.program import Program
+from kbuild.measure.verify.check import ROUNDS
+from kbuild.measure.verify.data import make_inputs
+
+TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
+_FOUND_ERRORS = 86
+_SLOWDOWN = 20  # allowed for, in the time limit
+_MOST_LINES = 12
+
+
+def sanitize(programs: Sequence[Program], time_limit: float) -> list[KbuildError | None]:
+    """What is wrong with each program, as far as the first that a tool objects to."""
+    try:
+        for tool in TOOLS:
+            if not _run(tool, programs, time_limit):
+                continue
+            # A tool takes seconds to start, so all run together. The culprit is found by halves.
+            low, high = 0, len(programs)
+            while high - low > 1:
+                middle = (low + high) // 2
+                low, high = (
+                    (low, middle)
+                    if _run(tool, programs[low:middle], time_limit)
+                    else (middle, high)
+                )
+            report = _run(tool, programs[low:high], time_limit) or _run(tool, programs, time_limit)
+            skipped = CannotRun(
+                "compute-sanitizer did not finish this case, because another failed"
+            )
+            return [CheckFailed(report) if i == low else skipped for i in range(len(programs))]
+    except CannotRun as error:
+        return [error] * len(programs)
+    return [None] * len(programs)
+
+
+def _run(tool: str, programs: Sequence[Program], time_limit: float) -> str:
+    """The tool's first complaint, if it has one."""
+    sanitizer = find_program("compute-sanitizer")
+    if sanitizer is None:
+        raise CannotRun("compute-sanitizer was not found", hint="it comes with the CUDA toolkit")
+    with tempfile.NamedTemporaryFile() as job:
+        pickle.dump((programs, time_limit * _SLOWDOWN), job)
+        job.flush()
+        options = ["--tool", tool, "--error-exitcode", str(_FOUND_ERRORS), "--show-backtrace", "no"]
+        options += ["--print-limit", "1", "--strip-paths", "no", "--report-api-errors", "no"]
+        options += ["--padding", "4096"] * (tool == "memcheck")
+        done = subprocess.run(
+            [sanitizer, *options, sys.executable, "-m", __name__, job.name],
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+    lines = re.findall(r"^=+ (?!COMPUTE-SANITIZER)(.*\S)", done.stdout, re.MULTILINE)
+    report = "\n".join(lines[:_MOST_LINES]).replace("/kbuild/", "")
+    if done.returncode == 0:
+        return ""
+    if not re.search(r"SUMMARY: [1-9]", done.stdout) or "not supported" in report:
+        raise CannotRun(f"compute-sanitizer could not run: {report or done.stderr.strip()[-1000:]}")
+    built = programs[0].built
+    return f"compute-sanitizer's {tool} reports:\n{rewrite(report, built.source, built.job)}"
+
+
+def _main(job: Path) -> None:
+    from kbuild.device.cuda import CudaDevice
+
+    programs, time_limit = pickle.loads(job.read_bytes())
+    device = CudaDevice()
+    for program in programs:
+        # Guard bands and poison would hide from the tools what they look for.
+        with device.open(program, guarded=False) as session:
+            for name, array in make_inputs(program.plan, 0, ROUNDS[0][0]).items():
+                session.write(name, array)
+            session.run(time_limit)
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))

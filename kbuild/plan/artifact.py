@@ -1,0 +1,81 @@
+"""What a compile yields: PTX, a cubin, and each kernel's signature and resources."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+
+from kbuild.hardware.occupancy import BlockResources
+from kbuild.runtime.dtypes import DTYPES, DType
+
+Place = tuple[tuple[str, int], ...]  # a file and line, then those of the callers it was inlined in
+RESOURCES = ("registers", "spill_bytes", "stack_bytes", "shared_bytes")
+
+
+@dataclass(frozen=True)
+class Parameter:
+    is_pointer: bool
+    element: str  # a dtype's name; or "char", "void", "pointer" or "struct"
+    size: int  # of the parameter itself
+    alignment: int  # of what a pointer points to
+    declared: str = ""  # its text in the source, where that could be found
+
+    @property
+    def dtype(self) -> DType | None:
+        """The type of the value, or of the elements pointed to."""
+        dtype = DTYPES.get("i8" if self.element == "char" else self.element)
+        return dtype if dtype and (self.is_pointer or dtype.size == self.size) else None
+
+    def __str__(self) -> str:
+        spelled = self.dtype.ctype if self.dtype and self.element != "char" else self.element
+        spelled += "*" * self.is_pointer
+        if self.declared and (not self.dtype or spelled.rstrip("*") in self.declared):
+            return f"`{self.declared}`"
+        return f"`{self.declared}` ({spelled})" if self.declared else f"`{spelled}`"
+
+
+@dataclass(frozen=True)
+class CompiledKernel:
+    name: str
+    symbol: str
+    parameters: tuple[Parameter, ...]
+    registers: int
+    spill_bytes: int
+    stack_bytes: int
+    shared_bytes: int
+    max_threads: int  # from __launch_bounds__; 0 if it has none
+    cluster: tuple[int, ...]  # from __cluster_dims__; empty if it has none
+    barriers: int = 0
+
+    def demand(self, threads: int, dynamic_bytes: int, carveout: int | None) -> BlockResources:
+        shared = self.shared_bytes + dynamic_bytes
+        return BlockResources(threads, self.registers, shared, carveout, self.barriers)
+
+
+@dataclass(frozen=True)
+class LayoutFact:
+    """What the compiler says of a variable, or of a member of a struct."""
+
+    owner: str
+    member: str  # empty for the variable itself
+    type: Parameter
+    offset: int
+    symbol: str  # the variable's
+
+
+@dataclass(frozen=True)
+class Artifact:
+    source: bytes
+    ptx: str
+    cubin: bytes
+    kernels: tuple[CompiledKernel, ...]  # in the order of the configuration's kernels
+    commands: tuple[tuple[str, ...], ...]
+    log: str  # the compilers' warnings
+    facts: tuple[LayoutFact, ...] = ()
+
+    @property
+    def cubin_digest(self) -> str:
+        return hashlib.sha256(self.cubin).hexdigest()
+
+    def fact(self, owner: str, member: str = "") -> LayoutFact:
+        return next(each for each in self.facts if (each.owner, each.member) == (owner, member))

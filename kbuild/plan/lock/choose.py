@@ -1,0 +1,156 @@
+"""Which of the lock's winners belong to a recipe, and which of them a case gets."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kbuild.base import shipped
+from kbuild.base.errors import KbuildError
+from kbuild.hardware.target import Arch, Target
+from kbuild.plan.config import Config, configure
+from kbuild.plan.lock.file import LOCK_FILE, LockEntry, read_lock
+from kbuild.recipe.cases import describe, read_binding, show
+from kbuild.recipe.expr import Value
+from kbuild.recipe.model import Case, Recipe
+from kbuild.runtime import choice
+
+
+def is_shipped(recipe: Recipe) -> bool:
+    return recipe.path.parent == shipped.RECIPES
+
+
+def lock_path(recipe: Recipe) -> Path:
+    """Where this recipe's winners are written."""
+    if recipe.project.file:
+        return recipe.project.file.with_name(LOCK_FILE)
+    return (Path.cwd() if is_shipped(recipe) else recipe.path.parent) / LOCK_FILE
+
+
+def file_of(recipe: Recipe, lock: Path) -> str:
+    is_foreign = is_shipped(recipe) and os.path.realpath(lock) != str(shipped.LOCK)
+    return "" if is_foreign else os.path.relpath(recipe.path, lock.parent)
+
+
+def belongs(winner: LockEntry, recipe: Recipe, lock: Path) -> bool:
+    """Two recipes may share a name, so the file counts too, unless it has moved."""
+    if winner.recipe != recipe.name:
+        return False
+    own = file_of(recipe, lock)
+    return winner.file == own or bool(own and not os.path.exists(lock.parent / winner.file))
+
+
+@dataclass
+class Locks:
+    """The lock files that one command has read."""
+
+    _read: dict[Path, dict[str, list[LockEntry]]] = field(default_factory=dict)
+
+    def _by_name(self, lock: Path) -> dict[str, list[LockEntry]]:
+        if lock not in self._read:
+            named: dict[str, list[LockEntry]] = {}
+            for winner in read_lock(lock):
+                named.setdefault(winner.recipe, []).append(winner)
+            self._read[lock] = named
+        return self._read[lock]
+
+    def winners(self, recipe: Recipe) -> list[LockEntry]:
+        """The project's own, and for a shipped recipe those of kbuild's that they leave."""
+        found: dict[object, LockEntry] = {}
+        for lock in dict.fromkeys([lock_path(recipe), *[shipped.LOCK] * is_shipped(recipe)]):
+            for winner in self._by_name(lock).get(recipe.name, ()):
+                if belongs(winner, recipe, lock):
+                    found.setdefault(slot(recipe, winner), winner)
+        return list(found.values())
+
+    def orphans(self, recipes: Sequence[Recipe]) -> list[LockEntry]:
+        """Given all the recipes of a project, its entries for recipes that it no longer has."""
+        lock = lock_path(recipes[0])
+        named, paths = {recipe.name: recipe for recipe in recipes}, {r.path for r in recipes}
+        return [
+            winner
+            for name, winners in self._by_name(lock).items()
+            for winner in winners
+            if winner.file and not (name in named and belongs(winner, named[name], lock))
+            if not os.path.exists(file := lock.parent / winner.file)
+            or Path(os.path.normpath(file)) in paths
+        ]
+
+
+def sizes(recipe: Recipe, case: Case) -> dict[str, int]:
+    """What makes a shape: the dimensions, and any other whole numbers that the caller passes."""
+    names = dict.fromkeys((*recipe.dimensions, *recipe.scalars))
+    return {name: value for name in names if type(value := case.get(name)) is int}
+
+
+def slot(recipe: Recipe, winner: LockEntry) -> tuple[str, ...]:
+    """A lock has one winner for each of these."""
+    return winner.card.name, describe(winner.variants), describe(sizes(recipe, winner.case))
+
+
+def misfit(recipe: Recipe, winner: LockEntry) -> str:
+    """Why the recipe can no longer take this winner's choices, if it cannot."""
+    for kind, chosen, known in (
+        ("variant", winner.variants, recipe.variants),
+        ("param", winner.params, recipe.params),
+    ):
+        for name, value in chosen.items():
+            if name not in known:
+                return f"the recipe no longer has the {kind} `{name}`"
+            if show(value) not in map(show, known[name]) and name not in winner.unlisted:
+                return f"the recipe no longer lists {name}={show(value)}"
+    if added := [name for name in recipe.variants if name not in winner.variants]:
+        return f"the recipe has a new variant, `{added[0]}`"
+    if fixed := [name for name in winner.schedule if name not in recipe.knobs]:
+        return f"the recipe no longer leaves `{fixed[0]}` open"
+    bound = {*recipe.dimensions, *recipe.scalars}
+    if not set(recipe.dimensions) <= winner.case.keys() <= bound:
+        return "the recipe's dimensions or scalars have changed"
+    try:
+        for name, value in {**winner.params, **winner.schedule, **winner.case}.items():
+            read_binding(recipe, name, value, winner.where or recipe.where)
+    except KbuildError as error:
+        return error.message
+    return ""
+
+
+def likeness(card: Target) -> tuple[str, int, int]:
+    return card.name, card.sms, card.l2_bytes
+
+
+def for_card(
+    recipe: Recipe, winners: Iterable[LockEntry], variants: Mapping[str, Value], card: Target
+) -> list[LockEntry]:
+    """This card's winners; failing those, those of the most similar card of its architecture."""
+    usable = [
+        winner
+        for winner in winners
+        if winner.card.arch == card.arch
+        and winner.variants == variants
+        and not misfit(recipe, winner)
+    ]
+
+    cards = (winner.card for winner in usable)
+    nearest = min(cards, key=lambda c: choice.card_gap(likeness(c), likeness(card)), default=None)
+    return [winner for winner in usable if winner.card == nearest]
+
+
+def ratios(recipe: Recipe, winner: LockEntry, case: Case) -> list[float]:
+    return choice.ratios(sizes(recipe, winner.case), sizes(recipe, case))
+
+
+def tuned_config(recipe: Recipe, winner: LockEntry, arch: Arch, with_schedule: bool) -> Config:
+    schedule = winner.schedule if with_schedule else {}
+    return configure(recipe, {**winner.variants, **winner.params, **schedule}, arch)
+
+
+def config_for(recipe: Recipe, winner: LockEntry, arch: Arch, case: Case) -> Config:
+    is_near = max(ratios(recipe, winner, case), default=1) <= choice.SPLIT_REACH
+    return tuned_config(recipe, winner, arch, is_near)
+
+
+def nearest_first(recipe: Recipe, winners: Sequence[LockEntry], case: Case) -> list[LockEntry]:
+    return sorted(winners, key=lambda winner: math.prod(ratios(recipe, winner, case)))

@@ -1,0 +1,214 @@
+"""What a command works on: recipes, architectures and configurations, from its options."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TypeVar
+
+from kbuild.base.errors import CannotRun, KbuildError, UsageError, suggest
+from kbuild.hardware.detect import local_arch
+from kbuild.hardware.target import DEFAULT_ARCH, Arch, Target, default_target
+from kbuild.plan.config import Config, configurations
+from kbuild.plan.lock.choose import Locks, config_for, for_card, misfit, nearest_first, tuned_config
+from kbuild.plan.lock.file import LockEntry
+from kbuild.plan.plan import Plan, make_plan
+from kbuild.recipe.cases import Settings, describe, is_asked, means, select_cases, settable
+from kbuild.recipe.expr import Value
+from kbuild.recipe.model import Case, Recipe
+from kbuild.recipe.project import find_project, select_recipes
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Selection:
+    recipes: tuple[Recipe, ...]
+    errors: tuple[KbuildError, ...]  # of the recipes that could not be loaded
+    settings: Settings = field(default_factory=dict)
+    arches: tuple[Arch, ...] = ()
+    target: Target | None = None
+    all_params: bool = False
+    left_out: tuple[Recipe, ...] = ()  # of a whole project, those written for another chip
+    locks: Locks | None = field(default_factory=Locks)  # None to do without
+    shard: tuple[int, int] = (1, 1)
+
+    def share(self, work: Sequence[T]) -> list[T]:
+        """This shard's part."""
+        return list(work[self.shard[0] - 1 :: self.shard[1]])
+
+    def _asked(self, recipe: Recipe) -> tuple[Arch, ...]:
+        """--arch, where sm_90 means sm_90a among several recipes, for one that needs that."""
+        own = {arch.number: arch for arch in _chips(recipe) if len(self.recipes) > 1}
+        if not own.keys() & {arch.number for arch in self.arches}:
+            return self.arches
+        return tuple(dict.fromkeys(own[arch.number] for arch in self.arches if arch.number in own))
+
+    def arches_to_build(self, recipe: Recipe) -> tuple[Arch, ...]:
+        """--arch, else what suits --target, else the recipe's, the project's, or this GPU's."""
+        if self.target and not self.arches:
+            return (self.arch_to_run(recipe, self.target),)
+        return (
+            self._asked(recipe)
+            or recipe.arch
+            or recipe.project.arch
+            or (local_arch() or DEFAULT_ARCH,)
+        )
+
+    def arch_to_run(self, recipe: Recipe, card: Target) -> Arch:
+        """The best of the architectures asked for that `card` can run."""
+        demanded = self._asked(recipe) or recipe.arch
+        native = [arch for arch in demanded or recipe.project.arch if arch.runs_on(card.arch)]
+        from_ptx = [
+            arch for arch in demanded if not arch.suffix and arch.number <= card.arch.number
+        ]
+        if demanded and not native and not from_ptx:
+            message = f"{card.name} is {card.arch}, and cannot run {', '.join(map(str, demanded))}"
+            raise CannotRun(message)
+        return max(native or from_ptx, default=card.arch)
+
+    def target_for(self, arch: Arch) -> Target:
+        return self.target or default_target(arch)
+
+    def configs(
+        self, recipe: Recipe, arches: Sequence[Arch], cases: Sequence[Case] = ()
+    ) -> list[Config]:
+        return configurations(recipe, self._settings_for(recipe), arches, cases, self.all_params)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether nothing has narrowed the recipes that were asked for."""
+        return bool(self.recipes) and not (self.errors or self.left_out or self.settings)
+
+    def is_by_hand(self, recipe: Recipe) -> bool:
+        return self.all_params or bool(self.settings.keys() & {*recipe.params, *recipe.knobs})
+
+    def winners(self, recipe: Recipe) -> list[LockEntry]:
+        """The lock's entries for the variants asked for. Choosing a param by hand sets it aside."""
+        if self.locks is None or self.is_by_hand(recipe):
+            return []
+        return [w for w in self.locks.winners(recipe) if is_asked(self.settings, w.variants)]
+
+    def tuned_configs(self, recipe: Recipe, arch: Arch, only_new: bool = False) -> list[Config]:
+        """The lock's artifacts for every card that `arch` suits, or those that are no default's."""
+        configs, defaults = [], {name: values[0] for name, values in recipe.params.items()}
+        for winner in self.winners(recipe):
+            if only_new and winner.params == defaults:
+                continue
+            if arch.runs_on(winner.card.arch) and not misfit(recipe, winner):
+                with contextlib.suppress(KbuildError):  # the audit reports it
+                    config = tuned_config(recipe, winner, arch, with_schedule=False)
+                    configs.append(replace(config, tuned_as=winner.label))
+        return configs
+
+    def options(
+        self, recipe: Recipe, default: Config, case: Case, target: Target, seed: int
+    ) -> Iterator[Plan]:
+        """The plans of the lock's winners that are valid for this case, the nearest first."""
+        winners = for_card(recipe, self.winners(recipe), default.variants, target)
+        pinned = pinned_params(recipe, default, case) if winners else {}
+        for winner in nearest_first(recipe, winners, case):
+            try:
+                config = config_for(recipe, winner, default.arch, case)
+                plan = make_plan(replace(config, tuned_as=winner.label), case, target, seed)
+            except KbuildError:
+                continue
+            if pinned.items() <= config.params.items():
+                yield plan
+
+    def best_plan(
+        self, recipe: Recipe, default: Config, case: Case, target: Target, seed: int
+    ) -> Plan:
+        tuned = next(self.options(recipe, default, case, target, seed), None)
+        return tuned or make_plan(default, case, target, seed)
+
+    def first_plans(self, recipe: Recipe, seed: int) -> list[Plan]:
+        """Of the first `bench` case, or else the first of `cases`, as the settings change it."""
+        first = (*recipe.bench, *recipe.cases)[:1]
+        plans: list[Plan] = []
+        shown = set()
+        for config in self.configs(recipe, self.arches_to_build(recipe), first):
+            asked = describe(
+                {name: value for name, value in config.choices.items() if name in self.settings}
+            )
+            runtime = [
+                {
+                    k: v
+                    for k, v in case.items()
+                    if k not in config.variants or k not in self.settings
+                }
+                for case in first
+            ]
+            cases = select_cases(recipe, runtime, self.settings, config.choices)
+            if cases and (asked, config.arch) not in shown:
+                shown.add((asked, config.arch))
+                target = self.target_for(config.arch)
+                plans += [self.best_plan(recipe, config, case, target, seed) for case in cases]
+        if not plans:
+            missing = " ".join(
+                f"--set {name}=1024" for name in recipe.dimensions if name not in self.settings
+            )
+            raise UsageError(f"`{recipe.name}` has no case to plan", hint=f"pass {missing}")
+        return plans
+
+    def _settings_for(self, recipe: Recipe) -> Settings:
+        """Among several recipes, each takes the values of a variant that it has."""
+        settings = dict(self.settings)
+        for name, values in recipe.variants.items():
+            known = [w for w in settings.get(name, ()) if any(means([w], v) for v in values)]
+            if known and len(self.recipes) > 1:
+                settings[name] = known
+        return settings
+
+
+def pinned_params(recipe: Recipe, config: Config, case: Case) -> dict[str, Value]:
+    """The params of `config` that the recipe's `bench` sets for this case."""
+    pinned = {n: v for n, v in config.params.items() if v != recipe.params[n][0]}
+    for listed in recipe.bench:
+        if all(listed.get(name) == value for name, value in {**case, **pinned}.items()):
+            pinned |= {name: config.params[name] for name in recipe.params if name in listed}
+    return pinned
+
+
+def _chips(recipe: Recipe) -> tuple[Arch, ...]:
+    """The recipe's architectures, if each is for one chip alone."""
+    return recipe.arch if all(arch.suffix == "a" for arch in recipe.arch) else ()
+
+
+def select(
+    names: Sequence[str],
+    settings: Settings,
+    arches: Sequence[Arch] = (),
+    target: Target | None = None,
+    all_params: bool = False,
+    use_lock: bool = True,
+) -> Selection:
+    found = select_recipes(names, find_project(Path()))
+    recipes = list({r.path: r for r in found if isinstance(r, Recipe)}.values())
+    errors = tuple(error for error in found if isinstance(error, KbuildError))
+    known = {name for recipe in recipes for name in settable(recipe)}
+    for name, words in settings.items():
+        if name not in known and not errors:
+            where = words[0].where.within(-len(name) - 1, len(name))
+            raise UsageError(
+                f"`{name}` is not a variant, param, dimension or argument",
+                where,
+                suggest(name, known),
+            )
+
+    def has_the_variants(recipe: Recipe) -> bool:
+        asked = [
+            (settings[name], values) for name, values in recipe.variants.items() if name in settings
+        ]
+        return all(any(means(words, value) for value in values) for words, values in asked)
+
+    if not names:  # `--set T=i32` on a whole project means those recipes that have it
+        recipes = list(filter(has_the_variants, recipes)) or recipes
+    wanted = {arch.number for arch in arches or ([target.arch] if target else [])}
+    others = [r for r in recipes if _chips(r) and not wanted & {arch.number for arch in r.arch}]
+    left_out = tuple(others) if wanted and not names and len(others) < len(recipes) else ()
+    kept = tuple(recipe for recipe in recipes if all(recipe is not each for each in left_out))
+    unique, locks = tuple(dict.fromkeys(arches)), Locks() if use_lock else None
+    return Selection(kept, errors, settings, unique, target, all_params, left_out, locks)

@@ -1,0 +1,85 @@
+"""Editors, shells and pipes."""
+
+import os
+import pty
+import subprocess
+
+import jsonschema
+import pytest
+import tomli
+from conftest import EXAMPLES, KBUILD, ROOT
+from project.test_docs import RECIPES
+
+
+@pytest.fixture
+def validator(box):
+    schema = box.run("schema").json
+    jsonschema.Draft7Validator.check_schema(schema)
+    return jsonschema.Draft7Validator(schema)
+
+
+def test_the_schema_accepts_every_recipe_here(box, validator):
+    paths = [*(ROOT / "recipes").rglob("*.toml"), *EXAMPLES.rglob("*.toml")]
+    texts = [text for text in (*(p.read_text() for p in paths), *RECIPES) if "[[run]]" not in text]
+    assert len(texts) > 20
+    for text in texts:
+        validator.validate(tomli.loads(text))
+    project = box.run("schema", "--project").json
+    jsonschema.validate(tomli.loads((ROOT / "kbuild.toml").read_text()), project)
+
+
+@pytest.mark.parametrize(
+    "line", ["lanch = 1", "launch = { blok = 1 }", 'compiler = "gcc"', "name = 1", "budget = 3"]
+)
+def test_the_schema_and_the_loader_refuse_the_same(box, validator, line):
+    launch = "launch = { grid = 1, block = 1 }\n" * ("launch" not in line)
+    box.kernel("", f"args = []\n{launch}{line}")
+    assert not validator.is_valid(tomli.loads((box.folder / "k.toml").read_text()))
+    assert box.run("plan", "k.toml").code == 2
+
+
+def test_the_manual_names_every_key(box):
+    manual = (ROOT / "docs/recipes.md").read_text()
+    keys = [
+        key for more in ([], ["--project"]) for key in box.run("schema", *more).json["properties"]
+    ]
+    assert [key for key in keys if f"`{key}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [("compile row_", "row_mine"), ("verify sax", "saxpy"), ("bench sub/", "sub/k.toml")],
+)
+def test_bash_completes_recipes(box, typed, offered):
+    for name in ("kbuild.toml", "row_mine.toml", "sub/k.toml"):
+        box.write(name, "")
+    words = f"kbuild {typed}"
+    asking = {"_KBUILD_COMPLETE": "complete_bash", "COMP_WORDS": words, "COMP_CWORD": "2"}
+    assert offered in box.spawn(env=os.environ | asking).out.split()
+
+
+@pytest.mark.parametrize("command", [[], ["verify"], ["cache", "push"]], ids=" ".join)
+def test_short_help(box, command):
+    assert box.run(*command, "-h").out.startswith(" ".join(["Usage: kbuild", *command]))
+
+
+def on_a_terminal(**environment):
+    ours, theirs = pty.openpty()
+    plain = {name: value for name, value in os.environ.items() if name != "NO_COLOR"}
+    subprocess.run([*KBUILD, "compile", "saxpy"], stdout=theirs, env=plain | environment)
+    return os.read(ours, 1 << 16).decode()
+
+
+def test_colour_is_for_terminals_that_want_it(box):
+    piped = box.spawn("compile", "saxpy")
+    assert "built" in piped.out and "\x1b" not in piped.out + piped.err
+    assert "\x1b[32mcached" in on_a_terminal()
+    assert "\x1b" not in on_a_terminal(NO_COLOR="1")
+
+
+@pytest.mark.parametrize("command", [["list"], ["list", "--json"], ["schema"]], ids=" ".join)
+def test_a_reader_that_leaves_causes_no_noise(box, command):
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = subprocess.run([*KBUILD, *command], stdout=writing, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (141, b"")

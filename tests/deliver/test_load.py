@@ -1,0 +1,301 @@
+"""`kbuild.load`: on the CPU device, against a driver that only records, and on a GPU."""
+
+import struct
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from recording import SCRATCH, Array
+from tunable import STRUCTS, STRUCTS_RECIPE
+
+import kbuild
+from kbuild.build.cache.store import Cache
+from kbuild.hardware.target import CARDS
+from kbuild.recipe.model import Project
+
+SOURCE = """
+    __global__ void k(float2* y, const float2* x, float a, int n, int* count) {
+      const int i = blockIdx.x * 64 + threadIdx.x;
+      if (i < n) y[i] = {a * x[i].x, a * x[i].y}, atomicAdd(count, 1);
+    }
+"""
+RECIPE = """
+    args = ["y: out f32[2 * n]", "x: f32[2 * n]", "a: f32", "n: i32", "count: out zero i32[1]"]
+    require = ["n != 7"]
+    launch = { grid = "cdiv(n, 64)", block = 64 }
+"""
+
+
+@pytest.fixture
+def scale(box):
+    box.kernel(SOURCE, RECIPE)
+    return "k.toml"
+
+
+def test_numpy_arrays_in_every_form_of_call(scale, device):
+    kernel, x = kbuild.load(scale, device=device), np.arange(200, dtype=np.float32)
+    for y, count in (kernel(x, 2), kernel(a=np.float64(2), x=x), kernel(None, x, 2.0, n=100)):
+        assert (y.tolist(), count.tolist()) == ((2 * x).tolist(), [100])
+    whole = np.zeros(400, np.float32)
+    assert kernel(strided := whole[::2], x[::-1], a=1)[0] is strided
+    assert whole[:4].tolist() == [199, 0, 198, 0]
+    assert [each.tolist() for each in kernel(x[:0], 1)] == [[], [0]]
+    x.flags.writeable = False
+    with pytest.raises(kbuild.ArgumentError, match="`y` is written to, and is read-only"):
+        kernel(x, x, 1)
+
+
+def test_a_shipped_recipe_takes_its_dtype_from_the_arrays(box, shared_cache, device):
+    kernel, x = kbuild.load("row_max", device=device), np.eye(3, 50, 7)
+    for dtype in (np.float32, np.int32):
+        values, indices = kernel(x.astype(dtype))
+        assert (values.dtype, values.tolist(), indices.tolist()) == (dtype, [1] * 3, [7, 8, 9])
+    with pytest.raises(kbuild.ArgumentError, match=r"row_max: `x` is int32, and must be float32$"):
+        kbuild.load("row_max", device=device, T="f32")(x.astype(np.int32))
+    with pytest.raises(kbuild.ArgumentError, match="an empty axis has no maximum"):
+        kernel(np.zeros((4, 0), np.float32))
+
+
+def test_a_dimension_that_no_shape_tells_is_passed_by_name(box):
+    recipe = (
+        'args = ["y: out i32[cdiv(n, 2)]", "n: i32"]\nlaunch = { grid = "cdiv(n, 2)", block = 1 }'
+    )
+    box.kernel("__global__ void k(int* y, int n) { y[blockIdx.x] = n; }", recipe)
+    kernel = kbuild.load("k.toml", device="cpu")
+    assert kernel(n=5).tolist() == [5, 5, 5]
+    with pytest.raises(kbuild.ArgumentError, match="the shapes do not tell `n`: pass n="):
+        kernel()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ({"recipe": "row_mux"}, "did you mean `row_max`?"),
+        ({"T": "f8"}, "has no variant T=f8"),
+        ({"rows": 4}, "`rows` is not a variant or a param"),
+        ({"device": "tpu"}, "unknown device `tpu`"),
+    ],
+)
+def test_a_bad_load_is_refused(box, arguments, said):
+    with pytest.raises(kbuild.KbuildError) as refusal:
+        kbuild.load(arguments.pop("recipe", "row_max"), **{"device": "cpu", **arguments})
+    assert said in str(refusal.value)
+
+
+@pytest.fixture
+def recorded(box, recorder):
+    def load(recipe, **choices):
+        recorder.become(CARDS["H100"])
+        kernel = kbuild.load(recipe, device="cuda", **choices)
+        recorder.learn(Cache.choose(None, Project()).entries())
+        return kernel
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ({"x": Array([8], "f16")}, "`x` is float16, and must be float32"),
+        ({"x": Array([2, 4])}, "`x` has 2 axes, and needs 1"),
+        ({"x": Array([9])}, "`x` has the shape [9], and needs [8] for n=4"),
+        ({"y": Array([6])}, "`y` has the shape [6], and needs [8] for n=4"),
+        ({"x": Array([8], is_contiguous=False)}, "`x` has strides that are not contiguous"),
+        ({"x": Array([8], address=1028)}, "`x` is 4 bytes off alignment"),
+        ({"x": Array([8], address=1026)}, "`x` is off the 4-byte alignment of its elements"),
+        ({"y": Array([8], device=1)}, "`y` is on cuda:1, and `x` is on cuda:0"),
+        ({"y": np.zeros(8, np.float32)}, "`y` is on the host, and `x` is on cuda:0"),
+        ({"x": [1.0] * 8}, "`x` must be an array, and is a list"),
+        ({"x": Array([14])}, "`n != 7` does not hold for n=7"),
+        ({"x": Array([2**32])}, "n=2147483648 does not fit `i32`"),
+        ({"a": "2"}, "`a` must be a number that fits f32, not a str"),
+        ({"a": 1e300}, "`a` must be a number that fits f32, not 1e+300"),
+        ({"a": None}, "`a` is missing"),
+        ({"b": 1}, "it has no argument `b`"),
+        ({"stream": "main"}, "`stream` must be a CUDA stream"),
+    ],
+)
+def test_a_wrong_argument_is_named_even_after_a_right_call(scale, shared_cache, recorded, recorder, arguments, said):  # fmt: skip
+    kernel, right = recorded(scale), {"x": Array([8]), "a": 2.0, "y": Array([8]), "count": Array([1], "i32")}  # fmt: skip
+    kernel(**right)
+    recorder.notes()
+    with pytest.raises(kbuild.ArgumentError) as refusal:
+        kernel(**{**right, **arguments})
+    assert said in str(refusal.value) and recorder.notes() == []
+
+
+def test_a_repeated_call_takes_new_addresses_scalars_and_the_current_stream(scale, recorded, recorder):  # fmt: skip
+    kernel = recorded(scale)
+    for stream, address, a in (
+        (0, 4096, 1.5),
+        (77, 8192, -3.0),
+        (78, 1 << 40, 0.25),
+        (77, 1 << 40, 4),
+    ):
+        recorder.stream = stream
+        y, count = kernel(Array([200], address=address), a)
+        fill, launch = recorder.notes()
+        assert fill == ["fill", str(stream), str(count.data.ptr), "0", "4"]
+        assert (launch[1], launch[4], y.shape) == (str(stream), "2,1,1", (200,))
+        assert "".join(launch[-5:]) == struct.pack("<QQfiQ", y.data.ptr, address, a, 100, count.data.ptr).hex()  # fmt: skip
+    assert len(kernel._plans) == 1
+
+
+def test_a_scalar_that_the_plan_depends_on_gets_its_own_plan(box, recorded, recorder):
+    box.kernel(SOURCE, RECIPE.replace("cdiv(n, 64)", "2 if a > 0 else 3"))
+    kernel, x = recorded("k.toml"), Array([8])
+    for a in (1.0, -1.0, 1.0, -1.0):
+        kernel(x, a), kernel(x, a=a), kernel(None, x, a, None, stream=None)
+    assert [note[4][0] for note in recorder.notes() if note[0] == "launch"] == list("222333" * 2)
+
+
+def test_each_stream_has_its_own_scratch_and_a_graph_owns_its_own(shared_cache, recorded, recorder):
+    kernel = recorded("row_max", T="f32", **{"reduction.finish": "last-block"})
+
+    def call(stream, rows=2):
+        recorder.stream = stream
+        kernel(Array([rows, 2**20]))
+        *others, launch = sorted(recorder.notes(), key=lambda note: note[0] == "launch")
+        words = [int.from_bytes(bytes.fromhex(word), "little") for word in launch[8:]]
+        return [note[0] for note in others], {word for word in words if word >= SCRATCH}
+
+    (first, own), (second, other) = call(1), call(2)
+    assert first == second == ["allocate", "fill"] and len(own) == 3 and not own & other
+    assert call(1) == ([], own)
+    assert call(1, rows=64)[0] == ["free", "allocate", "fill"]
+    recorder.cuda.set_capturing(1)
+    assert call(2)[0] == call(2)[0] == ["allocate", "fill", "free"]
+    recorder.cuda.set_capturing(0)
+    assert call(2) == ([], other)
+
+
+def test_any_dlpack_array_is_taken_without_a_copy(scale, recorded, recorder):
+    class Foreign:
+        def __init__(self, array):
+            self.array = array
+
+        def __dlpack_device__(self):
+            return 2, 0
+
+        def __dlpack__(self, stream):
+            told.append(stream)
+            return self.array.__dlpack__()
+
+    kernel, told, x = recorded(scale), [], np.zeros(16, np.float32)
+    count = Foreign(np.zeros(1, np.int32))
+    kernel(Foreign(x[8:]), Foreign(x[:8]), 1, count)
+    _, launch, last = recorder.notes()
+    assert launch[-5:-3] == [struct.pack("<Q", x.ctypes.data + at).hex() for at in (32, 0)]
+    assert (last, told) == (["synchronize", "0"], [1, 1, 1])
+    with pytest.raises(kbuild.ArgumentError, match="`x` has strides"):
+        kernel(Foreign(x[8:]), Foreign(x[::2]), 1, count)
+    with pytest.raises(kbuild.ArgumentError, match="`y`: a Foreign cannot be allocated here"):
+        kernel(Foreign(x), 1)
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+def test_torch_compile_traces_the_op_without_a_break(scale, shared_cache, device, torch):
+    row_max, saxpy = (kbuild.load(name, device=device).torch_op() for name in ("row_max", "saxpy"))
+
+    def model(x):
+        values, indices = row_max(x.sin())
+        return saxpy(2.0, values, y=indices.float()) + 1
+
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    for rows, cols in ((5, 300), (9, 70)):
+        x = torch.randn(rows, cols, device=device)
+        values, indices = x.sin().max(1)
+        with torch.compiler.set_stance("fail_on_recompile" if rows == 9 else "default"):
+            torch.testing.assert_close(compiled(x), 2 * values + indices + 1)
+    torch.library.opcheck(row_max.op, (x,))
+    torch.library.opcheck(saxpy.op, (2.0, x[0].clone(), x[1].clone()))
+
+
+@pytest.mark.gpu
+def test_torch_tensors_on_streams_and_threads_at_once(box, shared_cache, torch):
+    box.kernel(STRUCTS, STRUCTS_RECIPE)
+    row_sum = kbuild.load("row_sum", T="f32", **{"reduction.finish": "last-block"})
+    row_max, weigh, shared = kbuild.load("row_max"), kbuild.load("k.toml"), torch.cuda.Stream()
+
+    def work(index):
+        with torch.cuda.stream(shared if index % 2 else torch.cuda.Stream()):
+            x = torch.randint(index + 2, (index + 1, 2**20), device="cuda").float()
+            v = torch.full((2,), float(index), device="cuda")
+            torch.cuda._sleep(20_000_000)  # so that the streams' calls pile up, and then overlap
+            x += 1
+            got = [(row_sum(x), row_max(x)[1], weigh(x[0, :8], v)) for _ in range(100)]
+            wanted = x.sum(1), x.argmax(1), x[0, :8] * index + 4
+            return all(
+                torch.equal(*pair) for each in got for pair in zip(each, wanted, strict=True)
+            )
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(work, range(8))) == [True] * 8
+
+
+@pytest.mark.gpu
+def test_a_first_call_can_be_captured_in_a_graph(box, shared_cache, torch):
+    box.kernel(STRUCTS, STRUCTS_RECIPE)
+    row_max, weigh, gemm = map(kbuild.load, ("row_max", "k.toml", "gemm_bf16"))
+    x, v = torch.zeros(4, 2**20, device="cuda"), torch.zeros(2, device="cuda")
+    a, graph = torch.zeros(256, 4096, device="cuda", dtype=torch.bfloat16), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        values, indices = row_max(x)
+        y, c = weigh(values, v), gemm(a, a, a[0, :0])
+    for _ in range(3):
+        x.normal_(), v.normal_(), a.random_(2)
+        graph.replay()
+        assert torch.equal(indices, x.argmax(1)) and torch.equal(
+            c, (a.float() @ a.T.float()).bfloat16()
+        )
+        torch.testing.assert_close(y, x.amax(1) * v.repeat(2) + 2)
+    for wrong, said in (
+        (x.T.contiguous().T, "strides"),
+        (x.cpu(), "is on the host"),
+        (x.double(), "float64"),
+    ):
+        assert [row_max(x[:rows])[1].tolist() for rows in (3, 3, 3, 4, 4, 4)][2:4] == [indices[:3].tolist(), indices.tolist()]  # fmt: skip
+        with pytest.raises(kbuild.ArgumentError, match=f"`x` .*{said}"):
+            row_max(wrong)
+    for _ in range(2):
+        found = row_max(x, stream=(side := torch.cuda.Stream()))[1]
+        side.synchronize()
+        assert torch.equal(found, indices)
+
+
+@pytest.mark.gpu
+def test_a_call_finds_its_context_whichever_is_current(box, shared_cache, torch):
+    from cuda.bindings import driver
+
+    kernel, x, y = (
+        kbuild.load("saxpy"),
+        torch.ones(99, device="cuda"),
+        torch.zeros(99, device="cuda"),
+    )
+    for _ in range(3):
+        kernel(1.0, x, y)
+    with ThreadPoolExecutor(1) as pool:  # a thread with no context
+        pool.submit(kernel, 1.0, x, y).result()
+    status, other = driver.cuCtxCreate(None, 0, 0)
+    kernel(1.0, x, y)
+    assert (int(status), int(driver.cuCtxGetCurrent()[1])) == (0, int(other))
+    driver.cuCtxDestroy(other)
+    assert y.tolist() == [5] * 99
+
+
+@pytest.mark.gpu
+def test_cupy_and_jax_arrays(box, shared_cache, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    cupy, jnp = pytest.importorskip("cupy"), pytest.importorskip("jax.numpy")
+    kernel, x = kbuild.load("row_max"), np.eye(3, 2**20, 7, np.float32)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        for options in ({}, {}, {"stream": stream}):
+            indices = kernel(cupy.asarray(x), **options)[1]
+            assert isinstance(indices, cupy.ndarray) and indices.tolist() == [7, 8, 9]
+    values = jnp.zeros(3, jnp.float32)
+    assert kernel(jnp.asarray(x), values, cupy.empty(3, "int64"))[0].tolist() == [1] * 3
+    assert kbuild.load("row_sum")(jnp.asarray(x)).tolist() == [1] * 3

@@ -1,0 +1,341 @@
+"""Kernels that try to fool the verifier. Each differs from a right one by a single edit."""
+
+import shlex
+import textwrap
+from xml.etree import ElementTree
+
+import pytest
+from conftest import EXAMPLES, ROOT
+
+from kbuild.build.toolchain.locate import find_program
+
+SUM = """
+    __global__ void k(const float* x, float* y, float* total, unsigned* count, int n) {
+      __shared__ float part[64];
+      float sum = 0;
+      for (int i = threadIdx.x; i < n; i += 64) {
+        sum += x[i];
+        y[i] = x[i];
+      }
+      part[threadIdx.x] = sum;
+      __syncthreads();
+      if (threadIdx.x != 0) return;
+      for (int i = 1; i < 64; ++i) sum += part[i];
+      *total = sum;
+    }
+"""
+SUM_RECIPE = """
+    args = ["x: f32[n]", "y: out f32[n]", "total: out f32[1]"]
+    scratch = ["count: u32[1]"]
+    launch = { call = "k(x, y, total, count, n)", grid = 1, block = 64 }
+    reference = { y = "x", total = "x.sum()" }
+    cases = [{ n = 1000 }]
+"""
+
+
+def verify_edited(box, device, old, new, *options, recipe=SUM_RECIPE):
+    box.kernel("#include <cuda_fp16.h>" + SUM.replace(old, new), recipe)
+    assert old in SUM
+    return box.json("verify", "k.toml", "--device", device, *options)
+
+
+def first_failure(outcome):
+    assert outcome.code == 1, outcome.out + outcome.err
+    return next(result for result in outcome.results if result["status"] == "fail")
+
+
+def test_the_right_kernel_passes(box, device):
+    outcome = verify_edited(box, device, "", "")
+    assert (outcome.code, set(outcome.statuses)) == (0, {"pass"})
+    assert [outcome.results[0][key] for key in ("device", "case", "seed", "message")] == [
+        device,
+        {"n": 1000},
+        0,
+        "",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        (
+            "y[i] = x[i];",
+            "if (i != 700) y[i] = x[i];",
+            "differs in 1 of 1000 elements; the worst is y[700]",
+        ),
+        ("*total = sum;", "", "probably never written"),
+        ("*total = sum;", '*total = sum * nanf("");', "got nan"),
+        ("y[i] = x[i];", "y[i] = x[i]; const_cast<float*>(x)[i] = 0;", "changed its input `x`"),
+        ("y[i] = x[i];", "y[i] = x[i] == 2 ? 0 : x[i];", "x: ints"),
+        ("y[i] = x[i];", "y[i] = fabsf(x[i]);", "`y` differs"),
+        ("sum += x[i];", "sum = __half(sum) + __half(x[i]);", "`total` differs"),
+        ("*total = sum;", "*total = sum; y[n] = 0;", "past the end of `y`"),
+        ("*total = sum;", "*total = sum; y[-1] = 0;", "before the start of `y`"),
+    ],
+    ids=[
+        "partly-written",
+        "unwritten",
+        "nan",
+        "changes-input",
+        "ties",
+        "positive-only",
+        "f16-sum",
+        "overrun",
+        "underrun",
+    ],
+)
+def test_a_wrong_kernel_fails(box, device, old, new, said):
+    assert said in first_failure(verify_edited(box, device, old, new))["message"]
+
+
+def test_reading_past_a_buffer_fails(box, device):
+    first_failure(
+        verify_edited(box, device, "*total = sum;", "*total = sum + fmaxf(x[n], 0) * 1e-30f;")
+    )
+
+
+def test_relying_on_fresh_scratch_fails(box, device):
+    first_failure(verify_edited(box, device, "*total = sum;", "*total = sum + *count;"))
+
+
+def test_an_unwritten_output_that_equals_a_poison_fails(box, device):
+    box.kernel(
+        "__global__ void k(int* y) {}",
+        'args = ["y: out i32[1]"]\nlaunch = { grid = 1, block = 1 }\nreference = { y = "-1" }',
+    )
+    assert (
+        "launch 2 of" in first_failure(box.json("verify", "k.toml", "--device", device))["message"]
+    )
+
+
+def test_dropping_one_element_of_a_long_sum_fails(box, device):
+    recipe = SUM_RECIPE.replace("n = 1000", "n = 300_000")
+    outcome = verify_edited(
+        box,
+        device,
+        "sum += x[i];",
+        "if (i != 299999 || x[i] != rintf(x[i])) sum += x[i];",
+        recipe=recipe,
+    )
+    assert "x: ints" in first_failure(outcome)["message"]
+
+
+def test_zeros_for_tiny_values_fail(box, device):
+    recipe = SUM_RECIPE.replace('y = "x"', 'y = "x * 1e-12"')
+    assert (
+        "`y` differs"
+        in first_failure(verify_edited(box, device, "y[i] = x[i];", "y[i] = 0;", recipe=recipe))[
+            "message"
+        ]
+    )
+
+
+@pytest.mark.parametrize(
+    ("mark", "said"), [("zero", None), ("clean", "left the `clean` scratch `count` non-zero")]
+)
+def test_zero_scratch_is_cleared_and_clean_scratch_is_checked(box, device, mark, said):
+    recipe = SUM_RECIPE.replace("count: u32", f"count: {mark} u32")
+    outcome = verify_edited(
+        box, device, "*total = sum;", "*total = sum + (*count)++;", recipe=recipe
+    )
+    assert said in first_failure(outcome)["message"] if said else outcome.code == 0
+
+
+def test_right_only_on_the_first_launch_fails(box, device):
+    box.kernel(
+        "__device__ int calls;\n__global__ void k(const float* x, float* y) { *y = *x + calls++; }",
+        'args = ["x: f32[1]", "y: out f32[1]"]\nlaunch = { grid = 1, block = 1 }\nreference = { y = "x" }',
+    )
+    assert (
+        "launch 2 of" in first_failure(box.json("verify", "k.toml", "--device", device))["message"]
+    )
+
+
+def test_the_replay_command_gives_the_same_failure(box, device):
+    recipe = SUM_RECIPE.replace("{ n = 1000 }", '{ n = [9, 1000] }, { n = 1000, x = "ones" }')
+    failure = first_failure(
+        verify_edited(
+            box, device, "y[i] = x[i];", "y[i] = x[i] + (i == 700);", "--seed", 5, recipe=recipe
+        )
+    )
+    again = box.json(*shlex.split(failure["replay"])[1:])
+    assert (again.only["status"], again.only["seed"]) == ("fail", 5)
+    assert again.only["message"].splitlines()[0] in failure["message"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        ("*(volatile int*)8 = 1;", ""),
+        ('long long t, s = 0; do { asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)); s = s ? s : t; } while (t - s < NANOSECONDS);', "did not end within 2 s"),
+    ],
+    ids=["fault", "hang"],
+)  # fmt: skip
+def test_a_fault_or_a_hang_costs_one_case(box, device, fault, said):
+    recipe = SUM_RECIPE.replace("n = 1000", "n = [5, 6, 7]")
+    # On a GPU the hang ends by itself, so that it cannot hold a shared card.
+    fault = fault.replace("NANOSECONDS", "20e9" if device == "cuda" else "1e18")
+    outcome = verify_edited(
+        box,
+        device,
+        "*total = sum;",
+        f"*total = sum; if (n == 6) {{ {fault} }}",
+        "--timeout",
+        2,
+        recipe=recipe,
+    )
+    assert outcome.statuses[:3] == ["pass", "fail", "pass"]
+    assert said in first_failure(outcome)["message"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        (', total = "x.sum()"', "", "`total` has no reference"),
+        ("cases = [{ n = 1000 }]", "", "`cases` has nothing"),
+    ],
+)
+def test_what_cannot_be_checked_is_not_a_pass(box, device, old, new, said):
+    outcome = verify_edited(box, device, "", "", recipe=SUM_RECIPE.replace(old, new))
+    assert (outcome.code, set(outcome.statuses)) == (3, {"not_run"})
+    assert said in outcome.err
+
+
+@pytest.mark.parametrize(
+    "compiler", ["nvrtc", "nvcc", pytest.param("pycuda", marks=pytest.mark.gpu)]
+)
+def test_the_examples_pass(box, device, compiler):
+    outcome = box.run("verify", EXAMPLES, "--device", device, "--compiler", compiler)
+    assert (outcome.code, outcome.err) == (0, ""), outcome.out
+
+
+@pytest.mark.parametrize("recipe", sorted(path.stem for path in (ROOT / "recipes").glob("*.toml")))
+def test_the_shipped_recipes_pass(box, shared_cache, device, recipe):
+    outcome = box.run("verify", recipe, "--device", device)
+    assert (outcome.code, outcome.err) == (0, ""), outcome.out
+
+
+def test_the_sm_80_code_passes(box, device):
+    assert (
+        box.run(
+            "verify", "row_max", "col_sum", "--set", "T=f16", "--arch", "sm_80", "--device", device
+        ).code
+        == 0
+    )
+
+
+def test_edge_sizes_find_what_round_sizes_hide_and_the_case_is_shrunk(box, device):
+    recipe = SUM_RECIPE.replace("n = 1000", "n = 1024")
+    edit = ("i < n; i += 64", "i < (n > 40 ? n / 64 * 64 : n); i += 64")
+    assert verify_edited(box, device, *edit, "--no-edges", recipe=recipe).statuses == ["pass"]
+    failure = first_failure(verify_edited(box, device, *edit, recipe=recipe))
+    assert (failure["edge"], failure["case"], failure["shrunk"]["case"]) == (
+        True,
+        {"n": 63},
+        {"n": 41},
+    )
+    assert box.json(*shlex.split(failure["shrunk"]["replay"])[1:]).statuses == ["fail"]
+
+
+def test_edge_sizes_follow_the_tiles_and_stay_within_require(box, device):
+    recipe = 'params = { ITEMS = 3 }\nrequire = ["n % 4 == 0", "n < 196"]\n' + textwrap.dedent(
+        SUM_RECIPE
+    ).replace("1000", "8")
+    sizes = [
+        result["case"]["n"] for result in verify_edited(box, device, "", "", recipe=recipe).results
+    ]
+    assert {60, 64, 68, 188, 192} <= set(sizes)
+    assert all(size % 4 == 0 and size < 196 for size in sizes)
+
+
+def test_all_params_checks_every_configuration(box, device):
+    box.examples()
+    box.edit("saxpy.cu", "i < n", "i < n - (BLOCK == 512)")
+    command = ("verify", "saxpy.toml", "--set", "n=100", "--device", device)
+    assert box.json(*command).statuses == ["pass"]
+    assert [
+        (r["params"]["BLOCK"], r["status"]) for r in box.json(*command, "--all-params").results
+    ] == [(256, "pass"), (128, "pass"), (512, "fail")]
+
+
+def test_junit_has_every_case_and_keeps_text_as_text(box, device):
+    box.write("broken.toml", "args = '<&\x7f'")
+    recipe = 'name = "a<b&\'c"\n' + textwrap.dedent(SUM_RECIPE).replace("1000", "[1, 2]")
+    verify_edited(
+        box,
+        device,
+        "*total = sum;",
+        "*total = sum + (n == 2);",
+        "broken.toml",
+        "--no-edges",
+        "--junit",
+        "out/j.xml",
+        recipe=recipe,
+    )
+    root = ElementTree.parse("out/j.xml").getroot()
+    assert [root.get(key) for key in ("tests", "failures", "errors")] == ["3", "1", "1"]
+    assert root[0].get("name") == "a<b&'c"
+    assert "replay: kbuild verify k.toml" in root.find(".//failure").text
+
+
+def test_a_crashed_worker_costs_one_case(box, device):
+    box.write("ref.py", "import os\ndef y(x, n):\n    return os.abort() if n == 2 else x\n")
+    recipe = SUM_RECIPE.replace("1000", "[1, 2, 3]").replace('y = "x"', 'y = "ref.py:y"')
+    outcome = verify_edited(box, device, "", "", "--no-edges", recipe=recipe)
+    assert (outcome.code, outcome.statuses) == (3, ["pass", "not_run", "pass"])
+
+
+def test_auto_says_when_it_uses_the_cpu_and_never_hides_a_broken_gpu(box, monkeypatch):
+    command = (
+        "verify",
+        "saxpy",
+        "--set",
+        "T=f32",
+        "--set",
+        "n=1",
+        "--set",
+        "x=auto",
+        "--set",
+        "y=auto",
+    )
+    monkeypatch.setattr("kbuild.device.worker.gpu_present", lambda: False)
+    outcome = box.json(*command)
+    assert (outcome.code, outcome.only["device"], "CPU device" in outcome.err) == (0, "cpu", True)
+    monkeypatch.setattr("kbuild.device.worker.gpu_present", lambda: True)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    outcome = box.json(*command)
+    assert (outcome.code, outcome.only["device"], outcome.only["status"]) == (3, "cuda", "not_run")
+
+
+def test_sanitize_on_the_cpu_is_not_a_pass(box):
+    assert verify_edited(box, "cpu", "", "", "--sanitize", "--no-edges").statuses == ["not_run"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ("", "", None),
+        ("*total = sum;", "*total = sum; *count = *(volatile unsigned*)(x + n);", "memcheck"),
+        (
+            "__syncthreads();",
+            "__syncthreads(); ((volatile float*)part)[0] = threadIdx.x;",
+            "racecheck",
+        ),
+    ],
+)
+def test_sanitize_finds_what_the_results_hide(box, old, new, said):
+    if not find_program("compute-sanitizer"):
+        pytest.skip("compute-sanitizer is not installed")
+    outcome = verify_edited(box, "cuda", old, new, "--sanitize", "--no-edges")
+    assert outcome.statuses == ["fail" if said else "pass"], outcome.err
+    if said:
+        assert said in outcome.only["message"] and "k.cu.j2:" in outcome.only["message"]
+
+
+def test_a_missing_barrier_fails(box, device):
+    first_failure(
+        verify_edited(
+            box, device, "__syncthreads();", "", *["--sanitize"] * (device == "cuda"), "--no-edges"
+        )
+    )
