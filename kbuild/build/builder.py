@@ -14,16 +14,23 @@ from warnings import warn
 from kbuild.base.errors import CannotRun, KbuildError, display_path
 from kbuild.base.worker import Worker
 from kbuild.build.cache.explain import explain_miss
-from kbuild.build.cache.manifest import Damaged, encode, make_key
-from kbuild.build.cache.store import Cache, Entry
+from kbuild.build.cache.manifest import DamagedEntry, encode, make_key
+from kbuild.build.cache.store import Cache, CacheEntry
 from kbuild.build.checks import check_budget, check_calls
 from kbuild.build.render import Source, render
-from kbuild.build.results import Build, Built
+from kbuild.build.results import Build, CompiledConfig
 from kbuild.build.toolchain import find_compiler
 from kbuild.build.toolchain.base import Compiler
 from kbuild.build.toolchain.diagnostics import explain_failure, rewrite
 from kbuild.build.toolchain.headers import SystemHeaders
-from kbuild.build.toolchain.job import Failure, Job, preload, prepare, run, run_elsewhere
+from kbuild.build.toolchain.job import (
+    CompileFailure,
+    CompileJob,
+    preload,
+    prepare,
+    run,
+    run_on_node,
+)
 from kbuild.plan.artifact import Artifact
 from kbuild.plan.config import Config
 from kbuild.recipe.caches import limit_of, remote_of
@@ -34,7 +41,7 @@ if TYPE_CHECKING:
     from kbuild.build.cache.remote import RemoteCache
     from kbuild.build.pool import CompilePool
 
-_Outcome = tuple[Artifact | Failure | KbuildError, bool]  # and whether it was downloaded
+_Outcome = tuple[Artifact | CompileFailure | KbuildError, bool]  # and whether it was downloaded
 # Given the number of compiles, a context whose value is called as each one ends.
 Progress = Callable[[int], AbstractContextManager[Callable[[], None]]]
 
@@ -42,10 +49,10 @@ Progress = Callable[[int], AbstractContextManager[Callable[[], None]]]
 @dataclass(frozen=True)
 class _Lookup:
     source: Source
-    job: Job
+    job: CompileJob
     inputs: dict[str, Any]
     cache: Cache
-    entry: Entry
+    entry: CacheEntry
     artifact: Artifact | None
     damage: str
     miss: tuple[str, ...]
@@ -67,7 +74,7 @@ class Builder:
     cluster: RayCluster | None = None
     _found: dict[str, tuple[Compiler, SystemHeaders] | KbuildError] = field(default_factory=dict)
     _remotes: dict[RemoteCacheSettings, RemoteCache] = field(default_factory=dict)
-    _used: set[Entry] = field(default_factory=set)  # by this command, so not to be trimmed
+    _used: set[CacheEntry] = field(default_factory=set)  # by this command, so not to be trimmed
     _limits: dict[Cache, int] = field(default_factory=dict)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -98,22 +105,22 @@ class Builder:
         for cache, limit in list(self._limits.items()):
             cache.trim(limit, self._used)
 
-    def build_one(self, config: Config) -> Built:
+    def build_one(self, config: Config) -> CompiledConfig:
         """Build one configuration. Raises whatever is wrong with it."""
         (build,) = self.build([config])
         return build.need()
 
-    def start(self, config: Config, pool: CompilePool) -> Pending:
+    def start(self, config: Config, pool: CompilePool) -> PendingBuild:
         """Build one configuration in the background. A spill is not traced to its lines."""
         try:
             lookup = self._look_up(config)
         except KbuildError as error:
             refused = Build(config, error=error)
-            return Pending(lambda: True, lambda: refused)
+            return PendingBuild(lambda: True, lambda: refused)
         if lookup.artifact:
-            return Pending(lambda: True, lambda: _finish(lookup, {}, is_brief=True))
+            return PendingBuild(lambda: True, lambda: _finish(lookup, {}, is_brief=True))
         future = pool.submit(partial(self._obtain, lookup), key=lookup.entry)
-        return Pending(
+        return PendingBuild(
             future.done, lambda: _finish(lookup, {lookup.entry: future.result()}, is_brief=True)
         )
 
@@ -154,7 +161,7 @@ class Builder:
             try:
                 artifact = entry.read()
                 entry.mark_used()
-            except Damaged as error:
+            except DamagedEntry as error:
                 damage = str(error) * os.path.lexists(entry.path)  # unless just trimmed
                 miss = [f"the entry was damaged: {damage}"] * bool(damage)
         elif self.explain:
@@ -191,15 +198,15 @@ class Builder:
         except KbuildError as error:
             return error, False
 
-    def _compile(self, lookup: _Lookup, worker: Worker) -> Artifact | Failure:
+    def _compile(self, lookup: _Lookup, worker: Worker) -> Artifact | CompileFailure:
         if self.cluster and self.cluster.cores:
-            outcome: Artifact | Failure = self.cluster.run(
-                run_elsewhere, lookup.job, lookup.cache.memo
+            outcome: Artifact | CompileFailure = self.cluster.run(
+                run_on_node, lookup.job, lookup.cache.memo
             )
             return outcome
         return worker.call(run, lookup.job)
 
-    def _compile_all(self, missing: list[_Lookup]) -> dict[Entry, _Outcome]:
+    def _compile_all(self, missing: list[_Lookup]) -> dict[CacheEntry, _Outcome]:
         from kbuild.build.pool import CompilePool  # not needed when everything is cached
 
         with self.progress(len(missing)) as advance, closing(CompilePool(self.cores)) as pool:
@@ -212,14 +219,14 @@ class Builder:
 
 
 @dataclass(frozen=True)
-class Pending:
+class PendingBuild:
     """A build that may still be compiling."""
 
     is_done: Callable[[], bool]
     wait: Callable[[], Build]
 
 
-def _finish(lookup: _Lookup, outcomes: dict[Entry, _Outcome], is_brief: bool = False) -> Build:
+def _finish(lookup: _Lookup, outcomes: dict[CacheEntry, _Outcome], is_brief: bool = False) -> Build:
     outcome, is_downloaded = (lookup.artifact, False) if lookup.artifact else outcomes[lookup.entry]
     config, cached = lookup.source.config, is_downloaded or lookup.artifact is not None
     warnings = [
@@ -227,11 +234,11 @@ def _finish(lookup: _Lookup, outcomes: dict[Entry, _Outcome], is_brief: bool = F
     ] * bool(lookup.damage)
     built, error = None, None
     try:
-        if isinstance(outcome, Failure):
+        if isinstance(outcome, CompileFailure):
             raise explain_failure(outcome, lookup.source, lookup.job)
         if isinstance(outcome, KbuildError):
             raise outcome
-        built = Built(lookup.source, lookup.job, lookup.cache, lookup.entry, outcome)
+        built = CompiledConfig(lookup.source, lookup.job, lookup.cache, lookup.entry, outcome)
         if outcome.log:
             warnings.append(rewrite(outcome.log, lookup.source, lookup.job))
         warnings += check_calls(config, outcome)

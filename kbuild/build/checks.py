@@ -37,7 +37,7 @@ def check_calls(config: Config, artifact: Artifact) -> list[str]:
             notes += _check_argument(config, arg, parameter, place)
             notes += _check_members(config, artifact, config.owner(name, position - 1), arg)
     for name, expr in config.recipe.symbols.items():
-        variable = artifact.fact(name).type
+        variable = artifact.layout(name).type
         place = f"the variable `{name}` holds {variable}"
         if (buffer := config.recipe.buffers.get(expr.text)) and not variable.is_pointer:
             if buffer.role != "in":
@@ -50,7 +50,7 @@ def check_calls(config: Config, artifact: Artifact) -> list[str]:
 
 def _check_members(config: Config, artifact: Artifact, owner: str, arg: Expr) -> Iterator[str]:
     for name, expr in config.recipe.structs.get(arg.text, {}).items():
-        member = artifact.fact(owner, name).type
+        member = artifact.layout(owner, name).type
         yield from _check_argument(config, expr, member, f"the member `{name}` is {member}")
 
 

@@ -21,7 +21,7 @@ _MOST_LINES = 5
 
 
 @dataclass(frozen=True)
-class Cause:
+class LocalMemoryCause:
     where: Location
     reason: str
 
@@ -29,7 +29,9 @@ class Cause:
         return f"{self.where}: {self.reason}\n{self.where.excerpt()}"
 
 
-def find_causes(artifact: Artifact, kernel: CompiledKernel, origin: Origin) -> list[Cause]:
+def find_causes(
+    artifact: Artifact, kernel: CompiledKernel, origin: Origin
+) -> list[LocalMemoryCause]:
     """Arrays first, then spills; and of each, the lines that use local memory most."""
     if not kernel.stack_bytes and not kernel.spill_bytes:
         return []
@@ -47,7 +49,9 @@ def find_causes(artifact: Artifact, kernel: CompiledKernel, origin: Origin) -> l
         arrays = {place[:1] for _, place in uses}
         stores = (x.place for x in code if x.opcode[:3] == "STL" and x.place[:1] not in arrays)
         causes += [
-            Cause(Location.of_line(file, read_text(file), line), "registers are spilled here")
+            LocalMemoryCause(
+                Location.of_line(file, read_text(file), line), "registers are spilled here"
+            )
             for file, line in _busiest(stores, origin)
         ]
     return causes
@@ -77,7 +81,7 @@ def _local_uses(function: Function) -> Iterable[tuple[int, Place]]:
             yield 1, statement.place
 
 
-def _array_cause(file: Path, line: int, kind: int) -> Cause:
+def _array_cause(file: Path, line: int, kind: int) -> LocalMemoryCause:
     text = read_text(file)
     lines = text.split("\n")
     declared = {
@@ -91,4 +95,4 @@ def _array_cause(file: Path, line: int, kind: int) -> Cause:
     what = f"`{name}` (line {declared[name]})" if name else "an array"
     why = (" because it has a run-time index", " because its address is passed on", ", and used")
     reason = f"{what} is in local memory{why[kind]} here"
-    return Cause(Location.of_line(file, text, line, name), reason)
+    return LocalMemoryCause(Location.of_line(file, text, line, name), reason)

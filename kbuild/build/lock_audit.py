@@ -11,7 +11,7 @@ from kbuild.base.errors import CannotRun, CheckFailed, KbuildError
 from kbuild.build.builder import Builder
 from kbuild.build.cache.store import Cache
 from kbuild.build.render.memo import key_for
-from kbuild.build.results import Build, Built
+from kbuild.build.results import Build, CompiledConfig
 from kbuild.plan.config import Config, code_of
 from kbuild.plan.lock.choose import file_of, misfit, tuned_config
 from kbuild.plan.lock.file import LockEntry
@@ -20,20 +20,22 @@ from kbuild.recipe.cases import show
 from kbuild.recipe.model import Case, Data, Recipe
 
 
-def _compiler(built: Built) -> str:
+def _compiler(built: CompiledConfig) -> str:
     compiler = built.job.compiler
     version = next(iter(compiler.versions.values())).partition(";")[0].removeprefix("V")
     return f"{compiler.name} {version}"
 
 
-def _source(built: Built) -> str:
+def _source(built: CompiledConfig) -> str:
     """A digest of what the user writes: the text, the headers beside it, the flags and bounds."""
     job = built.job
     parts = (sorted(job.tree.files.values()), job.flags.spelled(), job.kernels, job.bounds)
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
-def make_winner(plan: Plan, case: Case, built: Built, median_us: float, lock: Path) -> LockEntry:
+def make_winner(
+    plan: Plan, case: Case, built: CompiledConfig, median_us: float, lock: Path
+) -> LockEntry:
     """`case` is as the recipe gives it: without the scalars that were drawn for `plan`."""
     config, recipe = plan.config, plan.config.recipe
     numbers = {name: plan.values[name] for name, v in case.items() if not isinstance(v, Data)}

@@ -10,20 +10,20 @@ from pathlib import Path
 from kbuild.base import shipped
 from kbuild.base.errors import CannotRun, KbuildError, Location, RecipeError
 from kbuild.base.files import read_text
-from kbuild.build.cache.store import Cache, Entry
+from kbuild.build.cache.store import Cache, CacheEntry
 from kbuild.build.render import Source
 from kbuild.build.toolchain.diagnostics import origin
-from kbuild.build.toolchain.job import Job
+from kbuild.build.toolchain.job import CompileJob
 from kbuild.plan.artifact import Artifact, CompiledKernel
 from kbuild.plan.config import Config
 
 
 @dataclass(frozen=True)
-class Built:
+class CompiledConfig:
     source: Source
-    job: Job
+    job: CompileJob
     cache: Cache
-    entry: Entry
+    entry: CacheEntry
     artifact: Artifact
 
     def origin(self, place: Sequence[tuple[str, int]]) -> tuple[Path, int] | None:
@@ -52,14 +52,14 @@ class Build:
     """How one configuration fared. One that is over budget has both `built` and `error`."""
 
     config: Config
-    built: Built | None = None
+    built: CompiledConfig | None = None
     error: KbuildError | None = None
     cached: bool = False
     warnings: tuple[str, ...] = ()
     miss: tuple[str, ...] = ()  # why it was not cached, if that was asked
     is_downloaded: bool = False
 
-    def need(self) -> Built:
+    def need(self) -> CompiledConfig:
         """What was built. Raises whatever is wrong with it."""
         if self.error:
             raise self.error

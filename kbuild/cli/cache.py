@@ -11,8 +11,8 @@ from typing import Annotated
 import typer
 
 from kbuild.base.errors import CannotRun, CheckFailed, NewerFormat, UsageError
-from kbuild.build.cache.manifest import Damaged, Manifest
-from kbuild.build.cache.store import Cache, Entry
+from kbuild.build.cache.manifest import DamagedEntry, Manifest
+from kbuild.build.cache.store import Cache, CacheEntry
 from kbuild.cli import options as opt
 from kbuild.cli.output import Report, size_text, table
 from kbuild.recipe.caches import remote_of
@@ -31,13 +31,13 @@ Names = Annotated[
 
 def _open(
     report: Report, cache_dir: Path | None, names: list[str] | None
-) -> tuple[Cache, list[Entry]]:
+) -> tuple[Cache, list[CacheEntry]]:
     cache = Cache.choose(cache_dir, find_project(Path()))
     wanted = {Path(name).name.removesuffix(".toml") for name in names or ()}
     entries = []
     for entry in (entry for entry in cache.entries() if not wanted or entry.recipe in wanted):
         try:
-            with contextlib.suppress(Damaged):
+            with contextlib.suppress(DamagedEntry):
                 entry.manifest()
             entries.append(entry)
         except NewerFormat as error:
@@ -45,10 +45,12 @@ def _open(
     return cache, entries
 
 
-def _record(report: Report, entry: Entry, status: str, message: str = "") -> tuple[object, ...]:
+def _record(
+    report: Report, entry: CacheEntry, status: str, message: str = ""
+) -> tuple[object, ...]:
     try:
         manifest: Manifest = entry.manifest()
-    except Damaged as damage:
+    except DamagedEntry as damage:
         manifest, message = (
             {"version": None, "inputs": {"arch": None, "compiler": None}},
             str(damage),

@@ -36,7 +36,7 @@ def inspect(
     as_json: opt.Json = False,
 ) -> None:
     """Show each kernel's resources, load widths and tensor-core instructions."""
-    from kbuild.build.inspection.subjects import Subject, from_cache, split_version
+    from kbuild.build.inspection.subjects import InspectedArtifact, from_cache, split_version
     from kbuild.cli import listings
     from kbuild.cli.compile import all_configs
 
@@ -46,7 +46,7 @@ def inspect(
         groups = [([name], version) for name, version in words]
         if not any(version for _, version in words):
             groups = [(recipes or [], "")]
-        subjects: list[Subject] = []
+        subjects: list[InspectedArtifact] = []
         for names, version in groups:
             selection = opt.make_selection(report, names, settings, arch, target)
             configs = all_configs(report, selection, key=None, kernels=[])

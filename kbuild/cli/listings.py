@@ -7,16 +7,16 @@ from dataclasses import asdict
 
 from kbuild.base.errors import UsageError, display_path, suggest
 from kbuild.build.inspection.listing import beside_source, code_difference, ptx_code
-from kbuild.build.inspection.subjects import Subject
-from kbuild.build.inspection.summary import Summary, summarise
+from kbuild.build.inspection.subjects import InspectedArtifact
+from kbuild.build.inspection.summary import KernelSummary, summarise
 from kbuild.build.results import Build
-from kbuild.build.toolchain.sass import Line
+from kbuild.build.toolchain.sass import CodeLine
 from kbuild.cli.output import Report, status_of, table
 
-Chosen = tuple[Subject, dict[str, Summary]]
+Chosen = tuple[InspectedArtifact, dict[str, KernelSummary]]
 
 
-def built_subjects(report: Report, builds: Sequence[Build]) -> Iterator[Subject]:
+def built_subjects(report: Report, builds: Sequence[Build]) -> Iterator[InspectedArtifact]:
     """Those that compiled. One that is over its budget is among them: that is when to look."""
     for build in builds:
         for warning in build.warnings:
@@ -24,7 +24,7 @@ def built_subjects(report: Report, builds: Sequence[Build]) -> Iterator[Subject]
         if built := build.built:
             if build.error:
                 report.warn(f"{build.config.label}: {build.error.message.splitlines()[0]}")
-            yield Subject(build.config, built.entry.key, built.artifact, built.origin)
+            yield InspectedArtifact(build.config, built.entry.key, built.artifact, built.origin)
         elif build.error:
             report.fail(build.error)
             status = status_of(build.error, "", "failed")
@@ -33,7 +33,11 @@ def built_subjects(report: Report, builds: Sequence[Build]) -> Iterator[Subject]
 
 
 def show(
-    report: Report, subjects: Sequence[Subject], part: str, languages: Sequence[str], diff: bool
+    report: Report,
+    subjects: Sequence[InspectedArtifact],
+    part: str,
+    languages: Sequence[str],
+    diff: bool,
 ) -> None:
     names = [kernel.name for subject in subjects for kernel in subject.artifact.kernels]
     if names and not any(part in name for name in names):
@@ -55,16 +59,18 @@ def show(
         _show_difference(report, chosen[0], chosen[1], languages)
 
 
-def _title(subject: Subject) -> str:
+def _title(subject: InspectedArtifact) -> str:
     return f"{subject.config.label}, version {subject.config.recipe.version}  {subject.key[:12]}"
 
 
-def _code(subject: Subject, summary: Summary, language: str) -> Sequence[Line]:
+def _code(subject: InspectedArtifact, summary: KernelSummary, language: str) -> Sequence[CodeLine]:
     is_sass = language == "sass"
     return summary.code if is_sass else ptx_code(subject.artifact.ptx, summary.kernel.symbol)
 
 
-def _as_json(subject: Subject, summary: Summary, languages: Sequence[str]) -> dict[str, object]:
+def _as_json(
+    subject: InspectedArtifact, summary: KernelSummary, languages: Sequence[str]
+) -> dict[str, object]:
     return {
         "name": summary.kernel.name,
         **summary.totals,
@@ -81,7 +87,7 @@ def _as_json(subject: Subject, summary: Summary, languages: Sequence[str]) -> di
     }
 
 
-def _facts(summary: Summary) -> dict[str, str]:
+def _facts(summary: KernelSummary) -> dict[str, str]:
     """A row for each fact; empty for the kinds of instruction that the kernel lacks."""
     facts = {name: str(count) for name, count in summary.totals.items()}
     for kind, widths in summary.widths.items():
@@ -93,7 +99,7 @@ def _facts(summary: Summary) -> dict[str, str]:
 
 
 def _show_kernel(
-    report: Report, subject: Subject, summary: Summary, languages: Sequence[str]
+    report: Report, subject: InspectedArtifact, summary: KernelSummary, languages: Sequence[str]
 ) -> None:
     report.say(f"  {summary.kernel.name}")
     report.say(table([row for row in _facts(summary).items() if row[1]], "    "))

@@ -31,7 +31,7 @@ _PROFILER_HEADER = "nvidia-cuda-profiler-api==13.0.*"
 
 
 @dataclass(frozen=True)
-class Finding:
+class Prerequisite:
     name: str
     needed_for: str
     found: str = ""
@@ -40,7 +40,7 @@ class Finding:
     essential: bool = False
 
 
-def examine(cache: Cache) -> list[Finding]:
+def examine(cache: Cache) -> list[Prerequisite]:
     def compiler(name: str) -> str:
         found = find_compiler(name, cache.memo)
         return f"{found.versions[name].partition(';')[0]} at {found.path}"
@@ -65,10 +65,10 @@ def examine(cache: Cache) -> list[Finding]:
     findings = []
     for name, needed_for, essential, look in checks:
         try:
-            findings.append(Finding(name, needed_for, look(), essential=essential))
+            findings.append(Prerequisite(name, needed_for, look(), essential=essential))
         except KbuildError as error:
             fix = "" if "see `kbuild doctor`" in error.hint else error.hint
-            findings.append(Finding(name, needed_for, "", error.message, fix, essential))
+            findings.append(Prerequisite(name, needed_for, "", error.message, fix, essential))
     return findings
 
 

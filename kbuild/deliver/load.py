@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from kbuild.base.errors import CannotRun, CheckFailed, KbuildError, RecipeError, UsageError, suggest
 from kbuild.build.builder import Builder
 from kbuild.build.cache.store import Cache
-from kbuild.build.results import Built
+from kbuild.build.results import CompiledConfig
 from kbuild.device.program import Program, bind
 from kbuild.hardware.detect import gpu_present
 from kbuild.hardware.target import Arch, Target, find_card
@@ -68,11 +68,11 @@ class _Loaded:
     def __init__(self, selection: Selection, builder: Builder) -> None:
         (self.recipe,) = selection.recipes
         self._selection, self._builder, self._lock = selection, builder, threading.RLock()
-        self._built: dict[object, Built] = {}
+        self._built: dict[object, CompiledConfig] = {}
         self._winners = selection.winners(self.recipe)
         self._cpu: CpuDevice | None = None
 
-    def build(self, config: Config) -> Built:
+    def build(self, config: Config) -> CompiledConfig:
         with self._lock:
             if config.code not in self._built:
                 self._built[config.code] = self._builder.build_one(config)

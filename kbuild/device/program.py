@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from kbuild.base.errors import RecipeError
 from kbuild.build.checks import check_occupancy
-from kbuild.build.results import Built
+from kbuild.build.results import CompiledConfig
 from kbuild.hardware.occupancy import PARTITIONS, BlockResources, occupancy
 from kbuild.plan.artifact import CompiledKernel, Parameter
 from kbuild.plan.plan import Axes, Buffer, KernelArgument, Plan, PlannedLaunch, Struct
@@ -47,7 +47,7 @@ class Call:
 @dataclass(frozen=True)
 class Program:
     plan: Plan
-    built: Built
+    built: CompiledConfig
     calls: tuple[Call, ...]
     symbols: tuple[tuple[str, str | Blob], ...]  # each variable, and a buffer's name or its bytes
 
@@ -58,13 +58,13 @@ class Program:
             _check_residency(call, self.plan)
 
 
-def bind(plan: Plan, built: Built, passed: Collection[str] = ()) -> Program:
+def bind(plan: Plan, built: CompiledConfig, passed: Collection[str] = ()) -> Program:
     program = join(plan, built, passed)
     program.check()
     return program
 
 
-def join(plan: Plan, built: Built, passed: Collection[str] = ()) -> Program:
+def join(plan: Plan, built: CompiledConfig, passed: Collection[str] = ()) -> Program:
     """A program whose launches are not yet checked. The `passed` scalars are left as patches."""
     config, artifact = plan.config, built.artifact
 
@@ -74,7 +74,7 @@ def join(plan: Plan, built: Built, passed: Collection[str] = ()) -> Program:
         fields = [(0, parameter, value, expr)]
         if isinstance(value, Struct):
             exprs = config.recipe.structs[value.name]
-            facts = [artifact.fact(owner, name) for name in exprs]
+            facts = [artifact.layout(owner, name) for name in exprs]
             fields = [(f.offset, f.type, value.members[f.member], exprs[f.member]) for f in facts]
         # None is a tensor map that is not to be used.
         found = [(at, *_field(p, v, e, user, passed)) for at, p, v, e in fields if v is not None]
@@ -94,7 +94,7 @@ def join(plan: Plan, built: Built, passed: Collection[str] = ()) -> Program:
         calls.append(Call(kernel, step, args))
     symbols: list[tuple[str, str | Blob]] = []
     for name, value in plan.symbols.items():
-        fact, expr = artifact.fact(name), config.recipe.symbols[name]
+        fact, expr = artifact.layout(name), config.recipe.symbols[name]
         if not isinstance(value, Buffer) or fact.type.is_pointer:
             symbols.append((fact.symbol, pack(value, expr, fact.type, name, name)))
         elif value.nbytes <= fact.type.size:

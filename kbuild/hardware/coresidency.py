@@ -26,7 +26,7 @@ _MOST_HEADROOM = 132 * _KB
 
 
 @dataclass(frozen=True)
-class Setting:
+class SharedSizes:
     """A kernel's view of the size of shared memory. A set has the values that it may be."""
 
     chosen: frozenset[int]  # on an idle SM
@@ -34,7 +34,7 @@ class Setting:
     most: frozenset[int]
 
 
-def setting(demand: BlockResources, target: Target) -> Setting:
+def shared_sizes(demand: BlockResources, target: Target) -> SharedSizes:
     blocks, each = occupancy(replace(demand, carveout=None), target).blocks, demand.allocated_shared
     own, needed = each - RESERVED_SHARED, blocks * each
 
@@ -47,15 +47,15 @@ def setting(demand: BlockResources, target: Target) -> Setting:
         # It insists on room for its full occupancy, and takes about twice that if it can.
         doubled = (2 * needed + 1, needed + blocks * own)
         sizes = [max(needed, min(size, _MOST_HEADROOM)) for size in doubled] if own else spare
-        return Setting(stepped(*sizes), step_for(needed, target), stepped(target.shared_per_sm))
+        return SharedSizes(stepped(*sizes), step_for(needed, target), stepped(target.shared_per_sm))
     asked = max(share_of(demand.carveout, target), each)
     # The percentage counts the kernel's own bytes, and each block's reserved ones come on top.
     chosen = stepped(*(max(asked, size) for size in ([asked // own * each] if own else spare)))
-    return Setting(chosen, step_for(min(asked, needed), target), chosen)
+    return SharedSizes(chosen, step_for(min(asked, needed), target), chosen)
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CoresidencyAnswer:
     shares: bool | None  # None if the model cannot tell
     reason: str
 
@@ -84,16 +84,20 @@ def _lacking(first: BlockResources, held: int, second: BlockResources, target: T
     return f"registers: {used} is over the {room} of a quarter of an SM" * (used > room)
 
 
-def predict(first: BlockResources, held: int, second: BlockResources, target: Target) -> Verdict:
+def predict(
+    first: BlockResources, held: int, second: BlockResources, target: Target
+) -> CoresidencyAnswer:
     """For an SM that holds `held` blocks of `first`. The reason calls them {first} and {second}."""
     if lack := _lacking(first, held, second, target):
-        return Verdict(False, f"beside {held} block(s) of {{first}}, {{second}} lacks {lack}")
+        return CoresidencyAnswer(
+            False, f"beside {held} block(s) of {{first}}, {{second}} lacks {lack}"
+        )
     if target.arch.number != MEASURED_ARCH:
         reason = (
             f"their resources fit, but the driver's rules are known only for sm_{MEASURED_ARCH}"
         )
-        return Verdict(None, reason)
-    sizes, accepted = setting(first, target).chosen, setting(second, target)
+        return CoresidencyAnswer(None, reason)
+    sizes, accepted = shared_sizes(first, target).chosen, shared_sizes(second, target)
     together = held * first.allocated_shared + second.allocated_shared
     outcomes = {
         max(accepted.least, together) <= size <= most
@@ -101,7 +105,7 @@ def predict(first: BlockResources, held: int, second: BlockResources, target: Ta
     }
     reason = f"{{first}} sets the SM to {_kb(sizes)} of shared memory, and "
     if len(outcomes) == 1 and accepted.least <= max(sizes) < together:
-        return Verdict(False, reason + f"their blocks need {together} bytes")
+        return CoresidencyAnswer(False, reason + f"their blocks need {together} bytes")
     if second.carveout is None:
         reason += f"{{second}} wants at least {_kb(accepted.least)}, for its full occupancy"
     elif accepted.most == {accepted.least}:
@@ -109,4 +113,4 @@ def predict(first: BlockResources, held: int, second: BlockResources, target: Ta
     else:
         span = f"{accepted.least // _KB} to {_kb(accepted.most)}"
         reason += f"{{second}} takes {span} at {second.carveout}%"
-    return Verdict(outcomes.pop() if len(outcomes) == 1 else None, reason)
+    return CoresidencyAnswer(outcomes.pop() if len(outcomes) == 1 else None, reason)

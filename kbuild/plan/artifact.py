@@ -53,7 +53,7 @@ class CompiledKernel:
 
 
 @dataclass(frozen=True)
-class LayoutFact:
+class MemberLayout:
     """What the compiler says of a variable, or of a member of a struct."""
 
     owner: str
@@ -71,11 +71,11 @@ class Artifact:
     kernels: tuple[CompiledKernel, ...]  # in the order of the configuration's kernels
     commands: tuple[tuple[str, ...], ...]
     log: str  # the compilers' warnings
-    facts: tuple[LayoutFact, ...] = ()
+    layouts: tuple[MemberLayout, ...] = ()
 
     @property
     def cubin_digest(self) -> str:
         return hashlib.sha256(self.cubin).hexdigest()
 
-    def fact(self, owner: str, member: str = "") -> LayoutFact:
-        return next(each for each in self.facts if (each.owner, each.member) == (owner, member))
+    def layout(self, owner: str, member: str = "") -> MemberLayout:
+        return next(each for each in self.layouts if (each.owner, each.member) == (owner, member))

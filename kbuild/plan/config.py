@@ -57,7 +57,7 @@ class Config:
         return list(dict.fromkeys(kernel for kernel, _ in self.launches))
 
     @property
-    def questions(self) -> dict[tuple[str, str], Expr]:
+    def layout_queries(self) -> dict[tuple[str, str], Expr]:
         """Each variable and struct's member that is set, by its owner and its name in that."""
         recipe = self.recipe
         owned = list(recipe.symbols.items())

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tunable import STRUCTS, STRUCTS_RECIPE
 
-from kbuild.deliver.adopt.draft import Draft
-from kbuild.deliver.adopt.survey import Survey
+from kbuild.deliver.adopt.draft import RecipeDraft
+from kbuild.deliver.adopt.source_index import SourceIndex
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
 
@@ -97,8 +97,8 @@ def test_a_file_with_a_piece_missing_still_gives_a_draft(tmp_path_factory, file,
     start = data.draw(st.integers(0, len(words)))
     path = tmp_path_factory.getbasetemp() / "cut.cu"
     path.write_text("".join(words[:start] + words[start + data.draw(st.integers(0, 12)) :]))
-    survey = Survey(path)
-    drafts = [Draft(survey, kernel).text("cut.cu", False) for kernel in survey.kernels]
+    survey = SourceIndex(path)
+    drafts = [RecipeDraft(survey, kernel).text("cut.cu", False) for kernel in survey.kernels]
     assert all("[launch]" in text for text in drafts)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kbuild.base.errors import NewerFormat
-from kbuild.build.cache.manifest import Damaged, Manifest
+from kbuild.build.cache.manifest import DamagedEntry, Manifest
 from kbuild.build.cache.store import Cache
 
 
@@ -17,7 +17,7 @@ def explain_miss(
     """`shown` gives the user's name for each header."""
     candidates = []
     for entry in sorted(cache.entries(recipe), key=lambda entry: -entry.last_used()):
-        with contextlib.suppress(Damaged, NewerFormat):
+        with contextlib.suppress(DamagedEntry, NewerFormat):
             if "trace" not in (manifest := entry.manifest())["inputs"]:
                 candidates.append(_differences(manifest, version, inputs, shown))
     return min(candidates, key=len, default=[f"the cache has no entry for `{recipe}`"])

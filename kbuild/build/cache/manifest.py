@@ -10,7 +10,7 @@ from dataclasses import asdict
 from typing import Any
 
 from kbuild.base.errors import refuse_newer
-from kbuild.plan.artifact import RESOURCES, Artifact, CompiledKernel, LayoutFact, Parameter
+from kbuild.plan.artifact import RESOURCES, Artifact, CompiledKernel, MemberLayout, Parameter
 from kbuild.plan.config import Config
 
 FORMAT = 1
@@ -26,7 +26,7 @@ _KINDS = {
 }
 
 
-class Damaged(Exception):
+class DamagedEntry(Exception):
     """An entry is not what its manifest says."""
 
 
@@ -52,7 +52,7 @@ def encode(config: Config, inputs: Mapping[str, Any], artifact: Artifact) -> dic
         "inputs": inputs,
         "commands": artifact.commands,
         "kernels": [asdict(kernel) for kernel in artifact.kernels],
-        **({"facts": list(map(asdict, artifact.facts))} if artifact.facts else {}),
+        **({"facts": list(map(asdict, artifact.layouts))} if artifact.layouts else {}),
         "warnings": artifact.log,
         "files": {name: hashlib.sha256(data).hexdigest() for name, data in files.items()},
     }
@@ -67,46 +67,46 @@ def decode_manifest(data: bytes, key: str) -> Manifest:
         intact = manifest.pop("checksum") == _digest(manifest)
         found = make_key(manifest["recipe"], manifest["version"], manifest["inputs"])
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise Damaged(f"{MANIFEST} cannot be read") from None
+        raise DamagedEntry(f"{MANIFEST} cannot be read") from None
     if not intact:
-        raise Damaged(f"{MANIFEST} does not match its checksum")
+        raise DamagedEntry(f"{MANIFEST} does not match its checksum")
     if found != key:
-        raise Damaged(f"{MANIFEST} belongs to another key")
+        raise DamagedEntry(f"{MANIFEST} belongs to another key")
     if not all(type(manifest.get(name)) is kind for name, kind in _KINDS.items()):
-        raise Damaged(f"{MANIFEST} is not a manifest")
+        raise DamagedEntry(f"{MANIFEST} is not a manifest")
     return manifest
 
 
 def decode(manifest: Manifest, files: Mapping[str, bytes]) -> Artifact:
     for name in (SOURCE, PTX, CUBIN):
         if hashlib.sha256(files[name]).hexdigest() != manifest["files"].get(name):
-            raise Damaged(f"{name} does not match its checksum")
+            raise DamagedEntry(f"{name} does not match its checksum")
     try:  # checksums show accidents, and not whether kbuild wrote it
         artifact, inputs = _artifact(manifest, files), manifest["inputs"]
         asked = inputs.get("questions", [])
         if (
             all(map(_is_sound, artifact.kernels))
-            and all(map(_is_sound, artifact.facts))
+            and all(map(_is_sound, artifact.layouts))
             and len(artifact.kernels) == len(inputs["kernels"])
-            and [[fact.owner, fact.member] for fact in artifact.facts] == asked
+            and [[fact.owner, fact.member] for fact in artifact.layouts] == asked
         ):
             return artifact
     except (ValueError, KeyError, TypeError):
         pass
-    raise Damaged(f"{MANIFEST} does not describe an artifact")
+    raise DamagedEntry(f"{MANIFEST} does not describe an artifact")
 
 
 def _are_counts(least: int, *values: object) -> bool:
     return all(type(value) is int and least <= value < 2**31 for value in values)
 
 
-def _is_sound(part: CompiledKernel | Parameter | LayoutFact) -> bool:
+def _is_sound(part: CompiledKernel | Parameter | MemberLayout) -> bool:
     if isinstance(part, Parameter):
         kinds = type(part.is_pointer), type(part.element), type(part.declared)
         return kinds == (bool, str, str) and _are_counts(1, part.size, part.alignment)
     if not re.fullmatch(r"[\w$]*", part.symbol):
         return False
-    if isinstance(part, LayoutFact):
+    if isinstance(part, MemberLayout):
         return _are_counts(0, part.offset) and _is_sound(part.type)
     used = (getattr(part, name) for name in (*RESOURCES, "max_threads", "barriers"))
     return (
@@ -131,7 +131,7 @@ def _artifact(manifest: Manifest, files: Mapping[str, bytes]) -> Artifact:
     )
     commands = tuple(map(tuple, manifest["commands"]))
     facts = tuple(
-        LayoutFact(**{**f, "type": Parameter(**f["type"])}) for f in manifest.get("facts", ())
+        MemberLayout(**{**f, "type": Parameter(**f["type"])}) for f in manifest.get("facts", ())
     )
     code = files[SOURCE], files[PTX].decode(), files[CUBIN]
     return Artifact(*code, kernels, commands, manifest["warnings"], facts)

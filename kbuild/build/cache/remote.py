@@ -16,7 +16,14 @@ from typing import Any
 
 from kbuild.base.errors import CannotRun, KbuildError, NewerFormat
 from kbuild.base.worker import Worker
-from kbuild.build.cache.manifest import FILES, FORMAT, MANIFEST, Damaged, decode, decode_manifest
+from kbuild.build.cache.manifest import (
+    FILES,
+    FORMAT,
+    MANIFEST,
+    DamagedEntry,
+    decode,
+    decode_manifest,
+)
 from kbuild.plan.artifact import Artifact
 from kbuild.recipe.model import RemoteCacheSettings
 
@@ -81,7 +88,7 @@ def unbundle(data: bytes, key: str) -> tuple[dict[str, bytes], Artifact]:
                 raise ValueError
             files = {name: bundle.open(name).read(MOST_BYTES) for name in FILES}
     except Exception:  # zipfile has many kinds for a damaged archive
-        raise Damaged("it cannot be unpacked") from None
+        raise DamagedEntry("it cannot be unpacked") from None
     return files, decode(decode_manifest(files[MANIFEST], key), files)
 
 
@@ -137,7 +144,7 @@ class RemoteCache:
         except NewerFormat as error:
             self._newer.add(key)
             self._complain(f"has an entry that is left alone: {error.message}")
-        except Damaged as damage:
+        except DamagedEntry as damage:
             self._complain(f"has a damaged entry ({key[:12]}: {damage})")
         except CannotRun as error:
             self._is_down = True

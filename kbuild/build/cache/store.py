@@ -23,12 +23,12 @@ from kbuild.build.cache.manifest import (
     MANIFEST,
     PTX,
     SOURCE,
-    Damaged,
+    DamagedEntry,
     Manifest,
     decode,
     decode_manifest,
 )
-from kbuild.build.toolchain.locate import Memo
+from kbuild.build.toolchain.locate import CompilerMemo
 from kbuild.plan.artifact import Artifact
 from kbuild.recipe.model import Project
 
@@ -40,7 +40,7 @@ _TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# The artifact cache of kbu
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     path: Path
 
     @property
@@ -55,7 +55,7 @@ class Entry:
         try:
             return (self.path / name).read_bytes()
         except OSError as error:
-            raise Damaged(f"{name} cannot be read: {error.strerror}") from None
+            raise DamagedEntry(f"{name} cannot be read: {error.strerror}") from None
 
     def manifest(self) -> Manifest:
         return decode_manifest(self._bytes(MANIFEST), self.key)
@@ -70,7 +70,7 @@ class Entry:
     def is_newer(self) -> bool:
         try:
             self.manifest()
-        except (Damaged, NewerFormat) as error:
+        except (DamagedEntry, NewerFormat) as error:
             return isinstance(error, NewerFormat)
         return False
 
@@ -78,7 +78,7 @@ class Entry:
         """What is wrong with this entry, if anything."""
         try:
             self.read()
-        except Damaged as damage:
+        except DamagedEntry as damage:
             return str(damage)
         return ""
 
@@ -115,8 +115,8 @@ class Cache:
         return self.root / f"v{FORMAT}"
 
     @property
-    def memo(self) -> Memo:
-        return Memo(self._base / "compilers")
+    def memo(self) -> CompilerMemo:
+        return CompilerMemo(self._base / "compilers")
 
     def tuning(self, recipe: str) -> Path:
         """The folder of a recipe's measurements. Only a GPU can redo them, so none is pruned."""
@@ -125,14 +125,14 @@ class Cache:
     def verdicts(self, recipe: str) -> Path:
         return self._base / "verdicts" / recipe
 
-    def entry(self, recipe: str, key: str) -> Entry:
-        return Entry(self._base / "artifacts" / recipe / key)
+    def entry(self, recipe: str, key: str) -> CacheEntry:
+        return CacheEntry(self._base / "artifacts" / recipe / key)
 
-    def entries(self, recipe: str | None = None) -> list[Entry]:
+    def entries(self, recipe: str | None = None) -> list[CacheEntry]:
         top = self._base / "artifacts"
         folders = [top / recipe] if recipe else sorted(top.glob("*"))
         paths = [path for folder in folders for path in sorted(folder.glob("*"))]
-        return [Entry(path) for path in paths if re.fullmatch("[0-9a-f]{64}", path.name)]
+        return [CacheEntry(path) for path in paths if re.fullmatch("[0-9a-f]{64}", path.name)]
 
     @contextlib.contextmanager
     def staging(self) -> Iterator[Path]:
@@ -155,7 +155,7 @@ class Cache:
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def publish(self, entry: Entry, files: Mapping[str, bytes]) -> None:
+    def publish(self, entry: CacheEntry, files: Mapping[str, bytes]) -> None:
         with self.staging() as folder:
             fresh = folder / "entry"
             fresh.mkdir()
@@ -173,7 +173,7 @@ class Cache:
                     return  # another process was first, and its bytes are the same
                 self.remove(entry)
 
-    def remove(self, entry: Entry) -> None:
+    def remove(self, entry: CacheEntry) -> None:
         with self.staging() as folder, contextlib.suppress(FileNotFoundError):
             entry.path.rename(folder / "entry")
 
@@ -184,7 +184,7 @@ class Cache:
             data = path.read_bytes()
         except OSError:
             return None
-        Entry(path).mark_used()
+        CacheEntry(path).mark_used()
         return (
             data[:-32] if hashlib.sha256(key.encode() + data[:-32]).digest() == data[-32:] else None
         )
@@ -205,17 +205,17 @@ class Cache:
             finally:
                 os.close(tally)
 
-    def trim(self, limit: int, keep: Container[Entry]) -> None:
+    def trim(self, limit: int, keep: Container[CacheEntry]) -> None:
         """Drop the least recently used. A running build holds in memory all that it has read."""
         with contextlib.suppress(OSError, ValueError):
             if sum(map(int, (self._base / "size").read_bytes().split())) <= limit:
                 return
-        derived = [Entry(path) for kind in _DERIVED for path in (self._base / kind).glob("*")]
+        derived = [CacheEntry(path) for kind in _DERIVED for path in (self._base / kind).glob("*")]
         sizes = {entry: entry.size() for entry in (*self.entries(), *derived)}
         total = sum(sizes.values())
         goal = total if total <= limit else _TRIMMED_SHARE * limit
         with contextlib.suppress(CannotRun):
-            for entry in sorted(sizes, key=Entry.last_used):
+            for entry in sorted(sizes, key=CacheEntry.last_used):
                 if total > goal and entry not in keep and not entry.is_newer():
                     self.remove(entry)
                     total -= sizes[entry]
@@ -224,7 +224,7 @@ class Cache:
     def sweep(self, cutoff: float) -> None:
         """Remove what killed processes left half written, and _DERIVED unused since `cutoff`."""
         for path in (path for kind in _DERIVED for path in (self._base / kind).glob("*")):
-            if Entry(path).last_used() <= cutoff:
+            if CacheEntry(path).last_used() <= cutoff:
                 path.unlink(missing_ok=True)
         for folder in (self._base / "tmp").glob("*"):
             with contextlib.suppress(OSError):

@@ -13,11 +13,11 @@ from pathlib import Path
 from kbuild.base.files import read_text
 from kbuild.build.local_memory import Origin
 from kbuild.build.ptx.parser import Locator
-from kbuild.build.toolchain.sass import Line
+from kbuild.build.toolchain.sass import CodeLine
 
 
 @dataclass(frozen=True)
-class Passage:
+class SourceLineCode:
     """Instructions that follow one another, and come from one source line."""
 
     file: Path | None
@@ -26,7 +26,7 @@ class Passage:
     code: list[str]
 
 
-def ptx_code(ptx: str, symbol: str) -> list[Line]:
+def ptx_code(ptx: str, symbol: str) -> list[CodeLine]:
     rest = re.split(rf"\.entry {re.escape(symbol)}\b[^{{;]*\{{", ptx)[-1]
     locator, lines, depth = Locator(ptx), [], 1
     for raw in rest.splitlines():
@@ -36,22 +36,22 @@ def ptx_code(ptx: str, symbol: str) -> list[Line]:
         if text.startswith(".loc "):
             locator.follow(text)
         elif text and not re.match(r"\.reg [^;]*<\d+>;$", text):
-            lines.append(Line(text, locator.place))
+            lines.append(CodeLine(text, locator.place))
     return lines
 
 
-def beside_source(code: Sequence[Line], origin: Origin) -> Iterator[Passage]:
+def beside_source(code: Sequence[CodeLine], origin: Origin) -> Iterator[SourceLineCode]:
     lines_of = cache(lambda file: read_text(file).split("\n"))
     for found, group in itertools.groupby(code, lambda line: origin(line.place)):
         file, number = found or (None, None)
         source = "".join(lines_of(file)[number - 1 : number]) if file and number else ""
-        yield Passage(file, number, source.strip(), [line.text for line in group])
+        yield SourceLineCode(file, number, source.strip(), [line.text for line in group])
 
 
-def code_difference(old: Sequence[Line], new: Sequence[Line]) -> list[str]:
+def code_difference(old: Sequence[CodeLine], new: Sequence[CodeLine]) -> list[str]:
     """A unified diff. The numbers of registers and labels are left out: any edit changes them."""
 
-    def plain(code: Sequence[Line]) -> list[str]:
+    def plain(code: Sequence[CodeLine]) -> list[str]:
         numbered = r"(%[a-z]+|\bU?[RP]|\.L_x_|\$L__BB)[0-9_]+\b|\.reuse"
         return [re.sub(numbered, lambda match: match[1] or "", line.text) for line in code]
 

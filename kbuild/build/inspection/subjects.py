@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass, replace
 
 from kbuild.base.errors import NewerFormat, UsageError
-from kbuild.build.cache.manifest import Damaged
+from kbuild.build.cache.manifest import DamagedEntry
 from kbuild.build.cache.store import Cache
 from kbuild.build.local_memory import Origin
 from kbuild.plan.artifact import Artifact
@@ -15,7 +15,7 @@ from kbuild.plan.config import Config
 
 
 @dataclass(frozen=True)
-class Subject:
+class InspectedArtifact:
     config: Config
     key: str
     artifact: Artifact
@@ -32,11 +32,11 @@ def split_version(word: str) -> tuple[str, str]:
     )
 
 
-def from_cache(cache: Cache, config: Config, version: str) -> Subject:
+def from_cache(cache: Cache, config: Config, version: str) -> InspectedArtifact:
     """The entry last used for that version, variant and architecture; with these params if any."""
     candidates, versions = [], set()
     for entry in cache.entries(config.recipe.name):
-        with contextlib.suppress(Damaged, NewerFormat):
+        with contextlib.suppress(DamagedEntry, NewerFormat):
             manifest = entry.manifest()
             if (manifest["variants"], manifest["inputs"]["arch"]) != (
                 config.variants,
@@ -50,7 +50,7 @@ def from_cache(cache: Cache, config: Config, version: str) -> Subject:
                 then = replace(config.recipe, version=version)
                 old = replace(config, recipe=then, params=manifest["params"])
                 # Its templates may have changed since, so no line of theirs is shown.
-                subject = Subject(old, entry.key, entry.read(), lambda place: None)
+                subject = InspectedArtifact(old, entry.key, entry.read(), lambda place: None)
                 candidates.append(((old.params == config.params, entry.last_used()), subject))
     if not candidates:
         hint = f"it has {', '.join(sorted(versions))}" if versions else "compile that version first"

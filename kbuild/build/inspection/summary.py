@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kbuild.build.local_memory import Cause, Origin, find_causes
-from kbuild.build.toolchain.sass import Line, disassemble
+from kbuild.build.local_memory import LocalMemoryCause, Origin, find_causes
+from kbuild.build.toolchain.sass import CodeLine, disassemble
 from kbuild.plan.artifact import RESOURCES, Artifact, CompiledKernel
 
 ACCESSES = {
@@ -30,12 +30,12 @@ _FAMILIES = {
 
 
 @dataclass(frozen=True)
-class Summary:
+class KernelSummary:
     kernel: CompiledKernel
-    code: Sequence[Line]
+    code: Sequence[CodeLine]
     widths: dict[str, dict[int, int]]  # for each kind of access, its count at each width in bits
     families: dict[str, dict[str, int]]  # for each family, the count of each opcode
-    local_memory: Sequence[Cause]
+    local_memory: Sequence[LocalMemoryCause]
 
     @property
     def totals(self) -> dict[str, int]:
@@ -48,7 +48,7 @@ def _width(modifiers: Sequence[str]) -> int:
     return next((int(size[1]) for size in sizes if size), 32)
 
 
-def summarise(artifact: Artifact, origin: Origin) -> list[Summary]:
+def summarise(artifact: Artifact, origin: Origin) -> list[KernelSummary]:
     found, codes = [], disassemble(artifact.cubin)
     for kernel in artifact.kernels:
         code = codes[kernel.symbol]
@@ -67,5 +67,5 @@ def summarise(artifact: Artifact, origin: Origin) -> list[Summary]:
         }
         widest_first = {kind: dict(sorted(w.items(), reverse=True)) for kind, w in widths.items()}
         causes = find_causes(artifact, kernel, origin)
-        found.append(Summary(kernel, code, widest_first, families, causes))
+        found.append(KernelSummary(kernel, code, widest_first, families, causes))
     return found

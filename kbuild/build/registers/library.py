@@ -9,10 +9,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from kbuild.base.errors import RecipeError
-from kbuild.build.registers.instruction import Address, Pair, instruction
+from kbuild.build.registers.instruction import AddressOperand, ResultPair, instruction
 from kbuild.build.registers.signatures import accumulator_slot
 from kbuild.build.registers.types import PRED, TYPES, RegisterType, register_type
-from kbuild.build.registers.values import Array, Register, Value, as_value
+from kbuild.build.registers.values import Register, RegisterArray, TypedExpr, as_value
 from kbuild.runtime.dtypes import DTYPES
 
 _MOST_REGISTERS = 255
@@ -68,7 +68,7 @@ def hold(thing: object) -> object:
     """What `{% set %}` keeps: an expression is computed there and then, into a new register."""
     if type(thing) is tuple:
         return tuple(map(hold, thing))
-    is_expression = isinstance(thing, Value) and not isinstance(thing, Register)
+    is_expression = isinstance(thing, TypedExpr) and not isinstance(thing, Register)
     return Reg.copy(thing) if is_expression else thing
 
 
@@ -104,16 +104,18 @@ class Reg:
             register = Reg.scalar(dtype or own, name=name)
             _current.get().pending.append(ptx(f"mov.{own}", register, source))
             return register
-        if dtype is None and not isinstance(source, Value):
+        if dtype is None and not isinstance(source, TypedExpr):
             raise RecipeError(f"`{source}` has no type", hint="pass one: reg.copy(source, u32)")
         if isinstance(source, str):
             source = Reg.value(source, dtype)
         return Reg.scalar(dtype or getattr(source, "dtype", None), source, name)
 
     @staticmethod
-    def array(dtype: object, count: object, init: object = None, name: object = None) -> Array:
+    def array(
+        dtype: object, count: object, init: object = None, name: object = None
+    ) -> RegisterArray:
         state = _current.get()
-        array = Array(state.fresh(name), state.type_of(dtype), range(_count(count)))
+        array = RegisterArray(state.fresh(name), state.type_of(dtype), range(_count(count)))
         values = ""
         if init is not None:
             each = str(as_value(init, array.dtype, "the initial value"))
@@ -125,42 +127,42 @@ class Reg:
     @staticmethod
     def wgmma_frag(
         m: int, n: int, dtype: object, init: object = None, name: object = None
-    ) -> Array:
+    ) -> RegisterArray:
         if type(m) is not int or type(n) is not int:
             raise RecipeError(f"a fragment's sizes are integers, not {m!r} and {n!r}")
         slot = accumulator_slot(m, n, register_type(dtype))
         return Reg.array(slot.dtype, slot.count, init, name)
 
     @staticmethod
-    def value(code: object, dtype: object) -> Value:
+    def value(code: object, dtype: object) -> TypedExpr:
         kind = _current.get().type_of(dtype)
-        return Value(f"static_cast<{'bool' if kind == PRED else kind.ctype}>({code})", kind)
+        return TypedExpr(f"static_cast<{'bool' if kind == PRED else kind.ctype}>({code})", kind)
 
     @staticmethod
-    def bind(variable: object, dtype: object, count: object = None) -> Register | Array:
+    def bind(variable: object, dtype: object, count: object = None) -> Register | RegisterArray:
         """A variable or an array that the C++ around already has."""
         kind = _current.get().type_of(dtype)
         if count is None:
             return Register(str(variable), kind)
-        return Array(str(variable), kind, range(_count(count)))
+        return RegisterArray(str(variable), kind, range(_count(count)))
 
     @staticmethod
-    def shared_address(pointer: object) -> Value:
+    def shared_address(pointer: object) -> TypedExpr:
         return Reg.value(f"__cvta_generic_to_shared({pointer})", "u32")
 
     @staticmethod
-    def at(base: object, offset: int | Sequence[object] = 0) -> Address:
+    def at(base: object, offset: int | Sequence[object] = 0) -> AddressOperand:
         """`[base + offset]`, or `[base, {coordinates}]`. Text is a C++ pointer."""
         if isinstance(base, str):
-            base = Value(f"reinterpret_cast<unsigned long long>({base})", TYPES["u64"])
-        if not isinstance(base, Value) or not base.dtype.is_integer or base.dtype.bits < 32:
+            base = TypedExpr(f"reinterpret_cast<unsigned long long>({base})", TYPES["u64"])
+        if not isinstance(base, TypedExpr) or not base.dtype.is_integer or base.dtype.bits < 32:
             raise RecipeError("an address is a 32-bit or 64-bit integer register, or a C++ pointer")
-        if not isinstance(offset, int | list | tuple | Array):
+        if not isinstance(offset, int | list | tuple | RegisterArray):
             raise RecipeError(
                 "an address's offset is a constant", hint="add a register to its base"
             )
-        return Address(base, offset)
+        return AddressOperand(base, offset)
 
     @staticmethod
-    def pair(first: object, second: object) -> Pair:
-        return Pair(first, second)
+    def pair(first: object, second: object) -> ResultPair:
+        return ResultPair(first, second)

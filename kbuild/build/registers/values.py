@@ -13,8 +13,8 @@ _COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 _LOGIC = ("&", "|", "^")
 
 
-def _operator(symbol: str, is_reflected: bool = False) -> Callable[[Value, object], Value]:
-    def apply(self: Value, other: object) -> Value:
+def _operator(symbol: str, is_reflected: bool = False) -> Callable[[TypedExpr, object], TypedExpr]:
+    def apply(self: TypedExpr, other: object) -> TypedExpr:
         pair = self, as_value(other, self.dtype, f"the other side of `{symbol}`")
         left, right = pair[::-1] if is_reflected else pair
         kind = self.dtype
@@ -24,19 +24,19 @@ def _operator(symbol: str, is_reflected: bool = False) -> Callable[[Value, objec
             hint = "write `//`" if kind.is_integer else "use `ptx` for the instruction"
             raise RecipeError(f"{kind} registers have no `{symbol}`", hint=hint)
         if symbol in _COMPARISONS or is_logic:
-            return Value(f"({left} {symbol} {right})", PRED)
+            return TypedExpr(f"({left} {symbol} {right})", PRED)
         if symbol in ("max", "min"):
             code = f"{symbol}({left}, {right})"
         elif kind.is_integer and symbol in ("+", "-", "*"):
             code = f"{left.code_as(kind.unsigned)} {symbol} {right.code_as(kind.unsigned)}"
         else:
             code = f"{left} {symbol[0]} {right}"
-        return Value(f"static_cast<{kind.ctype}>({code})", kind)
+        return TypedExpr(f"static_cast<{kind.ctype}>({code})", kind)
 
     return apply
 
 
-class Value:
+class TypedExpr:
     """A typed C++ expression."""
 
     def __init__(self, code: str, dtype: RegisterType) -> None:
@@ -53,32 +53,32 @@ class Value:
     # Jinja has no operators for these.
     and_, or_, xor, max, min = map(_operator, (*_LOGIC, "max", "min"))
 
-    def __neg__(self) -> Value:
+    def __neg__(self) -> TypedExpr:
         return self * -1.0 if self.dtype.kind == "f" else 0 - self
 
-    def shl(self, count: object) -> Value:
+    def shl(self, count: object) -> TypedExpr:
         return self._shift(f"{self.code_as(self.dtype.unsigned)} <<", count)
 
-    def shr(self, count: object) -> Value:
+    def shr(self, count: object) -> TypedExpr:
         return self._shift(f"{self} >>", count)
 
-    def _shift(self, start: str, count: object) -> Value:
+    def _shift(self, start: str, count: object) -> TypedExpr:
         if not self.dtype.is_integer:
             raise RecipeError(f"{self.dtype} registers cannot be shifted")
         if isinstance(count, int) and not 0 <= count < self.dtype.bits:
             raise RecipeError(f"{self.dtype} shifts by 0 to {self.dtype.bits - 1}, not {count}")
         amount = as_value(count, TYPES["u32"], "a shift's count")
-        return Value(f"static_cast<{self.dtype.ctype}>({start} {amount})", self.dtype)
+        return TypedExpr(f"static_cast<{self.dtype.ctype}>({start} {amount})", self.dtype)
 
-    def to(self, dtype: object) -> Value:
+    def to(self, dtype: object) -> TypedExpr:
         """The same number in another type."""
         wanted = register_type(dtype)
         if wanted.name.endswith("x2") or self.dtype.name.endswith("x2"):
             raise RecipeError(f"{self.dtype} cannot be converted to {wanted}", hint="use `ptx`")
-        return Value(self.code_as("bool" if wanted == PRED else wanted.ctype), wanted)
+        return TypedExpr(self.code_as("bool" if wanted == PRED else wanted.ctype), wanted)
 
     @property
-    def negated(self) -> Value:
+    def negated(self) -> TypedExpr:
         return Negation(as_value(self, PRED, "what is negated"))
 
     def code_as(self, ctype: str) -> str:
@@ -96,13 +96,13 @@ class Value:
         return self.code
 
 
-class Negation(Value):
-    def __init__(self, inner: Value) -> None:
+class Negation(TypedExpr):
+    def __init__(self, inner: TypedExpr) -> None:
         super().__init__(f"(!{inner})", PRED)
         self.inner = inner
 
 
-class Register(Value):
+class Register(TypedExpr):
     """A C++ variable, or one element of an array."""
 
     @property
@@ -117,7 +117,7 @@ class Register(Value):
 
 
 @dataclass(frozen=True, eq=False)
-class Array:
+class RegisterArray:
     """Registers `base[i]` for each i of `indices`."""
 
     base: str
@@ -132,13 +132,13 @@ class Array:
     def regs(self) -> list[Register]:
         return list(self)
 
-    def hw_order(self, reverse: bool = False) -> Array:
-        return Array(self.base, self.dtype, self.indices[::-1] if reverse else self.indices)
+    def hw_order(self, reverse: bool = False) -> RegisterArray:
+        return RegisterArray(self.base, self.dtype, self.indices[::-1] if reverse else self.indices)
 
     def fill(self, value: object) -> str:
         return " ".join(register.set(value) for register in self)
 
-    def __getitem__(self, index: object) -> Register | Array:
+    def __getitem__(self, index: object) -> Register | RegisterArray:
         if isinstance(index, str):
             raise KeyError(index)  # Jinja looks here for an attribute that it did not find
         if not isinstance(index, int | slice):
@@ -149,7 +149,7 @@ class Array:
             if any(abs(end) > self.count for end in ends) or not self.indices[index]:
                 shown = f"{index.start or ''}:{'' if index.stop is None else index.stop}"
                 raise RecipeError(f"[{shown}] is not a part of an array of {self.count}")
-            return Array(self.base, self.dtype, self.indices[index])
+            return RegisterArray(self.base, self.dtype, self.indices[index])
         if not -self.count <= index < self.count:
             raise RecipeError(f"index {index} is outside an array of {self.count}")
         return Register(f"{self.base}[{self.indices[index]}]", self.dtype)
@@ -166,11 +166,11 @@ class Array:
         return f"({self.base} + {self.indices.start})" if self.indices.start else self.base
 
 
-def as_value(thing: object, wanted: RegisterType, what: str) -> Value:
+def as_value(thing: object, wanted: RegisterType, what: str) -> TypedExpr:
     """`thing` as a `wanted`: a constant that fits, or a value of that very type or of its bits."""
     if isinstance(thing, int | float):
-        return Value(wanted.literal(thing), wanted)
-    if not isinstance(thing, Value):
+        return TypedExpr(wanted.literal(thing), wanted)
+    if not isinstance(thing, TypedExpr):
         raise not_a_value(thing, what)
     given = thing.dtype
     if given != wanted and not (given.fits(wanted) and given.ctype == wanted.ctype):
@@ -179,7 +179,7 @@ def as_value(thing: object, wanted: RegisterType, what: str) -> Value:
 
 
 def not_a_value(thing: object, what: str) -> RecipeError:
-    if isinstance(thing, Array):
+    if isinstance(thing, RegisterArray):
         return RecipeError(f"{what} is an array of {thing.count}, and must be one register")
     text = str(thing)  # a name that Jinja does not know is reported by this
     hint = f'for C++ text, write reg.value("{text}", u32) with its type'

@@ -12,13 +12,13 @@ from typing import ClassVar
 
 from kbuild.base.errors import CannotRun
 from kbuild.build.toolchain.flags import Flags
-from kbuild.build.toolchain.headers import Tree
-from kbuild.build.toolchain.locate import Memo
+from kbuild.build.toolchain.headers import SourceTree
+from kbuild.build.toolchain.locate import CompilerMemo
 from kbuild.hardware.target import Arch
 
 
 @dataclass(frozen=True)
-class Stage:
+class ToolResult:
     """What one command made. Paths in `command` are relative to the build folder."""
 
     command: tuple[str, ...]
@@ -40,20 +40,20 @@ class Compiler(ABC):
 
     @classmethod
     @abstractmethod
-    def find(cls, memo: Memo) -> Compiler:
+    def find(cls, memo: CompilerMemo) -> Compiler:
         """The installed compiler. It is started only if `memo` does not know it."""
 
     @abstractmethod
-    def to_ptx(self, folder: Path, tree: Tree, arch: Arch, flags: Flags) -> Stage:
+    def to_ptx(self, folder: Path, tree: SourceTree, arch: Arch, flags: Flags) -> ToolResult:
         """Compile `tree`, which is laid out in `folder`, the working folder."""
 
-    def assemble(self, folder: Path, ptx: str, arch: Arch, flags: Flags) -> Stage:
+    def assemble(self, folder: Path, ptx: str, arch: Arch, flags: Flags) -> ToolResult:
         (folder / "kernel.ptx").write_text(ptx, "utf-8")
         options = ["-v", f"-arch={arch}", *flags.for_ptxas(), "kernel.ptx", "-o", "kernel.cubin"]
         return run_tool(self.ptxas, options, folder, "kernel.cubin")
 
 
-def common_options(tree: Tree, flags: Flags) -> list[str]:
+def common_options(tree: SourceTree, flags: Flags) -> list[str]:
     """The options that nvcc and NVRTC spell alike."""
     folders = [f"-I{folder}" for folder in tree.include]
     return [*flags.for_front_end(), *folders]
@@ -65,7 +65,7 @@ def run_tool(
     folder: Path,
     product: str,
     environment: Mapping[str, str] | None = None,
-) -> Stage:
+) -> ToolResult:
     try:
         done = subprocess.run(
             [program, *options],
@@ -84,4 +84,6 @@ def run_tool(
         reason = log.strip() or f"it was ended by signal {-done.returncode}"
         raise CannotRun(f"{program.name} could not finish: {reason}")
     made = done.returncode == 0 and (folder / product).is_file()
-    return Stage((program.name, *options), log, (folder / product).read_bytes() if made else None)
+    return ToolResult(
+        (program.name, *options), log, (folder / product).read_bytes() if made else None
+    )

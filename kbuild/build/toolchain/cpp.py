@@ -40,7 +40,7 @@ _NAME_AND_PARAMETERS = re.compile(
 
 
 @dataclass(frozen=True)
-class Declaration:
+class KernelDeclaration:
     name: str  # with its namespaces
     is_template: bool
     parameters: tuple[str, ...]  # as written
@@ -52,7 +52,7 @@ class Declaration:
 
 
 @dataclass(frozen=True)
-class Variable:
+class CppVariable:
     """A parameter, a member or a variable, as far as its text tells."""
 
     name: str
@@ -73,7 +73,7 @@ class Variable:
         return _TYPES.get(self.base, ("", 1))[1]
 
 
-def read_variable(text: str) -> Variable:
+def read_variable(text: str) -> CppVariable:
     text, _, default = (part.strip() for part in text.partition("="))
     extents = tuple(extent.strip() for extent in re.findall(r"\[([^\]]*)\]", text))
     bare = re.sub(r"\[[^\]]*\]|\b(?:__(?:align|attribute)__|alignas)\s*\(.*?\)+", " ", text)
@@ -86,7 +86,9 @@ def read_variable(text: str) -> Variable:
     base = re.sub(r"^(?:(?:cuda::)?std::|::)|(?<=long) int$|(?<=short) int$", "", base)
     is_const = bool(re.search(r"\bconst\b", kind.partition("*")[0]))
     whole = kind + "".join(f"[{extent}]" for extent in extents)
-    return Variable(named[2] if named else "", whole, base, "*" in kind, is_const, extents, default)
+    return CppVariable(
+        named[2] if named else "", whole, base, "*" in kind, is_const, extents, default
+    )
 
 
 def split_list(text: str) -> list[str]:
@@ -104,7 +106,7 @@ def without_comments(text: str) -> str:
     return _COMMENT_OR_STRING.sub(" ", text)
 
 
-def braced(text: str, start: int) -> str:
+def brace_contents(text: str, start: int) -> str:
     """What follows the `{` before `start`, up to its `}`."""
     depth = 1
     for brace in re.compile("[{}]").finditer(text, start):
@@ -113,7 +115,7 @@ def braced(text: str, start: int) -> str:
     return text[start:]
 
 
-def marks(text: str, word: str) -> Iterator[tuple[list[str], str, str]]:
+def find_keyword(text: str, word: str) -> Iterator[tuple[list[str], str, str]]:
     """For each use of `word`: its namespaces, its statement so far, and all that follows."""
     text = _DIRECTIVE.sub("", without_comments(text))
     scopes: list[str] = []
@@ -130,22 +132,22 @@ def marks(text: str, word: str) -> Iterator[tuple[list[str], str, str]]:
 
 
 @lru_cache(maxsize=64)
-def find_kernels(text: str) -> tuple[Declaration, ...]:
+def find_kernels(text: str) -> tuple[KernelDeclaration, ...]:
     """The kernels that `text` defines, leaving out any that a macro writes."""
     kernels = []
-    for scopes, before, after in marks(text, "__global__"):
+    for scopes, before, after in find_keyword(text, "__global__"):
         head = re.match(r"[^{;]*\{", after)
         calls = list(_NAME_AND_PARAMETERS.finditer(head[0])) if head else []
         found = next((call for call in calls if not re.fullmatch(r"__\w+__", call[1])), None)
         if head and found:
             template = re.search(r"\btemplate\s*<(.*)>", before, re.DOTALL)
             kernels.append(
-                Declaration(
+                KernelDeclaration(
                     "::".join((*scopes, found[1])),
                     bool(template),
                     tuple(part for part in split_list(found[3]) if part != "void"),
                     tuple(split_list(template[1])) if template else (),
-                    braced(after, head.end()),
+                    brace_contents(after, head.end()),
                 )
             )
     return tuple(kernels)

@@ -16,7 +16,7 @@ from kbuild.base.errors import (
 from kbuild.base.files import read_text
 from kbuild.build.render import Source
 from kbuild.build.toolchain.headers import REDEFINED
-from kbuild.build.toolchain.job import BODY, CALLS, PRELUDE, Failure, Job
+from kbuild.build.toolchain.job import BODY, CALLS, PRELUDE, CompileFailure, CompileJob
 
 _ERROR = re.compile(
     r"^(?P<file>[^\n]+?)(?:\((?P<line>\d+)\)|:(?P<gcc_line>\d+)(?::\d+)?): "
@@ -31,7 +31,7 @@ _HOST_HEADER = re.compile(
 )
 
 
-def origin(source: Source, job: Job, file: str, line: int) -> tuple[Path, int] | None:
+def origin(source: Source, job: CompileJob, file: str, line: int) -> tuple[Path, int] | None:
     """The user's file and line for a place that the compiler, or the PTX, names."""
     name = file.removeprefix("/kbuild/")
     if name == BODY:
@@ -39,12 +39,14 @@ def origin(source: Source, job: Job, file: str, line: int) -> tuple[Path, int] |
     return (job.tree.origins[name], line) if name in job.tree.origins else None
 
 
-def _locate(source: Source, job: Job, file: str, line: int, word: str = "") -> Location | None:
+def _locate(
+    source: Source, job: CompileJob, file: str, line: int, word: str = ""
+) -> Location | None:
     found = origin(source, job, file, line)
     return Location.of_line(found[0], read_text(found[0]), found[1], word) if found else None
 
 
-def rewrite(log: str, source: Source, job: Job) -> str:
+def rewrite(log: str, source: Source, job: CompileJob) -> str:
     """`log` with the user's own paths and line numbers."""
     names = "|".join(map(re.escape, (BODY, *job.tree.origins)))
 
@@ -61,7 +63,7 @@ def rewrite(log: str, source: Source, job: Job) -> str:
     return re.sub(noise, "", log + "\n", flags=re.MULTILINE).rstrip()
 
 
-def explain_failure(failure: Failure, source: Source, job: Job) -> KbuildError:
+def explain_failure(failure: CompileFailure, source: Source, job: CompileJob) -> KbuildError:
     if failure.found is not None:
         return _no_single_kernel(failure.found, source, job)
     if failure.ptx:
@@ -119,7 +121,7 @@ def _call_location(kernel: str, source: Source) -> Location:
     return next(launch.call.where for name, launch in source.config.launches if name == kernel)
 
 
-def _no_single_kernel(found: tuple[str, ...], source: Source, job: Job) -> RecipeError:
+def _no_single_kernel(found: tuple[str, ...], source: Source, job: CompileJob) -> RecipeError:
     where, file = _call_location("", source), display_path(source.path)
     candidates = list(map(str, job.declarations())) or list(found)
     if not candidates:
@@ -132,10 +134,12 @@ def _no_single_kernel(found: tuple[str, ...], source: Source, job: Job) -> Recip
 def _bad_question(question: tuple[str, str], said: str, source: Source) -> RecipeError:
     owner, member = question
     subject = f"the member `{member}`" if member else f"the variable `{owner}`"
-    return RecipeError(f"cannot set {subject}: {said}", source.config.questions[question].where)
+    return RecipeError(
+        f"cannot set {subject}: {said}", source.config.layout_queries[question].where
+    )
 
 
-def _bad_call(kernel: str, said: str, source: Source, job: Job) -> RecipeError:
+def _bad_call(kernel: str, said: str, source: Source, job: CompileJob) -> RecipeError:
     where = _call_location(kernel, source)
     name = re.split("[<(]", kernel)[0].removeprefix("::")
     declarations = job.declarations()
@@ -159,7 +163,7 @@ def _bad_call(kernel: str, said: str, source: Source, job: Job) -> RecipeError:
     return RecipeError(f"cannot resolve the kernel `{kernel or name}`: {said}", where, hint)
 
 
-def _assembler_error(failure: Failure, source: Source, job: Job) -> CheckFailed:
+def _assembler_error(failure: CompileFailure, source: Source, job: CompileJob) -> CheckFailed:
     errors = _PTXAS_ERROR.findall(failure.log) or [("", failure.log.strip())]
     line, message = errors[0]
     where = None

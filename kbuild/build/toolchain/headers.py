@@ -51,7 +51,7 @@ class Macros:
 
 
 @dataclass(frozen=True)
-class Tree:
+class SourceTree:
     """The files of one compile, by their paths in the build folder."""
 
     files: Mapping[str, bytes]
@@ -276,7 +276,7 @@ def gather(
     system: SystemHeaders,
     implicit: Sequence[str],
     macros: Macros,
-) -> Tree:
+) -> SourceTree:
     """The tree of a source made of `parts`: each a label, its text, and whether a user wrote it."""
     scan = _Scan(roots, system)
     scan.run("\n".join(text for _, text, _ in parts).encode(), implicit)
@@ -310,4 +310,4 @@ def gather(
     }
     digests["the toolkit's headers"] = together.hexdigest()
     include = tuple(f"include{index}" for index in range(len(scan.searched)))
-    return Tree(files, links, include, origins, digests, scan.system_digests | scan.fixed)
+    return SourceTree(files, links, include, origins, digests, scan.system_digests | scan.fixed)

@@ -17,10 +17,17 @@ from kbuild.base.errors import CannotRun
 from kbuild.build.render import Source
 from kbuild.build.toolchain import find_compiler, overloads, patches, probe
 from kbuild.build.toolchain.base import Compiler
-from kbuild.build.toolchain.cpp import Declaration, find_kernels, plain_name
+from kbuild.build.toolchain.cpp import KernelDeclaration, find_kernels, plain_name
 from kbuild.build.toolchain.flags import Flags, gather_flags
-from kbuild.build.toolchain.headers import MAIN, Macros, SystemHeaders, Tree, gather, header_digests
-from kbuild.build.toolchain.locate import Memo
+from kbuild.build.toolchain.headers import (
+    MAIN,
+    Macros,
+    SourceTree,
+    SystemHeaders,
+    gather,
+    header_digests,
+)
+from kbuild.build.toolchain.locate import CompilerMemo
 from kbuild.build.toolchain.portable import portable_ptx, portable_text
 from kbuild.hardware.target import Arch
 from kbuild.plan.artifact import Artifact
@@ -30,11 +37,11 @@ PRELUDE, BODY, CALLS = "kbuild-prelude", "kbuild-source", "kbuild-calls"
 
 
 @dataclass(frozen=True)
-class Job:
+class CompileJob:
     compiler: Compiler
     arch: Arch
     flags: Flags
-    tree: Tree
+    tree: SourceTree
     kernels: tuple[str, ...]  # an empty name is the source's only kernel
     body: str
     bounds: Mapping[str, tuple[int, int]]
@@ -58,23 +65,23 @@ class Job:
             **({"questions": list(map(list, self.questions))} if self.questions else {}),
         }
 
-    def declarations(self) -> list[Declaration]:
+    def declarations(self) -> list[KernelDeclaration]:
         return _declarations(self.tree)
 
 
-def _declarations(tree: Tree) -> list[Declaration]:
+def _declarations(tree: SourceTree) -> list[KernelDeclaration]:
     texts = [data.decode("utf-8", "replace") for data in tree.files.values()]
     return [found for text in texts if "__global__" in text for found in find_kernels(text)]
 
 
 @dataclass(frozen=True)
-class Failure:
+class CompileFailure:
     log: str
     ptx: str = ""  # set if it was ptxas that failed
     found: tuple[str, ...] | None = None  # set if the source has no single kernel
 
 
-def prepare(source: Source, compiler: Compiler, system: SystemHeaders) -> Job:
+def prepare(source: Source, compiler: Compiler, system: SystemHeaders) -> CompileJob:
     config = source.config
     recipe = config.recipe
     flags = gather_flags((*recipe.project.flags, *recipe.flags), compiler.flag_variables)
@@ -82,7 +89,7 @@ def prepare(source: Source, compiler: Compiler, system: SystemHeaders) -> Job:
         os.path.abspath(name) if os.path.isfile(name) else name for name in flags.pre_includes
     ]
     prelude = "".join(f'#include "{name}"\n' for name in forced) + source.prelude
-    questions = tuple(config.questions)
+    questions = tuple(config.layout_queries)
     ending = "".join(f"#undef {name}\n" for name in source.defines)
     ending += f"#include <kbuild/{'members' if questions else 'signature'}.cuh>\n"
     roots = (*recipe.include, *recipe.project.include, *flags.folders, *source.folders)
@@ -98,7 +105,7 @@ def prepare(source: Source, compiler: Compiler, system: SystemHeaders) -> Job:
     names = {kernel: overloads.resolve(config, kernel, declared) for kernel in config.kernels}
     bounds = {names[kernel]: limits for kernel, limits in config.bounds.items()}
     kernels = tuple(names.values())
-    return Job(
+    return CompileJob(
         compiler,
         config.arch,
         flags,
@@ -117,7 +124,7 @@ def preload() -> None:
         importlib.import_module("cuda.bindings.nvrtc")
 
 
-def run(job: Job) -> Artifact | Failure:
+def run(job: CompileJob) -> Artifact | CompileFailure:
     """Compile `job`. This changes the working folder, so it belongs in a worker process."""
     try:
         with tempfile.TemporaryDirectory(prefix="kbuild-") as name:
@@ -133,7 +140,7 @@ def run(job: Job) -> Artifact | Failure:
         raise CannotRun(message, hint="free some space, or set TMPDIR") from None
 
 
-def run_elsewhere(job: Job, memo: Memo) -> Artifact | Failure:
+def run_on_node(job: CompileJob, memo: CompilerMemo) -> Artifact | CompileFailure:
     """On another machine, with its own compiler, if that is all that the key says."""
     here = f"on the node {os.uname().nodename}"
     own = find_compiler(job.compiler.name, memo)
@@ -152,11 +159,11 @@ def run_elsewhere(job: Job, memo: Memo) -> Artifact | Failure:
     return run(replace(job, compiler=own))
 
 
-def _compile(job: Job, folder: Path) -> Artifact | Failure:
+def _compile(job: CompileJob, folder: Path) -> Artifact | CompileFailure:
     names = list(job.kernels)
     if "" in names:
         only = _only_kernel(job, folder)
-        if isinstance(only, Failure):
+        if isinstance(only, CompileFailure):
             return only
         names[names.index("")] = only
     asking = probe.probe_text(names, job.questions)
@@ -164,18 +171,18 @@ def _compile(job: Job, folder: Path) -> Artifact | Failure:
     (folder / MAIN).write_bytes(source)
     front = job.compiler.to_ptx(folder, job.tree, job.arch, job.flags)
     if front.product is None:
-        return Failure(front.log)
+        return CompileFailure(front.log)
     ptx = portable_ptx(
         front.product.decode("utf-8", "replace"), job.compiler.system_folders, folder
     )
     ptx, answers, facts = probe.take_answers(ptx, job.questions)
     if (len(answers), len(facts)) != (len(names), len(job.questions)):
-        return Failure(
+        return CompileFailure(
             f"{front.log}error: the compiler left kbuild's signature probe out of the PTX\n"
         )
     for index, (symbol, _) in enumerate(answers):
         if symbol not in probe.entries(ptx):
-            return Failure(
+            return CompileFailure(
                 f"{CALLS}({index + 1}): error: it is not a defined __global__ function\n"
             )
     symbols = dict(zip(job.kernels, (symbol for symbol, _ in answers), strict=True))
@@ -185,7 +192,7 @@ def _compile(job: Job, folder: Path) -> Artifact | Failure:
         ptx = patches.with_trace(ptx, symbol)
     back = job.compiler.assemble(folder, ptx, job.arch, job.flags)
     if back.product is None:
-        return Failure(back.log, ptx)
+        return CompileFailure(back.log, ptx)
 
     declarations = job.declarations()
     kernels = []
@@ -210,14 +217,14 @@ def _compile(job: Job, folder: Path) -> Artifact | Failure:
     return Artifact(source, ptx, back.product, tuple(kernels), commands, warnings, tuple(facts))
 
 
-def _only_kernel(job: Job, folder: Path) -> str | Failure:
+def _only_kernel(job: CompileJob, folder: Path) -> str | CompileFailure:
     """The source's one kernel: from its text if that is plain, or else by compiling it."""
     written = find_kernels(job.body)
     if len(written) == 1 and not written[0].is_template:
         return written[0].name
     stage = job.compiler.to_ptx(folder, job.tree, job.arch, job.flags)
     if stage.product is None:
-        return Failure(stage.log)
+        return CompileFailure(stage.log)
     names = map(plain_name, probe.entries(stage.product.decode("utf-8", "replace")))
     found = tuple(name for name in names if not name.startswith(("cub::", "thrust::")))
-    return found[0] if len(found) == 1 else Failure("", found=found)
+    return found[0] if len(found) == 1 else CompileFailure("", found=found)

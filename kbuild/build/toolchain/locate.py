@@ -20,7 +20,7 @@ from kbuild.base.files import replace_file
 
 INSTALL_HINT = "reinstall kbuild with its dependencies, which include NVIDIA's compiler wheels"
 
-Facts = dict[str, Any]
+CompilerInfo = dict[str, Any]
 
 
 def cuda_roots() -> list[Path]:
@@ -44,7 +44,7 @@ def find_program(name: str) -> Path | None:
     return Path(os.path.abspath(found)) if found else None
 
 
-def ask(command: Sequence[str | Path]) -> str:
+def tool_output(command: Sequence[str | Path]) -> str:
     """What a tool prints about itself."""
     try:
         done = subprocess.run(
@@ -79,14 +79,14 @@ def _stamp(path: str) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Memo:
+class CompilerMemo:
     """Keeps a compiler's answers for as long as its files are the very same ones."""
 
     folder: Path
 
     def recall(
-        self, question: Iterable[object], probe: Callable[[], tuple[Facts, list[Path]]]
-    ) -> Facts:
+        self, question: Iterable[object], probe: Callable[[], tuple[CompilerInfo, list[Path]]]
+    ) -> CompilerInfo:
         """The facts that `probe` returns, along with the files that they depend on."""
         digest = hashlib.sha256(json.dumps([str(part) for part in question]).encode()).hexdigest()
         file = self.folder / f"{digest[:32]}.json"

@@ -11,10 +11,17 @@ from pathlib import Path
 from typing import ClassVar
 
 from kbuild.base.errors import CannotRun
-from kbuild.build.toolchain.base import Compiler, Stage, common_options, run_tool
+from kbuild.build.toolchain.base import Compiler, ToolResult, common_options, run_tool
 from kbuild.build.toolchain.flags import FOLDER_VARIABLES, PROFILE_VARIABLES, Flags
-from kbuild.build.toolchain.headers import MAIN, Tree
-from kbuild.build.toolchain.locate import INSTALL_HINT, Facts, Memo, ask, find_program, version_in
+from kbuild.build.toolchain.headers import MAIN, SourceTree
+from kbuild.build.toolchain.locate import (
+    INSTALL_HINT,
+    CompilerInfo,
+    CompilerMemo,
+    find_program,
+    tool_output,
+    version_in,
+)
 from kbuild.hardware.target import Arch
 
 
@@ -29,7 +36,7 @@ class Nvcc(Compiler):
     implicit_headers = ("cuda_runtime.h",)
 
     @classmethod
-    def find(cls, memo: Memo) -> Compiler:
+    def find(cls, memo: CompilerMemo) -> Compiler:
         nvcc = find_program("nvcc")
         if nvcc is None:
             raise CannotRun("nvcc was not found", hint=INSTALL_HINT)
@@ -46,19 +53,19 @@ class Nvcc(Compiler):
         folders = tuple(map(Path, facts["folders"]))
         return cls(nvcc, Path(facts["ptxas"]), facts["versions"], tuple(facts["arches"]), folders)
 
-    def to_ptx(self, folder: Path, tree: Tree, arch: Arch, flags: Flags) -> Stage:
+    def to_ptx(self, folder: Path, tree: SourceTree, arch: Arch, flags: Flags) -> ToolResult:
         options = ["-ptx", *self.options(tree, arch, flags), MAIN, "-o", "front.ptx"]
         program = launchable(self.path, folder)
         return without_banner(run_tool(program, options, folder, "front.ptx", clean_environment()))
 
-    def options(self, tree: Tree, arch: Arch, flags: Flags) -> list[str]:
+    def options(self, tree: SourceTree, arch: Arch, flags: Flags) -> list[str]:
         # nvcc has ptxas check the PTX, and drops it on an error. Asking ptxas for its version
         # skips that, so that the error comes when the PTX is assembled, and can be located.
         arch_option = f"-arch=compute_{arch.number}{arch.suffix}"
         return [arch_option, "-Xptxas=--version", *common_options(tree, flags)]
 
 
-def without_banner(stage: Stage) -> Stage:
+def without_banner(stage: ToolResult) -> ToolResult:
     """`stage` without the lines of `ptxas --version`."""
     return replace(stage, log=re.sub(r"ptxas: NVIDIA.*\n(?:.*\n){0,3}?Build .*\n", "", stage.log))
 
@@ -90,7 +97,7 @@ def _wrapper_settings(nvcc: Path) -> list[str]:
     return [f"{name}={os.environ.get(name)}" for name in names]
 
 
-def _probe(nvcc: Path, host: Path) -> tuple[Facts, list[Path]]:
+def _probe(nvcc: Path, host: Path) -> tuple[CompilerInfo, list[Path]]:
     with tempfile.TemporaryDirectory(prefix="kbuild-") as name:
         folder = Path(name)
         (folder / "empty.cu").touch()
@@ -111,19 +118,21 @@ def _probe(nvcc: Path, host: Path) -> tuple[Facts, list[Path]]:
             if path.strip()
         ]
     ptxas = here / "ptxas" if (here / "ptxas").exists() else find_program("ptxas") or here / "ptxas"
-    search = ask(
+    search = tool_output(
         ["env", *(f"-u{name}" for name in FOLDER_VARIABLES), host, "-E", "-v", "-xc++", os.devnull]
     )
     folders += [Path(line).resolve() for line in re.findall(r"^ (/\S+)$", search, re.MULTILINE)]
     facts = {
         "ptxas": str(ptxas),
         "folders": [str(path) for path in folders if path.is_dir()],
-        "arches": [int(n) for n in re.findall(r"compute_(\d+)", ask([nvcc, "--list-gpu-arch"]))],
+        "arches": [
+            int(n) for n in re.findall(r"compute_(\d+)", tool_output([nvcc, "--list-gpu-arch"]))
+        ],
         "versions": {
-            "nvcc": version_in(ask([nvcc, "--version"])),
+            "nvcc": version_in(tool_output([nvcc, "--version"])),
             "nvvm": version_in(stage.product.decode("utf-8", "replace")),
-            "ptxas": version_in(ask([ptxas, "--version"])),
-            "host": ask([host, "--version"]).partition("\n")[0],
+            "ptxas": version_in(tool_output([ptxas, "--version"])),
+            "host": tool_output([host, "--version"]).partition("\n")[0],
         },
     }
     return facts, [nvcc, here / "nvcc", here / "nvcc.profile", cicc, ptxas, host]

@@ -10,16 +10,16 @@ from typing import Any
 
 from kbuild.base.errors import CannotRun
 from kbuild.base.worker import Worker
-from kbuild.build.toolchain.base import Compiler, Stage, common_options
+from kbuild.build.toolchain.base import Compiler, ToolResult, common_options
 from kbuild.build.toolchain.flags import Flags
-from kbuild.build.toolchain.headers import MAIN, Tree
+from kbuild.build.toolchain.headers import MAIN, SourceTree
 from kbuild.build.toolchain.locate import (
     INSTALL_HINT,
-    Facts,
-    Memo,
-    ask,
+    CompilerInfo,
+    CompilerMemo,
     cuda_roots,
     find_program,
+    tool_output,
     version_in,
 )
 from kbuild.hardware.target import Arch
@@ -31,7 +31,7 @@ class Nvrtc(Compiler):
     name = "nvrtc"
 
     @classmethod
-    def find(cls, memo: Memo) -> Compiler:
+    def find(cls, memo: CompilerMemo) -> Compiler:
         roots = cuda_roots()
         places = [root / lib / _LIBRARY for root in roots for lib in ("lib64", "lib")]
         library = next((place for place in places if place.exists()), None) or _search_system()
@@ -45,17 +45,17 @@ class Nvrtc(Compiler):
             missing = "ptxas was" if ptxas is None else "the CUDA headers were"
             raise CannotRun(f"{missing} not found", hint=INSTALL_HINT)
 
-        def probe() -> tuple[Facts, list[Path]]:
+        def probe() -> tuple[CompilerInfo, list[Path]]:
             with closing(Worker()) as worker:
                 version, arches = worker.call(_describe, library)
-            versions = {"nvrtc": version, "ptxas": version_in(ask([ptxas, "--version"]))}
+            versions = {"nvrtc": version, "ptxas": version_in(tool_output([ptxas, "--version"]))}
             return {"versions": versions, "arches": arches}, [library, ptxas]
 
         facts = memo.recall(["nvrtc", library, ptxas], probe)
         folders = tuple(folder for folder in (include, include / "cccl") if folder.is_dir())
         return cls(library, ptxas, facts["versions"], tuple(facts["arches"]), folders)
 
-    def to_ptx(self, folder: Path, tree: Tree, arch: Arch, flags: Flags) -> Stage:
+    def to_ptx(self, folder: Path, tree: SourceTree, arch: Arch, flags: Flags) -> ToolResult:
         options = [f"-arch=compute_{arch.number}{arch.suffix}", *common_options(tree, flags)]
         for index, system in enumerate(self.system_folders):
             if not (folder / f"system{index}").exists():
@@ -66,7 +66,7 @@ class Nvrtc(Compiler):
         # As in nvcc: generic lambdas in device code, and 128-bit integers.
         options += ["--device-as-default-execution-space", "--device-int128"]
         log, ptx = _compile(self.path, (folder / MAIN).read_bytes(), options)
-        return Stage(("nvrtc", *options, MAIN), log, ptx)
+        return ToolResult(("nvrtc", *options, MAIN), log, ptx)
 
 
 def _search_system() -> Path:

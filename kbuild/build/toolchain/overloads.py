@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from kbuild.build.toolchain.cpp import Declaration, Variable, read_variable, split_list
+from kbuild.build.toolchain.cpp import CppVariable, KernelDeclaration, read_variable, split_list
 from kbuild.plan.config import Config
 from kbuild.recipe.expr import Expr
 
 
-def _may_take(config: Config, arg: Expr, parameter: Variable) -> bool:
+def _may_take(config: Config, arg: Expr, parameter: CppVariable) -> bool:
     recipe, dtype = config.recipe, parameter.dtype
     declared = recipe.buffers.get(arg.text) or recipe.scalars.get(arg.text)
     if arg.text in recipe.structs or arg.text in recipe.tensor_maps:
@@ -22,7 +22,7 @@ def _may_take(config: Config, arg: Expr, parameter: Variable) -> bool:
     return config.dtype(declared) == dtype if declared else config.kind(arg) in (dtype.kind, "bool")
 
 
-def _parameters(declaration: Declaration, template_args: Sequence[str]) -> list[Variable]:
+def _parameters(declaration: KernelDeclaration, template_args: Sequence[str]) -> list[CppVariable]:
     names = [read_variable(text).name for text in declaration.template_parameters]
     given = dict(zip(names, template_args, strict=False))
     return [
@@ -31,7 +31,7 @@ def _parameters(declaration: Declaration, template_args: Sequence[str]) -> list[
     ]
 
 
-def resolve(config: Config, kernel: str, declarations: Sequence[Declaration]) -> str:
+def resolve(config: Config, kernel: str, declarations: Sequence[KernelDeclaration]) -> str:
     """`kernel`, followed by the parameters of the one overload that its arguments can fit."""
     name, bracket, rest = kernel.removeprefix("::").partition("<")
     namesakes = [d for d in declarations if d.name == name and d.is_template == bool(bracket)]

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Sequence
 
 from kbuild.base.errors import CannotRun
-from kbuild.plan.artifact import CompiledKernel, LayoutFact, Parameter
+from kbuild.plan.artifact import CompiledKernel, MemberLayout, Parameter
 
 _ANSWER = re.compile(
     r"^(?:\.visible )?\.global [^=;\n]*\bkbuild_(kernel|signature|fact|address)_(\d+)\b"
@@ -18,7 +18,7 @@ _ANSWER = re.compile(
 _ELEMENTS = {"b": "bf16", "c": "char", "?": "bool", "v": "void", "p": "pointer", "s": "struct"}
 
 
-Question = tuple[str, str]  # an owner and a member, as `Config.questions` has them
+Question = tuple[str, str]  # an owner and a member, as `Config.layout_queries` has them
 
 
 def probe_text(kernels: Sequence[str], questions: Sequence[Question]) -> str:
@@ -75,7 +75,7 @@ def _parameter(row: tuple[int, ...]) -> Parameter:
 
 def take_answers(
     ptx: str, questions: Sequence[Question]
-) -> tuple[str, list[tuple[str, tuple[Parameter, ...]]], list[LayoutFact]]:
+) -> tuple[str, list[tuple[str, tuple[Parameter, ...]]], list[MemberLayout]]:
     """`ptx` without the probe's variables; each kernel's symbol and parameters; and the facts."""
     answers = {(kind, int(index)): text.strip() for kind, index, text in _ANSWER.findall(ptx)}
     kernels = [
@@ -86,7 +86,7 @@ def take_answers(
     for index, question in enumerate(questions):
         if len(rows := _rows(answers.get(("fact", index), ""))) == 2:
             symbol = answers.get(("address", index), "").removeprefix("generic(").rstrip(")")
-            facts.append(LayoutFact(*question, _parameter(rows[0]), rows[1][0], symbol))
+            facts.append(MemberLayout(*question, _parameter(rows[0]), rows[1][0], symbol))
     # A debug build describes the variables, so there they must stay.
     return ptx if ".debug_info" in ptx else _ANSWER.sub("", ptx), kernels, facts
 

@@ -10,10 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from kbuild.base.errors import CannotRun
-from kbuild.build.toolchain.base import Compiler, Stage
+from kbuild.build.toolchain.base import Compiler, ToolResult
 from kbuild.build.toolchain.flags import Flags
-from kbuild.build.toolchain.headers import MAIN, Tree
-from kbuild.build.toolchain.locate import Memo
+from kbuild.build.toolchain.headers import MAIN, SourceTree
+from kbuild.build.toolchain.locate import CompilerMemo
 from kbuild.build.toolchain.nvcc import Nvcc, clean_environment, launchable, without_banner
 from kbuild.hardware.target import Arch
 
@@ -25,7 +25,7 @@ class PyCuda(Nvcc):
     flag_variables = (*Nvcc.flag_variables, "PYCUDA_DEFAULT_NVCC_FLAGS")
 
     @classmethod
-    def find(cls, memo: Memo) -> Compiler:
+    def find(cls, memo: CompilerMemo) -> Compiler:
         spec = importlib.util.find_spec("pycuda")
         if spec is None or spec.origin is None:
             raise CannotRun(
@@ -40,7 +40,7 @@ class PyCuda(Nvcc):
             system_folders=(Path(spec.origin).parent / "cuda", *nvcc.system_folders),
         )
 
-    def to_ptx(self, folder: Path, tree: Tree, arch: Arch, flags: Flags) -> Stage:
+    def to_ptx(self, folder: Path, tree: SourceTree, arch: Arch, flags: Flags) -> ToolResult:
         try:
             from pycuda.compiler import compile_plain
             from pycuda.driver import CompileError
@@ -64,10 +64,10 @@ class PyCuda(Nvcc):
                 warnings.simplefilter("always")
                 ptx = compile_plain(f'#include "../{MAIN}"\n', options, False, nvcc, False, "ptx")
         except CompileError as error:
-            return Stage(command, f"{error.stdout or ''}{error.stderr or ''}", None)
+            return ToolResult(command, f"{error.stdout or ''}{error.stderr or ''}", None)
         finally:
             tempfile.tempdir = previous
             os.environ.clear()
             os.environ.update(environment)
         log = "".join(str(warning.message).partition(":\n")[2] for warning in said)
-        return without_banner(Stage(command, log, ptx))
+        return without_banner(ToolResult(command, log, ptx))

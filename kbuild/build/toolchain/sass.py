@@ -9,12 +9,12 @@ from functools import lru_cache
 from pathlib import Path
 
 from kbuild.base.errors import CannotRun
-from kbuild.build.toolchain.locate import ask, find_program
+from kbuild.build.toolchain.locate import find_program, tool_output
 from kbuild.plan.artifact import Place
 
 
 @dataclass(frozen=True)
-class Line:
+class CodeLine:
     """An instruction or a label."""
 
     text: str
@@ -34,13 +34,13 @@ def find_disassembler() -> Path:
 
 
 @lru_cache(maxsize=1)  # asked again for each of a cubin's kernels that spills
-def disassemble(cubin: bytes) -> dict[str, list[Line]]:
+def disassemble(cubin: bytes) -> dict[str, list[CodeLine]]:
     """Each kernel's code by its symbol, with that of the functions that it calls."""
     with tempfile.TemporaryDirectory(prefix="kbuild-") as folder:
         Path(folder, "kernel.cubin").write_bytes(cubin)
-        listing = ask([find_disassembler(), "-c", "-gi", Path(folder, "kernel.cubin")])
-    found: dict[str, list[Line]] = {}
-    lines: list[Line] = []
+        listing = tool_output([find_disassembler(), "-c", "-gi", Path(folder, "kernel.cubin")])
+    found: dict[str, list[CodeLine]] = {}
+    lines: list[CodeLine] = []
     place: Place = ()
     is_fresh = True
     for text in listing.splitlines():
@@ -50,7 +50,7 @@ def disassemble(cubin: bytes) -> dict[str, list[Line]]:
         elif match := re.fullmatch(r"\.text\.(\S+):", text):
             lines, place = found.setdefault(match[1], []), ()
         elif match := re.match(r"\s+/\*[0-9a-f]+\*/\s+(.*?)\s*;|(\.L_\w+:)", text):
-            lines.append(Line(" ".join((match[1] or match[2]).split()), place))
+            lines.append(CodeLine(" ".join((match[1] or match[2]).split()), place))
             is_fresh = True
     for lines in found.values():
         while lines and lines[-1].opcode in ("", "NOP"):  # padding

@@ -8,9 +8,9 @@ import re
 from dataclasses import dataclass, replace
 
 from kbuild.build.toolchain import cpp
-from kbuild.build.toolchain.cpp import Declaration, Variable
-from kbuild.deliver.adopt.site import Translator, find_site
-from kbuild.deliver.adopt.survey import Survey
+from kbuild.build.toolchain.cpp import CppVariable, KernelDeclaration
+from kbuild.deliver.adopt.launch_site import HostCodeTranslator, find_site
+from kbuild.deliver.adopt.source_index import SourceIndex
 from kbuild.recipe.declarations import RESERVED
 from kbuild.runtime.dtypes import DTYPES
 
@@ -35,13 +35,13 @@ def toml(value: object) -> str:
 class _Argument:
     name: str
     dtype: str
-    variable: Variable
+    variable: CppVariable
     role: str | None  # None for a scalar
     sizes: list[str] | None = None  # if the source gives them
     remark: str = ""
 
 
-def _role(variable: Variable, body: str, is_member: bool) -> str:
+def _role(variable: CppVariable, body: str, is_member: bool) -> str:
     body = re.sub(r"\b(?:threadIdx|blockIdx|blockDim|gridDim)\.\w", "0", body)
     name = (r"\b\w+\." if is_member else r"(?<![\w.])") + rf"{re.escape(variable.name)}\b"
     uses = len(re.findall(name, body))
@@ -57,8 +57,8 @@ def _role(variable: Variable, body: str, is_member: bool) -> str:
     return "out zero" if adds and adds == uses else "out" if stores == uses else "inout"
 
 
-class Draft:
-    def __init__(self, survey: Survey, kernel: Declaration) -> None:
+class RecipeDraft:
+    def __init__(self, survey: SourceIndex, kernel: KernelDeclaration) -> None:
         self._survey, self._kernel, self._site = survey, kernel, find_site(survey, kernel)
         self._names: dict[str, str] = {}  # the recipe's, for those of C++
         self._taken = {*RESERVED, *DTYPES, *keyword.kwlist}
@@ -69,7 +69,7 @@ class Draft:
         self._overrides: list[str] = []
         self._doubts: list[str] = []
         self._words = survey.reached(" ".join((kernel.body, *kernel.parameters)))
-        self._translator = Translator(survey, self._site, self._names)
+        self._translator = HostCodeTranslator(survey, self._site, self._names)
         self._take_macros()
         templated = map(self._template_argument, range(len(kernel.template_parameters)))
         self._name = kernel.name + f"<{', '.join(templated)}>" * kernel.is_template
@@ -130,15 +130,15 @@ class Draft:
         choices[name] = [{"true": True, "false": False, "": 256}.get(value, value)]
         return name
 
-    def _decayed(self, parameter: Variable) -> Variable:
+    def _decayed(self, parameter: CppVariable) -> CppVariable:
         is_pointer = parameter.is_pointer or bool(parameter.extents)
         return self._survey.resolve(replace(parameter, is_pointer=is_pointer, extents=()))
 
-    def _dtype(self, variable: Variable) -> str | None:
+    def _dtype(self, variable: CppVariable) -> str | None:
         own = self._names.get(variable.base)
         return own if own in self._variants else variable.dtype.name if variable.dtype else None
 
-    def _pass(self, variable: Variable) -> str:
+    def _pass(self, variable: CppVariable) -> str:
         """The name to pass for a parameter or a `__constant__`."""
         dtype = self._dtype(variable)
         if variable.extents:
@@ -155,7 +155,7 @@ class Draft:
         self._structs[name := self._fresh(variable.name)] = value
         return name
 
-    def _value(self, variable: Variable, wanted: str, depth: int) -> object:
+    def _value(self, variable: CppVariable, wanted: str, depth: int) -> object:
         """An argument's name; or for a struct or an array, what its parts are."""
         dtype = self._dtype(variable)
         if variable.extents:

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kbuild.base.errors import UsageError, display_path, suggest
-from kbuild.build.toolchain.cpp import Declaration
-from kbuild.deliver.adopt.draft import Draft
-from kbuild.deliver.adopt.survey import Survey
+from kbuild.build.toolchain.cpp import KernelDeclaration
+from kbuild.deliver.adopt.draft import RecipeDraft
+from kbuild.deliver.adopt.source_index import SourceIndex
 from kbuild.recipe.project import NOT_RECIPES, PROJECT_FILE, find_project
 
 _STARTER = Path(__file__).parent / "starter"
@@ -22,7 +22,7 @@ _STARTER = Path(__file__).parent / "starter"
 class NewFile:
     path: Path
     text: str
-    kernel: Declaration | None = None
+    kernel: KernelDeclaration | None = None
 
 
 def _starter(name: str, folder: Path) -> NewFile:
@@ -39,7 +39,7 @@ def start(folder: Path) -> list[NewFile]:
     return [_starter(PROJECT_FILE, folder), *(_starter(n, folder / "recipes") for n in examples)]
 
 
-def _stems(kernels: Sequence[Declaration]) -> list[str]:
+def _stems(kernels: Sequence[KernelDeclaration]) -> list[str]:
     short = [kernel.name.rpartition("::")[2] for kernel in kernels]
     seen, stems = Counter(Path(name).stem for name in NOT_RECIPES), []
     for kernel, name in zip(kernels, short, strict=True):
@@ -51,7 +51,7 @@ def _stems(kernels: Sequence[Declaration]) -> list[str]:
 
 def adopt(file: Path, wanted: Sequence[str], out: Path | None) -> list[NewFile]:
     """A draft for each of the `wanted` kernels, or for all; and a project, if there is none."""
-    survey = Survey(file)
+    survey = SourceIndex(file)
     if not survey.kernels:
         hint = "write the recipe by hand if a macro makes the kernel"
         raise UsageError(f"{display_path(file)} defines no __global__ function", hint=hint)
@@ -74,7 +74,7 @@ def adopt(file: Path, wanted: Sequence[str], out: Path | None) -> list[NewFile]:
             files.append(
                 NewFile(
                     folder / f"{stem}.toml",
-                    Draft(survey, kernel).text(source, is_overloaded),
+                    RecipeDraft(survey, kernel).text(source, is_overloaded),
                     kernel,
                 )
             )

@@ -10,7 +10,7 @@ import re
 from dataclasses import dataclass
 
 from kbuild.base.errors import RecipeError
-from kbuild.build.results import Built
+from kbuild.build.results import CompiledConfig
 from kbuild.hardware import occupancy
 from kbuild.hardware.target import MAX_BLOCK, MAX_GRID, TARGET_NAMES
 from kbuild.plan.artifact import CompiledKernel, Parameter
@@ -83,7 +83,7 @@ def _product(names: tuple[str, ...]) -> str:
 
 
 class Script:
-    def __init__(self, config: Config, built: Built, passed: set[str]) -> None:
+    def __init__(self, config: Config, built: CompiledConfig, passed: set[str]) -> None:
         recipe = config.recipe
         self.config, self.built, self._passed = config, built, passed
         self.constants = dict(config.constants)
@@ -194,13 +194,13 @@ class Script:
         members = self.config.recipe.structs.get(expr.text)
         if members is None:
             return Packed(parameter.size, (self._field(0, parameter, expr),))
-        facts = [self.built.artifact.fact(owner, name) for name in members]
+        facts = [self.built.artifact.layout(owner, name) for name in members]
         return Packed(
             parameter.size, tuple(self._field(f.offset, f.type, members[f.member]) for f in facts)
         )
 
     def _symbol(self, name: str, expr: Expr) -> tuple[str, str | Packed]:
-        fact = self.built.artifact.fact(name)
+        fact = self.built.artifact.layout(name)
         if expr.text not in self.buffers or fact.type.is_pointer:
             return fact.symbol, self._packed(fact.type, expr, name)
         message = f"`{expr}` is larger than the {fact.type.size} bytes of `{name}`"

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from kbuild.base.errors import CannotRun
 from kbuild.build.cache.store import Cache
-from kbuild.build.toolchain.locate import ask
+from kbuild.build.toolchain.locate import tool_output
 
 RUNTIME = Path(__file__).with_name("machine")
 NO_SITE = 2**32 - 1
@@ -119,7 +119,7 @@ def _fingerprint(*command: str) -> bytes:
     return repr(
         (
             command,
-            ask([*command, "--version"]),
+            tool_output([*command, "--version"]),
             platform.machine(),
             platform.libc_ver(),
             _FLAGS,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from kbuild.device.program import Call
-from kbuild.hardware.coresidency import Verdict, predict, setting
+from kbuild.hardware.coresidency import CoresidencyAnswer, predict, shared_sizes
 from kbuild.hardware.occupancy import occupancy, percent_for, steps
 from kbuild.hardware.target import Target
 from kbuild.measure.colocate.workload import Workload, with_carveouts
@@ -28,7 +28,7 @@ class LaunchId:
 class Prediction:
     first: LaunchId  # is running when the second is launched
     second: LaunchId
-    verdict: Verdict
+    verdict: CoresidencyAnswer
     # If they do not share: the carveouts of each with which they would, the other staying as it is.
     first_carveouts: tuple[range, ...] = ()
     second_carveouts: tuple[range, ...] = ()
@@ -38,14 +38,14 @@ class Prediction:
         return self.first.tenant < self.second.tenant
 
 
-def _verdict(first: Call, second: Call, target: Target) -> Verdict:
+def _verdict(first: Call, second: Call, target: Target) -> CoresidencyAnswer:
     most = occupancy(first.demand, target).blocks
     held = min(most, cdiv(math.prod(first.step.grid), target.sms))
     verdict = predict(first.demand, held, second.demand, target)
     if verdict.shares and any(
         math.prod(c.cluster) > 1 or c.step.cooperative for c in (first, second)
     ):
-        return Verdict(None, "single blocks would fit, but these must start in groups")
+        return CoresidencyAnswer(None, "single blocks would fit, but these must start in groups")
     return verdict
 
 
@@ -117,6 +117,6 @@ def _percent_at(tenant: Workload, step: int, target: Target) -> int:
 
     def hits(percent: int) -> int:
         demands = (_at(call, percent).demand for call in tenant.program.calls)
-        return sum(setting(demand, target).chosen == {step} for demand in demands)
+        return sum(shared_sizes(demand, target).chosen == {step} for demand in demands)
 
     return max(range(usual, -1, -1), key=hits)

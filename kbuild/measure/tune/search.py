@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from kbuild.base.errors import CannotRun, CheckFailed, KbuildError
 from kbuild.base.worker import WorkerDied
-from kbuild.build.builder import Builder, Pending
+from kbuild.build.builder import Builder, PendingBuild
 from kbuild.build.pool import CompilePool
 from kbuild.device.program import bind
 from kbuild.device.protocol import DeviceLost, TimedOut
@@ -61,7 +61,7 @@ class Search:
         pairs = list(zip(points, self.candidates, strict=True))
         self._rows = [pair for pair in pairs if self._admit(*pair)]
         self._open = set(range(len(self._rows)))
-        self._pending: dict[int, Pending] = {}
+        self._pending: dict[int, PendingBuild] = {}
         self._by_key: dict[str, Candidate] = {}
         self._known = records.read()  # which refuses a later format
         if options.fresh:
@@ -89,7 +89,7 @@ class Search:
     def _upcoming(self) -> list[int]:
         return self.guide.rank(self._times, self._open) if self.guide else sorted(self._open)
 
-    def _start(self, row: int) -> Pending:
+    def _start(self, row: int) -> PendingBuild:
         if row not in self._pending:
             plan = self._rows[row][0].plan
             assert plan

@@ -12,7 +12,7 @@ from pathlib import Path
 from kbuild.base.errors import CannotRun, Location, refuse_newer
 from kbuild.base.files import replace_file
 from kbuild.build.render.memo import digest
-from kbuild.build.results import Built
+from kbuild.build.results import CompiledConfig
 from kbuild.measure.verify.python import function_file
 from kbuild.plan.config import Config, configure
 from kbuild.recipe.model import Recipe
@@ -51,7 +51,7 @@ def _meaning(value: object) -> object:
 class VerdictStore:
     """Of one artifact, under its recipe's launches, cases, references and tolerances."""
 
-    def __init__(self, recipe: Recipe, config: Config, built: Built) -> None:
+    def __init__(self, recipe: Recipe, config: Config, built: CompiledConfig) -> None:
         if config.knobs:
             config = configure(recipe, {**config.variants, **config.params}, config.arch)
         standard = _meaning(config.recipe), reference_files(recipe)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kbuild.base.files import read_text
 from kbuild.build.toolchain import cpp
-from kbuild.build.toolchain.cpp import Variable
+from kbuild.build.toolchain.cpp import CppVariable
 
 INTEGER = r"(0[xX][0-9a-fA-F]{1,15}|[1-9][0-9]{0,17}|0)[uUlL]{0,3}"
 _NOT_DATA = r"\b(?:public|private|protected)\s*:|#.*|\b(?:alignas|__align__)\s*\(\w+\)"
@@ -24,7 +24,7 @@ def _gather(path: Path, seen: set[str]) -> str:
     return "\n".join([*before, text])
 
 
-def declarators(statement: str) -> list[Variable]:
+def declarators(statement: str) -> list[CppVariable]:
     """`int a, *b` as two variables."""
     first, *others = cpp.split_list(statement) or [""]
     head = cpp.read_variable(first)
@@ -32,7 +32,7 @@ def declarators(statement: str) -> list[Variable]:
     return [head, *(cpp.read_variable(f"{shared} {other}") for other in others)]
 
 
-class Survey:
+class SourceIndex:
     def __init__(self, path: Path) -> None:
         whole = _gather(path, set())
         self.text = text = cpp.without_comments(whole).replace("\\\n", " ")
@@ -52,12 +52,12 @@ class Survey:
             self._aliases[name] = base or "int"
         self.constants = {
             "::".join((*scopes, variable.name)): self.resolve(variable)
-            for scopes, before, after in cpp.marks(text, "__constant__")
+            for scopes, before, after in cpp.find_keyword(text, "__constant__")
             for variable in declarators(f"{before} {after.partition(';')[0]}")
             if variable.name and not variable.default and "constexpr" not in before
         }
 
-    def resolve(self, variable: Variable) -> Variable:
+    def resolve(self, variable: CppVariable) -> CppVariable:
         """With any alias in its type written out."""
         for _ in range(8):
             alias = self._aliases.get(variable.base.rpartition("::")[2])
@@ -69,11 +69,11 @@ class Survey:
             variable = replace(variable, base=inner.base, is_pointer=is_pointer, is_const=is_const)
         return variable
 
-    def members(self, kind: str) -> list[Variable]:
+    def members(self, kind: str) -> list[CppVariable]:
         """Those of a struct that the text defines."""
         name = kind.partition("<")[0].rpartition("::")[2].strip()
         for head in re.finditer(r"\b(?:struct|class)\b([^{};()]|\(\d+\))*\{", self.text):
-            body = cpp.braced(self.text, head.end())
+            body = cpp.brace_contents(self.text, head.end())
             after = re.compile(r"\}\s*(\w*)").match(self.text, head.end() + len(body))
             if name in (*re.findall(r"\w+", head[0].partition(":")[0]), after and after[1]):
                 while (flat := re.sub(r"\{[^{}]*\}", ";", body)) != body:
@@ -98,7 +98,7 @@ class Survey:
         for head in re.finditer(
             r"(?:#\s*define\s+(\w+)\((.*)|__device__[^;{}]*?(\w+)\s*\([^;{}]*\{)", self.text
         ):
-            name, body = head[1] or head[3], head[2] or cpp.braced(self.text, head.end())
+            name, body = head[1] or head[3], head[2] or cpp.brace_contents(self.text, head.end())
             bodies[name] = f"{bodies.get(name, '')} {body}"
         found: set[str] = set()
         pending = [code]

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from kbuild.base.errors import Location, RecipeError
 from kbuild.build.toolchain import cpp
-from kbuild.build.toolchain.cpp import Declaration
-from kbuild.deliver.adopt.survey import INTEGER, Survey
+from kbuild.build.toolchain.cpp import KernelDeclaration
+from kbuild.deliver.adopt.source_index import INTEGER, SourceIndex
 from kbuild.recipe.expr import parse
 
 _CASTS = r"static_cast\s*<[\w\s]+>|\(\s*(?:unsigned\s*|int\s*|long\s*|size_t\s*)+\)|\bstd::"
@@ -19,25 +19,25 @@ _MOST_DEPTH, _MOST_LENGTH = 8, 200
 
 
 @dataclass(frozen=True)
-class Site:
+class LaunchSite:
     template_args: list[str]
     shape: list[str]  # grid, block and shared memory, as far as they are given
     args: list[str]
     before: str  # all the text ahead of it
 
 
-def find_site(survey: Survey, kernel: Declaration) -> Site:
+def find_site(survey: SourceIndex, kernel: KernelDeclaration) -> LaunchSite:
     name = re.escape(kernel.name.rpartition("::")[2])
     pattern = rf"\b{name}\s*(?:<([^;]*?)>)?\s*<<<([^;]*?)>>>\s*\(([^;]*)\)\s*;"
     for found in re.finditer(pattern, survey.text):
         template_args, shape, args = (cpp.split_list(part or "") for part in found.groups())
         if len(args) == len(kernel.parameters):
-            return Site(template_args, shape[:3], args, survey.text[: found.start()])
-    return Site([], [], [], "")
+            return LaunchSite(template_args, shape[:3], args, survey.text[: found.start()])
+    return LaunchSite([], [], [], "")
 
 
-class Translator:
-    def __init__(self, survey: Survey, site: Site, names: Mapping[str, str]) -> None:
+class HostCodeTranslator:
+    def __init__(self, survey: SourceIndex, site: LaunchSite, names: Mapping[str, str]) -> None:
         """`names` gives the recipe's name for each C++ name that has one."""
         self._survey, self._before, self._names = survey, site.before or survey.text, names
 
