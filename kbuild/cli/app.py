@@ -1,50 +1,38 @@
-"""The commands, put together."""
+"""The table of commands, and running one of them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 import kbuild
 from kbuild.base.errors import Exit, UsageError
-from kbuild.cli import (
-    cache,
-    compile,
-    doctor,
-    execute,
-    init,
-    inspect,
-    occupancy,
-    pack,
-    page,
-    plan,
-    render,
-    scenarios,
-    schema,
-    tune,
-)
-from kbuild.cli.list import list_recipes
 from kbuild.cli.output import Report
 
-COMMANDS: dict[str, Callable[..., None]] = {
-    "init": init.init,
-    "list": list_recipes,
-    "plan": plan.plan,
-    "render": render.render,
-    "compile": compile.compile_recipes,
-    "inspect": inspect.inspect,
-    "verify": execute.verify,
-    "bench": execute.bench,
-    "tune": tune.tune,
-    "report": page.report,
-    "pack": pack.pack,
-    "occupancy": occupancy.show_occupancy,
-    "colocate": scenarios.colocate,
-    "trace": scenarios.trace,
-    "schema": schema.schema,
-    "doctor": doctor.doctor,
+# Each command's name, which is also its module's, and its function in that module.
+# `--help` and shell completion import every one of these modules, so a command imports NumPy and
+# whatever else is slow inside its function.
+COMMANDS = {
+    "init": "init",
+    "list": "list_recipes",
+    "plan": "plan",
+    "render": "render",
+    "compile": "compile_recipes",
+    "inspect": "inspect",
+    "verify": "verify",
+    "bench": "bench",
+    "tune": "tune",
+    "report": "report",
+    "pack": "pack",
+    "occupancy": "occupancy",
+    "colocate": "colocate",
+    "trace": "trace",
+    "schema": "schema",
+    "doctor": "doctor",
+    "cache": "subcommands",
 }
 
 
@@ -63,25 +51,35 @@ def _root(
     """Build, verify and benchmark CUDA kernels from TOML recipes."""
 
 
-def run(arguments: list[str]) -> None:
-    """Carry out a command line, and end with SystemExit."""
-    # typer works out the options of every command that it is given, which takes a while.
-    named = [name for name in arguments[:1] if name in COMMANDS]
+def import_commands(arguments: list[str]) -> dict[str, Callable[..., None] | typer.Typer]:
+    """Import the command that `arguments` name or, if they name none, every command."""
+    names = [name for name in arguments[:1] if name in COMMANDS] or list(COMMANDS)
+    return {name: getattr(import_module(f"kbuild.cli.{name}"), COMMANDS[name]) for name in names}
+
+
+def _make_app(arguments: list[str]) -> typer.Typer:
+    commands = import_commands(arguments)
     app = typer.Typer(
         callback=_root,
         no_args_is_help=True,
-        add_completion=not named,
+        add_completion=len(commands) > 1,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for name in named or COMMANDS:
-        app.command(name)(COMMANDS[name])
-    if not named:
-        app.add_typer(cache.app, name="cache")
+    for name, command in commands.items():
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app
+
+
+def run(arguments: list[str]) -> None:
+    """Carry out a command line, and end with SystemExit."""
     Report.started = False
     try:
-        app(arguments, prog_name="kbuild")
+        _make_app(arguments)(arguments, prog_name="kbuild")
     except SystemExit as stop:
         if stop.code == Exit.USAGE and "--json" in arguments and not Report.started:
             report = Report(as_json=True)  # the parser refused the command line, and has said why

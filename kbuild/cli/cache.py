@@ -18,7 +18,7 @@ from kbuild.cli.output import Report, size_text, table
 from kbuild.recipe.caches import remote_of
 from kbuild.recipe.project import find_project
 
-app = typer.Typer(
+subcommands = typer.Typer(
     no_args_is_help=True,
     help="Look at the artifact cache, check it, and trim it.",
     rich_markup_mode=None,
@@ -91,7 +91,7 @@ def _total(report: Report) -> str:
     )
 
 
-@app.command("list")
+@subcommands.command("list")
 def list_entries(
     recipes: Names = None, cache_dir: opt.CacheDir = None, as_json: opt.Json = False
 ) -> None:
@@ -107,7 +107,7 @@ def list_entries(
         report.say(f"{_total(report)} in {cache.root}")
 
 
-@app.command()
+@subcommands.command()
 def verify(
     recipes: Names = None, cache_dir: opt.CacheDir = None, as_json: opt.Json = False
 ) -> None:
@@ -123,7 +123,7 @@ def verify(
         report.say(f"{_total(report)} in {cache.root}: {len(report.errors)} damaged")
 
 
-@app.command()
+@subcommands.command()
 def push(recipes: Names = None, cache_dir: opt.CacheDir = None, as_json: opt.Json = False) -> None:
     """Upload the entries that the remote cache lacks."""
     from kbuild.build.cache.remote import RemoteCache
@@ -142,7 +142,7 @@ def push(recipes: Names = None, cache_dir: opt.CacheDir = None, as_json: opt.Jso
         report.say(f"pushed {_total(report)} to {shared}")
 
 
-@app.command()
+@subcommands.command()
 def prune(
     recipes: Names = None,
     older_than: Annotated[

@@ -12,9 +12,10 @@ from kbuild.base.errors import KbuildError
 from kbuild.build.builder import Builder
 from kbuild.build.cache.manifest import CUBIN
 from kbuild.build.results import Build
+from kbuild.cli import devices
 from kbuild.cli import options as opt
-from kbuild.cli.locks import check_lock
 from kbuild.cli.output import Report, status_of, write_out
+from kbuild.cli.printers.lock import check_lock
 from kbuild.plan.artifact import RESOURCES
 from kbuild.plan.config import Config
 from kbuild.plan.selection import Selection
@@ -40,7 +41,7 @@ def compile_recipes(
     as_json: opt.Json = False,
 ) -> None:
     """Compile every variant into the cache."""
-    with Report(as_json) as report, opt.open_cluster(ray) as cluster:
+    with Report(as_json) as report, devices.open_cluster(ray) as cluster:
         selection = opt.make_selection(
             report, recipes, settings, arch, target, all_params, no_lock, shard
         )

@@ -37,8 +37,8 @@ def inspect(
 ) -> None:
     """Show each kernel's resources, load widths and tensor-core instructions."""
     from kbuild.build.inspection.subjects import InspectedArtifact, from_cache, split_version
-    from kbuild.cli import listings
     from kbuild.cli.compile import all_configs
+    from kbuild.cli.printers import inspect as listings
 
     with Report(as_json) as report:
         builder = opt.make_builder(cache_dir, compiler, jobs)

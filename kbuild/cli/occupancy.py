@@ -9,7 +9,8 @@ from kbuild.base.errors import KbuildError
 from kbuild.build.results import Build
 from kbuild.cli import options as opt
 from kbuild.cli.output import Report, size_text, status_of, table
-from kbuild.hardware.occupancy import advise, occupancy, waves
+from kbuild.hardware.occupancy import advise, waves
+from kbuild.hardware.occupancy import occupancy as occupancy_of
 from kbuild.hardware.target import Target
 from kbuild.plan.plan import Plan
 from kbuild.recipe.cases import describe
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from kbuild.device.program import Call
 
 
-def show_occupancy(
+def occupancy(
     recipes: opt.Recipes = None,
     settings: opt.Set = None,
     arch: opt.Arches = None,
@@ -76,7 +77,7 @@ def _report_plan(report: Report, plan: Plan, build: Build) -> None:
 
 def _show(report: Report, call: Call, target: Target) -> dict[str, Any]:
     demand, grid, cluster = call.demand, math.prod(call.step.grid), math.prod(call.cluster)
-    found = occupancy(demand, target)
+    found = occupancy_of(demand, target)
     tail, advice = waves(found, grid, cluster), advise(found, grid)
     report.say(
         f"  {call.kernel.name}: {grid} block(s) of {demand.threads} threads,"

@@ -17,13 +17,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kbuild.base.errors import KbuildError, UsageError
+from kbuild.base.errors import KbuildError, Location, UsageError
 from kbuild.build.builder import Builder
 from kbuild.build.cache.store import Cache
 from kbuild.cli.output import Report
 from kbuild.hardware.target import Arch, find_card
 from kbuild.plan.selection import Selection, select
 from kbuild.recipe.cases import parse_settings
+from kbuild.recipe.model import Word
 from kbuild.recipe.project import find_project, recipe_names
 
 if TYPE_CHECKING:
@@ -114,6 +115,19 @@ MaxTime = Annotated[
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Also write the files to this folder.")
 ]
+Carveouts = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--carveout",
+        metavar="[RUN=]VALUE",
+        help="A percentage, a size such as 64KB, auto or default; for one run, or for all.",
+    ),
+]
+
+
+def parse_carveouts(carveouts: list[str] | None) -> list[Word]:
+    start = "--carveout "
+    return [Word(x, Location(None, start + x, len(start), len(x))) for x in carveouts or ()]
 
 
 def parse_arches(arches: list[str] | None) -> list[Arch]:
@@ -125,18 +139,6 @@ def _parse_shard(text: str) -> tuple[int, int]:
     if not found or not 1 <= int(found[1]) <= int(found[2]):
         raise UsageError(f"`{text}` is not a shard", hint="write such as 1/4, from 1/N to N/N")
     return int(found[1]), int(found[2])
-
-
-@contextmanager
-def open_cluster(address: str | None) -> Iterator[RayCluster | None]:
-    if address is None:
-        yield None
-        return
-    from kbuild.base.ray_cluster import RayCluster
-
-    # Ray prints its news of workers, which must not mix with the results.
-    with contextlib.redirect_stdout(sys.stderr), contextlib.closing(RayCluster(address)) as cluster:
-        yield cluster
 
 
 def make_selection(

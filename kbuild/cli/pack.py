@@ -9,8 +9,8 @@ import typer
 
 from kbuild.base.errors import CheckFailed, UsageError, display_path
 from kbuild.cli import options as opt
-from kbuild.cli.locks import check_lock
 from kbuild.cli.output import Report
+from kbuild.cli.printers.lock import check_lock
 from kbuild.plan.selection import Selection
 
 if TYPE_CHECKING:

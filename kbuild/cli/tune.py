@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from kbuild.cli import devices
 from kbuild.cli import options as opt
 from kbuild.cli.output import Report
 
@@ -50,16 +51,15 @@ def tune(
     as_json: opt.Json = False,
 ) -> None:
     """Find the fastest verified choices for each `bench` case, and write them to kbuild.lock."""
-    from kbuild.device.pool import DevicePool
 
     with (
         Report(as_json) as report,
-        opt.open_cluster(ray) as cluster,
-        closing(DevicePool(device.value, cluster)) as fleet,
+        devices.open_cluster(ray) as cluster,
+        devices.open_pool(device, cluster) as fleet,
     ):
         if fleet.first.kind == "cuda" and not dry_run and not merge:
             fleet.first.open_ahead()
-        from kbuild.cli.winners import report_merge, report_search
+        from kbuild.cli.printers.tune import report_merge, report_search
         from kbuild.measure.tune.budget import Budget
         from kbuild.measure.tune.search import TuneOptions
         from kbuild.measure.tune.tuner_pool import TunerPool

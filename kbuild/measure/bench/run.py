@@ -41,7 +41,7 @@ class BenchOptions:
 
 
 @dataclass(frozen=True)
-class BenchResult:
+class BenchOutcome:
     trial: Trial  # has the error if there is no measurement
     measurement: Measurement | None = None
     floor: Floor | None = None
@@ -64,23 +64,23 @@ class Bench:
         self._builder, self._remote, self._options = builder, remote, options
         self.ceilings: Ceilings | None = None
 
-    def run(self, selection: Selection) -> Iterator[BenchResult]:
+    def run(self, selection: Selection) -> Iterator[BenchOutcome]:
         self._check_baseline(selection)
         for trial in make_trials(
             selection, self._builder, self._remote, "bench", self._options.seed
         ):
             try:
                 if trial.program is None:
-                    yield BenchResult(trial)
+                    yield BenchOutcome(trial)
                 elif self._remote.kind == "cpu":
                     yield self._count_against(trial, trial.program.plan, selection)
                 else:
                     yield self._time_against(trial, trial.program.plan, selection)
                     yield from self._sweep(trial, trial.program.plan, selection)
             except KbuildError as error:
-                yield BenchResult(replace(trial, error=error))
+                yield BenchOutcome(replace(trial, error=error))
 
-    def _sweep(self, trial: Trial, plan: Plan, selection: Selection) -> Iterator[BenchResult]:
+    def _sweep(self, trial: Trial, plan: Plan, selection: Selection) -> Iterator[BenchOutcome]:
         """Each shape has at most a quarter of the bytes of the one before."""
         config, nbytes, left = plan.config, plan.bytes_moved, self._options.sweep
         if config.tuned_as:
@@ -93,9 +93,9 @@ class Bench:
             wanted = ConfigCases(trial.recipe, config, [plan.case])
             best = best_trial(selection, self._builder, wanted, plan.target, plan.seed)
             try:
-                outcome = self._measure(best, None, []) if best.program else BenchResult(best)
+                outcome = self._measure(best, None, []) if best.program else BenchOutcome(best)
             except KbuildError as error:
-                outcome = BenchResult(replace(best, error=error))
+                outcome = BenchOutcome(replace(best, error=error))
             yield replace(outcome, is_swept=True)
 
     def _check_baseline(self, selection: Selection) -> None:
@@ -113,7 +113,7 @@ class Bench:
     def _earlier(self, baseline: Revision, plan: Plan, selection: Selection) -> Trial:
         return earlier_version(baseline.recipe(plan.config.recipe), plan, selection, self._builder)
 
-    def _count_against(self, asked: Trial, plan: Plan, selection: Selection) -> BenchResult:
+    def _count_against(self, asked: Trial, plan: Plan, selection: Selection) -> BenchOutcome:
         baseline, shapes = self._options.baseline, list(quick_shapes(asked, selection.settings))
         saved = baseline.find(plan, plan.case) if isinstance(baseline, Saved) else None
         if saved:  # counts compare only at one shape
@@ -140,7 +140,7 @@ class Bench:
         comparison = gate.compare_counts(before, outcome.figures, self._options.threshold)
         return replace(outcome, comparison=comparison)
 
-    def _time_against(self, trial: Trial, plan: Plan, selection: Selection) -> BenchResult:
+    def _time_against(self, trial: Trial, plan: Plan, selection: Selection) -> BenchOutcome:
         baseline, threshold = self._options.baseline, self._options.threshold
         if not isinstance(baseline, Revision):
             outcome = self._measure(trial, selection, [])
@@ -166,21 +166,23 @@ class Bench:
         before = Figures(then.timing, resources=gate.resources(old))
         return replace(outcome, comparison=gate.compare_paired(before, outcome.figures, threshold))
 
-    def _count(self, asked: Trial, shapes: list[Trial]) -> BenchResult:
+    def _count(self, asked: Trial, shapes: list[Trial]) -> BenchOutcome:
         for trial in shapes:
             if trial.program is None:
-                return BenchResult(trial)
+                return BenchOutcome(trial)
             budget = 0 if trial is shapes[-1] else MOST_INSTRUCTIONS
             try:
                 counted = self._remote.call(count, trial.program, self._options.time_limit, budget)
-                return BenchResult(trial, counted=counted, asked=asked.case)
+                return BenchOutcome(trial, counted=counted, asked=asked.case)
             except OverBudget:
                 continue
             except KbuildError as error:
-                return BenchResult(replace(trial, error=error))
+                return BenchOutcome(replace(trial, error=error))
         raise AssertionError("the last shape has no budget")
 
-    def _measure(self, trial: Trial, selection: Selection | None, first: list[Peer]) -> BenchResult:
+    def _measure(
+        self, trial: Trial, selection: Selection | None, first: list[Peer]
+    ) -> BenchOutcome:
         """Without a selection, the recipe's peers are left out."""
         program = trial.program
         assert program
@@ -198,7 +200,7 @@ class Bench:
         )
         measurement = self._remote.call(measure, program, rivals, method)
         measurement = replace(measurement, peers=(*measurement.peers, *unready))
-        return BenchResult(trial, measurement, self.ceilings.floor(plan))
+        return BenchOutcome(trial, measurement, self.ceilings.floor(plan))
 
     def _rivals(self, peer: PeerSpec, plan: Plan, selection: Selection) -> list[Peer]:
         if peer.kind == "torch":
@@ -214,7 +216,7 @@ class Bench:
         return [RecipePeer(peer.name, theirs, peer.code)]
 
 
-def _sizes(outcome: BenchResult) -> Case:
+def _sizes(outcome: BenchOutcome) -> Case:
     case = outcome.trial.case or {}
     return {name: case[name] for name in outcome.trial.recipe.dimensions}
 

@@ -31,7 +31,7 @@ class ScenarioOptions:
 
 
 @dataclass(frozen=True)
-class ScenarioResult:
+class ScenarioOutcome:
     scenario: Scenario
     target: Target
     tenants: Sequence[Workload]
@@ -100,7 +100,7 @@ def _target(scenario: Scenario, remote: DeviceWorker, options: ScenarioOptions) 
 
 def study(
     scenario: Scenario, builder: Builder, remote: DeviceWorker, options: ScenarioOptions
-) -> ScenarioResult:
+) -> ScenarioOutcome:
     has_gpu, target = remote.kind == "cuda", _target(scenario, remote, options)
     tenants = prepare(scenario, builder, target, options.arches, options.seed, has_gpu)
     warnings = []
@@ -119,7 +119,7 @@ def study(
         warnings += _occupancy_changes(tenants, target)
         tested = predicted if options.compares else None
         observed = remote.call(observe, tenants, tested, options.time_limit)
-    return ScenarioResult(scenario, target, tenants, predicted, remedy, observed, warnings)
+    return ScenarioOutcome(scenario, target, tenants, predicted, remedy, observed, warnings)
 
 
 def _occupancy_changes(tenants: Sequence[Workload], target: Target) -> Iterator[str]:

@@ -44,7 +44,7 @@ class Candidate:
 
 
 @dataclass
-class TuneResult:
+class TuneOutcome:
     goal: Goal
     candidates: list[Candidate] = field(default_factory=list)
     strategy: str = "whole"  # or "guided"

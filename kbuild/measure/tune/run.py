@@ -19,7 +19,7 @@ from kbuild.measure.bench.timing import TimingMethod
 from kbuild.measure.tune.finals import decide
 from kbuild.measure.tune.goals import holds_slot
 from kbuild.measure.tune.records import Records
-from kbuild.measure.tune.result import MISBEHAVED, Candidate, TuneResult
+from kbuild.measure.tune.result import MISBEHAVED, Candidate, TuneOutcome
 from kbuild.measure.tune.runner import CandidateRunner, RunnerSetup
 from kbuild.measure.tune.search import Progress, Search, TuneOptions
 from kbuild.measure.tune.space import Goal
@@ -45,17 +45,17 @@ class Tuner:
         self._ceilings: Ceilings | None = None
         self._cases_passed: set[tuple[str, str]] = set()
 
-    def survey(self, goal: Goal) -> TuneResult:
+    def survey(self, goal: Goal) -> TuneOutcome:
         """The space, pruned by planning alone."""
         search = Search(goal, self._builder, self._pool, self._records(goal), self._options)
-        return TuneResult(goal, search.candidates, "guided" if search.guide else "whole")
+        return TuneOutcome(goal, search.candidates, "guided" if search.guide else "whole")
 
     def _records(self, goal: Goal) -> Records:
         config = own_config(FINGERPRINT, goal.recipe.project, goal.target, {})
         return Records(self._builder.cache_dir(config), goal)
 
-    def tune(self, goal: Goal, progress: Progress) -> TuneResult:
-        started, outcome = time.monotonic(), TuneResult(goal)
+    def tune(self, goal: Goal, progress: Progress) -> TuneOutcome:
+        started, outcome = time.monotonic(), TuneOutcome(goal)
         try:
             self._tune(goal, outcome, progress)
         except KbuildError as error:
@@ -67,7 +67,7 @@ class Tuner:
             self._records(goal).keep_summary({**names, **outcome.as_json()})
         return outcome
 
-    def _tune(self, goal: Goal, outcome: TuneResult, progress: Progress) -> None:
+    def _tune(self, goal: Goal, outcome: TuneOutcome, progress: Progress) -> None:
         recipe, options, builder = goal.recipe, self._options, self._builder
         lock = lock_path(recipe)
         incumbent = next((w for w in read_lock(lock) if holds_slot(w, goal)), None)

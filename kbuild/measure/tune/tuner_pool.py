@@ -14,7 +14,7 @@ from kbuild.device.pool import DevicePool, spread
 from kbuild.device.worker import DeviceWorker
 from kbuild.hardware.target import DEFAULT_ARCH, default_target
 from kbuild.measure.bench.ceilings import own_config
-from kbuild.measure.tune.result import TuneResult
+from kbuild.measure.tune.result import TuneOutcome
 from kbuild.measure.tune.run import FINGERPRINT, Tuner
 from kbuild.measure.tune.search import Progress, TuneOptions
 from kbuild.measure.tune.space import Goal
@@ -41,7 +41,7 @@ class TunerPool:
         groups[0][0].info()  # which raises if there is none that works
         return groups
 
-    def survey(self, goal: Goal) -> TuneResult:
+    def survey(self, goal: Goal) -> TuneOutcome:
         return Tuner(self.builder, self._fleet.first, self._pools[0], self._options).survey(goal)
 
     def tune(
@@ -49,7 +49,7 @@ class TunerPool:
         goals: Sequence[Goal],
         lanes: Sequence[DeviceWorker],
         show: Callable[[], AbstractContextManager[Progress]],
-    ) -> Iterator[TuneResult]:
+    ) -> Iterator[TuneOutcome]:
         """`show` gives a search's progress bar, where only one runs at a time."""
         lanes = lanes[: max(len(goals), 1)]
         if len(lanes) > 1:  # a search drops its own waiting compiles, so each has a pool
@@ -58,11 +58,11 @@ class TunerPool:
         pairs = zip(lanes, self._pools, strict=False)
         tuners = {lane: Tuner(self.builder, lane, pool, self._options) for lane, pool in pairs}
 
-        def work(goal: Goal, lane: DeviceWorker) -> TuneResult:
+        def work(goal: Goal, lane: DeviceWorker) -> TuneOutcome:
             with show() if len(lanes) == 1 else nullcontext(lambda done, total: None) as progress:
                 return tuners[lane].tune(goal, progress)
 
-        yield from spread(goals, lanes, work, lambda goal, error: TuneResult(goal, error=error))
+        yield from spread(goals, lanes, work, lambda goal, error: TuneOutcome(goal, error=error))
         self.builder.trim()
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from kbuild.base.errors import CannotRun, CheckFailed, UsageError, display_path
 from kbuild.base.files import replace_file
 from kbuild.cli.output import Report, echo
-from kbuild.cli.verdicts import INDENT
+from kbuild.cli.printers.verify import INDENT
 from kbuild.measure.bench.gate import INCONCLUSIVE, SLOWER, Comparison
 from kbuild.measure.bench.revision import Revision
 from kbuild.measure.bench.saved import Saved, refuse_newer_document

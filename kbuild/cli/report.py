@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -12,11 +12,12 @@ import typer
 from kbuild.base.errors import UsageError, display_path
 from kbuild.build.builder import Builder
 from kbuild.build.cache.store import Cache
+from kbuild.cli import devices
 from kbuild.cli import options as opt
 from kbuild.cli.compile import report_builds
-from kbuild.cli.execute import announce, replay_options
-from kbuild.cli.locks import check_lock
 from kbuild.cli.output import Report, write_file
+from kbuild.cli.printers.lock import check_lock
+from kbuild.cli.verify import replay_options
 from kbuild.plan.selection import Selection
 from kbuild.recipe.cases import is_asked
 
@@ -73,8 +74,8 @@ def report(
     as_json: opt.Json = False,
 ) -> None:
     """Compile, verify and bench, and write what was found as one HTML page."""
-    from kbuild.cli.timings import report_timings
-    from kbuild.cli.verdicts import report_verdicts
+    from kbuild.cli.printers.bench import report_timings
+    from kbuild.cli.printers.verify import report_verdicts
     from kbuild.deliver.report.findings import Findings
     from kbuild.deliver.report.page import page
     from kbuild.device.worker import DeviceWorker
@@ -98,7 +99,7 @@ def report(
         with _part(whole, "tune") as part:
             _add_searches(part, selection, cache_dir)
 
-    with Report(as_json) as whole, closing(DeviceWorker(device.value)) as remote:
+    with Report(as_json) as whole, devices.open_worker(device) as remote:
         findings = Findings()
         if saved and (recipes or settings):
             raise UsageError("--from shows saved results, so it takes no recipes and no --set")
@@ -106,7 +107,7 @@ def report(
             findings.add(read_document(file), display_path(file))
         if not saved:
             selection = opt.make_selection(whole, recipes, settings, arch, target, no_lock=no_lock)
-            announce(whole, device, remote.kind, target)
+            devices.announce(whole, device, remote.kind, target)
             builder = opt.make_builder(cache_dir, compiler, jobs)
             if not check_lock(whole, selection, builder, locked, not recipes):
                 return

@@ -7,10 +7,10 @@ from pathlib import Path
 from kbuild.base.errors import KbuildError, UsageError, display_path
 from kbuild.cli.options import progress_bar
 from kbuild.cli.output import Report, status_of, table
-from kbuild.cli.verdicts import INDENT
+from kbuild.cli.printers.verify import INDENT
 from kbuild.hardware.target import Target
 from kbuild.measure.tune.goals import list_goals, outdated_goals
-from kbuild.measure.tune.result import MISBEHAVED, Candidate, TuneResult
+from kbuild.measure.tune.result import MISBEHAVED, Candidate, TuneOutcome
 from kbuild.measure.tune.space import Goal
 from kbuild.measure.tune.tuner_pool import TunerPool
 from kbuild.plan.lock.choose import lock_path
@@ -36,7 +36,7 @@ def report_search(
         no_card = error
     for goal in [] if groups else selection.share(_goals(report, selection, None)):
         _report_outcome(
-            report, TuneResult(goal, error=no_card) if no_card else crew.survey(goal), verbose
+            report, TuneOutcome(goal, error=no_card) if no_card else crew.survey(goal), verbose
         )
     changed = set()
     for lanes in groups:
@@ -82,7 +82,7 @@ def report_merge(report: Report, selection: Selection, others: list[Path]) -> No
     report.say(f"wrote {display_path(lock)}" if is_changed else "the lock is up to date")
 
 
-def _report_outcome(report: Report, outcome: TuneResult, verbose: bool) -> None:
+def _report_outcome(report: Report, outcome: TuneOutcome, verbose: bool) -> None:
     goal, winner, fields = outcome.goal, outcome.winner, outcome.as_json()
     status = status_of(outcome.error, "tuned" if winner else "planned", "failed")
     config = winner.program.plan.config if winner and winner.program else None

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from kbuild.base.errors import CannotRun, display_path
-from kbuild.cli.comparisons import comparison_json, report_comparison
 from kbuild.cli.output import Report, status_of, table
-from kbuild.cli.verdicts import INDENT, label, record, summarise
+from kbuild.cli.printers.gate import comparison_json, report_comparison
+from kbuild.cli.printers.verify import INDENT, label, record, summarise
 from kbuild.device.monitor import driver_version
 from kbuild.device.worker import DeviceWorker
 from kbuild.measure.bench.counts import Counted
 from kbuild.measure.bench.measure import Measurement, PeerTiming
-from kbuild.measure.bench.run import Bench, BenchResult
+from kbuild.measure.bench.run import Bench, BenchOutcome
 from kbuild.measure.bench.stats import NOISE_GOAL, Timing
 from kbuild.plan.selection import Selection
 from kbuild.recipe.cases import describe
@@ -100,7 +100,7 @@ def _timing_fields(timing: Timing) -> dict[str, Any]:
     return {"median_us": timing.median_us, "spread": timing.spread, "samples": timing.samples}
 
 
-def _figures(outcome: BenchResult, warm: bool) -> dict[str, Any]:
+def _figures(outcome: BenchOutcome, warm: bool) -> dict[str, Any]:
     assert outcome.measurement and outcome.floor and outcome.trial.program
     plan, timing, floor = outcome.trial.program.plan, outcome.measurement.timing, outcome.floor
     peers = [

@@ -15,7 +15,7 @@ from kbuild.deliver.report.perfetto import trace_json
 from kbuild.deliver.report.timeline_page import page
 from kbuild.hardware.occupancy import occupancy
 from kbuild.measure.colocate.predict import Prediction
-from kbuild.measure.colocate.run import ScenarioResult
+from kbuild.measure.colocate.run import ScenarioOutcome
 from kbuild.measure.colocate.timeline import Timeline, Traced
 from kbuild.measure.colocate.workload import Workload
 from kbuild.recipe.scenario import AUTO
@@ -38,7 +38,7 @@ def _carveout(tenant: Workload) -> str:
     return text + " (auto)" * (tenant.run.carveout == AUTO)
 
 
-def _add_runs(report: Report, study: ScenarioResult, status: str) -> None:
+def _add_runs(report: Report, study: ScenarioOutcome, status: str) -> None:
     for warning in study.warnings:
         report.warn(warning)
     report.say(f"{study.scenario.name} on {study.target.name}")
@@ -128,7 +128,7 @@ def _summarise(report: Report, timeline: Timeline) -> list[str]:
     return notes
 
 
-def report_colocation(report: Report, study: ScenarioResult) -> None:
+def report_colocation(report: Report, study: ScenarioOutcome) -> None:
     seen = study.observed
     _add_runs(report, study, "measured" if seen else "predicted")
     report.extra["pairs"] = [
@@ -151,7 +151,7 @@ def report_colocation(report: Report, study: ScenarioResult) -> None:
         report.fail(error)
 
 
-def report_trace(report: Report, study: ScenarioResult, folder: Path) -> None:
+def report_trace(report: Report, study: ScenarioOutcome, folder: Path) -> None:
     seen, timeline = study.observed, study.timeline
     assert seen
     _add_runs(report, study, "measured")

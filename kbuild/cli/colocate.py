@@ -1,0 +1,55 @@
+"""`kbuild colocate`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kbuild.base.errors import UsageError
+from kbuild.cli import devices
+from kbuild.cli import options as opt
+from kbuild.cli.output import Report
+from kbuild.hardware.target import find_card
+from kbuild.recipe.cases import parse_settings
+from kbuild.recipe.project import find_project
+
+
+def colocate(
+    scenario: Annotated[str, typer.Argument(help="A scenario's name or path.")],
+    settings: opt.Set = None,
+    carveout: opt.Carveouts = None,
+    device: Annotated[
+        opt.DeviceName, typer.Option(help="cpu only predicts; cuda also measures.")
+    ] = opt.DeviceName.auto,
+    arch: opt.Arches = None,
+    target: opt.Card = None,
+    compiler: opt.Compiler = None,
+    seed: opt.Seed = 0,
+    timeout: opt.Timeout = 30,
+    cache_dir: opt.CacheDir = None,
+    jobs: opt.Jobs = None,
+    as_json: opt.Json = False,
+) -> None:
+    """Predict whether a scenario's kernels can share an SM, and on a GPU, measure it."""
+    from kbuild.cli.printers import scenario as residents
+    from kbuild.measure.colocate.run import ScenarioOptions, study
+    from kbuild.measure.colocate.workload import amend
+    from kbuild.recipe.scenario import need_scenario
+
+    with Report(as_json) as report, devices.open_worker(device) as remote:
+        found = need_scenario(scenario, find_project(Path()))
+        found = amend(found, parse_settings(settings or ()), opt.parse_carveouts(carveout))
+        if not found.has_several_streams:
+            raise UsageError(f"`{found.name}` has only one stream, so nothing runs side by side")
+        if remote.kind == "cpu" and device is opt.DeviceName.auto:
+            report.note("note: this machine has no NVIDIA GPU, so nothing is measured")
+        if remote.kind == "cuda" and target:
+            report.warn(
+                "--target has no effect on a GPU: add --device cpu to predict for that card"
+            )
+        card = find_card(target) if target else None
+        options = ScenarioOptions(opt.parse_arches(arch), card, seed, timeout, compares=True)
+        builder = opt.make_builder(cache_dir, compiler, jobs)
+        residents.report_colocation(report, study(found, builder, remote, options))

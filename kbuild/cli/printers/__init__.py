@@ -1,0 +1,1 @@
+"""The longer printers, and those that several commands share."""
