@@ -1,0 +1,123 @@
+"""Today's code does for its users what release 0.1.0 did.
+
+tests/formats/release-0.1.0 has the record, and a project that holds copies of the released recipes.
+Plans and launches are those of the copies, so the shipped recipes are free to change theirs.
+"""
+
+import ast
+import json
+import re
+from pathlib import Path
+
+import pytest
+import release
+from conftest import ROOT
+
+from kbuild.build.cache.store import Cache
+from kbuild.hardware.target import CARDS
+from kbuild.recipe.model import Project
+
+each_recipe = pytest.mark.parametrize("name", release.RECIPES)
+
+
+def recorded(name):
+    return json.loads((release.RECORD / f"{name}.json").read_text())
+
+
+@pytest.fixture
+def copied(box, shared_cache):
+    release.copy_project()
+
+
+@each_recipe
+def test_a_copied_recipe_has_the_released_plans(box, copied, name):
+    record, plans = recorded(f"recipes/{name}"), release.plans(box, name)
+    paths = set(record["plan_keys"].split())
+    first = next(iter(plans.values()))[0]
+    assert release.keep_only(first, paths) == json.loads(record["first_plan"])
+    found = {label: release.summarize_plans(row, paths) for label, row in plans.items()}
+    assert found == record["plans"]
+
+
+@each_recipe
+def test_a_copied_recipe_builds_and_gives_the_driver_the_released_launches(
+    box, copied, recorder, name
+):
+    recorder.become(CARDS["H100"])
+    cache = Cache.choose(None, Project())
+    found = release.launches(box, recorder, name, lambda: cache.entries(name))
+    assert found == recorded(f"recipes/{name}")["launches"]
+
+
+def entries_outdated_by_their_launches(box, name):
+    outcome = box.json("compile", name)
+    assert outcome.code == 0, outcome.err
+    # An entry may be outdated by its bytes, which change when kbuild's own headers do.
+    return [entry for entry in outcome.json["outdated"] if "launches" in entry["reason"]]
+
+
+@each_recipe
+def test_the_released_lock_still_has_the_digests_of_its_plans(box, copied, name):
+    assert entries_outdated_by_their_launches(box, name) == []
+
+
+def test_a_wrong_digest_in_the_released_lock_would_be_noticed(box, copied):
+    lock = Path("kbuild.lock")
+    lock.write_text(re.sub(r'(?m)^launches = ".*"', f'launches = "{"0" * 16}"', lock.read_text()))
+    assert len(entries_outdated_by_their_launches(box, "fp64_multiply")) == 1
+
+
+@each_recipe
+def test_a_shipped_recipe_keeps_its_args_variants_and_params(name):
+    before, now = release.read_recipe(name), release.read_recipe(name, ROOT)
+    assert now["args"][: len(before["args"])] == before["args"]
+    for kind in ("variants", "params"):
+        for key, values in before.get(kind, {}).items():
+            assert set(values) <= set(now[kind][key]), key
+
+
+def parameters(signature):
+    """Return the positional parameters, the keyword-only ones, and the return type."""
+    function = ast.parse(f"def f{signature}: pass").body[0]
+    positional, _, keywords = ast.unparse(function.args).partition("*, ")
+    return re.findall(r"[^, ]+", positional), set(keywords.split(", ")), ast.dump(function.returns)
+
+
+@each_recipe
+def test_a_package_of_a_shipped_recipe_keeps_its_signatures(box, shared_cache, name):
+    before, now = recorded(f"recipes/{name}")["package"], release.package_interface(box, name)
+    assert [each for each in before["c"] if each not in now["c"]] == []
+    for function, signature in before["python"].items():
+        old_positional, old_keywords, old_returns = parameters(signature)
+        positional, keywords, returns = parameters(now["python"][function])
+        assert positional[: len(old_positional)] == old_positional
+        assert old_keywords - {""} <= keywords
+        assert returns == old_returns
+        added = [*positional[len(old_positional) :], *(keywords - old_keywords)]
+        assert all("=" in parameter for parameter in added), "a new parameter needs a default"
+
+
+@pytest.mark.parametrize("compiler", ["nvrtc", "nvcc"])
+def test_a_plain_cu_recipe_has_its_released_cache_key(box, copied, compiler):
+    before, now = recorded("cache_keys")[compiler], release.cache_key(box, compiler)
+    if now["inputs"]["versions"] != before["inputs"]["versions"]:
+        pytest.skip(f"the key was recorded with {before['inputs']['versions']}")
+    toolkit = "the toolkit's headers"
+    if now["inputs"]["headers"].get(toolkit) != before["inputs"]["headers"].get(toolkit):
+        pytest.skip("the key was recorded with another version of the toolkit's headers")
+    assert now == before
+
+
+def lost_keys(before, now):
+    lost = {command: sorted(set(keys) - set(now[command])) for command, keys in before.items()}
+    return {command: keys for command, keys in lost.items() if keys}
+
+
+def test_commands_keep_their_json_keys_and_exit_codes_without_a_gpu(box):
+    now = release.json_keys(box, release.COMMANDS_WITHOUT_GPU)
+    assert lost_keys(recorded("json_without_gpu"), now) == {}
+
+
+def test_commands_keep_their_json_keys_and_exit_codes_on_a_gpu(box, simulated):
+    now = release.json_keys(box, release.COMMANDS_ON_SIMULATED_GPU)
+    assert lost_keys(recorded("json_on_gpu"), now) == {}
