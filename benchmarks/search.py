@@ -13,7 +13,7 @@ from pathlib import Path
 
 from measuring import only_goal, time_all
 
-from kbuild.measure.tune.finals import MOST_FINALISTS
+from kbuild.measure.tune.finals import MAX_FINALISTS
 from kbuild.measure.tune.guide import Guide, features
 from kbuild.measure.tune.runner import DROP_RATIO
 from kbuild.measure.tune.space import explore
@@ -62,7 +62,7 @@ def replay(rank, count, rows):
     while len(times) < len(rows) // 5:
         open_.remove(row := rank(times, open_)[0])
         times |= {row: rows[row][0]} if row in rows else {}
-    finalists = sorted(times, key=times.get)[:MOST_FINALISTS]
+    finalists = sorted(times, key=times.get)[:MAX_FINALISTS]
     return min(rows[row][1] for row in finalists) / min(full for _, full in rows.values())
 
 

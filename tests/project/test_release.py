@@ -108,6 +108,13 @@ def test_a_plain_cu_recipe_has_its_released_cache_key(box, copied, compiler):
     assert now == before
 
 
+def test_the_released_tuning_records_are_still_found(box, simulated):
+    before, now = recorded("tuning_records"), release.tuning_records(box)
+    if now["versions"] != before["versions"]:
+        pytest.skip(f"a record's key hashes its cubin, which {before['versions']} made")
+    assert now == before
+
+
 def lost_keys(before, now):
     lost = {command: sorted(set(keys) - set(now[command])) for command, keys in before.items()}
     return {command: keys for command, keys in lost.items() if keys}

@@ -203,7 +203,7 @@ def _signature(function):
     return f"({ast.unparse(function.args)}) -> {ast.unparse(function.returns)}"
 
 
-# Cache keys
+# Keys in the cache
 
 
 def cache_key(box, compiler):
@@ -211,6 +211,24 @@ def cache_key(box, compiler):
     result = box.json("compile", "fp64_multiply", "--no-lock", f"--compiler={compiler}").only
     manifest = json.loads(Path(result["cubin"]).with_name("manifest.json").read_text())
     return {"key": result["key"], "inputs": manifest["inputs"]}
+
+
+def tuning_records(box):
+    """Return the name of the file in which `tune` keeps its records, and what finds each again."""
+    box.write("reference.py", "def x(x):\n    return x + 1\n")
+    recipe = RECIPE.replace(
+        '"x + 1" }', '"reference.py:x" }\n    tolerance = { x = { rtol = 1e-5 } }'
+    )
+    box.kernel(SOURCE, recipe)
+    assert box.run("tune", "k.toml").code == 0
+    (path,) = box.cache.glob("v1/tuning/k/*.jsonl")
+    records = [json.loads(line) for line in path.read_text().splitlines() if line]
+    manifest = json.loads(next(box.cache.glob("v1/artifacts/k/*/manifest.json")).read_text())
+    return {
+        "versions": manifest["inputs"]["versions"],
+        "file": path.name,
+        "records": [{key: each[key] for key in ("key", "choices", "space")} for each in records],
+    }
 
 
 # The keys of each command's JSON

@@ -1,1 +1,1 @@
-"""Which is best? Search a recipe's choices for the fastest that is right."""
+"""Search a recipe's choices for the fastest configuration that gives the right results."""

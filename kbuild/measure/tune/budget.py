@@ -8,13 +8,15 @@ from dataclasses import dataclass
 
 from kbuild.base.errors import UsageError
 
-SMALL = 128  # a space up to this is searched whole, and a larger one gets this many by default
+DEFAULT_COUNT = 128
 _SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 
 @dataclass(frozen=True)
 class Budget:
-    count: float = SMALL
+    """A number of measurements, or a time. The one that is not given is infinite."""
+
+    count: float = DEFAULT_COUNT
     seconds: float = math.inf
 
     @classmethod
@@ -31,5 +33,8 @@ class Budget:
         raise UsageError(f"`{text}` is not a budget", hint=hint)
 
     def covers(self, candidates: int) -> bool:
-        """Whether a space of this size is searched whole, with no model."""
-        return candidates <= (self.count if math.isinf(self.seconds) else min(self.count, SMALL))
+        """Return whether a space of this size is searched whole, without a model."""
+        if math.isinf(self.seconds):
+            return candidates <= self.count
+        # How many measurements fit in a time is not known, so only a small space is taken whole.
+        return candidates <= min(self.count, DEFAULT_COUNT)

@@ -12,59 +12,71 @@ from kbuild.measure.tune.result import Candidate
 from kbuild.measure.tune.runner import CandidateRunner
 from kbuild.measure.tune.search import Search
 
-MOST_FINALISTS = 6
-_WITHIN = 1.1  # of the best brief time
-_LEAST_GAIN = 0.005  # under this, the lock's entry stays, or else the default
+MAX_FINALISTS = 6
+_FINALIST_RATIO = 1.1  # a finalist's screening time is within this factor of the best
+# To replace a preferred candidate, another must gain twice the noise, clamped to this range.
+_MIN_GAIN = 0.005
+_MAX_NEEDED_GAIN = 0.01
 
 
-def _finalists(search: Search, favoured: Sequence[Candidate]) -> list[Candidate]:
-    timed = sorted((c for c in search.candidates if c.us), key=lambda c: c.us or 0)
-    close = [c for c in timed[:MOST_FINALISTS] if (c.us or 0) <= _WITHIN * (timed[0].us or 0)]
-    return list({id(c): c for c in (*favoured, *close) if c.us}.values())
+def _finalists(search: Search, preferred: Sequence[Candidate]) -> list[Candidate]:
+    """Return the preferred candidates that have a time, and then the fastest few of the rest."""
+    timed = [(each.us, each) for each in search.candidates if each.us]
+    timed.sort(key=lambda pair: pair[0])
+    fastest = [each for us, each in timed[:MAX_FINALISTS] if us <= _FINALIST_RATIO * timed[0][0]]
+    return list({id(each): each for each in (*preferred, *fastest) if each.us}.values())
 
 
-def _ranked(finalists: Sequence[Candidate], favoured: Sequence[Candidate]) -> list[Candidate]:
-    ranked = sorted(finalists, key=lambda c: c.final.median_us if c.final else math.inf)
-    best = ranked[0].final
-    for candidate in favoured:
-        if best and (own := candidate.final):
-            margin = max(_LEAST_GAIN, min(2 * math.hypot(own.noise, best.noise), 0.01))
-            if own.median_us <= (1 + margin) * best.median_us:
-                return [candidate, *(other for other in ranked if other is not candidate)]
-    return ranked
+def _best(finalists: Sequence[Candidate], preferred: Sequence[Candidate]) -> Candidate:
+    """Return the fastest finalist, or the first preferred one that is nearly as fast."""
+    fastest = min(finalists, key=lambda each: each.final.median_us if each.final else math.inf)
+    assert fastest.final
+    for candidate in preferred:
+        if candidate.final:
+            noise = math.hypot(candidate.final.noise, fastest.final.noise)
+            margin = max(_MIN_GAIN, min(2 * noise, _MAX_NEEDED_GAIN))
+            if candidate.final.median_us <= (1 + margin) * fastest.final.median_us:
+                return candidate
+    return fastest
 
 
-def decide(
+def choose_winner(
     search: Search,
-    stand: CandidateRunner,
-    favoured: Sequence[Candidate],
+    runner: CandidateRunner,
+    preferred: Sequence[Candidate],
     check_cases: Callable[[Program], None],
 ) -> Candidate | None:
-    """The winner, verified in this run at the timed shape and on the recipe's cases."""
+    """Return a winner that this run has verified at the timed shape and on the recipe's cases.
 
-    def passes(candidate: Candidate, test: Callable[[Program], object]) -> bool:
+    `preferred` has the lock's entry and then the default, which win a near tie in that order.
+    A finalist that fails a check is excluded, and the finalists are then chosen and timed again.
+    """
+
+    def passes(candidate: Candidate, check: Callable[[Program], object]) -> bool:
         assert candidate.program
         try:
-            with stand.in_use():
-                test(candidate.program)
+            with runner.in_use():
+                check(candidate.program)
         except (CheckFailed, WorkerDied) as error:
             search.exclude(candidate, error)
         return candidate.us is not None
 
-    while finalists := _finalists(search, favoured):
-        stand.set_up()
-        if not all(passes(c, stand.verify) for c in finalists if c.is_recalled):
+    while finalists := _finalists(search, preferred):
+        runner.set_up()
+        if not all(passes(each, runner.verify) for each in finalists if each.is_recalled):
             continue
         try:
-            timings = stand.race([c.program for c in finalists if c.program])
-        except CheckFailed:  # one of them fails only now and then, so each races alone
-            if all(passes(c, lambda program: stand.race([program])) for c in finalists):
+            timings = runner.race([each.program for each in finalists if each.program])
+        except CheckFailed:
+            # One of them fails only now and then. Time each alone, to find which.
+            if all(passes(each, lambda program: runner.race([program])) for each in finalists):
                 raise
             continue
         for candidate in search.candidates:
             candidate.final = None
         for candidate, timing in zip(finalists, timings, strict=True):
             candidate.final = timing
-        if passes(winner := _ranked(finalists, favoured)[0], check_cases):
+        winner = _best(finalists, preferred)
+        if passes(winner, check_cases):
             return winner
     return None

@@ -1,4 +1,4 @@
-"""What `tune` is to search for: the `bench` cases, and whatever else is outdated in the lock."""
+"""List what `tune` searches for: the `bench` cases, and the lock's other outdated entries."""
 
 from __future__ import annotations
 
@@ -16,68 +16,75 @@ from kbuild.recipe.cases import describe
 
 
 def list_goals(selection: Selection, card: Target | None) -> tuple[list[Goal], list[Trial]]:
-    """One for each variant and shape; and what cannot be tuned."""
+    """Return a goal for each variant and shape, and a failed trial for what cannot be tuned."""
     goals: dict[object, Goal] = {}
     refused: list[Trial] = []
     for recipe in selection.recipes:
-        open_ = {*recipe.params, *recipe.knobs}
-        fixed = {name: words for name, words in selection.settings.items() if name not in open_}
-        listed, more = list_cases(
-            replace(selection, recipes=(recipe,), settings=fixed), card, "bench"
-        )
-        refused += more
-        for wanted, case in ((each, case) for each in listed for case in each.cases):
-            config = wanted.config
-            axes = make_axes(recipe, selection.settings, pinned_params(recipe, config, case))
+        tunable = {*recipe.params, *recipe.knobs}
+        fixed = {name: words for name, words in selection.settings.items() if name not in tunable}
+        narrowed = replace(selection, recipes=(recipe,), settings=fixed)
+        listed, failures = list_cases(narrowed, card, "bench")
+        refused += failures
+        for group in listed:
+            config = group.config
             target = card or selection.target_for(config.arch)
-            key = (
-                recipe.path,
-                config.arch,
-                describe(config.variants),
-                describe(sizes(recipe, case)),
-            )
-            goals.setdefault(key, Goal(recipe, config.variants, case, config.arch, target, axes))
+            for case in group.cases:
+                axes = make_axes(recipe, selection.settings, pinned_params(recipe, config, case))
+                shape = describe(sizes(recipe, case))
+                key = (recipe.path, config.arch, describe(config.variants), shape)
+                goal = Goal(recipe, config.variants, case, config.arch, target, axes)
+                goals.setdefault(key, goal)
     return list(goals.values()), refused
 
 
 def outdated_goals(
     selection: Selection, builder: Builder, card: Target, goals: list[Goal], is_whole_project: bool
 ) -> tuple[list[Goal], list[LockEntry]]:
-    """Goals for this card's outdated entries that `goals` leave; and the entries past any use."""
-    more, gone = [], []
+    """Look at this card's outdated lock entries that none of `goals` will replace.
+
+    Return new goals for those that can be tuned again, and the entries that no longer fit any
+    recipe and so should be removed.
+    """
+    renewals = []
+    obsolete = []
     for recipe in selection.recipes:
-        own = [goal for goal in goals if goal.recipe is recipe]
-        if not own or selection.settings.keys() - recipe.variants.keys():
+        recipe_goals = [goal for goal in goals if goal.recipe is recipe]
+        sets_more_than_variants = bool(selection.settings.keys() - recipe.variants.keys())
+        if not recipe_goals or sets_more_than_variants:
             continue
-        left = [
-            (recipe, winner)
-            for winner in selection.winners(recipe)
-            if winner.card.name == card.name and not any(holds_slot(winner, g) for g in own)
-            if winner.where and winner.where.path == lock_path(recipe)
+        other_entries = [
+            (recipe, entry)
+            for entry in selection.winners(recipe)
+            if entry.card.name == card.name
+            and entry.where
+            and entry.where.path == lock_path(recipe)
+            and not any(is_entry_for(entry, goal) for goal in recipe_goals)
         ]
-        for winner in (outdated.winner for outdated in audit(left, builder)):
+        for outdated in audit(other_entries, builder):
+            entry = outdated.winner
             axes = make_axes(recipe, {}, {})
-            goal = replace(own[0], variants=winner.variants, case=winner.case, axes=axes)
+            goal = replace(recipe_goals[0], variants=entry.variants, case=entry.case, axes=axes)
             if _can_plan(goal):
-                more.append(goal)
+                renewals.append(goal)
             else:
-                gone.append(winner)
+                obsolete.append(entry)
     if selection.locks and is_whole_project and selection.is_complete and goals:
-        gone += selection.locks.orphans(selection.recipes)
-    return more, gone
+        obsolete += selection.locks.orphans(selection.recipes)
+    return renewals, obsolete
 
 
 def _can_plan(goal: Goal) -> bool:
-    recipe, variants = goal.recipe, goal.variants
+    recipe = goal.recipe
     return (
-        variants.keys() == recipe.variants.keys()
-        and all(value in recipe.variants[name] for name, value in variants.items())
+        goal.variants.keys() == recipe.variants.keys()
+        and all(value in recipe.variants[name] for name, value in goal.variants.items())
         and set(recipe.dimensions) <= goal.case.keys() <= {*recipe.dimensions, *recipe.scalars}
         and any(point.plan for point in explore(goal, 0))
     )
 
 
-def holds_slot(winner: LockEntry, goal: Goal) -> bool:
+def is_entry_for(entry: LockEntry, goal: Goal) -> bool:
+    """Return whether the lock entry has the goal's recipe, card, variants and shape."""
     recipe = goal.recipe
-    own = (goal.target.name, describe(goal.variants), describe(sizes(recipe, goal.case)))
-    return belongs(winner, recipe, lock_path(recipe)) and slot(recipe, winner) == own
+    goal_slot = (goal.target.name, describe(goal.variants), describe(sizes(recipe, goal.case)))
+    return belongs(entry, recipe, lock_path(recipe)) and slot(recipe, entry) == goal_slot

@@ -1,8 +1,9 @@
-"""Measurements kept in the cache: a file for each card and case, and a line for each artifact."""
+"""Keep measurements in the cache: a file for each card and case, and a line for each candidate."""
 
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
 import math
 from collections.abc import Iterator, Mapping
@@ -15,41 +16,54 @@ from kbuild.base.files import replace_file
 from kbuild.build.cache.store import Cache
 from kbuild.measure.tune.space import Goal
 from kbuild.measure.verify.verdicts import reference_files, short_digest
-from kbuild.plan.plan import Plan
 from kbuild.recipe.cases import describe
 from kbuild.recipe.expr import Value
+from kbuild.recipe.model import Recipe
 
 FORMAT = 1
 
 
 @dataclass(frozen=True)
 class Record:
-    key: str  # of the cubin, its launches, and what it was verified against
+    """One measurement. The names of the fields are the keys of the stored JSON."""
+
+    key: str  # a digest of the cubin, its launches, and what it was verified against
     choices: Mapping[str, Value]
-    space: str  # a digest of the space whose budget paid for it
+    space: str  # a digest of the space whose budget the measurement counted against
     status: str  # "timed", "dropped", "wrong", "fault" or "timeout"
     us: float | None = None
     reason: str = ""
     time_limit: float | None = None  # the --timeout that it ran into, if any
 
 
-def standard_of(plan: Plan) -> str:
-    """A digest of what a result is held to."""
-    recipe = plan.config.recipe
-    cases = list(map(describe, recipe.cases))
-    return short_digest(recipe.reference, reference_files(recipe), recipe.tolerance, cases)
+def verification_digest(recipe: Recipe) -> str:
+    """Return a digest of what a candidate is verified against: references, tolerances and cases.
+
+    Stored records are found by this digest, so the text that it hashes must never change.
+    """
+    references = ", ".join(
+        f"{name!a}: Word(text={code.text!a})" for name, code in recipe.reference.items()
+    )
+    tolerances = ", ".join(
+        f"{name!a}: Tolerance(rtol={tolerance.rtol!a}, atol={tolerance.atol!a})"
+        for name, tolerance in recipe.tolerance.items()
+    )
+    cases = [describe(case) for case in recipe.cases]
+    text = f"({{{references}}}, {reference_files(recipe)!a}, {{{tolerances}}}, {cases!a})"
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
 class Records:
     def __init__(self, cache: Cache, goal: Goal) -> None:
         name = short_digest(goal.target.name, describe(goal.variants), describe(goal.case))
-        self._cache, self.path = cache, cache.tuning(goal.recipe.name) / f"{name}.jsonl"
+        self._cache = cache
+        self.path = cache.tuning(goal.recipe.name) / f"{name}.jsonl"
 
     def read(self) -> dict[str, Record]:
         return {record.key: record for record in read_records(self.path)}
 
     def add(self, record: Record) -> None:
-        # Starting with a newline parts it from a line that a killed run left unfinished.
+        # The leading newline separates the record from a line that a killed run left unfinished.
         line = "\n" + json.dumps({"format": FORMAT, **asdict(record)})
         with self._cache.staging():
             self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -57,14 +71,14 @@ class Records:
                 file.write(line.encode())
 
     def keep_summary(self, summary: Mapping[str, Any]) -> None:
-        """The whole of the last search, for `kbuild report`."""
+        """Store the result of the latest search, which `kbuild report` draws."""
         text = json.dumps({"format": FORMAT, **summary})
         with contextlib.suppress(CannotRun):
             replace_file(self.path.with_suffix(".json"), text.encode())
 
 
 def read_records(path: Path) -> Iterator[Record]:
-    """A line that is damaged only costs measuring again."""
+    """Yield a file's records. A damaged line is skipped, so its candidate is measured again."""
     try:
         lines = path.read_bytes().splitlines()
     except OSError:
@@ -73,18 +87,23 @@ def read_records(path: Path) -> Iterator[Record]:
         with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
             fields = json.loads(line)
             refuse_newer(str(path), fields["format"], FORMAT)
-            if fields.pop("format") == FORMAT and _is_sound(record := Record(**fields)):
-                yield record
+            if fields.pop("format") == FORMAT:
+                record = Record(**fields)
+                if _is_valid(record):
+                    yield record
 
 
-def _is_sound(record: Record) -> bool:
-    kinds = (record.key, str), (record.choices, dict), (record.reason, str)
-    is_timed = record.us is not None and 0 < record.us < math.inf
+def _is_valid(record: Record) -> bool:
+    if record.us is None:
+        status_fits = record.status in ("wrong", "fault", "timeout")
+    else:
+        status_fits = record.status in ("timed", "dropped") and 0 < record.us < math.inf
     return (
-        all(isinstance(value, kind) for value, kind in kinds)
+        status_fits
+        and isinstance(record.key, str)
+        and isinstance(record.choices, dict)
+        and isinstance(record.reason, str)
         and (record.time_limit or 0) >= 0
-        and record.status in (("timed", "dropped") if is_timed else ("wrong", "fault", "timeout"))
-        and is_timed == (record.us is not None)
     )
 
 

@@ -1,4 +1,4 @@
-"""Tune every `bench` case of a selection, and write the winners to the lock."""
+"""Tune one goal on one GPU, and write its winner to the lock."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 from kbuild.base.errors import CannotRun, CheckFailed, KbuildError, RecipeError
 from kbuild.build.builder import Builder
@@ -16,8 +17,8 @@ from kbuild.device.program import Program
 from kbuild.device.worker import DeviceWorker
 from kbuild.measure.bench.ceilings import Ceilings, own_config, own_program
 from kbuild.measure.bench.timing import TimingMethod
-from kbuild.measure.tune.finals import decide
-from kbuild.measure.tune.goals import holds_slot
+from kbuild.measure.tune.finals import choose_winner
+from kbuild.measure.tune.goals import is_entry_for
 from kbuild.measure.tune.records import Records
 from kbuild.measure.tune.result import MISBEHAVED, Candidate, TuneOutcome
 from kbuild.measure.tune.runner import CandidateRunner, RunnerSetup
@@ -34,28 +35,33 @@ from kbuild.plan.plan import Plan
 from kbuild.recipe.cases import describe, select_cases
 from kbuild.recipe.model import Recipe
 
-FINGERPRINT = "internal/fingerprint"
+FINGERPRINT = "internal/fingerprint"  # the recipe of the kernel that hashes a result
+_NOTABLE_CHANGE = 0.1  # a lock entry's time is rewritten only if it has moved by this share
 
 
 class Tuner:
     def __init__(
-        self, builder: Builder, remote: DeviceWorker, pool: CompilePool, options: TuneOptions
+        self, builder: Builder, worker: DeviceWorker, pool: CompilePool, options: TuneOptions
     ) -> None:
-        self._builder, self._remote, self._pool, self._options = builder, remote, pool, options
+        self._builder = builder
+        self._worker = worker
+        self._pool = pool
+        self._options = options
         self._ceilings: Ceilings | None = None
         self._cases_passed: set[tuple[str, str]] = set()
 
     def survey(self, goal: Goal) -> TuneOutcome:
-        """The space, pruned by planning alone."""
+        """Return the goal's space, pruned by planning alone."""
         search = Search(goal, self._builder, self._pool, self._records(goal), self._options)
-        return TuneOutcome(goal, search.candidates, "guided" if search.guide else "whole")
+        return TuneOutcome(goal, search.candidates, search.strategy)
 
     def _records(self, goal: Goal) -> Records:
         config = own_config(FINGERPRINT, goal.recipe.project, goal.target, {})
         return Records(self._builder.cache_dir(config), goal)
 
     def tune(self, goal: Goal, progress: Progress) -> TuneOutcome:
-        started, outcome = time.monotonic(), TuneOutcome(goal)
+        started = time.monotonic()
+        outcome = TuneOutcome(goal)
         try:
             self._tune(goal, outcome, progress)
         except KbuildError as error:
@@ -68,97 +74,118 @@ class Tuner:
         return outcome
 
     def _tune(self, goal: Goal, outcome: TuneOutcome, progress: Progress) -> None:
-        recipe, options, builder = goal.recipe, self._options, self._builder
+        """Fill in `outcome` step by step, so that it shows how far a search got before an error."""
+        recipe = goal.recipe
+        options = self._options
         lock = lock_path(recipe)
-        incumbent = next((w for w in read_lock(lock) if holds_slot(w, goal)), None)
-        own = replace(builder, compiler=None)
-        tools = [
-            own.start(own_config(file, recipe.project, goal.target, {}), self._pool)
-            for file in ("ceilings/read", FINGERPRINT, "ceilings/copy")
+        old_entry = next((entry for entry in read_lock(lock) if is_entry_for(entry, goal)), None)
+        # The kernels that measure and hash are kbuild's own, so --compiler does not apply to them.
+        tool_builder = replace(self._builder, compiler=None)
+        tool_builds = [
+            tool_builder.start(own_config(name, recipe.project, goal.target, {}), self._pool)
+            for name in ("ceilings/read", FINGERPRINT, "ceilings/copy")
         ]
-        search = Search(goal, builder, self._pool, self._records(goal), options)
-        outcome.candidates, outcome.strategy = (
-            search.candidates,
-            "guided" if search.guide else "whole",
-        )
+
+        search = Search(goal, self._builder, self._pool, self._records(goal), options)
+        outcome.candidates = search.candidates
+        outcome.strategy = search.strategy
         if search.plan is None:
             raise _no_winner(search.candidates)
         require_reference(search.plan)
         if not search.plan.launches:
             raise CannotRun("this case launches nothing, so there is nothing to time")
         search.compile_ahead()
-        for tool in tools:
-            tool.wait()
-        self._ceilings = self._ceilings or Ceilings(self._remote, own, goal.target, recipe.project)
-        method = TimingMethod(self._ceilings.sweep, False, options.max_seconds, options.time_limit)
-        hasher = own_program(FINGERPRINT, own, recipe.project, goal.target, {"n": 1})
-        stand = CandidateRunner(self._remote, RunnerSetup(search.plan, method, hasher))
-        favoured = [c for c in search.candidates if incumbent and _is_entry(c, incumbent)]
-        favoured.append(search.candidates[0])
+        for build in tool_builds:
+            build.wait()
+
+        runner = self._make_runner(goal, search.plan, tool_builder)
+        preferred = [each for each in search.candidates if old_entry and _matches(each, old_entry)]
+        preferred.append(search.candidates[0])  # the default
         try:
-            stand.set_up()
-            search.run(stand, favoured, progress)
-            winner = decide(search, stand, favoured, lambda p: self._check_cases(recipe, p))
+            runner.set_up()
+            search.run(runner, preferred, progress)
+            winner = choose_winner(search, runner, preferred, partial(self._check_cases, recipe))
         except KbuildError:
-            stand.take_down()
+            runner.take_down()
             raise
-        stand.take_down()
+        runner.take_down()  # This is not in a `finally`, so that Ctrl-C never waits for the GPU.
         if winner is None:
             raise _no_winner(search.candidates)
-        assert winner.program and winner.final
-        outcome.winner, program = winner, winner.program
+
+        outcome.winner = winner
         self._flag_suspects(search.plan, search.candidates)
+        assert winner.program and winner.final
+        program = winner.program
         entry = make_winner(program.plan, goal.case, program.built, winner.final.median_us, lock)
+        outcome.lock_changed = update_lock(lock, partial(_with_entry, goal, entry))
 
-        def with_entry(old: list[LockEntry]) -> list[LockEntry]:
-            # A time that has only wandered is left as it is, so that the diff stays empty.
-            same = (w for w in old if w == replace(entry, median_us=w.median_us))
-            kept = next((w for w in same if abs(w.median_us / entry.median_us - 1) < 0.1), entry)
-            return [*(w for w in old if not holds_slot(w, goal)), kept]
-
-        outcome.lock_changed = update_lock(lock, with_entry)
+    def _make_runner(self, goal: Goal, plan: Plan, tool_builder: Builder) -> CandidateRunner:
+        project = goal.recipe.project
+        if self._ceilings is None:
+            self._ceilings = Ceilings(self._worker, tool_builder, goal.target, project)
+        options = self._options
+        method = TimingMethod(self._ceilings.sweep, False, options.max_seconds, options.time_limit)
+        fingerprint = own_program(FINGERPRINT, tool_builder, project, goal.target, {"n": 1})
+        return CandidateRunner(self._worker, RunnerSetup(plan, method, fingerprint))
 
     def _flag_suspects(self, plan: Plan, candidates: list[Candidate]) -> None:
+        """Mark the candidates whose times are shorter than the card's ceilings allow."""
         assert self._ceilings
-        with contextlib.suppress(CannotRun):  # the card has no room for measuring its ceilings
+        with contextlib.suppress(CannotRun):  # The card may lack the memory to measure them.
             floor = self._ceilings.floor(plan)
-            for each in candidates:
-                us = each.final.median_us if each.final else each.us
-                each.is_suspect = us is not None and floor.makes_suspect(us)
+            for candidate in candidates:
+                us = candidate.final.median_us if candidate.final else candidate.us
+                candidate.is_suspect = us is not None and floor.makes_suspect(us)
 
     def _check_cases(self, recipe: Recipe, program: Program) -> None:
-        """A winner also serves untuned shapes, so it must pass `cases` and their edges."""
+        """Verify a winner on `cases` and their edge sizes, since it also serves untuned shapes."""
         plan = program.plan
         config = configure(recipe, {**plan.config.variants, **plan.config.params}, plan.config.arch)
-        if (key := (program.built.entry.key, config.label)) in self._cases_passed:
+        key = (program.built.entry.key, config.label)
+        if key in self._cases_passed:
             return
         cases = select_cases(recipe, recipe.cases, {}, config.choices, all_params=True)
-        blank = Trial(recipe, config, build=Build(config, program.built))
-        trials = [blank.with_case(case, plan.target, plan.seed) for case in cases]
+        without_case = Trial(recipe, config, build=Build(config, program.built))
+        trials = [without_case.with_case(case, plan.target, plan.seed) for case in cases]
         for trial in (*trials, *edge_trials(trials, ())):
             try:
                 if trial.program:
-                    self._remote.call(check, trial.program, self._options.time_limit)
+                    self._worker.call(check, trial.program, self._options.time_limit)
             except RecipeError:
-                if not trial.is_edge:
+                if not trial.is_edge:  # A reference need not accept a size that kbuild made up.
                     raise
             except CheckFailed as error:
                 raise type(error)(f"for {describe(trial.case or {})}, {error.message}") from None
         self._cases_passed.add(key)
         if trials and all(trial.program for trial in trials):
-            VerdictStore(recipe, config, program.built).note_pass(self._remote.name)
+            VerdictStore(recipe, config, program.built).note_pass(self._worker.name)
 
 
-def _is_entry(candidate: Candidate, winner: LockEntry) -> bool:
-    chosen: Mapping[str, object] = {**winner.params, **winner.schedule}
+def _matches(candidate: Candidate, entry: LockEntry) -> bool:
+    chosen: Mapping[str, object] = {**entry.params, **entry.schedule}
     return all(chosen.get(name, "auto") == value for name, value in candidate.choices.items())
 
 
+def _with_entry(goal: Goal, new: LockEntry, entries: list[LockEntry]) -> list[LockEntry]:
+    """Return the lock's entries with `new` as the goal's entry.
+
+    An entry that differs only by a small change of its time is kept, so that the diff stays empty.
+    """
+    others = [entry for entry in entries if not is_entry_for(entry, goal)]
+    for old in entries:
+        is_same_choice = old == replace(new, median_us=old.median_us)
+        if is_same_choice and abs(old.median_us / new.median_us - 1) < _NOTABLE_CHANGE:
+            return [*others, old]
+    return [*others, new]
+
+
 def _no_winner(candidates: list[Candidate]) -> KbuildError:
-    """With the most telling of the reasons."""
+    """Return an error with the most specific reason why no candidate won."""
     order = (*MISBEHAVED, "failed", "pruned")
-    first = min((c for c in candidates if c.status in order), key=lambda c: order.index(c.status))
-    cause = first.error or CheckFailed(first.reason)
-    subject = describe(first.choices) or "the only one"
-    kind = CheckFailed if first.status in MISBEHAVED else type(cause)
-    return kind(f"no candidate can win; {subject}: {cause.message}", cause.where, cause.hint)
+    rejected = [candidate for candidate in candidates if candidate.status in order]
+    example = min(rejected, key=lambda candidate: order.index(candidate.status))
+    cause = example.error or CheckFailed(example.reason)
+    subject = describe(example.choices) or "the only one"
+    error_type = CheckFailed if example.status in MISBEHAVED else type(cause)
+    message = f"no candidate can win; {subject}: {cause.message}"
+    return error_type(message, cause.where, cause.hint)

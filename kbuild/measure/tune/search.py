@@ -1,4 +1,4 @@
-"""The first half of a search: build candidates ahead of need, and verify and time each briefly."""
+"""The first half of a search, the screening: compile, verify and briefly time each candidate."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from kbuild.device.program import bind
 from kbuild.device.protocol import DeviceLost, TimedOut
 from kbuild.measure.tune.budget import Budget
 from kbuild.measure.tune.guide import Guide, features
-from kbuild.measure.tune.records import Record, Records, standard_of
+from kbuild.measure.tune.records import Record, Records, verification_digest
 from kbuild.measure.tune.result import Candidate
 from kbuild.measure.tune.runner import DROP_RATIO, CandidateRunner
 from kbuild.measure.tune.space import Goal, Point, explore
@@ -24,9 +24,12 @@ from kbuild.plan.plan import Plan
 from kbuild.recipe.cases import describe
 from kbuild.recipe.expr import Value
 
-# Once there is a time, a candidate gets this multiple of it, and these seconds at least.
-_PATIENCE, _LEAST_LIMIT_S = 1000, 3.0
+# Once some candidate has a time, the next counts as hung after this multiple of the best time.
+_HANG_RATIO = 1000
+_MIN_TIME_LIMIT_S = 3.0
+_COMPILES_AHEAD_PER_CORE = 4
 
+# Called with the number of measurements made, and the number expected in all.
 Progress = Callable[[int, int], None]
 
 
@@ -40,10 +43,17 @@ class TuneOptions:
 
 
 def _arguments(plan: Plan) -> list[str]:
-    return [f"{b.name}: {b}" for b in plan.buffers.values() if b.arg.role != "scratch"]
+    buffers = plan.buffers.values()
+    return [f"{buffer.name}: {buffer}" for buffer in buffers if buffer.arg.role != "scratch"]
 
 
 class Search:
+    """The screening of one goal's candidates.
+
+    The candidates that planning leaves are numbered, and such a number is called a row: it is also
+    the candidate's row in the guide's table.
+    """
+
     def __init__(
         self,
         goal: Goal,
@@ -52,144 +62,218 @@ class Search:
         records: Records,
         options: TuneOptions,
     ) -> None:
-        self._builder, self._pool, self._records, self._options = builder, pool, records, options
+        self._builder = builder
+        self._pool = pool
+        self._records = records
+        self._options = options
         self._deadline = time.monotonic() + options.budget.seconds
-        self._space = short_digest(goal.axes)
+        self._space_digest = short_digest(goal.axes)
+
         points = explore(goal, options.seed)
         self.candidates = [Candidate(point.choices) for point in points]
+        # The first valid plan stands for all, since every candidate must have the same arguments.
         self.plan = next((point.plan for point in points if point.plan), None)
-        pairs = list(zip(points, self.candidates, strict=True))
-        self._rows = [pair for pair in pairs if self._admit(*pair)]
-        self._open = set(range(len(self._rows)))
-        self._pending: dict[int, PendingBuild] = {}
-        self._by_key: dict[str, Candidate] = {}
-        self._known = records.read()  # which refuses a later format
-        if options.fresh:
-            self._known.clear()
-        self._standard = standard_of(self.plan) if self.plan else ""
-        self._spent = 0
-        self.guide = None
-        if not options.budget.covers(len(self._rows)):
-            self.guide = Guide(features([point for point, _ in self._rows]), options.seed)
+        self._points: list[Point] = []  # by row
+        self._viable: list[Candidate] = []  # by row
+        for point, candidate in zip(points, self.candidates, strict=True):
+            self._prune(point, candidate)
+            if candidate.status == "untried":
+                self._points.append(point)
+                self._viable.append(candidate)
 
-    def _admit(self, point: Point, candidate: Candidate) -> bool:
-        if point.twin:
-            candidate.status, candidate.reason = "duplicate", _same_as(point.twin.choices)
-        elif point.error:
-            _refuse(candidate, "pruned", point.error)
-        elif point.plan and self.plan and _arguments(point.plan) != _arguments(self.plan):
-            own = next(a for a in _arguments(point.plan) if a not in _arguments(self.plan))
-            candidate.status, candidate.reason = "pruned", f"it changes an argument to `{own}`"
-        return candidate.status == "untried"
+        self._untried = set(range(len(self._viable)))
+        self._builds: dict[int, PendingBuild] = {}
+        self._by_key: dict[str, Candidate] = {}
+        self._recorded = records.read()  # Even under --fresh, so that a later format is refused.
+        if options.fresh:
+            self._recorded.clear()
+        self._verification_digest = verification_digest(goal.recipe) if self.plan else ""
+        self._spent = 0  # the measurements that count against the budget
+        self.guide = None
+        if not options.budget.covers(len(self._viable)):
+            self.guide = Guide(features(self._points), options.seed)
 
     @property
+    def strategy(self) -> str:
+        return "guided" if self.guide else "whole"
+
+    def _prune(self, point: Point, candidate: Candidate) -> None:
+        """Give the candidate its final status, if planning alone rules it out."""
+        if point.duplicate_of:
+            _mark_duplicate(candidate, point.duplicate_of.choices)
+        elif point.error:
+            _reject(candidate, "pruned", point.error)
+        else:
+            assert point.plan and self.plan
+            expected = _arguments(self.plan)
+            if changed := [each for each in _arguments(point.plan) if each not in expected]:
+                candidate.status = "pruned"
+                candidate.reason = f"it changes an argument to `{changed[0]}`"
+
+    def _plan(self, row: int) -> Plan:
+        plan = self._points[row].plan
+        assert plan
+        return plan
+
     def _times(self) -> dict[int, float]:
-        return {row: c.us for row, (_, c) in enumerate(self._rows) if c.us is not None}
+        return {row: each.us for row, each in enumerate(self._viable) if each.us is not None}
 
     def _upcoming(self) -> list[int]:
-        return self.guide.rank(self._times, self._open) if self.guide else sorted(self._open)
+        """Return the untried rows, in the order in which they should be measured."""
+        if self.guide:
+            return self.guide.rank(self._times(), self._untried)
+        return sorted(self._untried)
 
-    def _start(self, row: int) -> PendingBuild:
-        if row not in self._pending:
-            plan = self._rows[row][0].plan
-            assert plan
-            self._pending[row] = self._builder.start(plan.config, self._pool)
-        return self._pending[row]
+    def _start_build(self, row: int) -> PendingBuild:
+        if row not in self._builds:
+            self._builds[row] = self._builder.start(self._plan(row).config, self._pool)
+        return self._builds[row]
 
     def compile_ahead(self, rows: list[int] | None = None) -> None:
-        """Keep every core busy. A guide changes its mind, so under one nothing waits in line."""
-        room = self._pool.size * (1 if self.guide else 4)
-        room -= sum(not pending.is_done() for pending in self._pending.values())
-        for row in (self._upcoming() if rows is None else rows)[: 4 * self._pool.size]:
-            if row not in self._pending and room > 0:
-                room -= not self._start(row).is_done()
+        """Start compiling the next rows, so that every core is busy while the GPU measures."""
+        if rows is None:
+            rows = self._upcoming()
+        lookahead = _COMPILES_AHEAD_PER_CORE * self._pool.size
+        # A guide's order changes with each measurement, so with one no compile is queued.
+        limit = self._pool.size if self.guide else lookahead
+        running = sum(not build.is_done() for build in self._builds.values())
+        for row in rows[:lookahead]:
+            if running >= limit:
+                break
+            if row not in self._builds and not self._start_build(row).is_done():
+                running += 1
 
-    def _build(self, row: int) -> bool:
-        """Whether the candidate can be launched, and differs from all so far."""
-        point, candidate = self._rows[row]
-        assert point.plan
-        build = self._start(row).wait()
+    def _finish_build(self, row: int) -> bool:
+        """Wait for a row's build. Return whether it can be launched, and is not a duplicate."""
+        plan = self._plan(row)
+        candidate = self._viable[row]
+        build = self._start_build(row).wait()
         if isinstance(build.error, CannotRun) and not isinstance(build.error, WorkerDied):
             raise build.error
         try:
-            candidate.program = bind(point.plan, build.need())
+            candidate.program = bind(plan, build.need())
         except KbuildError as error:
-            _refuse(candidate, "pruned" if build.built else "failed", error)
+            _reject(candidate, "pruned" if build.built else "failed", error)
             return False
-        candidate.key = short_digest(
-            build.need().artifact.cubin_digest, point.plan.digest(), self._standard
-        )
-        if (first := self._by_key.setdefault(candidate.key, candidate)) is not candidate:
-            candidate.status, candidate.reason = "duplicate", _same_as(first.choices)
+        cubin_digest = build.need().artifact.cubin_digest
+        candidate.key = short_digest(cubin_digest, plan.digest(), self._verification_digest)
+        first = self._by_key.setdefault(candidate.key, candidate)
+        if first is not candidate:
+            _mark_duplicate(candidate, first.choices)
         return first is candidate
 
     def _recall(self, candidate: Candidate) -> bool:
-        record = self._known.get(candidate.key)
-        if record is None or (record.time_limit or math.inf) < self._options.time_limit:
+        """Take the candidate's result from an earlier run, and return whether there was one."""
+        record = self._recorded.get(candidate.key)
+        if record is None:
             return False
-        candidate.status, candidate.us, candidate.reason = record.status, record.us, record.reason
+        if record.time_limit and record.time_limit < self._options.time_limit:
+            return False  # It timed out then, but it gets longer now.
+        candidate.status = record.status
+        candidate.us = record.us
+        candidate.reason = record.reason
         candidate.is_recalled = True
-        self._spent += record.space == self._space
+        if record.space == self._space_digest:
+            self._spent += 1
         return True
 
-    def remember(self, candidate: Candidate, time_limit: float | None = None) -> None:
-        facts = (candidate.status, candidate.us, candidate.reason, time_limit)
-        self._records.add(Record(candidate.key, candidate.choices, self._space, *facts))
+    def _record(self, candidate: Candidate, time_limit: float | None = None) -> None:
+        record = Record(
+            key=candidate.key,
+            choices=candidate.choices,
+            space=self._space_digest,
+            status=candidate.status,
+            us=candidate.us,
+            reason=candidate.reason,
+            time_limit=time_limit,
+        )
+        self._records.add(record)
 
-    def exclude(self, candidate: Candidate, error: KbuildError, is_limit_own: bool = True) -> None:
-        """Note that a candidate ran, and did not give the right result."""
-        has_hung = isinstance(error, TimedOut)
-        is_fault = isinstance(error, DeviceLost | WorkerDied)
-        _refuse(candidate, "timeout" if has_hung else "fault" if is_fault else "wrong", error)
-        self.remember(candidate, self._options.time_limit if has_hung and is_limit_own else None)
+    def exclude(
+        self, candidate: Candidate, error: KbuildError, had_full_limit: bool = True
+    ) -> None:
+        """Record that a candidate ran, and hung, faulted or gave a wrong result.
 
-    def _measure(self, candidate: Candidate, stand: CandidateRunner) -> None:
+        A hang is retried under a longer --timeout only if it `had_full_limit`. A candidate that
+        was stopped sooner, for being far slower than the best, could not win with more time.
+        """
+        time_limit = None
+        if isinstance(error, TimedOut):
+            _reject(candidate, "timeout", error)
+            if had_full_limit:
+                time_limit = self._options.time_limit
+        elif isinstance(error, DeviceLost | WorkerDied):
+            _reject(candidate, "fault", error)
+        else:
+            _reject(candidate, "wrong", error)
+        self._record(candidate, time_limit)
+
+    def _measure(self, candidate: Candidate, runner: CandidateRunner) -> None:
         assert candidate.program
-        best = min(self._times.values(), default=math.inf)
-        limit = min(self._options.time_limit, max(_LEAST_LIMIT_S, _PATIENCE * best / 1e6))
-        stand.set_up()  # what goes wrong there is no fault of this candidate
+        best_us = min(self._times().values(), default=math.inf)
+        full_limit = self._options.time_limit
+        limit = min(full_limit, max(_MIN_TIME_LIMIT_S, _HANG_RATIO * best_us / 1e6))
+        runner.set_up()  # This is outside the `try`, since an error here is not the candidate's.
         self._spent += 1
         try:
-            candidate.us, is_dropped = stand.try_out(candidate.program, best, limit)
+            candidate.us, is_dropped = runner.try_out(candidate.program, best_us, limit)
         except (CheckFailed, WorkerDied) as error:
-            return self.exclude(candidate, error, limit == self._options.time_limit)
-        except CannotRun as error:  # such as scratch that the card cannot hold
-            return _refuse(candidate, "pruned", error)
-        candidate.status = "dropped" if is_dropped else "timed"
-        candidate.reason = f"over {DROP_RATIO} times the best so far" * is_dropped
-        self.remember(candidate)
+            self.exclude(candidate, error, had_full_limit=limit == full_limit)
+            return
+        except CannotRun as error:  # For example, its scratch does not fit on the card.
+            _reject(candidate, "pruned", error)
+            return
+        if is_dropped:
+            candidate.status = "dropped"
+            candidate.reason = f"over {DROP_RATIO} times the best so far"
+        else:
+            candidate.status = "timed"
+        self._record(candidate)
 
-    def run(self, stand: CandidateRunner, first: Sequence[Candidate], progress: Progress) -> None:
-        """Those in `first` are measured before the rest, whatever the model thinks."""
-        recorded = {describe(record.choices) for record in self._known.values()}
-        rows = [row for row, (_, c) in enumerate(self._rows) if describe(c.choices) in recorded]
+    def _recall_all(self) -> None:
+        """Take every result that earlier runs recorded, so that the guide starts from them."""
+        recorded = {describe(record.choices) for record in self._recorded.values()}
+        rows = [row for row, each in enumerate(self._viable) if describe(each.choices) in recorded]
         for position, row in enumerate(rows):
             self.compile_ahead(rows[position:])
-            if not self._build(row) or self._recall(self._rows[row][1]):
-                self._open.remove(row)
-        urgent = [row for row, (_, c) in enumerate(self._rows) if any(c is each for each in first)]
-        budget = self._options.budget
-        while self._open and not (self._times and self._is_spent()):
-            upcoming = [row for row in urgent if row in self._open] + self._upcoming()
-            self._start(row := upcoming[0])
+            if not self._finish_build(row) or self._recall(self._viable[row]):
+                self._untried.remove(row)
+
+    def run(self, runner: CandidateRunner, first: Sequence[Candidate], progress: Progress) -> None:
+        """Screen candidates until the budget is spent, starting with those in `first`."""
+        self._recall_all()
+        first_ids = {id(candidate) for candidate in first}
+        first_rows = [row for row, each in enumerate(self._viable) if id(each) in first_ids]
+        while self._untried and not self._should_stop():
+            upcoming = [row for row in first_rows if row in self._untried] + self._upcoming()
+            row = upcoming[0]
+            self._start_build(row)
             self.compile_ahead(upcoming)
-            self._open.remove(row)
-            if self._build(row) and not self._recall(self._rows[row][1]):
-                self._measure(self._rows[row][1], stand)
-            progress(self._spent, int(min(budget.count, self._spent + len(self._open))))
-        for row in self._open:
-            self._rows[row][1].reason = "the budget was spent"
+            self._untried.remove(row)
+            if self._finish_build(row) and not self._recall(self._viable[row]):
+                self._measure(self._viable[row], runner)
+            expected = min(self._options.budget.count, self._spent + len(self._untried))
+            progress(self._spent, int(expected))
+        for row in self._untried:
+            self._viable[row].reason = "the budget was spent"
         self._pool.drain()
 
-    def _is_spent(self) -> bool:
-        is_counted_out = self.guide is not None and self._spent >= self._options.budget.count
-        return is_counted_out or time.monotonic() > self._deadline
+    def _should_stop(self) -> bool:
+        if not self._times():
+            return False  # Whatever the budget, the search goes on until some candidate works.
+        if self.guide and self._spent >= self._options.budget.count:
+            return True
+        return time.monotonic() > self._deadline
 
 
-def _same_as(choices: Mapping[str, Value]) -> str:
-    return f"the same code and launches as {describe(choices)}"
+def _mark_duplicate(candidate: Candidate, original: Mapping[str, Value]) -> None:
+    candidate.status = "duplicate"
+    candidate.reason = f"the same code and launches as {describe(original)}"
 
 
-def _refuse(candidate: Candidate, status: str, error: KbuildError) -> None:
-    candidate.status, candidate.reason, candidate.error = status, error.message, error
-    candidate.us = candidate.final = None
+def _reject(candidate: Candidate, status: str, error: KbuildError) -> None:
+    candidate.status = status
+    candidate.reason = error.message
+    candidate.error = error
+    candidate.us = None
+    candidate.final = None

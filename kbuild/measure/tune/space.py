@@ -1,4 +1,4 @@
-"""The choices open to the tuner for one variant and case, less those that planning rules out."""
+"""Enumerate and plan the choices that the tuner has for one variant and case."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from kbuild.recipe.cases import Settings, describe, read_settings
 from kbuild.recipe.expr import Value
 from kbuild.recipe.model import Case, Data, Recipe
 
-MOST_POINTS = 20_000  # of a larger space, this many are drawn
+MAX_POINTS = 20_000  # a larger space is sampled at this many points
 
 
 @dataclass(frozen=True)
 class Goal:
-    """What one search is for."""
+    """One variant of a recipe at one case on one card, and the values to try for each choice."""
 
     recipe: Recipe
     variants: Mapping[str, Value]
@@ -37,40 +37,49 @@ class Goal:
 
 @dataclass(frozen=True)
 class Point:
+    """One value on each axis. It has exactly one of `plan`, `error` and `duplicate_of`."""
+
     choices: Mapping[str, Value]
     plan: Plan | None = None
     error: KbuildError | None = None
-    twin: Point | None = None  # an earlier point with the same params and launches
+    duplicate_of: Point | None = None  # an earlier point with the same params and launches
 
 
 def make_axes(
     recipe: Recipe, settings: Settings, pinned: Mapping[str, Value]
 ) -> dict[str, Sequence[Value]]:
-    """Each param's and knob's values: from --set, else from the case, else the recipe's."""
-    listed = {**recipe.params, **recipe.knobs}
-    given = {
-        name: list(dict.fromkeys(value for value in values if not isinstance(value, Data)))
-        for name, values in read_settings(recipe, settings, listed).items()
-    }
-    return {**listed, **{name: [value] for name, value in pinned.items()}, **given}
+    """Return the values to try for each param and knob.
+
+    Values from --set come first, then the one that the case pins, and then the recipe's list.
+    """
+    axes: dict[str, Sequence[Value]] = {**recipe.params, **recipe.knobs}
+    from_settings = read_settings(recipe, settings, axes)
+    for name, value in pinned.items():
+        axes[name] = [value]
+    for name, values in from_settings.items():
+        axes[name] = list(dict.fromkeys(value for value in values if not isinstance(value, Data)))
+    return axes
 
 
-def _rows(goal: Goal, seed: int) -> Iterable[tuple[int, ...]]:
+def _coordinates(goal: Goal, seed: int) -> Iterable[tuple[int, ...]]:
+    """Return each point's index on every axis. The default is at the origin."""
     sizes = [len(values) for values in goal.axes.values()]
-    if goal.size <= MOST_POINTS:
+    if goal.size <= MAX_POINTS:
         return itertools.product(*map(range, sizes))
-    draw = random.Random(seed)
-    rows = [(0,) * len(sizes), *(tuple(map(draw.randrange, sizes)) for _ in range(MOST_POINTS))]
-    return list(dict.fromkeys(rows))[:MOST_POINTS]
+    generator = random.Random(seed)
+    origin = (0,) * len(sizes)
+    drawn = [tuple(generator.randrange(size) for size in sizes) for _ in range(MAX_POINTS)]
+    return list(dict.fromkeys([origin, *drawn]))[:MAX_POINTS]
 
 
 def explore(goal: Goal, seed: int) -> list[Point]:
-    """The default first, and then by how many choices differ from it."""
+    """Plan each point: the default first, and then in order of how many choices differ from it."""
     points: list[Point] = []
     seen: dict[tuple[str, str], Point] = {}
-    for row in sorted(_rows(goal, seed), key=lambda row: sum(map(bool, row))):
+    for indices in sorted(_coordinates(goal, seed), key=lambda each: len(each) - each.count(0)):
         choices = {
-            name: values[i] for (name, values), i in zip(goal.axes.items(), row, strict=True)
+            name: values[index]
+            for (name, values), index in zip(goal.axes.items(), indices, strict=True)
         }
         try:
             config = configure(goal.recipe, {**goal.variants, **choices}, goal.arch)
@@ -78,7 +87,10 @@ def explore(goal: Goal, seed: int) -> list[Point]:
         except KbuildError as error:
             points.append(Point(choices, error=error))
             continue
-        point = Point(choices, plan)
-        first = seen.setdefault((describe(config.params), plan.digest()), point)
-        points.append(point if first is point else Point(choices, twin=first))
+        key = (describe(config.params), plan.digest())
+        if key in seen:
+            points.append(Point(choices, duplicate_of=seen[key]))
+        else:
+            seen[key] = Point(choices, plan)
+            points.append(seen[key])
     return points

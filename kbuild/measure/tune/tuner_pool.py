@@ -1,4 +1,4 @@
-"""A tuner on each GPU. A search stays on one card, so all its times are of that card."""
+"""Run a tuner on each GPU. A search stays on one GPU, so that its times are comparable."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
-from kbuild.base.errors import CannotRun
+from kbuild.base.errors import CannotRun, KbuildError
 from kbuild.build.builder import Builder
 from kbuild.build.pool import CompilePool
 from kbuild.device.pool import DevicePool, spread
@@ -21,50 +21,68 @@ from kbuild.measure.tune.space import Goal
 from kbuild.plan.selection import Selection
 
 
+def _no_progress() -> AbstractContextManager[Progress]:
+    return nullcontext(lambda done, total: None)
+
+
 class TunerPool:
-    def __init__(self, builder: Builder, fleet: DevicePool, options: TuneOptions) -> None:
-        self.builder, self._fleet, self._options = builder, fleet, options
-        self._pools = [CompilePool(builder.cores)]
+    def __init__(self, builder: Builder, devices: DevicePool, options: TuneOptions) -> None:
+        self.builder = builder
+        self._devices = devices
+        self._options = options
+        self._compile_pools = [CompilePool(builder.cores)]
 
     def open_cards(
         self, selection: Selection, warn: Callable[[str], None]
     ) -> list[list[DeviceWorker]]:
-        """The GPUs, by model. The compilers start while they do."""
-        if self._fleet.first.kind != "cuda":
+        """Open the GPUs, and return them grouped by model. The compilers start meanwhile."""
+        if self._devices.first.kind != "cuda":
             hint = "--dry-run shows the space, and `kbuild compile --locked` checks a lock"
             raise CannotRun("tuning times kernels, so it needs a GPU", hint=hint)
-        for recipe in selection.recipes[:1]:
+        if selection.recipes:
+            recipe = selection.recipes[0]
             config = own_config(FINGERPRINT, recipe.project, default_target(DEFAULT_ARCH), {})
-            count = 2 + math.prod(map(len, recipe.params.values()))
-            replace(self.builder, compiler=None).warm(config, self._pools[0], count)
-        groups = self._fleet.groups(warn)
-        groups[0][0].info()  # which raises if there is none that works
+            # The first search compiles its candidates, and a few of kbuild's own kernels.
+            compiles = math.prod(map(len, recipe.params.values())) + 2
+            replace(self.builder, compiler=None).warm(config, self._compile_pools[0], compiles)
+        groups = self._devices.groups(warn)
+        groups[0][0].info()  # This raises if no GPU works.
         return groups
 
     def survey(self, goal: Goal) -> TuneOutcome:
-        return Tuner(self.builder, self._fleet.first, self._pools[0], self._options).survey(goal)
+        """Return the goal's space, pruned by planning alone. This needs no GPU."""
+        tuner = Tuner(self.builder, self._devices.first, self._compile_pools[0], self._options)
+        return tuner.survey(goal)
 
     def tune(
         self,
         goals: Sequence[Goal],
-        lanes: Sequence[DeviceWorker],
-        show: Callable[[], AbstractContextManager[Progress]],
+        workers: Sequence[DeviceWorker],
+        show_progress: Callable[[], AbstractContextManager[Progress]],
     ) -> Iterator[TuneOutcome]:
-        """`show` gives a search's progress bar, where only one runs at a time."""
-        lanes = lanes[: max(len(goals), 1)]
-        if len(lanes) > 1:  # a search drops its own waiting compiles, so each has a pool
+        """Share the goals among GPUs of one model. Progress is shown only if one GPU is in use."""
+        workers = workers[: max(len(goals), 1)]
+        if len(workers) > 1:
+            show_progress = _no_progress
+            # A search ends by cancelling the compiles that wait in its pool, so each needs its own.
             self.close()
-            self._pools = [CompilePool(max(1, self.builder.cores // len(lanes))) for _ in lanes]
-        pairs = zip(lanes, self._pools, strict=False)
-        tuners = {lane: Tuner(self.builder, lane, pool, self._options) for lane, pool in pairs}
+            cores = max(1, self.builder.cores // len(workers))
+            self._compile_pools = [CompilePool(cores) for _ in workers]
+        tuners = {
+            worker: Tuner(self.builder, worker, pool, self._options)
+            for worker, pool in zip(workers, self._compile_pools, strict=False)
+        }
 
-        def work(goal: Goal, lane: DeviceWorker) -> TuneOutcome:
-            with show() if len(lanes) == 1 else nullcontext(lambda done, total: None) as progress:
-                return tuners[lane].tune(goal, progress)
+        def tune_goal(goal: Goal, worker: DeviceWorker) -> TuneOutcome:
+            with show_progress() as progress:
+                return tuners[worker].tune(goal, progress)
 
-        yield from spread(goals, lanes, work, lambda goal, error: TuneOutcome(goal, error=error))
+        def failed(goal: Goal, error: KbuildError) -> TuneOutcome:
+            return TuneOutcome(goal, error=error)
+
+        yield from spread(goals, workers, tune_goal, failed)
         self.builder.trim()
 
     def close(self) -> None:
-        for pool in self._pools:
+        for pool in self._compile_pools:
             pool.close()

@@ -48,6 +48,10 @@ def test_record_the_cache_keys(box):
     save("cache_keys", {name: release.cache_key(box, name) for name in ("nvrtc", "nvcc")})
 
 
+def test_record_the_tuning_records(box, simulated):
+    save("tuning_records", release.tuning_records(box))
+
+
 def test_record_the_json_without_a_gpu(box):
     save("json_without_gpu", release.json_keys(box, release.COMMANDS_WITHOUT_GPU))
 
