@@ -8,12 +8,10 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from warnings import warn
 
 from kbuild.base.errors import CannotRun, KbuildError, display_path
-from kbuild.base.worker import Worker
-from kbuild.build.cache.explain import explain_miss
 from kbuild.build.cache.manifest import DamagedEntry, encode, make_key
 from kbuild.build.cache.store import Cache, CacheEntry
 from kbuild.build.checks import check_budget, check_calls
@@ -21,42 +19,45 @@ from kbuild.build.render import Source, render
 from kbuild.build.results import Build, CompiledConfig
 from kbuild.build.toolchain import find_compiler
 from kbuild.build.toolchain.base import Compiler
-from kbuild.build.toolchain.diagnostics import explain_failure, rewrite
 from kbuild.build.toolchain.headers import SystemHeaders
-from kbuild.build.toolchain.job import (
-    CompileFailure,
-    CompileJob,
-    preload,
-    prepare,
-    run,
-    run_on_node,
-)
+from kbuild.build.toolchain.job import CompileJob, prepare
 from kbuild.plan.artifact import Artifact
 from kbuild.plan.config import Config
 from kbuild.recipe.caches import limit_of, remote_of
 from kbuild.recipe.model import RemoteCacheSettings
 
+# What only a miss or a failure needs is imported where it is used, so that a hit stays quick.
 if TYPE_CHECKING:
     from kbuild.base.ray_cluster import RayCluster
+    from kbuild.base.worker import Worker
     from kbuild.build.cache.remote import RemoteCache
     from kbuild.build.pool import CompilePool
+    from kbuild.build.toolchain.compile import CompileFailure
 
-_Outcome = tuple[Artifact | CompileFailure | KbuildError, bool]  # and whether it was downloaded
-# Given the number of compiles, a context whose value is called as each one ends.
-Progress = Callable[[int], AbstractContextManager[Callable[[], None]]]
+# It is given the number of compiles, and returns a context whose value is called as each one ends.
+CompileProgress = Callable[[int], AbstractContextManager[Callable[[], None]]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Lookup:
+    """One configuration's compile job, and what the local cache has for it."""
+
     source: Source
     job: CompileJob
     inputs: dict[str, Any]
     cache: Cache
     entry: CacheEntry
-    artifact: Artifact | None
-    damage: str
-    miss: tuple[str, ...]
-    remote: RemoteCache | None
+    artifact: Artifact | None = None  # None on a miss
+    damage: str = ""  # what was wrong with the entry, if it was there
+    miss_reasons: tuple[str, ...] = ()
+    remote: RemoteCache | None = None
+
+
+class _Obtained(NamedTuple):
+    """The outcome of downloading or compiling what the local cache lacked."""
+
+    result: Artifact | CompileFailure | KbuildError
+    is_downloaded: bool = False
 
 
 def _silent(count: int) -> AbstractContextManager[Callable[[], None]]:
@@ -68,11 +69,13 @@ class Builder:
     cache_dir: Callable[[Config], Cache]
     compiler: str | None = None  # overrides each recipe's own
     jobs: int | None = None
-    explain: bool = False
-    progress: Progress = _silent
+    explain: bool = False  # whether to work out why each miss was one
+    progress: CompileProgress = _silent
     warn: Callable[[str], None] = warn
     cluster: RayCluster | None = None
-    _found: dict[str, tuple[Compiler, SystemHeaders] | KbuildError] = field(default_factory=dict)
+    _toolchains: dict[str, tuple[Compiler, SystemHeaders] | KbuildError] = field(
+        default_factory=dict
+    )
     _remotes: dict[RemoteCacheSettings, RemoteCache] = field(default_factory=dict)
     _used: set[CacheEntry] = field(default_factory=set)  # by this command, so not to be trimmed
     _limits: dict[Cache, int] = field(default_factory=dict)
@@ -80,7 +83,11 @@ class Builder:
 
     @property
     def cores(self) -> int:
-        return self.jobs or (self.cluster and self.cluster.cores) or len(os.sched_getaffinity(0))
+        if self.jobs:
+            return self.jobs
+        if self.cluster and self.cluster.cores:
+            return self.cluster.cores
+        return len(os.sched_getaffinity(0))
 
     def build(self, configs: Sequence[Config]) -> list[Build]:
         lookups: list[_Lookup | KbuildError] = []
@@ -90,15 +97,15 @@ class Builder:
             except KbuildError as error:
                 lookups.append(error)
         missing = {x.entry: x for x in lookups if isinstance(x, _Lookup) and x.artifact is None}
-        outcomes = {}
+        obtained = {}
         if missing:
-            outcomes = self._compile_all(list(missing.values()))
+            obtained = self._obtain_all(list(missing.values()))
             self.trim()
         return [
-            Build(config, error=found)
-            if isinstance(found, KbuildError)
-            else _finish(found, outcomes)
-            for config, found in zip(configs, lookups, strict=True)
+            Build(config, error=lookup)
+            if isinstance(lookup, KbuildError)
+            else _finish(lookup, obtained.get(lookup.entry))
+            for config, lookup in zip(configs, lookups, strict=True)
         ]
 
     def trim(self) -> None:
@@ -106,7 +113,7 @@ class Builder:
             cache.trim(limit, self._used)
 
     def build_one(self, config: Config) -> CompiledConfig:
-        """Build one configuration. Raises whatever is wrong with it."""
+        """Build one configuration, and raise whatever is wrong with it."""
         (build,) = self.build([config])
         return build.need()
 
@@ -118,34 +125,38 @@ class Builder:
             refused = Build(config, error=error)
             return PendingBuild(lambda: True, lambda: refused)
         if lookup.artifact:
-            return PendingBuild(lambda: True, lambda: _finish(lookup, {}, is_brief=True))
+            return PendingBuild(lambda: True, lambda: _finish(lookup, None, locate_spills=False))
         future = pool.submit(partial(self._obtain, lookup), key=lookup.entry)
         return PendingBuild(
-            future.done, lambda: _finish(lookup, {lookup.entry: future.result()}, is_brief=True)
+            future.done, lambda: _finish(lookup, future.result(), locate_spills=False)
         )
 
     def warm(self, config: Config, pool: CompilePool, count: int) -> None:
         """Start `count` workers and find the compiler, ahead of the first `start`."""
-        for _ in range(0 if self.cluster else min(count, pool.size)):
-            pool.submit(lambda worker: worker.call(preload))
+        from kbuild.build.toolchain.compile import preload
+
+        if not self.cluster:
+            for _ in range(min(count, pool.size)):
+                pool.submit(lambda worker: worker.call(preload))
         with suppress(KbuildError):  # the builds report it
             self._toolchain(config, self.cache_dir(config))
 
     def _toolchain(self, config: Config, cache: Cache) -> tuple[Compiler, SystemHeaders]:
         name = self.compiler or config.recipe.compiler
-        if name not in self._found:
+        if name not in self._toolchains:
             try:
                 compiler = find_compiler(name, cache.memo)
-                self._found[name] = compiler, SystemHeaders(compiler.system_folders)
+                self._toolchains[name] = compiler, SystemHeaders(compiler.system_folders)
             except KbuildError as error:
-                self._found[name] = error
-        found = self._found[name]
-        if isinstance(found, KbuildError):
-            raise found
-        if config.arch.number not in found[0].arches:
-            known = ", ".join(f"sm_{number}" for number in sorted(found[0].arches) if number >= 80)
+                self._toolchains[name] = error
+        toolchain = self._toolchains[name]
+        if isinstance(toolchain, KbuildError):
+            raise toolchain
+        compiler, system_headers = toolchain
+        if config.arch.number not in compiler.arches:
+            known = ", ".join(f"sm_{number}" for number in sorted(compiler.arches) if number >= 80)
             raise CannotRun(f"this {name} does not know {config.arch}", hint=f"it knows {known}")
-        return found
+        return compiler, system_headers
 
     def _look_up(self, config: Config) -> _Lookup:
         recipe, cache = config.recipe, self.cache_dir(config)
@@ -155,59 +166,68 @@ class Builder:
             job = prepare(source, *self._toolchain(config, cache))
         inputs = job.inputs()
         entry = cache.entry(recipe.name, make_key(recipe.name, recipe.version, inputs))
-        artifact, damage, miss = None, "", []
+        lookup = _Lookup(source, job, inputs, cache, entry)
         self._used.add(entry)
         if os.path.lexists(entry.path):
             try:
-                artifact = entry.read()
+                lookup.artifact = entry.read()
                 entry.mark_used()
-            except DamagedEntry as error:
-                damage = str(error) * os.path.lexists(entry.path)  # unless just trimmed
-                miss = [f"the entry was damaged: {damage}"] * bool(damage)
+            except DamagedEntry as damage:
+                if os.path.lexists(entry.path):  # If not, another process has just trimmed it.
+                    lookup.damage = str(damage)
+                    lookup.miss_reasons = (f"the entry was damaged: {damage}",)
         elif self.explain:
-            shown = {name: display_path(path) for name, path in job.tree.origins.items()}
-            miss = explain_miss(cache, recipe.name, recipe.version, inputs, shown)
-        remote = None if artifact else self._remote(remote_of(recipe.project))
-        return _Lookup(source, job, inputs, cache, entry, artifact, damage, tuple(miss), remote)
+            from kbuild.build.cache.explain import explain_miss
 
-    def _remote(self, shared: RemoteCacheSettings | None) -> RemoteCache | None:
-        if shared is None:
+            paths = {name: display_path(path) for name, path in job.tree.origins.items()}
+            reasons = explain_miss(cache, recipe.name, recipe.version, inputs, paths)
+            lookup.miss_reasons = tuple(reasons)
+        if lookup.artifact is None:
+            lookup.remote = self._remote(remote_of(recipe.project))
+        return lookup
+
+    def _remote(self, settings: RemoteCacheSettings | None) -> RemoteCache | None:
+        if settings is None:
             return None
         from kbuild.build.cache.remote import RemoteCache
 
         with self._lock:
-            if shared not in self._remotes:
-                self._remotes[shared] = RemoteCache(shared, self.warn)
-            return self._remotes[shared]
+            if settings not in self._remotes:
+                self._remotes[settings] = RemoteCache(settings, self.warn)
+            return self._remotes[settings]
 
-    def _obtain(self, lookup: _Lookup, worker: Worker) -> _Outcome:
+    def _obtain(self, lookup: _Lookup, worker: Worker) -> _Obtained:
+        """Download the artifact, or else compile it, and put it in the caches that lack it."""
         cache, remote, key = lookup.cache, lookup.remote, lookup.entry.key
         try:
             with cache.staging():
                 pass  # find out that the cache is read-only before the work, not after
-            if remote and (found := remote.fetch(key)):
-                cache.publish(lookup.entry, found[0])
-                return found[1], True
-            outcome = self._compile(lookup, worker)
-            if isinstance(outcome, Artifact):
-                files = encode(lookup.source.config, lookup.inputs, outcome)
+            if remote and (download := remote.fetch(key)):
+                files, artifact = download
+                cache.publish(lookup.entry, files)
+                return _Obtained(artifact, is_downloaded=True)
+            result = self._compile(lookup, worker)
+            if isinstance(result, Artifact):
+                files = encode(lookup.source.config, lookup.inputs, result)
                 cache.publish(lookup.entry, files)
                 if remote:
                     remote.store(key, files)
-            return outcome, False
+            return _Obtained(result)
         except KbuildError as error:
-            return error, False
+            return _Obtained(error)
 
     def _compile(self, lookup: _Lookup, worker: Worker) -> Artifact | CompileFailure:
+        from kbuild.build.toolchain.compile import run, run_on_node
+
         if self.cluster and self.cluster.cores:
-            outcome: Artifact | CompileFailure = self.cluster.run(
+            result: Artifact | CompileFailure = self.cluster.run(
                 run_on_node, lookup.job, lookup.cache.memo
             )
-            return outcome
+            return result
         return worker.call(run, lookup.job)
 
-    def _compile_all(self, missing: list[_Lookup]) -> dict[CacheEntry, _Outcome]:
-        from kbuild.build.pool import CompilePool  # not needed when everything is cached
+    def _obtain_all(self, missing: list[_Lookup]) -> dict[CacheEntry, _Obtained]:
+        from kbuild.build.pool import CompilePool
 
         with self.progress(len(missing)) as advance, closing(CompilePool(self.cores)) as pool:
             futures = {
@@ -218,33 +238,51 @@ class Builder:
             return {entry: future.result() for entry, future in futures.items()}
 
 
-@dataclass(frozen=True)
-class PendingBuild:
+class PendingBuild(NamedTuple):
     """A build that may still be compiling."""
 
     is_done: Callable[[], bool]
     wait: Callable[[], Build]
 
 
-def _finish(lookup: _Lookup, outcomes: dict[CacheEntry, _Outcome], is_brief: bool = False) -> Build:
-    outcome, is_downloaded = (lookup.artifact, False) if lookup.artifact else outcomes[lookup.entry]
-    config, cached = lookup.source.config, is_downloaded or lookup.artifact is not None
-    warnings = [
-        f"the cache entry {lookup.entry.path} was damaged ({lookup.damage}); rebuilding"
-    ] * bool(lookup.damage)
+def _finish(lookup: _Lookup, obtained: _Obtained | None, locate_spills: bool = True) -> Build:
+    """Check the artifact against its recipe. `obtained` is ignored if the local cache had it."""
+    if lookup.artifact:
+        obtained = _Obtained(lookup.artifact)
+    assert obtained
+    config = lookup.source.config
+    warnings = []
+    if lookup.damage:
+        path = lookup.entry.path
+        warnings.append(f"the cache entry {path} was damaged ({lookup.damage}); rebuilding")
     built, error = None, None
     try:
-        if isinstance(outcome, CompileFailure):
-            raise explain_failure(outcome, lookup.source, lookup.job)
-        if isinstance(outcome, KbuildError):
-            raise outcome
-        built = CompiledConfig(lookup.source, lookup.job, lookup.cache, lookup.entry, outcome)
-        if outcome.log:
-            warnings.append(rewrite(outcome.log, lookup.source, lookup.job))
-        warnings += check_calls(config, outcome)
+        artifact = _artifact_or_raise(lookup, obtained)
+        built = CompiledConfig(lookup.source, lookup.job, lookup.cache, lookup.entry, artifact)
+        if artifact.log:
+            warnings.append(built.compiler_warnings())
+        warnings += check_calls(config, artifact)
         if not config.is_traced:
-            explain = (lambda kernel: "") if is_brief else built.explain_local_memory
-            check_budget(config, outcome.kernels, explain)
+            explain = built.explain_local_memory if locate_spills else lambda kernel: ""
+            check_budget(config, artifact.kernels, explain)
     except KbuildError as refusal:
         error = refusal
-    return Build(config, built, error, cached, tuple(warnings), lookup.miss, is_downloaded)
+    return Build(
+        config,
+        built,
+        error,
+        cached=obtained.is_downloaded or lookup.artifact is not None,
+        warnings=tuple(warnings),
+        miss=lookup.miss_reasons,
+        is_downloaded=obtained.is_downloaded,
+    )
+
+
+def _artifact_or_raise(lookup: _Lookup, obtained: _Obtained) -> Artifact:
+    if isinstance(obtained.result, Artifact):
+        return obtained.result
+    if isinstance(obtained.result, KbuildError):
+        raise obtained.result
+    from kbuild.build.toolchain.diagnostics import explain_failure
+
+    raise explain_failure(obtained.result, lookup.source, lookup.job)

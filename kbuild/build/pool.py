@@ -22,9 +22,9 @@ class CompilePool:
     def __init__(self, size: int) -> None:
         self.size = size
         self._threads = ThreadPoolExecutor(size)
-        # Where the workers build, so that what a killed one leaves is removed.
+        # The workers build in this folder, so that `close` can remove what a killed one leaves.
         self._folder = os.path.join(tempfile.gettempdir(), f"kbuild-{uuid.uuid4().hex[:12]}")
-        with contextlib.suppress(OSError):  # a compile says what is wrong
+        with contextlib.suppress(OSError):  # the first compile will report the problem
             os.mkdir(self._folder, 0o700)
         self._workers = [Worker({"TMPDIR": self._folder}) for _ in range(size)]
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
@@ -34,7 +34,7 @@ class CompilePool:
         self._is_closed = False
 
     def submit(self, work: Callable[[Worker], R], key: Hashable = None) -> Future[R]:
-        """Work with the `key` of some that has not ended shares its result."""
+        """Run `work` on an idle worker. If work with this `key` is under way, share its future."""
         if running := self._running.get(key):
             return running
         key = object() if key is None else key
@@ -52,11 +52,11 @@ class CompilePool:
             self._idle.put(worker)
 
     def drain(self) -> None:
-        """Drop what is waiting, and wait for what is running."""
+        """Cancel the queued work, and wait for the running work."""
         wait([future for future in list(self._running.values()) if not future.cancel()])
 
     def close(self) -> None:
-        """End what is running, and drop what is waiting."""
+        """Cancel the queued work, and kill the running work."""
         self._is_closed = True
         self._threads.shutdown(wait=False, cancel_futures=True)
         for worker in self._workers:

@@ -1,4 +1,4 @@
-"""What a build gives."""
+"""The results of building a configuration."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from kbuild.base.errors import CannotRun, KbuildError, Location, RecipeError
 from kbuild.base.files import read_text
 from kbuild.build.cache.store import Cache, CacheEntry
 from kbuild.build.render import Source
-from kbuild.build.toolchain.diagnostics import origin
 from kbuild.build.toolchain.job import CompileJob
 from kbuild.plan.artifact import Artifact, CompiledKernel
 from kbuild.plan.config import Config
@@ -20,6 +19,11 @@ from kbuild.plan.config import Config
 
 @dataclass(frozen=True)
 class CompiledConfig:
+    """An artifact, with what it was compiled from and where it is cached.
+
+    Only messages need the methods, so each imports its helpers when it is called.
+    """
+
     source: Source
     job: CompileJob
     cache: Cache
@@ -27,13 +31,21 @@ class CompiledConfig:
     artifact: Artifact
 
     def origin(self, place: Sequence[tuple[str, int]]) -> tuple[Path, int] | None:
-        """The innermost of the PTX's files and lines that is the user's; or else kbuild's own."""
+        """Return the innermost line of an inlined `place` that is the user's, or else kbuild's."""
+        from kbuild.build.toolchain.diagnostics import origin
+
         found = list(filter(None, (origin(self.source, self.job, *each) for each in place)))
         library = shipped.TEMPLATES / "kbuild"
         return min(found, key=lambda each: each[0].is_relative_to(library), default=None)
 
+    def compiler_warnings(self) -> str:
+        """Return the compilers' warnings, with the user's own paths and line numbers."""
+        from kbuild.build.toolchain.diagnostics import rewrite
+
+        return rewrite(self.artifact.log, self.source, self.job)
+
     def explain_local_memory(self, kernel: CompiledKernel) -> str:
-        from kbuild.build.local_memory import find_causes  # not needed while budgets hold
+        from kbuild.build.local_memory import find_causes
 
         try:
             return "\n".join(map(str, find_causes(self.artifact, kernel, self.origin)))
@@ -49,7 +61,7 @@ class CompiledConfig:
 
 @dataclass(frozen=True)
 class Build:
-    """How one configuration fared. One that is over budget has both `built` and `error`."""
+    """The outcome for one configuration. One that is over budget has both `built` and `error`."""
 
     config: Config
     built: CompiledConfig | None = None
@@ -60,7 +72,7 @@ class Build:
     is_downloaded: bool = False
 
     def need(self) -> CompiledConfig:
-        """What was built. Raises whatever is wrong with it."""
+        """Return what was built, or raise whatever is wrong with it."""
         if self.error:
             raise self.error
         assert self.built

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -23,6 +24,7 @@ class DType:
     tma_code: int  # CUtensorMapDataType. A type that has none takes the unsigned one of its size.
     precision: int = 0  # the bits of a float's significand, the hidden one included
     header: str = ""  # the CUDA header that declares `ctype`
+    vector_ctypes: tuple[str, ...] = ()  # the header's vector of 2 elements, then any of 4
     has_infinity: bool = True  # if not, a float's top exponent holds numbers, and a single NaN
 
     @property
@@ -34,6 +36,25 @@ class DType:
         if self.name.startswith("u"):
             return 0, count - 1
         return -count // 2, count // 2 - 1
+
+    @property
+    def is_storage_only(self) -> bool:
+        """Whether CUDA has no arithmetic for this float, but only conversions, which saturate."""
+        return self.kind == "float" and self.size == 1
+
+    @property
+    def least_exponent(self) -> int:
+        """The power of two that is a float's smallest normal number."""
+        exponent_bits = 8 * self.size - self.precision
+        return 2 - (1 << (exponent_bits - 1))
+
+    @property
+    def largest(self) -> float:
+        """A float's largest finite number."""
+        step = 2.0 ** (1 - self.precision)
+        if self.has_infinity:
+            return math.ldexp(2 - step, 1 - self.least_exponent)
+        return math.ldexp(2 - 2 * step, 2 - self.least_exponent)
 
     @property
     def is_in_numpy(self) -> bool:
@@ -80,10 +101,9 @@ class DType:
             return nan
         if math.isinf(magnitude) and self.has_infinity:
             return top_exponent
-        least_exponent = 2 - (1 << (exponent_bits - 1))
-        exponent = math.frexp(max(magnitude, 2.0**least_exponent))[1] - 1
+        exponent = math.frexp(max(magnitude, 2.0**self.least_exponent))[1] - 1
         significand = round(math.ldexp(magnitude, fraction_bits - exponent))
-        bits = ((exponent - least_exponent) << fraction_bits) + significand
+        bits = ((exponent - self.least_exponent) << fraction_bits) + significand
         if bits >= first_special:
             raise OverflowError(f"{magnitude} is too large for {self.name}")
         return bits
@@ -95,8 +115,8 @@ class DType:
 # fmt: off
 _TABLE = (
     #     name      CUDA C++              NumPy and torch  size kind  struct DLPack TMA precision
-    DType("f16",    "__half",             "float16",       2, "float", "e",  2,     6,  11, "cuda_fp16.h"),
-    DType("bf16",   "__nv_bfloat16",      "bfloat16",      2, "float", "",   4,     9,  8,  "cuda_bf16.h"),
+    DType("f16",    "__half",             "float16",       2, "float", "e",  2,     6,  11, "cuda_fp16.h", ("__half2",)),
+    DType("bf16",   "__nv_bfloat16",      "bfloat16",      2, "float", "",   4,     9,  8,  "cuda_bf16.h", ("__nv_bfloat162",)),
     DType("f32",    "float",              "float32",       4, "float", "f",  2,     7,  24),
     DType("f64",    "double",             "float64",       8, "float", "d",  2,     8,  53),
     DType("i8",     "signed char",        "int8",          1, "int",   "b",  0,     0),
@@ -108,11 +128,12 @@ _TABLE = (
     DType("u32",    "unsigned",           "uint32",        4, "int",   "I",  1,     2),
     DType("u64",    "unsigned long long", "uint64",        8, "int",   "Q",  1,     4),
     DType("bool",   "bool",               "bool",          1, "bool",  "?",  6,     0),
-    DType("f8e4m3", "__nv_fp8_e4m3",      "float8_e4m3fn", 1, "float", "",   10,    0,  4,  "cuda_fp8.h", False),
-    DType("f8e5m2", "__nv_fp8_e5m2",      "float8_e5m2",   1, "float", "",   12,    0,  3,  "cuda_fp8.h"),
+    DType("f8e4m3", "__nv_fp8_e4m3",      "float8_e4m3fn", 1, "float", "",   10,    0,  4,  "cuda_fp8.h", ("__nv_fp8x2_e4m3", "__nv_fp8x4_e4m3"), has_infinity=False),
+    DType("f8e5m2", "__nv_fp8_e5m2",      "float8_e5m2",   1, "float", "",   12,    0,  3,  "cuda_fp8.h", ("__nv_fp8x2_e5m2", "__nv_fp8x4_e5m2")),
 )
 # fmt: on
 DTYPES = {dtype.name: dtype for dtype in _TABLE}
+_ALWAYS_KNOWN = {dtype.name: dtype for dtype in _TABLE if not dtype.is_storage_only}
 
 _SPELLINGS = {
     **{dtype.long_name: dtype.name for dtype in _TABLE},
@@ -125,6 +146,15 @@ _SPELLINGS = {
     "unsigned int": "u32",
 }
 AMBIGUOUS = {"char": "i8 or u8", "byte": "i8 or u8", "long": "i32 or i64", "real": "f32 or f64"}
+
+
+def dtypes_known_with(declared: Iterable[DType]) -> dict[str, DType]:
+    """Return the dtypes that kbuild recognises in a kernel whose arguments have these dtypes.
+
+    The storage-only ones count only if one is declared. Any other recipe may pass raw bytes for
+    them, and may use their names as plain text.
+    """
+    return DTYPES if any(dtype.is_storage_only for dtype in declared) else _ALWAYS_KNOWN
 
 
 def dtype_name(spelled: str) -> str:

@@ -12,39 +12,41 @@ from kbuild.build.cache.store import Cache
 
 
 def explain_miss(
-    cache: Cache, recipe: str, version: str, inputs: Mapping[str, Any], shown: Mapping[str, str]
+    cache: Cache, recipe: str, version: str, inputs: Mapping[str, Any], paths: Mapping[str, str]
 ) -> list[str]:
-    """`shown` gives the user's name for each header."""
+    """List the differences from the most similar entry. `paths` has each header's real path."""
     candidates = []
     for entry in sorted(cache.entries(recipe), key=lambda entry: -entry.last_used()):
         with contextlib.suppress(DamagedEntry, NewerFormat):
-            if "trace" not in (manifest := entry.manifest())["inputs"]:
-                candidates.append(_differences(manifest, version, inputs, shown))
+            manifest = entry.manifest()
+            if "trace" not in manifest["inputs"]:
+                candidates.append(_differences(manifest, version, inputs, paths))
     return min(candidates, key=len, default=[f"the cache has no entry for `{recipe}`"])
 
 
 def _differences(
-    old: Manifest, version: str, new: Mapping[str, Any], shown: Mapping[str, str]
+    manifest: Manifest, version: str, new: Mapping[str, Any], paths: Mapping[str, str]
 ) -> list[str]:
-    before = old["inputs"]
+    old = manifest["inputs"]
     pairs = {
-        "the recipe's version": (old["version"], version),
-        "the architecture": (before["arch"], new["arch"]),
+        "the recipe's version": (manifest["version"], version),
+        "the architecture": (old["arch"], new["arch"]),
+        "the compiler": (old["compiler"], new["compiler"]),
+        "the flags": (" ".join(old["flags"]), " ".join(new["flags"])),
+        "the kernels": (", ".join(old["kernels"]), ", ".join(new["kernels"])),
+        "the launch bounds": (old.get("bounds", "none"), new.get("bounds", "none")),
     }
-    pairs["the compiler"] = before["compiler"], new["compiler"]
-    pairs["the flags"] = " ".join(before["flags"]), " ".join(new["flags"])
-    pairs["the kernels"] = ", ".join(before["kernels"]), ", ".join(new["kernels"])
-    pairs["the launch bounds"] = before.get("bounds", "none"), new.get("bounds", "none")
-    for tool in new["versions"].keys() & before["versions"].keys():
-        pairs[f"the version of {tool}"] = before["versions"][tool], new["versions"][tool]
+    for tool in new["versions"].keys() & old["versions"].keys():
+        pairs[f"the version of {tool}"] = old["versions"][tool], new["versions"][tool]
     found = [f"{what} changed from `{a}` to `{b}`" for what, (a, b) in pairs.items() if a != b]
-    if before["source"] != new["source"]:
+    if old["source"] != new["source"]:
         found.append("the source changed, or a variant or param that it uses")
-    for name in sorted(before["headers"].keys() | new["headers"].keys()):
-        was, now = before["headers"].get(name), new["headers"].get(name)
-        if was != now:
-            change = (
-                "changed" if was and now else "is newly reached" if now else "is no longer reached"
-            )
-            found.append(f"{shown.get(name, name)} {change}")
+    for name in sorted(old["headers"].keys() | new["headers"].keys()):
+        path = paths.get(name, name)
+        if name not in old["headers"]:
+            found.append(f"{path} is newly reached")
+        elif name not in new["headers"]:
+            found.append(f"{path} is no longer reached")
+        elif old["headers"][name] != new["headers"][name]:
+            found.append(f"{path} changed")
     return found or ["the include folders changed"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -18,7 +18,7 @@ MANIFEST, SOURCE, PTX, CUBIN = "manifest.json", "source.cu", "kernel.ptx", "kern
 FILES = (MANIFEST, SOURCE, PTX, CUBIN)
 
 Manifest = dict[str, Any]
-_KINDS = {
+_FIELD_TYPES = {
     **dict.fromkeys(("inputs", "variants", "params", "files"), dict),
     "kernels": list,
     "commands": list,
@@ -39,7 +39,7 @@ def make_key(recipe: str, version: str, inputs: Mapping[str, Any]) -> str:
 
 
 def encode(config: Config, inputs: Mapping[str, Any], artifact: Artifact) -> dict[str, bytes]:
-    """The files of an entry. They hold no time and no path, so equal inputs give equal bytes."""
+    """Return an entry's files. They hold no time and no path, so equal inputs give equal bytes."""
     recipe, version = config.recipe.name, config.recipe.version
     files = {SOURCE: artifact.source, PTX: artifact.ptx.encode(), CUBIN: artifact.cubin}
     manifest = {
@@ -52,10 +52,11 @@ def encode(config: Config, inputs: Mapping[str, Any], artifact: Artifact) -> dic
         "inputs": inputs,
         "commands": artifact.commands,
         "kernels": [asdict(kernel) for kernel in artifact.kernels],
-        **({"facts": list(map(asdict, artifact.layouts))} if artifact.layouts else {}),
         "warnings": artifact.log,
         "files": {name: hashlib.sha256(data).hexdigest() for name, data in files.items()},
     }
+    if artifact.layouts:
+        manifest["facts"] = [asdict(layout) for layout in artifact.layouts]
     text = json.dumps({**manifest, "checksum": _digest(manifest)}, indent=1, sort_keys=True)
     return {**files, MANIFEST: f"{text}\n".encode()}
 
@@ -72,7 +73,7 @@ def decode_manifest(data: bytes, key: str) -> Manifest:
         raise DamagedEntry(f"{MANIFEST} does not match its checksum")
     if found != key:
         raise DamagedEntry(f"{MANIFEST} belongs to another key")
-    if not all(type(manifest.get(name)) is kind for name, kind in _KINDS.items()):
+    if not all(type(manifest.get(name)) is kind for name, kind in _FIELD_TYPES.items()):
         raise DamagedEntry(f"{MANIFEST} is not a manifest")
     return manifest
 
@@ -81,14 +82,15 @@ def decode(manifest: Manifest, files: Mapping[str, bytes]) -> Artifact:
     for name in (SOURCE, PTX, CUBIN):
         if hashlib.sha256(files[name]).hexdigest() != manifest["files"].get(name):
             raise DamagedEntry(f"{name} does not match its checksum")
-    try:  # checksums show accidents, and not whether kbuild wrote it
+    # Checksums catch accidents, but do not show that kbuild wrote the entry. So check its values.
+    try:
         artifact, inputs = _artifact(manifest, files), manifest["inputs"]
-        asked = inputs.get("questions", [])
+        layout_queries = inputs.get("questions", [])
         if (
-            all(map(_is_sound, artifact.kernels))
-            and all(map(_is_sound, artifact.layouts))
+            all(map(_is_valid_kernel, artifact.kernels))
+            and all(map(_is_valid_layout, artifact.layouts))
             and len(artifact.kernels) == len(inputs["kernels"])
-            and [[fact.owner, fact.member] for fact in artifact.layouts] == asked
+            and [[layout.owner, layout.member] for layout in artifact.layouts] == layout_queries
         ):
             return artifact
     except (ValueError, KeyError, TypeError):
@@ -96,42 +98,60 @@ def decode(manifest: Manifest, files: Mapping[str, bytes]) -> Artifact:
     raise DamagedEntry(f"{MANIFEST} does not describe an artifact")
 
 
-def _are_counts(least: int, *values: object) -> bool:
+def _are_counts(values: Iterable[object], least: int) -> bool:
     return all(type(value) is int and least <= value < 2**31 for value in values)
 
 
-def _is_sound(part: CompiledKernel | Parameter | MemberLayout) -> bool:
-    if isinstance(part, Parameter):
-        kinds = type(part.is_pointer), type(part.element), type(part.declared)
-        return kinds == (bool, str, str) and _are_counts(1, part.size, part.alignment)
-    if not re.fullmatch(r"[\w$]*", part.symbol):
-        return False
-    if isinstance(part, MemberLayout):
-        return _are_counts(0, part.offset) and _is_sound(part.type)
-    used = (getattr(part, name) for name in (*RESOURCES, "max_threads", "barriers"))
+def _is_symbol(text: str) -> bool:
+    return bool(re.fullmatch(r"[\w$]*", text))
+
+
+def _is_valid_parameter(parameter: Parameter) -> bool:
     return (
-        type(part.name) is str
-        and len(part.cluster) in (0, 3)
-        and _are_counts(1, *part.cluster)
-        and _are_counts(0, *used)
-        and all(map(_is_sound, part.parameters))
+        type(parameter.is_pointer) is bool
+        and type(parameter.element) is str
+        and type(parameter.declared) is str
+        and _are_counts((parameter.size, parameter.alignment), least=1)
     )
+
+
+def _is_valid_layout(layout: MemberLayout) -> bool:
+    return (
+        _is_symbol(layout.symbol)
+        and _are_counts([layout.offset], least=0)
+        and _is_valid_parameter(layout.type)
+    )
+
+
+def _is_valid_kernel(kernel: CompiledKernel) -> bool:
+    resources = (getattr(kernel, name) for name in (*RESOURCES, "max_threads", "barriers"))
+    return (
+        _is_symbol(kernel.symbol)
+        and type(kernel.name) is str
+        and len(kernel.cluster) in (0, 3)
+        and _are_counts(kernel.cluster, least=1)
+        and _are_counts(resources, least=0)
+        and all(map(_is_valid_parameter, kernel.parameters))
+    )
+
+
+def _kernel(stored: Mapping[str, Any]) -> CompiledKernel:
+    parameters = tuple(Parameter(**parameter) for parameter in stored["parameters"])
+    fields = {**stored, "parameters": parameters, "cluster": tuple(stored["cluster"])}
+    return CompiledKernel(**fields)
+
+
+def _layout(stored: Mapping[str, Any]) -> MemberLayout:
+    return MemberLayout(**{**stored, "type": Parameter(**stored["type"])})
 
 
 def _artifact(manifest: Manifest, files: Mapping[str, bytes]) -> Artifact:
-    kernels = tuple(
-        CompiledKernel(
-            **{
-                **each,
-                "parameters": tuple(Parameter(**parameter) for parameter in each["parameters"]),
-                "cluster": tuple(each["cluster"]),
-            }
-        )
-        for each in manifest["kernels"]
+    return Artifact(
+        source=files[SOURCE],
+        ptx=files[PTX].decode(),
+        cubin=files[CUBIN],
+        kernels=tuple(map(_kernel, manifest["kernels"])),
+        commands=tuple(map(tuple, manifest["commands"])),
+        log=manifest["warnings"],
+        layouts=tuple(map(_layout, manifest.get("facts", ()))),
     )
-    commands = tuple(map(tuple, manifest["commands"]))
-    facts = tuple(
-        MemberLayout(**{**f, "type": Parameter(**f["type"])}) for f in manifest.get("facts", ())
-    )
-    code = files[SOURCE], files[PTX].decode(), files[CUBIN]
-    return Artifact(*code, kernels, commands, manifest["warnings"], facts)

@@ -31,45 +31,48 @@ MOST_BYTES = 256 << 20  # of an entry, packed or unpacked
 _MOST_AT_ONCE = 8
 
 
-def _open(shared: RemoteCacheSettings, key: str) -> tuple[Any, str]:
+def _locate(settings: RemoteCacheSettings, key: str) -> tuple[Any, str]:
+    """Return the fsspec file system, and the path in it of the entry `key`."""
     try:
         from fsspec.core import url_to_fs
 
-        system, top = url_to_fs(shared.url, **shared.options)
+        system, top = url_to_fs(settings.url, **settings.options)
     except ImportError as error:
-        extra = "s3" if shared.url.startswith("s3") else "remote"
+        extra = "s3" if settings.url.startswith("s3") else "remote"
         raise CannotRun(f'{error}: pip install "kbuild[{extra}]"') from None
     return system, f"{top.rstrip('/')}/v{FORMAT}/{key[:2]}/{key}.zip"
 
 
-def _guarded(work: Callable[..., Any], *args: object) -> Any:
+def _with_plain_errors(work: Callable[..., Any], *args: object) -> Any:
     try:
         return work(*args)
     except KbuildError:
         raise
-    except Exception as error:  # each file system has its own
+    except Exception as error:  # each file system has its own kinds
         raise CannotRun(" ".join(f"{type(error).__name__}: {error}".split())[:300]) from None
 
 
-def _download(shared: RemoteCacheSettings, key: str) -> bytes | None:
-    system, path = _open(shared, key)
+def _download(settings: RemoteCacheSettings, key: str) -> bytes | None:
+    system, path = _locate(settings, key)
     try:
         with system.open(path, "rb") as file:
             return bytes(file.read(MOST_BYTES + 1))
     except FileNotFoundError:
-        if "file" in system.protocol and not shared.write:
-            system.info(system._strip_protocol(shared.url))  # such as a folder that is not mounted
+        if "file" in system.protocol and not settings.write:
+            # This raises if the whole folder is missing, as when it is not mounted.
+            system.info(system._strip_protocol(settings.url))
         return None
 
 
-def _upload(shared: RemoteCacheSettings, key: str, data: bytes) -> None:
-    system, path = _open(shared, key)
+def _upload(settings: RemoteCacheSettings, key: str, data: bytes) -> None:
+    system, path = _locate(settings, key)
     if system.async_impl:  # an object store, where a write is whole or absent
         system.pipe_file(path, data)
         return
     system.makedirs(path.rpartition("/")[0], exist_ok=True)
-    system.pipe_file(aside := f"{path}.{uuid.uuid4().hex}", data)
-    system.mv(aside, path)
+    temporary = f"{path}.{uuid.uuid4().hex}"
+    system.pipe_file(temporary, data)
+    system.mv(temporary, path)
 
 
 def _bundle(files: Mapping[str, bytes]) -> bytes:
@@ -81,7 +84,7 @@ def _bundle(files: Mapping[str, bytes]) -> bytes:
 
 
 def unbundle(data: bytes, key: str) -> tuple[dict[str, bytes], Artifact]:
-    """Only an entry's own files are read, whatever names the archive has."""
+    """Unzip and check an entry. Only its own files are read, whatever else the archive holds."""
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as bundle:
             if max(len(data), sum(bundle.getinfo(name).file_size for name in FILES)) > MOST_BYTES:
@@ -98,12 +101,16 @@ def _close_all(workers: list[Worker]) -> None:
 
 
 class RemoteCache:
-    """Whatever goes wrong with it costs one warning. The caller then builds for itself."""
+    """A failure of the remote cache costs one warning, and the caller then builds locally."""
 
-    def __init__(self, shared: RemoteCacheSettings, warn: Callable[[str], None]) -> None:
-        self.shared, self._warn = shared, warn
-        self.problem, self._is_down, self._can_write = "", False, shared.write
-        self._lock, self._newer = threading.Lock(), set[str]()
+    def __init__(self, settings: RemoteCacheSettings, warn: Callable[[str], None]) -> None:
+        self.settings = settings
+        self.problem = ""  # the first thing that went wrong
+        self._warn = warn
+        self._is_down = False
+        self._can_write = settings.write
+        self._newer_keys: set[str] = set()  # of entries that a later kbuild wrote
+        self._lock = threading.Lock()
         workers = [Worker() for _ in range(_MOST_AT_ONCE)]
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
         for worker in workers:
@@ -113,25 +120,27 @@ class RemoteCache:
     def _complain(self, problem: str, then: str = "; building here") -> None:
         with self._lock:
             if not self.problem:
-                self.problem = f"the remote cache {self.shared} {problem}"
+                self.problem = f"the remote cache {self.settings} {problem}"
                 self._warn(self.problem + then)
 
     def _transfer(self, work: Callable[..., Any], *args: object) -> Any:
-        worker, is_late = self._idle.get(), threading.Event()
+        """Run `work` in a worker, and kill the worker if it takes longer than the timeout."""
+        worker = self._idle.get()
+        is_late = threading.Event()
 
         def give_up() -> None:
             is_late.set()
             worker.kill()
 
-        timer = threading.Timer(self.shared.timeout, give_up)
+        timer = threading.Timer(self.settings.timeout, give_up)
         timer.daemon = True
         try:
             if self._is_down:
                 return None
             timer.start()
-            return worker.call(_guarded, work, self.shared, *args)
+            return worker.call(_with_plain_errors, work, self.settings, *args)
         except KbuildError as error:
-            late = f"it did not answer within {self.shared.timeout:g} s"
+            late = f"it did not answer within {self.settings.timeout:g} s"
             raise CannotRun(late if is_late.is_set() else error.message) from None
         finally:
             timer.cancel()
@@ -142,7 +151,7 @@ class RemoteCache:
             data = self._transfer(_download, key)
             return None if data is None else unbundle(data, key)
         except NewerFormat as error:
-            self._newer.add(key)
+            self._newer_keys.add(key)
             self._complain(f"has an entry that is left alone: {error.message}")
         except DamagedEntry as damage:
             self._complain(f"has a damaged entry ({key[:12]}: {damage})")
@@ -152,7 +161,7 @@ class RemoteCache:
         return None
 
     def store(self, key: str, files: Mapping[str, bytes]) -> bool:
-        if self._can_write and not self._is_down and key not in self._newer:
+        if self._can_write and not self._is_down and key not in self._newer_keys:
             try:
                 self._transfer(_upload, key, _bundle(files))
                 return not self._is_down

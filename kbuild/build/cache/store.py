@@ -1,4 +1,4 @@
-"""Entries on disk. Each is written aside and renamed into place, so there are no locks."""
+"""The cache on disk. An entry is written elsewhere and renamed into place, so it needs no lock."""
 
 from __future__ import annotations
 
@@ -34,9 +34,15 @@ from kbuild.recipe.model import Project
 
 _ABANDONED_AFTER_S = 3600
 _TRIMMED_SHARE = 0.9  # of the limit, so that the next builds need not trim again
-# For this machine alone: the CPU device's code, templates' text, and digests of plans.
+# Derived files can be made again, and suit only this machine. They are the CPU device's libraries,
+# the text of rendered templates, and the digests of plans.
 _DERIVED = ("host", "rendered", "planned")
+_CHECKSUM_BYTES = 32  # the SHA-256 that ends a derived file
 _TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# The artifact cache of kbuild.\n"
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).digest()
 
 
 @dataclass(frozen=True)
@@ -64,10 +70,11 @@ class CacheEntry:
         return {name: self._bytes(name) for name in FILES}
 
     def read(self) -> Artifact:
-        """The artifact, after checking every byte of it."""
+        """Return the artifact, after checking every byte of it."""
         return decode(self.manifest(), {name: self._bytes(name) for name in (SOURCE, PTX, CUBIN)})
 
     def is_newer(self) -> bool:
+        """Whether a later kbuild wrote this entry, in a format that this one cannot read."""
         try:
             self.manifest()
         except (DamagedEntry, NewerFormat) as error:
@@ -75,7 +82,7 @@ class CacheEntry:
         return False
 
     def damage(self) -> str:
-        """What is wrong with this entry, if anything."""
+        """Describe what is wrong with this entry. Return an empty string if nothing is."""
         try:
             self.read()
         except DamagedEntry as damage:
@@ -119,7 +126,7 @@ class Cache:
         return CompilerMemo(self._base / "compilers")
 
     def tuning(self, recipe: str) -> Path:
-        """The folder of a recipe's measurements. Only a GPU can redo them, so none is pruned."""
+        """Return the folder of a recipe's timings. Only a GPU can redo them, so none is pruned."""
         return self._base / "tuning" / recipe
 
     def verdicts(self, recipe: str) -> Path:
@@ -136,7 +143,7 @@ class Cache:
 
     @contextlib.contextmanager
     def staging(self) -> Iterator[Path]:
-        """A private folder on the cache's file system, removed afterwards."""
+        """Provide a private folder on the cache's file system, and remove it afterwards."""
         folder = self._base / "tmp" / uuid.uuid4().hex
         try:
             folder.mkdir(parents=True)
@@ -165,7 +172,8 @@ class Cache:
             while True:
                 try:
                     fresh.rename(entry.path)
-                    return self._count(sum(map(len, files.values())))
+                    self._add_to_tally(sum(map(len, files.values())))
+                    return
                 except OSError as error:
                     if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
                         raise
@@ -178,27 +186,26 @@ class Cache:
             entry.path.rename(folder / "entry")
 
     def read_derived(self, kind: str, key: str) -> bytes | None:
-        """One of the _DERIVED, if it is here and intact."""
+        """Return the content of a derived file, if it is there and intact."""
         path = self._base / kind / key
         try:
             data = path.read_bytes()
         except OSError:
             return None
         CacheEntry(path).mark_used()
-        return (
-            data[:-32] if hashlib.sha256(key.encode() + data[:-32]).digest() == data[-32:] else None
-        )
+        content, checksum = data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:]
+        return content if _checksum(key, content) == checksum else None
 
     def write_derived(self, kind: str, key: str, data: bytes) -> None:
         with contextlib.suppress(CannotRun), self.staging() as folder:  # it can be built again
-            (folder / key).write_bytes(data + hashlib.sha256(key.encode() + data).digest())
+            (folder / key).write_bytes(data + _checksum(key, data))
             (self._base / kind).mkdir(exist_ok=True)
             (folder / key).replace(self._base / kind / key)
-            self._count(len(data) + 32)
+            self._add_to_tally(len(data) + _CHECKSUM_BYTES)
 
-    def _count(self, nbytes: int) -> None:
-        """Add to a tally that is never under the size, so that `trim` seldom has to look."""
-        with contextlib.suppress(OSError):  # with no tally, `trim` looks, and starts one
+    def _add_to_tally(self, nbytes: int) -> None:
+        """Keep an upper bound on the cache's size, so that `trim` seldom has to measure it."""
+        with contextlib.suppress(OSError):  # If there is no tally, `trim` measures and starts one.
             tally = os.open(self._base / "size", os.O_WRONLY | os.O_APPEND)
             try:
                 os.write(tally, b"%d\n" % nbytes)
@@ -206,12 +213,14 @@ class Cache:
                 os.close(tally)
 
     def trim(self, limit: int, keep: Container[CacheEntry]) -> None:
-        """Drop the least recently used. A running build holds in memory all that it has read."""
+        """Remove the least recently used entries if the cache is over `limit`.
+
+        That cannot harm a running build, which holds in memory all that it has read.
+        """
         with contextlib.suppress(OSError, ValueError):
             if sum(map(int, (self._base / "size").read_bytes().split())) <= limit:
                 return
-        derived = [CacheEntry(path) for kind in _DERIVED for path in (self._base / kind).glob("*")]
-        sizes = {entry: entry.size() for entry in (*self.entries(), *derived)}
+        sizes = {entry: entry.size() for entry in (*self.entries(), *self._derived())}
         total = sum(sizes.values())
         goal = total if total <= limit else _TRIMMED_SHARE * limit
         with contextlib.suppress(CannotRun):
@@ -221,11 +230,14 @@ class Cache:
                     total -= sizes[entry]
             replace_file(self._base / "size", b"%d\n" % total)
 
+    def _derived(self) -> list[CacheEntry]:
+        return [CacheEntry(path) for kind in _DERIVED for path in (self._base / kind).glob("*")]
+
     def sweep(self, cutoff: float) -> None:
-        """Remove what killed processes left half written, and _DERIVED unused since `cutoff`."""
-        for path in (path for kind in _DERIVED for path in (self._base / kind).glob("*")):
-            if CacheEntry(path).last_used() <= cutoff:
-                path.unlink(missing_ok=True)
+        """Remove derived files unused since `cutoff`, and what killed processes left behind."""
+        for derived in self._derived():
+            if derived.last_used() <= cutoff:
+                derived.path.unlink(missing_ok=True)
         for folder in (self._base / "tmp").glob("*"):
             with contextlib.suppress(OSError):
                 if time.time() - folder.stat().st_mtime > _ABANDONED_AFTER_S:

@@ -12,13 +12,14 @@ from pathlib import Path
 
 from kbuild.base.files import read_text
 from kbuild.build.local_memory import Origin
+from kbuild.build.ptx.entries import find_kernel
 from kbuild.build.ptx.parser import Locator
 from kbuild.build.toolchain.sass import CodeLine
 
 
 @dataclass(frozen=True)
 class SourceLineCode:
-    """Instructions that follow one another, and come from one source line."""
+    """A run of consecutive instructions that come from one source line."""
 
     file: Path | None
     line: int | None
@@ -27,12 +28,12 @@ class SourceLineCode:
 
 
 def ptx_code(ptx: str, symbol: str) -> list[CodeLine]:
-    rest = re.split(rf"\.entry {re.escape(symbol)}\b[^{{;]*\{{", ptx)[-1]
-    locator, lines, depth = Locator(ptx), [], 1
-    for raw in rest.splitlines():
+    """Return a kernel's lines, without comments and declarations of numbered registers."""
+    kernel = find_kernel(ptx, symbol)
+    assert kernel
+    locator, lines = Locator(ptx), []
+    for raw in ptx[kernel.body].splitlines():
         text = " ".join(raw.partition("//")[0].split())
-        if not (depth := depth + text.count("{") - text.count("}")):
-            break
         if text.startswith(".loc "):
             locator.follow(text)
         elif text and not re.match(r"\.reg [^;]*<\d+>;$", text):
@@ -49,7 +50,7 @@ def beside_source(code: Sequence[CodeLine], origin: Origin) -> Iterator[SourceLi
 
 
 def code_difference(old: Sequence[CodeLine], new: Sequence[CodeLine]) -> list[str]:
-    """A unified diff. The numbers of registers and labels are left out: any edit changes them."""
+    """Return a unified diff, without the numbers of registers and labels, which any edit shifts."""
 
     def plain(code: Sequence[CodeLine]) -> list[str]:
         numbered = r"(%[a-z]+|\bU?[RP]|\.L_x_|\$L__BB)[0-9_]+\b|\.reuse"

@@ -23,35 +23,36 @@ class InspectedArtifact:
 
 
 def split_version(word: str) -> tuple[str, str]:
-    """`NAME@VERSION` in its parts. The version is empty if there is none."""
+    """Split `NAME@VERSION`. The version is empty if there is none, or if `word` is a path."""
     name, _, version = word.rpartition("@")
-    return (
-        (name, version)
-        if name and os.sep not in version and not os.path.exists(word)
-        else (word, "")
-    )
+    if name and os.sep not in version and not os.path.exists(word):
+        return name, version
+    return word, ""
 
 
 def from_cache(cache: Cache, config: Config, version: str) -> InspectedArtifact:
-    """The entry last used for that version, variant and architecture; with these params if any."""
+    """Return the entry last used for that version, with the variants and architecture of `config`.
+
+    An entry that also has its params is preferred.
+    """
     candidates, versions = [], set()
     for entry in cache.entries(config.recipe.name):
         with contextlib.suppress(DamagedEntry, NewerFormat):
             manifest = entry.manifest()
-            if (manifest["variants"], manifest["inputs"]["arch"]) != (
-                config.variants,
-                str(config.arch),
-            ):
-                continue
-            if "trace" in manifest["inputs"]:
+            inputs = manifest["inputs"]
+            is_alike = manifest["variants"] == config.variants and inputs["arch"] == str(
+                config.arch
+            )
+            if not is_alike or "trace" in inputs:
                 continue
             versions.add(manifest["version"])
             if manifest["version"] == version:
-                then = replace(config.recipe, version=version)
-                old = replace(config, recipe=then, params=manifest["params"])
+                old_recipe = replace(config.recipe, version=version)
+                old = replace(config, recipe=old_recipe, params=manifest["params"])
                 # Its templates may have changed since, so no line of theirs is shown.
-                subject = InspectedArtifact(old, entry.key, entry.read(), lambda place: None)
-                candidates.append(((old.params == config.params, entry.last_used()), subject))
+                found = InspectedArtifact(old, entry.key, entry.read(), lambda place: None)
+                rank = old.params == config.params, entry.last_used()
+                candidates.append((rank, found))
     if not candidates:
         hint = f"it has {', '.join(sorted(versions))}" if versions else "compile that version first"
         raise UsageError(f"the cache has no version {version} of {config.label}", hint=hint)

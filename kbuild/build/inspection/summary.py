@@ -44,12 +44,14 @@ class KernelSummary:
 
 
 def _width(modifiers: Sequence[str]) -> int:
+    """Return the bits that a load or a store moves, given its modifiers."""
     sizes = (re.fullmatch(r"[US]?(8|16|64|128|256)", word) for word in modifiers)
     return next((int(size[1]) for size in sizes if size), 32)
 
 
 def summarise(artifact: Artifact, origin: Origin) -> list[KernelSummary]:
-    found, codes = [], disassemble(artifact.cubin)
+    found = []
+    codes = disassemble(artifact.cubin)
     for kernel in artifact.kernels:
         code = codes[kernel.symbol]
         # ptxas pads some sequences with loads that are never executed.

@@ -1,4 +1,4 @@
-"""What a template calls, and the declarations that those calls leave to be written."""
+"""The functions that templates call, and the C++ declarations that those calls give rise to."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from kbuild.base.errors import RecipeError
 from kbuild.build.registers.instruction import AddressOperand, ResultPair, instruction
-from kbuild.build.registers.signatures import accumulator_slot
+from kbuild.build.registers.signatures import accumulator_spec
 from kbuild.build.registers.types import PRED, TYPES, RegisterType, register_type
 from kbuild.build.registers.values import Register, RegisterArray, TypedExpr, as_value
 from kbuild.runtime.dtypes import DTYPES
@@ -23,11 +23,11 @@ _WIDE_SPECIALS = ("%clock64", "%globaltimer", "%gridid")
 class Expansion:
     """The state of one rendering."""
 
-    count: int = 0
-    pending: list[str] = field(default_factory=list)
+    count: int = 0  # of the registers that have been named
+    pending: list[str] = field(default_factory=list)  # declarations that are not yet written
     headers: set[str] = field(default_factory=set)
 
-    def fresh(self, name: object) -> str:
+    def unique_name(self, name: object) -> str:
         if name is not None and not re.fullmatch(r"%?[A-Za-z]\w*", str(name), re.ASCII):
             raise RecipeError(
                 f"`{name}` cannot name a register", hint="use letters, digits and `_`"
@@ -59,13 +59,15 @@ def has_declarations() -> bool:
 
 
 def take_declarations(indent: str, mark: str) -> str:
+    """Return the pending declarations as one line of C++, and forget them."""
     state = _current.get()
-    text, state.pending = " ".join(state.pending), []
-    return text and f"{indent}{text}{mark}\n"
+    text = " ".join(state.pending)
+    state.pending.clear()
+    return f"{indent}{text}{mark}\n" if text else ""
 
 
 def hold(thing: object) -> object:
-    """What `{% set %}` keeps: an expression is computed there and then, into a new register."""
+    """Return what `{% set %}` assigns. An expression is computed at once, into a new register."""
     if type(thing) is tuple:
         return tuple(map(hold, thing))
     is_expression = isinstance(thing, TypedExpr) and not isinstance(thing, Register)
@@ -83,22 +85,23 @@ def _count(count: object) -> int:
 
 
 class Reg:
-    """`reg` in a template."""
+    """The global `reg` of a template."""
 
     @staticmethod
     def scalar(dtype: object, init: object = None, name: object = None) -> Register:
         state = _current.get()
-        register = Register(state.fresh(name), state.type_of(dtype))
+        register = Register(state.unique_name(name), state.type_of(dtype))
         value = "" if init is None else f" = {as_value(init, register.dtype, 'the initial value')}"
         state.pending.append(f"{register.dtype.ctype} {register}{value};")
         return register
 
     @staticmethod
     def copy(source: object, dtype: object = None, name: object = None) -> Register:
-        """A new register from another, from a special one such as "%laneid", or from C++ text."""
+        """Make a register from another, from a special one such as "%laneid", or from C++ text."""
         if isinstance(source, str) and source.startswith("%"):
             own = TYPES["u64" if source in _WIDE_SPECIALS else "u32"]
-            own = PRED if source == "%is_explicit_cluster" else own
+            if source == "%is_explicit_cluster":
+                own = PRED
             if dtype is not None and not own.fits(register_type(dtype)):
                 raise RecipeError(f"`{source}` is {own}, not {register_type(dtype)}")
             register = Reg.scalar(dtype or own, name=name)
@@ -115,12 +118,12 @@ class Reg:
         dtype: object, count: object, init: object = None, name: object = None
     ) -> RegisterArray:
         state = _current.get()
-        array = RegisterArray(state.fresh(name), state.type_of(dtype), range(_count(count)))
+        array = RegisterArray(state.unique_name(name), state.type_of(dtype), range(_count(count)))
         values = ""
         if init is not None:
             each = str(as_value(init, array.dtype, "the initial value"))
-            is_zero = isinstance(init, int | float) and not array.dtype.pattern(init)
-            values = " = {" + ", ".join([each] * array.count * (not is_zero)) + "}"
+            is_zero = isinstance(init, int | float) and not array.dtype.bit_pattern(init)
+            values = " = {}" if is_zero else " = {" + ", ".join([each] * array.count) + "}"
         state.pending.append(f"{array.dtype.ctype} {array}[{array.count}]{values};")
         return array
 
@@ -130,8 +133,8 @@ class Reg:
     ) -> RegisterArray:
         if type(m) is not int or type(n) is not int:
             raise RecipeError(f"a fragment's sizes are integers, not {m!r} and {n!r}")
-        slot = accumulator_slot(m, n, register_type(dtype))
-        return Reg.array(slot.dtype, slot.count, init, name)
+        spec = accumulator_spec(m, n, register_type(dtype))
+        return Reg.array(spec.dtype, spec.count, init, name)
 
     @staticmethod
     def value(code: object, dtype: object) -> TypedExpr:
@@ -140,7 +143,7 @@ class Reg:
 
     @staticmethod
     def bind(variable: object, dtype: object, count: object = None) -> Register | RegisterArray:
-        """A variable or an array that the C++ around already has."""
+        """Use a variable or an array that the surrounding C++ has declared."""
         kind = _current.get().type_of(dtype)
         if count is None:
             return Register(str(variable), kind)
@@ -152,7 +155,7 @@ class Reg:
 
     @staticmethod
     def at(base: object, offset: int | Sequence[object] = 0) -> AddressOperand:
-        """`[base + offset]`, or `[base, {coordinates}]`. Text is a C++ pointer."""
+        """Make `[base + offset]` or `[base, {coordinates}]`. A text `base` is a C++ pointer."""
         if isinstance(base, str):
             base = TypedExpr(f"reinterpret_cast<unsigned long long>({base})", TYPES["u64"])
         if not isinstance(base, TypedExpr) or not base.dtype.is_integer or base.dtype.bits < 32:

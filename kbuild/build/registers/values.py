@@ -15,8 +15,8 @@ _LOGIC = ("&", "|", "^")
 
 def _operator(symbol: str, is_reflected: bool = False) -> Callable[[TypedExpr, object], TypedExpr]:
     def apply(self: TypedExpr, other: object) -> TypedExpr:
-        pair = self, as_value(other, self.dtype, f"the other side of `{symbol}`")
-        left, right = pair[::-1] if is_reflected else pair
+        operand = as_value(other, self.dtype, f"the other side of `{symbol}`")
+        left, right = (operand, self) if is_reflected else (self, operand)
         kind = self.dtype
         is_real = kind.name in ("f32", "f64") and symbol not in ("//", "%", *_LOGIC)
         is_logic = kind == PRED and symbol in (*_LOGIC, "==", "!=")
@@ -30,7 +30,7 @@ def _operator(symbol: str, is_reflected: bool = False) -> Callable[[TypedExpr, o
         elif kind.is_integer and symbol in ("+", "-", "*"):
             code = f"{left.code_as(kind.unsigned)} {symbol} {right.code_as(kind.unsigned)}"
         else:
-            code = f"{left} {symbol[0]} {right}"
+            code = f"{left} {'/' if symbol == '//' else symbol} {right}"
         return TypedExpr(f"static_cast<{kind.ctype}>({code})", kind)
 
     return apply
@@ -71,7 +71,7 @@ class TypedExpr:
         return TypedExpr(f"static_cast<{self.dtype.ctype}>({start} {amount})", self.dtype)
 
     def to(self, dtype: object) -> TypedExpr:
-        """The same number in another type."""
+        """Convert the number to another type."""
         wanted = register_type(dtype)
         if wanted.name.endswith("x2") or self.dtype.name.endswith("x2"):
             raise RecipeError(f"{self.dtype} cannot be converted to {wanted}", hint="use `ptx`")
@@ -82,8 +82,8 @@ class TypedExpr:
         return Negation(as_value(self, PRED, "what is negated"))
 
     def code_as(self, ctype: str) -> str:
-        is_held_so = ctype == self.dtype.ctype and self.dtype != PRED
-        return str(self) if is_held_so else f"static_cast<{ctype}>({self})"
+        has_that_type = ctype == self.dtype.ctype and self.dtype != PRED
+        return str(self) if has_that_type else f"static_cast<{ctype}>({self})"
 
     def __bool__(self) -> NoReturn:
         hint = "write `if ({{ p }})` in C++, pass `guard=p`, or negate with `p.negated`"
@@ -118,7 +118,7 @@ class Register(TypedExpr):
 
 @dataclass(frozen=True, eq=False)
 class RegisterArray:
-    """Registers `base[i]` for each i of `indices`."""
+    """The registers `base[i]`, for each i in `indices`."""
 
     base: str
     dtype: RegisterType
@@ -167,7 +167,7 @@ class RegisterArray:
 
 
 def as_value(thing: object, wanted: RegisterType, what: str) -> TypedExpr:
-    """`thing` as a `wanted`: a constant that fits, or a value of that very type or of its bits."""
+    """Accept a constant that fits `wanted`, or a value of that type or of its plain bits."""
     if isinstance(thing, int | float):
         return TypedExpr(wanted.literal(thing), wanted)
     if not isinstance(thing, TypedExpr):
@@ -181,6 +181,6 @@ def as_value(thing: object, wanted: RegisterType, what: str) -> TypedExpr:
 def not_a_value(thing: object, what: str) -> RecipeError:
     if isinstance(thing, RegisterArray):
         return RecipeError(f"{what} is an array of {thing.count}, and must be one register")
-    text = str(thing)  # a name that Jinja does not know is reported by this
+    text = str(thing)  # For a name that Jinja does not know, this raises Jinja's own error.
     hint = f'for C++ text, write reg.value("{text}", u32) with its type'
     return RecipeError(f"{what} must be a register or a number, not `{text}`", hint=hint)

@@ -1,12 +1,20 @@
-"""Three compilers behind one interface, and all that turns a source into a cubin."""
+"""Three compilers behind one interface, and everything that turns a source into a cubin."""
 
 from kbuild.build.toolchain.base import Compiler
 from kbuild.build.toolchain.locate import CompilerMemo
-from kbuild.build.toolchain.nvcc import Nvcc
-from kbuild.build.toolchain.nvrtc import Nvrtc
-from kbuild.build.toolchain.pycuda import PyCuda
 
 
 def find_compiler(name: str, memo: CompilerMemo) -> Compiler:
-    kinds: dict[str, type[Compiler]] = {"nvrtc": Nvrtc, "nvcc": Nvcc, "pycuda": PyCuda}
-    return kinds[name].find(memo)
+    """Find "nvrtc", "nvcc" or "pycuda". Only the one that is asked for is imported."""
+    if name == "nvrtc":
+        from kbuild.build.toolchain.nvrtc import Nvrtc
+
+        return Nvrtc.find(memo)
+    if name == "nvcc":
+        from kbuild.build.toolchain.nvcc import Nvcc
+
+        return Nvcc.find(memo)
+    assert name == "pycuda"
+    from kbuild.build.toolchain.pycuda import PyCuda
+
+    return PyCuda.find(memo)

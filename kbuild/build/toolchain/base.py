@@ -12,25 +12,25 @@ from typing import ClassVar
 
 from kbuild.base.errors import CannotRun
 from kbuild.build.toolchain.flags import Flags
-from kbuild.build.toolchain.headers import SourceTree
 from kbuild.build.toolchain.locate import CompilerMemo
+from kbuild.build.toolchain.source_tree import SourceTree
 from kbuild.hardware.target import Arch
 
 
 @dataclass(frozen=True)
 class ToolResult:
-    """What one command made. Paths in `command` are relative to the build folder."""
+    """The outcome of one command. Paths in `command` are relative to the build folder."""
 
     command: tuple[str, ...]
     log: str
-    product: bytes | None  # None if it failed
+    output: bytes | None  # the file that it wrote, or None if it failed
 
 
 @dataclass(frozen=True)
 class Compiler(ABC):
     name: ClassVar[str]
     flag_variables: ClassVar[tuple[str, ...]] = ()  # environment variables that add flags
-    implicit_headers: ClassVar[tuple[str, ...]] = ()
+    implicit_headers: ClassVar[tuple[str, ...]] = ()  # included in every source, unasked
 
     path: Path
     ptxas: Path
@@ -41,7 +41,7 @@ class Compiler(ABC):
     @classmethod
     @abstractmethod
     def find(cls, memo: CompilerMemo) -> Compiler:
-        """The installed compiler. It is started only if `memo` does not know it."""
+        """Find the installed compiler. It is started only if `memo` does not know it."""
 
     @abstractmethod
     def to_ptx(self, folder: Path, tree: SourceTree, arch: Arch, flags: Flags) -> ToolResult:
@@ -54,7 +54,7 @@ class Compiler(ABC):
 
 
 def common_options(tree: SourceTree, flags: Flags) -> list[str]:
-    """The options that nvcc and NVRTC spell alike."""
+    """Return the options that nvcc and NVRTC spell alike."""
     folders = [f"-I{folder}" for folder in tree.include]
     return [*flags.for_front_end(), *folders]
 
@@ -63,7 +63,7 @@ def run_tool(
     program: Path,
     options: Sequence[str],
     folder: Path,
-    product: str,
+    output_file: str,
     environment: Mapping[str, str] | None = None,
 ) -> ToolResult:
     try:
@@ -83,7 +83,7 @@ def run_tool(
     if done.returncode < 0 or "No space left on device" in log:
         reason = log.strip() or f"it was ended by signal {-done.returncode}"
         raise CannotRun(f"{program.name} could not finish: {reason}")
-    made = done.returncode == 0 and (folder / product).is_file()
-    return ToolResult(
-        (program.name, *options), log, (folder / product).read_bytes() if made else None
-    )
+    output = None
+    if done.returncode == 0 and (folder / output_file).is_file():
+        output = (folder / output_file).read_bytes()
+    return ToolResult((program.name, *options), log, output)

@@ -1,7 +1,8 @@
-"""Just enough reading of C++ text to find its kernels. The compiler has the last word."""
+"""Read just enough of C++ text to find its kernels. The compiler has the last word."""
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,27 +17,48 @@ _COMMENT_OR_STRING = re.compile(
 _DIRECTIVE = re.compile(r"^[ \t]*#(?:\\\n|[^\n])*", re.MULTILINE)
 _QUALIFIERS = re.compile(r"\b(?:const|volatile|static|extern|struct|enum|constexpr|inline)\b")
 _TYPE_WORDS = ("const", "volatile", "char", "short", "int", "long", "float", "double", "unsigned")
-_VECTORS = {"float": "f32", "double": "f64", "char": "i8", "short": "i16", "int": "i32"}
-_VECTORS |= {"long": "i64", "longlong": "i64"}
-_VECTORS |= {f"u{name}": f"u{kind[1:]}" for name, kind in _VECTORS.items() if kind[0] == "i"}
-# Each C++ type's dtype and lanes.
-_TYPES = {
-    **{dtype.ctype: (dtype.name, 1) for dtype in DTYPES.values()},
-    **{f"{d.long_name}_t": (d.name, 1) for d in DTYPES.values() if d.kind == "int"},
-    **{f"{name}{n}": (kind, n) for name, kind in _VECTORS.items() for n in (1, 2, 3, 4)},
-    **{name: (kind, 1) for name, kind in _VECTORS.items()},
-    **dict.fromkeys(("size_t", "unsigned long"), ("u64", 1)),
-    **dict.fromkeys(("half2", "__half2"), ("f16", 2)),
-    **dict.fromkeys(("nv_bfloat162", "__nv_bfloat162"), ("bf16", 2)),
-    "half": ("f16", 1),
-    "nv_bfloat16": ("bf16", 1),
-    "ptrdiff_t": ("i64", 1),
-    "unsigned int": ("u32", 1),
-    "dim3": ("u32", 3),
+# CUDA's built-in vectors, such as float4, by the stems of their names.
+_VECTOR_STEMS = {
+    "float": "f32",
+    "double": "f64",
+    "char": "i8",
+    "short": "i16",
+    "int": "i32",
+    "long": "i64",
+    "longlong": "i64",
+    "uchar": "u8",
+    "ushort": "u16",
+    "uint": "u32",
+    "ulong": "u64",
+    "ulonglong": "u64",
 }
 _NAME_AND_PARAMETERS = re.compile(
     r"([\w:]+)\s*(<[^()]*>)?\s*\(((?:[^()]|\((?:[^()]|\([^()]*\))*\))*)\)"
 )
+
+
+def _known_types() -> dict[str, tuple[DType, int]]:
+    """Map the name of each C++ type to the dtype of its elements, and to their number."""
+    types = {
+        "size_t": (DTYPES["u64"], 1),
+        "unsigned long": (DTYPES["u64"], 1),
+        "ptrdiff_t": (DTYPES["i64"], 1),
+        "unsigned int": (DTYPES["u32"], 1),
+        "dim3": (DTYPES["u32"], 3),
+    }
+    for stem, name in _VECTOR_STEMS.items():
+        types[stem] = DTYPES[name], 1
+        types.update({f"{stem}{lanes}": (DTYPES[name], lanes) for lanes in (1, 2, 3, 4)})
+    for dtype in DTYPES.values():
+        for ctype, lanes in zip((dtype.ctype, *dtype.vector_ctypes), (1, 2, 4), strict=False):
+            types[ctype] = dtype, lanes
+            types[ctype.removeprefix("__")] = dtype, lanes  # as `half2` stands for `__half2`
+        if dtype.kind == "int":
+            types[f"{dtype.long_name}_t"] = dtype, 1
+    return types
+
+
+_TYPES = _known_types()
 
 
 @dataclass(frozen=True)
@@ -48,29 +70,31 @@ class KernelDeclaration:
     body: str = field(default="", compare=False)
 
     def __str__(self) -> str:
-        return f"{self.name}{'<...>' if self.is_template else ''}({', '.join(self.parameters)})"
+        name = f"{self.name}<...>" if self.is_template else self.name
+        return f"{name}({', '.join(self.parameters)})"
 
 
 @dataclass(frozen=True)
 class CppVariable:
-    """A parameter, a member or a variable, as far as its text tells."""
+    """A parameter, a member or a variable, as far as its text describes it."""
 
     name: str
     type: str
     base: str  # the type without qualifiers, stars or extents
     is_pointer: bool
-    is_const: bool  # of a pointer, what it points to
-    extents: tuple[str, ...]
+    is_const: bool  # for a pointer, whether what it points to is const
+    extents: tuple[str, ...]  # the sizes of an array
     default: str
 
     @property
     def dtype(self) -> DType | None:
-        """Of its elements."""
-        return DTYPES[_TYPES[self.base][0]] if self.base in _TYPES else None
+        """The dtype of its elements, if its type is one that kbuild knows."""
+        return _TYPES[self.base][0] if self.base in _TYPES else None
 
     @property
     def lanes(self) -> int:
-        return _TYPES.get(self.base, ("", 1))[1]
+        """The number of elements in its type: 4 for float4, and 1 for a scalar."""
+        return _TYPES[self.base][1] if self.base in _TYPES else 1
 
 
 def read_variable(text: str) -> CppVariable:
@@ -78,98 +102,125 @@ def read_variable(text: str) -> CppVariable:
     extents = tuple(extent.strip() for extent in re.findall(r"\[([^\]]*)\]", text))
     bare = re.sub(r"\[[^\]]*\]|\b(?:__(?:align|attribute)__|alignas)\s*\(.*?\)+", " ", text)
     bare = re.sub(r"\b__(?:restrict|grid_constant|constant|device)(?:__)?\b", " ", bare).strip()
-    named = re.fullmatch(r"(.*?[\s*&>])(\w+)", bare, re.DOTALL)
-    if named and (named[2] in _TYPE_WORDS or not _QUALIFIERS.sub("", named[1]).strip()):
-        named = None
-    kind = " ".join((named[1] if named else bare).split())
-    base = " ".join(_QUALIFIERS.sub(" ", kind).replace("*", " ", 1).split())
-    base = re.sub(r"^(?:(?:cuda::)?std::|::)|(?<=long) int$|(?<=short) int$", "", base)
-    is_const = bool(re.search(r"\bconst\b", kind.partition("*")[0]))
-    whole = kind + "".join(f"[{extent}]" for extent in extents)
+    type_text, name = bare, ""
+    # The last word is a name, unless it is part of the type, as in `unsigned int` or `const T`.
+    split = re.fullmatch(r"(.*?[\s*&>])(\w+)", bare, re.DOTALL)
+    if split and split[2] not in _TYPE_WORDS and _QUALIFIERS.sub("", split[1]).strip():
+        type_text, name = split[1], split[2]
+    type_text = " ".join(type_text.split())
+    base = " ".join(_QUALIFIERS.sub(" ", type_text).replace("*", " ", 1).split())
     return CppVariable(
-        named[2] if named else "", whole, base, "*" in kind, is_const, extents, default
+        name=name,
+        type=type_text + "".join(f"[{extent}]" for extent in extents),
+        base=re.sub(r"^(?:(?:cuda::)?std::|::)|(?<=long) int$|(?<=short) int$", "", base),
+        is_pointer="*" in type_text,
+        is_const=bool(re.search(r"\bconst\b", type_text.partition("*")[0])),
+        extents=extents,
+        default=default,
     )
 
 
 def split_list(text: str) -> list[str]:
-    """The parts between those commas that are in no bracket."""
+    """Split `text` at the commas that are outside all brackets."""
     parts, depth, start = [], 0, 0
-    for mark in re.finditer(r"->|<<|[<>]=| [<>]+ |[,<>(){}\[\]]", text):
-        depth += (mark[0] in "<({[") - (mark[0] in ">)}]")
-        if mark[0] == "," and depth <= 0:
-            parts.append(text[start : mark.start()])
-            start = mark.end()
+    # Operators that look like angle brackets are matched first, and ignored.
+    for token in re.finditer(r"->|<<|[<>]=| [<>]+ |[,<>(){}\[\]]", text):
+        if token[0] in ("<", "(", "{", "["):
+            depth += 1
+        elif token[0] in (">", ")", "}", "]"):
+            depth -= 1
+        elif token[0] == "," and depth <= 0:
+            parts.append(text[start : token.start()])
+            start = token.end()
     return [" ".join(part.split()) for part in (*parts, text[start:]) if part.strip()]
 
 
+def c_string(text: str) -> str:
+    """Return `text` as a C string literal, with every unusual byte escaped."""
+    characters = (
+        chr(byte) if 32 <= byte < 127 and byte not in b'"\\?' else f"\\{byte:03o}"
+        for byte in os.fsencode(text)
+    )
+    return '"' + "".join(characters) + '"'
+
+
 def without_comments(text: str) -> str:
+    """Return `text` with a space in place of each comment and each string literal."""
     return _COMMENT_OR_STRING.sub(" ", text)
 
 
 def brace_contents(text: str, start: int) -> str:
-    """What follows the `{` before `start`, up to its `}`."""
+    """Return the text from `start`, which follows a `{`, up to the matching `}`."""
     depth = 1
     for brace in re.compile("[{}]").finditer(text, start):
-        if not (depth := depth + (1 if brace[0] == "{" else -1)):
+        depth += 1 if brace[0] == "{" else -1
+        if depth == 0:
             return text[start : brace.start()]
     return text[start:]
 
 
 def find_keyword(text: str, word: str) -> Iterator[tuple[list[str], str, str]]:
-    """For each use of `word`: its namespaces, its statement so far, and all that follows."""
+    """Yield, for each use of `word`: its namespaces, its statement so far, and all that follows."""
     text = _DIRECTIVE.sub("", without_comments(text))
-    scopes: list[str] = []
-    statement = 0
-    for mark in re.finditer(rf"\bnamespace\b\s*([\w:]*)\s*\{{|[{{}};]|\b{word}\b", text):
-        if mark[0] == word:
-            yield list(filter(None, scopes)), text[statement : mark.start()], text[mark.end() :]
+    scopes: list[str] = []  # a name for each open namespace, and "" for any other brace
+    statement_start = 0
+    for token in re.finditer(rf"\bnamespace\b\s*([\w:]*)\s*\{{|[{{}};]|\b{word}\b", text):
+        if token[0] == word:
+            namespaces = list(filter(None, scopes))
+            yield namespaces, text[statement_start : token.start()], text[token.end() :]
             continue
-        statement = mark.end()
-        if mark[0].endswith("{"):
-            scopes.append(mark[1] or "")
-        elif mark[0] == "}" and scopes:
+        statement_start = token.end()
+        if token[0].endswith("{"):
+            scopes.append(token[1] or "")
+        elif token[0] == "}" and scopes:
             scopes.pop()
 
 
 @lru_cache(maxsize=64)
 def find_kernels(text: str) -> tuple[KernelDeclaration, ...]:
-    """The kernels that `text` defines, leaving out any that a macro writes."""
+    """Return the kernels that `text` defines, leaving out any that a macro writes."""
     kernels = []
-    for scopes, before, after in find_keyword(text, "__global__"):
+    for namespaces, before, after in find_keyword(text, "__global__"):
         head = re.match(r"[^{;]*\{", after)
-        calls = list(_NAME_AND_PARAMETERS.finditer(head[0])) if head else []
+        if head is None:  # It is only a prototype.
+            continue
+        # The kernel's name is the first that is not an attribute, such as __launch_bounds__.
+        calls = _NAME_AND_PARAMETERS.finditer(head[0])
         found = next((call for call in calls if not re.fullmatch(r"__\w+__", call[1])), None)
-        if head and found:
-            template = re.search(r"\btemplate\s*<(.*)>", before, re.DOTALL)
-            kernels.append(
-                KernelDeclaration(
-                    "::".join((*scopes, found[1])),
-                    bool(template),
-                    tuple(part for part in split_list(found[3]) if part != "void"),
-                    tuple(split_list(template[1])) if template else (),
-                    brace_contents(after, head.end()),
-                )
+        if found is None:
+            continue
+        template = re.search(r"\btemplate\s*<(.*)>", before, re.DOTALL)
+        kernels.append(
+            KernelDeclaration(
+                name="::".join((*namespaces, found[1])),
+                is_template=bool(template),
+                parameters=tuple(part for part in split_list(found[3]) if part != "void"),
+                template_parameters=tuple(split_list(template[1])) if template else (),
+                body=brace_contents(after, head.end()),
             )
+        )
     return tuple(kernels)
 
 
 def plain_name(symbol: str) -> str:
-    """The qualified name in a kernel's symbol, without template arguments or parameters."""
-    start = re.match(r"_Z(N?)L?", symbol)
+    """Return the qualified name in a mangled symbol, without template arguments or parameters."""
+    start = re.match(r"_Z(?P<nested>N?)L?", symbol)
     if not start:
         return symbol
     parts, position = [], start.end()
     while length := re.match(r"L?(\d+)", symbol[position:]):
         position += length.end() + int(length[1])
         parts.append(symbol[position - int(length[1]) : position])
-        if not start[1]:
+        if not start["nested"]:
             break
     return "::".join(part for part in parts if not part.startswith(("_GLOBAL__N", "_INTERNAL_")))
 
 
 def variable_name(symbol: str) -> str:
-    """The unqualified name in a variable's symbol, which may be local to a function."""
-    for match in re.finditer(r"(?=E(\d+)(\w+)$)", symbol) if symbol.startswith("_ZZ") else ():
-        if re.fullmatch(r"(_\d+)?", match[2][int(match[1]) :]) and len(match[2]) >= int(match[1]):
-            return match[2][: int(match[1])]
+    """Return the unqualified name in a variable's mangled symbol."""
+    if symbol.startswith("_ZZ"):  # It is local to a function: _ZZ<function>E<length><name>[_<n>]
+        for match in re.finditer(r"(?=E(\d+)(\w+)$)", symbol):
+            length, rest = int(match[1]), match[2]
+            if len(rest) >= length and re.fullmatch(r"(_\d+)?", rest[length:]):
+                return rest[:length]
     return plain_name(symbol).rpartition("::")[2] or symbol

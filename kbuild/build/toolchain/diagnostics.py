@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kbuild.base.errors import (
     CheckFailed,
@@ -15,8 +16,11 @@ from kbuild.base.errors import (
 )
 from kbuild.base.files import read_text
 from kbuild.build.render import Source
-from kbuild.build.toolchain.headers import REDEFINED
-from kbuild.build.toolchain.job import BODY, CALLS, PRELUDE, CompileFailure, CompileJob
+from kbuild.build.toolchain.job import BODY, CALLS, PRELUDE, CompileJob
+from kbuild.build.toolchain.source_tree import REDEFINED
+
+if TYPE_CHECKING:
+    from kbuild.build.toolchain.compile import CompileFailure
 
 _ERROR = re.compile(
     r"^(?P<file>[^\n]+?)(?:\((?P<line>\d+)\)|:(?P<gcc_line>\d+)(?::\d+)?): "
@@ -32,7 +36,7 @@ _HOST_HEADER = re.compile(
 
 
 def origin(source: Source, job: CompileJob, file: str, line: int) -> tuple[Path, int] | None:
-    """The user's file and line for a place that the compiler, or the PTX, names."""
+    """Return the user's file and line for a place that the compiler or the PTX names."""
     name = file.removeprefix("/kbuild/")
     if name == BODY:
         return source.origin(line)
@@ -47,7 +51,7 @@ def _locate(
 
 
 def rewrite(log: str, source: Source, job: CompileJob) -> str:
-    """`log` with the user's own paths and line numbers."""
+    """Return `log` with the user's own paths and line numbers, and without its summary lines."""
     names = "|".join(map(re.escape, (BODY, *job.tree.origins)))
 
     def place(match: re.Match[str]) -> str:
@@ -64,17 +68,18 @@ def rewrite(log: str, source: Source, job: CompileJob) -> str:
 
 
 def explain_failure(failure: CompileFailure, source: Source, job: CompileJob) -> KbuildError:
-    if failure.found is not None:
-        return _no_single_kernel(failure.found, source, job)
+    if failure.kernels_found is not None:
+        return _no_single_kernel(failure.kernels_found, source, job)
     if failure.ptx:
         return _assembler_error(failure, source, job)
     first = _ERROR.search(failure.log)
     if first is None:
         return CheckFailed(f"{job.compiler.name} failed:\n{rewrite(failure.log, source, job)}")
     line, message = int(first["line"] or first["gcc_line"]), first["message"]
-    if first["file"] == CALLS:
+    if first["file"] == CALLS:  # It has a line for each kernel, and then for each layout query.
         if line > len(job.kernels):
-            return _bad_question(job.questions[line - 1 - len(job.kernels)], message, source)
+            query = job.layout_queries[line - 1 - len(job.kernels)]
+            return _bad_layout_query(query, message, source)
         return _bad_call(source.config.kernels[line - 1], message, source, job)
     quoted = re.search(r'"([^"]+)"', message)
     where = _locate(source, job, first["file"], line, quoted[1] if quoted else "")
@@ -84,17 +89,7 @@ def explain_failure(failure: CompileFailure, source: Source, job: CompileJob) ->
             f'add overrides = ["{name}"], wrap it in `#ifndef {name}`, or leave it out of `defines`'
         )
         return RecipeError(f"the recipe defines `{name}`, and the source redefines it", where, hint)
-    hint = ""
-    if (
-        job.compiler.name == "nvrtc"
-        and "open source file" in message
-        and _HOST_HEADER.search(message)
-    ):
-        hint = 'NVRTC has no host headers: use <cuda/std/...> for those, or set compiler = "nvcc"'
-    elif where and (
-        macros := [n for n in source.defines if re.search(rf"\b{n}\b", where.excerpt())]
-    ):
-        hint = f"the recipe makes `{macros[0]}` a macro for `{source.defines[macros[0]]}`"
+    hint = _source_hint(message, where, source, job)
     if where is None:
         inside = "" if first["file"] == PRELUDE else f" (in {first['file']}:{line})"
         return CheckFailed(f"{message}{inside}\n{rewrite(failure.log, source, job)}", hint=hint)
@@ -102,6 +97,16 @@ def explain_failure(failure: CompileFailure, source: Source, job: CompileJob) ->
     rest = re.sub(r"\A\n(?:[^\n]*\n[ \t|]*\^~*\n)?", "", failure.log[first.end() :])
     rest = re.sub(rf"^{CALLS}\(.*\n(?:[ \t].*\n)*", "", rest, flags=re.MULTILINE)
     return CompileError(message, where, hint, rewrite(rest, source, job))
+
+
+def _source_hint(message: str, where: Location | None, source: Source, job: CompileJob) -> str:
+    is_missing_host_header = "open source file" in message and _HOST_HEADER.search(message)
+    if job.compiler.name == "nvrtc" and is_missing_host_header:
+        return 'NVRTC has no host headers: use <cuda/std/...> for those, or set compiler = "nvcc"'
+    for name, text in source.defines.items():
+        if where and re.search(rf"\b{name}\b", where.excerpt()):
+            return f"the recipe makes `{name}` a macro for `{text}`"
+    return ""
 
 
 class CompileError(CheckFailed):
@@ -131,29 +136,29 @@ def _no_single_kernel(found: tuple[str, ...], source: Source, job: CompileJob) -
     return RecipeError(message, where, "\n  ".join([hint, *candidates]))
 
 
-def _bad_question(question: tuple[str, str], said: str, source: Source) -> RecipeError:
-    owner, member = question
+def _bad_layout_query(query: tuple[str, str], said: str, source: Source) -> RecipeError:
+    owner, member = query
     subject = f"the member `{member}`" if member else f"the variable `{owner}`"
-    return RecipeError(
-        f"cannot set {subject}: {said}", source.config.layout_queries[question].where
-    )
+    return RecipeError(f"cannot set {subject}: {said}", source.config.layout_queries[query].where)
 
 
 def _bad_call(kernel: str, said: str, source: Source, job: CompileJob) -> RecipeError:
     where = _call_location(kernel, source)
     name = re.split("[<(]", kernel)[0].removeprefix("::")
     declarations = job.declarations()
-    namesakes = [d for d in declarations if d.name.rpartition("::")[2] == name.rpartition("::")[2]]
-    exact = [d for d in namesakes if d.name == name]
-    if len(exact or namesakes) > 1:
-        hint = "\n  ".join(["the candidates are:", *map(str, exact or namesakes)])
-        hint += "\nlist the types of its parameters in the launch's `overload`" * bool(exact)
+    unqualified = name.rpartition("::")[2]
+    in_any_namespace = [d for d in declarations if d.name.rpartition("::")[2] == unqualified]
+    exact = [d for d in in_any_namespace if d.name == name]
+    candidates = exact or in_any_namespace
+    if len(candidates) > 1:
+        hint = "\n  ".join(["the candidates are:", *map(str, candidates)])
+        if exact:
+            hint += "\nlist the types of its parameters in the launch's `overload`"
         problem = "is none of the overloads" if kernel.endswith(")") else "is ambiguous"
         return RecipeError(f"`{kernel}` {problem}", where, hint)
-    if namesakes and not exact:
-        return RecipeError(
-            f"there is no kernel `{name}`", where, f"did you mean `{namesakes[0].name}`?"
-        )
+    if candidates and not exact:
+        hint = f"did you mean `{candidates[0].name}`?"
+        return RecipeError(f"there is no kernel `{name}`", where, hint)
     if exact:
         hint = f"it is declared as {exact[0]}"
         if exact[0].is_template:

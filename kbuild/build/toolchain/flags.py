@@ -1,10 +1,10 @@
-"""Compiler flags from the project, the recipe and the environment, sorted by who needs them."""
+"""Compiler flags from the project, the recipe and the environment, and which tool gets each."""
 
 from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +17,12 @@ _MAX_REGISTERS = ("-maxrregcount", "--maxrregcount")
 _FMAD = ("-fmad", "--fmad")
 _DEBUG = ("-G", "--device-debug")
 _HOST = ("-Xcompiler", "--compiler-options")
+# NVRTC refuses these when they are given twice, so the last one counts, under its first spelling.
+_ONLY_ONCE = {
+    spelling: spellings[0]
+    for spellings in (_FMAD, _MAX_REGISTERS, _DEBUG, ("-std", "--std"))
+    for spelling in spellings
+}
 _REFUSED = {
     **dict.fromkeys(
         ("-arch", "--gpu-architecture", "-gencode", "--generate-code"), "use `arch` or --arch"
@@ -41,7 +47,8 @@ _TAKES_VALUE = (
     "-U",
 )
 
-# nvcc and the host compiler read these. kbuild takes their effect over, so that the key has it.
+# nvcc and the host compiler read these. kbuild hides them from the tools, and applies those that
+# it supports itself, so that the cache key covers their effect.
 FOLDER_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH")
 PROFILE_VARIABLES = (
     "PTXAS_FLAGS",
@@ -55,7 +62,7 @@ PROFILE_VARIABLES = (
 
 @dataclass(frozen=True)
 class Flags:
-    options: tuple[tuple[str, str | None], ...]
+    options: tuple[tuple[str, str | None], ...]  # each a name, and its value if it takes one
     folders: tuple[Path, ...]
     pre_includes: tuple[str, ...]
 
@@ -64,8 +71,11 @@ class Flags:
 
     def for_front_end(self) -> list[str]:
         names = [name for name, _ in self.options]
-        defaults = [] if "-std" in names else ["-std=c++17"]
-        defaults += [] if "-G" in names else ["-lineinfo"]
+        defaults = []
+        if "-std" not in names:
+            defaults.append("-std=c++17")
+        if "-G" not in names:
+            defaults.append("-lineinfo")
         own = [_spell(name, value) for name, value in self.options if name not in _PTXAS]
         return defaults + [flag for flag in own if flag not in defaults]
 
@@ -80,11 +90,13 @@ class Flags:
 
 
 def _spell(name: str, value: str | None) -> str:
-    return name if value is None else f"{name}{'' if name in ('-D', '-U') else '='}{value}"
+    if value is None:
+        return name
+    return f"{name}{value}" if name in ("-D", "-U") else f"{name}={value}"
 
 
 def gather_flags(written: Sequence[str], variables: Iterable[str]) -> Flags:
-    """`written`, then KBUILD_FLAGS, then what the compiler's own environment `variables` add."""
+    """Combine the `written` flags, KBUILD_FLAGS, and the compiler's environment `variables`."""
     words = list(written)
     folders = []
     for variable in ("KBUILD_FLAGS", *variables):
@@ -96,40 +108,47 @@ def gather_flags(written: Sequence[str], variables: Iterable[str]) -> Flags:
             added = shlex.split(text)
         except ValueError as error:
             raise UsageError(f"cannot read ${variable}: {error}") from None
-        added = [f"-Xptxas={word}" for word in added] if variable == "PTXAS_FLAGS" else added
+        if variable == "PTXAS_FLAGS":
+            added = [f"-Xptxas={word}" for word in added]
         words = added + words if "PREPEND" in variable else words + added
 
     options: dict[object, tuple[str, str | None]] = {}
     pre_includes = []
-    pending = iter(words)
-    for word in pending:
-        value: str | None
-        if word[:2] in ("-I", "-D", "-U") and len(word) > 2:
-            name, value = word[:2], word[2:].removeprefix("=")
-        else:
-            name, equals, value = word.partition("=")
-            value = value if equals else next(pending, "") if name in _TAKES_VALUE else None
-        if name in _REFUSED:
-            raise UsageError(f"kbuild cannot take the flag `{name}`", hint=_REFUSED[name])
-        if name in _HOST and any(
-            part.startswith(("-I", "-i", "@")) for part in (value or "").replace(",", " ").split()
-        ):
-            raise UsageError(
-                f"`{name} {value}` hides headers from the cache key", hint="use `include`"
-            )
+    for name, value in _names_and_values(words):
+        _refuse_if_hidden_from_key(name, value or "")
         if name in _FOLDER:
             folders += (value or "").split(",")
         elif name in _PRE_INCLUDE:
             pre_includes += (value or "").split(",")
+        elif name in _ONLY_ONCE:
+            options[_ONLY_ONCE[name]] = _ONLY_ONCE[name], value
         else:
-            # NVRTC refuses these twice, so the last one counts.
-            single = next(
-                (g[0] for g in (_FMAD, _MAX_REGISTERS, _DEBUG, ("-std", "--std")) if name in g),
-                None,
-            )
-            options[single or len(options)] = (single or name, value)
+            options[len(options)] = name, value
     return Flags(
-        tuple(options.values()),
-        tuple(Path(os.path.abspath(f)) for f in folders),
-        tuple(pre_includes),
+        options=tuple(options.values()),
+        folders=tuple(Path(os.path.abspath(folder)) for folder in folders),
+        pre_includes=tuple(pre_includes),
     )
+
+
+def _names_and_values(words: Iterable[str]) -> Iterator[tuple[str, str | None]]:
+    """Read `-Dvalue`, `-name=value`, `-name value` and `-name`."""
+    remaining = iter(words)
+    for word in remaining:
+        name, equals, value = word.partition("=")
+        if word[:2] in ("-I", "-D", "-U") and len(word) > 2:
+            yield word[:2], word[2:].removeprefix("=")
+        elif equals:
+            yield name, value
+        elif name in _TAKES_VALUE:
+            yield name, next(remaining, "")
+        else:
+            yield name, None
+
+
+def _refuse_if_hidden_from_key(name: str, value: str) -> None:
+    if name in _REFUSED:
+        raise UsageError(f"kbuild cannot take the flag `{name}`", hint=_REFUSED[name])
+    host_flags = value.replace(",", " ").split()
+    if name in _HOST and any(flag.startswith(("-I", "-i", "@")) for flag in host_flags):
+        raise UsageError(f"`{name} {value}` hides headers from the cache key", hint="use `include`")

@@ -24,7 +24,7 @@ CompilerInfo = dict[str, Any]
 
 
 def cuda_roots() -> list[Path]:
-    """Folders that may hold bin/, include/ and lib/: toolkits first, then NVIDIA's wheels."""
+    """Return the folders that may hold bin/, include/ and lib/: toolkits, then NVIDIA's wheels."""
     roots = [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
     if nvcc := shutil.which("nvcc"):
         roots.append(Path(nvcc).resolve().parent.parent)
@@ -34,18 +34,18 @@ def cuda_roots() -> list[Path]:
 
 
 def find_program(name: str) -> Path | None:
-    """A program of the toolkit: under CUDA_HOME, then on PATH, then wherever else CUDA is."""
+    """Find a program of the toolkit: under CUDA_HOME, then on PATH, then wherever else CUDA is."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     folders = [os.path.join(home, "bin")] if home else []
     folders += [*os.get_exec_path(), *(str(root / "bin") for root in cuda_roots())]
-    found = next(
-        filter(None, (shutil.which(os.path.join(folder, name)) for folder in folders)), None
-    )
-    return Path(os.path.abspath(found)) if found else None
+    for folder in folders:
+        if found := shutil.which(os.path.join(folder, name)):
+            return Path(os.path.abspath(found))
+    return None
 
 
 def tool_output(command: Sequence[str | Path]) -> str:
-    """What a tool prints about itself."""
+    """Run a tool that must succeed, and return all that it prints."""
     try:
         done = subprocess.run(
             command,
@@ -64,7 +64,7 @@ def tool_output(command: Sequence[str | Path]) -> str:
 
 
 def version_in(text: str) -> str:
-    """The release and build that one of NVIDIA's tools printed, or wrote at the top of PTX."""
+    """Return the release and build that an NVIDIA tool printed, or wrote at the top of PTX."""
     found = re.findall(r"V\d+\.\d+\.\d+", text) + re.findall(r"(?:CL-|compiler\.)\d+", text)
     return "; ".join(found) or " ".join(text.split())
 
@@ -80,22 +80,25 @@ def _stamp(path: str) -> list[int]:
 
 @dataclass(frozen=True)
 class CompilerMemo:
-    """Keeps a compiler's answers for as long as its files are the very same ones."""
+    """Remembers what a compiler said about itself, for as long as its files are unchanged."""
 
     folder: Path
 
     def recall(
-        self, question: Iterable[object], probe: Callable[[], tuple[CompilerInfo, list[Path]]]
+        self, key: Iterable[object], query: Callable[[], tuple[CompilerInfo, list[Path]]]
     ) -> CompilerInfo:
-        """The facts that `probe` returns, along with the files that they depend on."""
-        digest = hashlib.sha256(json.dumps([str(part) for part in question]).encode()).hexdigest()
+        """Return the information stored under `key`, or else call `query` and store its answer.
+
+        `query` returns the information, and the files whose change makes it out of date.
+        """
+        digest = hashlib.sha256(json.dumps([str(part) for part in key]).encode()).hexdigest()
         file = self.folder / f"{digest[:32]}.json"
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
             saved = json.loads(file.read_bytes())
             if all(_stamp(path) == stamp for path, stamp in saved["stamps"].items()):
                 return dict(saved["facts"])
-        facts, files = probe()
+        info, files = query()
         stamps = {str(path): _stamp(str(path)) for path in files}
         with contextlib.suppress(CannotRun):  # a read-only cache only costs asking again
-            replace_file(file, json.dumps({"stamps": stamps, "facts": facts}).encode())
-        return facts
+            replace_file(file, json.dumps({"stamps": stamps, "facts": info}).encode())
+        return info

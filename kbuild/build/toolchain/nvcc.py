@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
@@ -13,7 +12,6 @@ from typing import ClassVar
 from kbuild.base.errors import CannotRun
 from kbuild.build.toolchain.base import Compiler, ToolResult, common_options, run_tool
 from kbuild.build.toolchain.flags import FOLDER_VARIABLES, PROFILE_VARIABLES, Flags
-from kbuild.build.toolchain.headers import MAIN, SourceTree
 from kbuild.build.toolchain.locate import (
     INSTALL_HINT,
     CompilerInfo,
@@ -22,6 +20,7 @@ from kbuild.build.toolchain.locate import (
     tool_output,
     version_in,
 )
+from kbuild.build.toolchain.source_tree import MAIN, SourceTree
 from kbuild.hardware.target import Arch
 
 
@@ -47,11 +46,11 @@ class Nvcc(Compiler):
             raise CannotRun(
                 f"nvcc needs the host compiler `{wanted}`, which was not found", hint=hint
             )
-        facts = memo.recall(
-            ["nvcc", nvcc, host, *_wrapper_settings(nvcc)], lambda: _probe(nvcc, Path(host))
+        info = memo.recall(
+            ["nvcc", nvcc, host, *_wrapper_settings(nvcc)], lambda: _describe(nvcc, Path(host))
         )
-        folders = tuple(map(Path, facts["folders"]))
-        return cls(nvcc, Path(facts["ptxas"]), facts["versions"], tuple(facts["arches"]), folders)
+        folders = tuple(map(Path, info["folders"]))
+        return cls(nvcc, Path(info["ptxas"]), info["versions"], tuple(info["arches"]), folders)
 
     def to_ptx(self, folder: Path, tree: SourceTree, arch: Arch, flags: Flags) -> ToolResult:
         options = ["-ptx", *self.options(tree, arch, flags), MAIN, "-o", "front.ptx"]
@@ -65,24 +64,25 @@ class Nvcc(Compiler):
         return [arch_option, "-Xptxas=--version", *common_options(tree, flags)]
 
 
-def without_banner(stage: ToolResult) -> ToolResult:
-    """`stage` without the lines of `ptxas --version`."""
-    return replace(stage, log=re.sub(r"ptxas: NVIDIA.*\n(?:.*\n){0,3}?Build .*\n", "", stage.log))
+def without_banner(result: ToolResult) -> ToolResult:
+    """Return `result` without the lines of `ptxas --version`."""
+    return replace(result, log=re.sub(r"ptxas: NVIDIA.*\n(?:.*\n){0,3}?Build .*\n", "", result.log))
 
 
 def clean_environment() -> dict[str, str]:
-    """The environment without the variables through which nvcc would take flags unseen."""
+    """Return the environment without the variables that would give nvcc flags outside the key."""
     hidden = (*Nvcc.flag_variables, *PROFILE_VARIABLES)
     return {name: value for name, value in os.environ.items() if name not in hidden}
 
 
 def launchable(nvcc: Path, folder: Path) -> Path:
-    """`nvcc` by a path that survives the shell, through which it starts its own helpers."""
+    """Return a path to `nvcc` that is safe in the shell, through which it starts its own helpers.
+
+    A toolkit whose path has a space or the like is reached through a link in `folder`.
+    """
     real = nvcc.resolve()
-    if (
-        re.fullmatch(r"[\w./+-]*", str(real), re.ASCII)
-        or not (real.parent / "nvcc.profile").exists()
-    ):
+    is_safe = re.fullmatch(r"[\w./+-]*", str(real), re.ASCII)
+    if is_safe or not (real.parent / "nvcc.profile").exists():
         return nvcc
     if not (folder / "toolkit").exists():
         (folder / "toolkit").symlink_to(real.parent.parent)
@@ -90,25 +90,28 @@ def launchable(nvcc: Path, folder: Path) -> Path:
 
 
 def _wrapper_settings(nvcc: Path) -> list[str]:
-    """If `nvcc` is a script, the variables that it reads: they may pick the real one."""
+    """If `nvcc` is a script, return the variables that it reads: they may pick the real one."""
     with nvcc.open("rb") as file:
         script = file.read(65536) if file.read(2) == b"#!" else b""
     names = sorted(set(re.findall(r"\$\{?(\w+)", script.decode("utf-8", "replace"))))
     return [f"{name}={os.environ.get(name)}" for name in names]
 
 
-def _probe(nvcc: Path, host: Path) -> tuple[CompilerInfo, list[Path]]:
+def _describe(nvcc: Path, host: Path) -> tuple[CompilerInfo, list[Path]]:
+    """Compile an empty file verbosely, to learn nvcc's helpers, include folders and versions."""
+    import tempfile  # not needed once the answer is remembered
+
     with tempfile.TemporaryDirectory(prefix="kbuild-") as name:
         folder = Path(name)
         (folder / "empty.cu").touch()
         program = launchable(nvcc, folder)
-        stage = run_tool(
+        result = run_tool(
             program, ["-v", "-ptx", "empty.cu"], folder, "empty.ptx", clean_environment()
         )
-        if stage.product is None:
-            said = "\n".join(line for line in stage.log.splitlines() if not line.startswith("#"))
+        if result.output is None:
+            said = "\n".join(line for line in result.log.splitlines() if not line.startswith("#"))
             raise CannotRun(f"{nvcc} cannot compile an empty file:\n{said}", hint="nvcc needs g++")
-        settings = dict(re.findall(r"^#\$ (\w+)=(.*?)\s*$", stage.log, re.MULTILINE))
+        settings = dict(re.findall(r"^#\$ (\w+)=(.*?)\s*$", result.log, re.MULTILINE))
         here = (folder / settings["_HERE_"]).resolve()
         cicc = (folder / settings.get("CICC_PATH", here) / "cicc").resolve()
         listed = settings.get("INCLUDES", "") + settings.get("SYSTEM_INCLUDES", "")
@@ -122,7 +125,7 @@ def _probe(nvcc: Path, host: Path) -> tuple[CompilerInfo, list[Path]]:
         ["env", *(f"-u{name}" for name in FOLDER_VARIABLES), host, "-E", "-v", "-xc++", os.devnull]
     )
     folders += [Path(line).resolve() for line in re.findall(r"^ (/\S+)$", search, re.MULTILINE)]
-    facts = {
+    info = {
         "ptxas": str(ptxas),
         "folders": [str(path) for path in folders if path.is_dir()],
         "arches": [
@@ -130,9 +133,9 @@ def _probe(nvcc: Path, host: Path) -> tuple[CompilerInfo, list[Path]]:
         ],
         "versions": {
             "nvcc": version_in(tool_output([nvcc, "--version"])),
-            "nvvm": version_in(stage.product.decode("utf-8", "replace")),
+            "nvvm": version_in(result.output.decode("utf-8", "replace")),
             "ptxas": version_in(tool_output([ptxas, "--version"])),
             "host": tool_output([host, "--version"]).partition("\n")[0],
         },
     }
-    return facts, [nvcc, here / "nvcc", here / "nvcc.profile", cicc, ptxas, host]
+    return info, [nvcc, here / "nvcc", here / "nvcc.profile", cicc, ptxas, host]

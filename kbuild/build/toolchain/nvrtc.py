@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from kbuild.base.errors import CannotRun
-from kbuild.base.worker import Worker
 from kbuild.build.toolchain.base import Compiler, ToolResult, common_options
 from kbuild.build.toolchain.flags import Flags
-from kbuild.build.toolchain.headers import MAIN, SourceTree
 from kbuild.build.toolchain.locate import (
     INSTALL_HINT,
     CompilerInfo,
@@ -22,6 +19,7 @@ from kbuild.build.toolchain.locate import (
     tool_output,
     version_in,
 )
+from kbuild.build.toolchain.source_tree import MAIN, SourceTree
 from kbuild.hardware.target import Arch
 
 _LIBRARY = "libnvrtc.so.13"
@@ -37,23 +35,25 @@ class Nvrtc(Compiler):
         library = next((place for place in places if place.exists()), None) or _search_system()
         # Another package may have installed NVRTC alone, so the rest may be elsewhere.
         roots.insert(0, library.parent.parent)
-        ptxas = next(
-            (r / "bin/ptxas" for r in roots if (r / "bin/ptxas").exists()), find_program("ptxas")
-        )
-        include = next((r / "include" for r in roots if (r / "include/crt").is_dir()), None)
+        programs = (root / "bin/ptxas" for root in roots)
+        ptxas = next(filter(Path.exists, programs), None) or find_program("ptxas")
+        headers = (root / "include" for root in roots)
+        include = next((folder for folder in headers if (folder / "crt").is_dir()), None)
         if ptxas is None or include is None:
             missing = "ptxas was" if ptxas is None else "the CUDA headers were"
             raise CannotRun(f"{missing} not found", hint=INSTALL_HINT)
 
-        def probe() -> tuple[CompilerInfo, list[Path]]:
+        def query() -> tuple[CompilerInfo, list[Path]]:
+            from kbuild.base.worker import Worker  # not needed once the answer is remembered
+
             with closing(Worker()) as worker:
                 version, arches = worker.call(_describe, library)
             versions = {"nvrtc": version, "ptxas": version_in(tool_output([ptxas, "--version"]))}
             return {"versions": versions, "arches": arches}, [library, ptxas]
 
-        facts = memo.recall(["nvrtc", library, ptxas], probe)
+        info = memo.recall(["nvrtc", library, ptxas], query)
         folders = tuple(folder for folder in (include, include / "cccl") if folder.is_dir())
-        return cls(library, ptxas, facts["versions"], tuple(facts["arches"]), folders)
+        return cls(library, ptxas, info["versions"], tuple(info["arches"]), folders)
 
     def to_ptx(self, folder: Path, tree: SourceTree, arch: Arch, flags: Flags) -> ToolResult:
         options = [f"-arch=compute_{arch.number}{arch.suffix}", *common_options(tree, flags)]
@@ -79,6 +79,9 @@ def _search_system() -> Path:
 
 
 def _api(library: Path) -> Any:
+    """Load NVRTC from `library`, and return its Python bindings."""
+    import ctypes
+
     try:
         for builtins in library.parent.glob("libnvrtc-builtins.so.13*"):
             ctypes.CDLL(str(builtins))  # NVRTC opens it by name, and does not look beside itself
@@ -113,6 +116,7 @@ def _compile(library: Path, source: bytes, options: list[str]) -> tuple[str, byt
 
 
 def _describe(library: Path) -> tuple[str, list[int]]:
+    """Return NVRTC's version, and the architectures that it supports."""
     log, ptx = _compile(library, b"", ["--no-cache"])
     if ptx is None:
         raise CannotRun(f"{library} cannot compile an empty file: {log}", hint=INSTALL_HINT)

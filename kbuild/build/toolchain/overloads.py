@@ -1,28 +1,34 @@
-"""Which of a name's overloads a call means, where their parameters' text makes that plain."""
+"""Choose among a kernel's overloads, where the text of their parameters settles it."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from kbuild.build.toolchain.cpp import CppVariable, KernelDeclaration, read_variable, split_list
 from kbuild.plan.config import Config
 from kbuild.recipe.expr import Expr
 
 
-def _may_take(config: Config, arg: Expr, parameter: CppVariable) -> bool:
-    recipe, dtype = config.recipe, parameter.dtype
-    declared = recipe.buffers.get(arg.text) or recipe.scalars.get(arg.text)
+def _may_take(config: Config, arg: Expr, parameter: CppVariable, dtypes: Container[str]) -> bool:
+    recipe = config.recipe
+    dtype = parameter.dtype if parameter.dtype and parameter.dtype.name in dtypes else None
     if arg.text in recipe.structs or arg.text in recipe.tensor_maps:
         return not parameter.is_pointer and (dtype is None or parameter.lanes > 1)
-    if dtype is None or arg.text == "0":  # an alias could hide any type
-        return not parameter.is_pointer or arg.text in ("0", *recipe.buffers)
-    if parameter.is_pointer != (arg.text in recipe.buffers):
+    if arg.text == "0":  # a number, or a null pointer
+        return True
+    is_buffer = arg.text in recipe.buffers
+    if dtype is None:  # The type may be an alias of any other, even of a pointer.
+        return is_buffer or not parameter.is_pointer
+    if parameter.is_pointer != is_buffer:
         return False
-    return config.dtype(declared) == dtype if declared else config.kind(arg) in (dtype.kind, "bool")
+    if declared := recipe.buffers.get(arg.text) or recipe.scalars.get(arg.text):
+        return config.dtype(declared) == dtype
+    return config.kind(arg) in (dtype.kind, "bool")
 
 
 def _parameters(declaration: KernelDeclaration, template_args: Sequence[str]) -> list[CppVariable]:
+    """Return the declaration's parameters, with the template arguments filled in."""
     names = [read_variable(text).name for text in declaration.template_parameters]
     given = dict(zip(names, template_args, strict=False))
     return [
@@ -31,17 +37,24 @@ def _parameters(declaration: KernelDeclaration, template_args: Sequence[str]) ->
     ]
 
 
-def resolve(config: Config, kernel: str, declarations: Sequence[KernelDeclaration]) -> str:
-    """`kernel`, followed by the parameters of the one overload that its arguments can fit."""
-    name, bracket, rest = kernel.removeprefix("::").partition("<")
-    namesakes = [d for d in declarations if d.name == name and d.is_template == bool(bracket)]
-    if len({d.parameters for d in namesakes}) < 2 or kernel.endswith(")"):
+def resolve(
+    config: Config, kernel: str, declarations: Sequence[KernelDeclaration], dtypes: Container[str]
+) -> str:
+    """Return `kernel`, followed by parameter types if just one of several overloads fits the call.
+
+    A parameter whose type is not among `dtypes` is taken to fit any argument of its kind.
+    """
+    name, bracket, template_args = kernel.removeprefix("::").partition("<")
+    overloads = [d for d in declarations if d.name == name and d.is_template == bool(bracket)]
+    if len({d.parameters for d in overloads}) < 2 or kernel.endswith(")"):
         return kernel
     args = next(launch.call.args for own, launch in config.launches if own == kernel)
-    fitting = {
-        ", ".join(parameter.type for parameter in parameters)
-        for declaration in namesakes
-        if len(parameters := _parameters(declaration, split_list(rest[:-1]))) == len(args)
-        and all(_may_take(config, *pair) for pair in zip(args, parameters, strict=True))
-    }
+    fitting = set()
+    for declaration in overloads:
+        parameters = _parameters(declaration, split_list(template_args[:-1]))
+        if len(parameters) == len(args) and all(
+            _may_take(config, arg, parameter, dtypes)
+            for arg, parameter in zip(args, parameters, strict=True)
+        ):
+            fitting.add(", ".join(parameter.type for parameter in parameters))
     return f"{kernel}({fitting.pop()})" if len(fitting) == 1 else kernel

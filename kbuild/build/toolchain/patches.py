@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 
-TRACE_VERSION = 1
-RECORD_WORDS = 3  # of 64 bits, for each block: its start, its end and its SM
+from kbuild.build.ptx.entries import find_kernel, parameter_lists
 
-# Nothing stays in a register between the two stamps, so each works out its record's address.
+RECORD_WORDS = 3  # A block's trace record has three 64-bit words: its start, its end and its SM.
+
+# No register is kept between the two timestamps, so each computes the record's address anew.
 _ADDRESS = """
 .reg .b32 kb_a, kb_b; .reg .b64 kb_at, kb_more, kb_now; .reg .pred kb_p;
 mov.u32 kb_a, %ctaid.z; mov.u32 kb_b, %nctaid.y; mul.lo.u32 kb_a, kb_a, kb_b;
@@ -31,39 +32,42 @@ setp.eq.u32 kb_p, kb_a, 0;
 }}"""
 
 
-def _entry(ptx: str, symbol: str) -> tuple[re.Match[str], int]:
-    """A kernel's head, with its parameters and its directives as groups; and where it ends."""
-    head = re.search(rf"\.entry {re.escape(symbol)}\s*\(([^)]*)\)([^{{;]*)\{{", ptx)
-    assert head
-    depth = 1
-    for brace in re.compile(r"//[^\n]*|[{}]").finditer(ptx, head.end()):
-        if not (depth := depth + {"{": 1, "}": -1}.get(brace[0], 0)):
-            return head, brace.start()
-    raise AssertionError("the compiler closes every kernel")
-
-
 def with_bounds(ptx: str, symbol: str, threads: int, blocks: int) -> str:
-    """As __launch_bounds__(threads, blocks), in place of any that the kernel has. 0 leaves out."""
-    head, _ = _entry(ptx, symbol)
-    kept = re.sub(r"\.(maxntid|minnctapersm)[\d\s,]+", "", head[2])
-    added = f".maxntid {threads}, 1, 1\n" + f".minnctapersm {blocks}\n" * bool(blocks)
-    return f"{ptx[: head.start(2)]}{kept.rstrip()}\n{added}{ptx[head.end(2) :]}"
+    """Give a kernel __launch_bounds__(threads, blocks), in place of any that it has.
+
+    If `blocks` is 0, the second bound is left out.
+    """
+    kernel = find_kernel(ptx, symbol)
+    assert kernel
+    directives = re.sub(r"\.(maxntid|minnctapersm)[\d\s,]+", "", ptx[kernel.directives]).rstrip()
+    directives += f"\n.maxntid {threads}, 1, 1\n"
+    if blocks:
+        directives += f".minnctapersm {blocks}\n"
+    return _replaced(ptx, kernel.directives, directives)
 
 
 def with_trace(ptx: str, symbol: str) -> str:
-    """The kernel with one more parameter: zeroed memory for a record of each block."""
-    head, end = _entry(ptx, symbol)
+    """Make each block of a kernel record when and where it ran.
 
-    def leave(match: re.Match[str]) -> str:
-        return f"{match[1]}bra kbuild_trace_end;" if match[1] is not None else match[0]
+    The kernel gets one more parameter, which points to zeroed memory for the records.
+    """
+    kernel = find_kernel(ptx, symbol)
+    assert kernel
+    body = kernel.body
+    # Every return jumps to the closing timestamp. Comments are matched so that they are skipped.
+    code = re.sub(
+        r"(//[^\n]*)|(?<![\w$%.])(?:ret|exit)(?:\.uni)?\s*;",
+        lambda match: match[1] or "bra kbuild_trace_end;",
+        ptx[body],
+    )
+    ptx = _replaced(ptx, body, f"\n{_START}{code}kbuild_trace_end:\n{_END}\nret;\n")
+    for place in reversed(parameter_lists(ptx, symbol)):
+        parameters = ptx[place].rstrip()
+        if parameters:
+            parameters += ",\n"
+        ptx = _replaced(ptx, place, f"{parameters}\t.param .u64 kbuild_trace\n")
+    return ptx
 
-    returns = r"//[^\n]*|(?<![\w$%.])()(?:ret|exit)(?:\.uni)?\s*;"
-    body = re.sub(returns, leave, ptx[head.end() : end])
-    ptx = f"{ptx[: head.end()]}\n{_START}{body}kbuild_trace_end:\n{_END}\nret;\n{ptx[end:]}"
 
-    def extend(match: re.Match[str]) -> str:
-        parameters = filter(None, (match[2].rstrip(), "\t.param .u64 kbuild_trace\n"))
-        return match[1] + ",\n".join(parameters)
-
-    # In its prototype too, if it has one.
-    return re.sub(rf"(\.entry {re.escape(symbol)}\s*\()([^)]*)", extend, ptx)
+def _replaced(text: str, place: slice, new: str) -> str:
+    return text[: place.start] + new + text[place.stop :]

@@ -1,4 +1,4 @@
-"""Take out of a compiler's output whatever depends on where it ran."""
+"""Remove from a compiler's output whatever depends on where it ran."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from kbuild.build.toolchain.headers import c_string
+from kbuild.build.toolchain.cpp import c_string
 
 # Names with internal linkage hold a hash of the source's path.
 _PATH_HASH = re.compile(r"(_GLOBAL__N__|_INTERNAL_)[0-9a-f]{8}(?=_)")
@@ -16,7 +16,7 @@ _BYTE_LINES = re.compile(r"(?:^\.b8 \d+(?:,\d+)*\n)+", re.MULTILINE)
 
 
 def portable_text(text: str, system_folders: Sequence[Path], folder: Path) -> str:
-    """`text` with the build `folder` and the toolkit's under names that every machine shares."""
+    """Replace the paths of the build `folder` and of the toolkit with names that never vary."""
     text = re.sub(re.escape(str(folder)) + r"/(?:tmp\w+/(?:\.\./)?)?", "", text)
     text = re.sub(r"[^\s\"():]*/bin/\.\./+(?:targets/[^/]+/)?include/+", "system/", text)
     for system in sorted(map(str, system_folders), key=len, reverse=True):
@@ -25,6 +25,8 @@ def portable_text(text: str, system_folders: Sequence[Path], folder: Path) -> st
 
 
 def portable_ptx(ptx: str, system_folders: Sequence[Path], folder: Path) -> str:
+    """Rewrite the `.file` directives, and the symbols that hold a hash of the source's path."""
+
     def file_name(match: re.Match[str]) -> str:
         path = os.fsdecode(codecs.decode(match[2].encode(), "unicode_escape").encode("latin-1"))
         name = portable_text(path, system_folders, folder)

@@ -1,4 +1,8 @@
-"""Have the compiler resolve kernels' names and describe their parameters, and read its answers."""
+"""Ask the compiler for kernels' symbols, their parameters' types and the layout of structs.
+
+The probe is C++ that follows the user's source. It defines `__device__` variables whose initial
+values are the answers, and those values are read back from the PTX.
+"""
 
 from __future__ import annotations
 
@@ -6,31 +10,37 @@ import math
 import re
 import struct
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from kbuild.base.errors import CannotRun
+from kbuild.build.ptx.entries import find_kernel
+from kbuild.build.toolchain.type_codes import element_name
 from kbuild.plan.artifact import CompiledKernel, MemberLayout, Parameter
 
-_ANSWER = re.compile(
+_PROBE_VARIABLE = re.compile(
     r"^(?:\.visible )?\.global [^=;\n]*\bkbuild_(kernel|signature|fact|address)_(\d+)\b"
     r"[^=;]*= *([^;]*);\n",
     re.MULTILINE,
 )
-_ELEMENTS = {"b": "bf16", "c": "char", "?": "bool", "v": "void", "p": "pointer", "s": "struct"}
+_RECORD = struct.Struct("<5i")  # KbParameter, in signature.cuh
 
 
-Question = tuple[str, str]  # an owner and a member, as `Config.layout_queries` has them
+@dataclass(frozen=True)
+class ProbedKernel:
+    symbol: str
+    parameters: tuple[Parameter, ...]
 
 
-def probe_text(kernels: Sequence[str], questions: Sequence[Question]) -> str:
-    """C++ to follow the source: a line for each kernel, and then one for each question."""
-    lines = [_ask_kernel(index, kernel) for index, kernel in enumerate(kernels)]
-    lines += [_ask_fact(index, *question) for index, question in enumerate(questions)]
+def probe_text(kernels: Sequence[str], layout_queries: Sequence[tuple[str, str]]) -> str:
+    """Return the probe: one line for each kernel, and then one for each layout query."""
+    lines = [_kernel_probe(index, kernel) for index, kernel in enumerate(kernels)]
+    lines += [_layout_probe(index, *query) for index, query in enumerate(layout_queries)]
     return "".join(f"{line}\n" for line in lines)
 
 
-def _ask_kernel(index: int, kernel: str) -> str:
+def _kernel_probe(index: int, kernel: str) -> str:
     before, address = "", f"&{kernel}"
-    if kernel.endswith(")"):  # an overload, whose types may be those of its namespaces
+    if kernel.endswith(")"):  # An overload's parameter types may belong to its namespaces.
         name, _, parameters = kernel[:-1].rpartition("(")
         scopes = name.partition("<")[0].removeprefix("::").split("::")[:-1]
         usings = (f"using namespace ::{'::'.join(scopes[: n + 1])}; " for n in range(len(scopes)))
@@ -45,84 +55,93 @@ def _ask_kernel(index: int, kernel: str) -> str:
     )
 
 
-def _ask_fact(index: int, owner: str, member: str) -> str:
+def _layout_probe(index: int, owner: str, member: str) -> str:
+    """`owner` is a variable's name, or "KERNEL:POSITION" for a kernel's parameter."""
     kernel, _, position = owner.partition(":")
-    whole = f"decltype(::{owner})"
     if kernel.isdigit():
         whole = f"kbuild_signature::KbNth<{position}, decltype(kbuild_kernel_{kernel})>::KbType"
-    part = f"((KbOwner{index}*)0)->{member}"
-    asked = f"decltype({part}), KBUILD_OFFSET(&{part})" if member else f"KbOwner{index}, 0"
-    address = "" if member else f"__device__ auto kbuild_address_{index} = &::{owner};"
-    fact = f"KBUILD_FACT(kbuild_fact_{index}, {asked})"
-    return f'using KbOwner{index} = {whole}; extern "C" {{ {fact} {address} }}'
+    else:
+        whole = f"decltype(::{owner})"
+    if member:
+        part = f"((KbOwner{index}*)0)->{member}"
+        type_and_offset = f"decltype({part}), KBUILD_OFFSET(&{part})"
+        address = ""
+    else:
+        type_and_offset = f"KbOwner{index}, 0"
+        address = f"__device__ auto kbuild_address_{index} = &::{owner};"
+    layout = f"KBUILD_FACT(kbuild_fact_{index}, {type_and_offset})"
+    return f'using KbOwner{index} = {whole}; extern "C" {{ {layout} {address} }}'
 
 
-def entries(ptx: str) -> list[str]:
-    """The symbols of the kernels in `ptx`."""
-    return list(dict.fromkeys(re.findall(r"^(?:\.\w+ )?\.entry ([\w$]+)", ptx, re.MULTILINE)))
+def _records(initializer: str) -> list[tuple[int, ...]]:
+    """Decode an array of KbParameter, without the record that marks its end."""
+    data = bytes(int(number) for number in re.findall(r"\d+", initializer))
+    data += bytes(-len(data) % _RECORD.size)  # PTX leaves out trailing zeros
+    return list(_RECORD.iter_unpack(data))[:-1]
 
 
-def _rows(answer: str) -> list[tuple[int, ...]]:
-    data = bytes(int(number) for number in re.findall(r"\d+", answer))
-    return list(struct.iter_unpack("<5i", data + bytes(-len(data) % 20)))[:-1]
+def _parameter(record: tuple[int, ...]) -> Parameter:
+    is_pointer, type_code, element_size, size, alignment = record
+    return Parameter(bool(is_pointer), element_name(type_code, element_size), size, alignment)
 
 
-def _parameter(row: tuple[int, ...]) -> Parameter:
-    pointer, letter, element, size, align = row
-    kind = _ELEMENTS.get(chr(letter), f"{chr(letter)}{8 * element}")
-    return Parameter(bool(pointer), kind, size, align)
+def read_probe(
+    ptx: str, layout_queries: Sequence[tuple[str, str]]
+) -> tuple[list[ProbedKernel], list[MemberLayout]]:
+    """Return the answers that the compiler wrote into `ptx`."""
+    values = {
+        (kind, int(index)): text.strip() for kind, index, text in _PROBE_VARIABLE.findall(ptx)
+    }
+    kernels = []
+    for index in range(sum(kind == "kernel" for kind, _ in values)):
+        parameters = tuple(map(_parameter, _records(values["signature", index])))
+        kernels.append(ProbedKernel(values["kernel", index], parameters))
+    layouts = []
+    for index, (owner, member) in enumerate(layout_queries):
+        records = _records(values.get(("fact", index), ""))
+        if len(records) == 2:
+            offset = records[1][0]
+            symbol = values.get(("address", index), "").removeprefix("generic(").rstrip(")")
+            layouts.append(MemberLayout(owner, member, _parameter(records[0]), offset, symbol))
+    return kernels, layouts
 
 
-def take_answers(
-    ptx: str, questions: Sequence[Question]
-) -> tuple[str, list[tuple[str, tuple[Parameter, ...]]], list[MemberLayout]]:
-    """`ptx` without the probe's variables; each kernel's symbol and parameters; and the facts."""
-    answers = {(kind, int(index)): text.strip() for kind, index, text in _ANSWER.findall(ptx)}
-    kernels = [
-        (answers["kernel", index], tuple(map(_parameter, _rows(answers["signature", index]))))
-        for index in range(sum(kind == "kernel" for kind, _ in answers))
-    ]
-    facts = []
-    for index, question in enumerate(questions):
-        if len(rows := _rows(answers.get(("fact", index), ""))) == 2:
-            symbol = answers.get(("address", index), "").removeprefix("generic(").rstrip(")")
-            facts.append(MemberLayout(*question, _parameter(rows[0]), rows[1][0], symbol))
-    # A debug build describes the variables, so there they must stay.
-    return ptx if ".debug_info" in ptx else _ANSWER.sub("", ptx), kernels, facts
+def without_probe(ptx: str) -> str:
+    """Remove the probe's variables, except from a debug build, whose sections refer to them."""
+    return ptx if ".debug_info" in ptx else _PROBE_VARIABLE.sub("", ptx)
 
 
-def describe_kernel(
-    name: str, symbol: str, parameters: tuple[Parameter, ...], ptx: str, report: str
-) -> CompiledKernel:
-    """A kernel, with its resources from the ptxas `report` and its bounds from the PTX."""
-    section = re.search(
-        rf"Compiling entry function '{re.escape(symbol)}'.*?(\d+) bytes stack frame,"
-        r" (\d+) bytes spill stores"
-        r".*?Used (\d+) registers([^\n]*)",
-        report,
+def describe_kernel(name: str, kernel: ProbedKernel, ptx: str, ptxas_log: str) -> CompiledKernel:
+    """Add a kernel's resources, from the log of ptxas, and its launch bounds, from the PTX."""
+    report = re.search(
+        rf"Compiling entry function '{re.escape(kernel.symbol)}'"
+        r".*?(?P<stack>\d+) bytes stack frame, (?P<spills>\d+) bytes spill stores"
+        r".*?Used (?P<registers>\d+) registers(?P<rest>[^\n]*)",
+        ptxas_log,
         re.DOTALL,
     )
-    if section is None:
-        raise CannotRun(f"ptxas did not report the resources of `{name}`:\n{report}")
-    shared = re.search(r"(\d+) bytes smem", section[4])
-    barriers = re.search(r"used (\d+) barriers", section[4])
-    with_calls = re.search(r"(\d+) bytes cumulative stack", section[4])
-    head = re.search(rf"\.entry {re.escape(symbol)}\b[^{{;]*\{{", ptx)
+    if report is None:
+        raise CannotRun(f"ptxas did not report the resources of `{name}`:\n{ptxas_log}")
+    shared = re.search(r"(\d+) bytes smem", report["rest"])
+    barriers = re.search(r"used (\d+) barriers", report["rest"])
+    stack_with_calls = re.search(r"(\d+) bytes cumulative stack", report["rest"])
+    definition = find_kernel(ptx, kernel.symbol)
+    directives = ptx[definition.directives] if definition else ""
 
-    def bound(directive: str) -> tuple[int, ...]:
-        match = re.search(rf"\.{directive} ([\d, ]+)", head[0] if head else "")
+    def directive(word: str) -> tuple[int, ...]:
+        match = re.search(rf"\.{word} ([\d, ]+)", directives)
         return tuple(map(int, match[1].split(","))) if match else ()
 
-    cluster = bound("reqnctapercluster")
+    max_block, cluster = directive("maxntid"), directive("reqnctapercluster")
     return CompiledKernel(
         name=name,
-        symbol=symbol,
-        parameters=parameters,
-        registers=int(section[3]),
-        spill_bytes=int(section[2]),
-        stack_bytes=int(with_calls[1] if with_calls else section[1]),
+        symbol=kernel.symbol,
+        parameters=kernel.parameters,
+        registers=int(report["registers"]),
+        spill_bytes=int(report["spills"]),
+        stack_bytes=int(stack_with_calls[1] if stack_with_calls else report["stack"]),
         shared_bytes=int(shared[1]) if shared else 0,
-        max_threads=math.prod(bound("maxntid")) if bound("maxntid") else 0,
+        max_threads=math.prod(max_block) if max_block else 0,
         cluster=(*cluster, 1, 1)[:3] if cluster else (),
         barriers=int(barriers[1]) if barriers else 0,
     )

@@ -12,9 +12,9 @@ from pathlib import Path
 from kbuild.base.errors import CannotRun
 from kbuild.build.toolchain.base import Compiler, ToolResult
 from kbuild.build.toolchain.flags import Flags
-from kbuild.build.toolchain.headers import MAIN, SourceTree
 from kbuild.build.toolchain.locate import CompilerMemo
 from kbuild.build.toolchain.nvcc import Nvcc, clean_environment, launchable, without_banner
+from kbuild.build.toolchain.source_tree import MAIN, SourceTree
 from kbuild.hardware.target import Arch
 
 PYCUDA_HINT = "run `kbuild doctor --install-pycuda`"
@@ -60,7 +60,7 @@ class PyCuda(Nvcc):
         previous, tempfile.tempdir = tempfile.tempdir, str(folder)
         command = ("nvcc", "--ptx", *options, "kernel.cu")
         try:
-            with warnings.catch_warnings(record=True) as said:
+            with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
                 ptx = compile_plain(f'#include "../{MAIN}"\n', options, False, nvcc, False, "ptx")
         except CompileError as error:
@@ -69,5 +69,5 @@ class PyCuda(Nvcc):
             tempfile.tempdir = previous
             os.environ.clear()
             os.environ.update(environment)
-        log = "".join(str(warning.message).partition(":\n")[2] for warning in said)
+        log = "".join(str(warning.message).partition(":\n")[2] for warning in caught)
         return without_banner(ToolResult(command, log, ptx))

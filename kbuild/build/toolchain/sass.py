@@ -22,7 +22,7 @@ class CodeLine:
 
     @property
     def opcode(self) -> str:
-        """With its modifiers; empty for a label."""
+        """The instruction's name with its modifiers, such as LDG.E.128. A label has none."""
         words = [word for word in self.text.split() if not word.startswith("@")]
         return "" if self.text.endswith(":") else words[0].rstrip(";")
 
@@ -35,23 +35,26 @@ def find_disassembler() -> Path:
 
 @lru_cache(maxsize=1)  # asked again for each of a cubin's kernels that spills
 def disassemble(cubin: bytes) -> dict[str, list[CodeLine]]:
-    """Each kernel's code by its symbol, with that of the functions that it calls."""
+    """Return each kernel's code by its symbol, including that of the functions that it calls."""
     with tempfile.TemporaryDirectory(prefix="kbuild-") as folder:
         Path(folder, "kernel.cubin").write_bytes(cubin)
         listing = tool_output([find_disassembler(), "-c", "-gi", Path(folder, "kernel.cubin")])
     found: dict[str, list[CodeLine]] = {}
     lines: list[CodeLine] = []
     place: Place = ()
-    is_fresh = True
+    starts_new_place = True
     for text in listing.splitlines():
+        # An inlined instruction has several of these comments: its own line, then its callers'.
         if match := re.match(r'\s*//## File "(.*?)", line (\d+)', text):
-            place = (*(() if is_fresh else place), (match[1], int(match[2])))
-            is_fresh = False
+            if starts_new_place:
+                place = ()
+            place = (*place, (match[1], int(match[2])))
+            starts_new_place = False
         elif match := re.fullmatch(r"\.text\.(\S+):", text):
             lines, place = found.setdefault(match[1], []), ()
         elif match := re.match(r"\s+/\*[0-9a-f]+\*/\s+(.*?)\s*;|(\.L_\w+:)", text):
             lines.append(CodeLine(" ".join((match[1] or match[2]).split()), place))
-            is_fresh = True
+            starts_new_place = True
     for lines in found.values():
         while lines and lines[-1].opcode in ("", "NOP"):  # padding
             lines.pop()

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kbuild.base.errors import RecipeError
-from kbuild.build.toolchain.headers import c_string
+from kbuild.build.toolchain.cpp import c_string
 from kbuild.deliver.pack.contents import Contents, Variant
 from kbuild.deliver.pack.names import fill, identifier
 from kbuild.deliver.pack.spelling import CSpeller

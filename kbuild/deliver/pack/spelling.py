@@ -8,7 +8,7 @@ import math
 from functools import partial, reduce
 
 from kbuild.base.errors import RecipeError
-from kbuild.build.toolchain.headers import c_string
+from kbuild.build.toolchain.cpp import c_string
 from kbuild.deliver.pack.names import identifier
 from kbuild.deliver.pack.script import Script, Step
 from kbuild.recipe.expr import Expr, Kind, Value, evaluate, infer

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,101 +12,158 @@ from kbuild.device.protocol import Array
 from kbuild.measure.verify.data import is_whole
 from kbuild.measure.verify.reference import Reference
 from kbuild.plan.plan import Buffer, Plan
+from kbuild.runtime.dtypes import DTYPES, DType
 
-_FEW_OPERATIONS = 16
-_ASSUMED_LENGTH = 1024
+_F32 = DTYPES["f32"]
+_FEW_OPERATIONS = 16  # roundings that any result is allowed, besides those of a sum
+_ASSUMED_LENGTH = 1024  # the most terms that a sum over an axis of the output is taken to have
 _WHOLE_NUMBER_SLACK = 0.25
-_PROBES, _MOST_PROBES = 6, 24
-_CLOSE = 8
+_PROBES = 6
+_MOST_PROBES = 24
+_CLOSE = 8  # Probing goes on past _PROBES while no error is over this many times its tolerance.
 
 
-def _length(plan: Plan, output: Buffer) -> int:
-    """How many terms may go into one element of `output`."""
+@dataclass(frozen=True)
+class _Mismatches:
+    places: Array  # flat indices into the output
+    excess: Array  # how bad each is: its error, divided by its tolerance if it has one
+    allowed: Array
 
-    def names(buffer: Buffer) -> list[str]:
+
+def _term_count(plan: Plan, output: Buffer) -> int:
+    """Estimate how many terms may go into one element of `output`."""
+
+    def axis_names(buffer: Buffer) -> list[str]:
         return [size.text for size in buffer.arg.shape or ()]
 
-    longest = 1
+    most = 1
     for buffer in plan.inputs:
-        reduced = [
-            n
-            for n, name in zip(buffer.shape, names(buffer), strict=True)
-            if name not in names(output)
-        ]
+        axes = zip(buffer.shape, axis_names(buffer), strict=True)
+        reduced = [size for size, name in axes if name not in axis_names(output)]
         # An axis that the output keeps may still be summed over, as in a softmax.
         kept = min(max(buffer.shape, default=1), _ASSUMED_LENGTH)
-        longest = max(longest, math.prod(reduced), kept)
-    return longest
+        most = max(most, math.prod(reduced), kept)
+    return most
+
+
+def _arithmetic_tolerance(plan: Plan, output: Buffer) -> float:
+    """Return the relative error allowed for arithmetic in f32, or in f64 if every float is f64."""
+    narrowest = min(b.dtype.precision for b in (*plan.inputs, output) if b.dtype.kind == "float")
+    # A sum's error is a random walk, and the farthest of N walks goes as the root of log N.
+    walks = max(1, math.log(max(output.size, 1)) / 4)
+    growth = _FEW_OPERATIONS + math.sqrt(_term_count(plan, output) * walks)
+    return growth * 2.0 ** -max(narrowest, _F32.precision)
 
 
 def relative_tolerance(plan: Plan, output: Buffer) -> float:
-    floats = [b.dtype for b in (*plan.inputs, output) if b.dtype.kind == "float"]
-    working = 53 if all(dtype.name == "f64" for dtype in floats) else 24
-    # A sum's error is a random walk, and the farthest of N walks goes as the root of log N.
-    walks = max(1, math.log(max(output.size, 1)) / 4)
-    growth = _FEW_OPERATIONS + math.sqrt(_length(plan, output) * walks)
-    return 2 * 2.0**-output.dtype.precision + growth * 2.0**-working
+    """Allow for the arithmetic, and for two unit roundoffs of the output's type."""
+    return 2 * 2.0**-output.dtype.precision + _arithmetic_tolerance(plan, output)
+
+
+def _neighbour_distance(magnitude: Array, dtype: DType) -> Array:
+    """Return the error that admits either of the two numbers of `dtype` around each value."""
+    exponent = np.frexp(np.maximum(magnitude, 2.0**dtype.least_exponent))[1]
+    step = np.ldexp(1.0, exponent - dtype.precision)
+    above_lower = magnitude % step
+    farther: Array = np.maximum(above_lower, step - above_lower)
+    farther[above_lower == 0] /= 2  # A value that `dtype` holds exactly has no neighbours to admit.
+    return farther
+
+
+def _absolute_tolerance(dtype: DType) -> float:
+    """Return the error that underflow may cause.
+
+    A GPU may flush subnormals to zero where they are subnormal in f32 too. A type with a narrower
+    range keeps them, so it is allowed just one step between two of them.
+    """
+    if dtype.least_exponent <= _F32.least_exponent:
+        return 2.0**dtype.least_exponent
+    return 2.0 ** (dtype.least_exponent - dtype.precision + 1)
 
 
 def compare(got: Array, wanted: Array, reference: Reference, poison: int) -> str:
-    """What is wrong with `got`; empty if nothing is."""
+    """Describe what is wrong with `got`. Return an empty string if nothing is."""
     output = reference.output
+    is_float = output.dtype.kind == "float"
     with np.errstate(all="ignore"):
-        if output.dtype.kind == "float":
+        if is_float:
             wanted = wanted.astype(np.float64, copy=False)
-            wrong, excess, allowed = _float_errors(got, wanted, reference)
+            wrong = _float_mismatches(got, wanted, reference)
         else:
-            wrong = np.flatnonzero(got != wanted)
-            excess = np.abs(got.reshape(-1)[wrong].astype(np.float64) - wanted.reshape(-1)[wrong])
-            allowed = np.zeros(wrong.size)
-    if not wrong.size:
+            wrong = _integer_mismatches(got, wanted)
+    if not wrong.places.size:
         return ""
-    worst = int(np.argmax(np.nan_to_num(excess, nan=np.inf, posinf=np.inf)))
-    index = tuple(int(i) for i in np.unravel_index(wrong[worst], output.shape))
-    show = "{:.9g}".format if output.dtype.size < 8 and output.dtype.kind == "float" else str
-    value = float(got[index]) if output.dtype.kind == "float" else got[index].item()
+    worst = int(np.argmax(np.nan_to_num(wrong.excess, nan=np.inf, posinf=np.inf)))
+    index = tuple(int(i) for i in np.unravel_index(wrong.places[worst], output.shape))
+    show = "{:.9g}".format if is_float and output.dtype.size < 8 else str
+    value = float(got[index]) if is_float else got[index].item()
     message = (
-        f"`{output.name}` differs in {wrong.size} of {output.size} elements; the worst is "
+        f"`{output.name}` differs in {wrong.places.size} of {output.size} elements; the worst is "
         f"{output.name}{list(index)}: got {show(value)}, wanted {show(wanted[index].item())}"
     )
-    if 0 < allowed[worst] < np.inf:
-        message += f" (within {allowed[worst]:.2g})"
+    if 0 < wrong.allowed[worst] < np.inf:
+        message += f" (within {wrong.allowed[worst]:.2g})"
     if not output.arg.is_input and set(np.asarray(got[index]).tobytes()) == {poison}:
         message += "; it still holds the poison, so it was probably never written"
     return message
 
 
-def _float_errors(got: Array, wanted: Array, reference: Reference) -> tuple[Array, Array, Array]:
-    """The flat positions that are wrong, how many times over each is, and what it was allowed."""
+def _integer_mismatches(got: Array, wanted: Array) -> _Mismatches:
+    places = np.flatnonzero(got != wanted)
+    error = np.abs(got.reshape(-1)[places].astype(np.float64) - wanted.reshape(-1)[places])
+    return _Mismatches(places, error, np.zeros(places.size))
+
+
+def _inexact_places(got: Array, wanted: Array, dtype: DType) -> Array:
+    """Return the flat indices at which `got` is not simply `wanted`, converted to `dtype`."""
+    rounded = wanted.astype(dtype.numpy).astype(np.float64)
+    differs = (got != rounded) & ~(np.isnan(got) & np.isnan(rounded))
+    if dtype.is_storage_only:  # Beyond its range NumPy overflows, and CUDA saturates. Both pass.
+        differs &= got != np.clip(wanted, -dtype.largest, dtype.largest)
+    return np.flatnonzero(differs)
+
+
+def _float_mismatches(got: Array, wanted: Array, reference: Reference) -> _Mismatches:
     plan, output = reference.plan, reference.output
-    flat, dtype = got.reshape(-1).astype(np.float64), output.dtype.numpy
-    rounded = wanted.reshape(-1).astype(dtype).astype(np.float64)
-    places = np.flatnonzero((flat != rounded) & ~(np.isnan(flat) & np.isnan(rounded)))
+    dtype = output.dtype
+    flat = got.reshape(-1).astype(np.float64)
+    places = _inexact_places(flat, wanted.reshape(-1), dtype)
     want = wanted.reshape(-1)[places]
+    magnitude = np.abs(want)
     error = np.abs(flat[places] - want)
     error[~np.isfinite(error)] = np.nan  # NaN and the infinities match only themselves
 
-    relative = relative_tolerance(plan, output)
-    limits = np.finfo(np.float32 if output.dtype.name == "bf16" else dtype)  # of the same range
-    floor = float(
-        limits.smallest_subnormal if output.dtype.name == "f16" else limits.smallest_normal
-    )
+    # The default tolerance is `fixed + relative * scale`, up to `cap`. The scale starts as the
+    # result's magnitude, and grows to that of its terms if they turn out to cancel.
+    if dtype.is_storage_only:
+        # No term is computed in such a type, and two of its roundoffs would hide errors of 25%.
+        fixed = _neighbour_distance(magnitude, dtype)
+        relative = _arithmetic_tolerance(plan, output)
+    else:
+        fixed = np.full(places.size, _absolute_tolerance(dtype))
+        relative = relative_tolerance(plan, output)
     cap = np.full(places.size, np.inf)
     if places.size and is_whole(wanted) and all(map(is_whole, reference.inputs.values())):
-        cap[np.abs(want) < 2.0**output.dtype.precision] = _WHOLE_NUMBER_SLACK
-    own = plan.config.recipe.tolerance.get(output.name)
-    granted = own.atol + own.rtol * np.abs(want) if own and flat.any() else np.zeros(places.size)
+        cap[magnitude < 2.0**dtype.precision] = _WHOLE_NUMBER_SLACK
 
-    scale = np.abs(want)
-    for done in itertools.count():
-        allowed = np.maximum(np.minimum(relative * scale + floor, cap), granted)
+    from_recipe = np.zeros(places.size)
+    tolerance = plan.config.recipe.tolerance.get(output.name)
+    if tolerance and flat.any():  # A recipe's tolerance never lets an all-zero output pass.
+        from_recipe = tolerance.atol + tolerance.rtol * magnitude
+
+    scale = magnitude
+    for probes_done in itertools.count():
+        allowed = np.maximum(np.minimum(relative * scale + fixed, cap), from_recipe)
         wrong = ~(error <= allowed)
         # Probing costs evaluations of the reference, so it stops once it cannot change the verdict.
         # Among millions of elements, some respond weakly to the first probes by chance. So those
         # go on while nothing is far off.
-        is_close = done < _MOST_PROBES and np.all(error[wrong] <= _CLOSE * allowed[wrong])
-        if not np.any(wrong & (error <= cap)) or (done >= _PROBES and not is_close):
+        may_still_pass = np.any(wrong & (error <= cap))
+        is_close = np.all(error[wrong] <= _CLOSE * allowed[wrong])
+        if not may_still_pass or probes_done >= (_MOST_PROBES if is_close else _PROBES):
             break
-        places, error, cap, granted = (each[wrong] for each in (places, error, cap, granted))
-        scale = np.fmax(scale[wrong], reference.sensitivity(done, places, wanted))
-    return places[wrong], (error / allowed)[wrong], allowed[wrong]
+        places, error, fixed, cap, from_recipe = (
+            each[wrong] for each in (places, error, fixed, cap, from_recipe)
+        )
+        scale = np.fmax(scale[wrong], reference.sensitivity(probes_done, places, wanted))
+    return _Mismatches(places[wrong], (error / allowed)[wrong], allowed[wrong])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -17,7 +17,7 @@ from kbuild.runtime.dtypes import DType
 
 _PIECE = 1 << 20  # elements that one generator makes, so that large buffers use every core
 _INTEGER_SCALE = 30  # an integer buffer gets a continuous distribution times this, rounded
-_PLANTED = 4
+_SPECIAL_COUNT = 4  # how many NaNs or infinities the data `nan` and `inf` hold
 
 Draw = Callable[[np.random.Generator, int, type[np.floating]], Array]
 
@@ -40,11 +40,11 @@ _DISCRETE: dict[str, Draw] = {
     "zeros": _pick(0),
     "ones": _pick(1),
 }
-_PLANTS = {"nan": [np.nan], "inf": [np.inf, -np.inf]}
-DISTRIBUTIONS = (*_CONTINUOUS, *_DISCRETE, *_PLANTS, "neg_inf")
+DISTRIBUTIONS = (*_CONTINUOUS, *_DISCRETE, "nan", "inf", "neg_inf")
 
 
 def source_of(buffer: Buffer, default: str) -> str:
+    """Return the distribution's name, or the Python, that gives `buffer` its data."""
     chosen = buffer.data.source.text if buffer.data else "auto"
     return default if chosen == "auto" else chosen
 
@@ -68,13 +68,13 @@ def is_whole(array: Array) -> bool:
 
 
 def make_inputs(plan: Plan, round_: int, default: str) -> dict[str, Array]:
-    """Every input, from its case's data or else from the `default` distribution."""
-    # The least that follows: these, and each output as it is read back and as its reference.
-    results = sum(
-        buffer.nbytes + buffer.size * (8 if buffer.dtype.kind == "float" else 1)
-        for buffer in plan.outputs
-    )
-    require_memory(sum(buffer.nbytes for buffer in plan.inputs) + results)
+    """Make every input, from its case's data or else from the `default` distribution."""
+    # A check holds at least the inputs, each output as it is read back, and its reference.
+    needed = sum(buffer.nbytes for buffer in plan.inputs)
+    for buffer in plan.outputs:
+        reference_size = 8 if buffer.dtype.kind == "float" else 1
+        needed += buffer.nbytes + buffer.size * reference_size
+    require_memory(needed)
     inputs: dict[str, Array] = {}
     for buffer in plan.inputs:
         entropy = [plan.seed, round_, zlib.crc32(buffer.name.encode())]
@@ -92,14 +92,31 @@ def _convert(values: Array, dtype: DType) -> Array:
     if dtype.kind == "bool":
         return values > 0
     least, most = dtype.limits
-    return np.clip(np.rint(values if least else np.abs(values)), least, most)
+    is_signed = least < 0
+    return np.clip(np.rint(values if is_signed else np.abs(values)), least, most)
+
+
+def _extremes(dtype: DType) -> tuple[float, float]:
+    """Return the least and the greatest value of `dtype`: its infinities, if it has them."""
+    if dtype.kind != "float":
+        return dtype.limits
+    greatest = np.inf if dtype.has_infinity else dtype.largest
+    return -greatest, greatest
+
+
+def _special_values(name: str, dtype: DType) -> Sequence[float]:
+    """Return what the data `nan` or `inf` puts among normal values."""
+    least, greatest = _extremes(dtype)
+    if dtype.kind != "float":
+        return least, greatest
+    return [np.nan] if name == "nan" else [greatest, least]
 
 
 def _draw(name: str, buffer: Buffer, entropy: list[int]) -> Array:
     dtype = buffer.dtype
     is_float = dtype.kind == "float"
     if name == "neg_inf":
-        return np.full(buffer.shape, -np.inf if is_float else dtype.limits[0], dtype.numpy)
+        return np.full(buffer.shape, _extremes(dtype)[0], dtype.numpy)
     draw = _DISCRETE.get(name) or _CONTINUOUS.get(name, _CONTINUOUS["normal"])
     scale = 1 if is_float or name in _DISCRETE else _INTEGER_SCALE
     flat = np.empty(buffer.size, dtype.numpy)
@@ -114,15 +131,15 @@ def _draw(name: str, buffer: Buffer, entropy: list[int]) -> Array:
         piece[:] = _convert(values * scale, dtype)
 
     in_pieces(flat.size, fill)
-    if name in _PLANTS and flat.size:
-        places = np.random.default_rng(entropy).integers(flat.size, size=_PLANTED)
-        flat[places] = np.resize(
-            np.array(_PLANTS[name] if is_float else dtype.limits, dtype.numpy), _PLANTED
-        )
+    if name in ("nan", "inf") and flat.size:
+        places = np.random.default_rng(entropy).integers(flat.size, size=_SPECIAL_COUNT)
+        specials = np.array(_special_values(name, dtype), dtype.numpy)
+        flat[places] = np.resize(specials, _SPECIAL_COUNT)
     return flat.reshape(buffer.shape)
 
 
 def _compute(plan: Plan, buffer: Buffer, entropy: list[int], earlier: dict[str, Array]) -> Array:
+    """Run the Python that a case gives as a buffer's data. It may use the `earlier` inputs."""
     assert buffer.data
     code = buffer.data.source
     if code.text.isidentifier() and code.text not in {*earlier, *plan_values(plan)}:
@@ -134,6 +151,8 @@ def _compute(plan: Plan, buffer: Buffer, entropy: list[int], earlier: dict[str, 
     made = run_python(code, plan, {**extras, **suppliers}, f"the data of `{buffer.name}`")
     try:
         with np.errstate(all="ignore"):
+            if not buffer.dtype.has_infinity:  # Overflow would give NaN, which checks nothing.
+                made = np.clip(np.asarray(made, np.float64), *_extremes(buffer.dtype))
             return np.broadcast_to(np.asarray(made).astype(buffer.dtype.numpy), buffer.shape)
     except (ValueError, TypeError, OverflowError) as error:
         raise RecipeError(

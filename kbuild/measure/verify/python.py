@@ -26,11 +26,11 @@ Suppliers = Mapping[str, Callable[[], Any]]  # a value is made only if the code 
 
 
 def plan_values(plan: Plan) -> dict[str, Any]:
-    """The plan's named values, with each float scalar rounded as the kernel receives it."""
+    """Return the plan's named values, with each float scalar rounded as the kernel receives it."""
     values: dict[str, Any] = {name: value for name, value in plan.values.items() if "." not in name}
     for name, arg in plan.config.recipe.scalars.items():
         if (dtype := plan.config.dtype(arg)).kind == "float":
-            values[name] = float(np.array(values[name]).astype(dtype.numpy))
+            values[name] = float(np.frombuffer(dtype.encode(values[name]), dtype.numpy)[0])
     return values
 
 
@@ -59,44 +59,40 @@ def _source(path: Path) -> bytes:
 
 @cache
 def _module(path: Path, text: bytes | None) -> dict[str, Any]:
-    """A cluster's node may not have the file, so it runs the `text` that came with the recipe."""
+    """Run a file, and return its globals. A Ray node may lack the file, and is given its `text`."""
     module = sys.modules["<recipe>"] = types.ModuleType("<recipe>")
     module.__file__ = str(path)
-    exec(
-        compile(_source(path) if text is None else text, path, "exec", dont_inherit=True),
-        vars(module),
-    )
+    if text is None:
+        text = _source(path)
+    exec(compile(text, path, "exec", dont_inherit=True), vars(module))
     return vars(module)
 
 
 def with_python(recipe: Recipe) -> Recipe:
-    """`recipe`, holding the text of the files that its references and its data name."""
-    data = (
-        v.source
-        for case in (*recipe.cases, *recipe.bench)
-        for v in case.values()
-        if isinstance(v, Data)
-    )
-    files = filter(
-        None, {function_file(code, recipe) for code in (*recipe.reference.values(), *data)}
-    )
-    return replace(recipe, carried={path: _source(path) for path in files if path.is_file()})
+    """Return `recipe` with the text of the Python files that its references and its data name."""
+    codes = list(recipe.reference.values())
+    for case in (*recipe.cases, *recipe.bench):
+        codes += [value.source for value in case.values() if isinstance(value, Data)]
+    files = {function_file(code, recipe) for code in codes}
+    texts = {path: _source(path) for path in files if path and path.is_file()}
+    return replace(recipe, carried=texts)
 
 
 def function_file(code: Word, recipe: Recipe) -> Path | None:
-    """The file of "file.py:function"; None for an expression."""
+    """Return the file that "file.py:function" names, or None if `code` is an expression."""
     named = re.fullmatch(r"(.+\.py):\w+", code.text.strip())
     return recipe.path.parent / named[1] if named else None
 
 
 def run_python(code: Word, plan: Plan, arrays: Suppliers, what: str) -> Any:
+    """Return the value of `code`, which messages call `what`. Any failure is a RecipeError."""
     values = {"np": np, "math": math, **plan_values(plan)}
     known = {*values, *arrays}
 
     def gather(names: set[str]) -> dict[str, Any]:
         return {n: arrays[n]() if n in arrays else values[n] for n in names & known}
 
-    path, name = function_file(code, plan.config.recipe), code.text.strip().rpartition(":")[2]
+    path = function_file(code, plan.config.recipe)
     if path or re.search("""['"]""", code.text):
         import ml_dtypes  # noqa: F401  (so that NumPy knows names such as "bfloat16")
     try:
@@ -104,37 +100,45 @@ def run_python(code: Word, plan: Plan, arrays: Suppliers, what: str) -> Any:
             if path is None:
                 compiled = compile_expression(code)
                 return eval(compiled, gather(set(_names(compiled))))
+            name = code.text.strip().rpartition(":")[2]
             function = _function(path, plan.config.recipe.carried.get(path), name, code.where)
-            parameters = inspect.signature(function).parameters.values()
-            takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-            for p in parameters:
-                if p.name not in known and p.default is p.empty and p.kind is not p.VAR_KEYWORD:
-                    message = (
-                        f"`{name}` takes `{p.name}`, which is not an input or a value of the recipe"
-                    )
-                    raise RecipeError(message, code.where, suggest(p.name, known))
-            return function(
-                **gather(known - {"np", "math"} if takes_all else {p.name for p in parameters})
-            )
+            return function(**gather(_wanted_names(function, name, known, code.where)))
     except (RecipeError, MemoryError):
         raise
     except (Exception, SystemExit) as error:
-        where, hint = code.where, ""
-        lines = [
-            n
-            for f, n in traceback.walk_tb(error.__traceback__)
-            if f.f_code.co_filename == str(path)
-        ]
-        if isinstance(error, SyntaxError) and error.filename == str(path):
-            lines.append(error.lineno or 1)
-        if path and lines and os.path.isfile(path):
-            where = Location.of_line(path, read_text(path), lines[-1])
-        elif isinstance(error, NameError) and error.name:
-            where = where.within(max(code.text.find(error.name), 0), len(error.name))
-            raise RecipeError(
-                f"unknown name `{error.name}` in {what}", where, suggest(error.name, known)
-            ) from None
-        raise RecipeError(f"{what} failed: {type(error).__name__}: {error}", where, hint) from None
+        raise _located(error, code, path, what, known) from None
+
+
+def _wanted_names(
+    function: Callable[..., Any], name: str, known: set[str], where: Location
+) -> set[str]:
+    """Return the names to pass to `function`: its parameters, or all if it takes `**kwargs`."""
+    parameters = inspect.signature(function).parameters.values()
+    for p in parameters:
+        if p.name not in known and p.default is p.empty and p.kind is not p.VAR_KEYWORD:
+            message = f"`{name}` takes `{p.name}`, which is not an input or a value of the recipe"
+            raise RecipeError(message, where, suggest(p.name, known))
+    if any(p.kind is p.VAR_KEYWORD for p in parameters):
+        return known - {"np", "math"}
+    return {p.name for p in parameters}
+
+
+def _located(
+    error: BaseException, code: Word, path: Path | None, what: str, known: set[str]
+) -> RecipeError:
+    """Place `error` at the innermost line of the user's file, or else in the recipe."""
+    frames = traceback.walk_tb(error.__traceback__)
+    lines = [line for frame, line in frames if frame.f_code.co_filename == str(path)]
+    if isinstance(error, SyntaxError) and error.filename == str(path):
+        lines.append(error.lineno or 1)
+    where = code.where
+    if path and lines and os.path.isfile(path):
+        where = Location.of_line(path, read_text(path), lines[-1])
+    elif isinstance(error, NameError) and error.name:
+        where = where.within(max(code.text.find(error.name), 0), len(error.name))
+        message = f"unknown name `{error.name}` in {what}"
+        return RecipeError(message, where, suggest(error.name, known))
+    return RecipeError(f"{what} failed: {type(error).__name__}: {error}", where)
 
 
 def _function(path: Path, text: bytes | None, name: str, where: Location) -> Callable[..., Any]:

@@ -14,8 +14,8 @@ from kbuild.measure.verify.data import in_pieces
 from kbuild.measure.verify.python import run_python
 from kbuild.plan.plan import Buffer, Plan
 
-_NUDGE = 2.0**-32
-_KEPT_BYTES = 1 << 30
+_NUDGE = 2.0**-32  # the relative size of the random change to each input
+_KEPT_BYTES = 1 << 30  # the most memory for the results of probes
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,11 @@ class Reference:
     plan: Plan
     output: Buffer
     inputs: Mapping[str, Array]
-    keeps_probes: bool = False  # for one that many results are compared with
+    keeps_probes: bool = False  # saves work when many results are compared with this reference
     _probes: dict[int, Array] = field(default_factory=dict)
 
     def evaluate(self, probe: int = 0, nudge: float = 0.0) -> Array:
+        """Run the reference. With a `nudge`, the inputs change at random, seeded by `probe`."""
         code = self.plan.config.recipe.reference[self.output.name]
         suppliers = {name: partial(self._widen, name, probe, nudge) for name in self.inputs}
         what = f"the reference of `{self.output.name}`"
@@ -43,6 +44,7 @@ class Reference:
         return wanted.reshape(self.output.shape)
 
     def _widen(self, name: str, probe: int, nudge: float) -> Array:
+        """Return a copy of an input for the reference to use, with floats widened to f64."""
         if self.plan.buffers[name].dtype.kind != "float":
             return self.inputs[name].copy()
         flat = self.inputs[name].reshape(-1)
@@ -59,19 +61,19 @@ class Reference:
         return wide.reshape(self.inputs[name].shape)
 
     def sensitivity(self, probe: int, places: Array, wanted: Array) -> Array:
-        """A random estimate of the size of the terms that these elements were made from.
+        """Estimate, at random, the size of the terms that the elements at `places` were made from.
 
         Where terms cancel, rounding errors follow the terms and not the result. Nudging the inputs
         at random measures them for any reference. A response that does not shrink with the nudge
         is a jump, such as a comparison that flips, and counts as nothing.
         """
         if self.keeps_probes and probe not in self._probes and probe * wanted.nbytes < _KEPT_BYTES:
-            self._probes[probe] = self._respond(probe, slice(None), wanted)
+            self._probes[probe] = self._response(probe, slice(None), wanted)
         if probe in self._probes:
             return self._probes[probe].take(places)
-        return self._respond(probe, places, wanted)
+        return self._response(probe, places, wanted)
 
-    def _respond(self, probe: int, places: Array | slice, wanted: Array) -> Array:
+    def _response(self, probe: int, places: Array | slice, wanted: Array) -> Array:
         coarse, fine = (
             (self.evaluate(probe, nudge).reshape(-1)[places] - wanted.reshape(-1)[places]) / nudge
             for nudge in (_NUDGE, _NUDGE / 16)

@@ -1,0 +1,159 @@
+"""Carry out a compile job in a worker process: source to PTX, and PTX to a cubin."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kbuild.base.errors import CannotRun
+from kbuild.build.ptx.entries import kernel_symbols
+from kbuild.build.toolchain import find_compiler, patches, probe
+from kbuild.build.toolchain.cpp import KernelDeclaration, find_kernels, plain_name
+from kbuild.build.toolchain.headers import header_digests
+from kbuild.build.toolchain.job import CALLS, CompileJob
+from kbuild.build.toolchain.locate import CompilerMemo
+from kbuild.build.toolchain.portable import portable_ptx, portable_text
+from kbuild.build.toolchain.probe import ProbedKernel
+from kbuild.build.toolchain.source_tree import MAIN
+from kbuild.plan.artifact import Artifact
+
+
+@dataclass(frozen=True)
+class CompileFailure:
+    log: str
+    ptx: str = ""  # set if it was ptxas that failed
+    kernels_found: tuple[str, ...] | None = None  # set if there had to be one, and there was not
+
+
+def preload() -> None:
+    """Import NVRTC's bindings ahead of a worker's first compile."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("cuda.bindings.nvrtc")
+
+
+def run(job: CompileJob) -> Artifact | CompileFailure:
+    """Compile `job`. This changes the working folder, so it belongs in a worker process."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="kbuild-") as name:
+            folder = Path(name).resolve()
+            job.tree.write(folder)
+            os.chdir(folder)
+            try:
+                return _compile(job, folder)
+            finally:
+                os.chdir("/")
+    except OSError as error:
+        message = f"cannot build in a temporary folder: {error.strerror or error}"
+        raise CannotRun(message, hint="free some space, or set TMPDIR") from None
+
+
+def run_on_node(job: CompileJob, memo: CompilerMemo) -> Artifact | CompileFailure:
+    """Compile `job` on a Ray node, if its compiler and headers are those that the key names."""
+    here = f"on the node {os.uname().nodename}"
+    local = find_compiler(job.compiler.name, memo)
+    if dict(local.versions) != dict(job.compiler.versions):
+        raise CannotRun(f"{here}, {local.name} is {local.versions}, not {job.compiler.versions}")
+    for path, digest in job.tree.uncopied.items():
+        file = Path(path)
+        for theirs, ours in zip(job.compiler.system_folders, local.system_folders, strict=False):
+            if file.is_relative_to(theirs):
+                file = ours / file.relative_to(theirs)
+                break
+        if not file.is_file() or digest not in header_digests(file):
+            raise CannotRun(f"{here}, the header {file} is not the same")
+    return run(replace(job, compiler=local))
+
+
+def _compile(job: CompileJob, folder: Path) -> Artifact | CompileFailure:
+    compiler, names = job.compiler, list(job.kernels)
+    if "" in names:
+        only = _only_kernel(job, folder)
+        if isinstance(only, CompileFailure):
+            return only
+        names[names.index("")] = only
+    probe_text = probe.probe_text(names, job.layout_queries)
+    source = job.tree.files[MAIN] + f'#line 1 "{CALLS}"\n{probe_text}'.encode()
+    (folder / MAIN).write_bytes(source)
+    front_end = compiler.to_ptx(folder, job.tree, job.arch, job.flags)
+    if front_end.output is None:
+        return CompileFailure(front_end.log)
+
+    ptx = portable_ptx(front_end.output.decode("utf-8", "replace"), compiler.system_folders, folder)
+    probed, layouts = probe.read_probe(ptx, job.layout_queries)
+    if len(probed) != len(names) or len(layouts) != len(job.layout_queries):
+        problem = "the compiler left kbuild's signature probe out of the PTX"
+        return CompileFailure(f"{front_end.log}error: {problem}\n")
+    ptx = probe.without_probe(ptx)
+    symbols = kernel_symbols(ptx)
+    for line, kernel in enumerate(probed, 1):
+        if kernel.symbol not in symbols:
+            problem = "it is not a defined __global__ function"
+            return CompileFailure(f"{CALLS}({line}): error: {problem}\n")
+
+    ptx = _patch(job, ptx, probed)
+    ptxas = compiler.assemble(folder, ptx, job.arch, job.flags)
+    if ptxas.output is None:
+        return CompileFailure(ptxas.log, ptx)
+
+    declarations = job.declarations()
+    kernels = tuple(
+        probe.describe_kernel(name, _with_declared_text(kernel, declarations), ptx, ptxas.log)
+        for name, kernel in zip(names, probed, strict=True)
+    )
+    warnings = (front_end.log + _ptxas_warnings(ptxas.log)).strip()
+    return Artifact(
+        source=source,
+        ptx=ptx,
+        cubin=ptxas.output,
+        kernels=kernels,
+        commands=(front_end.command, ptxas.command),
+        log=portable_text(warnings, compiler.system_folders, folder),
+        layouts=tuple(layouts),
+    )
+
+
+def _patch(job: CompileJob, ptx: str, probed: Sequence[ProbedKernel]) -> str:
+    symbols = {name: kernel.symbol for name, kernel in zip(job.kernels, probed, strict=True)}
+    for name, (threads, blocks) in job.bounds.items():
+        ptx = patches.with_bounds(ptx, symbols[name], threads, blocks)
+    if job.is_traced:
+        for symbol in dict.fromkeys(symbols.values()):
+            ptx = patches.with_trace(ptx, symbol)
+    return ptx
+
+
+def _with_declared_text(
+    kernel: ProbedKernel, declarations: Sequence[KernelDeclaration]
+) -> ProbedKernel:
+    """Add each parameter's source text, for messages, if only one declaration can be meant."""
+    name, count = plain_name(kernel.symbol), len(kernel.parameters)
+    texts = {d.parameters for d in declarations if d.name == name and len(d.parameters) == count}
+    if len(texts) != 1:
+        return kernel
+    pairs = zip(kernel.parameters, texts.pop(), strict=True)
+    return replace(kernel, parameters=tuple(replace(p, declared=text) for p, text in pairs))
+
+
+def _ptxas_warnings(log: str) -> str:
+    # ptxas says that it has serialised WGMMA, or ignored setmaxnreg, in a line marked "info".
+    lines = log.splitlines(keepends=True)
+    return "".join(line for line in lines if re.search("warning|Performance Loss", line))
+
+
+def _only_kernel(job: CompileJob, folder: Path) -> str | CompileFailure:
+    """Name the source's one kernel: from its text if that is clear, or else by compiling it."""
+    written = find_kernels(job.body)
+    if len(written) == 1 and not written[0].is_template:
+        return written[0].name
+    result = job.compiler.to_ptx(folder, job.tree, job.arch, job.flags)
+    if result.output is None:
+        return CompileFailure(result.log)
+    names = map(plain_name, kernel_symbols(result.output.decode("utf-8", "replace")))
+    found = tuple(name for name in names if not name.startswith(("cub::", "thrust::")))
+    return found[0] if len(found) == 1 else CompileFailure("", kernels_found=found)

@@ -1,0 +1,155 @@
+"""Copy a source and the user's headers into a build folder, under names that never vary.
+
+The compiler is shown only this copy. So it cannot read a header that the cache key lacks, an edit
+during the build cannot slip in, and no path of this machine reaches the artifact.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from kbuild.build.toolchain.cpp import c_string
+from kbuild.build.toolchain.headers import INCLUDE, IncludeScan, SystemHeaders, included_names
+
+MAIN = "src/kbuild_unit.cu"
+REDEFINED = "kbuild: the recipe defines "
+
+
+class SourcePart(NamedTuple):
+    label: str  # the file name under which the compiler reports it
+    text: str
+    is_users: bool  # as against text that kbuild adds
+
+
+class Macros(NamedTuple):
+    """The macros that the recipe defines."""
+
+    defines: Mapping[str, str]
+    overrides: Sequence[str] = ()  # those whose definitions in the source are dropped
+
+
+@dataclass(frozen=True)
+class SourceTree:
+    """The files of one compile, by their paths in the build folder."""
+
+    files: Mapping[str, bytes]
+    links: Mapping[str, str]  # short plain names for folders, whatever the real ones are called
+    include: tuple[str, ...]  # the links that are include folders
+    origins: Mapping[str, Path]  # where each header came from
+    digests: Mapping[str, str]  # for the key: of the headers that are not copied, with no path
+    uncopied: Mapping[str, str]  # the digest of each of those, by its path on this machine
+
+    def write(self, folder: Path) -> None:
+        for link, target in self.links.items():
+            (folder / target).mkdir(parents=True, exist_ok=True)
+            (folder / link).symlink_to(target)
+        for name, data in self.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(data)
+
+
+def gather(
+    parts: Sequence[SourcePart],
+    roots: Sequence[Path],
+    system: SystemHeaders,
+    implicit_headers: Sequence[str],
+    macros: Macros,
+) -> SourceTree:
+    """Return the tree of a source. `roots` holds the source's folder, then the include folders."""
+    scan = IncludeScan(roots, system)
+    scan.run("\n".join(part.text for part in parts).encode(), implicit_headers)
+    include = {root: f"include{index}" for index, root in enumerate(sorted(scan.used_roots))}
+    files, links, origins = {}, {}, {}
+    for number, group in enumerate(_root_groups(scan)):
+        paths = sorted({path for root in group for path in scan.headers_of[root]})
+        folders = [*(scan.roots[root] for root in group), *map(os.path.dirname, paths)]
+        top = os.path.commonpath(folders)
+        for root in group:
+            link = "src" if root == 0 else include[root]
+            links[link] = _copied_path(scan.roots[root], top, number)
+        for path in paths:
+            copy = _copied_path(path, top, number)
+            files[copy] = _protect_macros(scan.contents[path], copy, macros, scan.system_names)
+            origins[copy] = Path(path)
+
+    texts = []
+    for part in parts:
+        protected = macros if part.is_users else Macros({})
+        texts.append(_protect_macros(part.text.encode(), part.label, protected, scan.system_names))
+    files[MAIN] = b"\n".join(texts)
+
+    digests = {
+        f"{os.path.basename(path)} ({number})": digest
+        for number, (path, digest) in enumerate(sorted(scan.absolute_digests.items()), 1)
+    }
+    toolkit = "".join(sorted(set(scan.system_digests.values())))
+    digests["the toolkit's headers"] = hashlib.sha256(toolkit.encode()).hexdigest()
+    uncopied = scan.system_digests | scan.absolute_digests
+    return SourceTree(files, links, tuple(include.values()), origins, digests, uncopied)
+
+
+def _copied_path(path: str, top: str, group_number: int) -> str:
+    return os.path.normpath(f"tree{group_number}/{path.removeprefix(top)}")
+
+
+def _root_groups(scan: IncludeScan) -> list[list[int]]:
+    """Group the roots that share a header: `#pragma once` needs it to be copied only once."""
+    groups: list[list[int]] = []
+    for root in sorted(scan.headers_of.keys() | scan.used_roots):
+        headers = scan.headers_of.setdefault(root, set())
+        merged, apart = [root], []
+        for group in groups:
+            if any(headers & scan.headers_of[other] for other in group):
+                merged += group
+            else:
+                apart.append(group)
+        groups = [*apart, sorted(merged)]
+    return sorted(groups)
+
+
+def _protect_macros(data: bytes, label: str, macros: Macros, system_names: set[str]) -> bytes:
+    """Return a file with its lines numbered under `label`, and the recipe's macros protected.
+
+    A directive that would redefine one becomes an `#error`, which fires only if it is reached.
+    They are also hidden from the toolkit's headers, which use names such as T and BLOCK_THREADS.
+    """
+    lines, defines = [f"#line 1 {c_string(label)}".encode()], macros.defines
+    if not defines:
+        return lines[0] + b"\n" + data
+    redefinition = re.compile(rb"\s*#\s*(?:define|undef)\s+(%b)\b" % "|".join(defines).encode())
+    hide = "".join(f"#undef {name}\n" for name in defines).encode()
+    restore = "".join(f"#define {name} {text}\n" for name, text in defines.items()).encode()
+    ends_in_comment = False
+    for number, line in enumerate(data.split(b"\n"), 1):
+        starts_in_comment = ends_in_comment
+        code = line.partition(b"//")[0]
+        opens_comment = code.rfind(b"/*") > code.rfind(b"*/")
+        ends_in_comment = opens_comment or (starts_in_comment and b"*/" not in line)
+        is_continued = line.rstrip().endswith(b"\\")
+        if starts_in_comment or b"#" not in line:
+            lines.append(line)
+        elif match := redefinition.match(line):
+            if match[1].decode() in macros.overrides:
+                replacement = b"#define KBUILD_DROPPED_%s_%d" % (match[1], number)
+            else:
+                replacement = b"#error " + REDEFINED.encode() + match[1]
+            if ends_in_comment:
+                replacement += b" /*"
+            elif is_continued:
+                replacement += b" \\"
+            lines.append(replacement)
+        elif ends_in_comment:
+            lines.append(line)
+        elif INCLUDE.search(line) and any(name in system_names for name, _ in included_names(line)):
+            lines.append(b"%s#line %d\n%s\n%s#line %d" % (hide, number, line, restore, number + 1))
+        elif re.match(rb"\s*#\s*(else|elif|endif)\b", line) and not is_continued:
+            lines.append(b"%s\n#line %d" % (line, number + 1))  # a skipped branch skips its #line
+        else:
+            lines.append(line)
+    return b"\n".join(lines)

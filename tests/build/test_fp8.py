@@ -1,0 +1,155 @@
+"""The 8-bit floats, from the signature check to verify's verdict."""
+
+from pathlib import Path
+
+import ml_dtypes
+import pytest
+
+from kbuild.runtime.dtypes import DTYPES
+
+FP8 = ["f8e4m3", "f8e5m2"]
+LAUNCH = 'launch = { grid = "cdiv(n, 64)", block = 64 }\n'
+
+
+def elementwise(box, parameters, statement, args, reference, case="", header=""):
+    box.kernel(
+        f"""{header}
+        __global__ void k({parameters}, int n) {{
+          int i = blockIdx.x * blockDim.x + threadIdx.x;
+          if (i < n) {{ {statement} }}
+        }}
+        """,
+        f'args = {[*args, "n: i32"]}\nreference = {{ y = "{reference}" }}\n'
+        f"cases = [{{ n = 500{case} }}]\n{LAUNCH}",
+    )
+
+
+def verify(box, device):
+    return box.json("verify", "k", "--no-edges", "--device", device)
+
+
+@pytest.mark.parametrize("name", [name for name in DTYPES if DTYPES[name].kind == "float"])
+def test_the_table_gives_each_floats_range(name):
+    dtype = DTYPES[name]
+    limits = ml_dtypes.finfo(dtype.numpy)
+    assert dtype.largest == float(limits.max)
+    assert 2.0**dtype.least_exponent == float(limits.smallest_normal)
+
+
+@pytest.mark.parametrize("dtype", FP8)
+def test_a_copy_passes_on_special_data(box, shared_cache, device, dtype):
+    ctype = DTYPES[dtype].ctype
+    args = [f"x: {dtype}[n]", f"y: out {dtype}[n]"]
+    data = ', x = ["auto", "nan", "inf", "neg_inf", "rng.normal(size=shape) * 1e3"]'
+    elementwise(box, f"const {ctype}* x, {ctype}* y", "y[i] = x[i];", args, "x", data)
+    outcome = verify(box, device)
+    assert (outcome.code, outcome.err, outcome.statuses) == (0, "", ["pass"] * 5)
+
+
+@pytest.mark.parametrize("dtype", FP8)
+@pytest.mark.parametrize(
+    ("statement", "said"),
+    [
+        ("y[i] = T(float(a) * float(x[i]));", ""),
+        ("y[i] = x[i];", "`y` differs in"),
+        ("if (i != 7) y[i] = T(float(a) * float(x[i]));", "it still holds the poison"),
+    ],
+    ids=["right", "unscaled", "unwritten"],
+)
+def test_scaling_by_an_fp8_scalar(box, shared_cache, device, dtype, statement, said):
+    args = [f"a: {dtype}", f"x: {dtype}[n]", f"y: out {dtype}[n]"]
+    alias = f"using T = {DTYPES[dtype].ctype};"
+    elementwise(box, "T a, const T* x, T* y", statement, args, "a * x", ", a = 1.3", alias)
+    outcome = verify(box, device)
+    assert outcome.code == (1 if said else 0), outcome.out
+    assert said in outcome.out
+
+
+@pytest.mark.parametrize("dtype", FP8)
+@pytest.mark.parametrize(
+    ("value", "is_right"),
+    [("v", True), ("fabsf(v) < LEAST_NORMAL ? 0.f : v", False), ("fminf(v, 240.f)", False)],
+    ids=["right", "flushes", "saturates-early"],
+)
+def test_quantising_from_below_to_beyond_the_range(
+    box, shared_cache, device, dtype, value, is_right
+):
+    own = DTYPES[dtype]
+    elementwise(
+        box,
+        f"const float* x, {own.ctype}* y",
+        f"float v = x[i]; y[i] = {own.ctype}({value});",
+        ["x: f32[n]", f"y: out {dtype}[n]"],
+        "x",
+        ', x = "rng.normal(size=shape) * 2.0 ** rng.integers(-20, 20, shape)"',
+        f"#define LEAST_NORMAL {2.0**own.least_exponent}f",
+    )
+    outcome = verify(box, device)
+    assert outcome.code == (0 if is_right else 1), outcome.out
+    assert ("`y` differs in" in outcome.out) != is_right
+
+
+def compile_call(box, parameter, arg, compiler="nvrtc"):
+    box.kernel(
+        f"#include <cuda_fp8.h>\n__global__ void k({parameter} x) {{}}",
+        f'args = ["x: {arg}"]\ncompiler = "{compiler}"\nlaunch = {{ grid = 1, block = 1 }}',
+        source="k.cu",
+    )
+    return box.run("compile", "k")
+
+
+@pytest.mark.parametrize(
+    ("parameter", "arg", "compiler"),
+    [
+        ("const __nv_fp8x2_e4m3*", "f8e4m3[n]", "nvrtc"),
+        ("__nv_fp8x4_e5m2*", "float8_e5m2[n]", "nvcc"),
+    ],
+)
+def test_a_vector_takes_a_buffer_of_its_elements(box, parameter, arg, compiler):
+    outcome = compile_call(box, parameter, arg, compiler)
+    assert (outcome.code, outcome.err) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("parameter", "arg", "hint"),
+    [
+        ("__nv_fp8_e5m2*", "f8e4m3[n]", "declare it as f8e5m2"),
+        ("__nv_fp8x4_e4m3*", "f8e5m2[n]", "declare it as f8e4m3"),
+        ("__nv_fp8_e4m3", "f8e5m2", "declare it as f8e4m3"),
+        ("float*", "f8e4m3[n]", "declare it as f32"),
+    ],
+)
+def test_another_type_is_refused(box, parameter, arg, hint):
+    outcome = compile_call(box, parameter, arg)
+    assert outcome.code == 2 and hint in outcome.err
+
+
+def test_a_recipe_that_declares_no_fp8_may_pass_bytes_and_choose_an_overload(box):
+    box.kernel(
+        """
+        #include <cuda_fp8.h>
+        __global__ void k(float* x) {}
+        __global__ void k(__nv_fp8_e4m3* x) {}
+        """,
+        'args = ["x: u8[n]"]\nlaunch = { call = "k(x)", grid = 1, block = 1 }',
+        source="k.cu",
+    )
+    outcome = box.run("compile", "k")
+    assert outcome.code == 0 and "the type of `x` (u8[n]) cannot be checked" in outcome.err
+
+
+def test_init_drafts_fp8_arguments(box):
+    box.write(
+        "q.cu",
+        """
+        #include <cuda_fp8.h>
+        __global__ void q(const __nv_fp8x4_e4m3* x, __nv_fp8_e5m2* y, __nv_fp8_e5m2 a, int n) {
+          if (threadIdx.x < n) y[threadIdx.x] = a;
+        }
+        """,
+    )
+    assert box.run("init", "q.cu").code == 0
+    draft = Path("q.toml").read_text()
+    assert all(arg in draft for arg in ("x: f8e4m3[4 * n]", "y: out f8e5m2[n]", "a: f8e5m2"))
+    outcome = box.run("compile", "q")
+    assert (outcome.code, outcome.err) == (0, "")
