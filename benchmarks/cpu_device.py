@@ -24,6 +24,7 @@ from kbuild.hardware.target import CARDS, Arch
 from kbuild.measure.verify.data import make_inputs
 from kbuild.plan.config import configure
 from kbuild.plan.plan import make_plan
+from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
 
@@ -98,7 +99,7 @@ def main():
         )
         print("|---|" + "--:|" * 7)
         for name, path in WORK.items():
-            config = configure(load_recipe(path, Project()), {}, Arch(90))
+            config = configure(load_recipe(path, Project(), SCHEDULES), {}, Arch(90))
             built, figures = Builder(lambda _: cache).build_one(config), []
             for n, runs in ((ELEMENTS, 7), (10 * ELEMENTS, 3)):
                 plan = make_plan(config, {"n": n, "rows": ROWS, "cols": n // ROWS}, CARDS["H100"])

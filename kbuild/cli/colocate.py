@@ -12,6 +12,7 @@ from kbuild.cli import devices
 from kbuild.cli import options as opt
 from kbuild.cli.output import Report
 from kbuild.hardware.target import find_card
+from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.cases import parse_settings
 from kbuild.recipe.project import find_project
 
@@ -39,7 +40,7 @@ def colocate(
     from kbuild.recipe.scenario import need_scenario
 
     with Report(as_json) as report, devices.open_worker(device) as remote:
-        found = need_scenario(scenario, find_project(Path()))
+        found = need_scenario(scenario, find_project(Path()), SCHEDULES)
         found = amend(found, parse_settings(settings or ()), opt.parse_carveouts(carveout))
         if not found.has_several_streams:
             raise UsageError(f"`{found.name}` has only one stream, so nothing runs side by side")

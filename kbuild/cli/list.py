@@ -7,6 +7,7 @@ from pathlib import Path
 from kbuild.base.errors import KbuildError, display_path
 from kbuild.cli import options as opt
 from kbuild.cli.output import Report, table
+from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.cases import describe, show
 from kbuild.recipe.project import available_recipes, find_project, select_recipes
 
@@ -16,7 +17,11 @@ def list_recipes(recipes: opt.Recipes = None, as_json: opt.Json = False) -> None
     with Report(as_json) as report:
         project = find_project(Path())
         rows = [("NAME", "VERSION", "VARIANTS", "FROM", "DESCRIPTION")]
-        for recipe in select_recipes(recipes, project) if recipes else available_recipes(project):
+        for recipe in (
+            select_recipes(recipes, project, SCHEDULES)
+            if recipes
+            else available_recipes(project, SCHEDULES)
+        ):
             if isinstance(recipe, KbuildError):
                 report.fail(recipe)
                 continue

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from kbuild.cli.output import echo
+from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe import keys
 
 
@@ -13,4 +14,5 @@ def schema(
     project: Annotated[bool, typer.Option("--project", help="That of kbuild.toml.")] = False,
 ) -> None:
     """Print the JSON Schema of a recipe, for an editor."""
-    echo(json.dumps(keys.schema(project), indent=2))
+    document = keys.project_schema() if project else keys.recipe_schema(SCHEDULES)
+    echo(json.dumps(document, indent=2))

@@ -12,7 +12,6 @@ from functools import cached_property
 from kbuild.base.errors import RecipeError
 from kbuild.hardware.occupancy import BlockResources, occupancy
 from kbuild.hardware.target import Arch, default_target
-from kbuild.plan.schedule import lower
 from kbuild.recipe.cases import Settings, describe, multiply, read_settings
 from kbuild.recipe.declarations import IDENTIFIER
 from kbuild.recipe.expr import Expr, Kind, Value, evaluate, parse
@@ -96,8 +95,10 @@ def configure(recipe: Recipe, choices: Mapping[str, Value], arch: Arch) -> Confi
     params = {name: choices.get(name, values[0]) for name, values in recipe.params.items()}
     knobs = {name: choices[name] for name in recipe.knobs if choices.get(name, "auto") != "auto"}
     given = {**variants, **params, "arch": arch.number}
-    recipe = lower(recipe, Scope(recipe, given).compile_time(), knobs)
     scope = Scope(recipe, given).compile_time()
+    if recipe.schedule:
+        recipe = recipe.schedule.lower(scope, knobs)
+        scope = Scope(recipe, given).compile_time()
     for arg in (*recipe.args, *recipe.scratch):
         if arg.name in recipe.dimensions and scope.dtype(arg).kind != "int":
             raise RecipeError(

@@ -15,6 +15,7 @@ from kbuild.plan.config import Config, configurations
 from kbuild.plan.lock.choose import Locks, config_for, for_card, misfit, nearest_first, tuned_config
 from kbuild.plan.lock.file import LockEntry
 from kbuild.plan.plan import Plan, make_plan
+from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.cases import Settings, describe, is_asked, means, select_cases, settable
 from kbuild.recipe.expr import Value
 from kbuild.recipe.model import Case, Recipe
@@ -185,7 +186,7 @@ def select(
     all_params: bool = False,
     use_lock: bool = True,
 ) -> Selection:
-    found = select_recipes(names, find_project(Path()))
+    found = select_recipes(names, find_project(Path()), SCHEDULES)
     recipes = list({r.path: r for r in found if isinstance(r, Recipe)}.values())
     errors = tuple(error for error in found if isinstance(error, KbuildError))
     known = {name for recipe in recipes for name in settable(recipe)}

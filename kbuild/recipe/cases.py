@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from kbuild.base.errors import Location, RecipeError, UsageError, suggest
 from kbuild.recipe.document import Node
 from kbuild.recipe.expr import Value, evaluate, kind_of, parse
-from kbuild.recipe.model import FINISHES, Case, Data, Recipe, Word
+from kbuild.recipe.model import Case, Data, Recipe, Word
 from kbuild.runtime.dtypes import DTYPES, dtype_name
 
 MAX_CASES = 100_000
@@ -20,17 +20,19 @@ Settings = Mapping[str, Sequence[Word]]
 
 
 def bindable(recipe: Recipe) -> list[str]:
+    """Return the names to which a case may give a value."""
     buffers = [arg.name for arg in recipe.args if arg.shape is not None]
     names = [*recipe.variants, *recipe.params, *recipe.dimensions, *recipe.scalars, *buffers]
     return list(dict.fromkeys(names))
 
 
 def settable(recipe: Recipe) -> list[str]:
+    """Return the names to which --set may give a value."""
     return [*bindable(recipe), *recipe.knobs]
 
 
 def read_choice(raw: object, where: Location) -> Value:
-    """A value of a variant or a param. Text ends up in C++, so it is held to one plain line."""
+    """Check a value of a variant or a param. Text ends up in C++, so it must be one plain line."""
     if not isinstance(raw, int | float | str):
         raise RecipeError("a choice is a number, a string, true or false", where)
     if isinstance(raw, str) and (not raw.isprintable() or re.search(r"\\|/\*|//", raw)):
@@ -43,29 +45,15 @@ def read_choice(raw: object, where: Location) -> Value:
 
 
 def read_binding(recipe: Recipe, name: str, raw: object, where: Location) -> Value | Data:
+    """Check the value that a case, a scenario, the lock or --set gives to `name`."""
     if name in recipe.buffers:
         return _data(recipe, name, raw, where)
-    if name in recipe.knobs:
-        return _knob(name, raw, where)
-    choices = recipe.variants.get(name) or recipe.params.get(name, ())
-    if isinstance(raw, str) and not any(isinstance(choice, str) for choice in choices):
-        raw = _number(raw, where)
-    elif isinstance(raw, str):
-        raw = next(
-            (choice for choice in choices if str(choice) == raw),
-            dtype_name(raw) if choices[0] in DTYPES else raw,
-        )
-    if name in recipe.variants and raw not in choices:
-        hint = suggest(str(raw), map(str, choices))
-        raise RecipeError(f"`{recipe.name}` has no variant {name}={raw}", where, hint)
-    if choices:
-        value = read_choice(raw, where)
-        kinds = set(map(kind_of, choices))
-        if kinds == {"float"} and kind_of(value) == "int":
-            return float(value)
-        if kind_of(value) not in kinds:
-            raise RecipeError(f"`{name}` takes values like {choices[0]!r}, not {value!r}", where)
-        return value
+    if recipe.schedule and name in recipe.knobs:
+        return recipe.schedule.read_knob(name, raw, where)
+    if name in recipe.variants or name in recipe.params:
+        return _variant_or_param(recipe, name, raw, where)
+    if isinstance(raw, str):
+        raw = read_number(raw, where)
     if not isinstance(raw, int | float):
         raise RecipeError(f"`{name}` takes a number, or an expression in quotes", where)
     if name in recipe.dimensions:
@@ -76,33 +64,52 @@ def read_binding(recipe: Recipe, name: str, raw: object, where: Location) -> Val
     return raw
 
 
-def _knob(name: str, raw: object, where: Location) -> Value:
-    words = ("auto", *FINISHES) if name == "reduction.finish" else ("auto",)
-    if raw in words:
-        return str(raw)
-    if len(words) > 1:
-        raise RecipeError(f"unknown finish `{raw}`", where, suggest(str(raw), words))
-    count = _number(raw, where) if isinstance(raw, str) else raw
-    if type(count) is not int:
-        raise RecipeError(f'`{name}` is "auto" or an integer', where)
-    return count
+def _variant_or_param(recipe: Recipe, name: str, raw: object, where: Location) -> Value:
+    """A variant must have one of its listed values. A param may have any other of their kind."""
+    choices = recipe.variants.get(name) or recipe.params[name]
+    if isinstance(raw, str):
+        raw = _choice_from_text(raw, choices, where)
+    if name in recipe.variants and raw not in choices:
+        hint = suggest(str(raw), map(str, choices))
+        raise RecipeError(f"`{recipe.name}` has no variant {name}={raw}", where, hint)
+    value = read_choice(raw, where)
+    kinds = set(map(kind_of, choices))
+    if kinds == {"float"} and kind_of(value) == "int":
+        return float(value)
+    if kind_of(value) not in kinds:
+        raise RecipeError(f"`{name}` takes values like {choices[0]!r}, not {value!r}", where)
+    return value
 
 
-def _number(text: str, where: Location) -> Value:
+def _choice_from_text(text: str, choices: Sequence[Value], where: Location) -> Value:
+    if not any(isinstance(choice, str) for choice in choices):
+        return read_number(text, where)
+    for choice in choices:
+        if str(choice) == text:
+            return choice
+    return dtype_name(text) if choices[0] in DTYPES else text
+
+
+def read_number(text: str, where: Location) -> Value:
+    """Evaluate a number such as "2**20", which may use no names."""
     if text in ("inf", "-inf", "nan"):
         return float(text)
     expr = parse(text, where)
     for use in expr.uses():
         raise expr.error(use, f"a binding cannot use the name `{use.id}`", "write a number")
-    return evaluate(expr, dict[str, Value]().__getitem__)
+    no_names: dict[str, Value] = {}
+    return evaluate(expr, no_names.__getitem__)
 
 
 def _data(recipe: Recipe, name: str, raw: object, where: Location) -> Data:
     if not isinstance(raw, str):
         hint = 'write a distribution such as "normal", or a NumPy expression in quotes'
         raise RecipeError(f"`{name}` is a buffer, so its binding selects data", where, hint)
-    moved = re.fullmatch(r"(.*)@([0-9]{1,3})", raw, re.DOTALL)
-    source, offset = (moved[1] or "auto", int(moved[2])) if moved else (raw, 0)
+    source = raw
+    offset = 0
+    if with_offset := re.fullmatch(r"(.*)@([0-9]{1,3})", raw, re.DOTALL):
+        source = with_offset[1] or "auto"
+        offset = int(with_offset[2])
     if source != "auto" and not recipe.buffers[name].is_input:
         hint = 'an output takes only an offset, such as "@1"'
         raise RecipeError(f"`{name}` is an output, so it has no data", where, hint)
@@ -110,15 +117,16 @@ def _data(recipe: Recipe, name: str, raw: object, where: Location) -> Data:
 
 
 def multiply(options: Mapping[str, Sequence[Value | Data]]) -> list[Case]:
+    """Return every combination of one value for each name."""
     return [dict(zip(options, row, strict=True)) for row in itertools.product(*options.values())]
 
 
-def read_cases(recipe: Recipe, nodes: list[Node], outer_keys: Collection[str]) -> tuple[Case, ...]:
+def read_cases(recipe: Recipe, nodes: list[Node], top_keys: Collection[str]) -> tuple[Case, ...]:
     cases: list[Case] = []
     for node in nodes:
         options = {
             name: [read_binding(recipe, name, item.value, item.where) for item in child.many()]
-            for name, child in node.table(bindable(recipe), outer_keys).children.items()
+            for name, child in node.table(bindable(recipe), top_keys).children.items()
         }
         if missing := [name for name in recipe.dimensions if name not in options]:
             hint = f"add {missing[0]} = 1024, or correct the name in `args`"
@@ -146,7 +154,7 @@ def parse_settings(assignments: Iterable[str]) -> Settings:
 def read_settings(
     recipe: Recipe, settings: Settings, names: Iterable[str]
 ) -> dict[str, list[Value | Data]]:
-    """The values that `settings` give to those of `names` that they mention."""
+    """Return the values that `settings` give to each of `names`, if they give it any."""
     return {
         name: [read_binding(recipe, name, word.text, word.where) for word in settings[name]]
         for name in names
@@ -161,10 +169,13 @@ def select_cases(
     chosen: Mapping[str, Value],
     all_params: bool = False,
 ) -> list[Case]:
-    """The run-time bindings of those `cases` that apply to the `chosen` variants and params."""
-    runtime = [name for name in bindable(recipe) if name not in chosen]
-    overrides = multiply(read_settings(recipe, settings, runtime))
-    binds_all = all(name in settings for name in recipe.dimensions)
+    """Return the run-time bindings of the `cases` that apply to the `chosen` variants and params.
+
+    `settings` replace a case's own bindings. A case that names no value for a param applies to
+    the param's default, or with `all_params` to all its values.
+    """
+    runtime_names = [name for name in bindable(recipe) if name not in chosen]
+    overrides = multiply(read_settings(recipe, settings, runtime_names))
 
     def applies(case: Case) -> bool:
         wanted = {name: case[name] for name in recipe.variants if name in case}
@@ -173,27 +184,37 @@ def select_cases(
                 wanted[name] = case.get(name, values[0])
         return all(chosen[name] == value for name, value in wanted.items())
 
+    applicable = [case for case in cases if applies(case)]
+    if not applicable and all(name in settings for name in recipe.dimensions):
+        applicable = [{}]  # the settings alone make a case
     selected = {}
-    for case in list(filter(applies, cases)) or ([{}] if binds_all else []):
+    for case in applicable:
         for override in overrides:
             merged = {**case, **override}
-            bound = {n: merged[n] for n in runtime if n in merged and str(merged[n]) != "auto"}
+            bound = {
+                name: merged[name]
+                for name in runtime_names
+                if name in merged and str(merged[name]) != "auto"
+            }
             selected[describe(bound)] = bound
     return list(selected.values())
 
 
 def is_asked(settings: Settings, variants: Mapping[str, Value]) -> bool:
-    """Whether `settings` name these values, or leave them open."""
-    return all(means(settings[name], v) for name, v in variants.items() if name in settings)
+    """Return whether `settings` name each of these variants' values, or do not mention it."""
+    return all(means(settings[name], value) for name, value in variants.items() if name in settings)
 
 
 def means(words: Iterable[Word], value: Value) -> bool:
+    """Return whether one of `words` is a spelling of `value`."""
     return any(show(value) in (word.text, dtype_name(word.text)) for word in words)
 
 
 def describe(bindings: Mapping[str, object]) -> str:
+    """Return text such as `T=f32 n=1024`."""
     return " ".join(f"{name}={show(value)}" for name, value in bindings.items())
 
 
 def show(value: object) -> str:
+    """Return `value` as a recipe spells it."""
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from kbuild.base.errors import Location, RecipeError, suggest
-from kbuild.recipe import values
 from kbuild.recipe.document import Node, Table
 from kbuild.recipe.expr import Expr, Value, parse
 from kbuild.recipe.model import Arg, KernelCall, Word
@@ -17,8 +16,12 @@ from kbuild.runtime.dtypes import DTYPES, dtype_name
 RESERVED = ("device", "stream", "arch", "target", "cache_dir", "true", "false")
 IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]*"
 
-_ARG = re.compile(r"\s*([^:\s]+)\s*:\s*((?:\w+\s+)*)([\w.]+)\s*(?:\[(.*)\])?\s*", re.DOTALL)
-_SHAPED = re.compile(r"\s*([\w.]+)\s*\[(.*)\]\s*", re.DOTALL)
+_ARG = re.compile(
+    r"\s*(?P<name>[^:\s]+)\s*:\s*(?P<marks>(?:\w+\s+)*)"
+    r"(?P<dtype>[\w.]+)\s*(?:\[(?P<sizes>.*)\])?\s*",
+    re.DOTALL,
+)
+_ROLES = ("in", "out", "inout")
 _KERNEL = re.compile(rf"\s*((?:::)?{IDENTIFIER}(?:::{IDENTIFIER})*)\s*")
 
 
@@ -33,101 +36,111 @@ def check_name(name: str, where: Location) -> str:
 def parse_arg(node: Node, scratch: bool) -> Arg:
     match = _ARG.fullmatch(node.text())
     if not match:
-        raise node.error(
-            "cannot read this declaration", "write `x: f32[n]`, `y: out T[m, n]` or `a: f32`"
-        )
+        hint = "write `x: f32[n]`, `y: out T[m, n]` or `a: f32`"
+        raise node.error("cannot read this declaration", hint)
+    where = node.where
 
-    def span(group: int) -> Location:
-        return node.where.within(match.start(group), len(match[group]))
+    def span(group: str) -> Location:
+        return where.within(match.start(group), len(match[group]))
 
-    name = check_name(match[1], span(1))
-    allowed = ("zero", "clean") if scratch else ("in", "out", "inout", "zero")
-    marks, dtype = match[2].split(), match[3]
-    while marks and marks[-1] in ("unsigned", "signed", "long"):
+    name = check_name(match["name"], span("name"))
+    marks = match["marks"].split()
+    dtype = match["dtype"]
+    while marks and marks[-1] in ("unsigned", "signed", "long"):  # a C++ type of several words
         dtype = f"{marks.pop()} {dtype}"
+    role, clear = _role_and_clear(marks, scratch, span("marks"))
+    if match["sizes"] is not None:
+        shape = parse_list(Word(match["sizes"], span("sizes")))
+    elif role == "in":
+        shape = None
+    else:
+        hint = f"give it a shape, such as `{match['dtype']}[1]`"
+        raise RecipeError(f"`{name}` is written to, so it must be a buffer", span("dtype"), hint)
+    return Arg(name, Word(dtype, span("dtype")), shape, role, clear, span("name"))
+
+
+def _role_and_clear(marks: list[str], scratch: bool, where: Location) -> tuple[str, str]:
+    allowed = ("zero", "clean") if scratch else (*_ROLES, "zero")
     for mark in marks:
         if mark not in allowed:
             place = "scratch" if scratch else "an argument"
-            raise RecipeError(f"`{mark}` cannot mark {place}", span(2), suggest(mark, allowed))
-    roles = [mark for mark in marks if mark in ("in", "out", "inout")]
-    clears = [mark for mark in marks if mark not in roles]
-    if len(roles) > 1 or len(clears) > 1 or (clears and roles not in ([], ["out"])):
-        raise RecipeError(f"`{' '.join(marks)}` do not go together", span(2), "keep one of them")
-    role = "scratch" if scratch else roles[0] if roles else "out" if clears else "in"
-    if match[4] is None and role != "in":
-        hint = f"give it a shape, such as `{match[3]}[1]`"
-        raise RecipeError(f"`{name}` is written to, so it must be a buffer", span(3), hint)
-    shape = None if match[4] is None else _expressions(Word(match[4], span(4)))
-    return Arg(name, Word(dtype, span(3)), shape, role, "".join(clears), span(1))
+            raise RecipeError(f"`{mark}` cannot mark {place}", where, suggest(mark, allowed))
+    roles = [mark for mark in marks if mark in _ROLES]
+    clears = [mark for mark in marks if mark not in _ROLES]
+    clears_an_input = clears and roles not in ([], ["out"])
+    if len(roles) > 1 or len(clears) > 1 or clears_an_input:
+        raise RecipeError(f"`{' '.join(marks)}` do not go together", where, "keep one of them")
+    clear = clears[0] if clears else ""
+    if scratch:
+        return "scratch", clear
+    if clear:
+        return "out", clear
+    return roles[0] if roles else "in", ""
 
 
-def respell(args: Iterable[Arg], constants: Collection[str]) -> tuple[Arg, ...]:
-    """With `float` or `float32` as `f32`, unless the recipe has a value of that name."""
-    return tuple(
-        arg
-        if arg.dtype.text in constants
-        else replace(arg, dtype=Word(dtype_name(arg.dtype.text), arg.dtype.where))
-        for arg in args
-    )
+def normalise_arg_dtypes(args: Iterable[Arg], value_names: Collection[str]) -> tuple[Arg, ...]:
+    """Respell a dtype such as `float` as `f32`, unless it is the name of one of the values."""
+    normalised = []
+    for arg in args:
+        spelled = arg.dtype.text
+        if spelled not in value_names and dtype_name(spelled) != spelled:
+            arg = replace(arg, dtype=Word(dtype_name(spelled), arg.dtype.where))
+        normalised.append(arg)
+    return tuple(normalised)
 
 
-def respell_choices(
+def normalise_dtype_choices(
     choices: Mapping[str, tuple[Value, ...]], args: Iterable[Arg]
 ) -> dict[str, tuple[Value, ...]]:
-    """Only those that are a buffer's dtype. Any other text goes to C++ as it is."""
-    dtypes = {arg.dtype.text for arg in args}
-    return {
-        name: tuple(dict.fromkeys(dtype_name(v) if isinstance(v, str) else v for v in listed))
-        if name in dtypes
-        else listed
-        for name, listed in choices.items()
-    }
+    """Respell the values of each choice that is an argument's dtype.
 
-
-def parse_shaped(node: Node) -> tuple[Word, tuple[Expr, ...]]:
-    """The dtype and sizes of a tile such as `f32[m, n]`."""
-    match = _SHAPED.fullmatch(node.text())
-    if not match:
-        raise node.error("cannot read this tile", "write `f32[n]` or `T[m, n]`")
-    dtype, sizes = (
-        Word(match[g], node.where.within(match.start(g), len(match[g]))) for g in (1, 2)
-    )
-    if not 1 <= len(shape := _expressions(sizes)) <= 2:
-        raise node.error(f"a tile has one or two axes, and this has {len(shape)}")
-    return dtype, shape
-
-
-def parse_sizes(node: Node) -> tuple[Expr, ...]:
-    if not node.many():
-        raise node.error(f"`{node.name}` is empty")
-    return tuple(map(values.expression, node.many()))
+    The values of any other choice go to C++ as they are written.
+    """
+    used_as_dtypes = {arg.dtype.text for arg in args}
+    normalised = dict(choices)
+    for name in used_as_dtypes & choices.keys():
+        respelled = (dtype_name(v) if isinstance(v, str) else v for v in choices[name])
+        normalised[name] = tuple(dict.fromkeys(respelled))
+    return normalised
 
 
 def parse_call(node: Node, all_args: tuple[Expr, ...]) -> KernelCall:
-    """A `call`; one with no parentheses passes `all_args`."""
-    text, where = node.text().rstrip(), node.where
-    form = "write `kernel(x, y, n)` or `ns::kernel<BLOCK>(x, y, n)`"
-    match = _KERNEL.match(text)
-    if not match:
-        raise node.error("a call starts with a kernel's name", form)
-    start, end = match.end(), len(text)
+    """Parse a launch's `call`. One with no parentheses passes `all_args`."""
+    text = node.text().rstrip()
+    where = node.where
+    hint = "write `kernel(x, y, n)` or `ns::kernel<BLOCK>(x, y, n)`"
+    kernel = _KERNEL.match(text)
+    if not kernel:
+        raise node.error("a call starts with a kernel's name", hint)
+
+    # Any template arguments lie from `start` to `end`.
+    start, end = kernel.end(), len(text)
     args = all_args
     if text.endswith(")"):
-        depth = 0
-        for end in reversed(range(start, len(text))):
-            depth += {")": 1, "(": -1}.get(text[end], 0)
-            if depth == 0:
-                break
-        else:
-            raise node.error("the parentheses of this call do not match", form)
-        args = _expressions(Word(text[end + 1 : -1], where.within(end + 1, 1)))
-    between = text[start:end].rstrip()
+        opening = _opening_parenthesis(text, start)
+        if opening is None:
+            raise node.error("the parentheses of this call do not match", hint)
+        end = opening
+        args = parse_list(Word(text[end + 1 : -1], where.within(end + 1, 1)))
     template_args = None
-    if between:
-        if not re.fullmatch(r"<[\w\s:,<>()+\-*/%.=!&|]*>", between, re.ASCII) or "/*" in between:
-            raise RecipeError("cannot read this call", where.within(start, len(between)), form)
-        template_args = _split(Word(between[1:-1], where.within(start + 1, 1)), "(<", ")>")
-    return KernelCall(match[1], template_args, args, where.within(match.start(1), len(match[1])))
+    if angled := text[start:end].rstrip():
+        if not re.fullmatch(r"<[\w\s:,<>()+\-*/%.=!&|]*>", angled, re.ASCII) or "/*" in angled:
+            raise RecipeError("cannot read this call", where.within(start, len(angled)), hint)
+        template_args = _split(Word(angled[1:-1], where.within(start + 1, 1)), "(<", ")>")
+    return KernelCall(kernel[1], template_args, args, where.within(kernel.start(1), len(kernel[1])))
+
+
+def _opening_parenthesis(text: str, start: int) -> int | None:
+    """Return the index, from `start` on, of the parenthesis that the last character closes."""
+    depth = 0
+    for index in reversed(range(start, len(text))):
+        if text[index] == ")":
+            depth += 1
+        elif text[index] == "(":
+            depth -= 1
+        if depth == 0:
+            return index
+    return None
 
 
 def parse_overload(launch: Table) -> Word:
@@ -138,22 +151,25 @@ def parse_overload(launch: Table) -> Word:
     return Word(" ".join(node.text().split()), node.where)
 
 
-def _expressions(listing: Word) -> tuple[Expr, ...]:
+def parse_list(listing: Word) -> tuple[Expr, ...]:
+    """Parse expressions that are separated by commas."""
     return tuple(parse(part.text, part.where) for part in _split(listing, "([", ")]"))
 
 
 def _split(listing: Word, openers: str, closers: str) -> tuple[Word, ...]:
-    """The comma-separated parts of `listing`, leaving commas inside brackets alone."""
+    """Return the comma-separated parts of `listing`, leaving commas inside brackets alone."""
     parts = []
     depth = start = 0
     # Blank out operators that look like angle brackets.
     masked = re.sub(r"<<|[<>]=| [<>]+ ", lambda match: " " * len(match[0]), listing.text)
     for index, character in enumerate(masked):
-        depth += (character in openers) - (character in closers)
-        if character == "," and depth == 0:
-            parts.append(
-                Word(listing.text[start:index], listing.where.within(start, index - start))
-            )
+        if character in openers:
+            depth += 1
+        elif character in closers:
+            depth -= 1
+        elif character == "," and depth == 0:
+            where = listing.where.within(start, index - start)
+            parts.append(Word(listing.text[start:index], where))
             start = index + 1
     if rest := listing.text[start:].rstrip():
         parts.append(Word(rest, listing.where.within(start, len(rest))))

@@ -1,10 +1,9 @@
-"""A TOML file whose every key and value knows where it stands, for strict reading."""
+"""A TOML file whose every key and value knows its location, for strict reading."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,8 +14,10 @@ from kbuild.base.files import read_text
 
 MOST_BYTES = 4 << 20
 T = TypeVar("T")
-KeyPath = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]  # the keys and list indices that lead to a value
+Span = tuple[int, int]  # an offset in the text, and a width
 
+# After any spaces and comments: a string of one of the four kinds, punctuation, a word, or the end.
 _TOKEN = re.compile(
     r"""(?:\s|\#[^\n]*)*
         ( \"\"\"(?:\\.|[^\\])*?\"{3,5} | '''.*?'{3,5} | "(?:\\.|[^"\\])*" | '[^']*'
@@ -37,48 +38,61 @@ class _Positions:
     """Finds the spans of keys and values in text that tomli has already accepted."""
 
     def __init__(self, text: str) -> None:
-        self.keys: dict[KeyPath, tuple[int, int]] = {}
-        self.values: dict[KeyPath, tuple[int, int]] = {}
+        self.keys: dict[KeyPath, Span] = {}
+        self.values: dict[KeyPath, Span] = {}
         self._text = text
+        # Each token with its offset, the last first, so that `pop` takes the next one.
         self._tokens = [(match[1], match.start(1)) for match in _TOKEN.finditer(text)][::-1]
-        lengths: dict[KeyPath, int] = {}
+        self._array_lengths: dict[KeyPath, int] = {}  # of each [[array]] of tables, so far
         table: KeyPath = ()
         while self._peek():
-            if self._peek() != "[":
+            if self._peek() == "[":
+                table = self._header()
+            else:
                 self._pair(table)
-                continue
-            is_array = self._tokens[-2][0] == "["
-            del self._tokens[-1 - is_array :]
-            parts, span = self._key("]")
-            table = ()
-            for index, part in enumerate(parts):
-                table = (*table, part)
-                self.keys.setdefault(table, span)
-                if is_array and index == len(parts) - 1:
-                    lengths[table] = lengths.get(table, 0) + 1
-                if table in lengths:
-                    table = (*table, lengths[table] - 1)
-                    self.keys.setdefault(table, span)
-            if is_array:
-                self._tokens.pop()
 
     def _peek(self) -> str:
         return self._tokens[-1][0] if self._tokens else ""
 
-    def _key(self, closer: str) -> tuple[list[str], tuple[int, int]]:
-        start = self._tokens[-1][1]
+    def _header(self) -> KeyPath:
+        """Consume a [table] or [[array]] header, and return the path of the table that it opens."""
+        self._tokens.pop()
+        is_array = self._peek() == "["
+        if is_array:
+            self._tokens.pop()
+        parts, span = self._key(closer="]")
+        if is_array:
+            self._tokens.pop()
+        table: KeyPath = ()
+        for index, part in enumerate(parts):
+            table = (*table, part)
+            self.keys.setdefault(table, span)
+            if is_array and index == len(parts) - 1:
+                self._array_lengths[table] = self._array_lengths.get(table, 0) + 1
+            if table in self._array_lengths:
+                table = (*table, self._array_lengths[table] - 1)
+                self.keys.setdefault(table, span)
+        return table
+
+    def _key(self, closer: str) -> tuple[list[str], Span]:
+        """Consume a key and its `closer`. Return the parts between its dots, and its span."""
+        _, start = self._tokens[-1]
         while self._peek() != closer:
             self._tokens.pop()
-        spelled = self._text[start : self._tokens.pop()[1]].rstrip()
+        _, end = self._tokens.pop()
+        spelled = self._text[start:end].rstrip()
+        span = (start, len(spelled))
+        if spelled.isidentifier():
+            return [spelled], span
         parts = []
-        nested: Any = {spelled: 0} if spelled.isidentifier() else tomli.loads(f"{spelled} = 0")
+        nested: Any = tomli.loads(f"{spelled} = 0")  # tomli knows the rules for quotes and dots
         while isinstance(nested, dict):
             ((part, nested),) = nested.items()
             parts.append(part)
-        return parts, (start, len(spelled))
+        return parts, span
 
     def _pair(self, path: KeyPath) -> None:
-        parts, span = self._key("=")
+        parts, span = self._key(closer="=")
         for part in parts:
             path = (*path, part)
             self.keys.setdefault(path, span)
@@ -97,56 +111,67 @@ class _Positions:
                 index += 1
                 if self._peek() == ",":
                     self._tokens.pop()
-            self.values[path] = (start, self._tokens.pop()[1] + 1 - start)
+            _, closer = self._tokens.pop()
+            self.values[path] = (start, closer + 1 - start)
         elif token[0] in "\"'":
             quotes = 3 if token.startswith(token[0] * 3) else 1
-            skipped = quotes + (token[quotes : quotes + 1] == "\n")
+            skipped = quotes
+            if token.startswith("\n", quotes):  # TOML drops a newline after the opening quotes
+                skipped += 1
             self.values[path] = (start + skipped, len(token) - skipped - quotes)
         elif re.fullmatch(r"\d{4}-\d\d-\d\d", token) and re.match(r"\d\d:", self._peek()):
-            self._tokens.pop()
+            self._tokens.pop()  # the time that follows a date after a space
 
 
-@dataclass(frozen=True)
+def _syntax_hint(text: str, error: tomli.TOMLDecodeError) -> str:
+    line = text.split("\n")[error.lineno - 1]
+    character = text[error.pos : error.pos + 1]
+    if re.search("[\u2018\u2019\u201c\u201d]", line):
+        return "replace the curly quotes with straight ones"
+    if character > "~":
+        return f"replace the character U+{ord(character):04X}, which TOML does not allow here"
+    if error.msg.startswith(("Invalid value", "Expected newline", "Unclosed")):
+        return "text and expressions go in quotes, and commas separate list items"
+    return ""
+
+
 class Node:
     """One value of a document."""
 
-    value: Any
-    path: KeyPath
-    origin: Location
-    positions: _Positions
+    __slots__ = ("origin", "path", "positions", "value")
+
+    def __init__(self, value: Any, path: KeyPath, origin: Location, positions: _Positions) -> None:
+        self.value = value
+        self.path = path
+        self.origin = origin  # the start of the file
+        self.positions = positions
 
     @classmethod
     def load(cls, path: Path, most: int = MOST_BYTES) -> Node:
+        """Read a file of at most `most` bytes, and return its top-level table."""
         text = read_text(path, most)
         try:
             return cls(tomli.loads(text), (), Location(path, text), _Positions(text))
         except tomli.TOMLDecodeError as error:
-            hint = ""
-            if re.search("[\u2018\u2019\u201c\u201d]", text.split("\n")[error.lineno - 1]):
-                hint = "replace the curly quotes with straight ones"
-            elif text[error.pos : error.pos + 1] > "~":
-                hint = (
-                    f"replace the character U+{ord(text[error.pos]):04X},"
-                    " which TOML does not allow here"
-                )
-            elif error.msg.startswith(("Invalid value", "Expected newline", "Unclosed")):
-                hint = "text and expressions go in quotes, and commas separate list items"
-            raise RecipeError(
-                f"bad TOML: {error.msg}", Location(path, text, error.pos), hint
-            ) from None
+            where = Location(path, text, error.pos)
+            raise RecipeError(f"bad TOML: {error.msg}", where, _syntax_hint(text, error)) from None
         except (RecursionError, ValueError) as error:
             raise RecipeError(f"bad TOML: {error}", Location(path, text)) from None
 
     @property
     def name(self) -> str:
+        """The value's key or, for an item of a list, the list's."""
         return next((part for part in reversed(self.path) if isinstance(part, str)), "")
 
     @property
+    def is_inline(self) -> bool:
+        """Whether it is written after an `=`, and not as a table with a header or dotted keys."""
+        return self.path in self.positions.values
+
+    @property
     def where(self) -> Location:
-        spans = self.positions
-        return self.origin.within(
-            *(spans.values.get(self.path) or spans.keys.get(self.path, (0, 1)))
-        )
+        span = self.positions.values.get(self.path) or self.positions.keys.get(self.path, (0, 1))
+        return self.origin.within(*span)
 
     @property
     def key_where(self) -> Location:
@@ -177,7 +202,7 @@ class Node:
         return self.text()
 
     def many(self) -> list[Node]:
-        """The items of a list; any other value counts as a list of one."""
+        """Return the items of a list. Any other value counts as a list of one."""
         if not isinstance(self.value, list):
             return [self]
         return [self._child(index) for index in range(len(self.value))]
@@ -185,18 +210,19 @@ class Node:
     def items(self) -> Iterator[tuple[str, Node]]:
         return ((key, self._child(key)) for key in self.expect(dict))
 
-    def table(self, keys: Collection[str], outer_keys: Collection[str] = ()) -> Table:
-        """This table, which may hold only `keys`; `outer_keys` belong at the top of the file."""
-        for key, child in self.items():
+    def table(self, keys: Collection[str], top_keys: Collection[str] = ()) -> Table:
+        """Return this table, which may hold only `keys`. `top_keys` belong at the file's top."""
+        children = dict(self.items())
+        for key, child in children.items():
             if key not in keys:
-                hint = child.misplaced(outer_keys) or suggest(key, keys)
+                hint = child.misplaced(top_keys) or suggest(key, keys)
                 inside = f" in `{self.name}`" if self.path else ""
                 raise RecipeError(f"unknown key `{key}`{inside}", child.key_where, hint)
-        return Table(self, dict(self.items()))
+        return Table(self, children)
 
-    def misplaced(self, outer_keys: Collection[str]) -> str:
-        """A hint if this looks like a top-level key that was written below a [table] header."""
-        if self.name not in outer_keys or len(self.path) < 2:
+    def misplaced(self, top_keys: Collection[str]) -> str:
+        """Return a hint if this looks like a top-level key written below a [table] header."""
+        if self.name not in top_keys or len(self.path) < 2:
             return ""
         return (
             f"TOML puts every key below [{self.path[0]}] inside that table; "
@@ -207,21 +233,27 @@ class Node:
         return Node(self.value[key], (*self.path, key), self.origin, self.positions)
 
 
-@dataclass(frozen=True)
 class Table:
-    node: Node
-    children: dict[str, Node]
+    """A table whose keys have been checked. An absent key reads as None or as empty."""
+
+    def __init__(self, node: Node, children: dict[str, Node]) -> None:
+        self.node = node
+        self.children = children
 
     def get(self, key: str) -> Node | None:
         return self.children.get(key)
 
+    def optional(self, key: str, read: Callable[[Node], T]) -> T | None:
+        return read(self.children[key]) if key in self.children else None
+
     def need(self, key: str, example: str) -> Node:
         if key not in self.children:
-            owner = f"`{self.node.name}`" if self.node.path else "the recipe"
-            raise RecipeError(
-                f"{owner} needs `{key}`", self.node.key_where, f"add {key} = {example}"
-            )
+            raise self.missing(key, example)
         return self.children[key]
+
+    def missing(self, key: str, example: str) -> RecipeError:
+        owner = f"`{self.node.name}`" if self.node.path else "the recipe"
+        return RecipeError(f"{owner} needs `{key}`", self.node.key_where, f"add {key} = {example}")
 
     def many(self, key: str) -> list[Node]:
         return self.children[key].many() if key in self.children else []

@@ -13,133 +13,161 @@ from kbuild.recipe import keys, values
 from kbuild.recipe.cases import read_cases, read_choice
 from kbuild.recipe.declarations import (
     check_name,
+    normalise_arg_dtypes,
+    normalise_dtype_choices,
     parse_arg,
-    parse_call,
-    parse_overload,
-    respell,
-    respell_choices,
 )
 from kbuild.recipe.document import Node, Table
-from kbuild.recipe.expr import ELEMENT_FUNCTIONS, Expr, Value, parse
-from kbuild.recipe.extras import read_structs, read_symbols
-from kbuild.recipe.model import (
-    COMPILERS,
-    FINISHES,
-    Arg,
-    Condition,
-    KernelCall,
-    LaunchSpec,
-    PeerSpec,
-    Project,
-    Recipe,
-    Reduction,
-    Tolerance,
-)
+from kbuild.recipe.expr import Value
+from kbuild.recipe.launches import read_launches, read_structs, read_symbols, read_tensor_maps
+from kbuild.recipe.model import COMPILERS, Arg, Condition, PeerSpec, Project, Recipe, Tolerance
 from kbuild.recipe.names import check_names, find_dimensions
-from kbuild.recipe.tiling import read_tensor_maps, read_tiling
+from kbuild.recipe.schedule import Schedule, Schedules
 
-KEYS = keys.RECIPE
-_NAMING_KEYS = ("variants", "params", "let", "formulas")
-_HAND_WRITTEN_KEYS = ("source", "launch", "tiling", "tensor_maps", "formulas", "structs", "symbols")
-_PASSED_KEYS = ("tensor_maps", "structs")
+# In these tables, each key declares a name that the recipe's expressions can use.
+_DECLARING_TABLES = ("variants", "params", "let", "formulas", "tensor_maps", "structs")
+# These are keys of a recipe, and a variant, param or let may also have them as its name.
+_ALSO_VALID_NAMES = ("structs", "symbols", "overrides")
+# Beside `source` and `launch`, these are of use only to a hand-written kernel.
+_KERNEL_INPUT_KEYS = ("tensor_maps", "formulas", "structs", "symbols")
 
 
-def load_recipe(path: Path, project: Project) -> Recipe:
+def load_recipe(path: Path, project: Project, schedules: Schedules) -> Recipe:
     path = Path(os.path.abspath(path))
+    top_keys = keys.recipe_keys(schedules)
     document = Node.load(path)
-    found = dict(document.items())
-    if "run" in found and "args" not in found:
-        hint = (
-            "run it with `kbuild colocate`, and keep it in a `scenarios` folder below the recipes"
-        )
-        raise RecipeError("this is a scenario, not a recipe", found["run"].key_where, hint)
-    top = document.table(KEYS)
-    _refuse_misplaced(top)
-    name_node = top.get("name")
-    where = name_node.where if name_node else top.node.where
-    args = tuple(parse_arg(n, scratch=False) for n in top.need("args", '["x: f32[n]"]').many())
-    variants, params = _choices(top, "variants"), _choices(top, "params")
-    lets = {check_name(k, n.key_where): values.expression(n) for k, n in top.items("let")}
+    _refuse_scenario(document)
+    top = document.table(top_keys)
+    _refuse_misplaced(top, top_keys)
+
+    recipe = _read(top, top_keys, path, project, schedules)
+    _check_kernel_source(recipe, top, schedules)
+    declared = [
+        (name, node.key_where) for key in _DECLARING_TABLES for name, node in top.items(key)
+    ]
+    check_names(recipe, declared)
+    return replace(
+        recipe,
+        cases=read_cases(recipe, top.many("cases"), top_keys),
+        bench=read_cases(recipe, top.many("bench"), top_keys),
+    )
+
+
+def _read(
+    top: Table, top_keys: Collection[str], path: Path, project: Project, schedules: Schedules
+) -> Recipe:
+    """Read everything but the cases, which can only be checked against the rest."""
+
+    def children(key: str, allowed: Collection[str]) -> Collection[tuple[str, Node]]:
+        node = top.get(key)
+        return node.table(allowed, top_keys).children.items() if node else ()
+
+    arg_nodes = top.need("args", '["x: f32[n]"]').many()
+    args = tuple(parse_arg(node, scratch=False) for node in arg_nodes)
+    variants = _choices(top, "variants")
+    params = _choices(top, "params")
+    lets = {
+        check_name(name, node.key_where): values.expression(node) for name, node in top.items("let")
+    }
     scratch = tuple(parse_arg(node, scratch=True) for node in top.many("scratch"))
-    args, scratch = (respell(each, {*variants, *params, *lets}) for each in (args, scratch))
-    variants, params = (respell_choices(each, (*args, *scratch)) for each in (variants, params))
+    value_names = {*variants, *params, *lets}
+    args = normalise_arg_dtypes(args, value_names)
+    scratch = normalise_arg_dtypes(scratch, value_names)
+
     outputs = [arg.name for arg in args if arg.is_output]
-    source, compiler, flops = top.get("source"), top.get("compiler"), top.get("flops")
-    is_plain = source is not None and not source.text().endswith(".j2")
-    tiling = read_tiling(top.children["tiling"], KEYS) if top.get("tiling") else None
-    launches = tuple(_launch(node, args, bool(tiling)) for node in top.many("launch"))
-    if tiling and not top.get("launch"):
-        launches = (LaunchSpec(KernelCall("", None, _in_order(args), tiling.where), (), ()),)
-    recipe = Recipe(
+    where = (top.get("name") or top.node).where
+    schedule = _schedule(top, args, top_keys, schedules)
+    return Recipe(
         path=path,
         project=project,
         where=where,
         name=_recipe_name(top.text("name", path.stem), where),
         version=_version(top.get("version")),
         description=top.text("description"),
-        source=values.word(source) if source else None,
+        source=top.optional("source", values.word),
         args=args,
         scratch=scratch,
-        variants=variants,
-        params=params,
+        variants=normalise_dtype_choices(variants, (*args, *scratch)),
+        params=normalise_dtype_choices(params, (*args, *scratch)),
         lets=lets,
-        dimensions=find_dimensions(args, {*variants, *params, *lets}),
+        dimensions=find_dimensions(args, value_names),
         require=tuple(Condition(values.expression(node)) for node in top.many("require")),
-        launches=launches,
-        reduction=_reduction(top, outputs),
-        tiling=tiling,
-        tensor_maps=read_tensor_maps(top, KEYS),
+        launches=read_launches(top, args, schedule, top_keys),
+        schedule=schedule,
+        tensor_maps=read_tensor_maps(top, top_keys),
         formulas={
-            check_name(key, node.key_where): parse(node.text(), node.where, ELEMENT_FUNCTIONS)
-            for key, node in top.items("formulas")
+            check_name(name, node.key_where): values.element_expression(node)
+            for name, node in top.items("formulas")
         },
-        defines=tuple(map(values.word, top.many("defines"))) if top.get("defines") else None,
-        budget={k: values.expression(n) for k, n in _keyed(top, "budget", keys.BUDGET).items()},
-        reference={k: values.word(n) for k, n in _keyed(top, "reference", outputs).items()},
-        tolerance={k: _tolerance(n) for k, n in _keyed(top, "tolerance", outputs).items()},
-        peers=tuple(_peer(key, node) for key, node in top.items("peers")),
-        flops=values.expression(flops) if flops else None,
-        compiler=compiler.choice(COMPILERS) if compiler else "nvcc" if is_plain else "nvrtc",
+        defines=top.optional("defines", values.words),
+        budget={name: values.expression(node) for name, node in children("budget", keys.BUDGET)},
+        reference={name: values.word(node) for name, node in children("reference", outputs)},
+        tolerance={name: _tolerance(node) for name, node in children("tolerance", outputs)},
+        peers=tuple(_peer(name, node) for name, node in top.items("peers")),
+        flops=top.optional("flops", values.expression),
+        compiler=_compiler(top),
         arch=values.architectures(top),
         flags=values.flags(top),
         include=values.folders(top, "include", path.parent),
         structs=read_structs(top),
         symbols=read_symbols(top),
-        overrides=tuple(map(values.word, top.many("overrides"))),
-    )
-    if recipe.reduction is None:
-        top.need("source", '"kernel.cu", or describe a [reduction]')
-        if not launches:
-            empty = top.need("launch", '{ grid = "cdiv(n, 256)", block = 256 }')
-            raise empty.error("`launch` is empty")
-    elif clash := next(filter(None, map(top.get, _HAND_WRITTEN_KEYS)), None):
-        message = f"[reduction] writes the kernels and launches, so `{clash.name}` has no use"
-        raise RecipeError(message, clash.key_where, "remove one of the two")
-    declared = [
-        (k, n.key_where) for key in (*_NAMING_KEYS, *_PASSED_KEYS) for k, n in top.items(key)
-    ]
-    check_names(recipe, declared)
-    return replace(
-        recipe,
-        cases=read_cases(recipe, top.many("cases"), KEYS),
-        bench=read_cases(recipe, top.many("bench"), KEYS),
+        overrides=top.optional("overrides", values.words) or (),
     )
 
 
-def _refuse_misplaced(top: Table) -> None:
-    """In a table with free keys, a top-level key would be taken for a new name."""
-    for key in (*_NAMING_KEYS, *_PASSED_KEYS, "peers", "symbols"):
-        if key in top.children and (key,) not in top.node.positions.values:
-            for name, node in top.items(key):
-                # Recipes had values with these names before they were keys.
-                is_free = name in ("structs", "symbols", "overrides")
-                if name not in top.children and not is_free and (hint := node.misplaced(KEYS)):
-                    raise RecipeError(f"`{name}` ended up inside [{key}]", node.key_where, hint)
+def _refuse_scenario(document: Node) -> None:
+    if "run" in document.value and "args" not in document.value:
+        where = dict(document.items())["run"].key_where
+        hint = (
+            "run it with `kbuild colocate`, and keep it in a `scenarios` folder below the recipes"
+        )
+        raise RecipeError("this is a scenario, not a recipe", where, hint)
 
 
-def _keyed(top: Table, key: str, allowed: Collection[str]) -> dict[str, Node]:
-    node = top.get(key)
-    return node.table(allowed, KEYS).children if node else {}
+def _refuse_misplaced(top: Table, top_keys: Collection[str]) -> None:
+    """Refuse a top-level key below a [table] header, where it would be taken for a new name."""
+    for key in (*_DECLARING_TABLES, "peers", "symbols"):
+        if key not in top.children or top.children[key].is_inline:
+            continue
+        for name, node in top.items(key):
+            if name in top.children or name in _ALSO_VALID_NAMES:
+                continue
+            if hint := node.misplaced(top_keys):
+                raise RecipeError(f"`{name}` ended up inside [{key}]", node.key_where, hint)
+
+
+def _schedule(
+    top: Table, args: tuple[Arg, ...], top_keys: Collection[str], schedules: Schedules
+) -> Schedule | None:
+    present = [key for key in schedules if key in top.children]
+    if not present:
+        return None
+    key, *others = present
+    schedule = schedules[key]().read(top.children[key], args, top_keys)
+    if schedule.writes_kernels:
+        for unused in ("source", "launch", *others, *_KERNEL_INPUT_KEYS):
+            if node := top.get(unused):
+                message = f"[{key}] writes the kernels and launches, so `{unused}` has no use"
+                raise RecipeError(message, node.key_where, "remove one of the two")
+    if others:
+        message = f"a recipe has one schedule, and this has both [{key}] and [{others[0]}]"
+        raise RecipeError(message, top.children[others[0]].key_where, "remove one of the two")
+    return schedule
+
+
+def _check_kernel_source(recipe: Recipe, top: Table, schedules: Schedules) -> None:
+    """Require a source and a launch, unless the schedule writes them."""
+    if recipe.schedule and recipe.schedule.writes_kernels:
+        return
+    if recipe.source is None:
+        example = '"kernel.cu"'
+        for key, schedule_class in schedules.items():
+            if schedule_class().writes_kernels:
+                example += f", or describe a [{key}]"
+        raise top.missing("source", example)
+    if not recipe.launches:
+        launch = top.need("launch", '{ grid = "cdiv(n, 256)", block = 256 }')
+        raise launch.error("`launch` is empty")
 
 
 def _recipe_name(name: str, where: Location) -> str:
@@ -150,88 +178,30 @@ def _recipe_name(name: str, where: Location) -> str:
 
 
 def _version(node: Node | None) -> str:
-    if node and not re.fullmatch(r"[0-9A-Za-z][0-9A-Za-z.+_-]*", node.text()):
+    if node is None:
+        return "0.0.0"
+    if not re.fullmatch(r"[0-9A-Za-z][0-9A-Za-z.+_-]*", node.text()):
         raise node.error(f"{node.value!r} is not a version", 'write it like "1.2.0"')
-    return node.text() if node else "0.0.0"
+    return node.text()
+
+
+def _compiler(top: Table) -> str:
+    if chosen := top.get("compiler"):
+        return chosen.choice(COMPILERS)
+    source = top.get("source")
+    is_plain_cuda = source is not None and not source.text().endswith(".j2")
+    return "nvcc" if is_plain_cuda else "nvrtc"
 
 
 def _choices(top: Table, key: str) -> dict[str, tuple[Value, ...]]:
     choices = {}
     for name, node in top.items(key):
-        if not node.many():
+        items = node.many()
+        if not items:
             raise node.error(f"`{name}` needs at least one value")
-        choices[check_name(name, node.key_where)] = tuple(
-            dict.fromkeys(read_choice(item.value, item.where) for item in node.many())
-        )
+        distinct = dict.fromkeys(read_choice(item.value, item.where) for item in items)
+        choices[check_name(name, node.key_where)] = tuple(distinct)
     return choices
-
-
-def _in_order(args: tuple[Arg, ...]) -> tuple[Expr, ...]:
-    return tuple(parse(arg.name, arg.where) for arg in args)
-
-
-def _launch(node: Node, args: tuple[Arg, ...], is_tiled: bool) -> LaunchSpec:
-    table = node.table(keys.LAUNCH, KEYS)
-    if not is_tiled:
-        table.need("grid", '"cdiv(n, 256)"'), table.need("block", "256")
-
-    def axes(node: Node | None) -> tuple[Expr, ...]:
-        if node and not 1 <= len(node.many()) <= 3:
-            raise node.error(f"`{node.name}` has one to three axes")
-        return tuple(map(values.expression, node.many())) if node else ()
-
-    def optional(key: str) -> Expr | None:
-        return values.expression(table.children[key]) if table.get(key) else None
-
-    in_order = _in_order(args)
-    call, carveout = table.get("call"), table.get("carveout")
-    if table.get("bounds") and not 1 <= len(table.many("bounds")) <= 2:
-        hint = "write bounds = 256, or bounds = [256, 2] for two blocks on each SM"
-        raise table.children["bounds"].error("`bounds` has one or two numbers", hint)
-    return LaunchSpec(
-        call=parse_call(call, in_order) if call else KernelCall("", None, in_order, node.key_where),
-        grid=axes(table.get("grid")),
-        block=axes(table.get("block")),
-        cluster=axes(table.get("cluster")),
-        smem=optional("smem"),
-        carveout=values.carveout(carveout.value, carveout.where) if carveout else None,
-        when=optional("when"),
-        overlap=optional("overlap"),
-        cooperative=optional("cooperative"),
-        bounds=tuple(map(values.expression, table.many("bounds"))),
-        overload=parse_overload(table) if table.get("overload") else None,
-    )
-
-
-def _reduction(top: Table, outputs: list[str]) -> Reduction | None:
-    node = top.get("reduction")
-    if node is None:
-        return None
-    table = node.table(keys.REDUCTION, KEYS)
-
-    def listed(key: str, example: str) -> list[Node]:
-        if not (items := table.need(key, example).many()):
-            raise table.children[key].error(f"`{key}` is empty", f"write {key} = {example}")
-        return items
-
-    def fused(key: str) -> Expr | None:
-        found = table.get(key)
-        return parse(found.text(), found.where, ELEMENT_FUNCTIONS) if found else None
-
-    op, finish = table.need("op", '"sum"'), table.get("finish")
-    op.choice(keys.OPS)
-    tuning = {key: table.children[key] for key in keys.REDUCTION_TUNING if table.get(key)}
-    return Reduction(
-        op=values.word(op),
-        inputs=tuple(map(values.word, listed("input", '"x"'))),
-        over=tuple(map(values.expression, listed("over", '"cols"'))),
-        outputs=tuple(map(values.word, listed("outputs", str(outputs).replace("'", '"')))),
-        before=fused("before"),
-        after=fused("after"),
-        finish=finish.choice(("auto", *FINISHES)) if finish else "auto",
-        tuning={key: values.expression(n) for key, n in tuning.items() if n.value != "auto"},
-        where=node.key_where,
-    )
 
 
 def _tolerance(node: Node) -> Tolerance:
@@ -243,13 +213,13 @@ def _tolerance(node: Node) -> Tolerance:
 
 
 def _peer(name: str, node: Node) -> PeerSpec:
+    """Read `NAME = { KIND = "..." }`, or its short form `KIND = "..."`."""
     if isinstance(node.value, str):
         if name not in keys.PEER:
             hint = f'{suggest(name, keys.PEER)} To name it, write {name} = {{ torch = "..." }}'
             raise RecipeError(f"`{name}` is not a kind of peer", node.key_where, hint)
-        return PeerSpec(
-            name if name == "torch" else Path(node.text()).stem, name, values.word(node)
-        )
+        label = name if name == "torch" else Path(node.text()).stem
+        return PeerSpec(label, kind=name, code=values.word(node))
     kinds = node.table(keys.PEER).children
     if len(kinds) != 1:
         raise node.error("a peer has either `torch` or `recipe`")

@@ -1,4 +1,7 @@
-"""What a recipe says, after its TOML has been checked."""
+"""What a recipe says, after its TOML has been checked.
+
+A new field of `Recipe`, or of one of its parts, also goes in `measure/verify/verdict_key.py`.
+"""
 
 from __future__ import annotations
 
@@ -11,17 +14,9 @@ from pathlib import Path
 from kbuild.base.errors import Location
 from kbuild.hardware.target import Arch
 from kbuild.recipe.expr import Expr, Value
+from kbuild.recipe.schedule import Schedule
 
 COMPILERS = ("nvrtc", "nvcc", "pycuda")
-FINISHES = ("second-kernel", "last-block", "cluster")
-LAYOUTS = ("strided", "blocked")
-# What the tuner may choose for a reduction, in place of the automatic rules.
-KNOBS: dict[str, tuple[Value, ...]] = {
-    "reduction.split": ("auto", *(2**bits for bits in range(13))),
-    "reduction.threads": ("auto", 128, 256, 512, 1024),
-    "reduction.finish": ("auto", *FINISHES[1:]),
-}
-TILING_TOTALS = ("threads", "lanes", "blocks", "registers", "smem")
 
 
 @dataclass(frozen=True)
@@ -32,7 +27,8 @@ class RemoteCacheSettings:
     options: Mapping[str, object] = field(default_factory=dict, hash=False, repr=False)
 
     def __str__(self) -> str:
-        return re.sub(r"(?<=://)[^/]*@|\?.*", "", self.url)  # without any secret
+        """Return the URL without its credentials and its query, which may be secret."""
+        return re.sub(r"(?<=://)[^/]*@|\?.*", "", self.url)
 
 
 @dataclass(frozen=True)
@@ -46,7 +42,7 @@ class Project:
     arch: tuple[Arch, ...] = ()
     flags: tuple[str, ...] = ()
     cache: Path | None = None
-    name: str = ""  # of its package
+    name: str = ""  # the name of the package that `kbuild pack` makes
     version: str = ""
     cache_limit: int = 10 << 30
     remote: RemoteCacheSettings | None = None
@@ -57,7 +53,7 @@ class Project:
 
 @dataclass(frozen=True)
 class Word:
-    """A piece of recipe text, and where it stands."""
+    """A piece of a recipe's text, with its location for error messages."""
 
     text: str
     where: Location = field(compare=False, repr=False)
@@ -94,7 +90,7 @@ class KernelCall:
 @dataclass(frozen=True)
 class LaunchSpec:
     call: KernelCall
-    grid: tuple[Expr, ...]  # this and `block` are empty where a tiling is to derive them
+    grid: tuple[Expr, ...]  # this and `block` may be empty until a schedule derives them
     block: tuple[Expr, ...]
     cluster: tuple[Expr, ...] = ()
     smem: Expr | None = None
@@ -102,14 +98,13 @@ class LaunchSpec:
     when: Expr | None = None
     overlap: Expr | None = None
     cooperative: Expr | None = None
-    bounds: tuple[Expr, ...] = ()  # the most threads, and the least blocks for each SM
+    bounds: tuple[Expr, ...] = ()  # as in __launch_bounds__: threads, and blocks for each SM
     overload: Word | None = None  # the kernel's parameter types, in C++
 
     def expressions(self) -> list[Expr]:
-        optional = filter(
-            None, (self.smem, self.carveout, self.when, self.overlap, self.cooperative)
-        )
-        return [*self.grid, *self.block, *self.cluster, *self.bounds, *optional]
+        """Return every expression of the launch except the kernel's arguments."""
+        optional = (self.smem, self.carveout, self.when, self.overlap, self.cooperative)
+        return [*self.grid, *self.block, *self.cluster, *self.bounds, *filter(None, optional)]
 
 
 @dataclass(frozen=True)
@@ -119,68 +114,11 @@ class Condition:
 
 
 @dataclass(frozen=True)
-class Reduction:
-    op: Word
-    inputs: tuple[Word, ...]
-    over: tuple[Expr, ...]
-    outputs: tuple[Word, ...]
-    before: Expr | None
-    after: Expr | None
-    finish: str
-    tuning: Mapping[str, Expr]  # `split`, `threads`, `lanes` and `unroll`, unless left to kbuild
-    where: Location
-
-
-@dataclass(frozen=True)
-class Axis:
-    name: str
-    size: Expr
-    keys: Mapping[str, Expr]  # `block`, and whichever others the recipe gives
-    is_loop: bool  # each block walks it; otherwise it is spread over blocks and threads
-    where: Location
-
-
-@dataclass(frozen=True)
-class Tile:
-    name: str
-    space: str  # "registers" or "shared"
-    dtype: Word
-    shape: tuple[Expr, ...]  # an axis's name stands for its tile
-    keys: Mapping[str, Expr]  # `stages`, `pad` and `swizzle`, if the recipe gives them
-    where: Location
-
-
-@dataclass(frozen=True, eq=False)  # hashed by identity, so that its lowering can be cached
-class Tiling:
-    axes: tuple[Axis, ...]
-    tiles: tuple[Tile, ...]
-    where: Location
-
-    @property
-    def spread(self) -> list[Axis]:
-        return [axis for axis in self.axes if not axis.is_loop]
-
-    @property
-    def names(self) -> set[str]:
-        """The values that it derives."""
-        keys = {
-            "loop": "size block unroll tiles",
-            "spread": "size block unroll tiles warp thread vector layout threads lanes",
-            "registers": "elements bytes registers",
-            "shared": "rows cols stages pad swizzle row_bytes stage_bytes bytes offset",
-        }
-        kinds = {axis.name: "loop" if axis.is_loop else "spread" for axis in self.axes}
-        kinds |= {tile.name: tile.space for tile in self.tiles}
-        own = (f"{name}.{key}" for name, kind in kinds.items() for key in keys[kind].split())
-        return {f"tiling.{name}" for name in (*TILING_TOTALS, *own)}
-
-
-@dataclass(frozen=True)
 class TensorMapSpec:
     name: str
     buffer: Word
     box: tuple[Expr, ...]
-    shape: tuple[Expr, ...] | None  # None for the buffer's own
+    shape: tuple[Expr, ...] | None  # None for the buffer's own shape
     swizzle: Expr | None
     when: Expr | None
     where: Location
@@ -230,8 +168,7 @@ class Recipe:
     dimensions: tuple[str, ...]
     require: tuple[Condition, ...]
     launches: tuple[LaunchSpec, ...]
-    reduction: Reduction | None
-    tiling: Tiling | None
+    schedule: Schedule | None
     tensor_maps: Mapping[str, TensorMapSpec]
     formulas: Mapping[str, Expr]
     defines: tuple[Word, ...] | None
@@ -244,38 +181,36 @@ class Recipe:
     arch: tuple[Arch, ...]
     flags: tuple[str, ...]
     include: tuple[Path, ...]
-    structs: Mapping[str, Mapping[str, Expr]]  # each one's members, as C++ names them
+    structs: Mapping[str, Mapping[str, Expr]]  # each struct's members, under their C++ names
     symbols: Mapping[str, Expr]  # what each of the source's variables is set to before a call
-    overrides: tuple[Word, ...]  # macros whose definitions in the source give way
+    overrides: tuple[Word, ...]  # macros that replace the source's own #define
     cases: tuple[Case, ...] = ()
     bench: tuple[Case, ...] = ()
-    carried: Mapping[Path, bytes] = field(default_factory=dict, compare=False)  # its Python files
-    # Filled in by a schedule:
-    notes: tuple[Condition, ...] = ()  # the messages whose tests hold explain a plan
-    template_values: Mapping[str, object] = field(default_factory=dict)
+    # The contents of the Python files that it names, for a machine that cannot read them.
+    carried: Mapping[Path, bytes] = field(default_factory=dict, compare=False)
+
+    # A schedule fills these in when it is lowered.
+    notes: tuple[Condition, ...] = ()  # `kbuild plan` shows each message whose test holds
+    runtime_lets: frozenset[str] = frozenset()  # run-time values, even if their inputs are constant
 
     @cached_property
     def buffers(self) -> dict[str, Arg]:
-        return {a.name: a for a in (*self.args, *self.scratch) if a.shape is not None}
+        return {arg.name: arg for arg in (*self.args, *self.scratch) if arg.shape is not None}
 
     @cached_property
     def scalars(self) -> dict[str, Arg]:
-        return {a.name: a for a in self.args if a.shape is None}
+        return {arg.name: arg for arg in self.args if arg.shape is None}
 
     def passed(self) -> list[Expr]:
-        """All that reaches a kernel: as an argument, as a member, or through a variable."""
+        """Return all that reaches a kernel: its arguments, structs' members and variables."""
         members = (expr for struct in self.structs.values() for expr in struct.values())
         args = (arg for launch in self.launches for arg in launch.call.args)
         return [*args, *members, *self.symbols.values()]
 
     @property
     def knobs(self) -> dict[str, tuple[Value, ...]]:
-        """Those that the recipe leaves open. A fixed split promises fixed bits, so it has none."""
-        reduction = self.reduction
-        if reduction is None or "split" in reduction.tuning:
-            return {}
-        fixed = {*reduction.tuning, *["finish"] * (reduction.finish != "auto")}
-        return {name: v for name, v in KNOBS.items() if name.partition(".")[2] not in fixed}
+        """The choices that the schedule leaves to the tuner, with the values to try."""
+        return self.schedule.knobs if self.schedule else {}
 
     @property
     def is_template(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import tomli
@@ -17,13 +17,14 @@ from kbuild.recipe.caches import read_remote, read_size
 from kbuild.recipe.document import MOST_BYTES, Node
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project, Recipe
+from kbuild.recipe.schedule import Schedules
 
 PROJECT_FILE = "kbuild.toml"
 NOT_RECIPES = (PROJECT_FILE, "pyproject.toml")
 
 
 def find_project(start: Path) -> Project:
-    """The project of the nearest `kbuild.toml` at or above `start`."""
+    """Return the project of the nearest `kbuild.toml` at or above `start`."""
     start = Path(os.path.abspath(start))
     for folder in (start, *start.parents):
         if os.path.isfile(folder / PROJECT_FILE):
@@ -40,7 +41,7 @@ def _load_project(file: Path) -> Project:
             return (root / key,)
         return values.folders(table, key, root)
 
-    local, limit, remote = map(table.get, ("cache", "cache_limit", "remote"))
+    limit = table.get("cache_limit")
     return Project(
         file=file,
         recipes=folders("recipes") or (root,),
@@ -48,15 +49,15 @@ def _load_project(file: Path) -> Project:
         include=values.folders(table, "include", root),
         arch=values.architectures(table),
         flags=values.flags(table),
-        cache=values.path_from(root, local) if local else None,
+        cache=table.optional("cache", lambda node: values.path_from(root, node)),
         name=table.text("name"),
         version=table.text("version"),
         cache_limit=read_size(str(limit.value), limit.where) if limit else Project.cache_limit,
-        remote=read_remote(remote, root) if remote else None,
+        remote=table.optional("remote", lambda node: read_remote(node, root)),
     )
 
 
-def _files(folders: Iterable[Path]) -> list[Path]:
+def _recipe_files(folders: Iterable[Path]) -> list[Path]:
     return [
         file
         for folder in folders
@@ -74,19 +75,21 @@ def _declared_name(file: Path) -> str:
 
 
 def recipe_names(project: Project) -> list[str]:
-    return sorted(_by_name((*project.recipes, shipped.RECIPES)))
+    return sorted(_files_by_name((*project.recipes, shipped.RECIPES)))
 
 
-def _by_name(folders: tuple[Path, ...]) -> dict[str, list[Path]]:
+def _files_by_name(folders: tuple[Path, ...]) -> dict[str, list[Path]]:
     named: dict[str, list[Path]] = {}
-    for file in _files(folders):
+    for file in _recipe_files(folders):
         named.setdefault(_declared_name(file), []).append(file)
     return named
 
 
-def one_recipe(name: str, project: Project, base: Path, where: Location | None) -> Recipe:
-    """`where` is the place that names it."""
-    recipe, *others = find_recipe(name, project, base)
+def one_recipe(
+    name: str, project: Project, schedules: Schedules, base: Path, where: Location | None
+) -> Recipe:
+    """Return the one recipe that `name` means. An error points at `where`, which names it."""
+    recipe, *others = find_recipe(name, project, schedules, base)
     if isinstance(recipe, KbuildError):
         raise recipe if recipe.where else RecipeError(recipe.message, where, recipe.hint)
     if others:
@@ -97,42 +100,54 @@ def one_recipe(name: str, project: Project, base: Path, where: Location | None) 
 def find_recipe(
     name: str,
     project: Project,
+    schedules: Schedules,
     base: Path = Path(),
-    by_name: Callable[[tuple[Path, ...]], dict[str, list[Path]]] = _by_name,
+    files_by_name: Callable[[tuple[Path, ...]], dict[str, list[Path]]] = _files_by_name,
 ) -> list[Recipe | KbuildError]:
-    """What one command-line word means: a file or folder from `base`, or a recipe's name."""
+    """Load what a command-line word means: a recipe's name, or a file or folder from `base`."""
     path = base / name
-    if name.lower().endswith(".toml") or os.sep in name or name in (".", ".."):
+    is_path = name.lower().endswith(".toml") or os.sep in name or name in (".", "..")
+    if is_path:
         if not os.path.exists(path):
-            siblings = [str(Path(name).with_name(file.name)) for file in _files([path.parent])]
+            files = _recipe_files([path.parent])
+            siblings = [str(Path(name).with_name(file.name)) for file in files]
             return [UsageError(f"there is no file `{name}`", hint=suggest(name, siblings))]
     else:
-        known: list[str] = []
+        known: set[str] = set()
         for folders in (project.recipes, (shipped.RECIPES,)):
-            if name in (named := by_name(folders)):
-                return load_all(named[name], project)
-            known += named
+            named = files_by_name(folders)
+            if name in named:
+                return _load_all(named[name], project, schedules)
+            known.update(named)
         if os.path.isfile(f"{path}.toml"):
             path = Path(f"{path}.toml")
         elif not os.path.isdir(path):
-            return [UsageError(f"no recipe is named `{name}`", hint=suggest(name, set(known)))]
+            return [UsageError(f"no recipe is named `{name}`", hint=suggest(name, known))]
     if not path.is_dir():
-        return load_all([path], find_project(path.parent))
-    owner = find_project(path)
-    is_root = owner.file is not None and owner.file.parent.samefile(path)
-    found = load_all(_files(owner.recipes if is_root else [path]), owner)
+        return _load_all([path], find_project(path.parent), schedules)
+    found = _load_folder(path, schedules)
     return found or [UsageError(f"there are no recipes in `{name}`")]
 
 
-def load_all(files: Iterable[Path], project: Project) -> list[Recipe | KbuildError]:
-    """Each file's recipe, or what is wrong with it."""
+def _load_folder(folder: Path, schedules: Schedules) -> list[Recipe | KbuildError]:
+    """Load the recipes in `folder`. A project's top folder stands for all the project's recipes."""
+    project = find_project(folder)
+    is_top = project.file is not None and project.file.parent.samefile(folder)
+    return _load_all(_recipe_files(project.recipes if is_top else [folder]), project, schedules)
+
+
+def _load_all(
+    files: Iterable[Path], project: Project, schedules: Schedules
+) -> list[Recipe | KbuildError]:
+    """Return each file's recipe, or what is wrong with it."""
     loaded: list[Recipe | KbuildError] = []
-    owners: dict[str, Path] = {}
+    first_files: dict[str, Path] = {}
     for file in files:
         try:
-            recipe = load_recipe(file, project)
-            if (owner := owners.setdefault(recipe.name, file)) != file:
-                message = f"{display_path(owner)} is also named `{recipe.name}`"
+            recipe = load_recipe(file, project, schedules)
+            first = first_files.setdefault(recipe.name, file)
+            if first != file:
+                message = f"{display_path(first)} is also named `{recipe.name}`"
                 raise RecipeError(message, recipe.where, "rename one of them")
             loaded.append(recipe)
         except KbuildError as error:
@@ -140,23 +155,29 @@ def load_all(files: Iterable[Path], project: Project) -> list[Recipe | KbuildErr
     return loaded
 
 
-def select_recipes(names: Sequence[str], project: Project) -> list[Recipe | KbuildError]:
-    """The recipes that a command names; with no names, the whole project."""
+def select_recipes(
+    names: Sequence[str], project: Project, schedules: Schedules
+) -> list[Recipe | KbuildError]:
+    """Load the recipes that a command names or, with no names, all those of the project."""
     if names:
-        find = partial(find_recipe, project=project, by_name=cache(_by_name))
-        return [found for name in dict.fromkeys(names) for found in find(name)]
+        files_by_name = cache(_files_by_name)  # so that each folder is read once for all the names
+        found = []
+        for name in dict.fromkeys(names):
+            found += find_recipe(name, project, schedules, files_by_name=files_by_name)
+        return found
     if project.file is None:
         hint = "name a recipe (see `kbuild list`), or start a project with `kbuild init`"
         raise UsageError(f"there is no {PROJECT_FILE} here or above", hint=hint)
-    if not (files := _files(project.recipes)):
+    files = _recipe_files(project.recipes)
+    if not files:
         folders = ", ".join(map(display_path, project.recipes))
         raise UsageError("the project has no recipes", hint=f"put a .toml recipe in {folders}")
-    return load_all(files, project)
+    return _load_all(files, project, schedules)
 
 
-def available_recipes(project: Project) -> list[Recipe | KbuildError]:
-    """The project's recipes, then the shipped ones that they do not hide."""
-    own = load_all(_files(project.recipes), project)
-    hidden = {recipe.name for recipe in own if isinstance(recipe, Recipe)}
-    others = [file for file in _files([shipped.RECIPES]) if file.stem not in hidden]
-    return own + load_all(others, project)
+def available_recipes(project: Project, schedules: Schedules) -> list[Recipe | KbuildError]:
+    """Load the project's recipes, then the shipped recipes whose names it does not use."""
+    own = _load_all(_recipe_files(project.recipes), project, schedules)
+    taken = {recipe.name for recipe in own if isinstance(recipe, Recipe)}
+    others = [file for file in _recipe_files([shipped.RECIPES]) if file.stem not in taken]
+    return own + _load_all(others, project, schedules)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from kbuild.base.errors import Location, RecipeError, suggest
 from kbuild.recipe.cases import describe
 from kbuild.recipe.expr import Expr, Kind, Value, evaluate, evaluate_int, infer, kind_of, parse
-from kbuild.recipe.model import Arg, Condition, Recipe, Tile
+from kbuild.recipe.model import Arg, Condition, Recipe, Word
 from kbuild.recipe.names import let_order
 from kbuild.runtime.dtypes import DTYPES, DType, dtype_name
 
@@ -21,7 +21,7 @@ class Unmet(RecipeError):
     test: Expr
 
     def names(self, recipe: Recipe) -> set[str]:
-        """Every name that the condition depends on, through any `let`."""
+        """Return every name that the condition depends on, through any `let`."""
         names = set(self.test.names)
         for name in reversed(let_order(recipe)):
             if name in names:
@@ -30,6 +30,7 @@ class Unmet(RecipeError):
 
 
 def runtime_error(name: str, use: str, where: Location | None) -> RecipeError:
+    """Return the error for a run-time value in a place that needs a compile-time one."""
     return RecipeError(
         f"`{name}` is a run-time value, so it cannot be used {use}",
         where,
@@ -44,15 +45,15 @@ class Scope:
         self._kinds: dict[str, Kind] = {}
 
     def constant_names(self) -> set[str]:
-        """The names that have a value, and the lets that need no other."""
+        """Return the names that have a value, and the lets that can be computed from those."""
         constant = set(self.values)
         for name in let_order(self.recipe):
-            if self.recipe.lets[name].names <= constant:
+            if self.recipe.lets[name].names <= constant and name not in self.recipe.runtime_lets:
                 constant.add(name)
         return constant
 
     def compile_time(self) -> Scope:
-        """This scope, after checking and computing all that needs no run-time value."""
+        """Check the conditions and compute the lets that need no run-time value. Return `self`."""
         constant = self.constant_names()
         for condition in self.recipe.require:
             if condition.test.names <= constant:
@@ -88,40 +89,43 @@ class Scope:
 
     def check(self, condition: Condition) -> None:
         test = condition.test
-        if not self.value(test):
-            used = describe(
-                {name: self.values[name] for name in sorted(test.names & self.values.keys())}
-            )
-            error = Unmet(
-                self.fill(condition.message) or f"`{test}` does not hold for {used}", test.where
-            )
-            error.test = test
-            raise error
+        if self.value(test):
+            return
+        used = {name: self.values[name] for name in sorted(test.names & self.values.keys())}
+        message = self.fill(condition.message) or f"`{test}` does not hold for {describe(used)}"
+        error = Unmet(message, test.where)
+        error.test = test
+        raise error
 
     def fill(self, message: str) -> str:
-        """`message` with each `{expression}` replaced by its value."""
+        """Return `message` with each `{expression}` replaced by its value."""
 
         def value(match: re.Match[str]) -> str:
             return str(self.value(parse(match[1], self.recipe.where, verbatim=False)))
 
         return PLACEHOLDER.sub(value, message)
 
-    def dtype(self, arg: Arg | Tile) -> DType:
-        spelled = arg.dtype.text
-        value = self.values.get(spelled, None if spelled in self.recipe.lets else spelled)
-        value = dtype_name(value) if isinstance(value, str) else value
-        if value is None:
-            raise RecipeError(f"the dtype `{spelled}` depends on a run-time value", arg.dtype.where)
+    def dtype(self, arg: Arg) -> DType:
+        return self.resolve_dtype(arg.dtype)
+
+    def resolve_dtype(self, word: Word) -> DType:
+        """Return the dtype that `word` spells, or that is the value of the name `word`."""
+        spelled = word.text
+        if spelled in self.recipe.lets and spelled not in self.values:
+            raise RecipeError(f"the dtype `{spelled}` depends on a run-time value", word.where)
+        value = self.values.get(spelled, spelled)
+        if isinstance(value, str):
+            value = dtype_name(value)
         if value not in DTYPES:
             message = f"`{spelled}` is {value!r}, which is not a dtype"
-            raise RecipeError(message, arg.dtype.where, suggest(str(value), DTYPES))
+            raise RecipeError(message, word.where, suggest(str(value), DTYPES))
         return DTYPES[str(value)]
 
     def kind(self, expr: Expr) -> Kind:
         return infer(expr.tree, self.kind_of_name)
 
     def _infer_let(self, name: str) -> None:
-        """With a stack of its own, since a chain of lets may be longer than Python's allows."""
+        """Infer a let's kind without recursion: a chain of lets can exceed Python's stack."""
         pending = [name]
 
         def known(used: str) -> Kind:

@@ -9,10 +9,11 @@ from pathlib import Path
 from kbuild.base.errors import Location, RecipeError
 from kbuild.hardware.target import Arch
 from kbuild.recipe.document import Node, Table
-from kbuild.recipe.expr import Expr, constant, parse
+from kbuild.recipe.expr import ELEMENT_FUNCTIONS, Expr, constant, parse
 from kbuild.recipe.model import Word
 
 _SIZE = re.compile(r"\s*([0-9]{1,9})\s*(K|KB|KiB|B)\s*", re.IGNORECASE)
+_BLANK_OR_OTHER_SIZE = r"\s*([\d.]+\s*[A-Za-z]+)?\s*"  # such as "1.5KB" or "1MB"
 
 
 def expression(node: Node) -> Expr:
@@ -23,26 +24,38 @@ def expression(node: Node) -> Expr:
     raise node.wrong_type("a number or an expression in quotes")
 
 
+def element_expression(node: Node) -> Expr:
+    """Read an expression that a kernel computes for each element."""
+    return parse(node.text(), node.where, ELEMENT_FUNCTIONS)
+
+
 def size_in_bytes(value: object) -> int | None:
-    """Of a carveout that is a size."""
+    """Return the bytes in a carveout such as "64KB", or None if `value` is not such a size."""
     size = _SIZE.fullmatch(value) if isinstance(value, str) else None
-    return int(size[1]) * (1 if size[2].upper() == "B" else 1024) if size else None
+    if size is None:
+        return None
+    unit = 1 if size[2].upper() == "B" else 1024
+    return int(size[1]) * unit
 
 
 def carveout(raw: object, where: Location) -> Expr:
-    """A percentage, as an expression or as "15%"; or a size such as "64KB", which stays text."""
+    """Read a percentage, as an expression or as "15%"; or a size such as "64KB", kept as text."""
+    if type(raw) is int:
+        return constant(raw, where)
     if size_in_bytes(raw) is not None:
         return parse(repr(raw), where, verbatim=False)
-    is_odd_size = isinstance(raw, str) and re.fullmatch(r"\s*([\d.]+\s*[A-Za-z]+)?\s*", raw)
-    if isinstance(raw, str) and not is_odd_size:
-        return parse(re.sub(r"(?<=\d)\s*%\s*$", "", raw), where)
-    if type(raw) is not int:
+    if not isinstance(raw, str) or re.fullmatch(_BLANK_OR_OTHER_SIZE, raw):
         raise RecipeError('a carveout is a whole percentage, or a size such as "64KB"', where)
-    return constant(raw, where)
+    without_percent_sign = re.sub(r"(?<=\d)\s*%\s*$", "", raw)
+    return parse(without_percent_sign, where)
 
 
 def word(node: Node) -> Word:
     return Word(node.text(), node.where)
+
+
+def words(node: Node) -> tuple[Word, ...]:
+    return tuple(map(word, node.many()))
 
 
 def architectures(table: Table) -> tuple[Arch, ...]:
@@ -63,11 +76,14 @@ def folders(table: Table, key: str, base: Path) -> tuple[Path, ...]:
 
 
 def flags(table: Table) -> tuple[str, ...]:
-    """Compiler flags. An item such as "-Xptxas -O2" counts as its words."""
+    """Read compiler flags. An item such as "-Xptxas -O2" is split into its words."""
     found: list[str] = []
     for node in table.many("flags"):
         text = node.text().strip()
         if text.startswith(("-I", "--include-path", "-isystem")):
             raise node.error("include folders do not go in `flags`", 'write include = ["folder"]')
-        found += [text] if text.startswith("-D") and " -" not in text else text.split()
+        if text.startswith("-D") and " -" not in text:
+            found.append(text)  # a macro's value may have spaces
+        else:
+            found += text.split()
     return tuple(found)

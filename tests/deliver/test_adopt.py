@@ -12,6 +12,7 @@ from tunable import STRUCTS, STRUCTS_RECIPE
 
 from kbuild.deliver.adopt.draft import RecipeDraft
 from kbuild.deliver.adopt.source_index import SourceIndex
+from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
 
@@ -107,7 +108,7 @@ def test_names_that_a_recipe_reserves_are_changed(box):
         "k.cu", "__global__ void k(const float* in, float* lambda, int stream, float, int f32) {}"
     )
     box.run("init", "k.cu")
-    names = [arg.name for arg in load_recipe(Path("k.toml"), Project()).args]
+    names = [arg.name for arg in load_recipe(Path("k.toml"), Project(), SCHEDULES).args]
     assert names == ["in_", "lambda_", "stream_", "arg", "f32_"]
 
 

@@ -22,6 +22,7 @@ import kbuild
 from kbuild.build.cache.store import Cache
 from kbuild.deliver.pack.publish import read_manifest
 from kbuild.hardware.target import CARDS
+from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.project import find_project, find_recipe
 
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
@@ -222,7 +223,10 @@ class Packed:
     """One recipe three ways: loaded, from its wheel, and from its C library."""
 
     def __init__(self, box, recorder, monkeypatch, name, arches):
-        self.recipe, self.choices = find_recipe(name, find_project(Path()))[0], PACKED[name]
+        self.recipe, self.choices = (
+            find_recipe(name, find_project(Path()), SCHEDULES)[0],
+            PACKED[name],
+        )
         self.options = [name, *(f"--set={key}={value}" for key, value in self.choices.items())]
         package, self._recorder = f"p_{self.recipe.name}", recorder
         made = box.json(

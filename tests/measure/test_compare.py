@@ -11,6 +11,7 @@ from kbuild.measure.verify.data import DISTRIBUTIONS, make_inputs
 from kbuild.measure.verify.reference import Reference
 from kbuild.plan.config import configure
 from kbuild.plan.plan import make_plan
+from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
 
@@ -27,7 +28,7 @@ def judge(box):
             "",
             recipe + f'reference = {{ y = "{reference}" }}\ncases = [{{ n = {n}, x = "{data}" }}]',
         )
-        config = configure(load_recipe(box.folder / "k.toml", Project()), {}, Arch(90))
+        config = configure(load_recipe(box.folder / "k.toml", Project(), SCHEDULES), {}, Arch(90))
         plan = make_plan(config, config.recipe.cases[0], CARDS["H100"], seed)
         inputs, (output,) = make_inputs(plan, 0, "normal"), plan.outputs
         wanted = Reference(plan, output, inputs)
@@ -127,7 +128,7 @@ def test_data_depends_on_the_seed_the_round_and_the_name(box, dtype):
     box.kernel(
         "", f'args = ["x: {dtype}[999]", "y: {dtype}[999]"]\nlaunch = {{ grid = 1, block = 1 }}'
     )
-    config = configure(load_recipe(box.folder / "k.toml", Project()), {}, Arch(90))
+    config = configure(load_recipe(box.folder / "k.toml", Project(), SCHEDULES), {}, Arch(90))
 
     def draw(seed, round_, name, source="normal"):
         return make_inputs(make_plan(config, {}, CARDS["H100"], seed), round_, source)[
@@ -156,6 +157,6 @@ def test_weak_first_probes_do_not_fail_a_result_that_is_nearly_within(
 
 def test_the_tolerance_holds_the_worst_element_of_a_large_in_order_product(box):
     """c[1449, 3734] of sgemm at 4096 cubed, seed 0: an in-order f32 sum gives 123.571815."""
-    config = configure(load_recipe(RECIPES / "sgemm.toml", Project()), {}, Arch(90))
+    config = configure(load_recipe(RECIPES / "sgemm.toml", Project(), SCHEDULES), {}, Arch(90))
     plan = make_plan(config, dict.fromkeys("mnk", 4096), CARDS["H100"])
     assert 123.571815 - 123.570972 < relative_tolerance(plan, plan.outputs[0]) * 123.57 < 2e-3

@@ -19,6 +19,7 @@ from kbuild.hardware.target import CARDS, Arch
 from kbuild.measure.colocate.execute import Observed, Times
 from kbuild.measure.colocate.timeline import Timeline, Traced, observe_sharing
 from kbuild.plan.config import configure
+from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
 
@@ -39,7 +40,7 @@ RECIPE = 'args = ["y: out zero i32[12]"]\nlaunch = { grid = [2, 3, 2], block = [
 @pytest.mark.parametrize("compiler", ["nvrtc", "nvcc"])
 def test_the_traced_build_records_every_block_and_computes_the_same(box, compiler):
     box.kernel(EARLY.replace("BARRIER", ""), RECIPE + f'compiler = "{compiler}"', "k.cu")
-    config = configure(load_recipe(box.folder / "k.toml", Project()), {}, Arch(90))
+    config = configure(load_recipe(box.folder / "k.toml", Project(), SCHEDULES), {}, Arch(90))
     builder = Builder(lambda config: Cache(box.cache))
     plain, traced = (builder.build_one(replace(config, is_traced=t)) for t in (False, True))
     assert plain.entry != traced.entry and "kbuild_trace" not in plain.artifact.ptx

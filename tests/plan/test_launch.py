@@ -9,6 +9,7 @@ from kbuild.device.program import bind
 from kbuild.hardware.target import CARDS, Arch
 from kbuild.plan.config import configure
 from kbuild.plan.plan import make_plan
+from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.cases import parse_settings, select_cases
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
@@ -30,7 +31,7 @@ REVERSE_RECIPE = """
 
 
 def program(box, *settings):
-    config = configure(load_recipe(box.folder / "k.toml", Project()), {}, Arch(90))
+    config = configure(load_recipe(box.folder / "k.toml", Project(), SCHEDULES), {}, Arch(90))
     (case,) = select_cases(config.recipe, (), parse_settings(settings), config.choices)
     plan = make_plan(config, case, CARDS["H100"])
     return bind(plan, Builder(lambda _: Cache(box.cache)).build_one(config))

@@ -16,11 +16,12 @@ from kbuild.device.worker import DeviceWorker
 from kbuild.hardware.target import CARDS, Arch
 from kbuild.plan.config import configure
 from kbuild.plan.plan import make_plan
+from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
 
 FINISHES = ["second-kernel", "last-block", "cluster"]
-SCHEDULES = [
+SPLITS = [
     ("auto", "auto"),
     (1, "auto"),
     (40, "second-kernel"),
@@ -68,7 +69,7 @@ def reduce(box, device):
                 split=split,
                 finish=finish,
             )
-            config = configure(load_recipe(path, Project()), {}, target.arch)
+            config = configure(load_recipe(path, Project(), SCHEDULES), {}, target.arch)
             plan = make_plan(config, dict(zip("ab", x.shape, strict=True)), target)
             return remote.call(
                 run_once, bind(plan, Builder(lambda _: Cache(box.cache)).build_one(config)), x
@@ -87,7 +88,7 @@ def test_ties_nan_and_infinity_under_every_split(reduce, axis):
     tied[[3, 4000]] = 9
     signed_zeros = np.full(5000, -1.0)
     signed_zeros[[70, 4000]] = -0.0, 0.0
-    for schedule in SCHEDULES:
+    for schedule in SPLITS:
         values, indices = reduce("max", along(axis, [tied, signed_zeros]), axis, *schedule)
         assert (values.tolist(), indices.tolist()) == ([9, 0], [3, 70])
         values, indices = reduce(
@@ -101,7 +102,7 @@ def test_ties_nan_and_infinity_under_every_split(reduce, axis):
 @pytest.mark.parametrize("axis", [0, 1])
 def test_70000_half_ones_sum_exactly(reduce, axis):
     ones = along(axis, [[1] * 70_000]).astype(np.float16)
-    assert [reduce("sum", ones, axis, *schedule)[0].tolist() for schedule in SCHEDULES] == [
+    assert [reduce("sum", ones, axis, *schedule)[0].tolist() for schedule in SPLITS] == [
         [70_000]
     ] * 5
 
@@ -109,7 +110,7 @@ def test_70000_half_ones_sum_exactly(reduce, axis):
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("op", ["sum", "logsumexp"])
 def test_a_fixed_split_gives_the_same_bits_alone_and_among_64(reduce, op, axis):
-    for length, schedule in [(33, (1, "auto")), *((5003, s) for s in SCHEDULES[1:])]:
+    for length, schedule in [(33, (1, "auto")), *((5003, s) for s in SPLITS[1:])]:
         # An odd length puts each row at another alignment.
         rows = np.random.default_rng(0).standard_normal((64, length))
         (together,), (again,) = (reduce(op, along(axis, rows), axis, *schedule) for _ in range(2))
@@ -231,7 +232,9 @@ def test_what_a_reduction_refuses(box, edit, options, said):
 
 
 CONFIGS = [
-    configure(load_recipe(ROOT / "recipes" / f"{name}.toml", Project()), {"T": dtype}, Arch(80))
+    configure(
+        load_recipe(ROOT / "recipes" / f"{name}.toml", Project(), SCHEDULES), {"T": dtype}, Arch(80)
+    )
     for name in ("row_sum", "col_sum")
     for dtype in ("f32", "f16")
 ]

@@ -15,6 +15,7 @@ from kbuild.build.cache.store import Cache
 from kbuild.hardware.target import Arch
 from kbuild.measure.verify.verdicts import VerdictStore
 from kbuild.plan.config import configure
+from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.project import find_project, select_recipes
 
 SAMPLES = ROOT / "tests/formats"
@@ -31,7 +32,7 @@ def test_an_entry_of_format_1_opens_here_and_from_a_remote():
 
 
 def sample_ledger():
-    (recipe,) = select_recipes([str(EXAMPLES / "saxpy.toml")], find_project(EXAMPLES))
+    (recipe,) = select_recipes([str(EXAMPLES / "saxpy.toml")], find_project(EXAMPLES), SCHEDULES)
     config = configure(recipe, {"BLOCK": 256}, Arch(90))
     return VerdictStore(recipe, config, SimpleNamespace(cache=CACHE, artifact=ENTRY.read()))
 

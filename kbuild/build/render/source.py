@@ -15,7 +15,6 @@ from kbuild.base.errors import RecipeError, display_path, suggest
 from kbuild.base.files import read_text
 from kbuild.build.render.memo import DerivedStore, Expanded, recall
 from kbuild.plan.config import Config, cpp_text
-from kbuild.plan.schedule import tile_types
 from kbuild.recipe.declarations import IDENTIFIER
 from kbuild.recipe.scope import runtime_error
 from kbuild.runtime.dtypes import DTYPES
@@ -93,9 +92,9 @@ def render(config: Config, notebook: DerivedStore | None = None) -> Source:
     named = [DTYPES[str(value)] for value in config.constants.values() if value in DTYPES]
     named += [config.dtype(arg) for arg in (*recipe.args, *recipe.scratch) if recipe.is_template]
     named += [d for d in DTYPES.values() if any(d.ctype in kernel for kernel in config.kernels)]
-    if recipe.tiling and recipe.is_template:
-        named += map(config.scope().dtype, recipe.tiling.tiles)
-        needed.append(tile_types.HEADER)
+    if recipe.schedule and recipe.is_template:
+        named += map(config.scope().resolve_dtype, recipe.schedule.dtypes())
+        needed += recipe.schedule.headers
     if recipe.formulas and recipe.is_template:
         needed.append("kbuild/element.cuh")
     headers = tuple(sorted({*needed, *(dtype.header for dtype in named if dtype.header)}))

@@ -20,7 +20,6 @@ from kbuild.build.render import bounded
 from kbuild.build.render.extensions import DeclareRegisters, MarkLines
 from kbuild.build.render.memo import Expanded, digest
 from kbuild.plan.config import Config, cpp_text
-from kbuild.plan.schedule.tile_types import template_view
 from kbuild.recipe.expr import Expr
 from kbuild.recipe.expr.emit import Emitter, variable
 from kbuild.recipe.names import value_names
@@ -148,9 +147,8 @@ def expand(config: Config, path: Path, folders: tuple[Path, ...], marks: bool = 
         context[name] = partial(_formula, name, expr, config)
     for name, value in config.constants.items():
         context[name] = TemplateType(DTYPES[str(value)]) if value in DTYPES else value
-    context.update(config.recipe.template_values)
-    if tiling := config.recipe.tiling:
-        context["tiling"] = template_view(tiling, config.scope())
+    if config.recipe.schedule:
+        context.update(config.recipe.schedule.template_values(config.scope()))
     environment = _environment(path, folders, marks)
     loader = environment.loader
     assert isinstance(loader, _Loader)

@@ -17,6 +17,7 @@ from kbuild.measure.bench.timing import L2_MULTIPLE, TimingBuffers, TimingMethod
 from kbuild.measure.verify.data import make_inputs
 from kbuild.plan.config import Config, configure
 from kbuild.plan.plan import Plan, make_plan
+from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.expr import Value
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
@@ -54,7 +55,9 @@ def own_program(
 
 
 def own_config(file: str, project: Project, target: Target, choices: Mapping[str, Value]) -> Config:
-    recipe = load_recipe(shipped.RECIPES / f"{file}.toml", Project().with_caches_of(project))
+    recipe = load_recipe(
+        shipped.RECIPES / f"{file}.toml", Project().with_caches_of(project), SCHEDULES
+    )
     return configure(recipe, choices, Arch(90, "a") if target.arch.number == 90 else target.arch)
 
 

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from kbuild.base.errors import CannotRun, KbuildError, UsageError, display_path
+from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Recipe
 from kbuild.recipe.project import find_project, find_recipe
@@ -89,8 +90,8 @@ class Revision:
         path = self.locate(recipe)
         project = find_project(path.parent).with_caches_of(recipe.project)
         if path.is_file() and not path.resolve().samefile(recipe.path):
-            return load_recipe(path, project)
-        for found in find_recipe(recipe.name, project, path.parent):
+            return load_recipe(path, project, SCHEDULES)
+        for found in find_recipe(recipe.name, project, SCHEDULES, path.parent):
             if isinstance(found, Recipe) and found.path.is_relative_to(self._folder.name):
                 return found
         raise KbuildError("the recipe is not there, or git does not track it")

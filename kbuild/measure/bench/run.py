@@ -22,6 +22,7 @@ from kbuild.measure.bench.timing import TimingMethod
 from kbuild.measure.verify.trials import ConfigCases, Trial, best_trial, make_trials
 from kbuild.plan.config import configure
 from kbuild.plan.plan import Plan
+from kbuild.plan.schedule import SCHEDULES
 from kbuild.plan.selection import Selection
 from kbuild.recipe.model import Case, PeerSpec, Word
 from kbuild.recipe.project import one_recipe
@@ -209,7 +210,9 @@ class Bench:
                 TorchPeer(f"{peer.name} compiled", peer.code, True),
             ]
         own = plan.config.recipe
-        recipe = one_recipe(peer.code.text, own.project, own.path.parent, peer.code.where)
+        recipe = one_recipe(
+            peer.code.text, own.project, SCHEDULES, own.path.parent, peer.code.where
+        )
         unset = Selection((), (), locks=selection.locks)
         theirs = counterpart(recipe, plan, {}, unset, self._builder, peer.code.where).program
         assert theirs

@@ -15,6 +15,7 @@ from kbuild.measure.colocate.execute import Observed, check_traceable, observe
 from kbuild.measure.colocate.predict import Prediction, choose_carveouts, predictions
 from kbuild.measure.colocate.timeline import Timeline
 from kbuild.measure.colocate.workload import Workload, prepare, with_carveouts
+from kbuild.plan.schedule import SCHEDULES
 from kbuild.plan.selection import Selection
 from kbuild.recipe.model import Project
 from kbuild.recipe.project import one_recipe
@@ -86,8 +87,8 @@ class ScenarioOutcome:
 def scenario_or_recipe(word: str, project: Project) -> Scenario:
     """A recipe counts as a scenario that runs it once."""
     if path := find_scenario(word, project):
-        return load_scenario(path)
-    recipe = one_recipe(word, project, Path(), None)
+        return load_scenario(path, SCHEDULES)
+    recipe = one_recipe(word, project, SCHEDULES, Path(), None)
     return Scenario(recipe.name, recipe.description, (Run(recipe.name, recipe, {}, "only"),))
 
 

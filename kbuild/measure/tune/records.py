@@ -15,7 +15,7 @@ from kbuild.base.errors import CannotRun, refuse_newer
 from kbuild.base.files import replace_file
 from kbuild.build.cache.store import Cache
 from kbuild.measure.tune.space import Goal
-from kbuild.measure.verify.verdicts import reference_files, short_digest
+from kbuild.measure.verify.verdict_key import reference_files, short_digest
 from kbuild.recipe.cases import describe
 from kbuild.recipe.expr import Value
 from kbuild.recipe.model import Recipe

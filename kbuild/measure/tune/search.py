@@ -19,7 +19,7 @@ from kbuild.measure.tune.records import Record, Records, verification_digest
 from kbuild.measure.tune.result import Candidate
 from kbuild.measure.tune.runner import DROP_RATIO, CandidateRunner
 from kbuild.measure.tune.space import Goal, Point, explore
-from kbuild.measure.verify.verdicts import short_digest
+from kbuild.measure.verify.verdict_key import short_digest
 from kbuild.plan.plan import Plan
 from kbuild.recipe.cases import describe
 from kbuild.recipe.expr import Value

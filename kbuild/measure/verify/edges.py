@@ -11,49 +11,10 @@ from kbuild.recipe.model import Case, Data
 
 _WARP = 32
 _LARGEST_TILE = 1 << 16
-_MOST_TILES = 8
-_MOST_ELEMENTS = 1 << 19  # in any one buffer
-_MOST_THREADS = 1 << 17  # in any one launch
+_MAX_GUESSES = 8
+_MAX_ELEMENTS = 1 << 19  # in any one buffer
+_MAX_THREADS = 1 << 17  # in any one launch
 _SEARCH = 256  # how far from a tile's edge to look for a size that `require` allows
-
-
-def tile_sizes(plans: Sequence[Plan]) -> list[int]:
-    """The blocks' sizes, the compile-time integers, and what a block covers at so many a thread."""
-    constants = {
-        value
-        for name, value in plans[0].config.constants.items()
-        if type(value) is int and name != "arch" and not name.startswith("tiling.")
-    }
-    blocks = {
-        size
-        for plan in plans
-        for step in plan.launches
-        for size in (*step.block, math.prod(step.block))
-    }
-    factors = [int(value) for value in constants - blocks if 1 < int(value) <= _WARP]
-    covered = {
-        block * factor for block in blocks - {1} for factor in (*factors, math.prod(factors))
-    }
-    ranked = [*sorted(blocks), *sorted(map(int, constants)), *sorted(covered, reverse=True), _WARP]
-    return [size for size in dict.fromkeys(ranked) if 1 < size <= _LARGEST_TILE][:_MOST_TILES]
-
-
-def axis_tiles(plans: Sequence[Plan], dimension: str) -> list[int]:
-    """The tiles of a `[tiling]` axis that is this dimension, unless they vary with the shape."""
-    config = plans[0].config
-    axes = config.recipe.tiling.axes if config.recipe.tiling else ()
-    found = [
-        config.constants.get(f"tiling.{axis.name}.{key}")
-        for axis in axes
-        if axis.size.text == dimension and f"tiling.{axis.name}.block" in config.constants
-        for key in ("vector", "thread", "warp", "block")
-    ]
-    return [int(size) for size in found if size]
-
-
-def _work(plan: Plan) -> tuple[int, int]:
-    elements = max((buffer.size for buffer in plan.buffers.values()), default=0)
-    return elements, max((math.prod(step.grid + step.block) for step in plan.launches), default=0)
 
 
 def edge_cases(
@@ -65,39 +26,84 @@ def edge_cases(
     """
     if not plans:
         return []
-    dimensions = plans[0].config.recipe.dimensions
-
-    def rank(plan: Plan) -> tuple[int, int, int]:
-        has_own_data = any(isinstance(value, Data) for value in plan.case.values())
-        return (
-            has_own_data,
-            -min([2, *(int(plan.values[name]) for name in dimensions)]),
-            plan.bytes_moved,
-        )
-
-    smallest = min(plans, key=rank)
-    base = dict(smallest.case)
-
-    def is_small(plan: Plan) -> bool:
-        """Whether it is quick to run, or at least not much larger than the recipe's own case."""
-        most = map(max, (_MOST_ELEMENTS, _MOST_THREADS), (2 * n for n in _work(smallest)))
-        return all(n <= limit for n, limit in zip(_work(plan), most, strict=True))
+    base = min(plans, key=_rank_as_base)
+    # An added case must be quick to run, or at least not much larger than the recipe's own.
+    max_elements = max(_MAX_ELEMENTS, 2 * _largest_buffer(base))
+    max_threads = max(_MAX_THREADS, 2 * _largest_launch(base))
 
     @cache
-    def fits(name: str, size: int) -> bool:
-        plan = plan_for({**base, name: size}) if size > 0 else None
-        return plan is not None and is_small(plan)
+    def is_usable(dimension: str, size: int) -> bool:
+        plan = plan_for({**base.case, dimension: size}) if size > 0 else None
+        if plan is None:
+            return False
+        return _largest_buffer(plan) <= max_elements and _largest_launch(plan) <= max_threads
 
-    def candidates(name: str) -> Iterator[int]:
-        for tile in (1, *(axis_tiles(plans, name) or tile_sizes(plans))):
+    def candidates(dimension: str) -> Iterator[int]:
+        """Yield each tile size, and the nearest usable size on either side or else its double."""
+        for tile in (1, *_tile_sizes(plans, dimension)):
             yield tile
             for step in (-1, 1):
                 nearby = range(tile + step, tile + step * min(tile + 1, _SEARCH), step)
-                yield next((size for size in nearby if fits(name, size)), 2 * tile)
+                yield next((size for size in nearby if is_usable(dimension, size)), 2 * tile)
 
-    cases: list[Case] = [plan.case for plan in plans]
-    for name in dimensions:
-        for size in sorted(set(candidates(name))) if name not in fixed else ():
-            if fits(name, size) and (case := {**base, name: size}) not in cases:
-                cases.append(case)
-    return cases[len(plans) :]
+    own_cases = [plan.case for plan in plans]
+    added: list[Case] = []
+    for dimension in base.config.recipe.dimensions:
+        if dimension in fixed:
+            continue
+        for size in sorted(set(candidates(dimension))):
+            case = {**base.case, dimension: size}
+            if is_usable(dimension, size) and case not in own_cases and case not in added:
+                added.append(case)
+    return added
+
+
+def _rank_as_base(plan: Plan) -> tuple[bool, int, int]:
+    """Prefer a case with default data, then one with no size of 0 or 1, then a small one."""
+    has_own_data = any(isinstance(value, Data) for value in plan.case.values())
+    sizes = [int(plan.values[name]) for name in plan.config.recipe.dimensions]
+    least_size = min([2, *sizes])
+    return has_own_data, -least_size, plan.bytes_moved
+
+
+def _largest_buffer(plan: Plan) -> int:
+    return max((buffer.size for buffer in plan.buffers.values()), default=0)
+
+
+def _largest_launch(plan: Plan) -> int:
+    return max((math.prod(launch.grid + launch.block) for launch in plan.launches), default=0)
+
+
+def _tile_sizes(plans: Sequence[Plan], dimension: str) -> list[int]:
+    config = plans[0].config
+    schedule = config.recipe.schedule
+    if schedule and (sizes := schedule.edge_sizes(dimension, config.constants)):
+        return sizes
+    return _guess_tile_sizes(plans)
+
+
+def _guess_tile_sizes(plans: Sequence[Plan]) -> list[int]:
+    """Return the likeliest tile sizes, best first.
+
+    They are the blocks' sizes, then the compile-time integers, then what a block covers if a small
+    one of those integers is its number of elements for each thread.
+    """
+    config = plans[0].config
+    schedule = config.recipe.schedule
+    ignored = {"arch", *schedule.unlisted_lets} if schedule else {"arch"}
+    constants = {
+        int(value)
+        for name, value in config.constants.items()
+        if type(value) is int and name not in ignored
+    }
+    blocks = {
+        size
+        for plan in plans
+        for launch in plan.launches
+        for size in (*launch.block, math.prod(launch.block))
+    }
+    per_thread = [value for value in constants - blocks if 1 < value <= _WARP]
+    per_thread.append(math.prod(per_thread))
+    covered = {block * count for block in blocks - {1} for count in per_thread}
+    ranked = [*sorted(blocks), *sorted(constants), *sorted(covered, reverse=True), _WARP]
+    return [size for size in dict.fromkeys(ranked) if 1 < size <= _LARGEST_TILE][:_MAX_GUESSES]

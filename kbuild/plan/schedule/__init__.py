@@ -1,16 +1,20 @@
-"""Declarative schedules, lowered to lets, scratch, launches and values for a template."""
+"""The schedules that a recipe can use. `kbuild.recipe.schedule` has their protocol.
 
-from collections.abc import Mapping
+To add `[NAME]`, write a package NAME here, with a module `schedule.py` that defines a subclass of
+`Schedule`, and list that class below.
+"""
 
-from kbuild.plan.schedule.reduction import lower_reduction
-from kbuild.plan.schedule.tiling import lower_tiling
-from kbuild.recipe.expr import Value
-from kbuild.recipe.model import Recipe
-from kbuild.recipe.scope import Scope
+from collections.abc import Callable
+from importlib import import_module
+
+from kbuild.recipe.schedule import Schedule
 
 
-def lower(recipe: Recipe, constants: Scope, knobs: Mapping[str, Value]) -> Recipe:
-    """`recipe` with its schedule written out, for the configuration that `constants` describes."""
-    if recipe.tiling:
-        return lower_tiling(recipe, constants)
-    return lower_reduction(recipe, constants, knobs) if recipe.reduction else recipe
+def _imported_on_use(package: str, class_name: str) -> Callable[[], type[Schedule]]:
+    return lambda: getattr(import_module(f"{__name__}.{package}.schedule"), class_name)
+
+
+SCHEDULES = {
+    "reduction": _imported_on_use("reduction", "Reduction"),
+    "tiling": _imported_on_use("tiling", "Tiling"),
+}

@@ -14,6 +14,7 @@ from kbuild.device.program import bind
 from kbuild.hardware.target import CARDS, Arch
 from kbuild.plan.config import configure
 from kbuild.plan.plan import make_plan
+from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.cases import multiply
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
@@ -25,7 +26,7 @@ ANSWERS, PROFILE = HERE / "answers.npz", HERE / "profile.json"
 SHIPPED = sorted(path.stem for path in RECIPES.glob("*.toml"))
 SHAPES = [{"rows": r, "cols": c, "n": r * c} for r, c in [(3, 70_001), (300, 33), (20_001, 16)]]
 PRODUCTS = [{"m": 130, "n": 264, "k": 136}, {"m": 20, "n": 67, "k": 1101}]
-WGMMA_FORMS = load_recipe(HERE / "wgmma.toml", Project()).variants["FORM"]
+WGMMA_FORMS = load_recipe(HERE / "wgmma.toml", Project(), SCHEDULES).variants["FORM"]
 PATTERNS = [
     {"mode": mode, "stride": stride, "shift": shift}
     for mode, strides in enumerate(
@@ -36,7 +37,7 @@ PATTERNS = [
 
 
 def program(path, choices, case):
-    recipe = load_recipe(path, Project())
+    recipe = load_recipe(path, Project(), SCHEDULES)
     config = configure(recipe, choices, (*recipe.arch, Arch(90))[0])
     built = Builder(lambda config: Cache.choose(None, config.recipe.project)).build_one(config)
     return bind(make_plan(config, case, CARDS["H100"]), built)
@@ -127,7 +128,7 @@ def run_shipped(remote, name):
     They are a digest, or a sample of the values if the kernel has approximate instructions.
     """
     path, found = RECIPES / f"{name}.toml", {}
-    recipe = load_recipe(path, Project())
+    recipe = load_recipe(path, Project(), SCHEDULES)
     shapes = PRODUCTS if "k" in recipe.dimensions else SHAPES
     shapes = shapes if recipe.dimensions != ("rows",) else [{"rows": 37}]
     for choices, shape in itertools.product(multiply(recipe.variants), shapes):

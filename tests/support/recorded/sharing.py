@@ -16,6 +16,7 @@ from kbuild.build.builder import Builder
 from kbuild.build.cache.store import Cache
 from kbuild.device.cuda import CudaDevice
 from kbuild.plan.config import configurations
+from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
 from recorded.programs import HERE
@@ -33,7 +34,7 @@ class Prober:
     def __init__(self, device, scope):
         self.device, self.functions = device, {}
         configs = configurations(
-            load_recipe(HERE / "spin.toml", Project()), {}, [device.target.arch]
+            load_recipe(HERE / "spin.toml", Project(), SCHEDULES), {}, [device.target.arch]
         )
         for build in Builder(lambda config: Cache.choose(None, Project())).build(configs):
             kernel = build.built.artifact.kernels[0]

@@ -4,25 +4,41 @@
 (elements in a 16-byte load), `$unroll` (loads in flight per thread) and `$max_cluster`. Their
 constants come from sweeps on Hopper; docs/reductions.md gives the reasons.
 
+The rules define these, beside some intermediate values:
+
+    tiles        rows, or groups of neighbouring columns: the blocks that there are with no split
+    covers_gpu   whether those blocks already keep every SM busy
+    wanted       the split that suits the shape
+    chunk        the elements of the reduced axis that one block takes
+    lanes        the threads that share a short row, or that lie across a tile's columns
+    per_warp     whether rows are so short that a warp takes one or more (only for rows)
+    threads      the block's size
+    blocks       the grid's size
+    held         the results that one block computes
+    slots        the partial results that a block keeps in shared memory for each of those
+    merge_lanes  the results that one block of the merge kernel computes
+
 With a fixed split, `$threads` and the lanes depend on the reduced axis alone. They decide the order
 of a sum, and its bits must not change with the number of rows or columns beside it.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
+
+# In the order of kb::Finish, where 0 stands for no split.
+FINISHES = ("second-kernel", "last-block", "cluster")
 
 Notes = list[tuple[str, str]]  # a condition, and what `kbuild plan` says when it holds
 
 
-@dataclass(frozen=True)
-class Rules:
-    lets: dict[str, str]  # must include `wanted`, the split that suits the shape
-    fixed: dict[str, str]  # what replaces some of `lets` when the recipe fixes the split
+class SplitRules(NamedTuple):
+    lets: dict[str, str]
+    lets_for_fixed_split: dict[str, str]  # these replace some of `lets`
     notes: Notes
 
 
-ROWS = Rules(
+ROWS = SplitRules(
     lets={
         "tiles": "$outer",
         "loads": "cdiv($length, $width)",
@@ -44,7 +60,7 @@ ROWS = Rules(
         "slots": "$threads // 32",
         "merge_lanes": "1",
     },
-    fixed={"threads": "128 if $per_warp else clamp(next_pow2($work), 32, 512)"},
+    lets_for_fixed_split={"threads": "128 if $per_warp else clamp(next_pow2($work), 32, 512)"},
     notes=[
         ("$per_warp", "rows of {$length} are short, so each gets {$lanes} lane(s) of a warp"),
         ("$splits == 1 and not $per_warp", "each row gets a block of {$threads} threads"),
@@ -55,7 +71,7 @@ ROWS = Rules(
     ],
 )
 
-COLUMNS = Rules(
+COLUMNS = SplitRules(
     lets={
         "packs": "$outer * cdiv($inner, $width)",
         "lanes": "min(next_pow2($packs), max(2 * $width, 8, 256 // next_pow2(cdiv($length, 32))))",
@@ -74,7 +90,7 @@ COLUMNS = Rules(
         "slots": "$threads // max($lanes, 32)",
         "merge_lanes": "32 if $splits <= 16 else 8 if $splits <= 128 else 4",
     },
-    fixed={"lanes": "8", "threads": "256"},
+    lets_for_fixed_split={"lanes": "8", "threads": "256"},
     notes=[
         (
             "true",
@@ -88,6 +104,7 @@ COLUMNS = Rules(
 AUTO_SPLITS = "max(1, cdiv($length, 2**30), $wanted)"
 AUTO_CLUSTER_SPLITS = "clamp($wanted, 1, $max_cluster)"
 AUTO_FINISH = "second-kernel"
+# A condition and its message, which keep the tuner from timing absurd splits.
 WORTH_TRYING = (
     "$splits == 1 or ($splits <= $length and $blocks <= 256 * target.sms)",
     "a split of {$splits} is too fine: it makes {$blocks} blocks, on an axis of {$length}",

@@ -1,0 +1,1 @@
+"""`[reduction]`: kernels, scratch and launches from an operation and its axes."""

@@ -1,0 +1,119 @@
+"""The result of `kbuild plan`: one plan, with its values and arguments under the recipe's names."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kbuild.plan.plan import Buffer, KernelArgument, Plan, PlannedLaunch, Struct
+from kbuild.plan.schedule import SCHEDULES
+from kbuild.plan.tensor_map import BoxedView
+from kbuild.recipe.expr import Value
+
+
+@dataclass(frozen=True)
+class PlanSummary:
+    plan: Plan
+    listed_values: list[tuple[str, Value]]  # those of `plan.values` that explain the launches
+    tensor_maps: list[BoxedView]  # those that a launch passes
+    structs: Mapping[str, Mapping[str, Value | None]]
+    symbols: Mapping[str, Value | None]
+    schedule_fields: Mapping[str, object]
+
+    def to_json(self) -> dict[str, object]:
+        plan = self.plan
+        return {
+            "target": plan.target.name,
+            "case": plan.case,
+            "values": plan.values,
+            "buffers": [_buffer_json(buffer) for buffer in plan.buffers.values()],
+            "launches": [_launch_json(launch) for launch in plan.launches],
+            "notes": plan.notes,
+            **self.schedule_fields,
+            "tensor_maps": [_tensor_map_json(tensor_map) for tensor_map in self.tensor_maps],
+            "structs": self.structs,
+            "symbols": self.symbols,
+        }
+
+
+def summarise(plan: Plan) -> PlanSummary:
+    args = [arg for launch in plan.launches for arg in launch.args]
+    tensor_maps = {arg.name: arg for arg in args if isinstance(arg, BoxedView)}
+    structs = {
+        arg.name: {name: name_or_value(member) for name, member in arg.members.items()}
+        for arg in (*args, *plan.symbols.values())
+        if isinstance(arg, Struct)
+    }
+    return PlanSummary(
+        plan=plan,
+        listed_values=_listed_values(plan),
+        tensor_maps=list(tensor_maps.values()),
+        structs=structs,
+        symbols={name: name_or_value(arg) for name, arg in plan.symbols.items()},
+        schedule_fields=_schedule_fields(plan),
+    )
+
+
+def name_or_value(arg: KernelArgument) -> Value | None:
+    """Return a buffer's, struct's or tensor map's name. None is a tensor map that is not made."""
+    return arg.name if isinstance(arg, Buffer | Struct | BoxedView) else arg
+
+
+def _listed_values(plan: Plan) -> list[tuple[str, Value]]:
+    """Return the choices, the case, the card's figures that the recipe uses, and the lets."""
+    config = plan.config
+    recipe = config.recipe
+    expressions = list(recipe.lets.values())
+    for _, launch in config.launches:
+        expressions += launch.expressions()
+    card_names = {name for expr in expressions for name in expr.names if name.startswith("target.")}
+    unlisted = recipe.schedule.unlisted_lets if recipe.schedule else ()
+    lets = [name for name in recipe.lets if name not in unlisted]
+    names = [*config.variants, *config.params, *plan.case, *sorted(card_names), *lets]
+    return [(name, plan.values[name]) for name in names if name in plan.values]
+
+
+def _schedule_fields(plan: Plan) -> dict[str, object]:
+    """Return the schedules' JSON keys. A recipe has those of the schedules that it lacks, too."""
+    fields: dict[str, object] = {}
+    for schedule_class in SCHEDULES.values():
+        fields.update(schedule_class().absent_plan_fields)
+    if schedule := plan.config.recipe.schedule:
+        fields.update(schedule.plan_fields(plan.config.scope(plan.values)))
+    return fields
+
+
+def _buffer_json(buffer: Buffer) -> dict[str, object]:
+    return {
+        "name": buffer.name,
+        "role": buffer.arg.role,
+        "clear": buffer.arg.clear or None,
+        "dtype": buffer.dtype.name,
+        "shape": buffer.shape,
+        "bytes": buffer.nbytes,
+    }
+
+
+def _launch_json(launch: PlannedLaunch) -> dict[str, object]:
+    return {
+        "kernel": launch.kernel or None,
+        "args": [name_or_value(arg) for arg in launch.args],
+        "grid": launch.grid,
+        "block": launch.block,
+        "cluster": launch.cluster,
+        "smem": launch.smem,
+        "carveout": launch.carveout,
+        "overlap": launch.overlap,
+        "cooperative": launch.cooperative,
+    }
+
+
+def _tensor_map_json(tensor_map: BoxedView) -> dict[str, object]:
+    return {
+        "name": tensor_map.name,
+        "buffer": tensor_map.buffer,
+        "dtype": tensor_map.dtype.name,
+        "shape": tensor_map.shape,
+        "box": tensor_map.box,
+        "swizzle": tensor_map.swizzle,
+    }
