@@ -1,6 +1,6 @@
 using u64 = unsigned long long;
 
-// The finaliser of SplitMix64. It is a bijection, so changing one word always changes the sum.
+// This is the finaliser of SplitMix64. It is a bijection, so a changed word changes the sum.
 __device__ u64 mix(u64 x) {
   x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ull;
   x = (x ^ x >> 27) * 0x94D049BB133111EBull;

@@ -1,4 +1,4 @@
-// Several neighbouring elements, moved by one instruction.
+// Vectorised loads and stores. A pack is several neighbouring elements that one instruction moves.
 #pragma once
 
 namespace kb {
@@ -9,14 +9,15 @@ struct alignas(sizeof(T) * N) Pack {
   T item[N];
 };
 
-// How many elements lie between `pointer` and the next multiple of a pack's size.
+// Returns how many elements lie between `pointer` and the next address that is aligned for a pack
+// of N. That is 0 if `pointer` is aligned.
 template <int N, class T>
 __device__ __forceinline__ unsigned elements_to_alignment(const T* pointer) {
-  return (0u - static_cast<unsigned>(reinterpret_cast<unsigned long long>(pointer))) / sizeof(T) %
-         N;
+  const unsigned low_bits = static_cast<unsigned>(reinterpret_cast<unsigned long long>(pointer));
+  return (0u - low_bits) / sizeof(T) % N;
 }
 
-// The same bytes, with no type for the compiler to unpack them into.
+// Bits holds a pack's bytes without an element type, so that the compiler does not unpack them.
 template <int Bytes>
 struct alignas(Bytes) Bits {
   unsigned word[Bytes / 4];
@@ -30,8 +31,8 @@ struct Bits<1> {
   unsigned char word;
 };
 
-// Loads read-only data that will not be needed again, past the L1 cache. L2 fetches the whole
-// 128-byte line, which pays where the lanes of a short row take it in several loads.
+// Loads read-only data that will not be needed again, without allocating in L1. L2 prefetches the
+// whole 128-byte line, which pays where the lanes of a short row read it in several loads.
 template <int Bytes>
 __device__ __forceinline__ Bits<Bytes> load_once(const Bits<Bytes>* pointer) {
   if constexpr (Bytes == 16) {
@@ -45,11 +46,11 @@ __device__ __forceinline__ Bits<Bytes> load_once(const Bits<Bytes>* pointer) {
   }
 }
 
-// Whether data will be used again soon. If not, the caches keep other data in preference.
+// Reuse is a cache hint. Data that is `never` used again streams through, and is evicted first.
 enum class Reuse { maybe, never };
 
-// Stores to global memory. It is PTX because the optimiser may split a plain vector store to share
-// its tail with an edge's stores, which halves the bandwidth.
+// Stores to global memory. It uses PTX because the optimiser may split a plain vector store to
+// share its tail with an edge's stores, which halves the bandwidth.
 template <Reuse Again, int Bytes>
 __device__ __forceinline__ void store_bits(Bits<Bytes>* pointer, Bits<Bytes> bits) {
   if constexpr (Bytes == 16) {
@@ -66,6 +67,7 @@ __device__ __forceinline__ void store_bits(Bits<Bytes>* pointer, Bits<Bytes> bit
   }
 }
 
+// Loads N elements in the same way, from an address that is aligned for a pack.
 template <int N, class T>
 __device__ __forceinline__ Pack<T, N> load_once(const T* pointer) {
   if constexpr (sizeof(T) * N == 16) {

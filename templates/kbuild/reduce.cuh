@@ -1,23 +1,30 @@
-// The kernels of a split reduction: blocks scan their chunks, and one of three finishes merges
-// them.
+// The kernels of a [reduction]. The reduced axis is split into chunks, each block reduces one
+// chunk, and a `Finish` merges the blocks' partial results.
 #pragma once
 
+#include "hopper.cuh"
 #include "reduce_merge.cuh"
 #include "reduce_scan.cuh"
 
 namespace kb {
 
-enum class Finish : int { none, second_kernel, last_block, cluster };
+enum class Finish : int {
+  none,           // There is one split, so each block stores its own result.
+  second_kernel,  // Partial results go to global memory, and `merge_tiles` merges them.
+  last_block,     // Partial results go to global memory, and the last block to end merges them.
+  cluster,        // A tile's blocks form a cluster, and merge through distributed shared memory.
+};
 
 struct Schedule {
   Extents extents;
   unsigned chunk;  // how much of the reduced axis one block takes
   unsigned splits;
-  int lanes;  // threads to a short row, or side by side across columns
+  int lanes;  // how many threads share a short row, or lie side by side across columns
   Finish finish;
 };
 
-// Partial results, as [outer, splits, inner], and a count of finished blocks for each tile.
+// Scratch holds the partial results, as [outer, splits, inner]. `tickets` counts the finished
+// blocks of each tile.
 template <class T, class Extra>
 struct Scratch {
   T* values;
@@ -25,8 +32,9 @@ struct Scratch {
   unsigned* tickets;
 };
 
-// One thread's view of a tile: the outputs that one block reduces. That is a row, or `lanes` packs
-// of columns. Threads whose numbers are equal modulo `lanes` work on the same N outputs.
+// A tile is the outputs that one block reduces: one row, or `lanes` packs of N columns. This is one
+// thread's view of it. The block is cut into groups of `lanes` threads, which take turns along the
+// reduced axis, so the same lane of every group works on the same N outputs.
 template <class Problem, int N>
 struct Tile {
   using Op = typename Problem::Op;
@@ -34,9 +42,12 @@ struct Tile {
 
   const Problem& problem;
   const Schedule& schedule;
-  unsigned number;
-  int lanes = 1, valid = 1;  // `valid` of the N outputs exist
-  long long outer, column = 0, inner = 1;
+  unsigned number;  // of this tile
+  int lanes = 1;
+  int valid = 1;  // how many of this thread's N outputs exist
+  long long outer;
+  long long column = 0;  // of this thread's first output
+  long long inner = 1;
   State states[N];
 
   __device__ Tile(const Problem& problem, const Schedule& schedule, unsigned number)
@@ -44,7 +55,8 @@ struct Tile {
     if constexpr (Problem::columns) {
       lanes = schedule.lanes;
       inner = schedule.extents.inner;
-      const unsigned long long packs = (inner + N - 1) / N, pack = outer * lanes + lane();
+      const unsigned long long packs = (inner + N - 1) / N;
+      const unsigned long long pack = outer * lanes + lane();
       outer = pack < packs ? 0 : pack / packs;
       column = (pack - outer * packs) * N;
       valid = outer < schedule.extents.outer ? min(inner - column, static_cast<long long>(N)) : 0;
@@ -53,9 +65,9 @@ struct Tile {
   }
 
   __device__ unsigned lane() const { return threadIdx.x & (lanes - 1); }
-  __device__ unsigned level() const { return threadIdx.x >> (__ffs(lanes) - 1); }
-  __device__ unsigned levels() const { return blockDim.x >> (__ffs(lanes) - 1); }
-  __device__ bool leads() const { return threadIdx.x < lanes; }
+  __device__ unsigned group() const { return threadIdx.x >> (__ffs(lanes) - 1); }
+  __device__ unsigned groups() const { return blockDim.x >> (__ffs(lanes) - 1); }
+  __device__ bool is_in_first_group() const { return threadIdx.x < lanes; }
 
   static __device__ State* shared() {
     extern __shared__ __align__(16) unsigned char reduction_shared[];
@@ -67,13 +79,14 @@ struct Tile {
     for (int i = 0; i < N; ++i) states[i] = Op::empty();
   }
 
+  // Reduces this block's chunk, and leaves the results in the first group.
   __device__ void scan(unsigned split) {
     const long long begin = static_cast<long long>(split) * schedule.chunk;
     const unsigned count = clamp<long long>(schedule.extents.length - begin, 0, schedule.chunk);
     if constexpr (Problem::columns) {
       if (valid)
-        scan_columns(problem, schedule.extents, outer, column, valid, begin, count, level(),
-                     levels(), states);
+        scan_columns(problem, schedule.extents, outer, column, valid, begin, count, group(),
+                     groups(), states);
     } else {
       states[0] = scan_row(problem, schedule.extents, outer, begin, count, threadIdx.x, blockDim.x);
     }
@@ -83,19 +96,28 @@ struct Tile {
   __device__ void store() const {
 #pragma unroll
     for (int i = 0; i < N; ++i)
-      if (leads() && i < valid)
+      if (is_in_first_group() && i < valid)
         problem.store(outer * inner + column + i, states[i], schedule.extents.length);
   }
 
-  // Merges read(split, i) over the splits, in the same order for every finish, and stores the
-  // result.
+  // Returns how many splits a thread reads before it merges any. Large states allow fewer.
+  static __device__ constexpr int splits_in_flight() {
+    constexpr int bytes = N * sizeof(State);
+    if (bytes > 32) return 1;
+    if (bytes > 16) return 2;
+    return 4;
+  }
+
+  // Merges read(split, i) over the splits, and stores the result. The order is the same for every
+  // kind of finish.
   template <class Read>
   __device__ void merge_splits(Read read) {
-    constexpr int depth = sizeof states > 32 ? 1 : sizeof states > 16 ? 2 : 4;
-    const unsigned step = levels(), splits = valid ? schedule.splits : 0;
+    constexpr int depth = splits_in_flight();
+    const unsigned step = groups();
+    const unsigned splits = valid ? schedule.splits : 0;
     clear();
 #pragma unroll 1
-    for (unsigned split = level(); split < splits; split += depth * step) {
+    for (unsigned split = group(); split < splits; split += depth * step) {
       State parts[depth][N];
 #pragma unroll
       for (int k = 0; k < depth; ++k) {
@@ -114,6 +136,7 @@ struct Tile {
     store();
   }
 
+  // Returns the index in scratch of this thread's first partial result for a split.
   __device__ long long partial(unsigned split) const {
     return (outer * schedule.splits + split) * inner + column;
   }
@@ -122,7 +145,7 @@ struct Tile {
   __device__ void save_partial(Scratch scratch, unsigned split) const {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if (!leads() || i >= valid) continue;
+      if (!is_in_first_group() || i >= valid) continue;
       scratch.values[partial(split) + i] = states[i].value;
       if constexpr (State::has_extra) scratch.extras[partial(split) + i] = states[i].extra;
     }
@@ -138,7 +161,8 @@ struct Tile {
     });
   }
 
-  // Whether this block is the tile's last to save its partial. The count wraps back to zero.
+  // Returns whether this block is the tile's last to save its partial result. The count wraps back
+  // to zero, so it is ready for the next launch.
   __device__ bool is_last(unsigned* tickets) const {
     __syncthreads();
     unsigned ticket = 0;
@@ -154,29 +178,36 @@ struct Tile {
   // Every block writes its states to the first block's shared memory. The caller has already
   // arrived once at the cluster's barrier: completing that shows that the first block is running.
   __device__ void merge_cluster(unsigned split) {
+    // The inbox follows the shared memory that merge_block uses.
     State* inbox = shared() + blockDim.x / max(lanes, 32) * lanes * N;
-    asm volatile("barrier.cluster.wait;" ::: "memory");
-    if (leads()) {
+    cluster_wait();
+    if (is_in_first_group()) {
       State* remote = static_cast<State*>(__cluster_map_shared_rank(inbox, 0));
 #pragma unroll
       for (int i = 0; i < N; ++i) remote[(split * N + i) * lanes + lane()] = states[i];
     }
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+    cluster_sync();
     if (split == 0)
       merge_splits([&](unsigned from, int i) { return inbox[(from * N + i) * lanes + lane()]; });
   }
 #endif
+
+  // ---- Compatibility names. Users' templates rely on these, so they must keep working.
+
+  __device__ unsigned level() const { return group(); }
+  __device__ unsigned levels() const { return groups(); }
+  __device__ bool leads() const { return is_in_first_group(); }
 };
 
+// This is the main kernel, in which each block reduces one split of one tile.
 template <class Problem, class Scratch>
 __device__ __forceinline__ void reduce_tiles(const Problem& problem, const Schedule& schedule,
                                              Scratch scratch) {
-  const unsigned number = blockIdx.x / schedule.splits,
-                 split = blockIdx.x - number * schedule.splits;
+  const unsigned number = blockIdx.x / schedule.splits;
+  const unsigned split = blockIdx.x - number * schedule.splits;
 #if __CUDA_ARCH__ >= 900
-  if (schedule.finish == Finish::cluster)
-    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-  if (schedule.finish == Finish::second_kernel) asm volatile("griddepcontrol.launch_dependents;");
+  if (schedule.finish == Finish::cluster) cluster_arrive_relaxed();
+  if (schedule.finish == Finish::second_kernel) launch_dependent_grids();
 #endif
   Tile<Problem, Problem::columns ? Problem::width : 1> tile(problem, schedule, number);
   tile.scan(split);
@@ -189,18 +220,18 @@ __device__ __forceinline__ void reduce_tiles(const Problem& problem, const Sched
     tile.merge_partials(scratch);
 }
 
+// This is the second kernel of Finish::second_kernel, in which each block merges one tile.
 template <class Problem, class Scratch>
 __device__ __forceinline__ void merge_tiles(const Problem& problem, const Schedule& schedule,
                                             Scratch scratch) {
   Tile<Problem, 1> tile(problem, schedule, blockIdx.x);
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::
-                   : "memory");  // this kernel starts while the first still runs
+  wait_for_previous_grid();  // this kernel starts while the first still runs
 #endif
   tile.merge_partials(scratch);
 }
 
-// Each row gets `lanes` threads of one warp.
+// This is the kernel for short rows, each of which gets `lanes` threads of one warp.
 template <class Problem, class Scratch>
 __device__ __forceinline__ void reduce_in_warps(const Problem& problem, const Schedule& schedule,
                                                 Scratch) {
@@ -208,8 +239,8 @@ __device__ __forceinline__ void reduce_in_warps(const Problem& problem, const Sc
   const Extents extents = schedule.extents;
   const long long thread = static_cast<long long>(blockIdx.x) * blockDim.x + threadIdx.x;
   const long long row = thread >> (__ffs(schedule.lanes) - 1);
-  const unsigned lane = threadIdx.x & (schedule.lanes - 1),
-                 count = row < extents.outer ? extents.length : 0;
+  const unsigned lane = threadIdx.x & (schedule.lanes - 1);
+  const unsigned count = row < extents.outer ? extents.length : 0;
   typename Op::State states[] = {scan_row(problem, extents, row, 0, count, lane, schedule.lanes)};
   merge_lanes<Op>(states, 1, schedule.lanes);
   if (lane == 0 && row < extents.outer) problem.store(row, states[0], extents.length);

@@ -1,27 +1,27 @@
-// Merging the states of a warp's lanes, and of a block's warps.
+// These functions merge the states of a warp's lanes, and of a block's warps.
 #pragma once
 
 #include "reduce_ops.cuh"
+#include "warp.cuh"
 
 namespace kb {
 
-inline constexpr unsigned all_lanes = 0xffffffffu;
-
+// An operation that has rank() lets a whole warp merge with redux.sync, in place of shuffles.
 template <class Op>
 inline constexpr bool has_rank = false;
 template <class T, bool Max>
 inline constexpr bool has_rank<IndexedExtremum<T, Max>> = sizeof(T) == 4;
 
-// Merges the lanes whose numbers differ only in the bits from `low` up to, but without, `high`.
-// Both are powers of two. Every lane of the warp must call this, and each gets its group's result.
+// Merges lanes by butterfly shuffles, at each distance in [low, high). Both are powers of two.
+// Every lane of the warp must call this, and each gets its group's result.
 template <class Op, int N>
 __device__ __forceinline__ void merge_lanes(typename Op::State (&states)[N], int low, int high) {
   if constexpr (has_rank<Op> && N == 1) {
     if (low == 1 && high == 32) {
       const int rank = Op::rank(states[0].value);
-      const bool best = rank == __reduce_max_sync(all_lanes, rank);
-      const unsigned index = __reduce_min_sync(all_lanes, best ? states[0].extra : Op::nowhere);
-      const int winner = __ffs(__ballot_sync(all_lanes, best && states[0].extra == index)) - 1;
+      const bool is_best = rank == __reduce_max_sync(all_lanes, rank);
+      const unsigned index = __reduce_min_sync(all_lanes, is_best ? states[0].extra : Op::nowhere);
+      const int winner = __ffs(__ballot_sync(all_lanes, is_best && states[0].extra == index)) - 1;
       states[0] = {__shfl_sync(all_lanes, states[0].value, winner), index};
       return;
     }
@@ -47,13 +47,16 @@ template <class Op, int N>
 __device__ __forceinline__ void merge_block(typename Op::State (&states)[N], int lanes, int busy,
                                             typename Op::State* shared) {
   merge_lanes<Op>(states, lanes, 32);
-  const int thread = threadIdx.x, span = max(lanes, 32);
+  // Each span of threads now has `lanes` results. The first span merges those of all the spans.
+  const int thread = threadIdx.x;
+  const int span = max(lanes, 32);
   if (busy <= span) return;
-  const int shift = __ffs(span) - 1, count = (blockDim.x >> shift) * lanes;
+  const int log2_span = __ffs(span) - 1;
+  const int count = (blockDim.x >> log2_span) * lanes;
   if ((thread & (span - 1)) < lanes) {
 #pragma unroll
     for (int i = 0; i < N; ++i)
-      shared[i * count + (thread >> shift) * lanes + (thread & (lanes - 1))] = states[i];
+      shared[i * count + (thread >> log2_span) * lanes + (thread & (lanes - 1))] = states[i];
   }
   __syncthreads();
   if (thread >= span) return;

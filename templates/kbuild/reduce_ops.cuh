@@ -1,10 +1,13 @@
-// What a reduction computes. Every operation has:
-//   State          a partial result: `value`, and `extra` where one number is not enough
-//   neutral()      an element that changes nothing, which idle lanes hold
-//   empty()        the state of no elements
-//   add(s, v, i)   takes in the elements v[0..N), the first at position i; positions must ascend
-//   merge(a, b)    joins two states, and is commutative
-//   any_order      whether the result's bits are the same in every order
+// The operations of a [reduction]. Each one has:
+//
+//   Value                  the type in which it accumulates
+//   State                  a partial result: `value`, and `extra` where one number is not enough
+//   any_order              whether the result has the same bits in every order of summation
+//   neutral()              returns the identity element, which idle lanes hold
+//   empty()                returns the state of no elements
+//   add(state, items, i)   adds an array of elements, the first at position i; i must ascend
+//   merge(a, b)            joins two states, and is commutative
+//   result(state, length)  returns the final value, for a reduced axis of this length
 #pragma once
 
 #include "element.cuh"
@@ -24,17 +27,21 @@ struct State<T, void> {
   T value;
 };
 
-// The least value of T, or the greatest.
+// Returns the least value of T if `Least`, and otherwise the greatest. A float's are infinite.
 template <class T, bool Least>
 __device__ __forceinline__ T extreme() {
   if constexpr (is_real<T>) {
-    return __int_as_float(Least ? 0xff800000 : 0x7f800000);
+    constexpr unsigned infinity_bits = 0x7f800000;
+    constexpr unsigned sign_bit = 0x80000000;
+    return __int_as_float(Least ? sign_bit | infinity_bits : infinity_bits);
   } else {
-    constexpr T greatest = static_cast<T>(~0ull >> (65 - 8 * sizeof(T)));
+    constexpr int value_bits = 8 * sizeof(T) - 1;
+    constexpr T greatest = static_cast<T>((1ull << value_bits) - 1);
     return Least ? -greatest - 1 : greatest;
   }
 }
 
+// Reduces N items as a balanced tree.
 template <int N, class T, class Join>
 __device__ __forceinline__ T pairwise(const T* items, Join join) {
   if constexpr (N == 1)
@@ -43,7 +50,7 @@ __device__ __forceinline__ T pairwise(const T* items, Join join) {
     return join(pairwise<N / 2>(items, join), pairwise<N - N / 2>(items + N / 2, join));
 }
 
-// The operations whose state is one number, joined by Derived::join.
+// Fold is the base of the operations whose state is one number, which Derived::join combines.
 template <class Derived, class T>
 struct Fold {
   using Value = T;
@@ -82,7 +89,7 @@ struct Extremum : Fold<Extremum<T, Max>, T> {
   static __device__ T join(T a, T b) { return Max ? maximum(a, b) : minimum(a, b); }
 };
 
-// The extreme value and its first position. NaN is more extreme than any number.
+// This finds the extreme value, and keeps its first position in `extra`. NaN beats every number.
 template <class T, bool Max>
 struct IndexedExtremum {
   using Value = T;
@@ -92,6 +99,8 @@ struct IndexedExtremum {
 
   static __device__ T neutral() { return extreme<T, Max>(); }
   static __device__ State empty() { return {neutral(), nowhere}; }
+
+  // Returns whether `a` is strictly more extreme than `b`. Nothing beats NaN.
   static __device__ bool beats(T a, T b) { return !(Max ? a <= b : a >= b) & (b == b); }
 
   template <int N>
@@ -108,16 +117,20 @@ struct IndexedExtremum {
     return {take ? b.value : a.value, take ? b.extra : a.extra};
   }
 
-  // An integer that is greater for a value that beats another, and equal for a tie.
+  // Maps a 32-bit value to an integer key, so that the warp's integer reduction can find the
+  // winner. A value that beats another has a greater key, and ties have equal keys.
   static __device__ int rank(T value) {
+    constexpr int int_max = 0x7fffffff;
     int order;
     if constexpr (is_real<T>) {
       const int bits = __float_as_int(value + 0.0f);  // the sum makes -0 into +0
-      order = bits ^ ((bits >> 31) & 0x7fffffff);
+      // Negative floats sort backwards as integers, so their magnitude bits are flipped.
+      order = bits ^ ((bits >> 31) & int_max);
     } else {
       order = value;
     }
-    return value != value ? 0x7fffffff : Max ? order : ~order;
+    const int key = Max ? order : ~order;
+    return value != value ? int_max : key;
   }
 
   static __device__ T result(State state, long long) { return state.value; }
@@ -136,8 +149,9 @@ struct LogSumExp {
   static __device__ T neutral() { return extreme<T, true>(); }
   static __device__ State empty() { return {neutral(), 0}; }
 
-  static __device__ T weight(T value, T top) {
-    const T gap = value - (top == neutral() ? 0 : top);
+  // Returns exp(value - largest). If both are -inf, that is 0 and not NaN.
+  static __device__ T weight(T value, T largest) {
+    const T gap = value - (largest == neutral() ? 0 : largest);
     if constexpr (sizeof(T) == 4)
       return __expf(gap);
     else
@@ -146,17 +160,18 @@ struct LogSumExp {
 
   template <int N>
   static __device__ void add(State& state, const T (&items)[N], unsigned) {
-    const T top = maximum(state.value, pairwise<N>(items, [](T a, T b) { return maximum(a, b); }));
+    const T largest =
+        maximum(state.value, pairwise<N>(items, [](T a, T b) { return maximum(a, b); }));
     T weights[N];
 #pragma unroll
-    for (int i = 0; i < N; ++i) weights[i] = weight(items[i], top);
+    for (int i = 0; i < N; ++i) weights[i] = weight(items[i], largest);
     const T sum = pairwise<N>(weights, [](T a, T b) { return a + b; });
-    state = {top, state.extra * weight(state.value, top) + sum};
+    state = {largest, state.extra * weight(state.value, largest) + sum};
   }
 
   static __device__ State merge(State a, State b) {
-    const T top = maximum(a.value, b.value);
-    return {top, a.extra * weight(a.value, top) + b.extra * weight(b.value, top)};
+    const T largest = maximum(a.value, b.value);
+    return {largest, a.extra * weight(a.value, largest) + b.extra * weight(b.value, largest)};
   }
 
   static __device__ T result(State state, long long) {

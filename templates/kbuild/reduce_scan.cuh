@@ -1,7 +1,16 @@
-// One thread's pass over its share of a reduction's inputs.
+// These functions make one thread's serial pass over its share of a reduction's inputs.
 //
-// A Problem (see reduction.cu.j2) supplies Op, width, unroll and columns; each(f), which calls f on
-// every Input; fetch(f), which gathers f's packs into a Loaded; and before(loaded, i).
+// reduction.cu.j2 writes the `Problem` that they take. It has:
+//
+//   Op                        the operation, from reduce_ops.cuh
+//   width                     the elements in one pack
+//   unroll                    how many aligned packs a thread keeps in flight
+//   columns                   whether there is an inner axis, so that columns are reduced
+//   Loaded                    one pack of every input
+//   each(f)                   calls f on every Input
+//   fetch(f)                  returns the Loaded that has f(input) for every Input
+//   before(loaded, i)         returns the recipe's `before` of element i of the packs
+//   store(at, state, length)  applies the recipe's `after`, and writes output number `at`
 #pragma once
 
 #include "pack.cuh"
@@ -13,31 +22,35 @@ struct Extents {
   long long outer, length, inner;
 };
 
-// An input that has some of the three axes, and is broadcast along the others. Packs of N run
-// along the inner axis for a reduction of Columns, and else along the reduced one.
-template <class T, int N, bool Columns, bool Outer, bool Along, bool Inner>
+// An Input has some of the three axes, and is broadcast along the others. Its packs of N run along
+// the inner axis if `Columns`, and otherwise along the reduced axis.
+template <class T, int N, bool Columns, bool HasOuter, bool HasReduced, bool HasInner>
 struct Input {
-  static constexpr bool contiguous = Columns ? Inner : Along;
-  static constexpr bool read_once = Outer && Along && Inner;
+  static constexpr bool contiguous = Columns ? HasInner : HasReduced;
+  static constexpr bool read_once = HasOuter && HasReduced && HasInner;
   const T* data;
 
+  // Returns the distance between neighbours along the reduced axis.
   __device__ long long stride(Extents extents) const {
-    return Columns && Inner ? extents.inner : 1;
+    return Columns && HasInner ? extents.inner : 1;
   }
 
+  // Moves `data` to the element at [outer, along, inner].
   __device__ void seek(Extents extents, long long outer, long long along, long long inner) {
-    const long long row = (Outer ? outer : 0) * (Along ? extents.length : 1) + (Along ? along : 0);
-    data += row * stride(extents) + (Inner ? inner : 0);
+    const long long first_row = (HasOuter ? outer : 0) * (HasReduced ? extents.length : 1);
+    const long long row = first_row + (HasReduced ? along : 0);
+    data += row * stride(extents) + (HasInner ? inner : 0);
   }
 
+  // Returns how many elements lie before the next aligned pack.
   __device__ unsigned misalignment() const {
     return contiguous ? elements_to_alignment<N>(data) : 0;
   }
 
-  // The pack at `along`, of which `count` elements exist. The rest repeat the first.
+  // Loads the pack at `along`. Only `count` of its elements exist, and the rest repeat the first.
   template <bool Aligned>
   __device__ Pack<T, N> load(Extents extents, unsigned along, int count) const {
-    const T* first = data + (Along ? along * stride(extents) : 0);
+    const T* first = data + (HasReduced ? along * stride(extents) : 0);
     if constexpr (contiguous && Aligned) {
       if constexpr (read_once)
         return load_once<N>(first);
@@ -52,12 +65,14 @@ struct Input {
   }
 };
 
-// Loads at start, start + step, ... below `stop`, several at a time, and gives each to `use` in
-// turn.
+// Loads the packs at start, start + step, ... below `stop`, and calls use(loaded, position) on each
+// in turn. It issues `depth` loads before it uses any, so that their latencies overlap.
 template <bool Aligned, class Problem, class Use>
 __device__ __forceinline__ void stream(const Problem& problem, Extents extents, unsigned start,
                                        unsigned stop, unsigned step, int count, Use use) {
-  constexpr int depth = Aligned ? Problem::unroll : Problem::width > 4 ? 1 : 2;
+  // A misaligned pack is already one load for each element.
+  constexpr int misaligned_depth = Problem::width > 4 ? 1 : 2;
+  constexpr int depth = Aligned ? Problem::unroll : misaligned_depth;
   const auto fetch = [&](unsigned at) {
     return problem.fetch(
         [&](auto input) { return input.template load<Aligned>(extents, at, count); });
@@ -83,7 +98,7 @@ __device__ __forceinline__ void stream(const Problem& problem, Extents extents, 
   }
 }
 
-// The state of one lane's share of the `count` elements of a row from `begin`.
+// Returns the state of one lane's share of the `count` elements of a row that start at `begin`.
 //
 // Where order matters, a lane gets the same elements whatever the row's address, so that a sum's
 // bits do not depend on where the row lies. Other operations skip to an aligned address first.
@@ -119,7 +134,10 @@ __device__ __forceinline__ typename Problem::Op::State scan_row(Problem problem,
     if (Op::any_order) skip = max(skip, input.misalignment());
   });
   problem.each([&](auto& input) { aligned &= !input.contiguous || input.misalignment() == skip; });
-  const unsigned head = min(skip, count), tail = (count - head) % width, stop = count - tail;
+  // The row is a head of fewer elements than a pack, whole packs up to `stop`, and a tail.
+  const unsigned head = min(skip, count);
+  const unsigned tail = (count - head) % width;
+  const unsigned stop = count - tail;
 
   if (head && lane == 0) add_part(0, head);
   if (aligned)
@@ -130,8 +148,8 @@ __device__ __forceinline__ typename Problem::Op::State scan_row(Problem problem,
   return state;
 }
 
-// Adds to `states` every `step`th of the `count` rows from `begin`, for `valid` columns from
-// `column`.
+// Adds one pack of columns to `states`. The pack starts at `column`, and `valid` of its columns
+// exist. Of the `count` rows that start at `begin`, this thread takes first, first + step, ...
 template <class Problem>
 __device__ __forceinline__ void scan_columns(
     Problem problem, Extents extents, long long outer, long long column, int valid, long long begin,

@@ -248,24 +248,24 @@ def test_what_tma_cannot_take_is_refused(box, file, old, new, code, said):
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
-        ("emptied(ring.stage).wait(ring.parity ^ 1);\n      barrier", "barrier", ""),
-        ("release(previous);\n    previous", "release(ring.stage);\n    previous", ""),
+        ("empty_barrier(pipeline.stage).wait(pipeline.parity ^ 1);\n        full.", "full.", ""),
+        ("release(previous_stage);\n      previous", "release(pipeline.stage);\n      previous", ""),
         ("    sums.wait_for_all_but_last();\n", "", "in a race with a wgmma that reads it"),
-        ("    filled(ring.stage).wait(ring.parity);\n", "", "which nothing has written"),
-        ("if (lane == 0) kb::wait_for_sources<TileC::stages - 1>();", "", "in a race with a bulk copy that reads it"),
-        ("i < TileA::stages; ++i, ring.advance()) emptied", "i < 0; ++i) emptied", "of its cluster"),
+        ("    full_barrier(pipeline.stage).wait(pipeline.parity);\n", "", "which nothing has written"),
+        ("if (lane == 0) tma_store_wait_read<TileC::stages - 1>();", "", "in a race with a bulk copy that reads it"),
+        ("i < TileA::stages; ++i)", "i < 0; ++i)", "of its cluster"),
     ],
     ids=["no wait for room", "wrong stage", "early release", "no wait for data", "staging", "early exit"],
 )  # fmt: skip
 def test_a_broken_pipeline_fails(box, old, new, said):
     for name in (
         "templates/gemm_bf16.cu.j2",
-        "templates/gemm_bf16.cuh",
+        "templates/kbuild/gemm_hopper.cuh",
         "recipes/gemm_bf16.toml",
         "recipes/gemm_bf16.py",
     ):
         box.write(name.partition("/")[2], (ROOT / name).read_text())
-    box.edit("gemm_bf16.cuh", old, new)
+    box.edit("kbuild/gemm_hopper.cuh", old, new)
     settings = [
         f"--set={each}"
         for each in (

@@ -1,0 +1,164 @@
+// An f32 GEMM on the CUDA cores: c = alpha * a @ b + beta * c.
+//
+// Tiles of a and b reach shared memory by cp.async, several steps ahead, and a is transposed on the
+// way. Each thread reads the fragments of the next k while it multiplies those of this one.
+//
+// sgemm.cu.j2 shows a `Traits` type, and the kernel that calls this code. `Traits` has:
+//
+//   M, N, K         the tiling's axes
+//   TileA, TileB    the shared tiles of the pipeline, as [k, m] and [k, n]
+//   Accumulators    a register tile along M and N
+//   threads         the number of threads in a block
+//   blocks_per_sm   how many blocks should fit on an SM
+#pragma once
+
+#include <kbuild/tile.cuh>
+
+namespace kb {
+
+// `FullTiles` promises that c is at least a tile high and wide, and that the rows of b are aligned
+// to 16 bytes. A tile at an edge then shifts inwards, so only the first copy needs bounds checks.
+template <class Traits, bool FullTiles>
+class SimtGemm {
+  using M = typename Traits::M;
+  using N = typename Traits::N;
+  using K = typename Traits::K;
+  using TileA = typename Traits::TileA;
+  using TileB = typename Traits::TileB;
+  using Accumulators = typename Traits::Accumulators;
+
+  static constexpr int stages = TileA::stages;
+  static constexpr int b_vector = FullTiles ? 4 : 1;  // floats in one cp.async
+  static constexpr Edges edges = FullTiles ? Edges::none : Edges::anywhere;
+  static constexpr int k_of_next_copy = 2;  // where in each step the next stage's copy is issued
+
+  // The loader holds the parts of a and b that the block has yet to copy.
+  struct Loader {
+    Window<const float> a, b;
+    int k_left;
+
+    // Starts to copy the next `depth` elements of k to a stage, and fills the rest with zeros.
+    template <Edges Where>
+    __device__ __forceinline__ void load_stage(int stage, int depth) {
+      b.rows = min(depth, k_left);
+      a.cols = b.rows;
+      copy_async<Traits::threads, 1, Copy::transposed, Where>(TileA(stage), a);
+      copy_async<Traits::threads, b_vector, Copy::straight, Where>(TileB(stage), b);
+      commit_copies();
+      a.corner += depth;
+      b.corner += depth * b.stride;
+      k_left -= depth;
+    }
+  };
+
+  // A fragment is a thread's elements of a or b for one k, which is one row of a shared tile.
+  template <class Along>
+  struct Fragment {
+    Pack<float, Along::vector> packs[Along::thread / Along::vector];
+
+    template <class Tile>
+    __device__ __forceinline__ void read(const Tile& tile, int row) {
+#pragma unroll
+      for (int i = 0; i < Along::thread; i += Along::vector)
+        packs[i / Along::vector] =
+            tile.from(0, Along::at(0)).template pack<Along::vector>(row, Along::offset(i));
+    }
+
+    __device__ float operator[](int i) const {
+      return packs[i / Along::vector].item[i % Along::vector];
+    }
+  };
+
+  // The order is serpentine, so that each FMA reuses an operand of the one before.
+  __device__ __forceinline__ static void add_outer_product(Accumulators& sums, const Fragment<M>& a,
+                                                           const Fragment<N>& b) {
+#pragma unroll
+    for (int j = 0; j < N::thread; ++j) {
+#pragma unroll
+      for (int count = 0; count < M::thread; ++count) {
+        const int i = j % 2 ? M::thread - 1 - count : count;
+        sums(i, j) = fmaf(a[i], b[j], sums(i, j));
+      }
+    }
+  }
+
+ public:
+  // These two are the kernel's launch bounds. Bounds checks need registers, so a kernel that has
+  // them asks for fewer blocks.
+  static constexpr int threads = Traits::threads;
+  static constexpr int blocks_per_sm = FullTiles || Traits::blocks_per_sm == 1
+                                           ? Traits::blocks_per_sm
+                                           : Traits::blocks_per_sm * 3 / 4;
+
+  __device__ __forceinline__ static void run(int m, int n, int k, float alpha, const float* a,
+                                             const float* b, float beta, float* c) {
+    // The block computes the tile at (top, left), and stores the part from `origin` on.
+    const auto origin = Grid<M, N>::origin(m, n);
+    const int top = FullTiles ? min(int(origin[0]), m - M::block()) : origin[0];
+    const int left = FullTiles ? min(int(origin[1]), n - N::block()) : origin[1];
+
+    // The prologue fills all stages but one. The first takes the remainder of k, so that every
+    // later step is whole.
+    Loader loader{window(a, m, k, top, 0), window(b, k, n, 0, left), k};
+    if (FullTiles) {
+      loader.a.rows = M::block();
+      loader.b.cols = N::block();
+    }
+    loader.template load_stage<Edges::anywhere>(0, (k - 1) % K::block() + 1);
+#pragma unroll
+    for (int stage = 1; stage < stages - 1; ++stage)
+      loader.template load_stage<edges>(stage, K::block());
+
+    Accumulators sums;
+    Fragment<M> a_fragments[2];
+    Fragment<N> b_fragments[2];
+    sums.fill(0);
+    wait_for_copies<stages - 2>();
+    __syncthreads();
+    a_fragments[0].read(TileA(0), 0);
+    b_fragments[0].read(TileB(0), 0);
+
+    // The mainloop reads one stage, and refills the one that it read last.
+    int read_stage = 0;
+    int write_stage = stages - 1;
+#pragma unroll 1
+    for (int steps_left = K::steps(k); steps_left > 0; --steps_left) {
+#pragma unroll K::unroll
+      for (int this_k = 0; this_k < K::block(); ++this_k) {
+        const int next_k = (this_k + 1) % K::block();
+        if (next_k == 0) {
+          wait_for_copies<stages - 2>();
+          __syncthreads();
+          write_stage = read_stage;
+          read_stage = read_stage == stages - 1 ? 0 : read_stage + 1;
+        }
+        a_fragments[next_k % 2].read(TileA(read_stage), next_k);
+        b_fragments[next_k % 2].read(TileB(read_stage), next_k);
+        if (this_k == k_of_next_copy) loader.template load_stage<edges>(write_stage, K::block());
+        add_outer_product(sums, a_fragments[this_k % 2], b_fragments[this_k % 2]);
+      }
+    }
+    wait_for_copies<0>();
+
+    // The epilogue goes a row at a time. A shifted tile skips what its neighbours store.
+    const auto c_tile = window(c, m, n, top, left);
+#pragma unroll
+    for (int i = 0; i < M::thread; ++i) {
+      const bool owns_row = M::at(i) >= origin[0] - top && M::at(i) < c_tile.rows;
+      Window<float> c_row;
+      c_row.corner = c_tile.at(M::at(i), 0);
+      c_row.stride = 0;
+      c_row.rows = owns_row ? 1 : 0;
+      c_row.cols = c_tile.cols;
+      c_row.first_col = origin[1] - left;
+      RegisterTile<float, N> values;
+      values.fill(0);
+      if (beta != 0) values.load(c_row);  // as in BLAS, c may hold anything if beta is zero
+#pragma unroll
+      for (int j = 0; j < N::thread; ++j) values[j] = fmaf(alpha, sums(i, j), beta * values[j]);
+      values.store(c_row);
+    }
+  }
+};
+
+}  // namespace kb
