@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
 
-_LONGEST_LINE = 240  # of a longer one, an error shows the part around the fault
+_LONGEST_LINE = 240  # Of a longer line, an error shows only the part around the fault.
 
 
 class Exit(IntEnum):
@@ -21,13 +21,13 @@ class Exit(IntEnum):
 
 
 def worst(codes: Iterable[Exit]) -> Exit:
-    """The exit code of a command whose parts ended with `codes`."""
+    """Return the exit code of a command whose parts ended with `codes`."""
     seen = set(codes)
     return next((c for c in (Exit.USAGE, Exit.FAILED, Exit.NOT_RUN) if c in seen), Exit.OK)
 
 
 def display_path(path: Path) -> str:
-    """`path` relative to the working folder when it lies below it."""
+    """Return `path` relative to the working folder, if it lies below it."""
     absolute = Path(os.path.abspath(path))
     return str(absolute.relative_to(Path.cwd()) if absolute.is_relative_to(Path.cwd()) else path)
 
@@ -43,7 +43,7 @@ class Location:
 
     @classmethod
     def of_line(cls, path: Path, text: str, line: int, word: str = "") -> Location:
-        """The span of `word` on a 1-based line, or else of the whole line."""
+        """Return the span of `word` on a 1-based line, or else of the whole line."""
         lines = text.split("\n")
         index = min(max(line, 1), len(lines)) - 1
         start = sum(len(earlier) + 1 for earlier in lines[:index])
@@ -87,9 +87,9 @@ class KbuildError(Exception):
         self.hint = hint
 
     def __str__(self) -> str:
-        lines = f"error: {self.message}".split("\n")
-        if self.where:
-            lines[:1] = f"{self.where}: {lines[0]}", self.where.excerpt()
+        first, *rest = f"error: {self.message}".split("\n")
+        lines = [f"{self.where}: {first}", self.where.excerpt()] if self.where else [first]
+        lines += rest
         if self.hint:
             lines.append(f"hint: {self.hint}")
         return "\n".join(lines)
@@ -104,7 +104,7 @@ class UsageError(KbuildError):
 
 
 class NewerFormat(UsageError):
-    """A later kbuild stored this, so it is neither read nor changed."""
+    """A later version of kbuild wrote a file, so this version neither reads nor changes it."""
 
 
 def refuse_newer(what: str, found: object, known: int, where: Location | None = None) -> None:
@@ -126,7 +126,7 @@ class CannotRun(KbuildError):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A hint that names the choice nearest to `word`, or lists them all."""
+    """Return a hint that names the choice nearest to `word`, or lists them all."""
     known = sorted(choices)
     folded = {choice.lower(): choice for choice in known}
     if close := difflib.get_close_matches(word.lower(), folded, n=1):

@@ -1,4 +1,4 @@
-"""Reading files however they were saved, and writing them whole or not at all."""
+"""Read files in any common encoding, and write them atomically."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from pathlib import Path
 from kbuild.base.errors import CannotRun, Location, RecipeError, display_path
 
 MOST_FILE_BYTES = 64 << 20
+_FIRST_READ_BYTES = 1 << 16
 _STRING = r'"(?:\\.|[^"\\\n])*"|' + r"'[^'\n]*'"
 _COMMENTS = {".toml": r"#[^\n]*", ".lock": r"#[^\n]*", ".py": r"#[^\n]*", ".json": "(?!)"}
 _C_COMMENT = r"//[^\n]*|/\*.*?(?:\*/|\Z)|\{#.*?(?:#\}|\Z)"
@@ -19,29 +20,31 @@ _C_COMMENT = r"//[^\n]*|/\*.*?(?:\*/|\Z)|\{#.*?(?:#\}|\Z)"
 def replace_file(path: Path, data: bytes) -> None:
     """Write `path` whole, or leave it as it was. A link or a device is written through."""
     real = Path(os.path.realpath(path))
-    aside = real.with_name(f".{real.name[:100]}.{os.getpid()}.{threading.get_native_id()}")
+    temporary = real.with_name(f".{real.name[:100]}.{os.getpid()}.{threading.get_native_id()}")
     try:
         real.parent.mkdir(parents=True, exist_ok=True)
         if path.exists() and not path.is_file():
             path.write_bytes(data)
             return
-        aside.write_bytes(data)
+        temporary.write_bytes(data)
         if real.exists():
-            aside.chmod(real.stat().st_mode)
-        aside.replace(real)
+            temporary.chmod(real.stat().st_mode)
+        temporary.replace(real)
     except OSError as error:
         raise CannotRun(f"cannot write {display_path(path)}: {error.strerror}") from None
     finally:
         with contextlib.suppress(OSError):
-            aside.unlink()
+            temporary.unlink()
 
 
 def read_bytes(path: Path, most: int = MOST_FILE_BYTES) -> bytes:
-    """A user's file, as UTF-8 if a BOM says that it is UTF-16, and without the BOM."""
+    """Read a user's file of at most `most` bytes. UTF-16 becomes UTF-8, and any BOM is dropped."""
     try:
         with open(path, "rb") as file:
-            data = file.read(1 << 16)  # a read takes its whole size in memory first
-            data += file.read(most) if len(data) == 1 << 16 else b""
+            # A read allocates all that it asks for, so ask for little at first.
+            data = file.read(_FIRST_READ_BYTES)
+            if len(data) == _FIRST_READ_BYTES:
+                data += file.read(most)
     except OSError as error:
         raise RecipeError(f"cannot read {display_path(path)}: {error.strerror}") from None
     if len(data) > most:
@@ -56,7 +59,7 @@ def plain_newlines(data: bytes) -> bytes:
 
 
 def read_text(path: Path, most: int = MOST_FILE_BYTES) -> str:
-    """With plain newlines. It is UTF-8, but for its comments, which may be in any encoding."""
+    """Read text with plain newlines. It must be UTF-8, except in its comments."""
     data = plain_newlines(read_bytes(path, most))
     with contextlib.suppress(UnicodeDecodeError):
         return data.decode()

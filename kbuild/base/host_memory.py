@@ -1,4 +1,4 @@
-"""Whether this machine has the memory for a case, asked before any of it is taken."""
+"""Check that this machine has the memory for a case, before any of it is allocated."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A Ray cluster: compiles as tasks on its CPUs, and each of its GPUs behind an actor."""
+"""Use a Ray cluster: compiles run as tasks on its CPUs, and an actor serves each of its GPUs."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from kbuild.base.errors import CannotRun, KbuildError, UsageError
 from kbuild.base.worker import Worker, WorkerDied, WorkerLost
 
 _RETRIES = 3
-_PATIENCE_S = 30  # for the cluster to answer, and for a GPU to be free
+_TIMEOUT_S = 30  # for the cluster to answer, and for a GPU to be free
 
 
 @cache
@@ -29,7 +29,10 @@ def _code_digest() -> str:
 def _attempt(
     code: str, function: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> tuple[bool, Any]:
-    """On a node. An error is handed back as a value, since Ray would wrap it."""
+    """Call `function` on a node whose kbuild has the digest `code`.
+
+    Return (True, its result) or (False, its error), since Ray would wrap an error that is raised.
+    """
     if code != _code_digest():
         message = f"the node {os.uname().nodename} has another version of kbuild"
         return False, CannotRun(message, hint="install the same one on every node")
@@ -40,13 +43,14 @@ def _attempt(
 
 
 def _unwrap(reply: tuple[bool, Any]) -> Any:
-    if not reply[0]:
-        raise reply[1]
-    return reply[1]
+    returned, value = reply
+    if not returned:
+        raise value
+    return value
 
 
-class _Host:
-    """An actor. The device is in a child of it, so that a fault costs only that child."""
+class _DeviceActor:
+    """A Ray actor that opens its device in a child process, so that a fault ends only the child."""
 
     def __init__(self) -> None:
         self._worker = Worker()
@@ -66,9 +70,9 @@ class RayCluster:
             import ray
         except ImportError:
             raise CannotRun("--ray needs Ray", hint='pip install "kbuild[ray]"') from None
-        _reach(address)
+        _require_reachable(address)
         self._ray = ray
-        handler = signal.getsignal(signal.SIGTERM)
+        handler = signal.getsignal(signal.SIGTERM)  # Ray replaces it, so it is put back below.
         try:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         except Exception as error:  # its kinds vary with the form of the address
@@ -76,26 +80,24 @@ class RayCluster:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
         self._nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-        self.cores, self.gpus = (
-            sum(int(node.get(kind, 0)) for node in self._nodes.values()) for kind in ("CPU", "GPU")
-        )
-        self._task = ray.remote(num_cpus=1, max_retries=_RETRIES, scheduling_strategy="SPREAD")(
-            _attempt
-        )
+        self.cores = sum(int(node.get("CPU", 0)) for node in self._nodes.values())
+        self.gpus = sum(int(node.get("GPU", 0)) for node in self._nodes.values())
+        as_task = ray.remote(num_cpus=1, max_retries=_RETRIES, scheduling_strategy="SPREAD")
+        self._task = as_task(_attempt)
 
     def run(self, function: Callable[..., Any], *args: object) -> Any:
-        """On any CPU. Ray starts it again if its worker or its node dies."""
+        """Call `function` on any CPU. Ray starts it again if its worker or its node dies."""
         task = self._task.remote(_code_digest(), function, *args)
         try:
-            while not self._ray.wait([task], timeout=_PATIENCE_S)[0]:
+            while not self._ray.wait([task], timeout=_TIMEOUT_S)[0]:
                 if not self._ray.cluster_resources().get("CPU"):
                     raise CannotRun("the Ray cluster has no CPU left")
             return _unwrap(self._ray.get(task))
         except self._ray.exceptions.RayError as error:
-            raise CannotRun(f"Ray could not finish a compile: {_gist(error)}") from None
+            raise CannotRun(f"Ray could not finish a compile: {_last_line(error)}") from None
 
     def workers(self, on_gpus: bool) -> list[RayWorker]:
-        """One for each GPU, or else for each node that has CPUs."""
+        """Return a worker for each GPU, or else for each node that has CPUs."""
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
 
         places: list[dict[str, object]] = [{"num_gpus": 1}] * self.gpus
@@ -103,14 +105,16 @@ class RayCluster:
             nodes = (name for name, resources in self._nodes.items() if "CPU" in resources)
             # Ray puts an actor that needs no resource anywhere, unless it is pinned.
             places = [{"scheduling_strategy": OnNode(name, soft=False)} for name in nodes]
-        return [RayWorker(self._ray, self._ray.remote(num_cpus=0, **p)(_Host)) for p in places]
+        return [
+            RayWorker(self._ray, self._ray.remote(num_cpus=0, **p)(_DeviceActor)) for p in places
+        ]
 
     def close(self) -> None:
         self._ray.shutdown()
 
 
-def _reach(address: str) -> None:
-    """Ray itself tries an address that is wrong for minutes."""
+def _require_reachable(address: str) -> None:
+    """Fail quickly if nothing listens at `address`. Ray itself would keep trying for minutes."""
     if address == "auto":
         return
     host, _, port = address.removeprefix("ray://").rpartition(":")
@@ -118,29 +122,31 @@ def _reach(address: str) -> None:
         hint = "write HOST:PORT, ray://HOST:PORT or auto"
         raise UsageError(f"`{address}` is not a Ray cluster's address", hint=hint)
     try:
-        socket.create_connection((host.strip("[]"), int(port)), _PATIENCE_S).close()
+        socket.create_connection((host.strip("[]"), int(port)), _TIMEOUT_S).close()
     except (OSError, UnicodeError) as error:
         raise CannotRun(f"cannot reach the Ray cluster at {address}: {error}") from None
 
 
-def _gist(error: BaseException) -> str:
+def _last_line(error: BaseException) -> str:
     return str(error).strip().splitlines()[-1]
 
 
 class RayWorker:
-    """As a `Worker`, on a node. Ray gives its GPU to no other while it lives."""
+    """A `Worker` on a Ray node. Ray gives its GPU to nobody else while its actor lives."""
 
-    def __init__(self, ray: Any, kind: Any) -> None:
-        self._ray, self._kind, self._actor = ray, kind, None
+    def __init__(self, ray: Any, actor_class: Any) -> None:
+        self._ray = ray
+        self._actor_class = actor_class
+        self._actor: Any = None
 
     def prepare(self, function: Callable[..., object], *args: object) -> None:
-        self._actor = self._actor or self._kind.remote()
+        self._actor = self._actor or self._actor_class.remote()
 
     def _started(self) -> Any:
-        self._actor = actor = self._actor or self._kind.remote()
-        if not self._ray.wait([actor.__ray_ready__.remote()], timeout=_PATIENCE_S)[0]:
+        self._actor = actor = self._actor or self._actor_class.remote()
+        if not self._ray.wait([actor.__ray_ready__.remote()], timeout=_TIMEOUT_S)[0]:
             self.kill()
-            raise CannotRun(f"the Ray cluster had no device free for {_PATIENCE_S} s")
+            raise CannotRun(f"the Ray cluster had no device free for {_TIMEOUT_S} s")
         return actor
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -149,9 +155,9 @@ class RayWorker:
             return _unwrap(self._ray.get(reply))
         except self._ray.exceptions.RayError as error:
             self.kill()
-            raise WorkerLost(_gist(error)) from None
+            raise WorkerLost(_last_line(error)) from None
         except WorkerDied as death:
-            if death.was_killed:  # from outside, which says nothing of the kernel
+            if death.was_killed:  # It was ended from outside, so the kernel is not at fault.
                 raise WorkerLost(death.message) from None
             raise
 

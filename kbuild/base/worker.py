@@ -29,11 +29,11 @@ _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from kbuild.base.worker import 
 class WorkerDied(CannotRun):
     """The child ended in the middle of a call."""
 
-    was_killed = False
+    was_killed = False  # by a signal from outside, as against a crash
 
 
 class WorkerLost(Exception):
-    """A cluster's worker is gone. That says nothing of the work, which can be done again."""
+    """A Ray worker is gone. The work was not at fault, and can be tried again."""
 
 
 class Worker:
@@ -45,10 +45,10 @@ class Worker:
         self._replies: IO[bytes]
 
     def prepare(self, function: Callable[..., object], *args: object) -> None:
-        """Have a new child start on this, with no reply. It must raise nothing."""
+        """Start a child, and have it call `function` in the background. That must not raise."""
         process = self._start()
         assert process.stdin
-        pickle.dump((function, args, None), process.stdin)
+        pickle.dump((function, args, None), process.stdin)  # None asks for no reply
         process.stdin.flush()
 
     def call(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
@@ -117,7 +117,7 @@ def serve() -> None:
             pass
         except Exception:
             traceback.print_exc()
-        os.killpg(0, signal.SIGKILL)
+        os.killpg(0, signal.SIGKILL)  # The parent is gone, so end this child and all it started.
 
     threading.Thread(target=listen, daemon=True).start()
     while True:

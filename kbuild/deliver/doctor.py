@@ -24,7 +24,9 @@ from kbuild.build.toolchain.pycuda import PYCUDA_HINT
 from kbuild.build.toolchain.sass import find_disassembler
 from kbuild.device.emulator.native import host_compiler
 from kbuild.device.worker import DeviceWorker
-from kbuild.hardware.detect import driver, gpu_present
+from kbuild.hardware.detect import gpu_present
+from kbuild.runtime import driver
+from kbuild.runtime.work import DeviceError
 
 _PYCUDA = "pycuda>=2025.1.2"
 _PROFILER_HEADER = "nvidia-cuda-profiler-api==13.0.*"
@@ -45,31 +47,42 @@ def examine(cache: Cache) -> list[Prerequisite]:
         found = find_compiler(name, cache.memo)
         return f"{found.versions[name].partition(';')[0]} at {found.path}"
 
+    def python() -> str:
+        return f"{platform.python_version()} at {sys.executable}"
+
     def writable() -> str:
         with cache.staging():
             return str(cache.root)
 
     has_gpu = gpu_present()
-    checks: list[tuple[str, str, bool, Callable[[], str]]] = [
-        ("python", "everything", True, lambda: f"{platform.python_version()} at {sys.executable}"),
-        ("cache", "compiling", True, writable),
-        ("nvrtc", "compiling templates", True, lambda: compiler("nvrtc")),
-        ("nvcc", "compiling plain .cu files", False, lambda: compiler("nvcc")),
-        ("nvdisasm", "`inspect`", False, lambda: str(find_disassembler())),
-        ("c++", "running on the CPU device", not has_gpu, lambda: " ".join(host_compiler())),
-        ("driver", "running on a GPU", has_gpu, _driver),
-        ("pycuda", "running on a GPU", has_gpu, lambda: _package("pycuda", PYCUDA_HINT)),
-        ("gpu", "running on a GPU", has_gpu, _gpu),
-        ("torch", "torch peers in `bench`", False, lambda: _package("torch", "pip install torch")),
+    on_gpu = "running on a GPU"
+    return [
+        _check("python", "everything", python, essential=True),
+        _check("cache", "compiling", writable, essential=True),
+        _check("nvrtc", "compiling templates", lambda: compiler("nvrtc"), essential=True),
+        _check("nvcc", "compiling plain .cu files", lambda: compiler("nvcc")),
+        _check("nvdisasm", "`inspect`", lambda: str(find_disassembler())),
+        _check("c++", "running on the CPU device", _host_compiler, essential=not has_gpu),
+        _check("driver", on_gpu, _driver, essential=has_gpu),
+        _check("pycuda", on_gpu, lambda: _package("pycuda", PYCUDA_HINT), essential=has_gpu),
+        _check("gpu", on_gpu, _gpu, essential=has_gpu),
+        _check("torch", "torch peers in `bench`", lambda: _package("torch", "pip install torch")),
     ]
-    findings = []
-    for name, needed_for, essential, look in checks:
-        try:
-            findings.append(Prerequisite(name, needed_for, look(), essential=essential))
-        except KbuildError as error:
-            fix = "" if "see `kbuild doctor`" in error.hint else error.hint
-            findings.append(Prerequisite(name, needed_for, "", error.message, fix, essential))
-    return findings
+
+
+def _check(
+    name: str, needed_for: str, find: Callable[[], str], essential: bool = False
+) -> Prerequisite:
+    """`find` describes what it has found, or raises an error that says what is missing."""
+    try:
+        return Prerequisite(name, needed_for, found=find(), essential=essential)
+    except KbuildError as error:
+        fix = "" if "see `kbuild doctor`" in error.hint else error.hint
+        return Prerequisite(name, needed_for, problem=error.message, fix=fix, essential=essential)
+
+
+def _host_compiler() -> str:
+    return " ".join(host_compiler())
 
 
 def _package(name: str, fix: str) -> str:
@@ -81,19 +94,19 @@ def _package(name: str, fix: str) -> str:
 
 def _driver() -> str:
     fix = "install NVIDIA's driver, 580 or later; in a container, pass the GPU through"
-    cuda, version = driver(), ctypes.c_int()
-    if cuda is None:
-        raise CannotRun("libcuda.so.1 cannot be loaded", hint=fix)
-    cuda.cuDriverGetVersion(ctypes.byref(version))
-    supports = f"supports CUDA {version.value // 1000}.{version.value % 1000 // 10}"
-    if version.value < 13000:
+    try:
+        version = driver.ask(ctypes.c_int, "cuDriverGetVersion")
+    except DeviceError as error:
+        raise CannotRun(str(error), hint=fix) from None
+    supports = f"supports CUDA {version // 1000}.{version % 1000 // 10}"
+    if version < 13000:
         raise CannotRun(f"it {supports}, and kbuild needs 13.0", hint=fix)
     return supports
 
 
 def _gpu() -> str:
-    with closing(DeviceWorker("cuda")) as remote:
-        target = remote.info().target
+    with closing(DeviceWorker("cuda")) as worker:
+        target = worker.info().target
     assert target
     return f"{target.name}, {target.arch}, {target.sms} SMs"
 
@@ -119,17 +132,8 @@ def install_pycuda() -> None:
             archive.extraction_filter = getattr(tarfile, "data_filter", None)
             archive.extractall(work / "source")
         # Linking needs only the driver's name. The real one is bound when pycuda is imported.
-        _step(
-            [
-                "g++",
-                "-shared",
-                "-Wl,-soname,libcuda.so.1",
-                "-xc++",
-                "/dev/null",
-                "-o",
-                work / "libcuda.so",
-            ]
-        )
+        stub = work / "libcuda.so"
+        _step(["g++", "-shared", "-Wl,-soname,libcuda.so.1", "-xc++", "/dev/null", "-o", stub])
         settings = {
             "CUDA_ROOT": str(root),
             "CUDA_INC_DIR": [str(root / "include"), str(work / "headers/nvidia/cu13/include")],

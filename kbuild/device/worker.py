@@ -11,7 +11,7 @@ from kbuild.base.errors import CannotRun, KbuildError
 from kbuild.base.worker import Worker, WorkerLost
 from kbuild.build.toolchain.pycuda import PYCUDA_HINT
 from kbuild.device.protocol import Device, DeviceInfo, DeviceLost
-from kbuild.hardware.detect import driver, gpu_present
+from kbuild.hardware.detect import driver_is_installed, gpu_present
 
 if TYPE_CHECKING:
     from kbuild.base.ray_cluster import RayWorker
@@ -27,7 +27,7 @@ def open_device(kind: str) -> Device:
         from kbuild.device.cpu import CpuDevice
 
         return CpuDevice()
-    if driver() is None:
+    if not driver_is_installed():
         problem = (
             "the NVIDIA driver (libcuda.so.1) cannot be loaded"
             if gpu_present()

@@ -27,37 +27,52 @@ _MOST_HEADROOM = 132 * _KB
 
 @dataclass(frozen=True)
 class SharedSizes:
-    """A kernel's view of the size of shared memory. A set has the values that it may be."""
+    """The sizes of an SM's shared memory that suit a kernel, in bytes.
 
-    chosen: frozenset[int]  # on an idle SM
-    least: int  # that it accepts on a busy one
-    most: frozenset[int]
+    Where the model is unsure of a size, a set holds each value that it may have.
+    """
+
+    chosen: frozenset[int]  # the size that the kernel sets on an idle SM
+    least: int  # the smallest size that it accepts on a busy SM
+    most: frozenset[int]  # the largest size that it accepts there
 
 
-def shared_sizes(demand: BlockResources, target: Target) -> SharedSizes:
-    blocks, each = occupancy(replace(demand, carveout=None), target).blocks, demand.allocated_shared
-    own, needed = each - RESERVED_SHARED, blocks * each
+def _sizes_without_shared_memory(blocks: int) -> list[int]:
+    """A kernel that uses no shared memory still gets some, and less if few of its blocks fit."""
+    if blocks == 1:
+        return [8 * _KB]
+    return [16 * _KB, 32 * _KB] if blocks <= 4 else [32 * _KB]
 
-    def stepped(*sizes: int) -> frozenset[int]:
+
+def shared_sizes(block: BlockResources, target: Target) -> SharedSizes:
+    blocks = occupancy(replace(block, carveout=None), target).blocks
+    allocated = block.allocated_shared
+    own = allocated - RESERVED_SHARED
+    needed = blocks * allocated
+
+    def rounded_up(*sizes: int) -> frozenset[int]:
         return frozenset(step_for(size, target) for size in sizes)
 
-    # A kernel with no shared memory still gets some, unless very few of its blocks fit.
-    spare = [8 * _KB] if blocks == 1 else [16 * _KB, 32 * _KB] if blocks <= 4 else [32 * _KB]
-    if demand.carveout is None:
-        # It insists on room for its full occupancy, and takes about twice that if it can.
+    if block.carveout is None:
+        # The kernel insists on room for its full occupancy, and takes about twice that if it can.
         doubled = (2 * needed + 1, needed + blocks * own)
-        sizes = [max(needed, min(size, _MOST_HEADROOM)) for size in doubled] if own else spare
-        return SharedSizes(stepped(*sizes), step_for(needed, target), stepped(target.shared_per_sm))
-    asked = max(share_of(demand.carveout, target), each)
+        if own:
+            sizes = [max(needed, min(size, _MOST_HEADROOM)) for size in doubled]
+        else:
+            sizes = _sizes_without_shared_memory(blocks)
+        most = rounded_up(target.shared_per_sm)
+        return SharedSizes(rounded_up(*sizes), step_for(needed, target), most)
+    asked = max(share_of(block.carveout, target), allocated)
     # The percentage counts the kernel's own bytes, and each block's reserved ones come on top.
-    chosen = stepped(*(max(asked, size) for size in ([asked // own * each] if own else spare)))
+    sizes = [asked // own * allocated] if own else _sizes_without_shared_memory(blocks)
+    chosen = rounded_up(*(max(asked, size) for size in sizes))
     return SharedSizes(chosen, step_for(min(asked, needed), target), chosen)
 
 
 @dataclass(frozen=True)
 class CoresidencyAnswer:
     shares: bool | None  # None if the model cannot tell
-    reason: str
+    reason: str  # with {first} and {second} in place of the kernels' names
 
 
 def _kb(sizes: frozenset[int] | int) -> str:
@@ -66,38 +81,45 @@ def _kb(sizes: frozenset[int] | int) -> str:
 
 
 def _lacking(first: BlockResources, held: int, second: BlockResources, target: Target) -> str:
-    """What one block of `second` lacks beside `held` of `first`, whatever the setting."""
-    warps, most = held * first.warps, target.threads_per_sm // 32
+    """Name the resource that a block of `second` lacks beside `held` blocks of `first`, if any.
+
+    This holds however the SM divides its memory.
+    """
     if held >= occupancy(first, target).limits["blocks"]:
         return "block slots"
-    if warps + second.warps > most:
-        return f"warps: {warps} + {second.warps} is over {most}"
-    if (size := held * first.allocated_shared + second.allocated_shared) > target.shared_per_sm:
-        return f"shared memory: {size} bytes is over {target.shared_per_sm}"
-    # Warps are dealt evenly to the partitions, and the odd ones where there is most room.
+    held_warps = held * first.warps
+    most_warps = target.threads_per_sm // 32
+    if held_warps + second.warps > most_warps:
+        return f"warps: {held_warps} + {second.warps} is over {most_warps}"
+    shared = held * first.allocated_shared + second.allocated_shared
+    if shared > target.shared_per_sm:
+        return f"shared memory: {shared} bytes is over {target.shared_per_sm}"
+    # Warps are dealt evenly to the partitions, and the odd ones go where there is most room.
     room = target.registers_per_sm // PARTITIONS
     used = max(
-        (warps + part) // PARTITIONS * first.warp_registers
+        (held_warps + part) // PARTITIONS * first.warp_registers
         + (second.warps + PARTITIONS - 1 - part) // PARTITIONS * second.warp_registers
         for part in range(PARTITIONS)
     )
-    return f"registers: {used} is over the {room} of a quarter of an SM" * (used > room)
+    if used > room:
+        return f"registers: {used} is over the {room} of a quarter of an SM"
+    return ""
 
 
 def predict(
     first: BlockResources, held: int, second: BlockResources, target: Target
 ) -> CoresidencyAnswer:
-    """For an SM that holds `held` blocks of `first`. The reason calls them {first} and {second}."""
+    """Predict whether a block of `second` can start on an SM with `held` blocks of `first`."""
     if lack := _lacking(first, held, second, target):
-        return CoresidencyAnswer(
-            False, f"beside {held} block(s) of {{first}}, {{second}} lacks {lack}"
-        )
+        reason = f"beside {held} block(s) of {{first}}, {{second}} lacks {lack}"
+        return CoresidencyAnswer(False, reason)
     if target.arch.number != MEASURED_ARCH:
         reason = (
             f"their resources fit, but the driver's rules are known only for sm_{MEASURED_ARCH}"
         )
         return CoresidencyAnswer(None, reason)
-    sizes, accepted = shared_sizes(first, target).chosen, shared_sizes(second, target)
+    sizes = shared_sizes(first, target).chosen
+    accepted = shared_sizes(second, target)
     together = held * first.allocated_shared + second.allocated_shared
     outcomes = {
         max(accepted.least, together) <= size <= most

@@ -1,33 +1,42 @@
-"""Whether this machine has an NVIDIA GPU, found without pycuda."""
+"""Find out whether this machine has an NVIDIA GPU, without pycuda.
+
+The driver's bindings are imported only when they are needed, since most compiles never ask.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 from functools import cache
 from pathlib import Path
 
 from kbuild.hardware.target import Arch
 
-_MAJOR, _MINOR = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*
+_NVIDIA_PCI_VENDOR = "0x10de"
+_DISPLAY_PCI_CLASS = "0x03"
 
 
-def driver() -> ctypes.CDLL | None:
-    with contextlib.suppress(OSError):
-        return ctypes.CDLL("libcuda.so.1")
-    return None
+def driver_is_installed() -> bool:
+    """Whether the driver's library loads, even if it then fails to start."""
+    from kbuild.runtime import driver
+    from kbuild.runtime.work import DeviceError
+
+    try:
+        driver.library()
+    except DeviceError as error:
+        return not isinstance(error.__context__, OSError)
+    return True
 
 
 @cache
 def local_arch() -> Arch | None:
-    """The architecture of the first GPU, if the driver can reach one."""
-    cuda = driver()
-    major, minor = ctypes.c_int(), ctypes.c_int()
-    if cuda is None or not hasattr(cuda, "cuInit") or cuda.cuInit(0):
+    """Return the architecture of the first GPU, if the driver can reach one."""
+    from kbuild.runtime import driver
+    from kbuild.runtime.work import DeviceError
+
+    try:
+        return Arch(driver.describe(0).arch)
+    except (DeviceError, AttributeError):  # A stub of the library may lack functions.
         return None
-    cuda.cuDeviceGetAttribute(ctypes.byref(major), _MAJOR, 0)
-    cuda.cuDeviceGetAttribute(ctypes.byref(minor), _MINOR, 0)
-    return Arch(10 * major.value + minor.value) if major.value else None
 
 
 def gpu_present() -> bool:
@@ -36,7 +45,7 @@ def gpu_present() -> bool:
         return True
     for device in Path("/sys/bus/pci/devices").glob("*"):
         with contextlib.suppress(OSError):
-            is_nvidia = (device / "vendor").read_text().strip() == "0x10de"
-            if is_nvidia and (device / "class").read_text().startswith("0x03"):
+            is_nvidia = (device / "vendor").read_text().strip() == _NVIDIA_PCI_VENDOR
+            if is_nvidia and (device / "class").read_text().startswith(_DISPLAY_PCI_CLASS):
                 return True
     return local_arch() is not None

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING
 
 from kbuild.base.errors import Location, UsageError, suggest
-from kbuild.runtime.work import Card
+
+if TYPE_CHECKING:
+    from kbuild.runtime.work import Card
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
@@ -105,7 +108,7 @@ CARDS = {
 
 
 def _card_named(name: str) -> Target | None:
-    """Also as the driver names it, such as "NVIDIA H100 80GB HBM3"."""
+    """Find a card by kbuild's name for it, or by the driver's, such as "NVIDIA H100 80GB HBM3"."""
     plain = re.sub(r"nvidia|geforce|(?<=[- ])(?:[0-9]+gb|hbm\w+|sxm\w?)\b|[\W_]", "", name.lower())
     known = {card.name.replace("-", "").lower(): card for card in CARDS.values()}
     return known.get(plain) or known.get(plain.removesuffix("pcie"))
@@ -120,7 +123,7 @@ def find_card(name: str) -> Target:
 
 
 def default_target(arch: Arch) -> Target:
-    """The default card of `arch`; for one with no card, the limits of the nearest earlier one."""
+    """Return the default card of `arch`. With none, borrow the nearest earlier one's limits."""
     nearest = max(card.arch for card in CARDS.values() if card.arch.number <= arch.number)
     card = next(card for card in CARDS.values() if card.arch == nearest)
     if nearest.number == arch.number:

@@ -98,8 +98,8 @@ def test_a_file_with_a_piece_missing_still_gives_a_draft(tmp_path_factory, file,
     start = data.draw(st.integers(0, len(words)))
     path = tmp_path_factory.getbasetemp() / "cut.cu"
     path.write_text("".join(words[:start] + words[start + data.draw(st.integers(0, 12)) :]))
-    survey = SourceIndex(path)
-    drafts = [RecipeDraft(survey, kernel).text("cut.cu", False) for kernel in survey.kernels]
+    index = SourceIndex(path)
+    drafts = [RecipeDraft(index, kernel).text("cut.cu", False) for kernel in index.kernels]
     assert all("[launch]" in text for text in drafts)
 
 

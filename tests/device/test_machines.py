@@ -229,7 +229,7 @@ def results(process):
 def test_tuning_on_a_cluster_outlives_the_worker_that_has_the_gpu(box, cluster, log):
     tuning = start(cluster, "tune")
     wait_for(lambda: "second" in log.read_text() or tuning.poll() is not None)
-    was_killed = kill_node(cluster.second, only="ray::_Host")
+    was_killed = kill_node(cluster.second, only="ray::_DeviceActor")
     assert [result["status"] for result in results(tuning)] == ["tuned"] and was_killed
     verdicts = results(start(cluster, "verify", "--locked", "--no-edges"))
     assert {(result["device"], result["status"]) for result in verdicts} == {("cuda", "pass")}

@@ -1,4 +1,4 @@
-"""Which files `kbuild init` writes. It never replaces one."""
+"""Decide which files `kbuild init` writes, and what they hold."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ def _starter(name: str, folder: Path) -> NewFile:
 
 
 def start(folder: Path) -> list[NewFile]:
+    """Return the files of a new project: kbuild.toml, and an example if it has no recipes."""
     if os.path.lexists(folder / PROJECT_FILE):
         hint = "to add a recipe, run `kbuild init FILE.cu`"
         raise UsageError(f"{display_path(folder / PROJECT_FILE)} already exists", hint=hint)
@@ -39,43 +40,46 @@ def start(folder: Path) -> list[NewFile]:
     return [_starter(PROJECT_FILE, folder), *(_starter(n, folder / "recipes") for n in examples)]
 
 
-def _stems(kernels: Sequence[KernelDeclaration]) -> list[str]:
-    short = [kernel.name.rpartition("::")[2] for kernel in kernels]
-    seen, stems = Counter(Path(name).stem for name in NOT_RECIPES), []
-    for kernel, name in zip(kernels, short, strict=True):
-        stem = name if short.count(name) == 1 else re.sub(r"\W+", "_", kernel.name)
-        seen[stem] += 1
-        stems.append(stem if seen[stem] == 1 else f"{stem}_{seen[stem]}")
-    return stems
+def _recipe_names(kernels: Sequence[KernelDeclaration]) -> list[str]:
+    """Name each kernel's recipe after it, adding its namespace or a number where names clash."""
+    short_names = [kernel.name.rpartition("::")[2] for kernel in kernels]
+    uses = Counter(Path(name).stem for name in NOT_RECIPES)
+    names = []
+    for kernel, short in zip(kernels, short_names, strict=True):
+        name = short if short_names.count(short) == 1 else re.sub(r"\W+", "_", kernel.name)
+        uses[name] += 1
+        names.append(name if uses[name] == 1 else f"{name}_{uses[name]}")
+    return names
 
 
 def adopt(file: Path, wanted: Sequence[str], out: Path | None) -> list[NewFile]:
-    """A draft for each of the `wanted` kernels, or for all; and a project, if there is none."""
-    survey = SourceIndex(file)
-    if not survey.kernels:
+    """Return a draft for each `wanted` kernel, or for all; and kbuild.toml, if there is none."""
+    index = SourceIndex(file)
+    if not index.kernels:
         hint = "write the recipe by hand if a macro makes the kernel"
         raise UsageError(f"{display_path(file)} defines no __global__ function", hint=hint)
     project = find_project(out or Path())
-    folder = out or (
-        project.recipes[0] if project.file else Path("recipes" if os.path.isdir("recipes") else ".")
-    )
-    files = [] if project.file or out else [_starter(PROJECT_FILE, Path())]
-    stems, source = _stems(survey.kernels), os.path.relpath(file, folder)
-    known = [
-        {k.name, k.name.rpartition("::")[2], s} for k, s in zip(survey.kernels, stems, strict=True)
-    ]
-    if unknown := [name for name in wanted if not any(name in each for each in known)]:
-        raise UsageError(
-            f"{display_path(file)} has no kernel `{unknown[0]}`", hint=suggest(unknown[0], stems)
-        )
-    for kernel, stem, names in zip(survey.kernels, stems, known, strict=True):
-        if not wanted or names & set(wanted):
-            is_overloaded = sum(other.name == kernel.name for other in survey.kernels) > 1
-            files.append(
-                NewFile(
-                    folder / f"{stem}.toml",
-                    RecipeDraft(survey, kernel).text(source, is_overloaded),
-                    kernel,
-                )
-            )
+    files = []
+    if out:
+        folder = out
+    elif project.file:
+        folder = project.recipes[0]
+    else:
+        folder = Path("recipes" if os.path.isdir("recipes") else ".")
+        files.append(_starter(PROJECT_FILE, Path()))
+
+    source = os.path.relpath(file, folder)
+    names = _recipe_names(index.kernels)
+    matched: set[str] = set()
+    for kernel, name in zip(index.kernels, names, strict=True):
+        spellings = {kernel.name, kernel.name.rpartition("::")[2], name}
+        matched |= spellings
+        if not wanted or spellings.intersection(wanted):
+            is_overloaded = sum(other.name == kernel.name for other in index.kernels) > 1
+            text = RecipeDraft(index, kernel).text(source, is_overloaded)
+            files.append(NewFile(folder / f"{name}.toml", text, kernel))
+    for name in wanted:
+        if name not in matched:
+            message = f"{display_path(file)} has no kernel `{name}`"
+            raise UsageError(message, hint=suggest(name, names))
     return files

@@ -15,51 +15,59 @@ INTEGER = r"(0[xX][0-9a-fA-F]{1,15}|[1-9][0-9]{0,17}|0)[uUlL]{0,3}"
 _NOT_DATA = r"\b(?:public|private|protected)\s*:|#.*|\b(?:alignas|__align__)\s*\(\w+\)"
 
 
-def _gather(path: Path, seen: set[str]) -> str:
+_MOST_ALIASES = 8  # that are followed in a row, since a macro may name itself
+
+
+def _with_local_headers(path: Path, seen: set[str]) -> str:
+    """Return a file's text, after that of each header that it includes with quotes."""
     seen.add(os.path.realpath(path))
-    text, before = read_text(path), []
+    text = read_text(path)
+    headers = []
     for name in re.findall(r'^[ \t]*#[ \t]*include[ \t]*"([^"\n\0]+)"', text, re.MULTILINE):
         if os.path.isfile(header := path.parent / name) and os.path.realpath(header) not in seen:
-            before.append(_gather(header, seen))
-    return "\n".join([*before, text])
+            headers.append(_with_local_headers(header, seen))
+    return "\n".join([*headers, text])
 
 
-def declarators(statement: str) -> list[CppVariable]:
-    """`int a, *b` as two variables."""
+def _declarators(statement: str) -> list[CppVariable]:
+    """Read a statement such as `int a, *b` as its separate variables."""
     first, *others = cpp.split_list(statement) or [""]
     head = cpp.read_variable(first)
-    shared = re.split(r"[*\[]", head.type)[0]
-    return [head, *(cpp.read_variable(f"{shared} {other}") for other in others)]
+    common_type = re.split(r"[*\[]", head.type)[0]
+    return [head, *(cpp.read_variable(f"{common_type} {other}") for other in others)]
+
+
+def _type_aliases(text: str, macros: dict[str, str]) -> dict[str, str]:
+    """Map each typedef, `using`, macro and enum to the type that it stands for."""
+    typedefs = re.findall(r"typedef\s+([^;{}()]+?)\s*\b(\w+)\s*;", text)
+    aliases = {name: meaning for meaning, name in typedefs}
+    aliases.update(re.findall(r"\busing\s+(\w+)\s*=\s*([^;{}]+);", text))
+    aliases.update(macros)
+    enums = re.findall(r"\benum\s+(?:class\s+|struct\s+)?(\w+)\s*(?::([^{;]+))?\{", text)
+    aliases.update({name: base or "int" for name, base in enums})
+    return aliases
 
 
 class SourceIndex:
     def __init__(self, path: Path) -> None:
-        whole = _gather(path, set())
-        self.text = text = cpp.without_comments(whole).replace("\\\n", " ")
+        whole = _with_local_headers(path, set())
+        self.text = cpp.without_comments(whole).replace("\\\n", " ")
         self.kernels = list(dict.fromkeys(cpp.find_kernels(whole)))
-        defined = re.findall(
-            r"^[ \t]*#[ \t]*define[ \t]+(\w+)[ \t]+(\S.*?)\s*$", text, re.MULTILINE
-        )
-        self.macros: dict[str, str] = dict(reversed(defined))
-        self._aliases = {
-            name: kind for kind, name in re.findall(r"typedef\s+([^;{}()]+?)\s*\b(\w+)\s*;", text)
-        }
-        self._aliases |= dict(re.findall(r"\busing\s+(\w+)\s*=\s*([^;{}]+);", text))
-        self._aliases |= self.macros
-        for name, base in re.findall(
-            r"\benum\s+(?:class\s+|struct\s+)?(\w+)\s*(?::([^{;]+))?\{", text
-        ):
-            self._aliases[name] = base or "int"
+        define = r"^[ \t]*#[ \t]*define[ \t]+(\w+)[ \t]+(\S.*?)\s*$"
+        definitions = re.findall(define, self.text, re.MULTILINE)
+        self.macros: dict[str, str] = dict(reversed(definitions))  # The first definition wins.
+        self._aliases = _type_aliases(self.text, self.macros)
+        # The `__constant__` variables that have no initial value, so that the host must set them.
         self.constants = {
-            "::".join((*scopes, variable.name)): self.resolve(variable)
-            for scopes, before, after in cpp.find_keyword(text, "__constant__")
-            for variable in declarators(f"{before} {after.partition(';')[0]}")
+            "::".join((*namespaces, variable.name)): self.resolve(variable)
+            for namespaces, before, after in cpp.find_keyword(self.text, "__constant__")
+            for variable in _declarators(f"{before} {after.partition(';')[0]}")
             if variable.name and not variable.default and "constexpr" not in before
         }
 
     def resolve(self, variable: CppVariable) -> CppVariable:
-        """With any alias in its type written out."""
-        for _ in range(8):
+        """Return `variable` with any alias in its type written out."""
+        for _ in range(_MOST_ALIASES):
             alias = self._aliases.get(variable.base.rpartition("::")[2])
             if variable.dtype or alias is None:
                 break
@@ -69,36 +77,46 @@ class SourceIndex:
             variable = replace(variable, base=inner.base, is_pointer=is_pointer, is_const=is_const)
         return variable
 
-    def members(self, kind: str) -> list[CppVariable]:
-        """Those of a struct that the text defines."""
-        name = kind.partition("<")[0].rpartition("::")[2].strip()
+    def members(self, struct: str) -> list[CppVariable]:
+        """Return the data members of a struct, or none if the text does not define it."""
+        body = self._struct_body(struct.partition("<")[0].rpartition("::")[2].strip())
+        # Blank out whatever is in braces: the bodies of methods, and nested types.
+        while (flat := re.sub(r"\{[^{}]*\}", ";", body)) != body:
+            body = flat
+        members = []
+        for statement in re.sub(_NOT_DATA, ";", body).split(";"):
+            if not re.search(r"\(|\b(static|using|typedef|friend)\b", statement.partition("=")[0]):
+                members += [self.resolve(each) for each in _declarators(statement) if each.name]
+        return members
+
+    def _struct_body(self, name: str) -> str:
         for head in re.finditer(r"\b(?:struct|class)\b([^{};()]|\(\d+\))*\{", self.text):
             body = cpp.brace_contents(self.text, head.end())
-            after = re.compile(r"\}\s*(\w*)").match(self.text, head.end() + len(body))
-            if name in (*re.findall(r"\w+", head[0].partition(":")[0]), after and after[1]):
-                while (flat := re.sub(r"\{[^{}]*\}", ";", body)) != body:
-                    body = flat
-                statements = re.sub(_NOT_DATA, ";", body).split(";")
-                skipped = r"\(|\b(static|using|typedef|friend)\b"
-                data = (s for s in statements if not re.search(skipped, s.partition("=")[0]))
-                return [self.resolve(v) for s in data for v in declarators(s) if v.name]
-        return []
+            names = re.findall(r"\w+", head[0].partition(":")[0])
+            if typedef := re.compile(r"\}\s*(\w*)").match(self.text, head.end() + len(body)):
+                names.append(typedef[1])
+            if name in names:
+                return body
+        return ""
 
-    def number(self, macro: str) -> int | None:
+    def integer_macro(self, macro: str) -> int | None:
         found = re.fullmatch(rf"\(?\s*{INTEGER}\s*\)?", self.macros.get(macro, ""))
         return int(found[1], 0) if found else None
 
     def is_guarded(self, macro: str) -> bool:
+        """Whether the file tests for an earlier definition of `macro`, as with `#ifndef`."""
         guard = rf"#\s*(ifndef\s+|if\s*!\s*defined\s*\(?\s*){macro}\b"
         return bool(re.search(guard, self.text))
 
-    def reached(self, code: str) -> set[str]:
-        """The words of `code`, and of the macros and device functions that it uses."""
+    def words_used_by(self, code: str) -> set[str]:
+        """Return the words of `code`, and of the macros and device functions that it uses."""
         bodies = dict(self.macros)
+        # This matches a macro with parameters, or the head of a device function.
         for head in re.finditer(
             r"(?:#\s*define\s+(\w+)\((.*)|__device__[^;{}]*?(\w+)\s*\([^;{}]*\{)", self.text
         ):
-            name, body = head[1] or head[3], head[2] or cpp.brace_contents(self.text, head.end())
+            name = head[1] or head[3]
+            body = head[2] or cpp.brace_contents(self.text, head.end())
             bodies[name] = f"{bodies.get(name, '')} {body}"
         found: set[str] = set()
         pending = [code]
