@@ -52,7 +52,7 @@ def main():
             name = plan.config.recipe.name
             return [cub_peer.CubRival(library, name)] if name in cub_peer.FUNCTIONS else []
 
-        bench = Bench(builder, remote, BenchOptions(extra_rivals=cub))
+        bench = Bench(builder, remote, BenchOptions(extra_peers=cub))
         print(f"{card.name}; f32; times in microseconds\n")
         print(
             f"| Work | kbuild | spread | {' | '.join(PEERS)} | speed-up | of ceiling | scratch B |"

@@ -69,7 +69,7 @@ def main(words):
     builder = make_builder()
     rows = [r for r in TARGETS + UNTUNED if not words or any(w in f"{r[0]} {r[1]}" for w in words)]
     with closing(DeviceWorker("cuda")) as remote:
-        bench = Bench(builder, remote, BenchOptions(peers=False, extra_rivals=rivals))
+        bench = Bench(builder, remote, BenchOptions(peers=False, extra_peers=rivals))
         print(f"{remote.info().name}; times in microseconds\n")
         print(
             "| Work | kbuild | spread | torch eager | compiled | speed-up | of ceiling | target |"

@@ -10,7 +10,8 @@ import typer
 
 import kbuild
 from kbuild.base.errors import Exit, UsageError
-from kbuild.cli.output import Report
+from kbuild.base.results import json_document
+from kbuild.cli.output import Output, echo
 
 # Each command's name, which is also its module's, and its function in that module.
 # `--help` and shell completion import every one of these modules, so a command imports NumPy and
@@ -77,12 +78,12 @@ def _make_app(arguments: list[str]) -> typer.Typer:
 
 def run(arguments: list[str]) -> None:
     """Carry out a command line, and end with SystemExit."""
-    Report.started = False
+    Output.started = False
     try:
         _make_app(arguments)(arguments, prog_name="kbuild")
     except SystemExit as stop:
-        if stop.code == Exit.USAGE and "--json" in arguments and not Report.started:
-            report = Report(as_json=True)  # the parser refused the command line, and has said why
-            report.errors.append(UsageError("the command line is not valid: see standard error"))
-            report.print_json(Exit.USAGE)
+        if stop.code == Exit.USAGE and "--json" in arguments and not Output.started:
+            # The parser refused the command line, and has said why.
+            error = UsageError("the command line is not valid: see standard error")
+            echo(json_document([], [error]))
         raise

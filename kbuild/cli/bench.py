@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
+from kbuild.build.lock_check import check_lock
 from kbuild.cli import devices
 from kbuild.cli import options as opt
-from kbuild.cli.output import Report
-from kbuild.cli.printers.lock import check_lock
-from kbuild.cli.verify import replay_options
+from kbuild.cli.output import Output, echo
+from kbuild.cli.printers.lock import print_lock_check
 
 
 def bench(
@@ -29,24 +29,27 @@ def bench(
         bool | None,
         typer.Option(
             "--peers/--no-peers",
-            help="Insist on every peer, or time none. Default: those that can run; none in a gate.",
+            help="Fail unless every peer runs, or time no peer. By default the peers that can"
+            " run are timed, except with --against or --against-ref.",
             show_default=False,
         ),
     ] = None,
     max_time: opt.MaxTime = 3,
     save: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Keep the results, for --against.")
+        Path | None, typer.Option(metavar="FILE", help="Save the results, for a later --against.")
     ] = None,
     against: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Compare with saved results.")
     ] = None,
     against_ref: Annotated[
         str | None,
-        typer.Option(metavar="GIT_REF", help="Build that revision too, and compare in this run."),
+        typer.Option(metavar="GIT_REF", help="Build this git revision too, and compare with it."),
     ] = None,
     threshold: Annotated[
         float,
-        typer.Option(min=0.01, max=1000, metavar="PERCENT", help="The least change that counts."),
+        typer.Option(
+            min=0.01, max=1000, metavar="PERCENT", help="The smallest change that counts."
+        ),
     ] = 2.5,
     markdown: Annotated[
         bool, typer.Option("--markdown", help="Print a table for a pull request.")
@@ -61,32 +64,55 @@ def bench(
     as_json: opt.Json = False,
 ) -> None:
     """Verify each `bench` case, then time it beside its peers."""
-    from kbuild.cli.printers import gate as comparisons
-    from kbuild.cli.printers.bench import report_timings
-    from kbuild.measure.bench import run
+    from kbuild.cli.printers.bench import print_bench_case, print_bench_summary
+    from kbuild.deliver.markdown import bench_table
+    from kbuild.measure.bench.baseline import SavedBaseline, open_baseline, save_baseline
+    from kbuild.measure.bench.run import Bench, BenchOptions
+    from kbuild.measure.verify.replay import replay_options
 
     with (
-        Report(as_json, is_quiet=markdown) as report,
-        devices.open_worker(device) as remote,
-        comparisons.open_baseline(against, against_ref) as baseline,
+        Output(as_json, is_quiet=markdown) as output,
+        devices.open_worker(device) as worker,
+        open_baseline(against, against_ref) as baseline,
     ):
         selection = opt.make_selection(
-            report, recipes, settings, arch, target, all_params, no_lock, shard
+            output, recipes, settings, arch, target, all_params, no_lock, shard
         )
-        devices.announce(report, device, remote.kind, target)
+        devices.announce(output, device, worker.kind, target)
         builder = opt.make_builder(cache_dir, compiler, jobs)
-        if not check_lock(report, selection, builder, locked, not recipes):
+        lock = check_lock(selection, builder, locked, not recipes)
+        print_lock_check(output, lock)
+        if not lock.may_proceed:
             return
-        has_peers = baseline is None if peers is None else peers
-        options = run.BenchOptions(
-            seed, timeout, warm, max_time, has_peers, baseline=baseline, threshold=threshold / 100
+        options = BenchOptions(
+            seed=seed,
+            time_limit=timeout,
+            warm=warm,
+            max_seconds=max_time,
+            peers=peers,
+            baseline=baseline,
+            threshold=threshold / 100,
+            replay=replay_options(selection, worker.kind, builder.compiler, target, cache_dir),
         )
-        runner = run.Bench(builder, remote, options)
-        replay = replay_options(remote.kind, compiler, target, cache_dir, selection)
-        report_timings(report, runner, selection, remote, replay, warm, insist=bool(peers))
-        if baseline:
-            comparisons.conclude(report, baseline)
+        run = Bench(builder, worker, options)
+        for outcome in run.run(selection):
+            output.add(outcome.result)
+            print_bench_case(output, outcome)
+        summary = run.summary()
+        output.attach(summary)
+        print_bench_summary(output, run.results, summary)
+        if error := run.baseline_error():
+            output.fail(error)
+        if isinstance(baseline, SavedBaseline) and (
+            warning := baseline.driver_warning(summary.driver)
+        ):
+            output.warn(warning)
         if save:
-            comparisons.save(report, save, against)
+            failed_against = against if output.errors else None
+            if refusal := save_baseline(save, output.json(), run.results, failed_against):
+                output.warn(refusal)
         if markdown:
-            comparisons.print_markdown(report)
+            table = bench_table(run.results, summary, output.errors)
+            output.attach(table)
+            if not as_json:
+                echo(table.markdown)

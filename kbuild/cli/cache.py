@@ -1,26 +1,24 @@
-"""`kbuild cache list`, `verify` and `prune`."""
+"""`kbuild cache list`, `verify`, `push` and `prune`."""
 
 from __future__ import annotations
 
-import contextlib
-import math
 import time
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kbuild.base.errors import CannotRun, CheckFailed, NewerFormat, UsageError
-from kbuild.build.cache.manifest import DamagedEntry, Manifest
+from kbuild.build.cache import maintenance
+from kbuild.build.cache.maintenance import CacheResult
 from kbuild.build.cache.store import Cache, CacheEntry
 from kbuild.cli import options as opt
-from kbuild.cli.output import Report, size_text, table
-from kbuild.recipe.caches import remote_of
+from kbuild.cli.output import Output, size_text, table
 from kbuild.recipe.project import find_project
 
 subcommands = typer.Typer(
     no_args_is_help=True,
-    help="Look at the artifact cache, check it, and trim it.",
+    help="List, check, upload and prune the entries of the artifact cache.",
     rich_markup_mode=None,
 )
 
@@ -30,64 +28,38 @@ Names = Annotated[
 
 
 def _open(
-    report: Report, cache_dir: Path | None, names: list[str] | None
+    output: Output, cache_dir: Path | None, recipes: list[str] | None
 ) -> tuple[Cache, list[CacheEntry]]:
     cache = Cache.choose(cache_dir, find_project(Path()))
-    wanted = {Path(name).name.removesuffix(".toml") for name in names or ()}
-    entries = []
-    for entry in (entry for entry in cache.entries() if not wanted or entry.recipe in wanted):
-        try:
-            with contextlib.suppress(DamagedEntry):
-                entry.manifest()
-            entries.append(entry)
-        except NewerFormat as error:
-            report.warn(f"{error.message}, so it is left alone")
+    entries, newer = maintenance.select_entries(cache, recipes or ())
+    for error in newer:
+        output.warn(f"{error.message}, so it is left alone")
     return cache, entries
 
 
-def _record(
-    report: Report, entry: CacheEntry, status: str, message: str = ""
-) -> tuple[object, ...]:
-    try:
-        manifest: Manifest = entry.manifest()
-    except DamagedEntry as damage:
-        manifest, message = (
-            {"version": None, "inputs": {"arch": None, "compiler": None}},
-            str(damage),
-        )
-        status = "damaged" if status == "ok" else status
-    inputs, size = manifest["inputs"], entry.size()
-    report.results.append(
-        {
-            "recipe": entry.recipe,
-            "variants": manifest.get("variants", {}),
-            "params": manifest.get("params", {}),
-            "arch": inputs["arch"],
-            "status": status,
-            "key": entry.key,
-            "version": manifest["version"],
-            "compiler": inputs["compiler"],
-            "bytes": size,
-            "path": entry.path,
-            "message": message,
-        }
-    )
-    used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used()))
-    described = (manifest["version"], inputs["arch"], inputs["compiler"])
-    variants = " ".join(f"{name}={value}" for name, value in manifest.get("variants", {}).items())
-    return (
-        entry.key[:12],
-        f"{entry.recipe} {variants}",
-        *(part or "?" for part in described),
-        size_text(size),
-        used,
-    )
+def _add_each(output: Output, results: Iterable[CacheResult]) -> list[CacheResult]:
+    """Add the results one by one, so that an error leaves the earlier ones in the JSON."""
+    added = []
+    for result in results:
+        output.add(result)
+        added.append(result)
+    return added
 
 
-def _total(report: Report) -> str:
+def _total(results: Sequence[CacheResult]) -> str:
+    return f"{len(results)} entries, {size_text(sum(result.bytes for result in results))}"
+
+
+def _row(entry: CacheEntry, result: CacheResult) -> tuple[str, ...]:
+    variants = " ".join(f"{name}={value}" for name, value in result.config.variants.items())
     return (
-        f"{len(report.results)} entries,"
-        f" {size_text(sum(result['bytes'] for result in report.results))}"
+        result.key[:12],
+        f"{result.config.recipe} {variants}",
+        result.version or "?",
+        result.config.arch or "?",
+        result.compiler or "?",
+        size_text(result.bytes),
+        time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used())),
     )
 
 
@@ -96,15 +68,13 @@ def list_entries(
     recipes: Names = None, cache_dir: opt.CacheDir = None, as_json: opt.Json = False
 ) -> None:
     """Show the entries."""
-    with Report(as_json) as report:
-        cache, entries = _open(report, cache_dir, recipes)
-        if rows := [_record(report, entry, "ok") for entry in entries]:
-            report.say(
-                table(
-                    [("KEY", "RECIPE", "VERSION", "ARCH", "COMPILER", "SIZE", "LAST USED"), *rows]
-                )
-            )
-        report.say(f"{_total(report)} in {cache.root}")
+    with Output(as_json) as output:
+        cache, entries = _open(output, cache_dir, recipes)
+        results = _add_each(output, map(CacheResult.of, entries))
+        if results:
+            head = ("KEY", "RECIPE", "VERSION", "ARCH", "COMPILER", "SIZE", "LAST USED")
+            output.say(table([head, *map(_row, entries, results)]))
+        output.say(f"{_total(results)} in {cache.root}")
 
 
 @subcommands.command()
@@ -112,34 +82,27 @@ def verify(
     recipes: Names = None, cache_dir: opt.CacheDir = None, as_json: opt.Json = False
 ) -> None:
     """Check every entry against its checksums."""
-    with Report(as_json) as report:
-        cache, entries = _open(report, cache_dir, recipes)
+    with Output(as_json) as output:
+        cache, entries = _open(output, cache_dir, recipes)
+        results = []
         for entry in entries:
-            damage = entry.damage()
-            _record(report, entry, "damaged" if damage else "ok", damage)
-            if damage:
-                hint = "`kbuild cache prune` removes it, and `kbuild compile` rebuilds it"
-                report.fail(CheckFailed(f"{entry.path}: {damage}", hint=hint))
-        report.say(f"{_total(report)} in {cache.root}: {len(report.errors)} damaged")
+            result, error = maintenance.verify_entry(entry)
+            results.append(result)
+            output.add(result)
+            if error:
+                output.fail(error)
+        damaged = sum(result.status == "damaged" for result in results)
+        output.say(f"{_total(results)} in {cache.root}: {damaged} damaged")
 
 
 @subcommands.command()
 def push(recipes: Names = None, cache_dir: opt.CacheDir = None, as_json: opt.Json = False) -> None:
     """Upload the entries that the remote cache lacks."""
-    from kbuild.build.cache.remote import RemoteCache
-
-    with Report(as_json) as report:
-        shared = remote_of(find_project(Path()))
-        if shared is None or not shared.write:
-            hint = "set `remote` in kbuild.toml, with write = true or KBUILD_REMOTE_WRITE=1"
-            raise UsageError("there is no remote cache to write to", hint=hint)
-        remote = RemoteCache(shared, lambda problem: None)
-        for entry in _open(report, cache_dir, recipes)[1]:
-            if not entry.damage() and not remote.fetch(entry.key):
-                if not remote.store(entry.key, entry.files()):
-                    raise CannotRun(remote.problem)
-                _record(report, entry, "pushed")
-        report.say(f"pushed {_total(report)} to {shared}")
+    with Output(as_json) as output:
+        remote = maintenance.writable_remote(find_project(Path()))
+        _, entries = _open(output, cache_dir, recipes)
+        results = _add_each(output, maintenance.push_entries(entries, remote))
+        output.say(f"pushed {_total(results)} to {remote}")
 
 
 @subcommands.command()
@@ -156,14 +119,12 @@ def prune(
     as_json: opt.Json = False,
 ) -> None:
     """Remove entries that are damaged, or that have not been used for a while."""
-    with Report(as_json) as report:
-        cache, entries = _open(report, cache_dir, recipes)
-        cutoff = math.inf if everything else time.time() - 86400 * older_than
-        for entry in entries:
-            if entry.last_used() <= cutoff or entry.damage():
-                _record(report, entry, "would_remove" if dry_run else "removed")
-                if not dry_run:
-                    cache.remove(entry)
-        if not dry_run:
-            cache.sweep(-math.inf if recipes else cutoff)
-        report.say(f"{'would remove' if dry_run else 'removed'} {_total(report)} from {cache.root}")
+    with Output(as_json) as output:
+        cache, entries = _open(output, cache_dir, recipes)
+        unused_days = None if everything else older_than
+        pruned = maintenance.prune_entries(
+            cache, entries, unused_days, dry_run, is_whole_cache=not recipes
+        )
+        results = _add_each(output, pruned)
+        verb = "would remove" if dry_run else "removed"
+        output.say(f"{verb} {_total(results)} from {cache.root}")

@@ -10,7 +10,7 @@ import typer
 from kbuild.base.errors import UsageError
 from kbuild.cli import devices
 from kbuild.cli import options as opt
-from kbuild.cli.output import Report
+from kbuild.cli.output import Output
 from kbuild.hardware.target import find_card
 from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.cases import parse_settings
@@ -22,7 +22,7 @@ def colocate(
     settings: opt.Set = None,
     carveout: opt.Carveouts = None,
     device: Annotated[
-        opt.DeviceName, typer.Option(help="cpu only predicts; cuda also measures.")
+        opt.DeviceName, typer.Option(help="With cpu, only predict. With cuda, also measure.")
     ] = opt.DeviceName.auto,
     arch: opt.Arches = None,
     target: opt.Card = None,
@@ -34,23 +34,30 @@ def colocate(
     as_json: opt.Json = False,
 ) -> None:
     """Predict whether a scenario's kernels can share an SM, and on a GPU, measure it."""
-    from kbuild.cli.printers import scenario as residents
-    from kbuild.measure.colocate.run import ScenarioOptions, study
+    from kbuild.cli.printers.scenario import print_colocation, print_runs
+    from kbuild.measure.colocate.result import ColocateSummary, run_results
+    from kbuild.measure.colocate.run import ScenarioOptions, run_scenario
     from kbuild.measure.colocate.workload import amend
     from kbuild.recipe.scenario import need_scenario
 
-    with Report(as_json) as report, devices.open_worker(device) as remote:
+    with Output(as_json) as output, devices.open_worker(device) as worker:
         found = need_scenario(scenario, find_project(Path()), SCHEDULES)
         found = amend(found, parse_settings(settings or ()), opt.parse_carveouts(carveout))
         if not found.has_several_streams:
             raise UsageError(f"`{found.name}` has only one stream, so nothing runs side by side")
-        if remote.kind == "cpu" and device is opt.DeviceName.auto:
-            report.note("note: this machine has no NVIDIA GPU, so nothing is measured")
-        if remote.kind == "cuda" and target:
-            report.warn(
+        if worker.kind == "cpu" and device is opt.DeviceName.auto:
+            output.note("note: this machine has no NVIDIA GPU, so nothing is measured")
+        if worker.kind == "cuda" and target:
+            output.warn(
                 "--target has no effect on a GPU: add --device cpu to predict for that card"
             )
         card = find_card(target) if target else None
         options = ScenarioOptions(opt.parse_arches(arch), card, seed, timeout, compares=True)
         builder = opt.make_builder(cache_dir, compiler, jobs)
-        residents.report_colocation(report, study(found, builder, remote, options))
+        outcome = run_scenario(found, builder, worker, options)
+        results, summary = run_results(outcome), ColocateSummary.of(outcome)
+        output.add(*results)
+        output.attach(summary)
+        print_runs(output, outcome, results)
+        print_colocation(output, outcome, summary)
+        output.fail(*outcome.unmet_requirements())

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager, redirect_stdout
 from typing import TYPE_CHECKING
 
 from kbuild.cli.options import DeviceName
-from kbuild.cli.output import Report
+from kbuild.cli.output import Output
 
 if TYPE_CHECKING:
     from kbuild.base.ray_cluster import RayCluster
@@ -43,11 +43,11 @@ def open_pool(device: DeviceName, cluster: RayCluster | None) -> closing[DeviceP
 
 
 def announce(
-    report: Report, asked: DeviceName, kind: str, target: str | None, on_cluster: bool = False
+    output: Output, asked: DeviceName, kind: str, target: str | None, on_cluster: bool = False
 ) -> None:
     """Tell the user when the device that runs the kernels may not be the one they expect."""
     if kind == "cpu" and asked is DeviceName.auto:
         place = "the cluster" if on_cluster else "this machine"
-        report.note(f"note: {place} has no NVIDIA GPU, so the PTX runs on the CPU device")
+        output.note(f"note: {place} has no NVIDIA GPU, so the PTX runs on the CPU device")
     if kind == "cuda" and target:
-        report.warn("--target has no effect on a GPU: the plan is made for the card that runs it")
+        output.warn("--target has no effect on a GPU: the plan is made for the card that runs it")

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from kbuild.base.errors import CannotRun
+from kbuild.base.errors import KbuildError
 from kbuild.build.cache.store import Cache
 from kbuild.cli import options as opt
-from kbuild.cli.output import Report
+from kbuild.cli.output import INDENT, Output
 from kbuild.recipe.project import find_project
 
 
@@ -26,21 +26,23 @@ def doctor(
 ) -> None:
     """Say what was found, what is missing, and how to get it."""
     from kbuild.deliver import doctor as machine
+    from kbuild.deliver.diagnosis import Diagnosis
 
-    with Report(as_json) as report:
+    with Output(as_json) as output:
         if install_pycuda:
-            report.note("building pycuda, which takes a few minutes")
+            output.note("building pycuda, which takes a few minutes")
             machine.install_pycuda()
-        report.extra["findings"] = findings = []
-        for finding in machine.examine(Cache.choose(cache_dir, find_project(Path()))):
-            status = "missing" if finding.problem else "found"
-            findings.append({"status": status, **vars(finding)})
-            text = finding.found or f"{finding.problem} (needed for {finding.needed_for})"
-            report.status(
-                status,
-                f"{finding.name:7} {text}" + f"\n{'':17}fix: {finding.fix}" * bool(finding.fix),
-            )
-            if finding.problem and finding.essential:
-                report.fail(
-                    CannotRun(f"{finding.name}: {finding.problem}", hint=finding.fix), show=False
-                )
+        try:
+            prerequisites = machine.examine(Cache.choose(cache_dir, find_project(Path())))
+        except (KbuildError, OSError):
+            output.attach(Diagnosis(findings=[]))
+            raise
+        diagnosis = Diagnosis.of(prerequisites)
+        output.attach(diagnosis)
+        for finding in diagnosis.findings:
+            each = finding.prerequisite
+            text = each.found or f"{each.problem} (needed for {each.needed_for})"
+            output.status(finding.status, f"{each.name:7} {text}")
+            if each.fix:
+                output.say(f"{INDENT}{'':7} fix: {each.fix}")
+        output.fail(*diagnosis.errors, show=False)

@@ -10,7 +10,7 @@ import typer
 
 from kbuild.base.errors import display_path
 from kbuild.cli import options as opt
-from kbuild.cli.output import Report, write_file
+from kbuild.cli.output import Output, write_file
 
 
 def init(
@@ -20,35 +20,33 @@ def init(
     kernel: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Only this kernel. May be repeated.")
     ] = None,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where to write.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where to write the files.")
+    ] = None,
     as_json: opt.Json = False,
 ) -> None:
-    """Start a project; or list a file's kernels, and draft a recipe for each."""
+    """Start a project, or draft a recipe for each kernel of a .cu file."""
     from kbuild.deliver.adopt.project import adopt, start
+    from kbuild.deliver.adopt.result import InitResult, InitSummary
 
-    with Report(as_json) as report:
-        is_folder = file is None or file.is_dir()
-        files = (
-            adopt(file, kernel or (), out)
-            if file and not is_folder
-            else start(out or file or Path())
-        )
-        report.extra["files"] = written = []
-        for each in files:
-            status = "kept" if os.path.lexists(each.path) else "written"
-            if status == "written":
-                written.append(write_file(each.path, each.text.encode(errors="replace")).absolute())
-            report.status(status, display_path(each.path) + f"  {each.kernel}" * bool(each.kernel))
-            if each.kernel:
-                known: dict[str, object] = {
-                    "recipe": each.path.stem,
-                    "variants": {},
-                    "params": {},
-                    "arch": None,
-                }
-                facts = {"kernel": each.kernel.name, "parameters": each.kernel.parameters}
-                report.results.append(
-                    {**known, "status": status, **facts, "path": each.path.absolute()}
-                )
+    with Output(as_json) as output:
+        if file and not file.is_dir():
+            drafts = adopt(file, kernel or (), out)
+            next_step = "resolve each TODO, and run `kbuild verify`"
+        else:
+            drafts = start(out or file or Path())
+            next_step = "run `kbuild verify`"
+        written = []
+        try:
+            for draft in drafts:
+                status = "kept" if os.path.lexists(draft.path) else "written"
+                if status == "written":
+                    write_file(draft.path, draft.text.encode(errors="replace"))
+                    written.append(draft.path.absolute())
+                output.status(status, f"{display_path(draft.path)}  {draft.kernel or ''}")
+                if draft.kernel:
+                    output.add(InitResult.of(draft.path, draft.kernel, status))
+        finally:
+            output.attach(InitSummary(written))
         if written:
-            report.say(f"next: {'settle each TODO, and ' * (not is_folder)}run `kbuild verify`")
+            output.say(f"next: {next_step}")

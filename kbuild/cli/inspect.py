@@ -1,4 +1,4 @@
-"""`kbuild inspect`. What it needs is imported only once it runs."""
+"""`kbuild inspect`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import typer
 
 from kbuild.base.errors import UsageError
 from kbuild.cli import options as opt
-from kbuild.cli.output import Report
+from kbuild.cli.output import Output
 
 
 def inspect(
@@ -36,31 +36,39 @@ def inspect(
     as_json: opt.Json = False,
 ) -> None:
     """Show each kernel's resources, load widths and tensor-core instructions."""
-    from kbuild.build.inspection.subjects import InspectedArtifact, from_cache, split_version
-    from kbuild.cli.compile import all_configs
-    from kbuild.cli.printers import inspect as listings
+    from kbuild.build.inspection.diff import compare_artifacts
+    from kbuild.build.inspection.gather import Gathered, group_by_version
+    from kbuild.build.inspection.result import inspect_kernels
+    from kbuild.cli.printers.inspect import print_diff, print_inspection
 
-    with Report(as_json) as report:
+    with Output(as_json) as output:
         builder = opt.make_builder(cache_dir, compiler, jobs)
-        words = [split_version(word) for word in recipes or ()]
-        groups = [([name], version) for name, version in words]
-        if not any(version for _, version in words):
-            groups = [(recipes or [], "")]
-        subjects: list[InspectedArtifact] = []
-        for names, version in groups:
-            selection = opt.make_selection(report, names, settings, arch, target)
-            configs = all_configs(report, selection, key=None, kernels=[])
-            if version:
-                subjects += (from_cache(builder.cache_dir(c), c, version) for c in configs)
-            else:
-                subjects += listings.built_subjects(report, builder.build(configs))
-        if diff and len(subjects) != 2:
-            if report.errors:
-                return
+        gathered = Gathered()
+        try:
+            for names, version in group_by_version(recipes or []):
+                selection = opt.make_selection(output, names, settings, arch, target)
+                gathered.add(selection, version, builder)
+        finally:
+            output.warn(*gathered.warnings)
+            output.fail(*gathered.errors)
+            output.add(*gathered.failures)
+        if diff and len(gathered.artifacts) != 2:
+            if not gathered.is_complete:
+                return  # the errors above explain the count
             raise UsageError(
-                f"--diff compares two artifacts, and this selects {len(subjects)}",
+                f"--diff compares two artifacts, and this selects {len(gathered.artifacts)}",
                 hint="set one variant, and give one name two values (--set BK=8 --set BK=16),"
                 " or two recipes (old.toml new.toml, or NAME@1.0.0 NAME)",
             )
         languages = [name for name, is_asked in (("ptx", ptx), ("sass", sass)) if is_asked]
-        listings.show(report, subjects, kernel, languages, diff)
+        inspections = inspect_kernels(gathered.artifacts, kernel)
+        for inspection in inspections:
+            result = inspection.result(languages)
+            output.add(result)
+            if not diff:
+                print_inspection(output, inspection, result)
+        if diff:
+            old, new = inspections
+            difference = compare_artifacts(old, new, languages)
+            output.attach(difference)
+            print_diff(output, old, new, difference)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from kbuild.base.errors import KbuildError, display_path
 from kbuild.cli import options as opt
-from kbuild.cli.output import Report, table
+from kbuild.cli.output import Output, table
+from kbuild.plan.listing import ListResult
 from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.cases import describe, show
 from kbuild.recipe.project import available_recipes, find_project, select_recipes
@@ -14,31 +15,23 @@ from kbuild.recipe.project import available_recipes, find_project, select_recipe
 
 def list_recipes(recipes: opt.Recipes = None, as_json: opt.Json = False) -> None:
     """Show the project's recipes, and the shipped ones."""
-    with Report(as_json) as report:
+    with Output(as_json) as output:
         project = find_project(Path())
+        if recipes:
+            listed = select_recipes(recipes, project, SCHEDULES)
+        else:
+            listed = available_recipes(project, SCHEDULES)
         rows = [("NAME", "VERSION", "VARIANTS", "FROM", "DESCRIPTION")]
-        for recipe in (
-            select_recipes(recipes, project, SCHEDULES)
-            if recipes
-            else available_recipes(project, SCHEDULES)
-        ):
+        for recipe in listed:
             if isinstance(recipe, KbuildError):
-                report.fail(recipe)
+                output.fail(recipe)
                 continue
-            is_own = bool(recipes) or recipe.path.parent in project.recipes
-            keys = ("variants", "params", "version", "description", "path")
-            report.add(recipe, None, "ok", **{key: getattr(recipe, key) for key in keys})
-            variants = describe(
-                {name: ",".join(map(show, values)) for name, values in recipe.variants.items()}
-            )
-            origin = display_path(recipe.path) if is_own else "kbuild"
-            rows.append(
-                (
-                    recipe.name,
-                    recipe.version,
-                    variants,
-                    origin,
-                    " ".join(recipe.description.split()),
-                )
-            )
-        report.say(table(rows))
+            output.add(ListResult.of(recipe))
+            variants = {
+                name: ",".join(map(show, values)) for name, values in recipe.variants.items()
+            }
+            is_shipped = not recipes and recipe.path.parent not in project.recipes
+            origin = "kbuild" if is_shipped else display_path(recipe.path)
+            description = " ".join(recipe.description.split())
+            rows.append((recipe.name, recipe.version, describe(variants), origin, description))
+        output.say(table(rows))

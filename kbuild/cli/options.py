@@ -1,4 +1,4 @@
-"""The options that several commands share."""
+"""The options that several commands share, and the objects that are made from them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ import typer
 from kbuild.base.errors import KbuildError, Location, UsageError
 from kbuild.build.builder import Builder
 from kbuild.build.cache.store import Cache
-from kbuild.cli.output import Report
+from kbuild.cli.output import Output, progress_bar
 from kbuild.hardware.target import Arch, find_card
 from kbuild.plan.selection import Selection, select
 from kbuild.recipe.cases import parse_settings
@@ -44,7 +44,7 @@ class DeviceName(str, Enum):
 
 
 def complete_recipe(incomplete: str) -> list[str]:
-    """Names; and for a word that is no name's start, files and folders."""
+    """Return the recipe names that start with `incomplete` or, failing that, such paths."""
     with contextlib.suppress(KbuildError, OSError):
         if names := [n for n in recipe_names(find_project(Path())) if n.startswith(incomplete)]:
             return names
@@ -55,13 +55,14 @@ def complete_recipe(incomplete: str) -> list[str]:
 Recipes = Annotated[
     list[str] | None,
     typer.Argument(
-        help="Recipe names or paths. With none, the whole project.",
+        help="Recipe names or paths. Default: the whole project.",
         show_default=False,
         autocompletion=complete_recipe,
     ),
 ]
 Ray = Annotated[
-    str | None, typer.Option(metavar="ADDRESS", help="Work on this Ray cluster, such as auto.")
+    str | None,
+    typer.Option(metavar="ADDRESS", help="Run on the Ray cluster at this address, or `auto`."),
 ]
 Shard = Annotated[
     str | None, typer.Option(metavar="I/N", help="Do only the I-th of N parts of the work.")
@@ -83,34 +84,47 @@ Card = Annotated[
     str | None, typer.Option("--target", metavar="CARD", help="The card to plan for, such as H100.")
 ]
 Compiler = Annotated[
-    CompilerName | None, typer.Option(help="Use this in place of each recipe's compiler.")
+    CompilerName | None, typer.Option(help="Use this compiler instead of each recipe's own.")
 ]
-Device = Annotated[DeviceName, typer.Option(help="Where to run.")]
+Device = Annotated[
+    DeviceName, typer.Option(help="Run on the GPU, or on the CPU device that emulates one.")
+]
 CacheDir = Annotated[
     Path | None,
-    typer.Option(metavar="DIR", help="The cache. Overrides KBUILD_CACHE_DIR and kbuild.toml."),
+    typer.Option(
+        metavar="DIR", help="The cache's folder. Overrides KBUILD_CACHE_DIR and kbuild.toml."
+    ),
 ]
 Jobs = Annotated[
     int | None,
     typer.Option(
-        "--jobs", "-j", min=1, metavar="N", help="Compiles at a time. Default: one for each core."
+        "--jobs",
+        "-j",
+        min=1,
+        metavar="N",
+        help="How many compiles run at once. Default: one per core.",
     ),
 ]
 AllParams = Annotated[
-    bool, typer.Option("--all-params", help="Every configuration, not only the default params.")
+    bool,
+    typer.Option("--all-params", help="Use every combination of params, not only the defaults."),
 ]
-Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The seed of the data.")]
+Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The seed of the random input data.")]
 Timeout = Annotated[
     float, typer.Option(min=0.001, metavar="SECONDS", help="How long one run of a plan may take.")
 ]
 Locked = Annotated[
     bool, typer.Option("--locked", help="Fail if kbuild.lock is missing, or an entry is outdated.")
 ]
-NoLock = Annotated[bool, typer.Option("--no-lock", help="Use the defaults, and not kbuild.lock.")]
-Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="A line for every case.")]
+NoLock = Annotated[
+    bool, typer.Option("--no-lock", help="Ignore kbuild.lock, and use the default params.")
+]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Print a line for every case.")]
 MaxTime = Annotated[
     float,
-    typer.Option(min=0, metavar="SECONDS", help="Stop sampling a case after this, even if noisy."),
+    typer.Option(
+        min=0, metavar="SECONDS", help="Stop timing a case after this long, even if noisy."
+    ),
 ]
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Also write the files to this folder.")
@@ -120,14 +134,19 @@ Carveouts = Annotated[
     typer.Option(
         "--carveout",
         metavar="[RUN=]VALUE",
-        help="A percentage, a size such as 64KB, auto or default; for one run, or for all.",
+        help="The shared-memory carveout of one run, or of all: a percentage, a size such as"
+        " 64KB, auto or default.",
     ),
 ]
 
 
 def parse_carveouts(carveouts: list[str] | None) -> list[Word]:
-    start = "--carveout "
-    return [Word(x, Location(None, start + x, len(start), len(x))) for x in carveouts or ()]
+    """Give each value a location on the command line, for an error to point at."""
+    option = "--carveout "
+    return [
+        Word(text, Location(None, option + text, len(option), len(text)))
+        for text in carveouts or ()
+    ]
 
 
 def parse_arches(arches: list[str] | None) -> list[Arch]:
@@ -137,12 +156,14 @@ def parse_arches(arches: list[str] | None) -> list[Arch]:
 def _parse_shard(text: str) -> tuple[int, int]:
     found = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", text.strip())
     if not found or not 1 <= int(found[1]) <= int(found[2]):
-        raise UsageError(f"`{text}` is not a shard", hint="write such as 1/4, from 1/N to N/N")
+        raise UsageError(
+            f"`{text}` is not a shard", hint="write I/N with I from 1 to N, such as 1/4"
+        )
     return int(found[1]), int(found[2])
 
 
 def make_selection(
-    report: Report,
+    output: Output,
     recipes: list[str] | None,
     settings: list[str] | None,
     arches: list[str] | None,
@@ -151,21 +172,24 @@ def make_selection(
     no_lock: bool = False,
     shard: str | None = None,
 ) -> Selection:
-    parsed = parse_arches(arches)
+    """Load the recipes, and report those that are broken or left out."""
+    parsed_arches = parse_arches(arches)
     target = find_card(card) if card else None
-    given = parse_settings(settings or ())
-    selection = select(recipes or (), given, parsed, target, all_params, not no_lock)
+    parsed_settings = parse_settings(settings or ())
+    selection = select(
+        recipes or (), parsed_settings, parsed_arches, target, all_params, not no_lock
+    )
     if shard is not None:
         selection = replace(selection, shard=_parse_shard(shard))
-    for error in selection.errors:
-        report.fail(error)
+    output.fail(*selection.errors)
     for recipe in selection.left_out:
         chips = ", ".join(map(str, recipe.arch))
-        report.note(f"note: `{recipe.name}` is left out, because it is only for {chips}")
+        output.note(f"note: `{recipe.name}` is left out, because it is only for {chips}")
     return selection
 
 
 def for_cluster(selection: Selection) -> Selection:
+    """Return the selection with its recipes' Python files embedded, since a node may lack them."""
     from kbuild.measure.verify.python import with_python
 
     return replace(selection, recipes=tuple(map(with_python, selection.recipes)))
@@ -195,23 +219,3 @@ def _compile_bar(count: int) -> Iterator[Callable[[], None]]:
     with progress_bar("compiling") as show:
         show(0, count)
         yield lambda: show(next(done), count)
-
-
-@contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
-    """Its value is called with how many are done, of how many."""
-    if not sys.stderr.isatty():
-        yield lambda done, total: None
-        return
-    from rich import progress
-    from rich.console import Console
-
-    columns = (
-        title,
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TimeElapsedColumn(),
-    )
-    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,24 +1,25 @@
-"""Results to standard output, as text or as one JSON object; everything else to standard error."""
+"""Results go to standard output, as text or as one JSON object. All else goes to standard error."""
 
 from __future__ import annotations
 
-import json
-import math
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import TracebackType
-from typing import Any, ClassVar, TextIO
+from typing import ClassVar, TextIO
 
 import typer
 
-from kbuild.base.errors import CannotRun, Exit, KbuildError, worst
+from kbuild.base.errors import CannotRun, KbuildError, worst
 from kbuild.base.files import replace_file
+from kbuild.base.results import json_document
 from kbuild.plan.config import Config
-from kbuild.recipe.model import Recipe
 
-SCHEMA = 1
+_STATUS_WIDTH = 8
+INDENT = " " * (_STATUS_WIDTH + 1)  # lines up with the text after a status
 _BROKEN_PIPE = 141  # as a shell reports SIGPIPE
 _COLOURS = {
     **dict.fromkeys(("built", "cached", "pass", "measured", "ok", "found"), "green"),
@@ -31,117 +32,102 @@ _COLOURS = {
 def echo(text: str, file: TextIO | None = None) -> None:
     try:
         typer.echo(text, file, color=False if os.environ.get("NO_COLOR") else None)
-    except BrokenPipeError:  # the reader has left, as `head` does
+    except BrokenPipeError:  # the reader has closed the pipe, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), (file or sys.stdout).fileno())
         raise typer.Exit(_BROKEN_PIPE) from None
 
 
-class Report:
-    """Collects a command's results, and ends the command with their exit code."""
+class Output:
+    """Everything that one command prints.
 
-    started: ClassVar[bool] = False
+    Leaving its `with` block prints the JSON, if that was asked for, and exits with the code of the
+    worst error.
+    """
+
+    started: ClassVar[bool] = False  # whether the parser has accepted the command line
 
     def __init__(self, as_json: bool, is_quiet: bool = False) -> None:
-        self.as_json, self.is_quiet = as_json, is_quiet
-        self.results: list[dict[str, Any]] = []
+        self._as_json = as_json
+        self._shows_text = not as_json and not is_quiet
+        self._stdout = sys.stdout
+        self._results: list[object] = []
+        self._sections: list[object] = []
+        self._noted: set[str] = set()
         self.errors: list[KbuildError] = []
-        self.extra: dict[str, Any] = {}
-        self.said: set[str] = set()
-        self._out = sys.stdout
 
-    def __enter__(self) -> Report:
-        Report.started = True
+    def __enter__(self) -> Output:
+        Output.started = True
         return self
 
     def __exit__(
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         if isinstance(error, OSError):
-            error = CannotRun(
-                f"{error.filename or 'a file operation failed'}: {error.strerror or error}"
-            )
+            subject = error.filename or "a file operation failed"
+            error = CannotRun(f"{subject}: {error.strerror or error}")
         if isinstance(error, KbuildError):
             self.fail(error)
         elif error:
             return
-        code = worst(error.exit_code for error in self.errors)
-        if self.as_json:
-            self.print_json(code)
-        raise typer.Exit(code)
+        if self._as_json:
+            echo(self.json(), self._stdout)
+        raise typer.Exit(worst(error.exit_code for error in self.errors))
 
-    def print_json(self, code: Exit) -> None:
-        echo(json.dumps(self.document(code), indent=2), self._out)
+    def add(self, *results: object) -> None:
+        """Add typed results to the JSON's `results`."""
+        self._results += results
 
-    def document(self, code: Exit | None = None) -> dict[str, Any]:
-        """What --json prints."""
-        code = worst(error.exit_code for error in self.errors) if code is None else code
-        errors = list({str(error): _error_json(error) for error in self.errors}.values())
-        whole = {"schema": SCHEMA, "ok": code == Exit.OK, "results": self.results, "errors": errors}
-        return dict(_plain({**whole, **self.extra}))
+    def attach(self, section: object) -> None:
+        """Put the fields of a dataclass beside the JSON's `results`."""
+        self._sections.append(section)
+
+    def json(self) -> str:
+        return json_document(self._results, self.errors, self._sections)
 
     def say(self, text: str = "") -> None:
-        if not self.as_json and not self.is_quiet:
-            echo(text, self._out)
+        if self._shows_text:
+            echo(text, self._stdout)
 
     def status(self, status: str, text: str) -> None:
-        self.say(f"{typer.style(status.ljust(8), fg=_COLOURS.get(status))} {text}".rstrip())
+        styled = typer.style(status.ljust(_STATUS_WIDTH), fg=_COLOURS.get(status))
+        self.say(f"{styled} {text}".rstrip())
 
     def note(self, text: str) -> None:
-        """Say something on standard error, once."""
-        if text not in self.said:
-            self.said.add(text)
+        """Print `text` on standard error, unless it has been printed already."""
+        if text not in self._noted:
+            self._noted.add(text)
             print(text, file=sys.stderr, flush=True)
 
-    def warn(self, text: str) -> None:
-        self.note(text if "warning" in text else f"warning: {text}")
+    def warn(self, *warnings: str) -> None:
+        """A compiler's warnings carry their own label. The others are given one."""
+        for text in warnings:
+            self.note(text if "warning" in text else f"warning: {text}")
 
-    def fail(self, error: KbuildError, show: bool = True) -> None:
-        self.errors.append(error)
-        if show:
-            self.note(str(error))
-
-    def add(self, recipe: Recipe, config: Config | None, status: str, **fields: Any) -> None:
-        self.results.append(
-            {
-                "recipe": recipe.name,
-                "variants": config.variants if config else {},
-                "params": config.params if config else {},
-                "arch": str(config.arch) if config else None,
-                "status": status,
-                **({"schedule": config.knobs} if config and config.knobs else {}),
-                **({"tuned_as": config.tuned_as} if config and config.tuned_as else {}),
-                **fields,
-            }
-        )
+    def fail(self, *errors: KbuildError, show: bool = True) -> None:
+        for error in errors:
+            self.errors.append(error)
+            if show:
+                self.note(str(error))
 
 
-def status_of(error: KbuildError | None, good: str, bad: str) -> str:
-    return good if error is None else "not_run" if isinstance(error, CannotRun) else bad
+@contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
+    """Show a bar on a terminal. Yields a function that takes the count done and the total."""
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    from rich import progress
+    from rich.console import Console
 
-
-def _error_json(error: KbuildError) -> dict[str, Any]:
-    where = error.where if error.where and error.where.path else None
-    return {
-        "message": error.message,
-        "hint": error.hint,
-        "file": where.path if where else None,
-        "line": where.line if where else None,
-        "column": where.column if where else None,
-    }
-
-
-def _plain(value: Any) -> Any:
-    """`value` as strict JSON has it: with no NaN, and with text for anything unusual."""
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    is_plain = (
-        value is None
-        or isinstance(value, int | str)
-        or (isinstance(value, float) and math.isfinite(value))
+    columns = (
+        title,
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
     )
-    return value if is_plain else str(value)
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def table(rows: Sequence[Sequence[object]], indent: str = "") -> str:
@@ -152,6 +138,11 @@ def table(rows: Sequence[Sequence[object]], indent: str = "") -> str:
         for row in cells
     )
     return "\n".join(indent + line.rstrip() for line in lines)
+
+
+def tally(statuses: Iterable[str]) -> str:
+    """Return a line such as "3 built, 1 failed"."""
+    return ", ".join(f"{count} {status}" for status, count in Counter(statuses).items())
 
 
 def size_text(nbytes: float) -> str:
@@ -167,7 +158,7 @@ def file_name(label: str) -> str:
     return "".join(c if c.isalnum() or c in "-_.=" else f"%{ord(c):02x}" for c in plain)
 
 
-def write_out(folder: Path, config: Config, suffix: str, data: bytes) -> Path:
+def write_config_file(folder: Path, config: Config, suffix: str, data: bytes) -> Path:
     """Write a configuration's file under a readable name."""
     return write_file(folder / f"{file_name(config.label)}{suffix}", data)
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from kbuild.base.errors import KbuildError
 from kbuild.cli import options as opt
-from kbuild.cli.output import Report, size_text, status_of, table
+from kbuild.cli.output import Output, size_text, table
 from kbuild.plan.config import Config
 from kbuild.plan.plan import PlannedLaunch
-from kbuild.plan.summary import PlanSummary, name_or_value, summarise
+from kbuild.plan.summary import PlanFailure, PlanSummary, name_or_value, summarise
 from kbuild.recipe.cases import describe, show
 from kbuild.recipe.schedule import Rows
 
@@ -22,32 +22,32 @@ def plan(
     as_json: opt.Json = False,
 ) -> None:
     """Show every value, buffer and launch of the first `bench` case, as --set changes it."""
-    with Report(as_json) as report:
-        selection = opt.make_selection(report, recipes, settings, arch, target, no_lock=no_lock)
+    with Output(as_json) as output:
+        selection = opt.make_selection(output, recipes, settings, arch, target, no_lock=no_lock)
         for recipe in selection.recipes:
             try:
                 for found in selection.first_plans(recipe, seed):
                     summary = summarise(found)
-                    report.add(recipe, found.config, "ok", **summary.to_json())
-                    _print_plan(report, summary)
+                    output.add(summary.result())
+                    _print_plan(output, summary)
             except KbuildError as error:
-                report.fail(error)
-                report.add(recipe, None, status_of(error, "", "failed"), message=str(error))
+                output.fail(error)
+                output.add(PlanFailure.of(recipe, error))
 
 
-def _print_plan(report: Report, summary: PlanSummary) -> None:
+def _print_plan(output: Output, summary: PlanSummary) -> None:
     plan = summary.plan
     config = plan.config
-    report.say(f"{config.label} on {plan.target.name}: {describe(plan.case)}")
+    output.say(f"{config.label} on {plan.target.name}: {describe(plan.case)}")
     if config.tuned_as:
-        report.say(f"  from the lock's entry for {config.tuned_as}")
+        output.say(f"  from the lock's entry for {config.tuned_as}")
     for title, rows in _tables(summary).items():
-        report.say(f"  {title}\n{table(rows, '    ')}")
-    report.say("  launches" if plan.launches else "  no launches: there is nothing to do")
+        output.say(f"  {title}\n{table(rows, '    ')}")
+    output.say("  launches" if plan.launches else "  no launches: there is nothing to do")
     for launch in plan.launches:
-        report.say(f"    {_call_text(launch)}\n      {_launch_text(launch, config)}")
+        output.say(f"    {_call_text(launch)}\n      {_launch_text(launch, config)}")
     if plan.notes:
-        report.say("\n    ".join(["  why", *plan.notes]))
+        output.say("\n    ".join(["  why", *plan.notes]))
 
 
 def _tables(summary: PlanSummary) -> dict[str, Rows]:

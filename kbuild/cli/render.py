@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from kbuild.base.errors import KbuildError, display_path
-from kbuild.build.render import render as render_source
+from kbuild.build.compile import list_configs
+from kbuild.build.sources import RenderResult, first_for_each_setting
 from kbuild.cli import options as opt
-from kbuild.cli.compile import all_configs
-from kbuild.cli.output import Report, write_out
-from kbuild.recipe.cases import describe
+from kbuild.cli.output import Output, write_config_file
 
 
 def render(
@@ -19,24 +18,26 @@ def render(
     as_json: opt.Json = False,
 ) -> None:
     """Print the CUDA of the first variant, or of those that --set names. --out writes them all."""
-    with Report(as_json) as report:
-        selection = opt.make_selection(report, recipes, settings, arch, target)
-        chosen: dict[object, object] = {}
-        configs = []
-        for config in all_configs(report, selection, source=None):
-            asked = describe({n: v for n, v in config.choices.items() if n in selection.settings})
-            if chosen.setdefault((config.recipe.path, asked), config) is config or out or as_json:
-                configs.append(config)
+    with Output(as_json) as output:
+        selection = opt.make_selection(output, recipes, settings, arch, target)
+        configs, failures = list_configs(selection)
+        for recipe, failure in failures:
+            output.fail(failure)
+            output.add(RenderResult.failure(recipe, None, failure))
+        if not out and not as_json:
+            configs = first_for_each_setting(configs, selection.settings)
         for config in configs:
             try:
-                source = render_source(config)
+                result = RenderResult.of(config)
             except KbuildError as error:
-                report.fail(error)
-                report.add(config.recipe, config, "failed", source=None, message=str(error))
+                output.fail(error)
+                output.add(RenderResult.failure(config.recipe, config, error))
                 continue
-            text = source.prelude + source.body
-            report.add(config.recipe, config, "ok", source=text)
+            output.add(result)
+            source = result.source or ""
             if out:
-                report.say(display_path(write_out(out, config, ".cu", text.encode())))
-            else:
-                report.say(f"// {config.label}\n" * (len(configs) > 1) + text.rstrip("\n"))
+                output.say(display_path(write_config_file(out, config, ".cu", source.encode())))
+                continue
+            if len(configs) > 1:
+                output.say(f"// {config.label}")
+            output.say(source.rstrip("\n"))

@@ -1,45 +1,21 @@
-"""`kbuild report`. What it needs is imported only once it runs."""
+"""`kbuild report`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from kbuild.base.errors import UsageError, display_path
-from kbuild.build.builder import Builder
-from kbuild.build.cache.store import Cache
+from kbuild.build.lock_check import check_lock
 from kbuild.cli import devices
 from kbuild.cli import options as opt
-from kbuild.cli.compile import report_builds
-from kbuild.cli.output import Report, write_file
-from kbuild.cli.printers.lock import check_lock
-from kbuild.cli.verify import replay_options
-from kbuild.plan.selection import Selection
-from kbuild.recipe.cases import is_asked
+from kbuild.cli.output import Output, write_file
+from kbuild.cli.printers.lock import print_lock_check
 
-
-@contextmanager
-def _part(whole: Report, command: str) -> Iterator[Report]:
-    """Collects one command's results, and adds them to the whole."""
-    part = Report(whole.as_json)
-    part.said = whole.said
-    yield part
-    whole.results += [{"command": command, **result} for result in part.results]
-    whole.errors += part.errors
-    whole.extra |= part.extra
-
-
-def _add_searches(report: Report, selection: Selection, cache_dir: Path | None) -> None:
-    from kbuild.measure.tune.records import read_summaries
-
-    for recipe in selection.recipes:
-        for summary in read_summaries(Cache.choose(cache_dir, recipe.project), recipe.name):
-            if is_asked(selection.settings, summary["variants"]):
-                report.add(recipe, None, "tuned", **summary)
+if TYPE_CHECKING:
+    from kbuild.deliver.report.run import ReportRun
 
 
 def report(
@@ -57,7 +33,10 @@ def report(
         ),
     ] = None,
     sweep: Annotated[
-        int, typer.Option(min=0, max=16, metavar="N", help="Smaller shapes to time for each case.")
+        int,
+        typer.Option(
+            min=0, max=16, metavar="N", help="How many smaller shapes to time for each case."
+        ),
     ] = 4,
     peers: Annotated[bool, typer.Option("--peers/--no-peers", help="Time the peers.")] = True,
     device: opt.Device = opt.DeviceName.auto,
@@ -74,45 +53,54 @@ def report(
     as_json: opt.Json = False,
 ) -> None:
     """Compile, verify and bench, and write what was found as one HTML page."""
-    from kbuild.cli.printers.bench import report_timings
-    from kbuild.cli.printers.verify import report_verdicts
     from kbuild.deliver.report.findings import Findings
     from kbuild.deliver.report.page import page
-    from kbuild.device.worker import DeviceWorker
-    from kbuild.measure.bench import run as bench
-    from kbuild.measure.bench.saved import read_document
-    from kbuild.measure.verify import run as verify
+    from kbuild.deliver.report.run import ReportOptions, ReportRun, ReportSummary
+    from kbuild.measure.saved import read_results
+    from kbuild.measure.verify.replay import replay_options
 
-    def run(whole: Report, selection: Selection, builder: Builder, remote: DeviceWorker) -> None:
-        replay = replay_options(remote.kind, compiler, target, cache_dir, selection)
-        with _part(whole, "compile") as part:
-            report_builds(part, selection, builder)
-        with _part(whole, "verify") as part:
-            trials = verify.verify(
-                selection, builder, [remote], verify.VerifyOptions(seed, timeout)
-            )
-            report_verdicts(part, trials, remote, seed, replay, verbose=False)
-        with _part(whole, "bench") as part:
-            options = bench.BenchOptions(seed, timeout, False, max_time, peers, sweep=sweep)
-            runner = bench.Bench(builder, remote, options)
-            report_timings(part, runner, selection, remote, replay, warm=False, insist=False)
-        with _part(whole, "tune") as part:
-            _add_searches(part, selection, cache_dir)
-
-    with Report(as_json) as whole, devices.open_worker(device) as remote:
+    with Output(as_json) as output, devices.open_worker(device) as worker:
         findings = Findings()
-        if saved and (recipes or settings):
-            raise UsageError("--from shows saved results, so it takes no recipes and no --set")
-        for file in saved or ():
-            findings.add(read_document(file), display_path(file))
-        if not saved:
-            selection = opt.make_selection(whole, recipes, settings, arch, target, no_lock=no_lock)
-            devices.announce(whole, device, remote.kind, target)
+        if saved:
+            if recipes or settings:
+                raise UsageError("--from shows saved results, so it takes no recipes and no --set")
+            for file in saved:
+                findings.add(read_results(file))
+        else:
+            selection = opt.make_selection(output, recipes, settings, arch, target, no_lock=no_lock)
+            devices.announce(output, device, worker.kind, target)
             builder = opt.make_builder(cache_dir, compiler, jobs)
-            if not check_lock(whole, selection, builder, locked, not recipes):
+            lock = check_lock(selection, builder, locked, not recipes)
+            print_lock_check(output, lock)
+            if not lock.may_proceed:
                 return
-            run(whole, selection, builder, remote)
-            findings.add(whole.document(), "a search in the cache")
+            replay = replay_options(selection, worker.kind, builder.compiler, target, cache_dir)
+            options = ReportOptions(seed, timeout, max_time, peers, sweep, cache_dir, replay)
+            run = ReportRun(selection, builder, worker, options)
+            try:
+                _print_stages(output, run)
+            finally:
+                output.add(*run.results)
+            findings.add(run.for_page(output.errors))
         path = out if out.suffix.lower() in (".html", ".htm") else out / "report.html"
-        whole.extra["page"] = write_file(path, page(findings)).absolute()
-        whole.say(f"wrote {display_path(path)}")
+        write_file(path, page(findings))
+        output.attach(ReportSummary(path.absolute()))
+        output.say(f"wrote {display_path(path)}")
+
+
+def _print_stages(output: Output, run: ReportRun) -> None:
+    from kbuild.cli.printers.bench import print_bench_case, print_bench_summary
+    from kbuild.cli.printers.compile import print_build
+    from kbuild.cli.printers.verify import print_verification
+
+    compiled = run.compile()
+    output.fail(*compiled.errors)
+    for build, result in compiled.builds:
+        print_build(output, build, result)
+    print_verification(output, run.verify())
+    for outcome in run.bench():
+        print_bench_case(output, outcome)
+    results, summary = run.finish_bench()
+    output.attach(summary)
+    print_bench_summary(output, results, summary)
+    run.read_searches()

@@ -11,7 +11,9 @@ from kbuild.recipe import keys
 
 
 def schema(
-    project: Annotated[bool, typer.Option("--project", help="That of kbuild.toml.")] = False,
+    project: Annotated[
+        bool, typer.Option("--project", help="Print the schema of kbuild.toml instead.")
+    ] = False,
 ) -> None:
     """Print the JSON Schema of a recipe, for an editor."""
     document = keys.project_schema() if project else keys.recipe_schema(SCHEDULES)

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from kbuild.base.errors import CannotRun
+from kbuild.base.errors import CannotRun, display_path
 from kbuild.cli import devices
 from kbuild.cli import options as opt
-from kbuild.cli.output import Report
+from kbuild.cli.output import Output, file_name, write_file
 from kbuild.recipe.cases import parse_settings
 from kbuild.recipe.project import find_project
 
@@ -34,18 +34,37 @@ def trace(
     as_json: opt.Json = False,
 ) -> None:
     """Record each block's SM, start and end, as an HTML page and a trace for Perfetto."""
-    from kbuild.cli.printers import scenario as residents
-    from kbuild.measure.colocate.run import ScenarioOptions, scenario_or_recipe, study
+    from kbuild.cli.printers.scenario import print_runs, print_trace, trace_captions
+    from kbuild.deliver.report.perfetto import trace_json
+    from kbuild.deliver.report.timeline_page import page
+    from kbuild.measure.colocate.result import (
+        TraceFiles,
+        TraceSummary,
+        not_run_results,
+        run_results,
+    )
+    from kbuild.measure.colocate.run import ScenarioOptions, run_scenario, scenario_or_recipe
     from kbuild.measure.colocate.workload import amend
 
-    with Report(as_json) as report, devices.open_worker(device) as remote:
-        found = scenario_or_recipe(subject, find_project(Path()))
-        found = amend(found, parse_settings(settings or ()), opt.parse_carveouts(carveout))
-        if remote.kind == "cpu":
-            for run in found.runs:
-                report.add(run.recipe, None, "not_run", run=run.name)
-            hint = "`kbuild occupancy` and `kbuild colocate` need none"
+    with Output(as_json) as output, devices.open_worker(device) as worker:
+        scenario = scenario_or_recipe(subject, find_project(Path()))
+        scenario = amend(scenario, parse_settings(settings or ()), opt.parse_carveouts(carveout))
+        if worker.kind == "cpu":
+            output.add(*not_run_results(scenario))
+            hint = "`kbuild occupancy` and `kbuild colocate` work without one"
             raise CannotRun("a trace needs a GPU: the CPU device has no clock", hint=hint)
         options = ScenarioOptions(opt.parse_arches(arch), None, seed, timeout, compares=False)
         builder = opt.make_builder(cache_dir, compiler, jobs)
-        residents.report_trace(report, study(found, builder, remote, options), out)
+        outcome = run_scenario(scenario, builder, worker, options)
+        results, summary = run_results(outcome), TraceSummary.of(outcome)
+        output.add(*results)
+        output.attach(summary)
+        print_runs(output, outcome, results)
+        print_trace(output, outcome, summary)
+
+        stem = file_name(scenario.name)
+        html = page(outcome.timeline, trace_captions(outcome, summary))
+        page_path = write_file(out / f"{stem}.html", html)
+        trace_path = write_file(out / f"{stem}.trace.json", trace_json(outcome.timeline))
+        output.attach(TraceFiles(page_path.absolute(), trace_path.absolute()))
+        output.say(f"  wrote {display_path(page_path)} and {display_path(trace_path)}")

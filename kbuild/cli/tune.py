@@ -1,4 +1,4 @@
-"""`kbuild tune`. What it needs is imported only once it runs."""
+"""`kbuild tune`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import typer
 
 from kbuild.cli import devices
 from kbuild.cli import options as opt
-from kbuild.cli.output import Report
+from kbuild.cli.output import Output, progress_bar
 
 
 def tune(
@@ -19,22 +19,28 @@ def tune(
     budget: Annotated[
         str,
         typer.Option(
-            metavar="COUNT|TIME", help="For each variant and shape: such as 200, 90s, 5m, or all."
+            metavar="COUNT|TIME",
+            help="How many candidates, or how long, for each variant and shape:"
+            " such as 200, 90s, 5m, or all.",
         ),
     ] = "128",
     fresh: Annotated[
-        bool, typer.Option("--fresh", help="Measure again what the cache has a record of.")
+        bool, typer.Option("--fresh", help="Measure again, even candidates whose times are cached.")
     ] = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Only show the space, and what planning rules out.")
+        bool,
+        typer.Option(
+            "--dry-run", help="Time nothing: show the search space, and what planning rules out."
+        ),
     ] = False,
     verbose: Annotated[
-        bool, typer.Option("--verbose", "-v", help="A line for every candidate.")
+        bool, typer.Option("--verbose", "-v", help="Print a line for every candidate.")
     ] = False,
     merge: Annotated[
         list[Path] | None,
         typer.Option(
-            metavar="LOCK", help="Only take in a shard's lock. Repeat it for every shard."
+            metavar="LOCK",
+            help="Tune nothing: merge a shard's lock into the project's. Give one for each shard.",
         ),
     ] = None,
     shard: opt.Shard = None,
@@ -51,26 +57,35 @@ def tune(
     as_json: opt.Json = False,
 ) -> None:
     """Find the fastest verified choices for each `bench` case, and write them to kbuild.lock."""
-
     with (
-        Report(as_json) as report,
+        Output(as_json) as output,
         devices.open_cluster(ray) as cluster,
-        devices.open_pool(device, cluster) as fleet,
+        devices.open_pool(device, cluster) as pool,
     ):
-        if fleet.first.kind == "cuda" and not dry_run and not merge:
-            fleet.first.open_ahead()
-        from kbuild.cli.printers.tune import report_merge, report_search
+        if pool.first.kind == "cuda" and not dry_run and not merge:
+            pool.first.open_ahead()  # the GPU opens during the imports below
+        from kbuild.cli.printers.tune import print_changed_locks, print_event
         from kbuild.measure.tune.budget import Budget
+        from kbuild.measure.tune.campaign import Campaign, merge_shards
         from kbuild.measure.tune.search import TuneOptions
         from kbuild.measure.tune.tuner_pool import TunerPool
 
         options = TuneOptions(Budget.parse(budget), seed, timeout, max_time, fresh)
-        selection = opt.make_selection(report, recipes, settings, arch, target, shard=shard)
+        selection = opt.make_selection(output, recipes, settings, arch, target, shard=shard)
         if merge:
-            return report_merge(report, selection, merge)
-        selection = opt.for_cluster(selection) if cluster else selection
+            print_changed_locks(output, merge_shards(selection, merge))
+            return
+        if cluster:
+            selection = opt.for_cluster(selection)
         if target and not dry_run:
-            report.warn("--target has no effect: the winners are for the card that times them")
+            output.warn("--target has no effect: the winners are for the card that times them")
         builder = opt.make_builder(cache_dir, compiler, jobs, cluster=cluster)
-        with closing(TunerPool(builder, fleet, options)) as crew:
-            report_search(report, crew, selection, not recipes, dry_run, verbose)
+        with closing(TunerPool(builder, pool, options)) as tuners:
+            campaign = Campaign(
+                tuners, selection, not recipes, output.warn, lambda: progress_bar("tuning")
+            )
+            events = campaign.survey() if dry_run else campaign.run()
+            for event in events:
+                print_event(output, event, verbose)
+            if not dry_run:
+                print_changed_locks(output, campaign.changed_locks)

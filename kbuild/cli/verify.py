@@ -2,40 +2,21 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kbuild.base.errors import KbuildError, UsageError
+from kbuild.base.errors import UsageError
+from kbuild.build.lock_check import check_lock
 from kbuild.cli import devices
 from kbuild.cli import options as opt
-from kbuild.cli.output import Report
-from kbuild.cli.printers.lock import check_lock
-from kbuild.plan.lock.choose import Locks
-from kbuild.plan.selection import Selection
+from kbuild.cli.output import Output
+from kbuild.cli.printers.lock import print_lock_check
 
-
-def replay_options(
-    device: str,
-    compiler: opt.CompilerName | None,
-    target: str | None,
-    cache_dir: Path | None,
-    selection: Selection,
-) -> list[str]:
-    given = {
-        "--device": device,
-        "--compiler": compiler and compiler.value,
-        "--target": target,
-        "--cache-dir": cache_dir,
-    }
-    words = [str(word) for option, value in given.items() if value for word in (option, value)]
-    # A replay sets every param, which sets the lock aside. An automatic split has nothing to set.
-    with suppress(KbuildError):
-        if any(w.schedule for r in selection.recipes for w in Locks().winners(r)):
-            words.append("--no-lock")
-    return words
+if TYPE_CHECKING:
+    from kbuild.measure.verify.result import VerifyOutcome, VerifyResult
 
 
 def verify(
@@ -52,7 +33,7 @@ def verify(
     edges: Annotated[
         bool,
         typer.Option(
-            "--edges/--no-edges", help="Add sizes around the recipe's tile and block values."
+            "--edges/--no-edges", help="Also check sizes around the recipe's tile and block sizes."
         ),
     ] = True,
     sanitize: Annotated[
@@ -70,31 +51,42 @@ def verify(
     as_json: opt.Json = False,
 ) -> None:
     """Check every case against the reference."""
-    from kbuild.cli.printers.verify import report_verdicts
+    from kbuild.cli.printers.verify import print_verification
     from kbuild.deliver.junit import write_junit
     from kbuild.measure.verify import run
+    from kbuild.measure.verify.replay import replay_options
 
     with (
-        Report(as_json) as report,
+        Output(as_json) as output,
         devices.open_cluster(ray) as cluster,
-        devices.open_pool(device, cluster) as fleet,
+        devices.open_pool(device, cluster) as pool,
     ):
         if sanitize and cluster:
-            raise UsageError("--sanitize runs on this machine, so it does not go with --ray")
+            raise UsageError("--sanitize runs on this machine, so it cannot be combined with --ray")
         selection = opt.make_selection(
-            report, recipes, settings, arch, target, all_params, no_lock, shard
+            output, recipes, settings, arch, target, all_params, no_lock, shard
         )
-        selection = opt.for_cluster(selection) if cluster else selection
-        devices.announce(report, device, fleet.first.kind, target, on_cluster=bool(cluster))
+        if cluster:
+            selection = opt.for_cluster(selection)
+        kind = pool.first.kind
+        devices.announce(output, device, kind, target, on_cluster=bool(cluster))
         builder = opt.make_builder(cache_dir, compiler, jobs, cluster=cluster)
-        if not check_lock(report, selection, builder, locked, not recipes):
+        lock = check_lock(selection, builder, locked, not recipes)
+        print_lock_check(output, lock)
+        if not lock.may_proceed:
             return
-        replay = replay_options(fleet.first.kind, compiler, target, cache_dir, selection)
-        replay += ["--sanitize"] * sanitize
-        for lanes in [[fleet.first]] if sanitize else fleet.groups(report.warn):
-            trials = run.verify(
-                selection, builder, lanes, run.VerifyOptions(seed, timeout, edges, sanitize)
-            )
-            report_verdicts(report, trials, lanes[0], seed, replay, verbose)
+        replay = replay_options(selection, kind, builder.compiler, target, cache_dir, sanitize)
+        options = run.VerifyOptions(seed, timeout, edges, sanitize, replay)
+        results: list[VerifyResult] = []
+
+        def recorded(outcomes: Iterable[VerifyOutcome]) -> Iterator[VerifyOutcome]:
+            for outcome in outcomes:
+                results.append(outcome.result)
+                output.add(outcome.result)
+                yield outcome
+
+        for workers in run.device_groups(pool, options, output.warn):
+            outcomes = run.verify(selection, builder, workers, options)
+            print_verification(output, recorded(outcomes), verbose)
         if junit:
-            write_junit(junit, report.results, selection.errors)
+            write_junit(junit, results, selection.errors)

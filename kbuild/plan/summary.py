@@ -2,13 +2,106 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
+from kbuild.base.errors import KbuildError
+from kbuild.base.results import INLINE, Bindings, status_of
+from kbuild.plan.config_id import ConfigId
 from kbuild.plan.plan import Buffer, KernelArgument, Plan, PlannedLaunch, Struct
 from kbuild.plan.schedule import SCHEDULES
 from kbuild.plan.tensor_map import BoxedView
 from kbuild.recipe.expr import Value
+from kbuild.recipe.model import Recipe
+
+
+@dataclass(frozen=True)
+class BufferResult:
+    name: str
+    role: str
+    clear: str | None
+    dtype: str
+    shape: Sequence[int]
+    bytes: int
+
+    @classmethod
+    def of(cls, buffer: Buffer) -> BufferResult:
+        return cls(
+            name=buffer.name,
+            role=buffer.arg.role,
+            clear=buffer.arg.clear or None,
+            dtype=buffer.dtype.name,
+            shape=buffer.shape,
+            bytes=buffer.nbytes,
+        )
+
+
+@dataclass(frozen=True)
+class LaunchResult:
+    kernel: str | None  # None for a source's only kernel
+    args: Sequence[Value | None]
+    grid: Sequence[int]
+    block: Sequence[int]
+    cluster: Sequence[int]
+    smem: int
+    carveout: int | None
+    overlap: bool
+    cooperative: bool
+
+    @classmethod
+    def of(cls, launch: PlannedLaunch) -> LaunchResult:
+        return cls(
+            kernel=launch.kernel or None,
+            args=[name_or_value(arg) for arg in launch.args],
+            grid=launch.grid,
+            block=launch.block,
+            cluster=launch.cluster,
+            smem=launch.smem,
+            carveout=launch.carveout,
+            overlap=launch.overlap,
+            cooperative=launch.cooperative,
+        )
+
+
+@dataclass(frozen=True)
+class TensorMapResult:
+    name: str
+    buffer: str
+    dtype: str
+    shape: Sequence[int]
+    box: Sequence[int]
+    swizzle: int
+
+    @classmethod
+    def of(cls, view: BoxedView) -> TensorMapResult:
+        return cls(view.name, view.buffer, view.dtype.name, view.shape, view.box, view.swizzle)
+
+
+@dataclass(frozen=True)
+class PlanResult:
+    config: ConfigId = field(metadata=INLINE)
+    status: str
+    target: str
+    case: Bindings
+    values: Bindings
+    buffers: Sequence[BufferResult]
+    launches: Sequence[LaunchResult]
+    notes: Sequence[str]
+    schedule_fields: Mapping[str, object] = field(metadata=INLINE)
+    tensor_maps: Sequence[TensorMapResult]
+    structs: Mapping[str, Bindings]
+    symbols: Bindings
+
+
+@dataclass(frozen=True)
+class PlanFailure:
+    config: ConfigId = field(metadata=INLINE)
+    status: str
+    message: str
+
+    @classmethod
+    def of(cls, recipe: Recipe, error: KbuildError) -> PlanFailure:
+        return cls(ConfigId.of(recipe), status_of(error), str(error))
 
 
 @dataclass(frozen=True)
@@ -20,20 +113,22 @@ class PlanSummary:
     symbols: Mapping[str, Value | None]
     schedule_fields: Mapping[str, object]
 
-    def to_json(self) -> dict[str, object]:
+    def result(self) -> PlanResult:
         plan = self.plan
-        return {
-            "target": plan.target.name,
-            "case": plan.case,
-            "values": plan.values,
-            "buffers": [_buffer_json(buffer) for buffer in plan.buffers.values()],
-            "launches": [_launch_json(launch) for launch in plan.launches],
-            "notes": plan.notes,
-            **self.schedule_fields,
-            "tensor_maps": [_tensor_map_json(tensor_map) for tensor_map in self.tensor_maps],
-            "structs": self.structs,
-            "symbols": self.symbols,
-        }
+        return PlanResult(
+            config=ConfigId.of(plan.config.recipe, plan.config),
+            status="ok",
+            target=plan.target.name,
+            case=plan.case,
+            values=plan.values,
+            buffers=[BufferResult.of(buffer) for buffer in plan.buffers.values()],
+            launches=[LaunchResult.of(launch) for launch in plan.launches],
+            notes=plan.notes,
+            schedule_fields=self.schedule_fields,
+            tensor_maps=[TensorMapResult.of(tensor_map) for tensor_map in self.tensor_maps],
+            structs=self.structs,
+            symbols=self.symbols,
+        )
 
 
 def summarise(plan: Plan) -> PlanSummary:
@@ -81,39 +176,3 @@ def _schedule_fields(plan: Plan) -> dict[str, object]:
     if schedule := plan.config.recipe.schedule:
         fields.update(schedule.plan_fields(plan.config.scope(plan.values)))
     return fields
-
-
-def _buffer_json(buffer: Buffer) -> dict[str, object]:
-    return {
-        "name": buffer.name,
-        "role": buffer.arg.role,
-        "clear": buffer.arg.clear or None,
-        "dtype": buffer.dtype.name,
-        "shape": buffer.shape,
-        "bytes": buffer.nbytes,
-    }
-
-
-def _launch_json(launch: PlannedLaunch) -> dict[str, object]:
-    return {
-        "kernel": launch.kernel or None,
-        "args": [name_or_value(arg) for arg in launch.args],
-        "grid": launch.grid,
-        "block": launch.block,
-        "cluster": launch.cluster,
-        "smem": launch.smem,
-        "carveout": launch.carveout,
-        "overlap": launch.overlap,
-        "cooperative": launch.cooperative,
-    }
-
-
-def _tensor_map_json(tensor_map: BoxedView) -> dict[str, object]:
-    return {
-        "name": tensor_map.name,
-        "buffer": tensor_map.buffer,
-        "dtype": tensor_map.dtype.name,
-        "shape": tensor_map.shape,
-        "box": tensor_map.box,
-        "swizzle": tensor_map.swizzle,
-    }

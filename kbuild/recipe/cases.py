@@ -200,12 +200,12 @@ def select_cases(
     return list(selected.values())
 
 
-def is_asked(settings: Settings, variants: Mapping[str, Value]) -> bool:
+def is_asked(settings: Settings, variants: Mapping[str, object]) -> bool:
     """Return whether `settings` name each of these variants' values, or do not mention it."""
     return all(means(settings[name], value) for name, value in variants.items() if name in settings)
 
 
-def means(words: Iterable[Word], value: Value) -> bool:
+def means(words: Iterable[Word], value: object) -> bool:
     """Return whether one of `words` is a spelling of `value`."""
     return any(show(value) in (word.text, dtype_name(word.text)) for word in words)
 

@@ -9,8 +9,8 @@ from conftest import ROOT
 from tunable import RECIPE, SOURCE, by_block
 
 from kbuild.device.monitor import Clocks
+from kbuild.measure.bench.baseline import SavedBaseline
 from kbuild.measure.bench.gate import THRESHOLD, Figures, compare_paired
-from kbuild.measure.bench.saved import Saved
 from kbuild.measure.bench.stats import Timing
 
 CPU = ("--device", "cpu")
@@ -218,11 +218,14 @@ def test_a_bad_revision_is_refused(box, monkeypatch):
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(box.folder.parent))
     box.kernel(SOURCE, RECIPE)
     outcome = box.run("bench", "k.toml", *CPU, "--against-ref", "HEAD")
-    assert outcome.code == 2 and "git cannot tell the history of k.toml" in outcome.err
+    assert outcome.code == 2 and "git cannot read the history of k.toml" in outcome.err
     commit()
     for name in ("nowhere", "--all", "HEAD; touch made", ""):
         outcome = box.run("bench", "k.toml", *CPU, f"--against-ref={name}")
         assert outcome.code == 2 and f"git knows no revision `{name}`" in outcome.err
+
+
+SAVED_ON_A_GPU = (ROOT / "tests/formats/bench-v1-gpu.json").read_text()
 
 
 @pytest.mark.parametrize(
@@ -232,9 +235,14 @@ def test_a_bad_revision_is_refused(box, monkeypatch):
         ("[]", "base.json does not hold kbuild's results"),
         ('{"schema": 2}', "base.json has format 2, and this kbuild reads up to 1"),
         ('{"schema": 1, "results": []}', "base.json holds no measurement"),
-        ('{"schema": 1, "results": [{"status": "measured"}]}', "base.json is damaged: a result lacks 'device'"),
-        ('{"schema": 1, "results": [{"status": "measured", "device": "cuda", "median_us": 0}]}', "0 is out of range"),
+        ('{"schema": 1, "results": [{"status": "measured"}]}', "base.json is damaged: a result lacks 'recipe'"),
+        (SAVED_ON_A_GPU.replace('"spread"', '"other"'), "base.json is damaged: a result lacks 'spread'"),
+        (SAVED_ON_A_GPU.replace('"samples": 15', '"samples": 0'), "0 is out of range"),
+        (SAVED_ON_A_GPU.replace('"median_us": 18.1926719280852', '"median_us": 0'), "0 is out of range"),
+        (SAVED_ON_A_GPU.replace('"samples": 15', '"samples": true'), "True is not a number"),
+        (SAVED_ON_A_GPU.replace('"device": "cuda"', '"device": "cpu"'), "must have counts, and no time"),
     ],
+    ids=lambda value: value[:50],
 )  # fmt: skip
 def test_a_bad_baseline_is_refused(box, text, message):
     box.write("base.json", text)
@@ -255,7 +263,9 @@ def test_a_baseline_survives_a_run_that_fails_against_it(box):
 
 def test_stored_results_open():
     for name, device in [("bench-v1-cpu.json", "cpu"), ("bench-v1-gpu.json", "cuda")]:
-        assert {each.place[0] for each in Saved(ROOT / "tests/formats" / name).results} == {device}
+        assert {each.device for each in SavedBaseline(ROOT / "tests/formats" / name).results} == {
+            device
+        }
 
 
 def test_markdown_is_one_table_in_which_names_stay_text(box, baseline):

@@ -17,7 +17,7 @@ from kbuild.device.protocol import DeviceInfo
 from kbuild.device.worker import DeviceWorker
 from kbuild.hardware.target import CARDS, Arch
 from kbuild.measure.colocate.execute import Observed, Times
-from kbuild.measure.colocate.timeline import Timeline, Traced, observe_sharing
+from kbuild.measure.colocate.timeline import Timeline, TracedLaunch, observe_sharing
 from kbuild.plan.config import configure
 from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.loader import load_recipe
@@ -53,7 +53,7 @@ def test_the_traced_build_records_every_block_and_computes_the_same(box, compile
     executable = Executable(traced.artifact.ptx, [symbol], Cache(box.cache))
     executable.launch(symbol, args, memory, shape, Limits(10, 1))
     assert memory[0].data.view(np.int32).tolist() == [0, 1, 0, *range(3, 12)]
-    launch = Traced.of("k", "k", 0, memory[1].data)
+    launch = TracedLaunch.of("k", "k", 0, memory[1].data)
     assert launch.sm.tolist() == [block % 5 for block in range(12)]
     assert np.all(np.diff(launch.start) > 0)
     lasted = launch.end - launch.start
@@ -80,7 +80,7 @@ def test_an_unsplit_reduction_leaves_most_sms_idle(box, shared_cache):
 
 
 def launch(run, *blocks):
-    return Traced(run, run, 0, *np.array(blocks).T)
+    return TracedLaunch(run, run, 0, *np.array(blocks).T)
 
 
 def test_slots_and_shares():
@@ -112,7 +112,7 @@ def busy_timeline(count, name="b"):
     sm, start = block % 132, block // (8 * 132) * 1000 + 10**18
     halves = zip(("a", name), (slice(count // 2), slice(count // 2, None)), strict=True)
     launches = [
-        Traced(run, run, 0, sm[part], start[part], start[part] + 1000) for run, part in halves
+        TracedLaunch(run, run, 0, sm[part], start[part], start[part] + 1000) for run, part in halves
     ]
     return Timeline(name, "a card", 132, launches)
 

@@ -130,7 +130,7 @@ def test_a_time_under_the_floor_is_flagged(box, simulated):
     simulated.cost = by_block({64: 10, 128: 0.0001, 256: 10})
     outcome = box.json("tune", "k.toml")
     assert by_choice(outcome.only, "BLOCK", "suspect") == {64: False, 128: True, 256: False}
-    assert "1 time(s) are under the card's floor" in outcome.err
+    assert "1 time(s) are shorter than the card's peak rates allow" in outcome.err
 
 
 def test_an_interrupted_run_resumes_and_a_wider_space_measures_only_what_is_new(box, simulated):

@@ -1,4 +1,4 @@
-"""Printing what `verify` found."""
+"""Printing what `verify` found. `bench` prints its cases in the same way."""
 
 from __future__ import annotations
 
@@ -6,92 +6,62 @@ import itertools
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-from kbuild.cli.output import Report, status_of
-from kbuild.device.worker import DeviceWorker
+from kbuild.cli.output import INDENT, Output, tally
+from kbuild.measure.verify.result import CaseResult, VerifyOutcome, trial_warnings
 from kbuild.measure.verify.trials import Trial
 from kbuild.recipe.cases import describe
 
-INDENT = " " * 9
 _MOST_SHOWN = 3  # failures of one configuration, without --verbose
 
 
-def label(trial: Trial) -> str:
-    return trial.config.label if trial.config else trial.recipe.name
-
-
-def _failure(trial: Trial, replay: Sequence[str]) -> str:
-    return f"{str(trial.error).removeprefix('error: ')}\nreplay: {trial.replay(replay)}"
-
-
-def record(
-    report: Report,
-    trial: Trial,
-    remote: DeviceWorker,
-    status: str,
-    replay: Sequence[str],
-    **fields: Any,
-) -> str:
-    """Add a trial's result. Returns what to print below it, if its kernel was found wrong."""
-    for warning in trial.build.warnings if trial.build else ():
-        report.warn(warning)
-    plan = trial.program.plan if trial.program else None
-    if plan and remote.kind == "cuda" and not plan.config.arch.runs_on(plan.target.arch):
-        report.warn(
-            f"{plan.target.name} cannot run an {plan.config.arch} cubin, so its PTX is what runs"
-        )
-    message = _failure(trial, replay) if trial.is_wrong else str(trial.error or "")
-    if small := trial.shrunk:
-        fields["shrunk"] = {"case": small.case, "replay": small.replay(replay)}
-        message += f"\nshrunk to {describe(small.case or {})}:\n"
-        message += textwrap.indent(_failure(small, replay), "  ")
+def print_problems(output: Output, trial: Trial, result: CaseResult) -> None:
+    """Report a case's warnings and error. `print_case` shows a wrong result, below its case."""
+    output.warn(*trial_warnings(trial, result.device))
     if trial.error:
-        report.fail(trial.error, show=not trial.is_wrong)
-    report.add(
-        trial.recipe,
-        trial.config,
-        status,
-        device=remote.kind,
-        device_name=remote.name,
-        target=plan.target.name if plan else None,
-        case=trial.case or {},
-        message=message,
-        replay=trial.replay(replay) if trial.is_wrong else None,
-        **fields,
-    )
-    return f"\n{textwrap.indent(message, INDENT)}" * trial.is_wrong
+        output.fail(trial.error, show=not trial.is_wrong)
 
 
-def summarise(report: Report, remote: DeviceWorker) -> None:
-    own = (result for result in report.results if result["device_name"] == remote.name)
-    if counts := Counter(result["status"] for result in own):
-        totals = ", ".join(f"{count} {status}" for status, count in counts.items())
-        report.say(totals + (f" on {remote.name}" if remote.name else ""))
+def print_case(output: Output, title: str, trial: Trial, result: CaseResult) -> None:
+    if trial.is_wrong:
+        title += "\n" + textwrap.indent(result.message, INDENT)
+    output.status(result.status, title)
 
 
-def report_verdicts(
-    report: Report,
-    trials: Iterable[Trial],
-    remote: DeviceWorker,
-    seed: int,
-    replay: Sequence[str],
-    verbose: bool,
+def print_totals(output: Output, results: Sequence[CaseResult]) -> None:
+    if results:
+        totals, device = tally(result.status for result in results), results[-1].device_name
+        output.say(f"{totals} on {device}" if device else totals)
+
+
+def print_verification(
+    output: Output, outcomes: Iterable[VerifyOutcome], verbose: bool = False
 ) -> None:
-    for name, group in itertools.groupby(trials, label):
-        quiet: Counter[str] = Counter()
+    """Print a configuration's first few failures in full, and only a count of its other cases."""
+    results = []
+    for name, group in itertools.groupby(outcomes, _config_name):
+        not_shown: Counter[str] = Counter()
         shown = 0
-        for trial in group:
-            status = status_of(trial.error, "pass", "fail")
-            detail = record(report, trial, remote, status, replay, seed=seed, edge=trial.is_edge)
-            is_own_fault = status == "fail" and trial.build and not trial.build.error
-            if verbose or (is_own_fault and shown < _MOST_SHOWN) or trial.case is None:
+        for outcome in group:
+            trial, result = outcome.trial, outcome.result
+            results.append(result)
+            print_problems(output, trial, result)
+            # A build error is the same for every case, and has been printed once.
+            is_own_failure = result.status == "fail" and trial.build and not trial.build.error
+            if verbose or trial.case is None or (is_own_failure and shown < _MOST_SHOWN):
                 shown += 1
-                added = "  (an edge size)" * trial.is_edge
-                report.status(status, f"{name}  {describe(trial.case or {})}{added}{detail}")
+                title = f"{name}  {describe(result.case)}"
+                if result.edge:
+                    title += "  (an edge size)"
+                print_case(output, title, trial, result)
             else:
-                quiet[status] += 1
-        for status, count in quiet.items():
-            more = " more" * (status == "fail" and shown > 0)
-            report.status(status, f"{name}  {count}{more} case(s)")
-    summarise(report, remote)
+                not_shown[result.status] += 1
+        for status, count in not_shown.items():
+            more = " more" if status == "fail" and shown else ""
+            output.status(status, f"{name}  {count}{more} case(s)")
+    print_totals(output, results)
+
+
+def _config_name(outcome: VerifyOutcome) -> str:
+    trial = outcome.trial
+    return trial.config.label if trial.config else trial.recipe.name

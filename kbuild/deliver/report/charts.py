@@ -10,7 +10,8 @@ from typing import Any
 from plotly import graph_objects as go
 from plotly.subplots import make_subplots
 
-from kbuild.deliver.report.findings import Card, Space, Timed
+from kbuild.deliver.report.findings import CardTimings, TimedCase, TuningSpace
+from kbuild.measure.bench.result import GB_PER_S, TFLOP_PER_S
 from kbuild.recipe.cases import describe
 
 Figure = Any
@@ -19,7 +20,7 @@ _OTHERS = ("#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#555555")
 _HOVER = "%{hovertext}<extra></extra>"
 
 
-def _plain(text: str) -> str:
+def _escape(text: str) -> str:
     return html.escape(text, quote=False)
 
 
@@ -33,53 +34,65 @@ def _finish(figure: Figure, height: int = 360) -> Figure:
 
 
 def _points(name: str, rows: Iterable[tuple[object, object, str]], **style: Any) -> Any:
-    """Each row is x, y and what the pointer shows."""
+    """Return a scatter trace. Each row is an x, a y, and the text shown on hovering."""
     x, y, texts = zip(*rows, strict=True)
-    hover = {"hovertext": list(map(_plain, texts)), "hovertemplate": _HOVER}
-    return go.Scatter(name=_plain(name), x=x, y=y, **hover, **{"mode": "markers", **style})
+    hover = {"hovertext": list(map(_escape, texts)), "hovertemplate": _HOVER}
+    return go.Scatter(name=_escape(name), x=x, y=y, **hover, **{"mode": "markers", **style})
 
 
-def _peer_colours(timed: Sequence[Timed]) -> dict[str, str]:
+def _peer_colours(timed: Sequence[TimedCase]) -> dict[str, str]:
     names = dict.fromkeys(name for each in timed for name in each.peers)
     return dict(zip(names, itertools.cycle(_OTHERS)))
 
 
-def beside_peers(timed: Sequence[Timed]) -> Figure:
-    figure, colours = go.Figure(), {"kbuild": _OWN, **_peer_colours(timed)}
+def beside_peers(timed: Sequence[TimedCase]) -> Figure:
+    figure = go.Figure()
+    colours = {"kbuild": _OWN, **_peer_colours(timed)}
     for index, (name, colour) in enumerate(colours.items()):
-        times = [each.peers.get(name) if index else each.us for each in timed]
+        is_own = index == 0
+        times = [each.us if is_own else each.peers.get(name) for each in timed]
         figure.add_bar(
-            name=_plain(name),
+            name=_escape(name),
             y=list(range(len(timed))),
-            x=[us and 100 * each.floor_us / us for each, us in zip(timed, times, strict=True)],
-            text=[us and f"{us:,.1f} µs" for us in times],
+            x=[
+                100 * each.floor_us / us if us else None
+                for each, us in zip(timed, times, strict=True)
+            ],
+            text=[f"{us:,.1f} µs" if us else None for us in times],
             textposition="outside",
             cliponaxis=False,
             hoverinfo="name+text",
             orientation="h",
             marker_color=colour,
         )
-    labels = [f"<b>{_plain(each.subject)}</b><br>{_plain(each.case)}" for each in timed]
+    labels = [f"<b>{_escape(each.subject)}</b><br>{_escape(each.case)}" for each in timed]
     figure.update_yaxes(tickvals=list(range(len(timed))), ticktext=labels, autorange="reversed")
     figure.update_yaxes(showgrid=False, zeroline=False, ticklabelstandoff=8)
     figure.update_xaxes(title="speed, as a share of the card's ceiling", ticksuffix="%")
     return _finish(figure, 110 + len(timed) * max(44, 19 * len(colours)))
 
 
-def roofline(card: Card) -> Figure | None:
+def roofline(card: CardTimings) -> Figure | None:
+    # Each case that has `flops`, with its arithmetic intensity in operations per byte.
     placed = [
-        (t, t.tflop_per_s * t.us * 1e6 / t.nbytes) for t in card.timed if t.tflop_per_s and t.nbytes
+        (each, each.tflop_per_s * each.us * 1e6 / each.nbytes)
+        for each in card.timed
+        if each.tflop_per_s and each.nbytes
     ]
-    slope = card.ceilings.get("read_gb_per_s", 0) / 1e3
+    slope = card.ceilings.get("read" + GB_PER_S, 0) / 1e3  # in TB/s
     if not placed or not slope:
         return None
-    figure, suffix = go.Figure(), "_tflop_per_s"
-    roofs = {k.removesuffix(suffix): r for k, r in card.ceilings.items() if k.endswith(suffix)}
+    figure = go.Figure()
+    roofs = {
+        key.removesuffix(TFLOP_PER_S): rate
+        for key, rate in card.ceilings.items()
+        if key.endswith(TFLOP_PER_S)
+    }
     marks = [*(x for _, x in placed), *(rate / slope for rate in roofs.values())]
     left, right = min(marks) / 3, max(marks) * 3
-    for (name, rate), dash in zip(
-        (roofs or {"memory": slope * right}).items(), itertools.cycle(("solid", "dash", "dot"))
-    ):
+    if not roofs:
+        roofs = {"memory": slope * right}
+    for (name, rate), dash in zip(roofs.items(), itertools.cycle(("solid", "dash", "dot"))):
         corners = [
             (x, min(rate, slope * x), f"{rate:.0f} TFLOP/s") for x in (left, rate / slope, right)
         ]
@@ -94,9 +107,10 @@ def roofline(card: Card) -> Figure | None:
     return _finish(figure, 420)
 
 
-def against_shape(timed: Sequence[Timed]) -> Figure:
-    """For one recipe and variant."""
-    figure, timed = go.Figure(), sorted(timed, key=lambda each: each.nbytes)
+def against_shape(timed: Sequence[TimedCase]) -> Figure:
+    """Plot time against bytes, for the cases of one recipe and variant."""
+    figure = go.Figure()
+    timed = sorted(timed, key=lambda each: each.nbytes)
 
     def rows(times: Iterable[float | None]) -> list[tuple[float, float, str]]:
         pairs = zip(timed, times, strict=True)
@@ -106,7 +120,7 @@ def against_shape(timed: Sequence[Timed]) -> Figure:
     figure.add_trace(_points("kbuild", own, marker={"color": _OWN, "size": 9}))
     if floor := rows(each.floor_us for each in timed):
         marker = {"color": _GREY, "symbol": "line-ew-open", "size": 14}
-        figure.add_trace(_points("the card's floor", floor, marker=marker))
+        figure.add_trace(_points("the time at the card's ceiling", floor, marker=marker))
     for name, colour in _peer_colours(timed).items():
         theirs = rows(each.peers.get(name) for each in timed)
         marker = {"color": colour, "size": 9, "symbol": "diamond-open"}
@@ -116,8 +130,8 @@ def against_shape(timed: Sequence[Timed]) -> Figure:
     return _finish(figure, 300)
 
 
-def tuning_space(space: Space) -> Figure:
-    """Every time in order, beside the best time that each choice allows."""
+def tuning_space(space: TuningSpace) -> Figure:
+    """Plot every candidate's time by rank, beside the best time that each choice allows."""
     figure = make_subplots(
         cols=2, shared_yaxes=True, column_widths=[0.4, 0.6], horizontal_spacing=0.02
     )
@@ -136,21 +150,25 @@ def tuning_space(space: Space) -> Figure:
     ):
         if rows := ranked(wanted):
             figure.add_trace(_points(name, rows, marker=marker), 1, 1)
-    best = {choice: us for choices, us in reversed(space.times) for choice in choices.items()}
-    varied = [name for name in space.winner if sum(name == other for other, _ in best) > 1]
-    marks = [
-        (
-            _plain(f"{name}={value}"),
-            best[name, value],
-            f"{name}={value}: {best[name, value]:,.2f} µs",
-        )
-        for name in varied
-        for value in sorted((v for n, v in best if n == name), key=lambda v: (len(v), v))
-    ]
-    if marks:
+    if marks := _best_with_each_choice(space):
         marker = {"color": _OTHERS[1], "size": 8}
         figure.add_trace(_points("the best with each choice", marks, marker=marker), 1, 2)
     figure.update_xaxes(title="rank", zeroline=False, col=1)
     figure.update_xaxes(type="category", tickangle=-50, col=2)
     figure.update_yaxes(type="log", tickformat="~r").update_yaxes(title="µs", col=1)
     return _finish(figure, 380)
+
+
+def _best_with_each_choice(space: TuningSpace) -> list[tuple[str, float, str]]:
+    """Return a point for each value of each name that the search varied."""
+    points = []
+    for name in space.winner:
+        best: dict[str, float] = {}
+        for choices, us in space.times:  # the fastest come first
+            if name in choices:
+                best.setdefault(choices[name], us)
+        if len(best) > 1:
+            for value in sorted(best, key=lambda text: (len(text), text)):  # 64 comes before 128
+                label, us = f"{name}={value}", best[value]
+                points.append((_escape(label), us, f"{label}: {us:,.2f} µs"))
+    return points

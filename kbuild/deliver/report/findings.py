@@ -1,4 +1,4 @@
-"""What a report shows, read from the JSON of `compile`, `verify`, `bench` and `tune`."""
+"""The results of `compile`, `verify`, `bench` and `tune`, arranged as the report shows them."""
 
 from __future__ import annotations
 
@@ -6,24 +6,25 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from kbuild.base.errors import UsageError
-from kbuild.measure.bench.counts import TOTALS
-from kbuild.measure.bench.saved import Document, number
+from kbuild.base.results import Bindings
+from kbuild.build.compile import CompileResult
+from kbuild.measure.bench.result import BenchResult, BenchSummary, GpuResult
+from kbuild.measure.saved import AnyResult, RunResults
+from kbuild.measure.tune.result import SearchSummary, TuneResult
+from kbuild.measure.verify.result import VerifyResult
 from kbuild.plan.artifact import RESOURCES
 from kbuild.recipe.cases import describe
 
-_LEAST = 1e-9  # a logarithmic axis has no zero
-
 
 @dataclass(frozen=True)
-class Timed:
+class TimedCase:
     subject: str  # a recipe and its variants
     case: str
     us: float
-    floor_us: float
+    floor_us: float  # the least time that the card's ceilings allow
     nbytes: float
     tflop_per_s: float | None
-    peers: Mapping[str, float]
+    peers: Mapping[str, float]  # each peer's time
     is_swept: bool
     remarks: tuple[str, ...]
 
@@ -37,108 +38,120 @@ class Timed:
 
 
 @dataclass
-class Card:
-    """Times are only ever shown beside those of the same card."""
+class CardTimings:
+    """The times of one card. A chart never mixes those of two cards."""
 
-    timed: list[Timed] = field(default_factory=list)
+    timed: list[TimedCase] = field(default_factory=list)
     ceilings: dict[str, float] = field(default_factory=dict)
     driver: str = ""
 
 
 @dataclass(frozen=True)
-class Space:
+class TuningSpace:
     title: str
-    times: list[tuple[dict[str, str], float]]  # the fastest first
+    times: list[tuple[dict[str, str], float]]  # each candidate's choices and time, fastest first
     winner: Mapping[str, str]
     default: Mapping[str, str]
-    excluded: Counter[tuple[str, str]]
+    excluded: Counter[tuple[str, str]]  # the candidates with no time, by status and reason
+
+
+@dataclass(frozen=True)
+class ReportedProblem:
+    subject: str
+    status: str
+    message: str
 
 
 @dataclass
 class Findings:
-    cards: dict[str, Card] = field(default_factory=dict)
+    cards: dict[str, CardTimings] = field(default_factory=dict)
     counts: list[tuple[str, list[int]]] = field(default_factory=list)
-    spaces: dict[str, Space] = field(default_factory=dict)
+    spaces: dict[str, TuningSpace] = field(default_factory=dict)
+    # The keys are a configuration and a kernel.
     resources: dict[tuple[str, str], list[int]] = field(default_factory=dict)
+    # The keys are a configuration and a device, and the cases are counted by status.
     verdicts: dict[tuple[str, str], Counter[str]] = field(default_factory=dict)
-    problems: dict[tuple[str, str, str], None] = field(default_factory=dict)
+    problems: list[ReportedProblem] = field(default_factory=list)
 
-    def add(self, document: Document, name: str) -> None:
-        try:
-            for result in document["results"]:
-                self._add(result, document)
-            for error in document.get("errors", ()):
-                if not any(str(error["message"]) in said for *_, said in self.problems):
-                    self.problems[str(error["file"] or ""), "error", str(error["message"])] = None
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            problem = f"a result lacks {error}" if isinstance(error, KeyError) else str(error)
-            raise UsageError(f"{name} is damaged: {problem}", hint="save it again") from None
+    def add(self, run: RunResults) -> None:
+        for result in run.results:
+            self._add_result(result, run.bench)
+        for error in run.errors:
+            if not any(error.message in problem.message for problem in self.problems):
+                self.problems.append(ReportedProblem(error.file or "", "error", error.message))
 
-    def _add(self, result: Document, document: Document) -> None:
-        subject = _words(result["recipe"], describe(result["variants"]))
-        status, case = str(result["status"]), describe(result.get("case") or {})
-        config = _words(subject, describe(result["params"]), result["arch"])
-        if status in ("fail", "failed", "not_run"):
-            self.problems[_words(config, case), status, str(result.get("message", ""))] = None
-        if "seed" in result:
-            place = str(result["device_name"] or result["device"])
-            self.verdicts.setdefault((config, place), Counter())[status] += 1
-        elif "cubin" in result:
-            for kernel in result["kernels"]:
-                used = [number(kernel[resource]) for resource in RESOURCES]
-                self.resources[config, str(kernel["name"])] = used
-        elif result.get("winner"):
-            title = _words(subject, case, "on", result["device_name"])
-            self.spaces[title] = _space(title, result)
-        elif "peers" in result:
-            name = str(result["device_name"]) + ", warm L2" * bool(result["warm"])
-            card = self.cards.setdefault(name, Card())
-            card.timed.append(_timed(subject, case, result))
-            rates = document.get("ceilings", {})
-            card.ceilings |= {str(key): number(rate, _LEAST) for key, rate in rates.items()}
-            card.driver = str(document.get("machine", {}).get("driver") or card.driver)
-        elif result.get("device") == "cpu" and "counts" in result:
-            counted = [number(result["counts"][key]) for key in TOTALS]
-            self.counts.append((_words(config, case), counted))
+    def _add_result(self, result: AnyResult, bench: BenchSummary) -> None:
+        subject = _words(result.config.recipe, describe(result.config.variants))
+        config = _words(subject, describe(result.config.params), result.config.arch)
+        case = describe(_case_of(result))
+        if result.status in ("fail", "failed", "not_run"):
+            problem = ReportedProblem(_words(config, case), result.status, result.message or "")
+            if problem not in self.problems:
+                self.problems.append(problem)
+
+        if isinstance(result, VerifyResult):
+            device = result.device_name or result.device
+            self.verdicts.setdefault((config, device), Counter())[result.status] += 1
+        elif isinstance(result, CompileResult):
+            for kernel in result.kernels:
+                self.resources[config, kernel.name] = [getattr(kernel, r) for r in RESOURCES]
+        elif isinstance(result, TuneResult) and result.search.winner:
+            title = _words(subject, case, "on", result.search.device_name)
+            self.spaces[title] = _tuning_space(title, result.search)
+        elif isinstance(result, BenchResult) and result.gpu:
+            name = f"{result.device_name}, warm L2" if result.gpu.warm else result.device_name
+            card = self.cards.setdefault(name, CardTimings())
+            card.timed.append(_timed_case(subject, result, result.gpu))
+            card.ceilings.update(bench.ceilings or {})
+            card.driver = bench.driver or card.driver
+        elif isinstance(result, BenchResult) and result.counts:
+            self.counts.append((_words(config, case), list(result.counts.totals.values())))
 
 
-def _words(*words: object) -> str:
-    return " ".join(str(word) for word in words if word)
+def _words(*words: str | None) -> str:
+    return " ".join(filter(None, words))
 
 
-def _timed(subject: str, case: str, result: Document) -> Timed:
-    us, peers = number(result["median_us"], _LEAST), result["peers"]
-    remarks = [f"{p['name']}: {p['status']}" for p in peers if p["status"] != "measured"]
-    remarks += ["suspect: under the card's floor"] * bool(result.get("suspect"))
-    remarks += [f"throttled: {why}" for why in (result.get("clocks") or {}).get("throttled", ())]
-    sizes = {name: size for name, size in result["case"].items() if type(size) is not float}
-    return Timed(
-        subject,
-        describe(sizes) or case,
-        us,
-        number(result["ceiling_share"]) * us,
-        number(result["gb_per_s"]) * us * 1e3,
-        result["tflop_per_s"] and number(result["tflop_per_s"]),
-        {str(p["name"]): number(p["median_us"], _LEAST) for p in peers if "median_us" in p},
-        bool(result.get("swept")),
-        tuple(remarks),
+def _case_of(result: AnyResult) -> Bindings:
+    if isinstance(result, CompileResult):
+        return {}
+    if isinstance(result, TuneResult):
+        return result.search.case
+    return result.case or {}
+
+
+def _timed_case(subject: str, result: BenchResult, gpu: GpuResult) -> TimedCase:
+    remarks = [f"{peer.name}: {peer.status}" for peer in gpu.peers if peer.status != "measured"]
+    if gpu.suspect:
+        remarks.append("suspect: faster than the card's peak rates allow")
+    remarks += [f"throttled: {why}" for why in gpu.throttled]
+    sizes = {name: value for name, value in result.case.items() if not isinstance(value, float)}
+    return TimedCase(
+        subject=subject,
+        case=describe(sizes or result.case),
+        us=gpu.median_us,
+        floor_us=gpu.ceiling_share * gpu.median_us,
+        nbytes=gpu.gb_per_s * gpu.median_us * 1e3,
+        tflop_per_s=gpu.tflop_per_s,
+        peers={peer.name: peer.median_us for peer in gpu.peers if peer.median_us},
+        is_swept=bool(result.swept),
+        remarks=tuple(remarks),
     )
 
 
-def _space(title: str, result: Document) -> Space:
-    def texts(choices: Mapping[str, object]) -> dict[str, str]:
+def _tuning_space(title: str, search: SearchSummary) -> TuningSpace:
+    def as_text(choices: Bindings) -> dict[str, str]:
         return {name: str(value) for name, value in choices.items()}
 
-    times, excluded = [], Counter[tuple[str, str]]()
-    for each in result["candidates"]:
-        if us := each["median_us"] or each["screen_us"]:
-            times.append((texts(each["choices"]), number(us, _LEAST)))
+    times = []
+    excluded: Counter[tuple[str, str]] = Counter()
+    for candidate in search.candidates:
+        if candidate.best_us:
+            times.append((as_text(candidate.choices), candidate.best_us))
+        elif candidate.status == "duplicate":
+            excluded[candidate.status, "the same as another"] += 1
         else:
-            reason = str(each["reason"]).partition("\n")[0]
-            is_twin = each["status"] == "duplicate"
-            excluded[str(each["status"]), "the same as another" if is_twin else reason] += 1
-    if not times:
-        raise ValueError("a search has a winner and no time")
-    default = texts(result["candidates"][0]["choices"])
+            excluded[candidate.status, candidate.reason.partition("\n")[0]] += 1
     times.sort(key=lambda pair: pair[1])
-    return Space(title, times, texts(result["winner"]), default, excluded)
+    winner, default = as_text(search.winner or {}), as_text(search.candidates[0].choices)
+    return TuningSpace(title, times, winner, default, excluded)

@@ -7,17 +7,18 @@ from collections.abc import Iterator
 
 from kbuild.measure.colocate.timeline import Timeline
 
-_ROWS_PER_SM = 1000
+_SLOTS_PER_SM = 1000
 
 
 def _events(timeline: Timeline) -> Iterator[dict[str, object]]:
-    """An SM is a process. A thread's slices must not overlap, so it has one for each row."""
-    origin, rows = timeline.origin, iter(timeline.slots().tolist())
+    """Show each SM as a process. A thread's slices may not overlap, so each slot is a thread."""
+    origin = timeline.origin
+    slots = iter(timeline.slots().tolist())
     threads = set()
     for launch in timeline.launches:
         blocks = zip(launch.sm.tolist(), launch.start.tolist(), launch.end.tolist(), strict=True)
         for block, (sm, start, end) in enumerate(blocks):
-            thread = (sm + 1) * _ROWS_PER_SM + next(rows)
+            thread = (sm + 1) * _SLOTS_PER_SM + next(slots)
             threads.add(thread)
             yield {
                 "ph": "X",
@@ -30,10 +31,10 @@ def _events(timeline: Timeline) -> Iterator[dict[str, object]]:
                 "args": {"run": launch.run, "repeat": launch.repeat, "block": block},
             }
     for thread in sorted(threads):
-        process, row = divmod(thread, _ROWS_PER_SM)
+        process, slot = divmod(thread, _SLOTS_PER_SM)
         common = {"ph": "M", "pid": process, "tid": thread}
-        yield {**common, "name": "thread_name", "args": {"name": f"slot {row}"}}
-        if not row:
+        yield {**common, "name": "thread_name", "args": {"name": f"slot {slot}"}}
+        if slot == 0:
             yield {**common, "name": "process_name", "args": {"name": f"SM {process - 1:03}"}}
             yield {**common, "name": "process_sort_index", "args": {"sort_index": process}}
 

@@ -13,8 +13,10 @@ from kbuild.measure.colocate.timeline import Timeline
 def page(timeline: Timeline, notes: list[str]) -> bytes:
     kernels = list(timeline.kernels)
     sizes = [launch.sm.size for launch in timeline.launches]
-    sm, start, slot = timeline.column("sm"), timeline.column("start"), timeline.slots()
-    # In this order, the blocks of a row are one run in which starts and ends both rise.
+    sm, start = timeline.column("sm"), timeline.column("start")
+    slot = timeline.slots()
+    # In this order the blocks of one slot are adjacent, and both their starts and ends rise,
+    # so the page can find the visible ones by bisection.
     order = np.lexsort((timeline.column("end"), start, slot, sm))
     columns = {
         "sm": sm.astype("<u2"),

@@ -1,4 +1,4 @@
-"""Is it slower than before? From times on a GPU, and from counts and resources without one."""
+"""Decides whether a kernel is slower than before: by times on a GPU, and by counts without one."""
 
 from __future__ import annotations
 
@@ -15,12 +15,14 @@ FASTER, SAME, SLOWER, INCONCLUSIVE = "faster", "same", "slower", "inconclusive"
 THRESHOLD = 0.025
 _STANDARD_ERRORS = 3
 # Between two runs, times also move with where the buffers lie and how warm the card is.
-_DRIFT, _THROTTLED_DRIFT = 0.005, 0.1
+_DRIFT = 0.005
+_THROTTLED_DRIFT = 0.1
+_TOO_NOISY = "the samples are too noisy: raise --max-time"
 
 
 @dataclass(frozen=True)
 class Figures:
-    """What is known of one case in one version."""
+    """What was measured of one case, in one version of its recipe."""
 
     timing: Timing | None = None
     clocks: Clocks | None = None
@@ -29,13 +31,17 @@ class Figures:
 
 
 @dataclass(frozen=True)
-class Change:
-    what: str
-    before: int
-    after: int
+class BaselineFigures:
+    """The part of the baseline's figures that a comparison shows."""
 
-    def __str__(self) -> str:
-        return f"{self.what} {self.before:,} to {self.after:,}"
+    median_us: float | None
+    counts: Mapping[str, int] | None
+    resources: Mapping[str, int]
+
+    @classmethod
+    def of(cls, figures: Figures) -> BaselineFigures:
+        median_us = figures.timing.median_us if figures.timing else None
+        return cls(median_us, figures.counts or None, figures.resources)
 
 
 @dataclass(frozen=True)
@@ -44,11 +50,21 @@ class Comparison:
     reason: str = ""
     ratio: float | None = None  # of the time now to the time before
     margin: float | None = None  # relative, on each side of the ratio
-    before: Figures | None = None
+    before: BaselineFigures | None = None
+
+    @property
+    def label(self) -> str:
+        return self.verdict or "not compared"
+
+    @property
+    def change(self) -> str:
+        """The size of the change and the reason for the verdict, where they are known."""
+        size = f"{self.ratio - 1:+.1%} ± {self.margin:.1%}" if self.ratio else ""
+        return "; ".join(filter(None, (size, self.reason)))
 
 
 def resources(program: Program) -> dict[str, int]:
-    """The worst of each among the kernels that the plan launches."""
+    """Return the worst value of each resource among the kernels that the plan launches."""
     calls, target = program.calls, program.plan.target
     most = {
         name: max((getattr(call.kernel, name) for call in calls), default=0)
@@ -61,70 +77,102 @@ def resources(program: Program) -> dict[str, int]:
     }
 
 
-def _by_ratio(ratio: float, margin: float, threshold: float) -> str:
-    """A change is past the threshold and clear of the noise. `same` rules out twice as much."""
+def _compare_times(
+    before: Figures, ratio: float, margin: float, threshold: float, doubt: str
+) -> Comparison:
+    """Judge a ratio of times. `doubt` is the reason to give if that is inconclusive.
+
+    A change must be past the threshold and larger than the noise. To count as the same, the times
+    must also rule out a change of twice the threshold.
+    """
     size, limit = abs(math.log(ratio)), math.log1p(threshold)
     if size >= limit and size > margin:
-        return SLOWER if ratio > 1 else FASTER
-    return SAME if size < limit and size + margin < 2 * limit else INCONCLUSIVE
+        verdict = SLOWER if ratio > 1 else FASTER
+    elif size < limit and size + margin < 2 * limit:
+        verdict = SAME
+    else:
+        verdict = INCONCLUSIVE
+    reason = doubt if verdict == INCONCLUSIVE else ""
+    return Comparison(verdict, reason, ratio, margin, BaselineFigures.of(before))
 
 
 def compare_paired(before: Figures, after: Figures, threshold: float) -> Comparison:
-    """Of samples taken in turns. Whatever the clocks did, they did to both."""
+    """Compare samples that were taken in turns, so that a change of clocks affected both alike."""
     assert before.timing and after.timing
     pairs = zip(after.timing.series, before.timing.series, strict=True)
     ratios = Timing.of([now / then for now, then in pairs])
-    ratio, margin = ratios.median_us, _STANDARD_ERRORS * ratios.noise
-    verdict = _by_ratio(ratio, margin, threshold)
-    reason = "the samples are too noisy: raise --max-time" * (verdict == INCONCLUSIVE)
-    return Comparison(verdict, reason, ratio, margin, before)
+    margin = _STANDARD_ERRORS * ratios.noise
+    return _compare_times(before, ratios.median_us, margin, threshold, _TOO_NOISY)
 
 
 def compare_saved(before: Figures, after: Figures, threshold: float) -> Comparison:
-    """Of two runs. What their clocks could explain counts as noise."""
+    """Compare two separate runs. Any difference that their clocks could explain counts as noise."""
     assert before.timing and after.timing
-    drift, reason = _DRIFT, "the samples are too noisy: raise --max-time"
-    if (then := before.clocks) and (now := after.clocks):
-        pairs = (now.sm_mhz, then.sm_mhz), (now.memory_mhz, then.memory_mhz)
-        if (gap := max(abs(math.log(max(a, 1) / max(b, 1))) for a, b in pairs)) > _DRIFT:
-            drift += gap
-            reason = f"the clocks differ by {gap:.0%} between the runs: use --against-ref"
-    throttled = {why for each in (before, after) if each.clocks for why in each.clocks.throttled}
+    drift, doubt = _DRIFT, _TOO_NOISY
+    if before.clocks and after.clocks and (gap := _clock_gap(before.clocks, after.clocks)) > _DRIFT:
+        drift += gap
+        doubt = f"the clocks differ by {gap:.0%} between the runs: use --against-ref"
+    throttled = {why for run in (before, after) if run.clocks for why in run.clocks.throttled}
     if severe := sorted(throttled - {POWER_CAP}):
         drift += _THROTTLED_DRIFT
-        reason = f"the card was throttled ({', '.join(severe)}): use --against-ref"
+        doubt = f"the card was throttled ({', '.join(severe)}): use --against-ref"
     ratio = after.timing.median_us / before.timing.median_us
     margin = _STANDARD_ERRORS * math.hypot(before.timing.noise, after.timing.noise) + drift
-    verdict = _by_ratio(ratio, margin, threshold)
-    return Comparison(verdict, reason * (verdict == INCONCLUSIVE), ratio, margin, before)
+    return _compare_times(before, ratio, margin, threshold, doubt)
+
+
+def _clock_gap(before: Clocks, after: Clocks) -> float:
+    """Return the larger relative difference, of the SM clocks or of the memory clocks."""
+    pairs = [(after.sm_mhz, before.sm_mhz), (after.memory_mhz, before.memory_mhz)]
+    return max(abs(math.log(max(now, 1) / max(then, 1))) for now, then in pairs)
+
+
+@dataclass(frozen=True)
+class _CountChange:
+    what: str
+    before: int
+    after: int
+
+    def __str__(self) -> str:
+        return f"{self.what} {self.before:,} to {self.after:,}"
 
 
 def compare_counts(before: Figures, after: Figures, threshold: float) -> Comparison:
-    """Waste always counts as slower. More work is slower unless something else was gained."""
-    then, now = ({**each.counts, **each.resources} for each in (before, after))
+    """More waste is always slower. More work is slower only if nothing else improved."""
+    then = {**before.counts, **before.resources}
+    now = {**after.counts, **after.resources}
 
-    def moved(key: str, what: str, least: float) -> list[Change]:
-        is_known = key in then and key in now
-        is_moved = is_known and abs(now[key] - then[key]) > least
-        return [Change(what, then[key], now[key])] if is_moved else []
+    def change_in(key: str, what: str, tolerance: float = 0) -> list[_CountChange]:
+        if key in then and key in now and abs(now[key] - then[key]) > tolerance:
+            return [_CountChange(what, then[key], now[key])]
+        return []
 
-    def share(*keys: str) -> float:
+    def threshold_of(*keys: str) -> float:
         return threshold * sum(then.get(key, 0) for key in keys)
 
     waste = [
-        *moved("sectors", "sectors", share("sectors")),
-        *moved("bank_conflicts", "bank conflicts", share("shared_requests", "bank_conflicts")),
-        *moved("spill_bytes", "spill bytes", 0),
-        *moved("stack_bytes", "stack bytes", 0),
+        *change_in("sectors", "sectors", threshold_of("sectors")),
+        *change_in(
+            "bank_conflicts", "bank conflicts", threshold_of("shared_requests", "bank_conflicts")
+        ),
+        *change_in("spill_bytes", "spill bytes"),
+        *change_in("stack_bytes", "stack bytes"),
     ]
     work = [
-        *moved("instructions", "instructions", share("instructions")),
-        *moved("global_requests", "global requests", share("global_requests")),
-        *moved("barriers", "barriers", share("barriers")),
+        *change_in("instructions", "instructions", threshold_of("instructions")),
+        *change_in("global_requests", "global requests", threshold_of("global_requests")),
+        *change_in("barriers", "barriers", threshold_of("barriers")),
     ]
-    warps = moved("warps_per_sm", "warps for each SM", 0)
-    is_worse = [c.after > c.before for c in waste + work] + [c.after < c.before for c in warps]
-    verdict = INCONCLUSIVE if any(is_worse) else FASTER if is_worse else SAME
-    if any(change.after > change.before for change in waste) or (is_worse and all(is_worse)):
+    warps = change_in("warps_per_sm", "warps for each SM")
+    is_worse = [change.after > change.before for change in waste + work]
+    is_worse += [change.after < change.before for change in warps]
+    if not is_worse:
+        verdict = SAME
+    elif all(is_worse) or any(change.after > change.before for change in waste):
         verdict = SLOWER
-    return Comparison(verdict, ", ".join(map(str, waste + work + warps)), before=before)
+    elif any(is_worse):
+        verdict = INCONCLUSIVE
+    else:
+        verdict = FASTER
+    reason = ", ".join(map(str, waste + work + warps))
+    return Comparison(verdict, reason, before=BaselineFigures.of(before))

@@ -15,7 +15,7 @@ from kbuild.recipe.project import find_project, find_recipe
 
 
 def _git(folder: Path, *words: str, **settings: str) -> bytes:
-    # A hook sets these for its own repository, which need not be the one in `folder`.
+    # A git hook sets these for its own repository, which need not be the one in `folder`.
     kept = {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_INDEX_FILE")}
     try:
         done = subprocess.run(
@@ -31,24 +31,25 @@ def _git(folder: Path, *words: str, **settings: str) -> bytes:
     return done.stdout
 
 
-def _lines(output: bytes) -> list[str]:
+def _entries(output: bytes) -> list[str]:
     return [os.fsdecode(line) for line in output.split(b"\0") if line]
 
 
 def _export(top: Path, commit: str, folder: Path) -> None:
-    """Through an index of its own, so that the working tree and the repository stay untouched."""
+    """Check out `commit` into `folder`. A temporary index leaves the repository untouched."""
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="kbuild-") as aside:
-        index = {"GIT_INDEX_FILE": os.path.join(aside, "index"), "GIT_LFS_SKIP_SMUDGE": "1"}
+    with tempfile.TemporaryDirectory(prefix="kbuild-") as scratch:
+        index = {"GIT_INDEX_FILE": os.path.join(scratch, "index"), "GIT_LFS_SKIP_SMUDGE": "1"}
         _git(top, "read-tree", commit, **index)
         _git(top, "checkout-index", "--all", f"--prefix={folder}/", **index)
-    for line in _lines(_git(top, "ls-tree", "-r", "-z", commit)):
-        facts, _, name = line.partition("\t")
-        if facts.split()[1] == "commit" and (top / name / ".git").exists():
-            _export(top / name, facts.split()[2], folder / name)
-    # What git ignores, such as fetched or generated headers, has no history: both sides share it.
+    for entry in _entries(_git(top, "ls-tree", "-r", "-z", commit)):
+        header, _, name = entry.partition("\t")
+        _mode, kind, object_id = header.split()
+        if kind == "commit" and (top / name / ".git").exists():  # a submodule that is checked out
+            _export(top / name, object_id, folder / name)
+    # Ignored files, such as fetched or generated headers, have no history, so link to today's.
     ignored = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
-    for name in _lines(_git(top, *ignored)):
+    for name in _entries(_git(top, *ignored)):
         link = folder / name
         is_inside = Path(os.path.realpath(link.parent)).is_relative_to(folder)
         if is_inside and not os.path.lexists(link):
@@ -56,7 +57,7 @@ def _export(top: Path, commit: str, folder: Path) -> None:
             link.symlink_to(top / name)
 
 
-class Revision:
+class GitRevision:
     def __init__(self, name: str) -> None:
         self.name = name
         self._folder = tempfile.TemporaryDirectory(prefix="kbuild-")
@@ -66,12 +67,12 @@ class Revision:
         self._folder.cleanup()
 
     def locate(self, recipe: Recipe) -> Path:
-        """Where its file would be in the revision. Raises unless there is such a revision."""
+        """Return the path that the recipe has in this revision, which is exported at first use."""
         folder = recipe.path.parent.resolve()
         try:
             top = Path(os.fsdecode(_git(folder, "rev-parse", "--show-toplevel")[:-1]))
         except UsageError as error:
-            message = f"git cannot tell the history of {display_path(recipe.path)}: {error.message}"
+            message = f"git cannot read the history of {display_path(recipe.path)}: {error.message}"
             raise UsageError(message, hint="use --save and --against") from None
         if top not in self._exports:
             export = Path(self._folder.name, str(len(self._exports))).resolve()
@@ -86,7 +87,7 @@ class Revision:
         return self._exports[top] / folder.relative_to(top) / recipe.path.name
 
     def recipe(self, recipe: Recipe) -> Recipe:
-        """The same file; or, if it has moved, the recipe of that name."""
+        """Load this revision of `recipe`: the same file or, if it has moved, one of that name."""
         path = self.locate(recipe)
         project = find_project(path.parent).with_caches_of(recipe.project)
         if path.is_file() and not path.resolve().samefile(recipe.path):
@@ -94,4 +95,4 @@ class Revision:
         for found in find_recipe(recipe.name, project, SCHEDULES, path.parent):
             if isinstance(found, Recipe) and found.path.is_relative_to(self._folder.name):
                 return found
-        raise KbuildError("the recipe is not there, or git does not track it")
+        raise KbuildError("the recipe does not exist, or git does not track it")

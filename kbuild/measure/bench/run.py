@@ -1,31 +1,45 @@
-"""Benchmark every `bench` case of a selection."""
+"""Benchmark every `bench` case of a selection, and compare each with a baseline."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from kbuild.base.errors import KbuildError
+from kbuild.base.errors import CannotRun, KbuildError
+from kbuild.base.results import status_of
 from kbuild.build.builder import Builder
 from kbuild.device.cpu import OverBudget
+from kbuild.device.monitor import driver_version
 from kbuild.device.worker import DeviceWorker
 from kbuild.measure.bench import gate
-from kbuild.measure.bench.ceilings import Ceilings, Floor
-from kbuild.measure.bench.counts import MOST_INSTRUCTIONS, Counted, count, halve, quick_shapes
+from kbuild.measure.bench.baseline import Baseline, SavedBaseline
+from kbuild.measure.bench.ceilings import Ceilings
+from kbuild.measure.bench.counterparts import counterpart, earlier_version
+from kbuild.measure.bench.counts import MOST_INSTRUCTIONS, count, halve, quick_shapes
 from kbuild.measure.bench.gate import Comparison, Figures
 from kbuild.measure.bench.measure import Measurement, PeerTiming, measure
-from kbuild.measure.bench.others import counterpart, earlier_version
+from kbuild.measure.bench.outcome import BenchOutcome
 from kbuild.measure.bench.peers import Peer, RecipePeer, TorchPeer
-from kbuild.measure.bench.revision import Revision
-from kbuild.measure.bench.saved import Saved
+from kbuild.measure.bench.result import (
+    BenchMachine,
+    BenchResult,
+    BenchSummary,
+    CpuCounts,
+    GpuResult,
+    ceiling_rates,
+)
+from kbuild.measure.bench.revision import GitRevision
 from kbuild.measure.bench.timing import TimingMethod
 from kbuild.measure.verify.trials import ConfigCases, Trial, best_trial, make_trials
 from kbuild.plan.config import configure
 from kbuild.plan.plan import Plan
 from kbuild.plan.schedule import SCHEDULES
 from kbuild.plan.selection import Selection
-from kbuild.recipe.model import Case, PeerSpec, Word
+from kbuild.recipe.model import PeerSpec, Word
 from kbuild.recipe.project import one_recipe
+
+# Each shape of a sweep has about a quarter of the bytes of the one before, or fewer.
+_SWEEP_STEP = 3.9
 
 
 @dataclass(frozen=True)
@@ -34,195 +48,265 @@ class BenchOptions:
     time_limit: float = 30.0
     warm: bool = False
     max_seconds: float = 3.0
-    peers: bool = True
-    extra_rivals: Callable[[Plan], Sequence[Peer]] = lambda plan: ()
-    baseline: Saved | Revision | None = None
+    # True requires every peer of the recipe, and False times none. None times those that can run,
+    # unless there is a baseline.
+    peers: bool | None = None
+    extra_peers: Callable[[Plan], Sequence[Peer]] = lambda plan: ()
+    baseline: Baseline | None = None
     threshold: float = gate.THRESHOLD
-    sweep: int = 0  # smaller shapes to time after each case, without its peers
-
-
-@dataclass(frozen=True)
-class BenchOutcome:
-    trial: Trial  # has the error if there is no measurement
-    measurement: Measurement | None = None
-    floor: Floor | None = None
-    counted: Counted | None = None  # in place of those two, on the CPU device
-    asked: Case | None = None  # the recipe's own case, which the counted one may be smaller than
-    comparison: Comparison | None = None
-    is_swept: bool = False
+    sweep: int = 0  # how many smaller shapes to time after each case, without its peers
+    replay: Sequence[str] = ()  # options to add to the command that repeats a failure
 
     @property
-    def figures(self) -> Figures:
-        assert self.trial.program
-        used = gate.resources(self.trial.program)
-        if self.measurement:
-            return Figures(self.measurement.timing, self.measurement.clocks, resources=used)
-        return Figures(counts=self.counted.totals if self.counted else {}, resources=used)
+    def times_peers(self) -> bool:
+        return self.baseline is None if self.peers is None else self.peers
 
 
 class Bench:
-    def __init__(self, builder: Builder, remote: DeviceWorker, options: BenchOptions) -> None:
-        self._builder, self._remote, self._options = builder, remote, options
-        self.ceilings: Ceilings | None = None
+    def __init__(self, builder: Builder, worker: DeviceWorker, options: BenchOptions) -> None:
+        self._builder = builder
+        self._worker = worker
+        self._options = options
+        self._ceilings: Ceilings | None = None
+        self.results: list[BenchResult] = []  # of the cases that have run so far
 
     def run(self, selection: Selection) -> Iterator[BenchOutcome]:
         self._check_baseline(selection)
-        for trial in make_trials(
-            selection, self._builder, self._remote, "bench", self._options.seed
-        ):
-            try:
-                if trial.program is None:
-                    yield BenchOutcome(trial)
-                elif self._remote.kind == "cpu":
-                    yield self._count_against(trial, trial.program.plan, selection)
-                else:
-                    yield self._time_against(trial, trial.program.plan, selection)
-                    yield from self._sweep(trial, trial.program.plan, selection)
-            except KbuildError as error:
-                yield BenchOutcome(replace(trial, error=error))
+        seed = self._options.seed
+        for trial in make_trials(selection, self._builder, self._worker, "bench", seed):
+            for outcome in self._run_case(trial, selection):
+                self.results.append(outcome.result)
+                yield outcome
 
-    def _sweep(self, trial: Trial, plan: Plan, selection: Selection) -> Iterator[BenchOutcome]:
-        """Each shape has at most a quarter of the bytes of the one before."""
-        config, nbytes, left = plan.config, plan.bytes_moved, self._options.sweep
-        if config.tuned_as:
-            config = configure(trial.recipe, config.variants, config.arch)
-        while left and (smaller := halve(trial, ())) and smaller.program:
-            trial, plan = smaller, smaller.program.plan
-            if 3.9 * plan.bytes_moved > nbytes:
-                continue
-            nbytes, left = plan.bytes_moved, left - 1
-            wanted = ConfigCases(trial.recipe, config, [plan.case])
-            best = best_trial(selection, self._builder, wanted, plan.target, plan.seed)
-            try:
-                outcome = self._measure(best, None, []) if best.program else BenchOutcome(best)
-            except KbuildError as error:
-                outcome = BenchOutcome(replace(best, error=error))
-            yield replace(outcome, is_swept=True)
+    def summary(self) -> BenchSummary:
+        has_times = any(result.gpu for result in self.results)
+        driver = self._worker.call(driver_version) if has_times else None
+        rates = ceiling_rates(self._ceilings.rates) if self._ceilings else {}
+        baseline = self._options.baseline
+        return BenchSummary(
+            machine=BenchMachine(self._worker.kind, self._worker.name, driver),
+            ceilings=rates or None,
+            against=baseline.name if baseline else None,
+        )
+
+    def baseline_error(self) -> CannotRun | None:
+        """A gate that could compare none of the cases that it measured must not pass."""
+        baseline = self._options.baseline
+        verdicts = [result.comparison.verdict for result in self.results if result.comparison]
+        if baseline and verdicts and not any(verdicts):
+            return CannotRun(f"no case could be compared with {baseline.name}")
+        return None
+
+    def _run_case(self, trial: Trial, selection: Selection) -> Iterator[BenchOutcome]:
+        try:
+            if trial.program is None:
+                yield self._outcome(trial)
+            elif self._worker.kind == "cpu":
+                yield self._count_and_compare(trial, trial.program.plan, selection)
+            else:
+                yield self._time_and_compare(trial, trial.program.plan, selection)
+                yield from self._sweep(trial, trial.program.plan, selection)
+        except KbuildError as error:
+            yield self._outcome(replace(trial, error=error))
+
+    def _outcome(self, trial: Trial) -> BenchOutcome:
+        """Return the outcome of `trial`, with no figures yet."""
+        status = status_of(trial.error, "measured")
+        result = BenchResult.of(trial, status, self._worker, self._options.replay)
+        return BenchOutcome(trial, result, peers_required=bool(self._options.peers))
 
     def _check_baseline(self, selection: Selection) -> None:
-        """Refuse one that is of no use before measuring, not after."""
+        """Refuse a baseline that is of no use, before any time is spent on measuring."""
         baseline = self._options.baseline
-        if isinstance(baseline, Revision):
+        if isinstance(baseline, GitRevision):
             for recipe in selection.recipes:
                 baseline.locate(recipe)
         elif baseline:
-            card = self._remote.info().target
-            arches = (a for r in selection.recipes for a in selection.arches_to_build(r))
-            cards = {card.name} if card else {selection.target_for(arch).name for arch in arches}
-            baseline.require_place(self._remote.kind, cards, self._options.warm)
-
-    def _earlier(self, baseline: Revision, plan: Plan, selection: Selection) -> Trial:
-        return earlier_version(baseline.recipe(plan.config.recipe), plan, selection, self._builder)
-
-    def _count_against(self, asked: Trial, plan: Plan, selection: Selection) -> BenchOutcome:
-        baseline, shapes = self._options.baseline, list(quick_shapes(asked, selection.settings))
-        saved = baseline.find(plan, plan.case) if isinstance(baseline, Saved) else None
-        if saved:  # counts compare only at one shape
-            sizes = {n: saved.counted_sizes[n] for n in plan.case if n in saved.counted_sizes}
-            if (same := asked.vary({**plan.case, **sizes})).program:
-                shapes = [same]
+            if card := self._worker.info().target:
+                cards = {card.name}
             else:
-                saved = None
-        outcome = self._count(asked, shapes)
-        if baseline is None or outcome.counted is None:
-            return outcome
-        before = saved.figures if saved else None
-        if isinstance(baseline, Revision):
-            try:
-                old = self._earlier(baseline, plan, selection)
-                counted = self._count(old, [old.vary({**(old.case or {}), **_sizes(outcome)})])
-                if counted.trial.error:
-                    raise counted.trial.error
-                before = counted.figures
-            except KbuildError as error:
-                return replace(outcome, comparison=_unusable(baseline, error))
-        if before is None:
-            return replace(outcome, comparison=Comparison(None, f"{baseline.name} lacks this case"))
-        comparison = gate.compare_counts(before, outcome.figures, self._options.threshold)
-        return replace(outcome, comparison=comparison)
+                arches = (
+                    a for recipe in selection.recipes for a in selection.arches_to_build(recipe)
+                )
+                cards = {selection.target_for(arch).name for arch in arches}
+            baseline.require_same_conditions(self._worker.kind, cards, self._options.warm)
 
-    def _time_against(self, trial: Trial, plan: Plan, selection: Selection) -> BenchOutcome:
-        baseline, threshold = self._options.baseline, self._options.threshold
-        if not isinstance(baseline, Revision):
-            outcome = self._measure(trial, selection, [])
-            if baseline is None:
-                return outcome
-            comparison = Comparison(None, f"{baseline.name} lacks this case")
-            if saved := baseline.find(plan, plan.case):
-                comparison = gate.compare_saved(saved.figures, outcome.figures, threshold)
-            return replace(outcome, comparison=comparison)
-        try:
-            old = self._earlier(baseline, plan, selection).program
-        except KbuildError as error:
-            outcome = self._measure(trial, selection, [])
-            return replace(outcome, comparison=_unusable(baseline, error))
-        assert old
-        name = Word(old.plan.config.recipe.name, trial.recipe.where)
-        outcome = self._measure(trial, selection, [RecipePeer(baseline.name, old, name)])
-        assert outcome.measurement
-        then, *peers = outcome.measurement.peers
-        outcome = replace(outcome, measurement=replace(outcome.measurement, peers=tuple(peers)))
-        if then.error:
-            return replace(outcome, comparison=_unusable(baseline, then.error))
-        before = Figures(then.timing, resources=gate.resources(old))
-        return replace(outcome, comparison=gate.compare_paired(before, outcome.figures, threshold))
+    def _at_revision(self, revision: GitRevision, plan: Plan, selection: Selection) -> Trial:
+        return earlier_version(revision.recipe(plan.config.recipe), plan, selection, self._builder)
+
+    def _count_and_compare(self, asked: Trial, plan: Plan, selection: Selection) -> BenchOutcome:
+        baseline = self._options.baseline
+        shapes = list(quick_shapes(asked, selection.settings))
+        before = None
+        if isinstance(baseline, SavedBaseline) and (saved := baseline.find(plan, plan.case)):
+            # Counts can be compared only at one shape, so count at the shape that was saved.
+            sizes = {n: v for n, v in saved.case.items() if n in plan.case and type(v) is int}
+            same_shape = asked.vary({**plan.case, **sizes})
+            if same_shape.program:
+                shapes = [same_shape]
+                before = saved.figures
+        outcome = self._count(asked, shapes)
+        if baseline is None or outcome.result.counts is None:
+            return outcome
+        if isinstance(baseline, GitRevision):
+            try:
+                before = self._count_like(
+                    self._at_revision(baseline, plan, selection), outcome.trial
+                )
+            except KbuildError as error:
+                return outcome.compared(_broken_at(baseline, error))
+        if before is None:
+            return outcome.compared(_missing_from(baseline))
+        return outcome.compared(
+            gate.compare_counts(before, outcome.figures, self._options.threshold)
+        )
+
+    def _count_like(self, old: Trial, counted: Trial) -> Figures:
+        """Count `old` at the sizes at which `counted` was."""
+        assert counted.case is not None
+        sizes = {name: counted.case[name] for name in counted.recipe.dimensions}
+        outcome = self._count(old, [old.vary({**(old.case or {}), **sizes})])
+        if outcome.trial.error:
+            raise outcome.trial.error
+        return outcome.figures
 
     def _count(self, asked: Trial, shapes: list[Trial]) -> BenchOutcome:
+        """Count the first of `shapes` that stays within the instruction budget, or the last."""
         for trial in shapes:
             if trial.program is None:
-                return BenchOutcome(trial)
+                return self._outcome(trial)
             budget = 0 if trial is shapes[-1] else MOST_INSTRUCTIONS
             try:
-                counted = self._remote.call(count, trial.program, self._options.time_limit, budget)
-                return BenchOutcome(trial, counted=counted, asked=asked.case)
+                counted = self._worker.call(count, trial.program, self._options.time_limit, budget)
             except OverBudget:
                 continue
             except KbuildError as error:
-                return BenchOutcome(replace(trial, error=error))
+                return self._outcome(replace(trial, error=error))
+            outcome = self._outcome(trial)
+            result = replace(
+                outcome.result,
+                counts=CpuCounts.of(counted),
+                bench_case=asked.case,
+                resources=gate.resources(trial.program),
+            )
+            return replace(outcome, result=result)
         raise AssertionError("the last shape has no budget")
 
-    def _measure(
-        self, trial: Trial, selection: Selection | None, first: list[Peer]
-    ) -> BenchOutcome:
-        """Without a selection, the recipe's peers are left out."""
-        program = trial.program
-        assert program
-        options, plan = self._options, program.plan
-        if self.ceilings is None:
-            self.ceilings = Ceilings(self._remote, self._builder, plan.target, trial.recipe.project)
-        rivals, unready = [*first, *options.extra_rivals(plan)], []
-        for peer in trial.recipe.peers if options.peers else ():
-            try:
-                rivals += self._rivals(peer, plan, selection) if selection else []
-            except KbuildError as error:
-                unready.append(PeerTiming(peer.name, error=error))
-        method = TimingMethod(
-            self.ceilings.sweep, options.warm, options.max_seconds, options.time_limit
-        )
-        measurement = self._remote.call(measure, program, rivals, method)
-        measurement = replace(measurement, peers=(*measurement.peers, *unready))
-        return BenchOutcome(trial, measurement, self.ceilings.floor(plan))
+    def _time_and_compare(self, trial: Trial, plan: Plan, selection: Selection) -> BenchOutcome:
+        baseline = self._options.baseline
+        if isinstance(baseline, GitRevision):
+            return self._time_beside_revision(trial, plan, selection, baseline)
+        outcome = self._timed(trial, self._measure(trial, selection))
+        if baseline is None:
+            return outcome
+        if saved := baseline.find(plan, plan.case):
+            threshold = self._options.threshold
+            return outcome.compared(gate.compare_saved(saved.figures, outcome.figures, threshold))
+        return outcome.compared(_missing_from(baseline))
 
-    def _rivals(self, peer: PeerSpec, plan: Plan, selection: Selection) -> list[Peer]:
-        if peer.kind == "torch":
+    def _time_beside_revision(
+        self, trial: Trial, plan: Plan, selection: Selection, revision: GitRevision
+    ) -> BenchOutcome:
+        """Time the revision's kernel as one more peer, so that the two take turns."""
+        try:
+            old = self._at_revision(revision, plan, selection).program
+        except KbuildError as error:
+            outcome = self._timed(trial, self._measure(trial, selection))
+            return outcome.compared(_broken_at(revision, error))
+        assert old
+        name = Word(old.plan.config.recipe.name, trial.recipe.where)
+        measurement = self._measure(trial, selection, [RecipePeer(revision.name, old, name)])
+        old_timing, *peers = measurement.peers
+        outcome = self._timed(trial, replace(measurement, peers=tuple(peers)))
+        if old_timing.error:
+            return outcome.compared(_broken_at(revision, old_timing.error))
+        before = Figures(old_timing.timing, resources=gate.resources(old))
+        return outcome.compared(
+            gate.compare_paired(before, outcome.figures, self._options.threshold)
+        )
+
+    def _sweep(self, trial: Trial, plan: Plan, selection: Selection) -> Iterator[BenchOutcome]:
+        """Time ever smaller shapes of a case, each with the lock's choice for that shape."""
+        config = plan.config
+        if config.tuned_as:
+            config = configure(trial.recipe, config.variants, config.arch)
+        last_bytes = plan.bytes_moved
+        remaining = self._options.sweep
+        while remaining and (smaller := halve(trial, ())) and smaller.program:
+            trial, plan = smaller, smaller.program.plan
+            if _SWEEP_STEP * plan.bytes_moved > last_bytes:
+                continue
+            last_bytes = plan.bytes_moved
+            remaining -= 1
+            wanted = ConfigCases(trial.recipe, config, [plan.case])
+            best = best_trial(selection, self._builder, wanted, plan.target, plan.seed)
+            try:
+                if best.program:
+                    outcome = self._timed(best, self._measure(best, selection=None))
+                else:
+                    outcome = self._outcome(best)
+            except KbuildError as error:
+                outcome = self._outcome(replace(best, error=error))
+            yield replace(outcome, result=replace(outcome.result, swept=True))
+
+    def _ceilings_for(self, trial: Trial) -> Ceilings:
+        if self._ceilings is None:
+            assert trial.program
+            target = trial.program.plan.target
+            self._ceilings = Ceilings(self._worker, self._builder, target, trial.recipe.project)
+        return self._ceilings
+
+    def _measure(
+        self, trial: Trial, selection: Selection | None, first_peers: Sequence[Peer] = ()
+    ) -> Measurement:
+        """Time `trial` beside its peers. Without a selection, the recipe's peers are left out."""
+        assert trial.program
+        options, plan = self._options, trial.program.plan
+        sweep = self._ceilings_for(trial).sweep
+        peers = [*first_peers, *options.extra_peers(plan)]
+        unprepared = []
+        if selection and options.times_peers:
+            for spec in trial.recipe.peers:
+                try:
+                    peers += self._prepare_peers(spec, plan, selection)
+                except KbuildError as error:
+                    unprepared.append(PeerTiming(spec.name, error=error))
+        method = TimingMethod(sweep, options.warm, options.max_seconds, options.time_limit)
+        measurement = self._worker.call(measure, trial.program, peers, method)
+        return replace(measurement, peers=(*measurement.peers, *unprepared))
+
+    def _timed(self, trial: Trial, measurement: Measurement) -> BenchOutcome:
+        assert trial.program
+        plan = trial.program.plan
+        floor = self._ceilings_for(trial).floor(plan)
+        outcome = self._outcome(trial)
+        result = replace(
+            outcome.result,
+            gpu=GpuResult.of(plan, measurement, floor, self._options.warm),
+            resources=gate.resources(trial.program),
+        )
+        return replace(outcome, result=result, measurement=measurement, floor=floor)
+
+    def _prepare_peers(self, spec: PeerSpec, plan: Plan, selection: Selection) -> list[Peer]:
+        if spec.kind == "torch":
             return [
-                TorchPeer(f"{peer.name} eager", peer.code, False),
-                TorchPeer(f"{peer.name} compiled", peer.code, True),
+                TorchPeer(f"{spec.name} eager", spec.code, False),
+                TorchPeer(f"{spec.name} compiled", spec.code, True),
             ]
         own = plan.config.recipe
         recipe = one_recipe(
-            peer.code.text, own.project, SCHEDULES, own.path.parent, peer.code.where
+            spec.code.text, own.project, SCHEDULES, own.path.parent, spec.code.where
         )
-        unset = Selection((), (), locks=selection.locks)
-        theirs = counterpart(recipe, plan, {}, unset, self._builder, peer.code.where).program
-        assert theirs
-        return [RecipePeer(peer.name, theirs, peer.code)]
+        # The peer follows its own lock, and none of this command's --set or --arch.
+        defaults = Selection((), (), locks=selection.locks)
+        program = counterpart(recipe, plan, {}, defaults, self._builder, spec.code.where).program
+        assert program
+        return [RecipePeer(spec.name, program, spec.code)]
 
 
-def _sizes(outcome: BenchOutcome) -> Case:
-    case = outcome.trial.case or {}
-    return {name: case[name] for name in outcome.trial.recipe.dimensions}
+def _missing_from(baseline: Baseline) -> Comparison:
+    return Comparison(None, f"{baseline.name} lacks this case")
 
 
-def _unusable(baseline: Revision, error: KbuildError) -> Comparison:
-    return Comparison(None, f"at {baseline.name}, {error.message.splitlines()[0]}")
+def _broken_at(revision: GitRevision, error: KbuildError) -> Comparison:
+    return Comparison(None, f"at {revision.name}, {error.message.splitlines()[0]}")

@@ -27,6 +27,8 @@ class Timing:
     @property
     def noise(self) -> float:
         """The relative standard error of the median, for roughly normal samples."""
+        # A normal distribution's interquartile range is 1.349 standard deviations, and the standard
+        # error of its median is 1.253 times that of its mean.
         return 1.253 * (self.spread / 1.349) / math.sqrt(self.samples)
 
 

@@ -14,7 +14,7 @@ from kbuild.build.toolchain.patches import RECORD_WORDS
 from kbuild.device.protocol import as_bytes
 from kbuild.hardware.occupancy import occupancy
 from kbuild.measure.colocate.predict import LaunchId, Prediction
-from kbuild.measure.colocate.timeline import Traced, observe_sharing
+from kbuild.measure.colocate.timeline import TracedLaunch, observe_sharing
 from kbuild.measure.colocate.workload import Workload
 from kbuild.measure.verify.data import DISTRIBUTIONS, make_inputs, source_of
 
@@ -38,7 +38,7 @@ class Times:
 class Observed:
     together: Times
     traced: Times
-    launches: list[Traced]
+    launches: list[TracedLaunch]
     alone: list[float]
     shared: list[bool | None]  # for each prediction
 
@@ -144,10 +144,10 @@ class _Stage:
         middle = statistics.median_low(times.total for times in played)
         return next(times for times in played if times.total == middle)
 
-    def launches(self) -> list[Traced]:
+    def launches(self) -> list[TracedLaunch]:
         """Of the last playing."""
         return [
-            Traced.of(run, kernel, repeat, self._device.download(at, size))
+            TracedLaunch.of(run, kernel, repeat, self._device.download(at, size))
             for run, kernel, repeat, at, size in self._records
         ]
 

@@ -1,4 +1,4 @@
-"""From a scenario to all that is known about it, and whether it meets its requirements."""
+"""Predict and measure a scenario, and check it against its requirements."""
 
 from __future__ import annotations
 
@@ -25,19 +25,21 @@ from kbuild.recipe.scenario import AUTO, Run, Scenario, find_scenario, load_scen
 @dataclass(frozen=True)
 class ScenarioOptions:
     arches: Sequence[Arch]
-    target: Target | None  # where there is no GPU
+    target: Target | None  # the card to plan for if there is no GPU
     seed: int
     time_limit: float
-    compares: bool  # each run alone with all together, and each prediction with what happens
+    # Whether to time each run alone too, and to test each prediction on the GPU.
+    compares: bool
 
 
 @dataclass(frozen=True)
 class ScenarioOutcome:
     scenario: Scenario
     target: Target
-    tenants: Sequence[Workload]
+    workloads: Sequence[Workload]
     predictions: Sequence[Prediction]
-    remedy: dict[int, int] | None  # carveouts with which all would share, if they do not
+    # If some pair does not share an SM: for each workload's index, a carveout with which all would.
+    auto_carveouts: dict[int, int] | None
     observed: Observed | None
     warnings: Sequence[str]
 
@@ -50,88 +52,104 @@ class ScenarioOutcome:
 
     @property
     def slowdowns(self) -> list[float]:
-        pairs = (
-            zip(self.observed.together.each, self.observed.alone, strict=True)
-            if self.observed
-            else ()
-        )
+        """Each run's time beside the others, over its time alone. It is empty without a GPU."""
+        if not self.observed:
+            return []
+        pairs = zip(self.observed.together.each, self.observed.alone, strict=True)
         return [together / alone for together, alone in pairs]
 
-    def unmet(self) -> Iterator[KbuildError]:
-        """What a GPU showed counts; the prediction counts where there is nothing else."""
-        seen = self.observed.shared if self.observed else [None] * len(self.predictions)
+    def unmet_requirements(self) -> list[KbuildError]:
+        return [*self._sharing_errors(), *self._slowdown_errors()]
+
+    def _sharing_errors(self) -> Iterator[KbuildError]:
+        """Check `must_share` by what the GPU showed, and where it showed nothing, by prediction."""
         where = self.scenario.must_share
-        for each, shared in zip(self.predictions, seen, strict=True):
-            shares = each.verdict.shares if shared is None else shared
-            pair = f"{each.second.label} can start beside {each.first.label}"
-            if where and each.is_in_order and shares is None:
-                yield CannotRun(f"cannot tell whether {pair}: {each.verdict.reason}", where)
-            elif where and each.is_in_order and not shares:
-                why = (
-                    each.verdict.reason
-                    if each.verdict.shares is False
-                    else "it did not, on this GPU"
-                )
-                hint = 'set carveout = "auto"' if self.remedy else ""
-                yield CheckFailed(f"{pair.replace(' can ', ' cannot ', 1)}: {why}", where, hint)
-        if self.scenario.max_slowdown:
-            limit, place = self.scenario.max_slowdown
-            if not self.observed:
-                yield CannotRun("a slowdown can be checked only on a GPU", place)
-            for tenant, slowdown in zip(self.tenants, self.slowdowns, strict=False):
-                if slowdown > limit:
-                    message = f"`{tenant.name}` takes {slowdown:.2f} times as long as alone"
-                    yield CheckFailed(f"{message}, over the limit of {limit:g}", place)
+        if not where:
+            return
+        for index, prediction in enumerate(self.predictions):
+            if not prediction.is_in_order:
+                continue
+            predicted = prediction.verdict
+            shares = self.observed.shared[index] if self.observed else None
+            if shares is None:
+                shares = predicted.shares
+            first, second = prediction.first.label, prediction.second.label
+            if shares is None:
+                question = f"whether {second} can start beside {first}"
+                yield CannotRun(f"cannot tell {question}: {predicted.reason}", where)
+            elif not shares:
+                why = predicted.reason if predicted.shares is False else "it did not, on this GPU"
+                hint = 'set carveout = "auto"' if self.auto_carveouts else ""
+                yield CheckFailed(f"{second} cannot start beside {first}: {why}", where, hint)
+
+    def _slowdown_errors(self) -> Iterator[KbuildError]:
+        if not self.scenario.max_slowdown:
+            return
+        limit, where = self.scenario.max_slowdown
+        if not self.observed:
+            yield CannotRun("a slowdown can be checked only on a GPU", where)
+            return
+        for workload, slowdown in zip(self.workloads, self.slowdowns, strict=True):
+            if slowdown > limit:
+                message = f"`{workload.name}` takes {slowdown:.2f} times as long as alone"
+                yield CheckFailed(f"{message}, over the limit of {limit:g}", where)
 
 
 def scenario_or_recipe(word: str, project: Project) -> Scenario:
-    """A recipe counts as a scenario that runs it once."""
+    """Load the scenario that `word` names. A recipe counts as a scenario that runs it once."""
     if path := find_scenario(word, project):
         return load_scenario(path, SCHEDULES)
     recipe = one_recipe(word, project, SCHEDULES, Path(), None)
     return Scenario(recipe.name, recipe.description, (Run(recipe.name, recipe, {}, "only"),))
 
 
-def _target(scenario: Scenario, remote: DeviceWorker, options: ScenarioOptions) -> Target:
-    if card := (remote.info().target if remote.kind == "cuda" else options.target):
+def _target(scenario: Scenario, worker: DeviceWorker, options: ScenarioOptions) -> Target:
+    card = worker.info().target if worker.kind == "cuda" else options.target
+    if card:
         return card
     selection = Selection((), (), arches=tuple(options.arches))
     return default_target(max(selection.arches_to_build(run.recipe)[0] for run in scenario.runs))
 
 
-def study(
-    scenario: Scenario, builder: Builder, remote: DeviceWorker, options: ScenarioOptions
+def run_scenario(
+    scenario: Scenario, builder: Builder, worker: DeviceWorker, options: ScenarioOptions
 ) -> ScenarioOutcome:
-    has_gpu, target = remote.kind == "cuda", _target(scenario, remote, options)
-    tenants = prepare(scenario, builder, target, options.arches, options.seed, has_gpu)
+    has_gpu = worker.kind == "cuda"
+    target = _target(scenario, worker, options)
+    workloads = prepare(scenario, builder, target, options.arches, options.seed, has_gpu)
     warnings = []
-    free = [index for index, run in enumerate(scenario.runs) if run.carveout == AUTO]
-    if free and scenario.has_several_streams:
-        chosen = choose_carveouts(tenants, free, target) or {}
-        tenants = with_carveouts(tenants, chosen)
+    automatic = [index for index, run in enumerate(scenario.runs) if run.carveout == AUTO]
+    if automatic and scenario.has_several_streams:
+        chosen = choose_carveouts(workloads, automatic, target) or {}
+        workloads = with_carveouts(workloads, chosen)
         if not chosen:
             warnings.append('no carveouts are known to let these share, so "auto" changes nothing')
-    predicted = predictions(tenants, target) if options.compares else []
+    predicted = predictions(workloads, target) if options.compares else []
     all_share = all(each.verdict.shares for each in predicted)
-    remedy = None if all_share else choose_carveouts(tenants, range(len(tenants)), target)
+    auto_carveouts = (
+        None if all_share else choose_carveouts(workloads, range(len(workloads)), target)
+    )
     observed = None
     if has_gpu:
-        check_traceable(tenants)
-        warnings += _occupancy_changes(tenants, target)
+        check_traceable(workloads)
+        warnings += _occupancy_changes(workloads, target)
         tested = predicted if options.compares else None
-        observed = remote.call(observe, tenants, tested, options.time_limit)
-    return ScenarioOutcome(scenario, target, tenants, predicted, remedy, observed, warnings)
+        observed = worker.call(observe, workloads, tested, options.time_limit)
+    return ScenarioOutcome(
+        scenario, target, workloads, predicted, auto_carveouts, observed, warnings
+    )
 
 
-def _occupancy_changes(tenants: Sequence[Workload], target: Target) -> Iterator[str]:
-    for tenant in tenants:
+def _occupancy_changes(workloads: Sequence[Workload], target: Target) -> Iterator[str]:
+    """Warn of each kernel whose occupancy changes with the registers that tracing adds."""
+    for workload in workloads:
         for plain, traced in zip(
-            tenant.program.calls, (tenant.traced or tenant.program).calls, strict=True
+            workload.program.calls, (workload.traced or workload.program).calls, strict=True
         ):
             before, after = (occupancy(call.demand, target).blocks for call in (plain, traced))
             if before != after:
                 yield (
                     f"tracing changes the occupancy of `{plain.kernel.name}` from {before} to"
                     f" {after} blocks for each SM ({plain.kernel.registers} registers to"
-                    f" {traced.kernel.registers}), so its timeline may not be the untraced one's"
+                    f" {traced.kernel.registers}), so the timeline may differ from an untraced run"
                 )

@@ -10,12 +10,12 @@ import numpy as np
 from kbuild.build.toolchain.patches import RECORD_WORDS
 from kbuild.device.protocol import Array
 
-# A block that ends sooner may be gone before the host has let the next kernel go.
+# A block that runs for less than this may end before the host has released the next kernel.
 _LONG_ENOUGH_NS = 60_000
 
 
 @dataclass(frozen=True)
-class Traced:
+class TracedLaunch:
     """One launch. Its arrays have an element for each block, and times are in nanoseconds."""
 
     run: str
@@ -26,9 +26,9 @@ class Traced:
     end: Array
 
     @classmethod
-    def of(cls, run: str, kernel: str, repeat: int, records: Array) -> Traced:
+    def of(cls, run: str, kernel: str, repeat: int, records: Array) -> TracedLaunch:
         start, end, sm = records.view(np.int64).reshape(-1, RECORD_WORDS).T
-        # A block that leaves by `exit` inside a called function has no end.
+        # A block that leaves by `exit` inside a called function records no end time.
         return cls(run, kernel, repeat, sm, start, np.maximum(start, end))
 
     @property
@@ -49,7 +49,7 @@ class Timeline:
     title: str
     card: str
     sms: int
-    launches: Sequence[Traced]
+    launches: Sequence[TracedLaunch]
 
     @property
     def origin(self) -> int:
@@ -60,46 +60,66 @@ class Timeline:
         return (max(int(launch.end.max()) for launch in self.launches) - self.origin) / 1000
 
     @property
-    def kernels(self) -> dict[tuple[str, str], list[Traced]]:
-        """The launches of each run's each kernel."""
-        found: dict[tuple[str, str], list[Traced]] = {}
+    def kernels(self) -> dict[tuple[str, str], list[TracedLaunch]]:
+        """The launches, grouped by their run and kernel."""
+        found: dict[tuple[str, str], list[TracedLaunch]] = {}
         for launch in self.launches:
             found.setdefault((launch.run, launch.kernel), []).append(launch)
         return found
 
     def column(self, name: str) -> Array:
+        """Return "sm", "start" or "end" for all the blocks of all the launches."""
         return np.concatenate([getattr(launch, name) for launch in self.launches])
 
+    @property
+    def sms_used(self) -> int:
+        return len(np.unique(self.column("sm")))
+
     def slots(self) -> Array:
-        """For each block, the lowest row of its SM that is free when it starts."""
+        """Return for each block the lowest slot of its SM that is free when the block starts."""
         sm, start, end = (self.column(name).tolist() for name in ("sm", "start", "end"))
-        rows = np.zeros(len(sm), np.int64)
-        busy_until: dict[int, list[int]] = {}
+        slots = np.zeros(len(sm), np.int64)
+        busy_until: dict[int, list[int]] = {}  # for each SM, when each of its slots becomes free
         for block in np.argsort(self.column("start"), kind="stable").tolist():
             ends = busy_until.setdefault(sm[block], [])
-            row = next((i for i, until in enumerate(ends) if until <= start[block]), len(ends))
-            ends[row : row + 1] = [end[block]]
-            rows[block] = row
-        return rows
+            slot = next((i for i, until in enumerate(ends) if until <= start[block]), len(ends))
+            if slot == len(ends):
+                ends.append(end[block])
+            else:
+                ends[slot] = end[block]
+            slots[block] = slot
+        return slots
 
     def occupied(self) -> tuple[float, float]:
-        """The shares of all the SMs' time with any block, and with blocks of two or more runs."""
+        """Return the share of all SM time with any block, and with blocks of two or more runs."""
         names = list(dict.fromkeys(launch.run for launch in self.launches))
-        run = np.concatenate([np.full(x.sm.size, names.index(x.run)) for x in self.launches])
+        block_run = np.concatenate(
+            [np.full(launch.sm.size, names.index(launch.run)) for launch in self.launches]
+        )
+        # Each block gives two events, its start and its end. Sort them by SM, and then by time.
         times = np.concatenate([self.column("start"), self.column("end")])
         order = np.lexsort((times, np.tile(self.column("sm"), 2)))
-        change, run = np.repeat([1, -1], run.size)[order], np.tile(run, 2)[order]
-        present = sum(np.cumsum(change * (run == index)) > 0 for index in range(len(names)))
-        lasting, whole = np.diff(times[order], append=0), max(self.span_us * 1000 * self.sms, 1)
-        any_, several = (float(lasting[np.asarray(present) >= n].sum()) / whole for n in (1, 2))
-        return any_, several
+        change = np.repeat([1, -1], block_run.size)[order]
+        event_run = np.tile(block_run, 2)[order]
+        # After an SM's last event no run is present, so the step to the next SM is never counted.
+        runs_present = np.zeros(order.size, np.int64)
+        for index in range(len(names)):
+            runs_present += np.cumsum(np.where(event_run == index, change, 0)) > 0
+        until_next_event = np.diff(times[order], append=0)
+        total_ns = max(self.span_us * 1000 * self.sms, 1)
+        busy_ns = float(until_next_event[runs_present >= 1].sum())
+        shared_ns = float(until_next_event[runs_present >= 2].sum())
+        return busy_ns / total_ns, shared_ns / total_ns
 
 
-def observe_sharing(first: Traced, second: Traced, sms: int, per_sm: int) -> bool | None:
-    """Whether `second` started beside `first` while all of that ran; None if it cannot show.
+def observe_sharing(
+    first: TracedLaunch, second: TracedLaunch, sms: int, per_sm: int
+) -> bool | None:
+    """Return whether `second` started on an SM of `first` before any block of `first` ended.
 
-    An SM holds `per_sm` blocks of `second`. The GPU prefers the emptiest SMs, even where it could
-    share, so a kernel that fits on the idle ones proves nothing by keeping to them.
+    Return None if the trace cannot show whether it could have. An SM holds `per_sm` blocks of
+    `second`. The GPU prefers the emptiest SMs, even where it could share, so a kernel that fits on
+    the idle SMs proves nothing by staying on them.
     """
     deadline = first.end.min()
     early = second.start < deadline

@@ -3,18 +3,61 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from kbuild.base.errors import KbuildError
+from kbuild.base.results import INLINE, OPTIONAL, Bindings, Unbounded, status_of
 from kbuild.device.program import Program
 from kbuild.measure.bench.stats import Timing
 from kbuild.measure.tune.space import Goal
+from kbuild.plan.config_id import ConfigId
 from kbuild.recipe.cases import show
 from kbuild.recipe.expr import Value
 
 MISBEHAVED = ("wrong", "fault", "timeout")
+
+
+@dataclass(frozen=True)
+class CandidateResult:
+    choices: Bindings
+    status: str
+    reason: str
+    screen_us: float | None  # from its brief timing
+    median_us: float | None  # from its full timing, if it was a finalist
+    recalled: bool  # whether its time came from the cache
+    suspect: bool
+
+    @property
+    def best_us(self) -> float | None:
+        """The more exact of its times."""
+        return self.median_us or self.screen_us
+
+
+@dataclass(frozen=True)
+class SearchSummary:
+    """The whole of one search. The cache keeps the last one of each case, for `kbuild report`."""
+
+    device_name: str
+    case: Bindings
+    winner: Bindings | None
+    median_us: float | None  # of the winner
+    default_us: float | None
+    strategy: str
+    space: Unbounded  # how many combinations of choices there are
+    measured: int
+    recalled: int
+    counts: Mapping[str, int]  # of the candidates with each status
+    seconds: float
+    candidates: Sequence[CandidateResult]  # the default first
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneResult:
+    config: ConfigId = field(metadata=INLINE)
+    status: str
+    message: str | None = field(default=None, metadata=OPTIONAL)
+    search: SearchSummary = field(metadata=INLINE)
 
 
 @dataclass
@@ -27,51 +70,60 @@ class Candidate:
     final: Timing | None = None
     is_recalled: bool = False
     is_suspect: bool = False
-    key: str = ""  # of its record
+    key: str = ""  # of its record in the cache
     program: Program | None = None
     error: KbuildError | None = None
 
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "choices": dict(self.choices),
-            "status": self.status,
-            "reason": self.reason,
-            "screen_us": self.us,
-            "median_us": self.final.median_us if self.final else None,
-            "recalled": self.is_recalled,
-            "suspect": self.is_suspect,
-        }
+    def result(self) -> CandidateResult:
+        return CandidateResult(
+            choices=self.choices,
+            status=self.status,
+            reason=self.reason,
+            screen_us=self.us,
+            median_us=self.final.median_us if self.final else None,
+            recalled=self.is_recalled,
+            suspect=self.is_suspect,
+        )
 
 
 @dataclass
 class TuneOutcome:
+    """The state of one search, which the tuner fills in as it goes."""
+
     goal: Goal
-    candidates: list[Candidate] = field(default_factory=list)
+    candidates: list[Candidate] = field(default_factory=list)  # the default first
     strategy: str = "whole"  # or "guided"
     winner: Candidate | None = None
     error: KbuildError | None = None
     seconds: float = 0.0
     lock_changed: bool = False
 
-    @property
-    def counts(self) -> dict[str, int]:
-        return dict(Counter(candidate.status for candidate in self.candidates))
+    def summary(self) -> SearchSummary:
+        goal, winner = self.goal, self.winner
+        candidates = [candidate.result() for candidate in self.candidates]
+        tried = [c for c in candidates if c.screen_us is not None or c.status in MISBEHAVED]
+        return SearchSummary(
+            device_name=goal.target.name,
+            case={name: v if type(v) is int else show(v) for name, v in goal.case.items()},
+            winner=winner.choices if winner else None,
+            median_us=winner.result().median_us if winner else None,
+            default_us=candidates[0].median_us if candidates else None,
+            strategy=self.strategy,
+            space=goal.size,
+            measured=sum(not candidate.recalled for candidate in tried),
+            recalled=sum(candidate.recalled for candidate in tried),
+            counts=Counter(candidate.status for candidate in candidates),
+            seconds=self.seconds,
+            candidates=candidates,
+        )
 
-    def as_json(self) -> dict[str, Any]:
-        tried = [c for c in self.candidates if c.us is not None or c.status in MISBEHAVED]
-        timings = [c and c.final for c in (self.winner, *self.candidates[:1], None)]
-        best, default = (timing.median_us if timing else None for timing in timings[:2])
-        return {
-            "device_name": self.goal.target.name,
-            "case": {n: v if type(v) is int else show(v) for n, v in self.goal.case.items()},
-            "winner": dict(self.winner.choices) if self.winner else None,
-            "median_us": best,
-            "default_us": default,
-            "strategy": self.strategy,
-            "space": self.goal.size,
-            "measured": sum(not candidate.is_recalled for candidate in tried),
-            "recalled": sum(candidate.is_recalled for candidate in tried),
-            "counts": self.counts,
-            "seconds": self.seconds,
-            "candidates": [candidate.as_json() for candidate in self.candidates],
-        }
+    def result(self) -> TuneResult:
+        goal, winner = self.goal, self.winner
+        config = winner.program.plan.config if winner and winner.program else None
+        config_id = ConfigId.of(goal.recipe, config)
+        return TuneResult(
+            config=replace(config_id, variants=goal.variants, arch=str(goal.arch)),
+            status=status_of(self.error, "tuned" if winner else "planned"),
+            message=str(self.error or ""),
+            search=self.summary(),
+        )

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from kbuild.base.errors import CannotRun, CheckFailed, KbuildError, RecipeError
+from kbuild.base.results import to_json
 from kbuild.build.builder import Builder
 from kbuild.build.lock_audit import make_winner
 from kbuild.build.pool import CompilePool
@@ -70,7 +71,7 @@ class Tuner:
         outcome.seconds = time.monotonic() - started
         if outcome.winner and not outcome.error:
             names = {"recipe": goal.recipe.name, "variants": goal.variants}
-            self._records(goal).keep_summary({**names, **outcome.as_json()})
+            self._records(goal).keep_summary({**names, **to_json(outcome.summary())})
         return outcome
 
     def _tune(self, goal: Goal, outcome: TuneOutcome, progress: Progress) -> None:

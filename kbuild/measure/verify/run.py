@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from kbuild.base.errors import CannotRun, KbuildError, RecipeError
 from kbuild.build.builder import Builder
-from kbuild.device.pool import spread
+from kbuild.device.pool import DevicePool, spread
 from kbuild.device.protocol import TimedOut
 from kbuild.device.worker import DeviceWorker
 from kbuild.measure.verify.check import check
 from kbuild.measure.verify.edges import edge_cases
+from kbuild.measure.verify.result import VerifyOutcome
 from kbuild.measure.verify.sanitize import sanitize
 from kbuild.measure.verify.shrink import shrink
 from kbuild.measure.verify.trials import Trial, make_trials
@@ -29,58 +30,79 @@ class VerifyOptions:
     time_limit: float = 30.0
     edges: bool = True
     sanitize: bool = False
+    replay: Sequence[str] = ()  # options to add to the command that repeats a failure
+
+
+def device_groups(
+    pool: DevicePool, options: VerifyOptions, warn: Callable[[str], None]
+) -> list[list[DeviceWorker]]:
+    """Return the devices by model. Each model verifies every case.
+
+    compute-sanitizer starts a process of its own on the first GPU, so it is given no other.
+    """
+    return [[pool.first]] if options.sanitize else pool.groups(warn)
 
 
 def verify(
-    selection: Selection, builder: Builder, lanes: Sequence[DeviceWorker], options: VerifyOptions
-) -> Iterator[Trial]:
-    """Each trial, with an error unless it passed. The `lanes` are devices of one model."""
-    trials = make_trials(selection, builder, lanes[0], "cases", options.seed)
-    groups = [list(group) for _, group in itertools.groupby(trials, _configuration)]
+    selection: Selection, builder: Builder, workers: Sequence[DeviceWorker], options: VerifyOptions
+) -> Iterator[VerifyOutcome]:
+    """Verify each case on one of `workers`, which are devices of one model."""
+    trials = make_trials(selection, builder, workers[0], "cases", options.seed)
+    by_config = [list(group) for _, group in itertools.groupby(trials, _config_of)]
 
-    def work(listed: list[Trial], remote: DeviceWorker) -> list[Trial]:
-        added = edge_trials(listed, selection.settings) if options.edges else []
-        done = list(_verify_config(listed + added, remote, options))
-        done = _sanitized(done, remote, options) if options.sanitize else done
-        _note(done, selection, remote, options)
+    def work(listed: list[Trial], worker: DeviceWorker) -> list[Trial]:
+        edges = edge_trials(listed, selection.settings) if options.edges else []
+        done = list(_verify_config(listed + edges, worker, options))
+        if options.sanitize:
+            done = _sanitize_passed(done, worker, options)
+        _store_verdicts(done, selection, worker, options)
         return done
 
     def give_up(listed: list[Trial], error: KbuildError) -> list[Trial]:
         return [replace(trial, error=trial.error or error) for trial in listed]
 
-    for done in spread(groups, lanes, work, give_up):
-        yield from done
+    for done in spread(by_config, workers, work, give_up):
+        for trial in done:
+            yield VerifyOutcome.of(trial, workers[0], options.seed, options.replay)
 
 
-def _note(
-    trials: list[Trial], selection: Selection, remote: DeviceWorker, options: VerifyOptions
+def _store_verdicts(
+    trials: list[Trial], selection: Selection, worker: DeviceWorker, options: VerifyOptions
 ) -> None:
-    """A pass counts for `kbuild pack` only if --set has left the recipe's cases as they are."""
-    recipe, config, build = trials[0].recipe, trials[0].config, trials[0].build
-    if not (config and build and build.built):
+    """Record in the cache how one configuration fared, for `kbuild pack`."""
+    first = trials[0]
+    recipe, config = first.recipe, first.config
+    if not (config and first.build and first.build.built):
         return
-    ledger, device = VerdictStore(recipe, config, build.built), remote.name
+    verdicts = VerdictStore(recipe, config, first.build.built)
+    device = worker.name
     plans = [trial.program.plan for trial in trials if trial.program]
     if plans and not config.arch.runs_on(plans[0].target.arch):
         device += ", from its PTX"
 
-    def identity(trial: Trial) -> str:
-        return trial.replay(["--device", remote.kind, *["--sanitize"] * options.sanitize])
+    # A stored failure is identified by the command that repeats it.
+    replay = ["--device", worker.kind]
+    if options.sanitize:
+        replay.append("--sanitize")
+    passed = (trial for trial in trials if trial.program and not trial.error)
+    verdicts.clear_failures(device, (trial.replay(replay) for trial in passed))
+    for trial in trials:
+        if trial.is_wrong:
+            verdicts.note_failure(device, trial.replay(replay))
 
-    ledger.clear_failures(device, (identity(t) for t in trials if t.program and not t.error))
-    for trial in (trial for trial in trials if trial.is_wrong):
-        ledger.note_failure(device, identity(trial))
-    narrowed = selection.settings.keys() & {*bindable(recipe), *recipe.knobs}
-    is_whole = narrowed <= {*recipe.variants, *recipe.params} and not config.knobs
-    if is_whole and not any(trial.error for trial in trials):
-        ledger.note_pass(device)
+    # A pass counts only if --set has left the recipe's cases and its schedule as they are.
+    overridden = selection.settings.keys() & {*bindable(recipe), *recipe.knobs}
+    ran_own_cases = overridden <= {*recipe.variants, *recipe.params} and not config.knobs
+    if ran_own_cases and not any(trial.error for trial in trials):
+        verdicts.note_pass(device)
 
 
-def _configuration(trial: Trial) -> object:
+def _config_of(trial: Trial) -> object:
     return trial.recipe.path, trial.config and trial.config.label
 
 
 def edge_trials(listed: list[Trial], fixed: Collection[str]) -> list[Trial]:
+    """Return trials at sizes around the tile and block sizes. Dimensions in `fixed` do not vary."""
     ready = [trial for trial in listed if trial.program]
     plans = [trial.program.plan for trial in ready if trial.program]
 
@@ -93,12 +115,14 @@ def edge_trials(listed: list[Trial], fixed: Collection[str]) -> list[Trial]:
 
 
 def _verify_config(
-    trials: list[Trial], remote: DeviceWorker, options: VerifyOptions
+    trials: list[Trial], worker: DeviceWorker, options: VerifyOptions
 ) -> Iterator[Trial]:
+    """Run the trials of one configuration, and shrink the first that gives a wrong result."""
+
     def run(trial: Trial) -> Trial:
         try:
             if trial.program:
-                remote.call(check, trial.program, options.time_limit)
+                worker.call(check, trial.program, options.time_limit)
         except KbuildError as error:
             return replace(trial, error=error)
         return trial
@@ -110,21 +134,27 @@ def _verify_config(
         trial = run(trial)
         if trial.is_edge and isinstance(trial.error, RecipeError):
             continue  # the recipe's data or reference is written for its own sizes only
-        has_hung |= isinstance(trial.error, TimedOut)
+        if isinstance(trial.error, TimedOut):
+            has_hung = True
         if trial.is_wrong and not has_failed and not has_hung:
             has_failed = True
             trial = replace(trial, shrunk=shrink(trial, run))
         yield trial
 
 
-def _sanitized(trials: list[Trial], remote: DeviceWorker, options: VerifyOptions) -> list[Trial]:
-    """`trials`, with those that have passed so far also put through compute-sanitizer."""
-    passed = {i: t.program for i, t in enumerate(trials) if t.program and not t.error}
-    verdicts: list[KbuildError | None] = [
-        CannotRun("--sanitize needs a GPU", hint="the CPU device makes such checks by itself")
-    ] * len(passed)
-    if passed and remote.kind == "cuda":
-        verdicts = sanitize(list(passed.values()), options.time_limit)
-    for index, verdict in zip(passed, verdicts, strict=True):
-        trials[index] = replace(trials[index], error=verdict)
+def _sanitize_passed(
+    trials: list[Trial], worker: DeviceWorker, options: VerifyOptions
+) -> list[Trial]:
+    """Put the trials that have passed so far through compute-sanitizer, and return all of them."""
+    passed = {
+        i: trial.program for i, trial in enumerate(trials) if trial.program and not trial.error
+    }
+    errors: Sequence[KbuildError | None]
+    if passed and worker.kind == "cuda":
+        errors = sanitize(list(passed.values()), options.time_limit)
+    else:
+        hint = "the CPU device makes such checks by itself"
+        errors = [CannotRun("--sanitize needs a GPU", hint=hint) for _ in passed]
+    for index, error in zip(passed, errors, strict=True):
+        trials[index] = replace(trials[index], error=error)
     return trials

@@ -1,0 +1,124 @@
+"""What may be packed: only bytes that have passed verification, under a lock that is current."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kbuild.base.errors import CheckFailed, UsageError
+from kbuild.base.results import INLINE
+from kbuild.build.builder import Builder
+from kbuild.build.lock_check import LockSummary
+from kbuild.deliver.pack.contents import Contents, Image
+from kbuild.deliver.pack.names import check_functions, check_package
+from kbuild.deliver.pack.publish import Published, publish
+from kbuild.plan.config import Config
+from kbuild.plan.config_id import ConfigId
+from kbuild.plan.selection import Selection
+
+
+@dataclass(frozen=True)
+class PackResult:
+    config: ConfigId = field(metadata=INLINE)
+    status: str
+    verified_on: Sequence[str]
+    message: str
+
+
+@dataclass(frozen=True)
+class PackSummary:
+    name: str
+    version: str
+    wheel: Path
+    library: Path
+
+
+def check_request(selection: Selection, name: str | None, version: str | None) -> tuple[str, str]:
+    """Refuse a selection that cannot be a package, and return the package's name and version.
+
+    They come from the options, else kbuild.toml, else the only recipe. A package of several
+    recipes is named after the project's folder.
+    """
+    _check_settings(selection)
+    first, *others = selection.recipes
+    project = first.project
+    if others and not (version or project.version):
+        hint = 'pass --version, or add version = "0.1.0" to kbuild.toml'
+        raise UsageError("a package of several recipes needs a version", hint=hint)
+    default_name = (project.file or first.path).parent.name if others else first.name
+    name, version = check_package(
+        name or project.name or default_name, version or project.version or first.version
+    )
+    check_functions(selection.recipes)
+    return name, version
+
+
+def _check_settings(selection: Selection) -> None:
+    for name, words in selection.settings.items():
+        is_variant = any(name in recipe.variants for recipe in selection.recipes)
+        is_param = any(name in (*recipe.params, *recipe.knobs) for recipe in selection.recipes)
+        if not is_variant and (not is_param or len(words) > 1):
+            message = "a package serves every shape: --set takes variants, or one value of a param"
+            raise UsageError(message, words[-1].where)
+
+
+class Release:
+    """A package that has been built but not yet written, and the reasons not to write it."""
+
+    def __init__(
+        self,
+        name: str,
+        version: str,
+        selection: Selection,
+        builder: Builder,
+        lock: LockSummary,
+        allow_unverified: bool,
+    ) -> None:
+        if lock.outdated:
+            raise CheckFailed(
+                "the lock is outdated, so the package would not hold the bytes that were timed",
+                hint="run `kbuild tune`, or pass --no-lock",
+            )
+        self._contents = Contents(name, version, selection, builder)
+        unverified = list(filter(None, map(_verification_problem, self._contents.images)))
+        self.errors = [] if allow_unverified else unverified
+        self.warnings = [problem.message for problem in unverified] if allow_unverified else []
+
+    def publish(self, folder: Path) -> Published | None:
+        """Write the package, unless there are errors."""
+        return None if self.errors else publish(self._contents, folder)
+
+    def results(self) -> list[tuple[Config, PackResult]]:
+        results = []
+        for image in self._contents.images:
+            config, problem = image.build.config, _verification_problem(image)
+            status = "packed"
+            if self.errors:
+                status = "failed" if problem else "not_run"
+            result = PackResult(
+                config=ConfigId.of(image.recipe, config),
+                status=status,
+                verified_on=[] if problem else image.devices,
+                message=problem.message if problem else "",
+            )
+            results.append((config, result))
+        return results
+
+    def summary(self, published: Published) -> PackSummary:
+        name, version = self._contents.name, self._contents.version
+        return PackSummary(name, version, published.wheel.absolute(), published.folder.absolute())
+
+
+def _verification_problem(image: Image) -> CheckFailed | None:
+    config = image.build.config
+    if image.failures:
+        hint = f"see `{image.failures[0]}`"
+        return CheckFailed(f"{config.label} has failed verification", hint=hint)
+    if not image.devices:
+        hint = (
+            f"run `kbuild verify` on this recipe with --arch {config.arch} and the same cache,"
+            " or pass --allow-unverified"
+        )
+        return CheckFailed(f"{config.label} has not been verified as it is now", hint=hint)
+    return None

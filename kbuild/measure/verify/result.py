@@ -1,0 +1,92 @@
+"""What `verify` says about a case. `bench` says the same, and adds its figures."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from kbuild.base.results import INLINE, OPTIONAL, Bindings, Unbounded, status_of
+from kbuild.device.worker import DeviceWorker
+from kbuild.measure.verify.trials import Trial
+from kbuild.plan.config_id import ConfigId
+from kbuild.recipe.cases import describe
+
+R = TypeVar("R", bound="CaseResult")
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    config: ConfigId = field(metadata=INLINE)
+    status: str
+    device: str  # "cuda" or "cpu"
+    device_name: str
+    target: str | None  # the card that the plan was made for
+    case: Bindings
+    message: str
+    replay: str | None  # the command that repeats a wrong result
+
+    @classmethod
+    def of(
+        cls: type[R], trial: Trial, status: str, worker: DeviceWorker, replay: Sequence[str]
+    ) -> R:
+        return cls(
+            config=ConfigId.of(trial.recipe, trial.config),
+            status=status,
+            device=worker.kind,
+            device_name=worker.name,
+            target=trial.program.plan.target.name if trial.program else None,
+            case=trial.case or {},
+            message=_message(trial, replay),
+            replay=trial.replay(replay) if trial.is_wrong else None,
+        )
+
+
+@dataclass(frozen=True)
+class ShrunkCase:
+    case: Bindings
+    replay: str
+
+
+@dataclass(frozen=True)
+class VerifyResult(CaseResult):
+    seed: Unbounded = 0
+    edge: bool = False  # whether kbuild added this size
+    shrunk: ShrunkCase | None = field(default=None, metadata=OPTIONAL)
+
+
+@dataclass(frozen=True)
+class VerifyOutcome:
+    trial: Trial
+    result: VerifyResult
+
+    @classmethod
+    def of(
+        cls, trial: Trial, worker: DeviceWorker, seed: int, replay: Sequence[str]
+    ) -> VerifyOutcome:
+        shrunk = None
+        if trial.shrunk:
+            shrunk = ShrunkCase(trial.shrunk.case or {}, trial.shrunk.replay(replay))
+        result = VerifyResult.of(trial, status_of(trial.error, "pass", "fail"), worker, replay)
+        return cls(trial, replace(result, seed=seed, edge=trial.is_edge, shrunk=shrunk))
+
+
+def trial_warnings(trial: Trial, device: str) -> list[str]:
+    """Return the compiler's warnings, and one more if the driver must compile the PTX instead."""
+    warnings = list(trial.build.warnings) if trial.build else []
+    if trial.program and device == "cuda":
+        arch, card = trial.program.plan.config.arch, trial.program.plan.target
+        if not arch.runs_on(card.arch):
+            warnings.append(f"{card.name} cannot run an {arch} cubin, so its PTX is what runs")
+    return warnings
+
+
+def _message(trial: Trial, replay: Sequence[str]) -> str:
+    if not trial.is_wrong:
+        return str(trial.error or "")
+    message = f"{str(trial.error).removeprefix('error: ')}\nreplay: {trial.replay(replay)}"
+    if trial.shrunk:
+        message += f"\nshrunk to {describe(trial.shrunk.case or {})}:\n"
+        message += textwrap.indent(_message(trial.shrunk, replay), "  ")
+    return message
