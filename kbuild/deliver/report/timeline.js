@@ -7,7 +7,8 @@ const start = column("start", Float64Array), end = column("end", Float64Array);
 const launch = column("launch", Uint32Array), block = column("block", Uint32Array);
 const kernel = launch.map((index) => data.launches[index][0]);
 
-// Okabe and Ito's colours, which colour-blind readers can tell apart; then hues far from each other.
+// The first kernels get Okabe and Ito's colours, which colour-blind readers can tell apart.
+// Any others get a hash of their index.
 const palette = [0x0072b2, 0xe69f00, 0x009e73, 0xcc79a7, 0x56b4e9, 0xd55e00, 0x8c8200];
 const colours = data.kernels.map((_, i) => palette[i] ?? (Math.imul(i, 0x9e3779b1) >>> 8) & 0xbfbfbf);
 const canvas = document.querySelector("canvas"), tip = document.getElementById("tip");
@@ -18,11 +19,14 @@ data.kernels.forEach((name, i) => {
   document.getElementById("help").before(entry);
 });
 
-// A row is the blocks that used one slot of one SM, one after another.
+// A lane is one SM on the chart. Each of its rows is one block slot, and holds the indices of the
+// first and last block that ran there.
 const lanes = Array.from({ length: data.sms }, () => []);
 let span = 1;
 for (let i = 0; i < sm.length; i++) {
-  (lanes[sm[i]][slot[i]] ??= { first: i }).last = i;
+  const rows = lanes[sm[i]];
+  rows[slot[i]] ??= { first: i };
+  rows[slot[i]].last = i;
   span = Math.max(span, end[i]);
 }
 
@@ -33,12 +37,15 @@ const whole = () => ({ from: 0, time: span, lane: 0, lanes: data.sms });
 let view = whole();
 const plot = () => ({ width: canvas.clientWidth - margin.left, height: canvas.clientHeight - margin.top });
 
+// Format a time in a unit that shows differences as small as `step`.
 function duration(ns, step = ns / 100) {
-  const [unit, size] = step >= 1e5 ? ["ms", 1e6] : step >= 10 || ns >= 1e4 ? ["µs", 1e3] : ["ns", 1];
-  return `${+(ns / size).toFixed(3)} ${unit}`;
+  const format = (value, unit) => `${Number(value.toFixed(3))} ${unit}`;
+  if (step >= 1e5) return format(ns / 1e6, "ms");
+  if (step >= 10 || ns >= 1e4) return format(ns / 1e3, "µs");
+  return format(ns, "ns");
 }
 
-// The first block of a row, from `low` on, that ends at or after `time`.
+// Return the first block of a row, from `low` on, that ends at or after `time`.
 function firstEnding(row, time, low = row.first) {
   for (let high = row.last + 1; low < high; ) {
     const middle = (low + high) >> 1;
@@ -53,22 +60,25 @@ function firstEnding(row, time, low = row.first) {
 function paint(width, height) {
   const image = new ImageData(width, height), pixels = new Uint32Array(image.data.buffer);
   const packed = colours.map((c) => 0xff000000 | ((c & 255) << 16) | (c & 0xff00) | (c >> 16));
-  const scale = width / view.time, tall = height / view.lanes;
+  const scale = width / view.time, laneHeight = height / view.lanes;
   const last = Math.min(data.sms, view.lane + view.lanes);
   for (let lane = Math.floor(view.lane); lane < last; lane++) {
-    const top = Math.round((lane - view.lane) * tall), rows = lanes[lane];
-    const room = Math.max(1, Math.round((lane + 1 - view.lane) * tall) - top - (tall >= 4));
+    const top = Math.round((lane - view.lane) * laneHeight), rows = lanes[lane];
+    const laneGap = laneHeight >= 4 ? 1 : 0;
+    const room = Math.max(1, Math.round((lane + 1 - view.lane) * laneHeight) - top - laneGap);
     pixels.fill(0xfff6f2f0, Math.max(top, 0) * width, Math.max(top + room, 0) * width);
     // Where rows must share a line of pixels, the lower slots are on top.
     for (let index = rows.length - 1; index >= 0; index--) {
       const row = rows[index], upper = top + Math.floor((index * room) / depth);
       const lower = Math.max(upper + 1, top + Math.floor(((index + 1) * room) / depth));
-      const y0 = Math.max(upper, 0), y1 = Math.min(lower - (lower - upper >= 6), height);
+      const rowGap = lower - upper >= 6 ? 1 : 0;
+      const y0 = Math.max(upper, 0), y1 = Math.min(lower - rowGap, height);
       for (let i = firstEnding(row, view.from); i <= row.last; ) {
         const x0 = Math.max(0, Math.floor((start[i] - view.from) * scale));
         if (x0 >= width) break;
         const x1 = Math.min(width, Math.max(x0 + 1, Math.round((end[i] - view.from) * scale)));
-        const edge = x1 - (x1 - x0 >= 6 && x1 < width);
+        const hasGap = x1 - x0 >= 6 && x1 < width;
+        const edge = hasGap ? x1 - 1 : x1;
         for (let y = y0; y < y1; y++) pixels.fill(packed[kernel[i]], y * width + x0, y * width + edge);
         i = firstEnding(row, view.from + x1 / scale, i + 1);
       }
@@ -95,20 +105,25 @@ function draw() {
     context.fillText(duration(time, step), x + 4, margin.top - 6);
   }
   context.textBaseline = "middle";
-  const tall = height / view.lanes, every = 2 ** Math.max(0, Math.ceil(Math.log2(16 / tall)));
+  const laneHeight = height / view.lanes;
+  const every = 2 ** Math.max(0, Math.ceil(Math.log2(16 / laneHeight)));
   for (let lane = Math.ceil(view.lane / every) * every; lane < view.lane + view.lanes; lane += every)
-    context.fillText(`SM ${lane}`, 0, margin.top + (lane + 0.5 - view.lane) * tall);
+    context.fillText(`SM ${lane}`, 0, margin.top + (lane + 0.5 - view.lane) * laneHeight);
 }
 
-let isDue = false;
+let isDrawPending = false;
 function show(next) {
   const clamp = (value, most) => Math.max(0, Math.min(value, most));
   view = { ...next, from: clamp(next.from, span - next.time), lane: clamp(next.lane, data.sms - next.lanes) };
-  if (!isDue) requestAnimationFrame(() => ((isDue = false), draw()));
-  isDue = true;
+  if (isDrawPending) return;
+  isDrawPending = true;
+  requestAnimationFrame(() => {
+    isDrawPending = false;
+    draw();
+  });
 }
 
-// How far across and down the plot a pointer is, from 0 to 1.
+// Return how far across and down the plot the pointer is, each from 0 to 1.
 const place = (event) => [
   (event.offsetX - margin.left) / plot().width,
   (event.offsetY - margin.top) / plot().height,
@@ -144,22 +159,22 @@ canvas.addEventListener("wheel", (event) => {
   tip.hidden = true;
 }, { passive: false });
 
-let grip = null;
+let dragStart = null;
 canvas.addEventListener("pointerdown", (event) => {
-  grip = { place: place(event), view };
+  dragStart = { place: place(event), view };
   canvas.setPointerCapture(event.pointerId);
 });
 canvas.addEventListener("pointermove", (event) => {
-  if (!grip) return hover(event);
-  const [x, y] = place(event), held = grip.view;
+  if (!dragStart) return hover(event);
+  const [x, y] = place(event), startView = dragStart.view;
   show({
-    ...held,
-    from: held.from - (x - grip.place[0]) * held.time,
-    lane: held.lane - (y - grip.place[1]) * held.lanes,
+    ...startView,
+    from: startView.from - (x - dragStart.place[0]) * startView.time,
+    lane: startView.lane - (y - dragStart.place[1]) * startView.lanes,
   });
   tip.hidden = true;
 });
-for (const name of ["pointerup", "pointercancel"]) canvas.addEventListener(name, () => (grip = null));
+for (const name of ["pointerup", "pointercancel"]) canvas.addEventListener(name, () => (dragStart = null));
 canvas.addEventListener("pointerleave", () => (tip.hidden = true));
 canvas.addEventListener("dblclick", () => show(whole()));
 addEventListener("resize", () => show(view));
