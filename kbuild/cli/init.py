@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -27,7 +26,7 @@ def init(
 ) -> None:
     """Start a project, or draft a recipe for each kernel of a .cu file."""
     from kbuild.deliver.adopt.project import adopt, start
-    from kbuild.deliver.adopt.result import InitResult, InitSummary
+    from kbuild.deliver.adopt.result import InitResult, InitSummary, write_draft
 
     with Output(as_json) as output:
         if file and not file.is_dir():
@@ -39,9 +38,8 @@ def init(
         written = []
         try:
             for draft in drafts:
-                status = "kept" if os.path.lexists(draft.path) else "written"
+                status = write_draft(draft, write_file)
                 if status == "written":
-                    write_file(draft.path, draft.text.encode(errors="replace"))
                     written.append(draft.path.absolute())
                 output.status(status, f"{display_path(draft.path)}  {draft.kernel or ''}")
                 if draft.kernel:

@@ -1,13 +1,15 @@
-"""What `kbuild init` says about the files that it drafted."""
+"""Writing the files that `kbuild init` drafted, and what it says about them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from kbuild.base.results import INLINE
 from kbuild.build.toolchain.cpp import KernelDeclaration
+from kbuild.deliver.adopt.project import NewFile
 from kbuild.plan.config_id import ConfigId
 
 
@@ -30,3 +32,11 @@ class InitResult:
 @dataclass(frozen=True)
 class InitSummary:
     files: Sequence[Path]  # those that were written
+
+
+def write_draft(draft: NewFile, write: Callable[[Path, bytes], object]) -> str:
+    """Write `draft` unless its file exists, which is never replaced. Return the status."""
+    if os.path.lexists(draft.path):
+        return "kept"
+    write(draft.path, draft.text.encode(errors="replace"))
+    return "written"
