@@ -26,7 +26,7 @@ MAX_CONFIGS = 100_000
 def code_of(
     recipe: Recipe, variants: Mapping[str, Value], params: Mapping[str, Value], arch: Arch
 ) -> object:
-    """Equal for configurations that differ only in their knobs, and so share an artifact."""
+    """Return a key that is equal for configurations which share an artifact, whatever knobs."""
     return recipe.path, describe({**variants, **params}), arch
 
 
@@ -37,11 +37,11 @@ class Config:
     params: Mapping[str, Value]
     arch: Arch
     constants: Mapping[str, Value]  # every compile-time value
-    launches: tuple[tuple[str, LaunchSpec], ...]  # the kernel's C++ name, for each that may run
-    bounds: Mapping[str, tuple[int, int]]  # threads and blocks, for the kernels that are given them
+    launches: tuple[tuple[str, LaunchSpec], ...]  # each that may run, with its kernel's C++ name
+    bounds: Mapping[str, tuple[int, int]]  # by kernel: threads, and blocks for each SM or 0
     knobs: Mapping[str, Value]  # those that are not "auto". They change launches, never the code.
     is_traced: bool = False  # its blocks record where and when they run
-    tuned_as: str = ""  # the entry of the lock that it came from
+    tuned_as: str = ""  # the lock entry that it came from, if any
 
     @property
     def choices(self) -> dict[str, Value]:
@@ -57,18 +57,26 @@ class Config:
 
     @property
     def layout_queries(self) -> dict[tuple[str, str], Expr]:
-        """Each variable and struct's member that is set, by its owner and its name in that."""
+        """The variables and struct members that the recipe sets, whose layout the compiler gives.
+
+        A key is an owner and a member. The owner is a variable's name, or what `owner` gives for a
+        kernel's parameter. The member is empty for a variable as a whole.
+        """
         recipe = self.recipe
-        owned = list(recipe.symbols.items())
-        found = {(owner, ""): expr for owner, expr in owned}
-        for kernel, launch in self.launches if recipe.structs else ():
-            owned += [(self.owner(kernel, at), arg) for at, arg in enumerate(launch.call.args)]
-        for owner, expr in owned:
-            found |= {(owner, name): e for name, e in recipe.structs.get(expr.text, {}).items()}
-        return found
+        queries = {(variable, ""): expr for variable, expr in recipe.symbols.items()}
+        if not recipe.structs:
+            return queries
+        assignments = list(recipe.symbols.items())
+        for kernel, launch in self.launches:
+            for position, arg in enumerate(launch.call.args):
+                assignments.append((self.owner(kernel, position), arg))
+        for owner, expr in assignments:
+            for member, value in recipe.structs.get(expr.text, {}).items():
+                queries[owner, member] = value
+        return queries
 
     def owner(self, kernel: str, position: int) -> str:
-        """A name for a kernel's parameter, which no variable can have."""
+        """Return a name for a kernel's parameter, which no C++ variable can have."""
         return f"{self.kernels.index(kernel)}:{position}"
 
     @property
@@ -79,18 +87,18 @@ class Config:
         return Scope(self.recipe, {**self.constants, **(bindings or {})})
 
     @cached_property
-    def _types(self) -> Scope:
+    def _constant_scope(self) -> Scope:
         return self.scope()
 
     def dtype(self, arg: Arg) -> DType:
-        return self._types.dtype(arg)
+        return self._constant_scope.dtype(arg)
 
     def kind(self, expr: Expr) -> Kind:
-        return self._types.kind(expr)
+        return self._constant_scope.kind(expr)
 
 
 def configure(recipe: Recipe, choices: Mapping[str, Value], arch: Arch) -> Config:
-    """`recipe` with `choices` made, and every other variant and param at its first value."""
+    """Make `choices` for `recipe`. Every other variant and param takes its first value."""
     variants = {name: choices.get(name, values[0]) for name, values in recipe.variants.items()}
     params = {name: choices.get(name, values[0]) for name, values in recipe.params.items()}
     knobs = {name: choices[name] for name in recipe.knobs if choices.get(name, "auto") != "auto"}
@@ -100,39 +108,54 @@ def configure(recipe: Recipe, choices: Mapping[str, Value], arch: Arch) -> Confi
         recipe = recipe.schedule.lower(scope, knobs)
         scope = Scope(recipe, given).compile_time()
     for arg in (*recipe.args, *recipe.scratch):
-        if arg.name in recipe.dimensions and scope.dtype(arg).kind != "int":
-            raise RecipeError(
-                f"`{arg.name}` is a dimension, so it must be an integer", arg.dtype.where
-            )
-        scope.dtype(arg)
+        dtype = scope.dtype(arg)  # which refuses one that is not a compile-time dtype
+        if arg.name in recipe.dimensions and dtype.kind != "int":
+            message = f"`{arg.name}` is a dimension, so it must be an integer"
+            raise RecipeError(message, arg.dtype.where)
     launches = tuple(
         (_kernel_name(launch, scope), launch)
         for launch in recipe.launches
-        if not (launch.when and scope.knows(launch.when) and not scope.value(launch.when))
+        if _may_run(launch, scope)
     )
-    bounds = _bounds(launches, scope, arch)
+    bounds = _bounds_by_kernel(launches, scope, arch)
     return Config(recipe, variants, params, arch, scope.values, launches, bounds, knobs)
 
 
-def _bounds(
+def _may_run(launch: LaunchSpec, constants: Scope) -> bool:
+    if launch.when is None or not constants.knows(launch.when):
+        return True
+    return bool(constants.value(launch.when))
+
+
+def _bounds_by_kernel(
     launches: Sequence[tuple[str, LaunchSpec]], scope: Scope, arch: Arch
 ) -> dict[str, tuple[int, int]]:
-    found: dict[str, tuple[int, int]] = {}
-    for kernel, launch in ((kernel, launch) for kernel, launch in launches if launch.bounds):
-        for expr in launch.bounds:
-            scope.need_known(expr, "in `bounds`")
-        threads, blocks = (*(scope.integer(e, "`bounds`", least=1) for e in launch.bounds), 0)[:2]
-        card, where = default_target(arch), launch.bounds[0].where
-        most = occupancy(BlockResources(threads, 1, 0), card).blocks
-        if threads > card.threads_per_block:
-            raise RecipeError(f"a block has at most {card.threads_per_block} threads", where)
-        if blocks > most:
-            message = f"an SM of {arch} holds {most} block(s) of {threads} threads, not {blocks}"
-            raise RecipeError(message, launch.bounds[1].where)
-        if found.setdefault(kernel, (threads, blocks)) != (threads, blocks):
+    by_kernel: dict[str, tuple[int, int]] = {}
+    for kernel, launch in launches:
+        if not launch.bounds:
+            continue
+        bounds = _launch_bounds(launch.bounds, scope, arch)
+        if by_kernel.setdefault(kernel, bounds) != bounds:
             message = f"another launch gives `{kernel}` other bounds"
-            raise RecipeError(message, where, "a kernel is compiled once, for all its launches")
-    return found
+            hint = "a kernel is compiled once, for all its launches"
+            raise RecipeError(message, launch.bounds[0].where, hint)
+    return by_kernel
+
+
+def _launch_bounds(written: tuple[Expr, ...], scope: Scope, arch: Arch) -> tuple[int, int]:
+    """Return the threads, and the blocks for each SM or else 0, if the architecture allows them."""
+    for expr in written:
+        scope.need_known(expr, "in `bounds`")
+    threads = scope.integer(written[0], "`bounds`", least=1)
+    blocks = scope.integer(written[1], "`bounds`", least=1) if len(written) == 2 else 0
+    card = default_target(arch)
+    if threads > card.threads_per_block:
+        raise RecipeError(f"a block has at most {card.threads_per_block} threads", written[0].where)
+    most = occupancy(BlockResources(threads, 1, 0), card).blocks
+    if blocks > most:
+        message = f"an SM of {arch} holds {most} block(s) of {threads} threads, not {blocks}"
+        raise RecipeError(message, written[1].where)
+    return threads, blocks
 
 
 def configurations(
@@ -142,14 +165,17 @@ def configurations(
     cases: Sequence[Case] = (),
     all_params: bool = False,
 ) -> list[Config]:
-    """Every variant, at the default params and at those that `settings` or `cases` name.
+    """Configure every variant, at the default params and at those that `settings` or `cases` name.
 
-    A combination that `require` rules out is left out, unless that leaves nothing.
+    With `all_params`, take every value of the params. A combination that `require` rules out is
+    left out, unless that leaves nothing.
     """
     fixed = read_settings(recipe, settings, [*recipe.variants, *recipe.params, *recipe.knobs])
-    spaces = {**recipe.variants, **(recipe.params if all_params else {}), **fixed}
-    pins = [{name: case[name] for name in recipe.params if name in case} for case in ({}, *cases)]
-    pins = list({describe(pinned): pinned for pinned in pins}.values())
+    spaces: dict[str, Sequence[Value | Data]] = dict(recipe.variants)
+    if all_params:
+        spaces.update(recipe.params)
+    spaces.update(fixed)
+    pins = _pinned_params(recipe, cases)
     if len(pins) * math.prod(map(len, spaces.values())) > MAX_CONFIGS:
         message = f"`{recipe.name}` has over {MAX_CONFIGS} configurations"
         raise RecipeError(message, recipe.where, "narrow them with --set")
@@ -170,37 +196,52 @@ def configurations(
     return list(found.values())
 
 
+def _pinned_params(recipe: Recipe, cases: Sequence[Case]) -> list[Case]:
+    """Return each distinct set of params' values that a case names, after the empty set."""
+    distinct: dict[str, Case] = {"": {}}
+    for case in cases:
+        pinned = {name: case[name] for name in recipe.params if name in case}
+        distinct[describe(pinned)] = pinned
+    return list(distinct.values())
+
+
 def cpp_text(value: Value) -> str:
-    """A compile-time value as C++ spells it."""
+    """Return a compile-time value as C++ spells it."""
     if isinstance(value, bool):
         return str(value).lower()
     return DTYPES[value].ctype if value in DTYPES else str(value)
 
 
 def _kernel_name(launch: LaunchSpec, scope: Scope) -> str:
-    call, name = launch.call, launch.call.kernel
+    """Return C++ such as `ns::kernel<float, 256>`, with the parameters' types for an overload."""
+    call = launch.call
+    name = call.kernel
     if call.template_args is not None:
         name += f"<{', '.join(_template_arg(arg, scope) for arg in call.template_args)}>"
     if launch.overload:
-        known = {key: cpp_text(value) for key, value in scope.values.items()}
-        name += f"({re.sub(IDENTIFIER, lambda m: known.get(m[0], m[0]), launch.overload.text)})"
+
+        def substitute(match: re.Match[str]) -> str:
+            return cpp_text(scope.values[match[0]]) if match[0] in scope.values else match[0]
+
+        name += f"({re.sub(IDENTIFIER, substitute, launch.overload.text)})"
     return name
 
 
 def _template_arg(arg: Word, scope: Scope) -> str:
-    """A recipe expression's value; or C++ text, with the recipe's names in it replaced."""
+    """Return the value of a recipe's expression, or else C++ with the recipe's names replaced."""
     declared = value_names(scope.recipe)
 
-    def replace(match: re.Match[str]) -> str:
+    def substitute(match: re.Match[str]) -> str:
         name = match[0]
         if name in declared and name not in scope.values:
             where = arg.where.within(match.start(), len(name))
             raise runtime_error(name, "as a template argument", where)
         return cpp_text(scope.values.get(name, name))
 
-    as_cpp = re.sub(rf"(?<![\w:.]){IDENTIFIER}(?:\.{IDENTIFIER})*", replace, arg.text)
+    substituted = re.sub(rf"(?<![\w:.]){IDENTIFIER}(?:\.{IDENTIFIER})*", substitute, arg.text)
+    as_cpp = " ".join(substituted.split())
     try:
         expr = parse(arg.text, arg.where)
     except RecipeError:
-        return " ".join(as_cpp.split())
-    return cpp_text(evaluate(expr, scope.lookup)) if scope.knows(expr) else " ".join(as_cpp.split())
+        return as_cpp
+    return cpp_text(evaluate(expr, scope.lookup)) if scope.knows(expr) else as_cpp

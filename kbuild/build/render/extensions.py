@@ -30,57 +30,68 @@ class MarkLines(Extension):
 
 
 class DeclareRegisters(Extension):
-    """Makes `{% set r = ... %}` write the declarations of the registers that it brings about."""
+    """Makes `{% set r = ... %}` write the declarations of the registers that it creates."""
 
-    priority = 1  # it reads the indentation, before marks are added
+    priority = 1  # it reads the indentation, so it must run before marks are added
 
     def __init__(self, environment: Environment) -> None:
         super().__init__(environment)
-        # Not filters: Jinja would call one on constants while it compiles the template.
+        # These are not filters, since Jinja calls a filter of constants while it compiles.
         environment.globals.update(
             kbuild_hold=library.hold, kbuild_declare=library.take_declarations
         )
 
     def filter_stream(self, stream: TokenStream) -> Iterator[Token]:
-        tag: list[Token] = []
-        text, has_marks = "", MarkLines.identifier in self.environment.extensions
+        has_marks = MarkLines.identifier in self.environment.extensions
+        tag: list[Token] = []  # the tokens so far of the {% ... %} that is being read
+        output = ""  # the end of the text before it, with an "x" for each {{ ... }}
         for token in stream:
             if not tag and token.type != "block_begin":
-                if token.type in ("data", "variable_begin"):
-                    text = text[-200:] + (token.value if token.type == "data" else "x")
+                if token.type == "data":
+                    output = output[-200:] + token.value
+                elif token.type == "variable_begin":
+                    output = output[-200:] + "x"
                 yield token
                 continue
             tag.append(token)
             if token.type == "block_end":
-                yield from _declaring(
-                    tag, _indent_after(text), _mark(stream, tag[0].lineno) * has_marks
-                )
+                mark = _mark(stream, tag[0].lineno) if has_marks else ""
+                yield from _with_declarations(tag, _indent_after(output), mark)
                 tag = []
         yield from tag
 
 
 def _indent_after(text: str) -> str:
-    last = text.rstrip().rpartition("\n")[2]
-    return last[: len(last) - len(last.lstrip())] + "  " * last.endswith("{")
+    """Return the indentation of a C++ statement that follows `text`."""
+    last_line = text.rstrip().rpartition("\n")[2]
+    indent = last_line[: len(last_line) - len(last_line.lstrip())]
+    return indent + "  " if last_line.endswith("{") else indent
 
 
-def _declaring(tag: list[Token], indent: str, mark: str) -> list[Token]:
-    """`{% set a = b %}` as `{% set a = kbuild_hold((b)) %}{{ kbuild_declare(...) }}`."""
+def _with_declarations(tag: list[Token], indent: str, mark: str) -> list[Token]:
+    """Rewrite `{% set a = b %}` as `{% set a = kbuild_hold((b)) %}{{ kbuild_declare(...) }}`.
+
+    Any other tag stays as it is, and so does the block form, `{% set a | filter(x=1) %}`.
+    """
     kinds = [token.type for token in tag]
-    start = kinds.index("assign") + 1 if "assign" in kinds else 0
-    if not tag[1].test("name:set") or not 0 < start < len(tag) - 1 or "pipe" in kinds[:start]:
+    if not tag[1].test("name:set") or "assign" not in kinds:
+        return tag
+    value_start = kinds.index("assign") + 1
+    value = tag[value_start:-1]
+    if not value or "pipe" in kinds[:value_start]:
         return tag
 
-    def made(*texts: str) -> list[Token]:
+    def tokens(*texts: str) -> list[Token]:
+        """Make a token from each "TYPE" or "TYPE:VALUE"."""
         parts = (text.partition(":") for text in texts)
-        return [Token(tag[0].lineno, kind, value) for kind, _, value in parts]
+        return [Token(tag[0].lineno, kind, text) for kind, _, text in parts]
 
     return [
-        *tag[:start],
-        *made("name:kbuild_hold", "lparen", "lparen"),
-        *tag[start:-1],
-        *made("rparen", "rparen"),
+        *tag[:value_start],
+        *tokens("name:kbuild_hold", "lparen", "lparen"),
+        *value,
+        *tokens("rparen", "rparen"),
         tag[-1],
-        *made("variable_begin", "name:kbuild_declare", "lparen", f"string:{indent}", "comma"),
-        *made(f"string:{mark}", "rparen", "variable_end"),
+        *tokens("variable_begin", "name:kbuild_declare", "lparen", f"string:{indent}", "comma"),
+        *tokens(f"string:{mark}", "rparen", "variable_end"),
     ]

@@ -7,10 +7,9 @@ import importlib.util
 import json
 import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import kbuild
 from kbuild.plan.config import Config
@@ -23,14 +22,14 @@ class DerivedStore(Protocol):
     def write_derived(self, kind: str, key: str, data: bytes) -> None: ...
 
 
-@dataclass(frozen=True)
-class Expanded:
+class Expanded(NamedTuple):
     text: str
-    headers: list[str]  # that its registers need
-    consulted: dict[str, str]  # the digest of each template, or "" where none was found
+    headers: list[str]  # the headers that its registers need
+    consulted: dict[str, str]  # the digest of each file that Jinja looked for, or "" if absent
 
 
 def digest(path: Path | str) -> str:
+    """Return the SHA-256 of a file, or "" if it cannot be read."""
     try:
         with open(path, "rb") as file:
             return hashlib.sha256(file.read()).hexdigest()
@@ -40,33 +39,42 @@ def digest(path: Path | str) -> str:
 
 @cache
 def _code_stamp() -> str:
-    """Changes whenever a file of kbuild or of Jinja does: no tool can set a change time back."""
-    jinja = importlib.util.find_spec("jinja2")
-    tops = [*kbuild.__path__, *((jinja and jinja.submodule_search_locations) or ())]
-    stamps = [
-        (name, status.st_size, status.st_ctime_ns)
-        for top in tops
-        for folder, _, names in os.walk(top)
-        for name in sorted(names)
-        if name.endswith(".py") and (status := os.stat(os.path.join(folder, name)))
-    ]
+    """Return a digest that changes whenever a Python file of kbuild or of Jinja does.
+
+    It takes each file's change time, which unlike its modification time no tool can set back.
+    """
+    packages = list(kbuild.__path__)
+    if jinja := importlib.util.find_spec("jinja2"):
+        packages += jinja.submodule_search_locations or ()
+    stamps = []
+    for package in packages:
+        for folder, subfolders, names in os.walk(package):
+            if "__pycache__" in subfolders:
+                subfolders.remove("__pycache__")
+            for name in sorted(names):
+                if name.endswith(".py"):
+                    status = os.stat(os.path.join(folder, name))
+                    stamps.append((name, status.st_size, status.st_ctime_ns))
     return hashlib.sha256(repr(stamps).encode()).hexdigest()
 
 
 def key_for(recipe: Recipe, *more: object) -> str:
-    """Of what this kbuild works out from the recipe's text and `more`."""
+    """Return a key for something that this very kbuild derives from the recipe and `more`."""
     return hashlib.sha256(ascii((_code_stamp(), recipe.where.text, more)).encode()).hexdigest()
 
 
 def recall(
-    notebook: DerivedStore, config: Config, places: tuple[Path, ...], expand: Callable[[], Expanded]
+    store: DerivedStore, config: Config, places: tuple[Path, ...], expand: Callable[[], Expanded]
 ) -> Expanded:
-    """What `expand` gives for the template and folders in `places`."""
+    """Return what `expand` gives, from `store` if no template has changed.
+
+    `places` has the template's path, and the folders that are searched for those that it imports.
+    """
     key = key_for(config.recipe, config.variants, config.params, config.arch, places)
-    if saved := notebook.read_derived("rendered", key):
+    if saved := store.read_derived("rendered", key):
         known = Expanded(**json.loads(saved))
         if all(digest(path) == wanted for path, wanted in known.consulted.items()):
             return known
     made = expand()
-    notebook.write_derived("rendered", key, json.dumps(asdict(made)).encode())
+    store.write_derived("rendered", key, json.dumps(made._asdict()).encode())
     return made

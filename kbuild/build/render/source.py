@@ -16,8 +16,9 @@ from kbuild.base.files import read_text
 from kbuild.build.render.memo import DerivedStore, Expanded, recall
 from kbuild.plan.config import Config, cpp_text
 from kbuild.recipe.declarations import IDENTIFIER
+from kbuild.recipe.model import Recipe, Word
 from kbuild.recipe.scope import runtime_error
-from kbuild.runtime.dtypes import DTYPES
+from kbuild.runtime.dtypes import DTYPES, DType
 
 
 @dataclass(frozen=True)
@@ -26,16 +27,18 @@ class Source:
     path: Path
     body: str
     defines: Mapping[str, str]
-    headers: tuple[str, ...]  # those that declare the configuration's dtypes and tiles
+    headers: tuple[str, ...]  # what its dtypes, schedule, formulas and registers need
     folders: tuple[Path, ...]  # where templates and headers are looked for
 
     @property
     def prelude(self) -> str:
-        lines = [f"#include <{header}>\n" for header in self.headers]
-        return "".join(lines + [f"#define {name} {text}\n" for name, text in self.defines.items()])
+        """The text that the compiler reads ahead of the body."""
+        includes = [f"#include <{header}>\n" for header in self.headers]
+        defines = [f"#define {name} {text}\n" for name, text in self.defines.items()]
+        return "".join(includes + defines)
 
     def origin(self, line: int) -> tuple[Path, int]:
-        """The file and line that the 1-based `line` of the body came from."""
+        """Return the file and line that the 1-based `line` of the body came from."""
         if not self.config.recipe.is_template:
             return self.path, line
         return self._origins[min(max(line, 1), len(self._origins)) - 1]
@@ -51,54 +54,77 @@ class Source:
             marked = expand(self.config, self.path, self.folders, marks=True).text.split("\n")
         except RecipeError:
             marked = []
-        matcher = difflib.SequenceMatcher(None, lines, [MARK.sub("", m) for m in marked], False)
-        twins = {
-            a + i: b + i for a, b, count in matcher.get_matching_blocks() for i in range(count)
-        }
-        origins = [(self.path, 1)]
+        unmarked = [MARK.sub("", line) for line in marked]
+        matcher = difflib.SequenceMatcher(None, lines, unmarked, autojunk=False)
+        marked_lines = {}
+        for start, marked_start, count in matcher.get_matching_blocks():
+            for offset in range(count):
+                marked_lines[start + offset] = marked[marked_start + offset]
+        origins = []
+        origin = (self.path, 1)  # a line with no mark takes the origin of the line before it
         for index in range(len(lines)):
-            found = MARK.search(marked[twins[index]]) if index in twins else None
-            origins.append((Path(found[1]), int(found[2])) if found else origins[-1])
-        return origins[1:]
+            if mark := MARK.search(marked_lines.get(index, "")):
+                origin = (Path(mark[1]), int(mark[2]))
+            origins.append(origin)
+        return origins
+
+
+def render(config: Config, store: DerivedStore | None = None) -> Source:
+    """Return the configuration's CUDA. `store`, if given, remembers what a template expands to."""
+    recipe = config.recipe
+    homes = (recipe.path.parent, *recipe.project.templates, shipped.TEMPLATES)
+    assert recipe.source
+    path = _find(recipe.source, homes)
+    folders = tuple(dict.fromkeys((path.parent, *homes)))
+    headers = {dtype.header for dtype in _dtypes(config) if dtype.header}
+    if recipe.is_template:
+        expanded = _expand(config, path, folders, store)
+        body = expanded.text
+        headers.update(expanded.headers)
+        if recipe.schedule:
+            headers.update(recipe.schedule.headers)
+        if recipe.formulas:
+            headers.add("kbuild/element.cuh")
+    else:
+        body = read_text(path)
+    return Source(config, path, body, _defines(config), tuple(sorted(headers)), folders)
+
+
+def _find(source: Word, folders: tuple[Path, ...]) -> Path:
+    for folder in folders:
+        path = folder / source.text
+        if os.path.isfile(path):
+            return Path(os.path.normpath(path))
+    nearby = [file.name for folder in folders for file in folder.glob("*.cu*")]
+    places = ", ".join(dict.fromkeys(map(display_path, folders)))
+    message = f"`{source.text}` is not in {places}"
+    raise RecipeError(message, source.where, suggest(source.text, nearby))
 
 
 def _expand(
-    config: Config, path: Path, folders: tuple[Path, ...], notebook: DerivedStore | None
+    config: Config, path: Path, folders: tuple[Path, ...], store: DerivedStore | None
 ) -> Expanded:
-    def afresh() -> Expanded:
+    def run_jinja() -> Expanded:
         from kbuild.build.render.template import expand  # Jinja takes a while to import
 
         return expand(config, path, folders)
 
-    return recall(notebook, config, (path, *folders), afresh) if notebook else afresh()
+    if store is None:
+        return run_jinja()
+    return recall(store, config, (path, *folders), run_jinja)
 
 
-def render(config: Config, notebook: DerivedStore | None = None) -> Source:
+def _dtypes(config: Config) -> list[DType]:
+    """Return the dtypes that kbuild itself may write into the source or into a kernel's name."""
     recipe = config.recipe
-    assert recipe.source
-    homes = (recipe.path.parent, *recipe.project.templates, shipped.TEMPLATES)
-    name = recipe.source.text
-    path = next((home / name for home in homes if os.path.isfile(home / name)), None)
-    if path is None:
-        nearby = [file.name for home in homes for file in home.glob("*.cu*")]
-        places = ", ".join(dict.fromkeys(map(display_path, homes)))
-        raise RecipeError(
-            f"`{name}` is not in {places}", recipe.source.where, suggest(name, nearby)
-        )
-    path = Path(os.path.normpath(path))
-    folders = tuple(dict.fromkeys((path.parent, *homes)))
-    expanded = _expand(config, path, folders, notebook) if recipe.is_template else None
-    body, needed = (expanded.text, list(expanded.headers)) if expanded else (read_text(path), [])
-    named = [DTYPES[str(value)] for value in config.constants.values() if value in DTYPES]
-    named += [config.dtype(arg) for arg in (*recipe.args, *recipe.scratch) if recipe.is_template]
-    named += [d for d in DTYPES.values() if any(d.ctype in kernel for kernel in config.kernels)]
-    if recipe.schedule and recipe.is_template:
-        named += map(config.scope().resolve_dtype, recipe.schedule.dtypes())
-        needed += recipe.schedule.headers
-    if recipe.formulas and recipe.is_template:
-        needed.append("kbuild/element.cuh")
-    headers = tuple(sorted({*needed, *(dtype.header for dtype in named if dtype.header)}))
-    return Source(config, path, body, _defines(config), headers, folders)
+    dtypes = [DTYPES[str(value)] for value in config.constants.values() if value in DTYPES]
+    for kernel in config.kernels:
+        dtypes += [dtype for dtype in DTYPES.values() if dtype.ctype in kernel]
+    if recipe.is_template:
+        dtypes += map(config.dtype, (*recipe.args, *recipe.scratch))
+        if recipe.schedule:
+            dtypes += map(config.scope().resolve_dtype, recipe.schedule.dtypes())
+    return dtypes
 
 
 def _defines(config: Config) -> dict[str, str]:
@@ -111,11 +137,18 @@ def _defines(config: Config) -> dict[str, str]:
     elif recipe.is_template:
         names = []
     else:
-        words = [
-            word.text for launch in recipe.launches for word in launch.call.template_args or ()
-        ]
-        words += [launch.overload.text for launch in recipe.launches if launch.overload]
-        taken = re.findall(IDENTIFIER, " ".join(words))
-        names = [name for name in config.choices if name not in taken]
+        # A plain source gets each choice as a macro, unless a launch passes it to a C++ template.
+        passed = _names_in_kernel_types(recipe)
+        names = [name for name in (*config.variants, *config.params) if name not in passed]
     names += [word.text for word in recipe.overrides]
     return {name: cpp_text(config.constants[name]) for name in names}
+
+
+def _names_in_kernel_types(recipe: Recipe) -> set[str]:
+    """Return the names in the launches' template arguments and overloads."""
+    words: list[Word] = []
+    for launch in recipe.launches:
+        words += launch.call.template_args or ()
+        if launch.overload:
+            words.append(launch.overload)
+    return {name for word in words for name in re.findall(IDENTIFIER, word.text)}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -26,8 +26,9 @@ from kbuild.recipe.names import value_names
 from kbuild.recipe.scope import runtime_error
 from kbuild.runtime.dtypes import DTYPES, DType, dtype_name
 
-MARK = re.compile("\0([^\0]*):([0-9]+)\0")
-# Inline PTX writes vectors as {%0, %1}. That is never valid Jinja, so it is kept from the parser.
+MARK = re.compile("\0([^\0]*):([0-9]+)\0")  # a file and a line, as `MarkLines` writes them
+# Inline PTX writes vectors as {%0, %1}. That is never valid Jinja, so this character is put after
+# the brace while Jinja has the text.
 _SHIELD = "\1"
 
 
@@ -40,7 +41,9 @@ class TemplateType(str):
 
     def __new__(cls, dtype: DType) -> TemplateType:
         self = super().__new__(cls, dtype.ctype)
-        self.name, self.size, self.kind = dtype.name, dtype.size, dtype.kind
+        self.name = dtype.name
+        self.size = dtype.size
+        self.kind = dtype.kind
         return self
 
     def __eq__(self, other: object) -> bool:
@@ -53,46 +56,51 @@ class TemplateType(str):
         return hash(self.name)
 
 
-class _Refusal(jinja2.TemplateError):
+class _UnlocatedError(jinja2.TemplateError):
     """Holds a RecipeError that still lacks its place in the template."""
 
     def __init__(self, error: RecipeError, word: str = "") -> None:
         super().__init__(error.message)
-        self.error, self.word = error, word
+        self.error = error
+        self.word = word  # what to underline on the template's line
 
 
 class _RuntimeValue(jinja2.StrictUndefined):
     """Stands for a run-time name: any use of it is an error."""
 
     def __init__(self, name: str) -> None:
-        def refusal(_: str) -> _Refusal:
-            return _Refusal(runtime_error(name, "in a template", None), name)
+        def refusal(_: str) -> _UnlocatedError:
+            return _UnlocatedError(runtime_error(name, "in a template", None), name)
 
         super().__init__(name=name, exc=refusal)  # type: ignore[arg-type]
 
 
 class _Loader(jinja2.BaseLoader):
+    """Finds templates, and records the digest of each file that it looks for."""
+
     def __init__(self, folders: tuple[Path, ...]) -> None:
         self.folders = folders
-        # Never cleared: Jinja does not ask again for what a cached module imported.
+        # This is never cleared, since Jinja does not ask again for what a cached module imported.
         self.consulted: dict[str, str] = {}
 
     def get_source(self, environment: Any, template: str) -> tuple[str, str, Callable[[], bool]]:
         parts = jinja2.loaders.split_template_path(template)
         for folder in self.folders:
             path = folder.joinpath(*parts)
-            self.consulted[str(path)] = digest(path)  # before the read, so an edit can only miss
+            # With the digest taken first, an edit in between causes a miss and not a stale hit.
+            self.consulted[str(path)] = digest(path)
             if os.path.isfile(path):
                 text = read_text(path)
                 shielded = re.sub(r"\{%(?=[0-9%])", "{" + _SHIELD + "%", text)
-                return shielded, str(path), partial(self._current, environment, template, text)
+                return shielded, str(path), partial(self._is_current, environment, template, text)
         raise jinja2.TemplateNotFound(template, f"there is no template `{template}`")
 
-    def _current(self, environment: Any, template: str, text: str) -> bool:
+    def _is_current(self, environment: Any, template: str, text: str) -> bool:
         return self.get_source(environment, template)[0].replace(_SHIELD, "") == text
 
 
 def _printed(value: object) -> object:
+    """Return what `{{ value }}` writes."""
     if library.has_declarations():
         hint = "write `{% set r = reg.scalar(u32) %}` first, which declares it there"
         raise RecipeError("a new register needs a `{% set %}` of its own", hint=hint)
@@ -107,7 +115,7 @@ def _error(message: str) -> NoReturn:
 
 
 def _formula(name: str, expr: Expr, config: Config, /, **given: object) -> str:
-    """A recipe's formula as C++ in f32, with each of its free names bound to some C++."""
+    """Return a recipe's formula as C++ in f32. `given` has the C++ for each of its free names."""
     free = expr.names - config.constants.keys()
     if missing := free - given.keys():
         example = ", ".join(f'{each}="..."' for each in sorted(free))
@@ -122,7 +130,7 @@ def _formula(name: str, expr: Expr, config: Config, /, **given: object) -> str:
 
 @lru_cache(32)
 def _environment(path: Path, folders: tuple[Path, ...], marks: bool) -> jinja2.Environment:
-    """One for each template, so that what its loader has consulted is that template's own."""
+    """Make an environment for each template, so that its loader records only that one's files."""
     environment = bounded.BoundedEnvironment(
         loader=_Loader(folders),
         undefined=jinja2.StrictUndefined,
@@ -137,7 +145,8 @@ def _environment(path: Path, folders: tuple[Path, ...], marks: bool) -> jinja2.E
     return environment
 
 
-def expand(config: Config, path: Path, folders: tuple[Path, ...], marks: bool = False) -> Expanded:
+def _context(config: Config) -> dict[str, object]:
+    """Return the names that a configuration gives its template."""
     context: dict[str, object] = {
         name: _RuntimeValue(name)
         for name in ("target", *value_names(config.recipe))
@@ -149,6 +158,12 @@ def expand(config: Config, path: Path, folders: tuple[Path, ...], marks: bool = 
         context[name] = TemplateType(DTYPES[str(value)]) if value in DTYPES else value
     if config.recipe.schedule:
         context.update(config.recipe.schedule.template_values(config.scope()))
+    return context
+
+
+def expand(config: Config, path: Path, folders: tuple[Path, ...], marks: bool = False) -> Expanded:
+    """Expand the template at `path`. With `marks`, each line ends with a MARK of its origin."""
+    context = _context(config)
     environment = _environment(path, folders, marks)
     loader = environment.loader
     assert isinstance(loader, _Loader)
@@ -164,25 +179,33 @@ def expand(config: Config, path: Path, folders: tuple[Path, ...], marks: bool = 
     except Exception as error:  # template code can raise anything
         if isinstance(error, RecipeError) and error.where:
             raise
-        frames = [
-            (Path(frame.f_code.co_filename), line)
-            for frame, line in traceback.walk_tb(error.__traceback__)
-            if frame.f_code.co_filename in loader.consulted
-        ]
-        # A fault inside one of kbuild's macros is the fault of the line that called it.
-        own = [
-            frame for frame in frames if not frame[0].is_relative_to(shipped.TEMPLATES / "kbuild")
-        ]
-        file, line = (own or frames or [(path, 1)])[-1]
-        message, hint, word = f"the template failed: {error}", "", ""
-        if isinstance(error, _Refusal):
-            message, hint, word = error.error.message, error.error.hint, error.word
-        elif isinstance(error, RecipeError):
-            message, hint = error.message, error.hint
-        elif unknown := re.fullmatch(r"'(\w+)' is undefined", str(error)):
-            word = unknown[1]
-            message = f"unknown name `{word}`"
-            hint = suggest(word, (name for name in config.constants if "." not in name))
-        raise RecipeError(
-            message, Location.of_line(file, read_text(file), line, word), hint
-        ) from None
+        file, line = _failing_line(error, loader.consulted) or (path, 1)
+        explained = _explain(error, config)
+        where = Location.of_line(file, read_text(file), line, explained.word)
+        raise RecipeError(explained.error.message, where, explained.error.hint) from None
+
+
+def _failing_line(error: Exception, templates: Collection[str]) -> tuple[Path, int] | None:
+    """Return the innermost template line in the error's traceback."""
+    lines = [
+        (Path(frame.f_code.co_filename), line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_code.co_filename in templates
+    ]
+    # A fault inside one of kbuild's macros is the fault of the line that called it.
+    for file, line in reversed(lines):
+        if not file.is_relative_to(shipped.TEMPLATES / "kbuild"):
+            return file, line
+    return lines[-1] if lines else None
+
+
+def _explain(error: Exception, config: Config) -> _UnlocatedError:
+    if isinstance(error, _UnlocatedError):
+        return error
+    if isinstance(error, RecipeError):
+        return _UnlocatedError(error)
+    if undefined := re.fullmatch(r"'(\w+)' is undefined", str(error)):
+        word = undefined[1]
+        hint = suggest(word, (name for name in config.constants if "." not in name))
+        return _UnlocatedError(RecipeError(f"unknown name `{word}`", hint=hint), word)
+    return _UnlocatedError(RecipeError(f"the template failed: {error}"))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import reduce
 
 from kbuild.recipe.expr.evaluate import Kind, Value, evaluate, infer, kind_of
@@ -31,17 +30,21 @@ _HELPERS: dict[type[ast.AST], str] = {ast.FloorDiv: "floor_div", ast.Mod: "mod",
 
 
 def variable(name: str) -> str:
-    """The C++ variable that holds `name`. The prefix keeps it clear of keywords and macros."""
-    return f"t_{name.replace('.', '_').removeprefix('target_')}" if "." in name else f"v_{name}"
+    """Return the C++ variable for `name`. Its prefix keeps it clear of keywords and macros."""
+    if "." in name:
+        return "t_" + name.replace(".", "_").removeprefix("target_")
+    return f"v_{name}"
 
 
-@dataclass(frozen=True)
 class Emitter:
-    """Floats are computed in the C++ type `Real`, and integers in `long long`."""
+    """Writes one expression. Floats are computed in the type `Real`, integers in `long long`."""
 
-    expr: Expr
-    variables: Mapping[str, Kind]
-    constants: Mapping[str, Value]
+    def __init__(
+        self, expr: Expr, variables: Mapping[str, Kind], constants: Mapping[str, Value]
+    ) -> None:
+        self.expr = expr
+        self.variables = variables  # the names that are C++ variables
+        self.constants = constants  # the names whose values are written in
 
     def kind(self, node: ast.expr) -> Kind:
         return infer(node, lambda name: self.variables.get(name) or kind_of(self.constants[name]))
@@ -70,11 +73,7 @@ class Emitter:
                 then, otherwise = self._as(kind, node.body), self._as(kind, node.orelse)
                 return f"({self._as('bool', node.test)} ? {then} : {otherwise})"
             case ast.Compare():
-                operands = [node.left, *node.comparators]
-                common: Kind = "float" if "float" in map(self.kind, operands) else "int"
-                texts = [self._as(common, operand) for operand in operands]
-                steps = zip(texts, node.ops, texts[1:], strict=False)
-                return f"({' && '.join(f'{a} {INFIX[type(op)]} {b}' for a, op, b in steps)})"
+                return self._comparison(node)
             case ast.Call(func=ast.Name(id=name)):
                 texts = [self._as(kind, argument) for argument in node.args]
                 if name in ("min", "max"):
@@ -83,11 +82,23 @@ class Emitter:
                 return f"{helper}({', '.join(texts)})"
         raise AssertionError(node)
 
+    def _comparison(self, node: ast.Compare) -> str:
+        """Write a chain such as `a < b < c` as `a < b && b < c`."""
+        operands = [node.left, *node.comparators]
+        common: Kind = "float" if "float" in map(self.kind, operands) else "int"
+        texts = [self._as(common, operand) for operand in operands]
+        tests = [
+            f"{left} {INFIX[type(op)]} {right}"
+            for left, op, right in zip(texts, node.ops, texts[1:], strict=False)
+        ]
+        return f"({' && '.join(tests)})"
+
     def _is_constant(self, node: ast.expr) -> bool:
         has_call = any(isinstance(part, ast.Call) for part in ast.walk(node))
         return not has_call and not free_names(node) & self.variables.keys()
 
     def _as(self, kind: Kind, node: ast.expr) -> str:
+        """Write `node`, with a cast if it is not of this kind."""
         text = self.emit(node)
         if self.kind(node) == kind:
             return text

@@ -49,11 +49,14 @@ _C_HABITS = {
 
 @dataclass(frozen=True)
 class Expr:
+    """A parsed expression. Two are equal if their texts are."""
+
     text: str
     tree: ast.expr = field(compare=False, repr=False)
     names: frozenset[str] = field(compare=False, repr=False)
     where: Location = field(compare=False, repr=False)
-    verbatim: bool = field(default=True, compare=False, repr=False)  # `where` spans `text` itself
+    # Whether `where` spans `text` itself, so that an error can point at a part of it.
+    verbatim: bool = field(default=True, compare=False, repr=False)
 
     def locate(self, node: ast.expr) -> Location:
         if not self.verbatim:
@@ -64,6 +67,7 @@ class Expr:
         return RecipeError(message, self.locate(node), hint)
 
     def uses(self) -> Iterator[ast.Name]:
+        """Yield each occurrence of a name, except as a function."""
         return _uses(self.tree)
 
     def check_names(self, known: Collection[str]) -> None:
@@ -78,7 +82,8 @@ class Expr:
 def _uses(node: ast.AST) -> Iterator[ast.Name]:
     if isinstance(node, ast.Name):
         yield node
-    for child in node.args if isinstance(node, ast.Call) else ast.iter_child_nodes(node):
+    children = node.args if isinstance(node, ast.Call) else ast.iter_child_nodes(node)
+    for child in children:
         yield from _uses(child)
 
 
@@ -93,24 +98,30 @@ def constant(value: bool | int | float, where: Location) -> Expr:
 def parse(
     text: str, where: Location, functions: Functions = PLANNING_FUNCTIONS, verbatim: bool = True
 ) -> Expr:
-    """Parse `text`, which stands at `where` or, if not `verbatim`, was generated for it."""
+    """Parse `text`, which is written at `where` or, if not `verbatim`, was generated for it."""
     if verbatim:
         where = where.within(len(text) - len(text.lstrip()), len(text.strip()))
     text = text.strip().replace("\n", " ")
+    hashable_functions = None if functions is PLANNING_FUNCTIONS else tuple(functions.items())
     try:
-        own = None if functions is PLANNING_FUNCTIONS else tuple(functions.items())
-        tree, names = _parse(text, own)
+        tree, names = _parse(text, hashable_functions)
     except _Refused as refusal:
-        message, offset, width, hint = refusal.args
-        hint = hint or next((fix for habit, fix in _C_HABITS.items() if habit in text), "")
-        raise RecipeError(
-            message, where.within(offset, width) if verbatim else where, hint
-        ) from None
+        if verbatim:
+            where = where.within(refusal.offset, refusal.width)
+        hint = refusal.hint or next((fix for habit, fix in _C_HABITS.items() if habit in text), "")
+        raise RecipeError(refusal.message, where, hint) from None
     return Expr(text, tree, names, where, verbatim)
 
 
 class _Refused(Exception):
-    """Holds the message, the offset and width in the text, and a hint."""
+    """A fault in an expression, with its span in the text. `parse` adds the place in the file."""
+
+    def __init__(self, message: str, offset: int = 0, width: int = 1, hint: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.offset = offset
+        self.width = width
+        self.hint = hint
 
 
 def _refuse(node: ast.expr, message: str, hint: str = "") -> _Refused:
@@ -122,9 +133,9 @@ def _parse(
     text: str, functions: tuple[tuple[str, tuple[int, int]], ...] | None
 ) -> tuple[ast.expr, frozenset[str]]:
     if len(text) > MAX_LENGTH:
-        raise _Refused(f"the expression is over {MAX_LENGTH} characters", 0, 1, "split it in [let]")
+        raise _Refused(f"the expression is over {MAX_LENGTH} characters", hint="split it in [let]")
     if odd := re.search(r"#|[^ -~\t]", text):
-        raise _Refused(f"unexpected character {odd[0]!r} in an expression", odd.start(), 1, "")
+        raise _Refused(f"unexpected character {odd[0]!r} in an expression", odd.start())
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -132,17 +143,18 @@ def _parse(
     except SyntaxError as error:
         offset = min(error.offset or len(text) + 1, len(text) + 1) - 1
         why = "the number does not fit in 64 bits" if "the limit" in error.msg else error.msg
-        raise _Refused(f"bad expression: {why}", max(offset, 0), 1, "") from None
+        raise _Refused(f"bad expression: {why}", max(offset, 0)) from None
     except (RecursionError, MemoryError):
-        raise _Refused("the expression is nested too deeply", 0, 1, "split it in [let]") from None
+        raise _Refused("the expression is nested too deeply", hint="split it in [let]") from None
     tree = _admit(raw, dict(functions or PLANNING_FUNCTIONS), 0)
-    if len(re.findall(r"[<>]|[=!]=|in\b", text)) > 1 and _size(tree, {}) > MAX_NODES:
-        raise _Refused("the expression is too large once written out", 0, 1, "split it in [let]")
+    may_nest_comparisons = len(re.findall(r"[<>]|[=!]=|in\b", text)) > 1
+    if may_nest_comparisons and _size(tree, {}) > MAX_NODES:
+        raise _Refused("the expression is too large once written out", hint="split it in [let]")
     return tree, free_names(tree)
 
 
 def _size(node: ast.AST, known: dict[int, int]) -> int:
-    """`in` repeats its left side, and a chain of comparisons its middle."""
+    """Count the nodes once written out: `in` repeats its left side, and `a < b < c` repeats `b`."""
     if id(node) not in known:
         again = node.comparators[:-1] if isinstance(node, ast.Compare) else []
         known[id(node)] = 1 + sum(_size(n, known) for n in (*ast.iter_child_nodes(node), *again))
@@ -150,7 +162,10 @@ def _size(node: ast.AST, known: dict[int, int]) -> int:
 
 
 def _admit(node: ast.expr, functions: Functions, depth: int) -> ast.expr:
-    """`node` with dotted names joined and known words made constants, if all of it is allowed."""
+    """Check that all of `node` is allowed, and return it simplified.
+
+    A dotted name becomes one name, `true` and the dtypes become constants, and `in` becomes `==`.
+    """
     if depth > MAX_DEPTH:
         raise _refuse(node, "the expression is nested too deeply", "split it in [let]")
 
@@ -167,13 +182,16 @@ def _admit(node: ast.expr, functions: Functions, depth: int) -> ast.expr:
         case ast.Attribute(value=ast.Name() | ast.Attribute(value=ast.Name())):
             return ast.copy_location(ast.Name(ast.unparse(node), ast.Load()), node)
         case ast.BinOp(op=op) if isinstance(op, _ARITHMETIC + _BITWISE):
-            node.left, node.right = admit(node.left), admit(node.right)
+            node.left = admit(node.left)
+            node.right = admit(node.right)
         case ast.UnaryOp(op=ast.USub() | ast.UAdd() | ast.Not()):
             node.operand = admit(node.operand)
         case ast.BoolOp():
             node.values = [admit(value) for value in node.values]
         case ast.IfExp():
-            node.test, node.body, node.orelse = map(admit, (node.test, node.body, node.orelse))
+            node.test = admit(node.test)
+            node.body = admit(node.body)
+            node.orelse = admit(node.orelse)
         case ast.Compare(
             ops=[ast.In() | ast.NotIn() as op], comparators=[ast.Tuple() | ast.List() as choices]
         ) if choices.elts:
@@ -188,7 +206,8 @@ def _admit(node: ast.expr, functions: Functions, depth: int) -> ast.expr:
         case ast.Compare(ops=ops) if not any(
             isinstance(op, ast.In | ast.NotIn | ast.Is | ast.IsNot) for op in ops
         ):
-            node.left, node.comparators = admit(node.left), [admit(c) for c in node.comparators]
+            node.left = admit(node.left)
+            node.comparators = [admit(operand) for operand in node.comparators]
         case ast.Call(func=ast.Name(id=name), keywords=[]):
             if name not in functions:
                 raise _refuse(node.func, f"unknown function `{name}`", suggest(name, functions))
