@@ -68,7 +68,7 @@ class Expr:
 
     def uses(self) -> Iterator[ast.Name]:
         """Yield each occurrence of a name, except as a function."""
-        return _uses(self.tree)
+        return iter(_uses(self.tree))
 
     def check_names(self, known: Collection[str]) -> None:
         if any(name not in known for name in self.names):
@@ -79,16 +79,38 @@ class Expr:
         return self.text
 
 
-def _uses(node: ast.AST) -> Iterator[ast.Name]:
-    if isinstance(node, ast.Name):
-        yield node
-    children = node.args if isinstance(node, ast.Call) else ast.iter_child_nodes(node)
-    for child in children:
-        yield from _uses(child)
+def _uses(tree: ast.expr) -> list[ast.Name]:
+    uses = []
+    pending = [tree]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.Name):
+            uses.append(node)
+        elif not isinstance(node, ast.Constant):
+            pending += reversed(_operands(node))
+    return uses
+
+
+def _operands(node: ast.expr) -> list[ast.expr]:
+    """Return the expressions directly below `node`. `ast.iter_child_nodes` is much slower."""
+    match node:
+        case ast.BinOp():
+            return [node.left, node.right]
+        case ast.Call():
+            return node.args
+        case ast.Compare():
+            return [node.left, *node.comparators]
+        case ast.BoolOp():
+            return node.values
+        case ast.IfExp():
+            return [node.test, node.body, node.orelse]
+        case ast.UnaryOp():
+            return [node.operand]
+    return []
 
 
 def free_names(tree: ast.expr) -> frozenset[str]:
-    return frozenset(node.id for node in _uses(tree))
+    return frozenset([node.id for node in _uses(tree)])
 
 
 def constant(value: bool | int | float, where: Location) -> Expr:
@@ -146,7 +168,7 @@ def _parse(
         raise _Refused(f"bad expression: {why}", max(offset, 0)) from None
     except (RecursionError, MemoryError):
         raise _Refused("the expression is nested too deeply", hint="split it in [let]") from None
-    tree = _admit(raw, dict(functions or PLANNING_FUNCTIONS), 0)
+    tree = _admit(raw, dict(functions) if functions else PLANNING_FUNCTIONS, 0)
     may_nest_comparisons = len(re.findall(r"[<>]|[=!]=|in\b", text)) > 1
     if may_nest_comparisons and _size(tree, {}) > MAX_NODES:
         raise _Refused("the expression is too large once written out", hint="split it in [let]")
@@ -156,9 +178,15 @@ def _parse(
 def _size(node: ast.AST, known: dict[int, int]) -> int:
     """Count the nodes once written out: `in` repeats its left side, and `a < b < c` repeats `b`."""
     if id(node) not in known:
-        again = node.comparators[:-1] if isinstance(node, ast.Compare) else []
-        known[id(node)] = 1 + sum(_size(n, known) for n in (*ast.iter_child_nodes(node), *again))
+        children = list(ast.iter_child_nodes(node))
+        if isinstance(node, ast.Compare):
+            children += node.comparators[:-1]
+        known[id(node)] = 1 + sum(_size(child, known) for child in children)
     return known[id(node)]
+
+
+def _name_in_place_of(node: ast.expr, name: str) -> ast.Name:
+    return ast.copy_location(ast.Name(name, ast.Load()), node)
 
 
 def _admit(node: ast.expr, functions: Functions, depth: int) -> ast.expr:
@@ -179,8 +207,10 @@ def _admit(node: ast.expr, functions: Functions, depth: int) -> ast.expr:
             return ast.copy_location(ast.Constant(_WORDS[word]), node)
         case ast.Name():
             pass
-        case ast.Attribute(value=ast.Name() | ast.Attribute(value=ast.Name())):
-            return ast.copy_location(ast.Name(ast.unparse(node), ast.Load()), node)
+        case ast.Attribute(value=ast.Name(id=owner)):
+            return _name_in_place_of(node, f"{owner}.{node.attr}")
+        case ast.Attribute(value=ast.Attribute(value=ast.Name(id=owner), attr=part)):
+            return _name_in_place_of(node, f"{owner}.{part}.{node.attr}")
         case ast.BinOp(op=op) if isinstance(op, _ARITHMETIC + _BITWISE):
             node.left = admit(node.left)
             node.right = admit(node.right)
