@@ -252,3 +252,24 @@ def test_every_shape_that_fits_a_card_has_a_plan_with_small_scratch(config, card
         4 * outputs * splits if splits > 1 else 0
     )
     assert all(math.prod(step.grid) == step.grid[0] for step in plan.launches)
+
+
+def test_fp8_is_reduced_in_f32(box, device):
+    box.write(
+        "k.toml",
+        """
+        args = ["x: f8e4m3[m, n]", "v: f8e5m2[n]", "y: out f8e5m2[m]", "at: out i32[m]"]
+        reference = { y = "(x * v).max(1)", at = "(x * v).argmax(1)" }
+        cases = [{ m = 3, n = [5, 1003] }]
+
+        [reduction]
+        op = "max"
+        input = ["x", "v"]
+        over = "n"
+        before = "x * v"
+        outputs = ["y", "at"]
+        """,
+    )
+    buffers = {buffer["name"]: buffer for buffer in box.json("plan", "k.toml").only["buffers"]}
+    assert buffers["reduction.partials"]["dtype"] == "f32"
+    assert box.json("verify", "k.toml", "--no-edges", "--device", device).statuses == ["pass"] * 2

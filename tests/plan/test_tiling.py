@@ -213,3 +213,27 @@ def test_a_formula_is_the_recipes_own(box, device):
     assert box.json("verify", "k.toml", "--device", device).statuses == ["pass", "pass"]
     box.edit("k.cu.j2", ", w=2", "")
     assert "k.cu.j2:1:1: error: the formula `act` needs `w`" in box.run("render", "k.toml").err
+
+
+def test_a_tile_of_fp8_has_its_size_and_its_header(box, device):
+    box.kernel(
+        """
+        __global__ void k(int n, const {{ T }}* x, {{ T }}* y) {
+          const auto origin = {{ tiling }}::origin(n);
+          {{ tiling.held }} held;
+          held.load(kb::window(x, n, origin[0]));
+          held.store(kb::window(y, n, origin[0]));
+        }
+        """,
+        """
+        args = ["n: i32", "x: T[n]", "y: out T[n]"]
+        variants = { T = ["f8e4m3"] }
+        reference = { y = "x" }
+        cases = [{ n = 700 }]
+        tiling.axes.n = { block = 512, thread = 16, vector = 16 }
+        tiling.registers.held = "T[n]"
+        """,
+    )
+    (tile,) = box.json("plan", "k.toml").only["tiles"]
+    assert (tile["dtype"], tile["thread_bytes"], tile["block_bytes"]) == ("f8e4m3", 16, 512)
+    assert box.json("verify", "k.toml", "--no-edges", "--device", device).statuses == ["pass"]

@@ -36,7 +36,7 @@ class LockEntry:
     variants: Mapping[str, Value]
     case: Mapping[str, Value]  # the dimensions and scalars that it was timed with
     params: Mapping[str, Value]
-    schedule: Mapping[str, Value]  # a reduction's knobs
+    schedule: Mapping[str, Value]  # the values of the schedule's knobs
     unlisted: tuple[str, ...]  # params whose value came from --set, and is not in the recipe
     median_us: float
     arch: Arch
