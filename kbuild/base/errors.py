@@ -6,9 +6,11 @@ import difflib
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import IntEnum
 from pathlib import Path
+
+from kbuild.base.record import record
 
 _LONGEST_LINE = 240  # Of a longer line, an error shows only the part around the fault.
 
@@ -32,7 +34,7 @@ def display_path(path: Path) -> str:
     return str(absolute.relative_to(Path.cwd()) if absolute.is_relative_to(Path.cwd()) else path)
 
 
-@dataclass(frozen=True)
+@record
 class Location:
     """A span of characters in a file or, with no path, in a command-line value."""
 

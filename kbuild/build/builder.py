@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 from warnings import warn
 
 from kbuild.base.errors import CannotRun, KbuildError, display_path
+from kbuild.base.record import record
 from kbuild.build.cache.manifest import DamagedEntry, encode, make_key
 from kbuild.build.cache.store import Cache, CacheEntry
 from kbuild.build.checks import check_budget, check_calls
@@ -19,7 +20,7 @@ from kbuild.build.render import Source, render
 from kbuild.build.results import Build, CompiledConfig
 from kbuild.build.toolchain import find_compiler
 from kbuild.build.toolchain.base import Compiler
-from kbuild.build.toolchain.headers import SystemHeaders
+from kbuild.build.toolchain.headers import SystemHeaders, UserHeaders
 from kbuild.build.toolchain.job import CompileJob, prepare
 from kbuild.plan.artifact import Artifact
 from kbuild.plan.config import Config
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
 CompileProgress = Callable[[int], AbstractContextManager[Callable[[], None]]]
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class _Lookup:
     """One configuration's compile job, and what the local cache has for it."""
 
@@ -53,7 +54,8 @@ class _Lookup:
     remote: RemoteCache | None = None
 
 
-class _Obtained(NamedTuple):
+@record
+class _Obtained:
     """The outcome of downloading or compiling what the local cache lacked."""
 
     result: Artifact | CompileFailure | KbuildError
@@ -91,9 +93,10 @@ class Builder:
 
     def build(self, configs: Sequence[Config]) -> list[Build]:
         lookups: list[_Lookup | KbuildError] = []
+        headers = UserHeaders()
         for config in configs:
             try:
-                lookups.append(self._look_up(config))
+                lookups.append(self._look_up(config, headers))
             except KbuildError as error:
                 lookups.append(error)
         missing = {x.entry: x for x in lookups if isinstance(x, _Lookup) and x.artifact is None}
@@ -120,7 +123,7 @@ class Builder:
     def start(self, config: Config, pool: CompilePool) -> PendingBuild:
         """Build one configuration in the background. A spill is not traced to its lines."""
         try:
-            lookup = self._look_up(config)
+            lookup = self._look_up(config, UserHeaders())
         except KbuildError as error:
             refused = Build(config, error=error)
             return PendingBuild(lambda: True, lambda: refused)
@@ -158,12 +161,12 @@ class Builder:
             raise CannotRun(f"this {name} does not know {config.arch}", hint=f"it knows {known}")
         return compiler, system_headers
 
-    def _look_up(self, config: Config) -> _Lookup:
+    def _look_up(self, config: Config, headers: UserHeaders) -> _Lookup:
         recipe, cache = config.recipe, self.cache_dir(config)
         self._limits[cache] = limit_of(recipe.project)
         with self._lock:  # several GPUs' searches may share this builder
             source = render(config, cache)
-            job = prepare(source, *self._toolchain(config, cache))
+            job = prepare(source, *self._toolchain(config, cache), headers)
         inputs = job.inputs()
         entry = cache.entry(recipe.name, make_key(recipe.name, recipe.version, inputs))
         lookup = _Lookup(source, job, inputs, cache, entry)
@@ -238,7 +241,8 @@ class Builder:
             return {entry: future.result() for entry, future in futures.items()}
 
 
-class PendingBuild(NamedTuple):
+@record
+class PendingBuild:
     """A build that may still be compiling."""
 
     is_done: Callable[[], bool]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from kbuild.base import shipped
 from kbuild.base.errors import CannotRun, KbuildError, Location, RecipeError
 from kbuild.base.files import read_text
+from kbuild.base.record import record
 from kbuild.build.cache.store import Cache, CacheEntry
 from kbuild.build.render import Source
 from kbuild.build.toolchain.job import CompileJob
@@ -17,7 +17,7 @@ from kbuild.plan.artifact import Artifact, CompiledKernel
 from kbuild.plan.config import Config
 
 
-@dataclass(frozen=True)
+@record
 class CompiledConfig:
     """An artifact, with what it was compiled from and where it is cached.
 
@@ -59,7 +59,7 @@ class CompiledConfig:
         return None
 
 
-@dataclass(frozen=True)
+@record
 class Build:
     """The outcome for one configuration. One that is over budget has both `built` and `error`."""
 

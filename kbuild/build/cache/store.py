@@ -11,11 +11,12 @@ import shutil
 import time
 import uuid
 from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from kbuild.base.errors import CannotRun, NewerFormat
 from kbuild.base.files import replace_file
+from kbuild.base.record import record
 from kbuild.build.cache.manifest import (
     CUBIN,
     FILES,
@@ -45,7 +46,7 @@ def _checksum(key: str, content: bytes) -> bytes:
     return hashlib.sha256(key.encode() + content).digest()
 
 
-@dataclass(frozen=True)
+@record
 class CacheEntry:
     path: Path
 
@@ -59,7 +60,8 @@ class CacheEntry:
 
     def _bytes(self, name: str) -> bytes:
         try:
-            return (self.path / name).read_bytes()
+            with open(f"{self.path}/{name}", "rb", buffering=0) as file:  # quicker than pathlib
+                return file.read()
         except OSError as error:
             raise DamagedEntry(f"{name} cannot be read: {error.strerror}") from None
 
@@ -105,7 +107,7 @@ class CacheEntry:
             os.utime(self.path)
 
 
-@dataclass(frozen=True)
+@record
 class Cache:
     root: Path
 
@@ -117,7 +119,7 @@ class Cache:
         )
         return cls(Path(os.path.abspath(os.path.expanduser(chosen))))
 
-    @property
+    @cached_property
     def _base(self) -> Path:
         return self.root / f"v{FORMAT}"
 
@@ -133,7 +135,7 @@ class Cache:
         return self._base / "verdicts" / recipe
 
     def entry(self, recipe: str, key: str) -> CacheEntry:
-        return CacheEntry(self._base / "artifacts" / recipe / key)
+        return CacheEntry(self._base.joinpath("artifacts", recipe, key))
 
     def entries(self, recipe: str | None = None) -> list[CacheEntry]:
         top = self._base / "artifacts"

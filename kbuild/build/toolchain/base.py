@@ -6,18 +6,18 @@ import os
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
 from kbuild.base.errors import CannotRun
+from kbuild.base.record import record
 from kbuild.build.toolchain.flags import Flags
 from kbuild.build.toolchain.locate import CompilerMemo
 from kbuild.build.toolchain.source_tree import SourceTree
 from kbuild.hardware.target import Arch
 
 
-@dataclass(frozen=True)
+@record
 class ToolResult:
     """The outcome of one command. Paths in `command` are relative to the build folder."""
 
@@ -26,7 +26,7 @@ class ToolResult:
     output: bytes | None  # the file that it wrote, or None if it failed
 
 
-@dataclass(frozen=True)
+@record
 class Compiler(ABC):
     name: ClassVar[str]
     flag_variables: ClassVar[tuple[str, ...]] = ()  # environment variables that add flags

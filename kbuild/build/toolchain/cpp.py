@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import lru_cache
 
+from kbuild.base.record import record
 from kbuild.runtime.dtypes import DTYPES, DType
 
 _COMMENT_OR_STRING = re.compile(
@@ -61,7 +62,7 @@ def _known_types() -> dict[str, tuple[DType, int]]:
 _TYPES = _known_types()
 
 
-@dataclass(frozen=True)
+@record
 class KernelDeclaration:
     name: str  # with its namespaces
     is_template: bool
@@ -74,7 +75,7 @@ class KernelDeclaration:
         return f"{name}({', '.join(self.parameters)})"
 
 
-@dataclass(frozen=True)
+@record
 class CppVariable:
     """A parameter, a member or a variable, as far as its text describes it."""
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from kbuild.base.errors import UsageError
+from kbuild.base.record import record
 
 _FOLDER = ("-I", "--include-path", "-isystem", "--system-include")
 _PRE_INCLUDE = ("-include", "--pre-include")
@@ -60,7 +60,7 @@ PROFILE_VARIABLES = (
 )
 
 
-@dataclass(frozen=True)
+@record
 class Flags:
     options: tuple[tuple[str, str | None], ...]  # each a name, and its value if it takes one
     folders: tuple[Path, ...]

@@ -10,7 +10,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from kbuild.base.files import plain_newlines, read_bytes
@@ -57,6 +57,14 @@ def header_digests(path: Path) -> list[str]:
     return [hashlib.sha256(data).hexdigest() for data in contents]
 
 
+class UserHeaders:
+    """Reads each of the user's headers once, for configurations that are built together."""
+
+    def __init__(self) -> None:
+        self.exists = cache(os.path.isfile)
+        self.read = cache(_read_users_header)
+
+
 class SystemHeaders:
     """The compiler's own headers. They are hashed where they are, once for each command."""
 
@@ -91,8 +99,9 @@ class IncludeScan:
     include folders, in the order in which they are searched.
     """
 
-    def __init__(self, roots: Sequence[Path], system: SystemHeaders) -> None:
+    def __init__(self, roots: Sequence[Path], user: UserHeaders, system: SystemHeaders) -> None:
         self.roots = [str(root) for root in roots]
+        self.user = user
         self.system = system
         self.contents: dict[str, bytes] = {}  # of the user's headers, by path
         self.headers_of: dict[int, set[str]] = {0: set()}  # the paths reached from each root
@@ -113,7 +122,7 @@ class IncludeScan:
                     self._add_every_header(folder, root)
                 elif os.path.isabs(name):
                     self._add(name, None)
-                elif quoted and os.path.isfile(beside := os.path.join(folder, name)):
+                elif quoted and self.user.exists(beside := os.path.join(folder, name)):
                     self._add(beside, root)
                 elif not self._search(name, every=has_include_next) or has_include_next:
                     self.system_names.add(name)
@@ -124,7 +133,7 @@ class IncludeScan:
         found = False
         for root in range(1, len(self.roots)):
             path = os.path.join(self.roots[root], name)
-            if os.path.isfile(path):
+            if self.user.exists(path):
                 self.used_roots.add(root)
                 self._add(path, root)
                 found = True
@@ -136,15 +145,15 @@ class IncludeScan:
         """Add a user's header. It has no `root` if an absolute path led to it."""
         path = os.path.normpath(spelled)
         if root is None:
-            if path in self.absolute_digests or not os.path.isfile(spelled):
+            if path in self.absolute_digests or not self.user.exists(spelled):
                 return
-            data = _read_users_header(spelled)
+            data = self.user.read(spelled)
             self.absolute_digests[path] = hashlib.sha256(data).hexdigest()
         elif path in self.headers_of.setdefault(root, set()):
             return
         else:
             self.headers_of[root].add(path)
-            data = self.contents.setdefault(path, _read_users_header(spelled))
+            data = self.contents.setdefault(path, self.user.read(spelled))
         self._pending.append((data, os.path.dirname(spelled), root))
 
     def _add_every_header(self, folder: str, root: int | None) -> None:

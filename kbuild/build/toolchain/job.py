@@ -5,15 +5,15 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
+from kbuild.base.record import record
 from kbuild.build.render import Source
 from kbuild.build.toolchain import overloads
 from kbuild.build.toolchain.base import Compiler
 from kbuild.build.toolchain.cpp import KernelDeclaration, find_kernels
 from kbuild.build.toolchain.flags import Flags, gather_flags
-from kbuild.build.toolchain.headers import SystemHeaders
+from kbuild.build.toolchain.headers import SystemHeaders, UserHeaders
 from kbuild.build.toolchain.source_tree import MAIN, Macros, SourcePart, SourceTree, gather
 from kbuild.build.toolchain.type_codes import define_codes
 from kbuild.hardware.target import Arch
@@ -24,7 +24,7 @@ PRELUDE, BODY, CALLS = "kbuild-prelude", "kbuild-source", "kbuild-calls"
 TRACE_VERSION = 1  # Raise it whenever `patches.with_trace` writes other code.
 
 
-@dataclass(frozen=True)
+@record
 class CompileJob:
     compiler: Compiler
     arch: Arch
@@ -69,7 +69,9 @@ def _declarations(tree: SourceTree) -> list[KernelDeclaration]:
     return [found for text in texts if "__global__" in text for found in find_kernels(text)]
 
 
-def prepare(source: Source, compiler: Compiler, system: SystemHeaders) -> CompileJob:
+def prepare(
+    source: Source, compiler: Compiler, system: SystemHeaders, user: UserHeaders
+) -> CompileJob:
     config = source.config
     recipe = config.recipe
     flags = gather_flags((*recipe.project.flags, *recipe.flags), compiler.flag_variables)
@@ -92,6 +94,7 @@ def prepare(source: Source, compiler: Compiler, system: SystemHeaders) -> Compil
             SourcePart(PRELUDE, ending, is_users=False),
         ],
         [source.path.parent, *dict.fromkeys(include_folders)],
+        user,
         system,
         compiler.implicit_headers,
         Macros(source.defines, [word.text for word in recipe.overrides]),

@@ -11,12 +11,12 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kbuild.base.errors import CannotRun
 from kbuild.base.files import replace_file
+from kbuild.base.record import record
 
 INSTALL_HINT = "reinstall kbuild with its dependencies, which include NVIDIA's compiler wheels"
 
@@ -78,7 +78,7 @@ def _stamp(path: str) -> list[int]:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
 
 
-@dataclass(frozen=True)
+@record
 class CompilerMemo:
     """Remembers what a compiler said about itself, for as long as its files are unchanged."""
 

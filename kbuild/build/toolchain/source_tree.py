@@ -10,31 +10,38 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
+from kbuild.base.record import record
 from kbuild.build.toolchain.cpp import c_string
-from kbuild.build.toolchain.headers import INCLUDE, IncludeScan, SystemHeaders, included_names
+from kbuild.build.toolchain.headers import (
+    INCLUDE,
+    IncludeScan,
+    SystemHeaders,
+    UserHeaders,
+    included_names,
+)
 
 MAIN = "src/kbuild_unit.cu"
 REDEFINED = "kbuild: the recipe defines "
 
 
-class SourcePart(NamedTuple):
+@record
+class SourcePart:
     label: str  # the file name under which the compiler reports it
     text: str
     is_users: bool  # as against text that kbuild adds
 
 
-class Macros(NamedTuple):
+@record
+class Macros:
     """The macros that the recipe defines."""
 
     defines: Mapping[str, str]
     overrides: Sequence[str] = ()  # those whose definitions in the source are dropped
 
 
-@dataclass(frozen=True)
+@record
 class SourceTree:
     """The files of one compile, by their paths in the build folder."""
 
@@ -57,12 +64,13 @@ class SourceTree:
 def gather(
     parts: Sequence[SourcePart],
     roots: Sequence[Path],
+    user: UserHeaders,
     system: SystemHeaders,
     implicit_headers: Sequence[str],
     macros: Macros,
 ) -> SourceTree:
     """Return the tree of a source. `roots` holds the source's folder, then the include folders."""
-    scan = IncludeScan(roots, system)
+    scan = IncludeScan(roots, user, system)
     scan.run("\n".join(part.text for part in parts).encode(), implicit_headers)
     include = {root: f"include{index}" for index, root in enumerate(sorted(scan.used_roots))}
     files, links, origins = {}, {}, {}
