@@ -47,6 +47,7 @@ def test_a_failure_is_on_the_page_and_in_the_exit_code(box):
     assert box.run("report", "k.toml", "--device", "cpu").code == 1
     text = Path("report.html").read_text()
     assert '<tr class="fail">' in text and "0 case(s) passed" in text and "replay: kbuild" in text
+    assert "`x` differs in" in text
 
 
 def test_saved_results_of_two_cards_are_shown_apart(box, tuned, simulated):

@@ -1,5 +1,6 @@
 """Kernels that try to fool the verifier. Each differs from a right one by a single edit."""
 
+import re
 import shlex
 import textwrap
 from xml.etree import ElementTree
@@ -39,9 +40,12 @@ def verify_edited(box, device, old, new, *options, recipe=SUM_RECIPE):
     return box.json("verify", "k.toml", "--device", device, *options)
 
 
-def first_failure(outcome):
+def first_failure(outcome, reason):
+    """Return the first failed result, whose message must match the pattern `reason`."""
     assert outcome.code == 1, outcome.out + outcome.err
-    return next(result for result in outcome.results if result["status"] == "fail")
+    failure = next(result for result in outcome.results if result["status"] == "fail")
+    assert re.search(reason, failure["message"], re.DOTALL), failure["message"]
+    return failure
 
 
 def test_the_right_kernel_passes(box, device):
@@ -85,17 +89,20 @@ def test_the_right_kernel_passes(box, device):
     ],
 )
 def test_a_wrong_kernel_fails(box, device, old, new, said):
-    assert said in first_failure(verify_edited(box, device, old, new))["message"]
+    first_failure(verify_edited(box, device, old, new), re.escape(said))
 
 
 def test_reading_past_a_buffer_fails(box, device):
-    first_failure(
-        verify_edited(box, device, "*total = sum;", "*total = sum + fmaxf(x[n], 0) * 1e-30f;")
-    )
+    outcome = verify_edited(box, device, "*total = sum;", "*total = sum + fmaxf(x[n], 0) * 1e-30f;")
+    # A GPU shows only that the poison in the guard band has reached the result.
+    reasons = {"cpu": "reads .* element 1000 of `x` .* out of bounds", "cuda": "`total` differs"}
+    first_failure(outcome, reasons[device])
 
 
 def test_relying_on_fresh_scratch_fails(box, device):
-    first_failure(verify_edited(box, device, "*total = sum;", "*total = sum + *count;"))
+    outcome = verify_edited(box, device, "*total = sum;", "*total = sum + *count;")
+    reasons = {"cpu": "reads .* `count` .* nothing has written", "cuda": "`total` differs"}
+    first_failure(outcome, reasons[device])
 
 
 def test_an_unwritten_output_that_equals_a_poison_fails(box, device):
@@ -103,42 +110,35 @@ def test_an_unwritten_output_that_equals_a_poison_fails(box, device):
         "__global__ void k(int* y) {}",
         'args = ["y: out i32[1]"]\nlaunch = { grid = 1, block = 1 }\nreference = { y = "-1" }',
     )
-    assert (
-        "launch 2 of" in first_failure(box.json("verify", "k.toml", "--device", device))["message"]
-    )
+    outcome = box.json("verify", "k.toml", "--device", device)
+    first_failure(outcome, "`y` differs .* probably never written.*launch 2 of")
 
 
 def test_dropping_one_element_of_a_long_sum_fails(box, device):
     recipe = SUM_RECIPE.replace("n = 1000", "n = 300_000")
-    outcome = verify_edited(
-        box,
-        device,
-        "sum += x[i];",
-        "if (i != 299999 || x[i] != rintf(x[i])) sum += x[i];",
-        recipe=recipe,
-    )
-    assert "x: ints" in first_failure(outcome)["message"]
+    dropping = "if (i != 299999 || x[i] != rintf(x[i])) sum += x[i];"
+    outcome = verify_edited(box, device, "sum += x[i];", dropping, recipe=recipe)
+    first_failure(outcome, "`total` differs .* x: ints")
 
 
 def test_zeros_for_tiny_values_fail(box, device):
     recipe = SUM_RECIPE.replace('y = "x"', 'y = "x * 1e-12"')
-    assert (
-        "`y` differs"
-        in first_failure(verify_edited(box, device, "y[i] = x[i];", "y[i] = 0;", recipe=recipe))[
-            "message"
-        ]
-    )
+    outcome = verify_edited(box, device, "y[i] = x[i];", "y[i] = 0;", recipe=recipe)
+    first_failure(outcome, "`y` differs")
 
 
-@pytest.mark.parametrize(
-    ("mark", "said"), [("zero", None), ("clean", "left the `clean` scratch `count` non-zero")]
-)
-def test_zero_scratch_is_cleared_and_clean_scratch_is_checked(box, device, mark, said):
+def count_the_calls_in_scratch(box, device, mark):
     recipe = SUM_RECIPE.replace("count: u32", f"count: {mark} u32")
-    outcome = verify_edited(
-        box, device, "*total = sum;", "*total = sum + (*count)++;", recipe=recipe
-    )
-    assert said in first_failure(outcome)["message"] if said else outcome.code == 0
+    return verify_edited(box, device, "*total = sum;", "*total = sum + (*count)++;", recipe=recipe)
+
+
+def test_zero_scratch_is_cleared(box, device):
+    assert count_the_calls_in_scratch(box, device, "zero").code == 0
+
+
+def test_clean_scratch_is_checked(box, device):
+    outcome = count_the_calls_in_scratch(box, device, "clean")
+    first_failure(outcome, "left the `clean` scratch `count` non-zero")
 
 
 def test_right_only_on_the_first_launch_fails(box, device):
@@ -146,18 +146,14 @@ def test_right_only_on_the_first_launch_fails(box, device):
         "__device__ int calls;\n__global__ void k(const float* x, float* y) { *y = *x + calls++; }",
         'args = ["x: f32[1]", "y: out f32[1]"]\nlaunch = { grid = 1, block = 1 }\nreference = { y = "x" }',
     )
-    assert (
-        "launch 2 of" in first_failure(box.json("verify", "k.toml", "--device", device))["message"]
-    )
+    first_failure(box.json("verify", "k.toml", "--device", device), "`y` differs .*launch 2 of")
 
 
 def test_the_replay_command_gives_the_same_failure(box, device):
     recipe = SUM_RECIPE.replace("{ n = 1000 }", '{ n = [9, 1000] }, { n = 1000, x = "ones" }')
-    failure = first_failure(
-        verify_edited(
-            box, device, "y[i] = x[i];", "y[i] = x[i] + (i == 700);", "--seed", 5, recipe=recipe
-        )
-    )
+    edit = ("y[i] = x[i];", "y[i] = x[i] + (i == 700);")
+    outcome = verify_edited(box, device, *edit, "--seed", 5, recipe=recipe)
+    failure = first_failure(outcome, r"the worst is y\[700\]")
     again = box.json(*shlex.split(failure["replay"])[1:])
     assert (again.only["status"], again.only["seed"]) == ("fail", 5)
     assert again.only["message"].splitlines()[0] in failure["message"]
@@ -166,7 +162,7 @@ def test_the_replay_command_gives_the_same_failure(box, device):
 @pytest.mark.parametrize(
     ("fault", "said"),
     [
-        ("*(volatile int*)8 = 1;", ""),
+        ("*(volatile int*)8 = 1;", "address 0x8, which is out of bounds|illegal memory access"),
         ('long long t, s = 0; do { asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)); s = s ? s : t; } while (t - s < NANOSECONDS);', "did not end within 2 s"),
     ],
     ids=["fault", "hang"],
@@ -185,7 +181,7 @@ def test_a_fault_or_a_hang_costs_one_case(box, device, fault, said):
         recipe=recipe,
     )
     assert outcome.statuses[:3] == ["pass", "fail", "pass"]
-    assert said in first_failure(outcome)["message"]
+    first_failure(outcome, said)
 
 
 @pytest.mark.parametrize(
@@ -210,7 +206,7 @@ def test_the_examples_pass(box, device, compiler):
 
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in (ROOT / "recipes").glob("*.toml")))
-def test_the_shipped_recipes_pass(box, shared_cache, device, recipe):
+def test_the_shipped_recipes_pass(box, device, recipe):
     outcome = box.run("verify", recipe, "--device", device)
     assert (outcome.code, outcome.err) == (0, ""), outcome.out
 
@@ -228,13 +224,16 @@ def test_edge_sizes_find_what_round_sizes_hide_and_the_case_is_shrunk(box, devic
     recipe = SUM_RECIPE.replace("n = 1000", "n = 1024")
     edit = ("i < n; i += 64", "i < (n > 40 ? n / 64 * 64 : n); i += 64")
     assert verify_edited(box, device, *edit, "--no-edges", recipe=recipe).statuses == ["pass"]
-    failure = first_failure(verify_edited(box, device, *edit, recipe=recipe))
+    failure = first_failure(
+        verify_edited(box, device, *edit, recipe=recipe), "`y` differs in 63 of 63"
+    )
     assert (failure["edge"], failure["case"], failure["shrunk"]["case"]) == (
         True,
         {"n": 63},
         {"n": 41},
     )
-    assert box.json(*shlex.split(failure["shrunk"]["replay"])[1:]).statuses == ["fail"]
+    replayed = box.json(*shlex.split(failure["shrunk"]["replay"])[1:])
+    assert replayed.results == [first_failure(replayed, "`y` differs in 41 of 41")]
 
 
 def test_edge_sizes_follow_the_tiles_and_stay_within_require(box, device):
@@ -253,9 +252,10 @@ def test_all_params_checks_every_configuration(box, device):
     box.edit("saxpy.cu", "i < n", "i < n - (BLOCK == 512)")
     command = ("verify", "saxpy.toml", "--set", "n=100", "--device", device)
     assert box.json(*command).statuses == ["pass"]
-    assert [
-        (r["params"]["BLOCK"], r["status"]) for r in box.json(*command, "--all-params").results
-    ] == [(256, "pass"), (128, "pass"), (512, "fail")]
+    outcome = box.json(*command, "--all-params")
+    statuses = [(result["params"]["BLOCK"], result["status"]) for result in outcome.results]
+    assert statuses == [(256, "pass"), (128, "pass"), (512, "fail")]
+    first_failure(outcome, r"the worst is y\[99\]")
 
 
 def test_junit_has_every_case_and_keeps_text_as_text(box, device):
@@ -275,6 +275,7 @@ def test_junit_has_every_case_and_keeps_text_as_text(box, device):
     root = ElementTree.parse("out/j.xml").getroot()
     assert [root.get(key) for key in ("tests", "failures", "errors")] == ["3", "1", "1"]
     assert root[0].get("name") == "a<b&'c"
+    assert "`total` differs" in root.find(".//failure").text
     assert "replay: kbuild verify k.toml" in root.find(".//failure").text
 
 
@@ -334,8 +335,8 @@ def test_sanitize_finds_what_the_results_hide(box, old, new, said):
 
 
 def test_a_missing_barrier_fails(box, device):
-    first_failure(
-        verify_edited(
-            box, device, "__syncthreads();", "", *["--sanitize"] * (device == "cuda"), "--no-edges"
-        )
-    )
+    options = ["--sanitize"] if device == "cuda" else []
+    outcome = verify_edited(box, device, "__syncthreads();", "", "--no-edges", *options)
+    # On a GPU the race may spoil the result, and then the sanitizer is not needed.
+    reasons = {"cpu": "shared array `part`.* barrier", "cuda": "racecheck|`total` differs"}
+    first_failure(outcome, reasons[device])
