@@ -28,6 +28,34 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run only the quick tier of tests")
+
+
+def quick_tier(items):
+    """Choose the tests of `--quick`, so that a new file or package is covered with no marking.
+
+    They are every test that needs no sandbox, the first of each file that does, and those marked
+    `quick`. A test marked `slow` or `gpu` is never among them.
+    """
+    sampled_files = set()
+    for item in items:
+        if item.get_closest_marker("slow") or item.get_closest_marker("gpu"):
+            continue
+        if "box" not in item.fixturenames or item.get_closest_marker("quick"):
+            yield item
+        elif item.path not in sampled_files:
+            sampled_files.add(item.path)
+            yield item
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        chosen = dict.fromkeys(quick_tier(items))
+        config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+        items[:] = chosen
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not gpu_present():
         pytest.skip("no NVIDIA GPU")
@@ -82,7 +110,7 @@ class Outcome:
 
 
 class Sandbox:
-    """An empty working folder with a cache of its own, and the command line to use in it."""
+    """An empty working folder with a cache, and the command line to use in it."""
 
     def __init__(self, folder, capfd):
         self.folder = folder
@@ -128,21 +156,52 @@ class Sandbox:
 
 
 @pytest.fixture(scope="session")
-def known_compilers(tmp_path_factory):
-    """A cache that knows the compilers and has the CPU device's runtime, which no test need redo."""
-    cache = Cache(tmp_path_factory.mktemp("compilers"))
-    for name in ("nvrtc", "nvcc"):
-        find_compiler(name, cache.memo)
-    load_runtime(cache)
+def run_folder(tmp_path_factory):
+    """A temporary folder that all of this run's xdist workers have in common."""
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+
+@pytest.fixture(scope="session")
+def starting_cache(run_folder):
+    """The cache that every test starts from. It has the compilers' versions and the emulator."""
+    cache = Cache(run_folder / "starting-cache")
+    with open(run_folder / "starting-cache.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # One worker builds it, and the others find it built.
+        for name in ("nvrtc", "nvcc"):
+            find_compiler(name, cache.memo)
+        load_runtime(cache)
+        if not (run_folder / "shared-cache").exists():
+            shutil.copytree(cache.root, run_folder / "shared-cache")
     return cache.root
 
 
+def share(cache, run_folder, folder):
+    """Make one folder of a test's cache a link to the one that the whole run shares."""
+    link, shared = cache / "v1" / folder, run_folder / "shared-cache/v1" / folder
+    if link.resolve() != shared.resolve():
+        shared.mkdir(parents=True, exist_ok=True)
+        link.parent.mkdir(exist_ok=True)
+        shutil.rmtree(link, ignore_errors=True)
+        link.symlink_to(shared)
+
+
 @pytest.fixture
-def box(tmp_path, monkeypatch, capfd, known_compilers):
-    shutil.copytree(known_compilers, tmp_path / "cache")
+def box(request, tmp_path, monkeypatch, capfd, starting_cache, run_folder):
+    """A sandbox. Its verdicts and tuning records are its own, but compiled code is shared.
+
+    A test that counts builds, or that looks into the cache or damages it, is marked `own_cache`.
+    One that uses the recorder also gets its own, since the recorder learns every kernel there.
+    """
+    cache = tmp_path / "cache"
+    shutil.copytree(starting_cache, cache)
+    if not request.node.get_closest_marker("own_cache") and "recorder" not in request.fixturenames:
+        share(cache, run_folder, "artifacts")
+        share(cache, run_folder, "host")
+        (cache / "v1/size").write_text("0\n")  # Without a tally, kbuild would size every entry.
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
-    monkeypatch.setenv("KBUILD_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("KBUILD_CACHE_DIR", str(cache))
     for name in ("KBUILD_REMOTE", "KBUILD_REMOTE_WRITE", "KBUILD_CACHE_LIMIT"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr("kbuild.plan.selection.local_arch", lambda: None)
@@ -150,13 +209,10 @@ def box(tmp_path, monkeypatch, capfd, known_compilers):
 
 
 @pytest.fixture
-def shared_cache(box, tmp_path_factory, monkeypatch):
-    """One cache for all tests that only run shipped kernels, so that each is built once."""
-    base = tmp_path_factory.getbasetemp()
-    root = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared-cache"
-    if not root.exists():
-        shutil.copytree(box.cache, root, dirs_exist_ok=True)
-    monkeypatch.setenv("KBUILD_CACHE_DIR", str(root))
+def shared_cache(box, run_folder):
+    """Lets a test that has its own cache still share the artifacts of the shipped recipes."""
+    for recipe in (ROOT / "recipes").glob("*.toml"):
+        share(box.cache, run_folder, f"artifacts/{recipe.stem}")
 
 
 @pytest.fixture

@@ -12,6 +12,8 @@ from conftest import KBUILD
 
 from kbuild.build.toolchain.locate import find_program
 
+pytestmark = pytest.mark.own_cache
+
 RECIPE = 'args = ["x: out f32[1]"]\nlaunch = { grid = 1, block = 1 }\ninclude = ["../lib"]\n'
 SOURCE = """
     #include <cuda_fp16.h>

@@ -34,6 +34,7 @@ def calling(*calls):
     return f'args = ["x: inout f16[9]"]\nvariants = {{ T = "f16" }}\nparams = {{ N = 2 }}\nlaunch = [{launches}]'
 
 
+@pytest.mark.own_cache
 def test_the_examples_compile(box, compiler):
     box.examples()
     outcome = box.json("compile", ".", "--compiler", compiler)
@@ -95,6 +96,7 @@ def test_several_kernels_need_a_call(box):
     assert outcome.err.endswith("It has:\n  a(float* x)\n  b(float* x)\n")
 
 
+@pytest.mark.own_cache
 @pytest.mark.parametrize(
     ("arg", "parameter", "said"),
     [
@@ -217,6 +219,7 @@ def test_values_print_as_cpp(box):
     assert box.run("render", "k.toml").out == "#include <cuda_fp16.h>\n__half 2 true false 90\n"
 
 
+@pytest.mark.own_cache
 def test_a_plain_source_gets_macros_that_spare_the_toolkits_headers(box, compiler):
     box.kernel(
         """
@@ -267,6 +270,7 @@ def test_wgmma_for_sm_90_suggests_sm_90a(box, compiler):
     assert box.run("compile", "k.toml", "--arch", "sm_90a", "--compiler", compiler).code == 0
 
 
+@pytest.mark.own_cache
 def test_every_architecture_that_the_compiler_knows(box):
     box.examples()
     outcome = box.json(
@@ -306,6 +310,7 @@ def test_nvrtc_explains_a_missing_host_header(box):
     assert "NVRTC has no host headers" in box.run("compile", "k.toml").err
 
 
+@pytest.mark.own_cache
 @pytest.mark.parametrize("name", ["nvrtc", "nvcc"])
 def test_the_wheels_alone_can_compile(box, monkeypatch, name):
     wheels = [root for root in cuda_roots() if root.name == "cu13" and (root / "bin/nvcc").exists()]
@@ -321,6 +326,7 @@ def test_the_wheels_alone_can_compile(box, monkeypatch, name):
     assert box.json("compile", "saxpy.toml", "--compiler", name).statuses == ["built"]
 
 
+@pytest.mark.own_cache
 def test_each_shipped_header_compiles_alone(box):
     from kbuild.base import shipped
 

@@ -37,7 +37,7 @@ def test_the_table_gives_each_floats_range(name):
 
 
 @pytest.mark.parametrize("dtype", FP8)
-def test_a_copy_passes_on_special_data(box, shared_cache, device, dtype):
+def test_a_copy_passes_on_special_data(box, device, dtype):
     ctype = DTYPES[dtype].ctype
     args = [f"x: {dtype}[n]", f"y: out {dtype}[n]"]
     data = ', x = ["auto", "nan", "inf", "neg_inf", "rng.normal(size=shape) * 1e3"]'
@@ -56,7 +56,7 @@ def test_a_copy_passes_on_special_data(box, shared_cache, device, dtype):
     ],
     ids=["right", "unscaled", "unwritten"],
 )
-def test_scaling_by_an_fp8_scalar(box, shared_cache, device, dtype, statement, said):
+def test_scaling_by_an_fp8_scalar(box, device, dtype, statement, said):
     args = [f"a: {dtype}", f"x: {dtype}[n]", f"y: out {dtype}[n]"]
     alias = f"using T = {DTYPES[dtype].ctype};"
     elementwise(box, "T a, const T* x, T* y", statement, args, "a * x", ", a = 1.3", alias)
@@ -71,9 +71,7 @@ def test_scaling_by_an_fp8_scalar(box, shared_cache, device, dtype, statement, s
     [("v", True), ("fabsf(v) < LEAST_NORMAL ? 0.f : v", False), ("fminf(v, 240.f)", False)],
     ids=["right", "flushes", "saturates-early"],
 )
-def test_quantising_from_below_to_beyond_the_range(
-    box, shared_cache, device, dtype, value, is_right
-):
+def test_quantising_from_below_to_beyond_the_range(box, device, dtype, value, is_right):
     own = DTYPES[dtype]
     elementwise(
         box,

@@ -44,7 +44,7 @@ def test_code_stands_beside_its_source(box, compiler):
     assert "      k.cu.j2:4: reinterpret_cast<Pack*>(y)" in box.run(*arguments).out
 
 
-def test_it_names_tensor_core_instructions(box, shared_cache):
+def test_it_names_tensor_core_instructions(box):
     (kernel,) = box.json("inspect", "gemm_bf16", "--set", "EPILOGUE=none", "--kernel", "gemm").only["kernels"]  # fmt: skip
     assert kernel["tensor_core"]["HGMMA.64x256x16.F32.BF16"] == 4
     assert "UTMALDG.2D.MULTICAST" in kernel["bulk_copies"]

@@ -17,6 +17,8 @@ from tunable import RECIPE, SOURCE
 from kbuild.build.cache.manifest import FILES, _digest
 from kbuild.build.cache.store import Cache
 
+pytestmark = pytest.mark.own_cache
+
 
 @pytest.fixture
 def team(box):

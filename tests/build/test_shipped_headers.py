@@ -15,9 +15,7 @@ import release
         ("gemm_bf16", "EPILOGUE=bias_relu m=9 n=11 k=7 a=auto bias=auto c=auto"),
     ],
 )
-def test_a_released_gemm_template_works_without_its_header(
-    box, shared_cache, device, name, settings
-):
+def test_a_released_gemm_template_works_without_its_header(box, device, name, settings):
     """The template's last line then includes the shipped header of that name."""
     for path in release.PROJECT.glob(f"recipes/{name}.*"):
         shutil.copy(path, ".")
@@ -28,7 +26,7 @@ def test_a_released_gemm_template_works_without_its_header(
     assert set(outcome.statuses) == {"pass"}, outcome.out
 
 
-def test_a_released_row_operation_with_a_float2_state_works(box, shared_cache, device):
+def test_a_released_row_operation_with_a_float2_state_works(box, device):
     shutil.copy(release.PROJECT / "recipes/softmax.toml", ".")
     shutil.copy(release.PROJECT / "templates/softmax.cu.j2", ".")
     assert "float2 merge(" in box.run("render", "softmax.toml", "--set=T=f32").out
@@ -37,6 +35,7 @@ def test_a_released_row_operation_with_a_float2_state_works(box, shared_cache, d
     assert set(outcome.statuses) == {"pass"}, outcome.out
 
 
+@pytest.mark.own_cache
 @pytest.mark.parametrize("compiler", ["nvrtc", "nvcc"])
 def test_compatibility_names_that_no_released_template_uses_compile(box, compiler):
     box.kernel(

@@ -21,6 +21,7 @@ def test_list_shows_the_project_and_then_what_is_shipped(box):
     assert listed[1]["variants"] == {"T": ["f32", "f16", "bf16"]}
 
 
+@pytest.mark.own_cache
 def test_the_project_file_gives_folders_architectures_cache_and_flags(box, monkeypatch):
     monkeypatch.delenv("KBUILD_CACHE_DIR")
     box.write(
@@ -69,6 +70,7 @@ def test_bad_usage_exits_2_and_still_prints_one_object(box, arguments, said):
     assert said in outcome.err
 
 
+@pytest.mark.own_cache
 def test_one_bad_recipe_does_not_stop_the_others(box):
     box.examples()
     box.write("bad.toml", "args = 3")
@@ -178,6 +180,7 @@ def test_a_cached_compile_starts_no_process_and_loads_no_compiler(box):
     assert (done.returncode, done.stderr, done.stdout.splitlines()[-1]) == (0, "", "5 cached")
 
 
+@pytest.mark.own_cache
 @pytest.mark.parametrize("arch", ["sm_80", "sm_120"])
 def test_shipped_recipes_compile_within_budget_and_without_warnings(box, arch):
     os.chdir(ROOT)

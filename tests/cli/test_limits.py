@@ -74,6 +74,7 @@ def test_a_case_larger_than_memory_is_not_run(box, device):
     assert (outcome.code, outcome.statuses) == (3, ["not_run"]) and "free" in outcome.err
 
 
+@pytest.mark.own_cache
 @pytest.mark.parametrize("name", ["../x", "/tmp/x", "..", "a/../../x", "a\\u0000"])
 def test_a_name_never_leaves_its_folder(box, name):
     for key in ("name", "version"):
@@ -101,6 +102,7 @@ def children(mark):
     return found
 
 
+@pytest.mark.own_cache
 @pytest.mark.parametrize(
     ("command", "busy", "sent"),
     [

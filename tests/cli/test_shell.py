@@ -70,6 +70,7 @@ def on_a_terminal(**environment):
     return os.read(ours, 1 << 16).decode()
 
 
+@pytest.mark.own_cache
 def test_colour_is_for_terminals_that_want_it(box):
     piped = box.spawn("compile", "saxpy")
     assert "built" in piped.out and "\x1b" not in piped.out + piped.err

@@ -48,7 +48,7 @@ def settle(box, name):
 
 
 @pytest.mark.parametrize("name", SETTLED)
-def test_a_draft_passes_once_it_is_settled(box, files, shared_cache, device, name):
+def test_a_draft_passes_once_it_is_settled(box, files, device, name):
     settle(box, name)
     outcome = box.json("verify", name, "--all-params", "--device", device)
     assert (outcome.code, outcome.err) == (0, "")
@@ -56,7 +56,7 @@ def test_a_draft_passes_once_it_is_settled(box, files, shared_cache, device, nam
         assert len(outcome.results) > 2 and all(r["case"]["n"] % 64 == 0 for r in outcome.results)
 
 
-def test_a_draft_compiles_and_is_no_pass_without_a_reference(box, files, shared_cache):
+def test_a_draft_compiles_and_is_no_pass_without_a_reference(box, files):
     outcome = box.json("init", "filters.cu")
     assert [(r["kernel"], r["status"]) for r in outcome.results] == [("smooth", "written"), ("twice", "written")]  # fmt: skip
     text = Path("smooth.toml").read_text()
@@ -112,6 +112,7 @@ def test_names_that_a_recipe_reserves_are_changed(box):
     assert names == ["in_", "lambda_", "stream_", "arg", "f32_"]
 
 
+@pytest.mark.own_cache
 def test_an_overload_is_chosen_by_the_arguments_where_they_tell(box, files):
     recipe = """
         source = "mixed.cu"

@@ -165,6 +165,7 @@ def test_fibers_work_without_the_x86_switch(box, monkeypatch):
     assert box.json("verify", "dot.toml", "--device", "cpu", "--set", "n=1000").statuses == ["pass"]
 
 
+@pytest.mark.own_cache
 def test_damaged_host_code_is_built_again(box):
     box.examples()
     command = ("verify", "saxpy.toml", "--device", "cpu", "--set", "n=5")

@@ -40,7 +40,7 @@ def identities(results):
     ],
     ids=lambda command: command[0],
 )
-def test_the_shards_do_all_of_the_work_once(box, shared_cache, command):
+def test_the_shards_do_all_of_the_work_once(box, command):
     box.kernel(SOURCE, SHAPES)
     whole = box.json(*command, "k.toml")
     parts = [box.json(*command, "k.toml", "--shard", f"{i}/2") for i in (1, 2)]
@@ -225,6 +225,7 @@ def results(process):
     return found["results"]
 
 
+@pytest.mark.own_cache
 @pytest.mark.gpu
 def test_tuning_on_a_cluster_outlives_the_worker_that_has_the_gpu(box, cluster, log):
     tuning = start(cluster, "tune")
@@ -235,6 +236,7 @@ def test_tuning_on_a_cluster_outlives_the_worker_that_has_the_gpu(box, cluster, 
     assert {(result["device"], result["status"]) for result in verdicts} == {("cuda", "pass")}
 
 
+@pytest.mark.own_cache
 def test_a_cluster_loses_a_worker_and_then_a_node_but_no_work(box, cluster, log):
     compiling = start(cluster, "compile", "--all-params", "--compiler", "nvcc")
     wait_for(lambda: kill_node(cluster.second, only="ray::_attempt"))

@@ -15,7 +15,7 @@ from kbuild.measure.verify.data import make_inputs
 
 
 @pytest.fixture
-def remote(box, shared_cache, device):
+def remote(box, device):
     with closing(DeviceWorker(device)) as remote:
         if (card := remote.info().target) and card.arch.number != 90:
             pytest.skip("the answers are a Hopper GPU's")

@@ -207,6 +207,7 @@ def test_carveout_and_bounds_reach_the_driver(box):
             assert remote.call(attributes, program(box.folder / "k.toml", {}, {})) == [wanted, 96]
 
 
+@pytest.mark.own_cache
 def test_bounds_limit_the_registers_with_no_edit_to_the_source(box):
     box.write("spin.cu", (HERE / "spin.cu").read_text().replace("void spin", "void __launch_bounds__(32) spin"))  # fmt: skip
     box.write("spin.toml", (HERE / "spin.toml").read_text())

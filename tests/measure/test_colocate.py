@@ -46,7 +46,7 @@ def colocate(box, *options, scenario="sgemm_fp64"):
     return box.json("colocate", scenario, "--device", "cpu", *options)
 
 
-def test_the_shipped_case_is_predicted_explained_and_fixed(box, shared_cache):
+def test_the_shipped_case_is_predicted_explained_and_fixed(box):
     outcome = colocate(box)
     assert (outcome.code, outcome.statuses) == (0, ["predicted"] * 2)
     (kernel,), pair = outcome.results[1]["kernels"], outcome.json["pairs"][0]
@@ -66,7 +66,7 @@ def test_the_shipped_case_is_predicted_explained_and_fixed(box, shared_cache):
     assert answers(colocate(box, "--carveout", "fp64=auto")) == answers(fixed)
 
 
-def test_another_architecture_is_unknown(box, shared_cache):
+def test_another_architecture_is_unknown(box):
     assert set(answers(colocate(box, "--target", "A100")).values()) == {None}
 
 
@@ -191,7 +191,7 @@ def test_a_gpu_checks_sharing_and_slowdown(scenario):
 
 @pytest.mark.gpu(alone=True)
 @pytest.mark.parametrize("carveout", ["default", "fp64=10", "fp64=15", "auto"])
-def test_the_shipped_case_on_a_gpu(box, shared_cache, carveout):
+def test_the_shipped_case_on_a_gpu(box, carveout):
     found = on_hopper(box.json("colocate", "sgemm_fp64", "--carveout", carveout))
     assert found["pairs"][0]["held"] and found["pairs"][1]["held"] is not False
     assert found["pairs"][0]["shared"] is (carveout in ("fp64=15", "auto"))

@@ -72,7 +72,7 @@ def test_a_plain_source_with_early_returns_on_a_gpu(box):
 
 
 @pytest.mark.gpu
-def test_an_unsplit_reduction_leaves_most_sms_idle(box, shared_cache):
+def test_an_unsplit_reduction_leaves_most_sms_idle(box):
     box.write("one.toml", (ROOT / "recipes/row_max.toml").read_text().replace("\nover =", "\nsplit = 1\nover ="))  # fmt: skip
     unsplit, split = (box.json("trace", name).json for name in ("one.toml", "row_max"))
     assert unsplit["sms_used"] == 16
@@ -222,7 +222,7 @@ def test_colocate_says_when_a_prediction_failed_and_checks_the_slowdown(pretend)
 
 
 @pytest.mark.gpu
-def test_more_launches_than_a_queue_holds_and_two_runs_on_one_stream(box, shared_cache):
+def test_more_launches_than_a_queue_holds_and_two_runs_on_one_stream(box):
     run = '[[run]]\nrecipe = "fp64_multiply"\nset = { n = 256, iterations = 10 }\n'
     keys = [
         'name = "a"\nstream = 1\nrepeats = 1500',

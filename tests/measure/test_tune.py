@@ -223,7 +223,7 @@ def test_a_reduction_s_split_is_tuned_and_serves_only_nearby_shapes(box, any_gpu
 
 
 @pytest.mark.parametrize("name", ["row_max", "col_sum"])
-def test_no_knob_changes_the_artifact(box, shared_cache, name):
+def test_no_knob_changes_the_artifact(box, name):
     knobs = {"split": (1, 8), "threads": ("auto", 128), "finish": ("auto", "last-block", "cluster")}
     options = [f"--set=reduction.{knob}={value}" for knob in knobs for value in knobs[knob]]
     results = box.json("compile", name, "--set", "T=f32", *options).results
@@ -244,6 +244,7 @@ def test_a_bench_case_s_own_params_are_kept(box, simulated):
     assert box.json("bench", "k.toml").only["params"] == {"BLOCK": 64, "MODE": 1}
 
 
+@pytest.mark.own_cache
 def test_with_no_gpu_nothing_is_tuned(box):
     box.kernel(SOURCE, RECIPE)
     outcome = box.json("tune", "k.toml", "--device", "cpu")

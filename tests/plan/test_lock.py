@@ -188,7 +188,7 @@ def test_a_shipped_recipe_is_tuned_into_the_user_s_own_lock(box, simulated):
     assert box.json("bench", *options, "--no-peers").only["params"] == {"BLOCK": 512}
 
 
-def test_the_shipped_lock_is_current_and_covers_every_bench_case(box, shared_cache, monkeypatch):
+def test_the_shipped_lock_is_current_and_covers_every_bench_case(box, monkeypatch):
     monkeypatch.chdir(ROOT)
     outcome = box.json("compile", "--locked")
     assert (outcome.code, outcome.json["outdated"]) == (0, []), outcome.err

@@ -155,10 +155,7 @@ def test_every_operation_on_every_axis(box, device, op, axis, finish):
         f"variants = {{ T = {dtypes} }}\nparams = {{ S = [1, 5] }}",
         op=op, input="x", over="abc"[axis], outputs=list(outputs), split="S", finish=finish,
     )  # fmt: skip
-    # The CPU device takes seconds to build each, so it gets each dtype and each split once.
-    halved = f"require = [\"(T == '{dtypes[axis % 2]}') == (S == 1)\"]\n" * (device == "cpu")
-    box.edit("k.toml", "variants =", halved + "variants =")
-    outcome = box.run("verify", "k.toml", "--all-params", "--no-edges", "--device", device)
+    outcome = box.run("verify", "k.toml", "--all-params", "--device", device)
     assert (outcome.code, outcome.err) == (0, ""), outcome.out
 
 

@@ -120,6 +120,7 @@ def test_a_new_schedules_knob_changes_the_launch_and_no_constant(strips):
     assert refused.code == 2 and "`strips.threads` cannot be 7" in refused.err
 
 
+@pytest.mark.own_cache
 def test_a_new_schedule_is_compiled_with_its_values_and_headers(strips):
     assert "blockIdx.x * 96" in strips.run("render", "k.toml").out
     assert strips.json("compile", "k.toml").statuses == ["built"]

@@ -72,6 +72,7 @@ def test_plan_shows_the_launch_and_each_footprint(box):
 """ in box.run("plan", "k.toml").out  # fmt: skip
 
 
+@pytest.mark.own_cache
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
@@ -184,13 +185,13 @@ def test_staged_add_holds_four_values_in_registers(box):
         ("transpose", "T=f32 DOWN=8 ACROSS=32"),
     ],
 )
-def test_shipped_recipes_take_other_tilings(box, shared_cache, device, recipe, settings):
+def test_shipped_recipes_take_other_tilings(box, device, recipe, settings):
     options = [f"--set={each}" for each in settings.split()]
     outcome = box.json("verify", recipe, "--device", device, "--no-edges", *options)
     assert set(outcome.statuses) == {"pass"}, outcome.out
 
 
-def test_shipped_kernels_move_whole_vectors_and_read_once(box, shared_cache):
+def test_shipped_kernels_move_whole_vectors_and_read_once(box):
     for recipe in ("softmax", "transpose"):
         shape = ["--set", "T=f32", "--set", "rows=64", "--set", f"cols={2**15 if recipe == 'softmax' else 256}"]  # fmt: skip
         result = box.json("bench", recipe, "--device", "cpu", *shape).only

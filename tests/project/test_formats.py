@@ -41,6 +41,7 @@ def test_a_verdict_of_format_1_is_still_found():
     assert sample_ledger().devices() == ["the CPU device"]
 
 
+@pytest.mark.own_cache
 @pytest.mark.parametrize(
     ("pattern", "command"),
     [

@@ -25,7 +25,7 @@ def recorded(name):
 
 
 @pytest.fixture
-def copied(box, shared_cache):
+def copied(box):
     release.copy_project()
 
 
@@ -41,7 +41,7 @@ def test_a_copied_recipe_has_the_released_plans(box, copied, name):
 
 @each_recipe
 def test_a_copied_recipe_builds_and_gives_the_driver_the_released_launches(
-    box, copied, recorder, name
+    box, copied, recorder, shared_cache, name
 ):
     recorder.become(CARDS["H100"])
     cache = Cache.choose(None, Project())
@@ -84,7 +84,7 @@ def parameters(signature):
 
 
 @each_recipe
-def test_a_package_of_a_shipped_recipe_keeps_its_signatures(box, shared_cache, name):
+def test_a_package_of_a_shipped_recipe_keeps_its_signatures(box, name):
     before, now = recorded(f"recipes/{name}")["package"], release.package_interface(box, name)
     assert [each for each in before["c"] if each not in now["c"]] == []
     for function, signature in before["python"].items():
@@ -108,6 +108,7 @@ def test_a_plain_cu_recipe_has_its_released_cache_key(box, copied, compiler):
     assert now == before
 
 
+@pytest.mark.own_cache
 def test_the_released_tuning_records_are_still_found(box, simulated):
     before, now = recorded("tuning_records"), release.tuning_records(box)
     if now["versions"] != before["versions"]:
@@ -120,11 +121,14 @@ def lost_keys(before, now):
     return {command: keys for command, keys in lost.items() if keys}
 
 
+@pytest.mark.quick
+@pytest.mark.own_cache
 def test_commands_keep_their_json_keys_and_exit_codes_without_a_gpu(box):
     now = release.json_keys(box, release.COMMANDS_WITHOUT_GPU)
     assert lost_keys(recorded("json_without_gpu"), now) == {}
 
 
+@pytest.mark.quick
 def test_commands_keep_their_json_keys_and_exit_codes_on_a_gpu(box, simulated):
     now = release.json_keys(box, release.COMMANDS_ON_SIMULATED_GPU)
     assert lost_keys(recorded("json_on_gpu"), now) == {}

@@ -31,6 +31,7 @@ def save(way, files=FILES):
         Path(name).write_bytes(way(text))
 
 
+@pytest.mark.own_cache
 @pytest.mark.parametrize("way", WAYS)
 def test_a_project_passes_however_it_was_saved(box, way):
     save(WAYS[way])
@@ -39,6 +40,7 @@ def test_a_project_passes_however_it_was_saved(box, way):
     assert box.json("compile", "p.toml", "--compiler", "nvcc").statuses == ["built"]
 
 
+@pytest.mark.own_cache
 def test_a_checkout_with_other_line_ends_hits_the_same_entries(box):
     save(str.encode)
     box.run("compile")

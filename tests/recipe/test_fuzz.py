@@ -101,6 +101,7 @@ def json_texts(document, count, finish=lambda document: document):
     return (json.dumps(finish(mutate(document, draw, [*ODD, None]))) for _ in range(count * SCALE))
 
 
+@pytest.mark.own_cache
 def test_cache_manifests_even_with_a_checksum_that_fits(box):
     box.kernel(SOURCE, RECIPE)
     path = Path(box.json("compile", "k.toml").only["cubin"]).with_name("manifest.json")

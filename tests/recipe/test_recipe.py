@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 
 from kbuild.recipe.document import Node
 
+pytestmark = pytest.mark.quick
+
 # Each is an edit of an example, and the whole message that it must give.
 FAULTS = [
     (
