@@ -42,6 +42,7 @@ def from_git(box):
     return install(box, f"git+file://{box.folder}/repository")
 
 
+@pytest.mark.own_cache
 @pytest.mark.parametrize("how", [from_wheel, from_git])
 def test_an_installed_kbuild_compiles_a_shipped_recipe(box, how):
     pytest.importorskip("hatchling")
