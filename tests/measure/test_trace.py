@@ -184,7 +184,7 @@ def pretend(box, monkeypatch):
             times = [Times([25.0] * len(tenants), total) for total in (40.0, 42.0)]
             return Observed(*times, launches, alone, [True] * len(predictions or ()))
 
-    monkeypatch.setattr("kbuild.device.worker.Remote", Pretend)
+    monkeypatch.setattr("kbuild.device.worker.DeviceWorker", Pretend)
     return box
 
 

@@ -142,7 +142,7 @@ def test_tune_brings_the_whole_lock_up_to_date(box, tuned):
     box.edit("k.cu.j2", "i < n", "i + 1 <= n && n > 0")
     box.edit("k.toml", "args", 'require = ["n != 70"]\nargs')
     outcome = box.run("tune")
-    assert outcome.code == 0 and outcome.err.count("was removed") == 2
+    assert outcome.code == 0 and outcome.err.count("removed the lock's entry") == 2
     assert [(w.recipe, w.case["n"]) for w in read_lock(LOCK)] == [("k", 50), ("k", 1000), ("k", 16_000)]  # fmt: skip
     assert box.run("compile", "--locked").code == 0
 
