@@ -8,7 +8,7 @@ record compiles only `__init__`, and shares its other methods. `replace` and `as
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import MISSING, FrozenInstanceError, dataclass, field, fields
+from dataclasses import MISSING, FrozenInstanceError, dataclass, field, fields, is_dataclass
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -27,7 +27,11 @@ T = TypeVar("T")
 def record(cls: type[T]) -> type[T]:
     """Make `cls` behave as `@dataclass(frozen=True)` would. Every field must be positional."""
     cls.__doc__ = cls.__doc__ or cls.__name__  # or `dataclass` would slowly write one
-    dataclass(cls, init=False, repr=False, eq=False)
+    # `dataclass` requires a class to be frozen exactly if its base is. For any other class, asking
+    # for that would compile two more methods, so the class is marked as frozen afterwards.
+    has_dataclass_base = any(map(is_dataclass, cls.__bases__))
+    dataclass(cls, init=False, repr=False, eq=False, frozen=has_dataclass_base)
+    vars(cls)["__dataclass_params__"].frozen = True
     compared = attrgetter("__class__", *(each.name for each in _fields(cls) if each.compare))
 
     def equals(self: object, other: object) -> Any:

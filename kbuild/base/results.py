@@ -9,10 +9,11 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import fields, is_dataclass
 from typing import Annotated, Any
 
 from kbuild.base.errors import CannotRun, KbuildError
+from kbuild.base.record import record
 
 SCHEMA = 1
 
@@ -28,7 +29,7 @@ Positive = Annotated[float, (1e-9, 2**63)]
 Unbounded = Annotated[int, (0, math.inf)]
 
 
-@dataclass(frozen=True)
+@record
 class ErrorResult:
     message: str
     hint: str = ""

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 
 from kbuild.base.errors import KbuildError
+from kbuild.base.record import record
 from kbuild.base.results import INLINE, OPTIONAL, status_of
 from kbuild.build.cache.manifest import CUBIN
 from kbuild.build.results import Build
@@ -43,7 +44,7 @@ def configs_to_compile(selection: Selection) -> tuple[list[Config], Failures]:
     return selection.share(configs), failures
 
 
-@dataclass(frozen=True)
+@record
 class KernelResources:
     name: str
     symbol: str
@@ -53,7 +54,7 @@ class KernelResources:
     shared_bytes: int
 
 
-@dataclass(frozen=True)
+@record
 class CompileResult:
     config: ConfigId = field(metadata=INLINE)
     status: str

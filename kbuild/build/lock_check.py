@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from kbuild.base.errors import CannotRun, CheckFailed, KbuildError, UsageError, display_path
+from kbuild.base.record import record
 from kbuild.base.results import OPTIONAL, Bindings
 from kbuild.build.builder import Builder
 from kbuild.build.lock_audit import Outdated, audit
@@ -16,7 +17,7 @@ from kbuild.plan.selection import Selection
 from kbuild.recipe.model import Recipe
 
 
-@dataclass(frozen=True)
+@record
 class OutdatedResult:
     recipe: str
     variants: Bindings
@@ -30,13 +31,13 @@ class OutdatedResult:
         return cls(entry.recipe, entry.variants, entry.case, entry.card.name, outdated.reason)
 
 
-@dataclass(frozen=True)
+@record
 class LockSummary:
     # This is None if there was no entry to audit.
     outdated: Sequence[OutdatedResult] | None = field(default=None, metadata=OPTIONAL)
 
 
-@dataclass(frozen=True)
+@record
 class LockCheck:
     summary: LockSummary
     errors: Sequence[KbuildError]

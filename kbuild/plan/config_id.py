@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from kbuild.base.record import record
 from kbuild.base.results import OPTIONAL, Bindings
 from kbuild.plan.config import Config
 from kbuild.recipe.model import Recipe
 
 
-@dataclass(frozen=True)
+@record
 class ConfigId:
     recipe: str
     variants: Bindings

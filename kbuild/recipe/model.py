@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 from pathlib import Path
 
 from kbuild.base.errors import Location
+from kbuild.base.record import record
 from kbuild.hardware.target import Arch
 from kbuild.recipe.expr import Expr, Value
 from kbuild.recipe.schedule import Schedule
@@ -19,7 +20,7 @@ from kbuild.recipe.schedule import Schedule
 COMPILERS = ("nvrtc", "nvcc", "pycuda")
 
 
-@dataclass(frozen=True)
+@record
 class RemoteCacheSettings:
     url: str
     write: bool = False
@@ -31,7 +32,7 @@ class RemoteCacheSettings:
         return re.sub(r"(?<=://)[^/]*@|\?.*", "", self.url)
 
 
-@dataclass(frozen=True)
+@record
 class Project:
     """A `kbuild.toml`, or the defaults where there is none."""
 
@@ -51,7 +52,7 @@ class Project:
         return replace(self, cache=other.cache, cache_limit=other.cache_limit, remote=other.remote)
 
 
-@dataclass(frozen=True)
+@record
 class Word:
     """A piece of a recipe's text, with its location for error messages."""
 
@@ -59,7 +60,7 @@ class Word:
     where: Location = field(compare=False, repr=False)
 
 
-@dataclass(frozen=True)
+@record
 class Arg:
     """An entry of `args` or `scratch`."""
 
@@ -79,7 +80,7 @@ class Arg:
         return self.role in ("out", "inout")
 
 
-@dataclass(frozen=True)
+@record
 class KernelCall:
     kernel: str  # empty for "the source's only kernel"
     template_args: tuple[Word, ...] | None
@@ -87,7 +88,7 @@ class KernelCall:
     where: Location
 
 
-@dataclass(frozen=True)
+@record
 class LaunchSpec:
     call: KernelCall
     grid: tuple[Expr, ...]  # this and `block` may be empty until a schedule derives them
@@ -107,13 +108,13 @@ class LaunchSpec:
         return [*self.grid, *self.block, *self.cluster, *self.bounds, *filter(None, optional)]
 
 
-@dataclass(frozen=True)
+@record
 class Condition:
     test: Expr
     message: str = ""  # may have expressions in braces
 
 
-@dataclass(frozen=True)
+@record
 class TensorMapSpec:
     name: str
     buffer: Word
@@ -124,20 +125,20 @@ class TensorMapSpec:
     where: Location
 
 
-@dataclass(frozen=True)
+@record
 class Tolerance:
     rtol: float = 0.0
     atol: float = 0.0
 
 
-@dataclass(frozen=True)
+@record
 class PeerSpec:
     name: str
     kind: str  # "torch" or "recipe"
     code: Word
 
 
-@dataclass(frozen=True)
+@record
 class Data:
     """What fills an input buffer in a case."""
 
@@ -151,7 +152,7 @@ class Data:
 Case = Mapping[str, Value | Data]
 
 
-@dataclass(frozen=True)
+@record
 class Recipe:
     path: Path
     project: Project

@@ -32,6 +32,16 @@ def test_only_the_compared_fields_and_the_class_decide_equality():
     assert Sample("a") != Other("a")
 
 
+@pytest.mark.parametrize("decorator", [record, dataclass(frozen=True)])
+def test_either_kind_of_class_can_extend_it(decorator):
+    @decorator
+    class Longer(Sample):
+        extra: int = 0
+
+    assert asdict(Longer("a", extra=1)) == {"name": "a", "note": "", "sizes": (), "extra": 1}
+    assert Longer("a", extra=1) != Longer("a")
+
+
 def test_it_cannot_be_changed():
     with pytest.raises(FrozenInstanceError):
         Sample("a").name = "b"

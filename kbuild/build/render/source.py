@@ -6,13 +6,13 @@ import difflib
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from kbuild.base import shipped
 from kbuild.base.errors import RecipeError, display_path, suggest
 from kbuild.base.files import read_text
+from kbuild.base.record import record
 from kbuild.build.render.memo import DerivedStore, Expanded, recall
 from kbuild.plan.config import Config, cpp_text
 from kbuild.recipe.declarations import IDENTIFIER
@@ -21,7 +21,7 @@ from kbuild.recipe.scope import runtime_error
 from kbuild.runtime.dtypes import DTYPES, DType
 
 
-@dataclass(frozen=True)
+@record
 class Source:
     config: Config
     path: Path

@@ -36,8 +36,11 @@ def included_names(data: bytes) -> Sequence[tuple[str, bool]]:
     The name is empty where a macro supplies it.
     """
     data = re.sub(rb"\\\r?\n", b"", data)
+    matches = list(INCLUDE.finditer(data))
+    if b"__has_include" in data:  # This is quicker than the pattern, on a large header.
+        matches += _HAS_INCLUDE.finditer(data)
     found = []
-    for match in (*INCLUDE.finditer(data), *_HAS_INCLUDE.finditer(data)):
+    for match in matches:
         line_start = data.rfind(b"\n", 0, match.start()) + 1
         before = data[line_start : match.start()].strip()
         if match.re is _HAS_INCLUDE or not before or before.endswith(b"*/"):

@@ -6,10 +6,11 @@ import ast
 import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import lru_cache
 
 from kbuild.base.errors import Location, RecipeError, suggest
+from kbuild.base.record import record
 from kbuild.runtime.dtypes import DTYPES
 
 MAX_DEPTH = 100
@@ -47,7 +48,7 @@ _C_HABITS = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class Expr:
     """A parsed expression. Two are equal if their texts are."""
 

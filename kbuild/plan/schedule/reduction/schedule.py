@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 from kbuild.base.errors import Location, RecipeError, suggest
+from kbuild.base.record import record
 from kbuild.plan.schedule.reduction.lowering import lower_reduction
 from kbuild.plan.schedule.reduction.problem import Problem
 from kbuild.plan.schedule.reduction.split import FINISHES
@@ -43,7 +43,7 @@ _KNOBS: dict[str, tuple[Value, ...]] = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class Reduction(Schedule):
     key = "reduction"
     schema = table_of(_KEYS, "op", "input", "over", "outputs") | {
