@@ -1,4 +1,4 @@
-"""The CPU device, with all of its checks, against a plain -O2 C loop. Both run on one core.
+"""Time the CPU device, with all of its checks, against a plain -O2 C loop, both on one core.
 
 Needs no GPU. Exits 1 if a target is missed.
 """
@@ -11,15 +11,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
+
+from measuring import open_worker, print_header, print_row, verdict
 
 from kbuild.base import shipped
 from kbuild.build.builder import Builder
 from kbuild.build.cache.store import Cache
 from kbuild.device.emulator.native import load_runtime
 from kbuild.device.program import bind
-from kbuild.device.worker import DeviceWorker
 from kbuild.hardware.target import CARDS, Arch
 from kbuild.measure.verify.data import make_inputs
 from kbuild.plan.config import configure
@@ -28,7 +29,9 @@ from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
 
-ELEMENTS, ROWS, TARGET = 2**22, 16, 100
+ELEMENTS = 2**22
+ROWS = 16
+MAX_RATIO = 100
 EXAMPLES = Path(__file__).resolve().parent.parent / "tests" / "examples"
 WORK = {
     "saxpy, an element a thread": EXAMPLES / "saxpy.toml",
@@ -44,11 +47,22 @@ void row_max(long n, long rows, const float* x, float* values, long* indices) {
     float best = x[0];
     long at = 0;
     for (long i = 1; i < cols; ++i)
-      if (x[i] > best) best = x[i], at = i;
-    values[row] = best, indices[row] = at;
+      if (x[i] > best) {
+        best = x[i];
+        at = i;
+      }
+    values[row] = best;
+    indices[row] = at;
   }
 }
 """
+
+
+class Cost(NamedTuple):
+    translation_s: float
+    device_s: float
+    loop_s: float
+    memory_mib: float  # the growth of the process's peak
 
 
 def seconds(action):
@@ -58,7 +72,7 @@ def seconds(action):
 
 
 def measure(device, program, library, runs):
-    """Seconds to translate, to run, and for the C loop; and the growth of peak memory in MiB."""
+    """Return the Cost of a program. This runs in the device's worker process."""
     load_runtime(program.built.cache)
     translation = seconds(lambda: device.load(program))
     plan = program.plan
@@ -70,49 +84,57 @@ def measure(device, program, library, runs):
             session.write(name, array)
         arrays = [session.read(b.name) for b in plan.buffers.values() if b.arg.role != "scratch"]
         arguments = [*map(ctypes.c_long, (arrays[0].size, ROWS)), *(a.ctypes for a in arrays)]
-        pairs = [
-            (
-                seconds(lambda: session.run(600)),
-                min(seconds(lambda: loop(*arguments)) for _ in "123"),
-            )
-            for _ in range(runs)
-        ]
+        device_times = []
+        loop_times = []
+        for _ in range(runs):
+            device_times.append(seconds(lambda: session.run(600)))
+            loop_times.append(min(seconds(lambda: loop(*arguments)) for _ in range(3)))
     growth = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
-    return translation, *map(statistics.median, zip(*pairs, strict=True)), growth
+    return Cost(translation, statistics.median(device_times), statistics.median(loop_times), growth)
+
+
+def cost_at(elements, runs, config, built, library):
+    """Measure in a new process, so that the peak memory is this size's own."""
+    from cpu_device import measure  # The worker process cannot import it from __main__.
+
+    case = {"n": elements, "rows": ROWS, "cols": elements // ROWS}
+    program = bind(make_plan(config, case, CARDS["H100"]), built)
+    with open_worker("cpu") as worker:
+        return worker.call(measure, program, library, runs)
 
 
 def main():
-    from cpu_device import measure  # under a name that the worker process can import
-
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    missed = False
+    ratios = []
     with tempfile.TemporaryDirectory() as folder:
-        library, cache = f"{folder}/loops.so", Cache(Path(folder))
+        cache = Cache(Path(folder))
+        library = f"{folder}/loops.so"
         command = ["gcc", "-O2", "-shared", "-fPIC", "-xc", "-", "-o", library]
         subprocess.run(command, input=LOOPS, text=True, check=True)
-        print(
-            "building the runtime, once for each cache:"
-            f" {seconds(lambda: load_runtime(cache)):.1f} s\n"
-        )
-        print(
-            "| Work | translation | CPU device | C loop | ratio | memory | at 10x: time | memory |"
-        )
-        print("|---|" + "--:|" * 7)
+        runtime_s = seconds(lambda: load_runtime(cache))
+        print(f"building the runtime, once for each cache: {runtime_s:.1f} s\n")
+        titles = ["Work", "translation", "CPU device", "C loop", "ratio", "memory"]
+        print_header([*titles, "at 10x: time", "memory"])
         for name, path in WORK.items():
             config = configure(load_recipe(path, Project(), SCHEDULES), {}, Arch(90))
-            built, figures = Builder(lambda _: cache).build_one(config), []
-            for n, runs in ((ELEMENTS, 7), (10 * ELEMENTS, 3)):
-                plan = make_plan(config, {"n": n, "rows": ROWS, "cols": n // ROWS}, CARDS["H100"])
-                with closing(DeviceWorker("cpu")) as remote:
-                    figures.append(remote.call(measure, bind(plan, built), library, runs))
-            (translation, run, loop, memory), (_, long_run, _, more_memory) = figures
-            cells = [name, f"{translation:.2f} s", f"{run * 1e3:.0f} ms", f"{loop * 1e3:.2f} ms"]
-            cells += [f"{run / loop:.0f}x", f"{memory:.0f} MiB"]
-            cells += [f"{long_run / run:.1f}x", f"{more_memory / memory:.1f}x"]
-            print(f"| {' | '.join(cells)} |", flush=True)
-            missed |= run / loop > TARGET
-    print(f"\ntarget: a ratio of at most {TARGET}, {'MISSED' if missed else 'met'}")
-    return missed
+            built = Builder(lambda _: cache).build_one(config)
+            cost = cost_at(ELEMENTS, 7, config, built, library)
+            tenfold = cost_at(10 * ELEMENTS, 3, config, built, library)
+            ratios.append(cost.device_s / cost.loop_s)
+            cells = [
+                name,
+                f"{cost.translation_s:.2f} s",
+                f"{cost.device_s * 1e3:.0f} ms",
+                f"{cost.loop_s * 1e3:.2f} ms",
+                f"{ratios[-1]:.0f}x",
+                f"{cost.memory_mib:.0f} MiB",
+                f"{tenfold.device_s / cost.device_s:.1f}x",
+                f"{tenfold.memory_mib / cost.memory_mib:.1f}x",
+            ]
+            print_row(cells)
+    is_met = max(ratios) <= MAX_RATIO
+    print(f"\ntarget: a ratio of at most {MAX_RATIO}, {verdict(is_met)}")
+    return not is_met
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""CUB as a peer. Its reductions launch from host code, so they cannot be a recipe."""
+"""Time CUB as a peer. Its reductions launch from host code, so they cannot be a recipe."""
 
 import ctypes
 import subprocess
@@ -13,7 +13,8 @@ FUNCTIONS = ("row_max", "row_sum")
 
 
 def build(folder, arch):
-    nvcc, library = find_program("nvcc"), Path(folder, "libcub_peer.so")
+    nvcc = find_program("nvcc")
+    library = Path(folder, "libcub_peer.so")
     source = Path(__file__).with_suffix(".cu")
     options = ["-O3", f"-arch={arch}", "-shared", "-Xcompiler=-fPIC", f"-L{nvcc.parent.parent}/lib"]
     subprocess.run([nvcc, *options, source, "-o", library], check=True)
@@ -21,22 +22,24 @@ def build(folder, arch):
 
 
 @dataclass(frozen=True)
-class CubRival:
+class CubPeer:
     library: Path
     function: str
     name: str = "CUB"
 
-    def enter(self, rig):
+    def enter(self, buffers):
         function = getattr(ctypes.CDLL(str(self.library)), self.function)
-        plan, size = rig.plan, ctypes.c_size_t()
+        plan = buffers.plan
+        rows, cols = plan.inputs[0].shape
+        stream = ctypes.c_void_p(buffers.device.stream.handle)
+        temp_bytes = ctypes.c_size_t()
 
         def call(temp, addresses):
-            pointers = [addresses[buffer.name] for buffer in (*plan.inputs, *plan.outputs)]
-            rest = map(ctypes.c_void_p, (rig.device.stream.handle, *pointers))
-            shape = plan.inputs[0].shape
-            if code := function(ctypes.c_void_p(temp), ctypes.byref(size), *shape, *rest):
-                raise CannotRun(f"CUB returned error {code}")
+            arrays = [ctypes.c_void_p(addresses[b.name]) for b in (*plan.inputs, *plan.outputs)]
+            storage = (ctypes.c_void_p(temp), ctypes.byref(temp_bytes))
+            if error := function(*storage, rows, cols, stream, *arrays):
+                raise CannotRun(f"CUB returned error {error}")
 
-        call(None, rig.sets[0])
-        temp = rig.device.allocate(rig.scope, size.value)
-        return OnStream(rig, lambda addresses: call(temp, addresses))
+        call(None, buffers.sets[0])  # Given no temporary storage, CUB says how much it needs.
+        temp = buffers.device.allocate(buffers.scope, temp_bytes.value)
+        return OnStream(buffers, lambda addresses: call(temp, addresses))

@@ -1,4 +1,4 @@
-"""How often the gate cries wolf, and how often it catches a slowdown of 5%.
+"""Count how often the gate raises a false alarm, and how often it catches a slowdown of 5%.
 
 Five shipped kernels are compared with themselves, and two kernels with a version that does 5% less
 work, ten times in each mode. Every comparison run is a new `kbuild bench` process. Needs a GPU,
@@ -83,28 +83,38 @@ def bench(folder, *options):
     return document
 
 
+def check_mode(folder, mode, runs):
+    """Print the verdicts of one way of comparing, and return whether its targets are met."""
+    results = []
+    for _ in range(runs):
+        results += bench(folder, *mode)["results"]
+    false_alarms = 0
+    caught = 0
+    for name in (*UNCHANGED, *SLOWED):
+        comparisons = [result["comparison"] for result in results if result["recipe"] == name]
+        verdicts = Counter(each["verdict"] for each in comparisons)
+        ratios = [each["ratio"] for each in comparisons]
+        print(f"  {name}: {dict(verdicts)}, ratios {min(ratios):.4f} to {max(ratios):.4f}")
+        if name in SLOWED:
+            caught += verdicts["slower"]
+        else:
+            false_alarms += runs - verdicts["same"]
+    unchanged = runs * len(UNCHANGED)
+    slowed = runs * len(SLOWED)
+    print(f"{mode[0]}: {false_alarms} false alarms in {unchanged}; caught {caught} of {slowed}")
+    return false_alarms == 0 and caught >= 0.95 * slowed
+
+
 def main(runs):
-    is_missed = False
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
         write_project(folder)
         print(bench(folder, "--save", "before.json")["machine"])
         for name, text in SLOWED.items():
             (folder / f"{name}.toml").write_text(COMMON.replace("100", "105") + text)
-        for mode in (["--against-ref", "HEAD"], ["--against", "before.json"]):
-            results = [result for _ in range(runs) for result in bench(folder, *mode)["results"]]
-            right = Counter()
-            for name in (*UNCHANGED, *SLOWED):
-                own = [r["comparison"] for r in results if r["recipe"] == name]
-                verdicts, ratios = Counter(c["verdict"] for c in own), [c["ratio"] for c in own]
-                wanted = "slower" if name in SLOWED else "same"
-                right[wanted] += verdicts[wanted]
-                print(f"  {name}: {dict(verdicts)}, ratios {min(ratios):.4f} to {max(ratios):.4f}")
-            same, slowed = runs * len(UNCHANGED), runs * len(SLOWED)
-            alarms, caught = same - right["same"], right["slower"]
-            print(f"{mode[0]}: {alarms} false alarms in {same}; caught {caught} of {slowed}")
-            is_missed |= alarms > 0 or caught < 0.95 * slowed
-    return is_missed
+        modes = (["--against-ref", "HEAD"], ["--against", "before.json"])
+        verdicts = [check_mode(folder, mode, runs) for mode in modes]
+    return not all(verdicts)
 
 
 if __name__ == "__main__":

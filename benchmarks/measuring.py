@@ -17,9 +17,28 @@ from kbuild.plan.selection import select
 from kbuild.recipe.cases import parse_settings
 
 
-def measure_case(bench, name, settings):
-    """One case at its defaults. Exits 1 if it got no time, and 3 if a peer did not run."""
-    (outcome,) = bench.run(select([name], parse_settings(settings), use_lock="--lock" in sys.argv))
+def open_worker(kind):
+    """Return a context manager that gives a worker for the "cuda" or the "cpu" device."""
+    return contextlib.closing(DeviceWorker(kind))
+
+
+def print_row(cells):
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def print_header(titles):
+    """Start a Markdown table whose first column is text and whose others are numbers."""
+    print_row(titles)
+    print("|---|" + "--:|" * (len(titles) - 1))
+
+
+def verdict(is_met):
+    return "met" if is_met else "MISSED"
+
+
+def measure_case(bench, name, settings, use_lock=False):
+    """Time one case and its peers. Exit 1 if it gets no time, and 3 if a peer does not run."""
+    (outcome,) = bench.run(select([name], parse_settings(settings), use_lock=use_lock))
     if outcome.measurement is None:
         sys.exit(str(outcome.trial.error))
     for peer in outcome.measurement.peers:
@@ -27,6 +46,11 @@ def measure_case(bench, name, settings):
             print(f"{peer.name} did not run: {peer.error}", file=sys.stderr)
             sys.exit(3)
     return outcome
+
+
+def print_ceilings(bench):
+    rates = bench.summary().ceilings or {}
+    print("\nceilings: " + ", ".join(f"{name} {rate:.0f}" for name, rate in rates.items()))
 
 
 def make_builder():
@@ -38,24 +62,30 @@ def only_goal(name, settings, card=None):
     return goal
 
 
-def _race(device, programs, method):
+def _time_in_turns(device, programs, method):
     with device.scope() as scope:
         plan = programs[0].plan
-        rig = TimingBuffers(device, scope, plan, make_inputs(plan, 0, "normal"), method)
-        return rig.race([enter(rig, program) for program in programs])
+        buffers = TimingBuffers(device, scope, plan, make_inputs(plan, 0, "normal"), method)
+        return buffers.race([enter(buffers, program) for program in programs])
 
 
 def time_all(name, settings, is_wanted=lambda choices: True):
-    """The card's name, and each candidate's choices and median. All are timed in turns."""
-    builder, programs = make_builder(), []
-    with contextlib.closing(DeviceWorker("cuda")) as remote:
-        goal = only_goal(name, settings, remote.info().target)
+    """Time a recipe's candidates in turns.
+
+    Return the card's name, and a list with each candidate's choices and median in microseconds.
+    """
+    builder = make_builder()
+    with open_worker("cuda") as worker:
+        goal = only_goal(name, settings, worker.info().target)
         points = [point for point in explore(goal, 0) if point.plan and is_wanted(point.choices)]
-        for point, build in zip(
-            points, builder.build([p.plan.config for p in points]), strict=True
-        ):
-            with contextlib.suppress(KbuildError):
-                programs.append((point.choices, bind(point.plan, build.need())))
-        sweep = Ceilings(remote, builder, goal.target, goal.recipe.project).sweep
-        timings = remote.call(_race, [program for _, program in programs], TimingMethod(sweep))
-    return remote.name, [(c, t.median_us) for (c, _), t in zip(programs, timings, strict=True)]
+        builds = builder.build([point.plan.config for point in points])
+        choices = []
+        programs = []
+        for point, build in zip(points, builds, strict=True):
+            with contextlib.suppress(KbuildError):  # The tuner would prune this candidate too.
+                programs.append(bind(point.plan, build.need()))
+                choices.append(point.choices)
+        sweep = Ceilings(worker, builder, goal.target, goal.recipe.project).sweep
+        timings = worker.call(_time_in_turns, programs, TimingMethod(sweep))
+    medians = [timing.median_us for timing in timings]
+    return worker.name, list(zip(choices, medians, strict=True))

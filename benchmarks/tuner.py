@@ -1,4 +1,4 @@
-"""`kbuild tune` against Kernel Tuner, on 96 configurations of a vector scale.
+"""Time `kbuild tune` against Kernel Tuner, on 96 configurations of a vector scale.
 
 Each runs as a whole process with cold caches, and verifies every configuration. Then all 96 are
 timed in turns, to see how good each winner is. Needs a GPU, pycuda, CuPy and kernel_tuner.
@@ -14,15 +14,24 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
-from measuring import time_all
+from measuring import print_header, print_row, time_all
 
-RUNS, LEAST_SPEEDUP, WITHIN = 3, 4, 1.02
+RUNS = 3
+MIN_SPEEDUP = 4
+MAX_WINNER_RATIO = 1.02  # kbuild's winner, over the best configuration
 COMMANDS = {
     "kbuild": ["-m", "kbuild", "tune", "scale.toml", "--json"],
     "Kernel Tuner, CuPy": ["peer.py", "cupy"],
     "Kernel Tuner, cuda-python": ["peer.py", "nvcuda"],
 }
+
+
+class Run(NamedTuple):
+    process_s: float
+    search_s: float  # without the process's start-up
+    winner: dict
 
 
 def run_cold(words, folder):
@@ -39,40 +48,43 @@ def run_cold(words, folder):
         stdout=subprocess.PIPE,
         check=True,
     )
-    seconds, found = time.perf_counter() - started, json.loads(done.stdout)
-    found = found["results"][0] if "results" in found else found
-    assert found["measured"] == 96
-    return seconds, found
+    seconds = time.perf_counter() - started
+    printed = json.loads(done.stdout)
+    result = printed["results"][0] if "results" in printed else printed
+    assert result["measured"] == 96
+    return Run(seconds, result["seconds"], result["winner"])
 
 
-def main(runs):
+def main(repeats):
+    runs = {name: [] for name in COMMANDS}
     with tempfile.TemporaryDirectory() as top:
-        found = {name: [] for name in COMMANDS}
-        for turn in range(runs):
+        for repeat in range(repeats):
             for index, (name, words) in enumerate(COMMANDS.items()):
-                found[name].append(run_cold(words, f"{top}/{turn}-{index}"))
-                print(f"{name}: {found[name][-1][0]:.2f} s", file=sys.stderr, flush=True)
+                run = run_cold(words, f"{top}/{repeat}-{index}")
+                runs[name].append(run)
+                print(f"{name}: {run.process_s:.2f} s", file=sys.stderr, flush=True)
+        # kbuild's first run has already compiled all 96.
         os.environ["KBUILD_CACHE_DIR"] = f"{top}/0-0/KBUILD_CACHE_DIR"
         card, times = time_all(f"{top}/0-0/scale.toml", [])
-    best, cores = min(us for _, us in times), len(os.sched_getaffinity(0))
-    print(f"{card}, {cores} cores; the best of the 96 takes {best:.2f} us\n")
-    print("| Tuner | seconds | after start-up | worst winner, over the best |\n|---|--:|--:|--:|")
-    medians, worst = {}, {}
-    for name, results in found.items():
-        medians[name] = statistics.median(seconds for seconds, _ in results)
-        inner = statistics.median(each.get("inner") or each["seconds"] for _, each in results)
-        winners = [
-            us for choices, us in times if any(choices == each["winner"] for _, each in results)
-        ]
-        worst[name] = max(winners) / best
-        print(f"| {name} | {medians[name]:.2f} | {inner:.2f} | {worst[name]:.3f} |")
-    own = medians.pop("kbuild")
-    speedup = min(medians.values()) / own
+    best_us = min(us for _, us in times)
+    cores = len(os.sched_getaffinity(0))
+    print(f"{card}, {cores} cores; the best of the 96 takes {best_us:.2f} us\n")
+    print_header(["Tuner", "seconds", "after start-up", "worst winner, over the best"])
+    process_s = {}
+    worst_ratio = {}
+    for name, own_runs in runs.items():
+        process_s[name] = statistics.median(run.process_s for run in own_runs)
+        search_s = statistics.median(run.search_s for run in own_runs)
+        winners = [run.winner for run in own_runs]
+        worst_ratio[name] = max(us for choices, us in times if choices in winners) / best_us
+        print_row([name, f"{process_s[name]:.2f}", f"{search_s:.2f}", f"{worst_ratio[name]:.3f}"])
+    kbuild_s = process_s.pop("kbuild")
+    speedup = min(process_s.values()) / kbuild_s
     print(
-        f"\nspeed-up {speedup:.2f}, target {LEAST_SPEEDUP}; "
-        f"winner {worst['kbuild']:.3f}, target {WITHIN}"
+        f"\nspeed-up {speedup:.2f}, target {MIN_SPEEDUP}; "
+        f"winner {worst_ratio['kbuild']:.3f}, target {MAX_WINNER_RATIO}"
     )
-    return speedup < LEAST_SPEEDUP or worst["kbuild"] > WITHIN
+    return speedup < MIN_SPEEDUP or worst_ratio["kbuild"] > MAX_WINNER_RATIO
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A cached `kbuild compile` of the whole project, against one nvcc call on an empty kernel.
+"""Time a cached `kbuild compile` of the whole project against one nvcc call on an empty kernel.
 
 Needs no GPU. Exits 1 if kbuild is the slower of the two.
 """
@@ -13,6 +13,7 @@ from pathlib import Path
 
 from kbuild.build.toolchain.locate import find_program
 
+ROOT = Path(__file__).parent.parent
 RUNS = 31
 
 
@@ -37,16 +38,15 @@ def main():
         for _ in range(1 + RUNS):
             for name, command in commands.items():
                 start = time.perf_counter()
-                root = Path(__file__).parent.parent
-                subprocess.run(command, cwd=root, env=environment, check=True, capture_output=True)
+                subprocess.run(command, cwd=ROOT, env=environment, check=True, capture_output=True)
                 seconds[name].append(time.perf_counter() - start)
-    medians = [statistics.median(series[1:]) for series in seconds.values()]
-    for (name, series), median in zip(seconds.items(), medians, strict=True):
-        print(
-            f"{name}: {median:.3f} s, the median of {RUNS} runs after a first of {series[0]:.1f} s"
-        )
-    print(f"ratio {medians[0] / medians[1]:.2f}, target 1.00 or less")
-    return medians[0] > medians[1]
+    medians = {}
+    for name, (first, *rest) in seconds.items():  # The first run fills the cache.
+        medians[name] = statistics.median(rest)
+        print(f"{name}: {medians[name]:.3f} s, the median of {RUNS} after a first of {first:.1f} s")
+    ratio = medians["kbuild compile"] / medians["nvcc -cubin"]
+    print(f"ratio {ratio:.2f}, target 1.00 or less")
+    return ratio > 1
 
 
 if __name__ == "__main__":

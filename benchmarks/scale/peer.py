@@ -1,4 +1,7 @@
-"""Tune scale.cu with Kernel Tuner, on the back end named. Prints its winner as JSON."""
+"""Tune scale.cu with Kernel Tuner, on the back end that the argument names.
+
+Print the winner as JSON, with the keys that `kbuild tune --json` uses.
+"""
 
 import json
 import sys
@@ -10,7 +13,8 @@ import tomli
 from kernel_tuner import tune_kernel
 
 HERE = Path(__file__).parent
-N, A = 2**22, np.float32(1.5)
+N = 2**22
+A = np.float32(1.5)
 
 x = np.random.default_rng(0).standard_normal(N, np.float32)
 started = time.perf_counter()
@@ -27,6 +31,5 @@ results, _ = tune_kernel(
 )
 best = min(results, key=lambda result: result["time"])
 winner = {name: best[name] for name in ("block_size_x", "items")}
-print(
-    json.dumps({"winner": winner, "measured": len(results), "inner": time.perf_counter() - started})
-)
+seconds = time.perf_counter() - started
+print(json.dumps({"winner": winner, "measured": len(results), "seconds": seconds}))

@@ -1,0 +1,28 @@
+"""The scripts in benchmarks/ mostly need a GPU. These tests keep them in step with the code."""
+
+import importlib
+
+import pytest
+from conftest import ROOT
+
+# call.py imports torch and Triton.
+SCRIPTS = sorted({path.stem for path in (ROOT / "benchmarks").glob("*.py")} - {"call"})
+
+
+@pytest.fixture(autouse=True)
+def importable(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_script_imports_and_says_what_it_measures(name):
+    assert importlib.import_module(name).__doc__
+
+
+def test_the_guided_search_finds_a_good_sgemm_in_the_recorded_times(box):
+    search = importlib.import_module("search")
+    points, recorded = search.load(search.RECORDED / "sgemm-m1024-n1024-k1024.json")
+    guide = search.Guide(search.features(points), seed=0)
+    best = min(times.full_us for times in recorded.values())
+    assert len(recorded) == 232
+    assert search.replay(guide.rank, len(points), recorded) <= search.GOOD_RATIO * best
