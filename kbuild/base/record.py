@@ -8,7 +8,7 @@ record compiles only `__init__`, and shares its other methods. `replace` and `as
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import MISSING, FrozenInstanceError, dataclass, field, fields, is_dataclass
+from dataclasses import MISSING, Field, FrozenInstanceError, dataclass, field, fields, is_dataclass
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -33,6 +33,7 @@ def record(cls: type[T]) -> type[T]:
     dataclass(cls, init=False, repr=False, eq=False, frozen=has_dataclass_base)
     vars(cls)["__dataclass_params__"].frozen = True
     compared = attrgetter("__class__", *(each.name for each in _fields(cls) if each.compare))
+    hashed = attrgetter("__class__", *(each.name for each in _fields(cls) if _is_hashed(each)))
 
     def equals(self: object, other: object) -> Any:
         return compared(self) == compared(other) if type(other) is type(self) else NotImplemented
@@ -41,7 +42,7 @@ def record(cls: type[T]) -> type[T]:
         "__init__": _make_init(cls),
         "__repr__": _repr,
         "__eq__": equals,
-        "__hash__": lambda self: hash(compared(self)),
+        "__hash__": lambda self: hash(hashed(self)),
         "__setattr__": _refuse_change,
         "__delattr__": _refuse_change,
     }
@@ -51,8 +52,12 @@ def record(cls: type[T]) -> type[T]:
     return cls
 
 
-def _fields(record_or_class: Any) -> tuple[Any, ...]:
+def _fields(record_or_class: Any) -> tuple[Field[Any], ...]:
     return fields(record_or_class)
+
+
+def _is_hashed(each: Field[Any]) -> bool:
+    return each.compare if each.hash is None else each.hash
 
 
 def _make_init(cls: type) -> Callable[..., None]:

@@ -42,6 +42,14 @@ def test_either_kind_of_class_can_extend_it(decorator):
     assert Longer("a", extra=1) != Longer("a")
 
 
+def test_a_field_can_be_compared_without_being_hashed():
+    @record
+    class Settings:
+        options: dict = field(hash=False)
+
+    assert len({Settings({"a": 1}), Settings({"a": 1}), Settings({"a": 2})}) == 2
+
+
 def test_it_cannot_be_changed():
     with pytest.raises(FrozenInstanceError):
         Sample("a").name = "b"
