@@ -19,7 +19,7 @@ from measuring import open_worker, print_header, print_row, verdict
 from kbuild.base import shipped
 from kbuild.build.builder import Builder
 from kbuild.build.cache.store import Cache
-from kbuild.device.emulator.native import load_runtime
+from kbuild.device.emulator.host_libraries import load_machine
 from kbuild.device.program import bind
 from kbuild.hardware.target import CARDS, Arch
 from kbuild.measure.verify.data import make_inputs
@@ -73,7 +73,7 @@ def seconds(action):
 
 def measure(device, program, library, runs):
     """Return the Cost of a program. This runs in the device's worker process."""
-    load_runtime(program.built.cache)
+    load_machine(program.built.cache)
     translation = seconds(lambda: device.load(program))
     plan = program.plan
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -111,7 +111,7 @@ def main():
         library = f"{folder}/loops.so"
         command = ["gcc", "-O2", "-shared", "-fPIC", "-xc", "-", "-o", library]
         subprocess.run(command, input=LOOPS, text=True, check=True)
-        runtime_s = seconds(lambda: load_runtime(cache))
+        runtime_s = seconds(lambda: load_machine(cache))
         print(f"building the runtime, once for each cache: {runtime_s:.1f} s\n")
         titles = ["Work", "translation", "CPU device", "C loop", "ratio", "memory"]
         print_header([*titles, "at 10x: time", "memory"])

@@ -17,7 +17,7 @@ from simulated import SimulatedGpu
 from kbuild.build.cache.store import Cache
 from kbuild.build.toolchain import find_compiler
 from kbuild.cli.app import run
-from kbuild.device.emulator.native import load_runtime
+from kbuild.device.emulator.host_libraries import load_machine
 from kbuild.hardware.detect import gpu_present
 
 ROOT = Path(__file__).parent.parent
@@ -170,7 +170,7 @@ def starting_cache(run_folder):
         fcntl.flock(lock, fcntl.LOCK_EX)  # One worker builds it, and the others find it built.
         for name in ("nvrtc", "nvcc"):
             find_compiler(name, cache.memo)
-        load_runtime(cache)
+        load_machine(cache)
         if not (run_folder / "shared-cache").exists():
             shutil.copytree(cache.root, run_folder / "shared-cache")
     return cache.root

@@ -22,7 +22,7 @@ from kbuild.build.toolchain import find_compiler
 from kbuild.build.toolchain.locate import INSTALL_HINT, cuda_roots
 from kbuild.build.toolchain.pycuda import PYCUDA_HINT
 from kbuild.build.toolchain.sass import find_disassembler
-from kbuild.device.emulator.native import host_compiler
+from kbuild.device.emulator.host_libraries import host_compiler
 from kbuild.device.worker import DeviceWorker
 from kbuild.hardware.detect import gpu_present
 from kbuild.runtime import driver

@@ -12,6 +12,7 @@ import numpy as np
 from kbuild.base.errors import CannotRun, KbuildError, Location
 from kbuild.base.host_memory import require_memory
 from kbuild.build.ptx.syntax import Instruction
+from kbuild.device.emulator.abi import LaunchStatus
 from kbuild.device.emulator.execute import (
     INPUT,
     WRITABLE,
@@ -24,7 +25,7 @@ from kbuild.device.emulator.execute import (
     address_of,
     tensor_map_bytes,
 )
-from kbuild.device.emulator.native import Ending, host_compiler
+from kbuild.device.emulator.host_libraries import host_compiler
 from kbuild.device.program import Call, Program, filled
 from kbuild.device.protocol import Array, DeviceInfo, KernelFault, TimedOut, as_bytes
 from kbuild.hardware.occupancy import occupancy
@@ -143,21 +144,21 @@ class CpuSession:
 
     def _explain(self, stop: Stopped, call: Call, limits: Limits) -> KbuildError:
         where, kernel = self._locate(stop.instruction), call.kernel.name
-        if stop.ending == Ending.FAULT:
+        if stop.ending == LaunchStatus.FAULT:
             other = self._locate(stop.other)
             return KernelFault(
                 f"in `{kernel}`, {stop.message}" + (f"\nthe other is at {other}" if other else ""),
                 where,
             )
-        if stop.ending == Ending.TIME_LIMIT:
+        if stop.ending == LaunchStatus.TIME_LIMIT:
             message = (
                 f"`{kernel}` did not end within {limits.time_limit:g} s for one block:"
                 f" {stop.message} is still in this loop"
             )
             return TimedOut(message, where, "if it is only slow, raise --timeout")
-        if stop.ending == Ending.OVER_BUDGET:
+        if stop.ending == LaunchStatus.OVER_BUDGET:
             return OverBudget(f"`{kernel}` executes over {limits.instruction_budget} instructions")
-        if stop.instruction and stop.ending == Ending.UNSUPPORTED:
+        if stop.instruction and stop.ending == LaunchStatus.UNSUPPORTED:
             name = stop.instruction.opcode
             if name.startswith("call"):
                 name += "".join(

@@ -213,7 +213,7 @@ def test_a_fault_is_placed_on_the_templates_line_with_the_other_access(box):
     )
     assert box.run("verify", "k.toml", "--device", "cpu").out.splitlines()[:5] == [
         "fail     k sm_90  ",
-        "         k.cu.j2:5:3: error: in `k`, thread (0, 0, 0) of block (1, 0, 0) updates 4 byte(s) at element 0 of `y` (f32[18]), in a race with a write by thread (0, 0, 0) of block (0, 0, 0): no fence and atomic orders the two",
+        "         k.cu.j2:5:3: error: in `k`, thread (0, 0, 0) of block (1, 0, 0) updates 4 byte(s) at element 0 of `y` (f32[18]), in a race with a write by thread (0, 0, 0) of block (0, 0, 0): no fence and atomic orders the two accesses",
         "               atomicAdd(y, blockIdx.x);",
         "               ^^^^^^^^^^^^^^^^^^^^^^^^^",
         "         the other is at k.cu.j2:3:3",

@@ -226,8 +226,8 @@ def test_damaged_ptx_translates_or_is_refused(edits):
         translation = translate(parse_ptx(text), ["k"])
         short = [
             v
-            for v in translation.layout.variables
-            if len(translation.layout.initial_bytes(v)) < v.size
+            for v in translation.address_map.variables
+            if len(translation.address_map.initial_bytes(v)) < v.size
         ]
     except CannotRun as refusal:
         assert "PTX" in refusal.message

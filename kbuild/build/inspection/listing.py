@@ -13,7 +13,7 @@ from pathlib import Path
 from kbuild.base.files import read_text
 from kbuild.build.local_memory import Origin
 from kbuild.build.ptx.entries import find_kernel
-from kbuild.build.ptx.parser import Locator
+from kbuild.build.ptx.line_info import LineTracker
 from kbuild.build.toolchain.sass import CodeLine
 
 
@@ -31,13 +31,13 @@ def ptx_code(ptx: str, symbol: str) -> list[CodeLine]:
     """Return a kernel's lines, without comments and declarations of numbered registers."""
     kernel = find_kernel(ptx, symbol)
     assert kernel
-    locator, lines = Locator(ptx), []
+    tracker, lines = LineTracker(ptx), []
     for raw in ptx[kernel.body].splitlines():
         text = " ".join(raw.partition("//")[0].split())
         if text.startswith(".loc "):
-            locator.follow(text)
+            tracker.follow(text)
         elif text and not re.match(r"\.reg [^;]*<\d+>;$", text):
-            lines.append(CodeLine(text, locator.place))
+            lines.append(CodeLine(text, tracker.place))
     return lines
 
 

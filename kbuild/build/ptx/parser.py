@@ -1,4 +1,4 @@
-"""PTX text to a Module."""
+"""Parse PTX text into a PtxModule."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, field, replace
 
 from kbuild.base.errors import CannotRun
+from kbuild.build.ptx.line_info import LineTracker
 from kbuild.build.ptx.syntax import (
     TYPE_BITS,
     Address,
@@ -14,14 +15,14 @@ from kbuild.build.ptx.syntax import (
     Group,
     Instruction,
     Label,
-    Module,
     Name,
     Number,
     Operand,
+    PtxModule,
     Variable,
 )
-from kbuild.plan.artifact import Place
 
+# Comments match outside the group. A directive that ends with its line is a single token.
 _TOKEN = re.compile(
     r"""//[^\n]*|/\*.*?\*/
       | (\.(?:loc|file|version|target|address_size)[ \t][^\n]*
@@ -42,52 +43,40 @@ class PtxError(CannotRun):
     pass
 
 
-class _Unknown(Exception):
-    """An operand of a form that the CPU device does not know."""
+class _UnknownOperand(Exception):
+    """An operand has a form that the parser does not know."""
 
 
 @dataclass
 class _Scope:
-    number: int
-    names: dict[str, str] = field(default_factory=dict)  # the type of a register, else ""
-    ranges: dict[str, tuple[int, str]] = field(default_factory=dict)  # %r<5>: its count and type
+    """The names that are declared between a pair of braces."""
+
+    number: int  # 0 for a function's outermost scope
+    names: dict[str, str] = field(default_factory=dict)  # a register's type, or "" for other names
+    # A declaration such as `.reg .b32 %r<5>` is kept as {"%r": (5, "b32")}.
+    register_ranges: dict[str, tuple[int, str]] = field(default_factory=dict)
 
     def find(self, name: str) -> str | None:
+        """Return a register's type, "" for any other name, or None if it is not declared here."""
         if name in self.names:
             return self.names[name]
-        stem = name.rstrip("0123456789")
-        for cut in range(len(stem), len(name)):
-            count, kind = self.ranges.get(name[:cut], (0, ""))
-            if len(name) - cut < 10 and int(name[cut:]) < count:
-                return kind
+        # A range's prefix may itself end in digits, so try each way to split the trailing ones.
+        for split in range(len(name.rstrip("0123456789")), len(name)):
+            prefix, index = name[:split], name[split:]
+            count, register_type = self.register_ranges.get(prefix, (0, ""))
+            if len(index) < 10 and int(index) < count:
+                return register_type
         return None
 
     def unique(self, name: str) -> str:
         return f"{name}@{self.number}" if self.number else name
 
 
-class Locator:
-    """Follows the `.loc` directives of some PTX."""
-
-    def __init__(self, text: str) -> None:
-        self._files = dict(re.findall(r'^\s*\.file\s+(\d+)\s+"([^"\n]*)"', text, re.MULTILINE))
-        self._places: dict[tuple[str, ...], Place] = {}
-        self.place: Place = ()
-
-    def follow(self, directive: str) -> None:
-        own, *caller = re.findall(
-            r"(?:\.loc|inlined_at)\s+(\d{1,9})\s+(\d{1,9})\s+(\d+)", directive
-        ) or [("", "0", "")]
-        outer = [
-            self._places.get(key) or ((self._files.get(key[0], ""), int(key[1])),) for key in caller
-        ]
-        place = ((self._files.get(own[0], ""), int(own[1])), *(outer[0] if outer else ()))
-        self._places[own] = place[:_MAX_NESTING]
-        if int(own[1]) or outer:  # line 0 is code that the compiler made up
-            self.place = self._places[own]
+# A statement whose names are not yet resolved, and the scopes around it, from the outermost.
+_Unresolved = tuple[Instruction | Label, list[_Scope]]
 
 
-def parse_ptx(text: str) -> Module:
+def parse_ptx(text: str) -> PtxModule:
     return _Parser(text).module()
 
 
@@ -97,7 +86,7 @@ class _Parser:
         self._matches = [match for match in _TOKEN.finditer(text) if match[1]]
         self._tokens = [match[1] for match in self._matches]
         self._at = 0
-        self._locator = Locator(text)
+        self._lines = LineTracker(text)
         self._scope_count = 0
 
     def _error(self, message: str) -> PtxError:
@@ -118,9 +107,10 @@ class _Parser:
         return token
 
     def _accept(self, token: str) -> bool:
-        found = self._peek() == token
-        self._at += found
-        return found
+        if self._peek() != token:
+            return False
+        self._at += 1
+        return True
 
     def _expect(self, token: str) -> None:
         if (found := self._next()) != token:
@@ -141,8 +131,8 @@ class _Parser:
         while self._next() != token:
             pass
 
-    def module(self) -> Module:
-        module = Module()
+    def module(self) -> PtxModule:
+        module = PtxModule()
         while token := self._peek():
             if token in _SPACES:
                 module.variables.update((v.name, v) for v in self._declaration(_Scope(0)))
@@ -161,32 +151,37 @@ class _Parser:
         return module
 
     def _attributes(self) -> Variable:
-        """The part of a declaration before the name."""
-        space, kind, lanes, alignment = self._next().partition("::")[0][1:], "", 1, 0
+        """Parse the part of a declaration before the name, into a variable that has no name."""
+        space = self._next().partition("::")[0].removeprefix(".")
+        ptx_type = ""
+        vector_length = 1
+        alignment = 0
         while self._peek().startswith("."):
             word = self._next()[1:]
             if word == "align":
                 stated = self._integer()
-                alignment = alignment if kind else stated  # after the type, it is the pointee's
+                if not ptx_type:  # After the type, it is the alignment of what a pointer points to.
+                    alignment = stated
             elif word in ("v2", "v4"):
-                lanes = int(word[1])
+                vector_length = int(word[1])
             elif word == "attribute":
                 self._skip_past(")")
             elif word in TYPE_BITS:
-                kind = word
-        if not kind:
+                ptx_type = word
+        if not ptx_type:
             raise self._error("a declaration has no type that the CPU device knows")
-        size = max(1, TYPE_BITS[kind] // 8) * lanes
-        return Variable(
-            "", space, kind if lanes == 1 or space != "reg" else "vector", size, alignment or size
-        )
+        size = max(1, TYPE_BITS[ptx_type] // 8) * vector_length
+        if space == "reg" and vector_length > 1:
+            ptx_type = "vector"  # An instruction that uses such a register is unsupported.
+        return Variable("", space, ptx_type, size, alignment or size)
 
     def _declarator(self, like: Variable, scope: _Scope) -> Variable:
-        name, sizes = self._identifier(), []
+        name = self._identifier()
         if like.space == "reg" and self._accept("<"):
-            scope.ranges[name] = self._integer(), like.type
+            scope.register_ranges[name] = self._integer(), like.type
             self._expect(">")
             return like
+        sizes = []
         while self._accept("["):
             sizes.append(0 if self._peek() == "]" else self._integer())
             self._expect("]")
@@ -204,14 +199,16 @@ class _Parser:
         return [] if like.space == "reg" else found
 
     def _initialiser(self) -> tuple[Name | Number, ...]:
-        items, depth = [], 0
+        """Parse an initial value, and flatten any nested braces."""
+        items = []
+        depth = 0
         while True:
             while self._accept("{"):
                 depth += 1
             try:
                 items.append(self._simple_operand())
-            except _Unknown:
-                raise self._error("an initial value has a form that is not known") from None
+            except _UnknownOperand:
+                raise self._error("an initial value has an unknown form") from None
             while depth and self._accept("}"):
                 depth -= 1
             if not depth:
@@ -237,8 +234,8 @@ class _Parser:
             if token == ".pragma":
                 self._skip_past(";")
         if token == "{":
-            statements: list[tuple[Instruction | Label, list[_Scope]]] = []
-            self._locator.place = ()
+            statements: list[_Unresolved] = []
+            self._lines.place = ()
             self._block(function, [scope], statements)
             # A label may be used before it is defined, so names are resolved last.
             function.body = [
@@ -250,7 +247,7 @@ class _Parser:
         self,
         function: Function,
         scopes: list[_Scope],
-        out: list[tuple[Instruction | Label, list[_Scope]]],
+        out: list[_Unresolved],
     ) -> None:
         if len(scopes) > _MAX_NESTING:
             raise self._error("braces are nested too deeply")
@@ -262,92 +259,117 @@ class _Parser:
                 self._scope_count += 1
                 self._block(function, [*scopes, _Scope(self._scope_count)], out)
             elif re.match(r"\.loc\s", token):
-                self._locator.follow(self._next())
+                self._lines.follow(self._next())
             elif token in (";", *_LINKAGE):
                 self._next()
             elif token == ".pragma":
                 self._skip_past(";")
             elif self._peek(1) == ":":
-                name = self._identifier()
-                self._next()
-                scopes[-1].names[name] = ""
-                if self._accept(".branchtargets"):
-                    out.append((self._operands_of(".branchtargets", None, [Name(name)]), scopes))
-                elif self._peek() in (".callprototype", ".calltargets"):
-                    self._skip_past(";")
-                else:
-                    out.append((Label(scopes[-1].unique(name)), scopes))
+                if statement := self._labelled(scopes[-1]):
+                    out.append((statement, scopes))
             else:
-                guard = None
-                if self._accept("@"):
-                    negated = self._accept("!")
-                    guard = Name(self._identifier(), negated)
-                opcode = self._identifier()
-                while self._peek().startswith("."):
-                    opcode += self._next()
-                out.append((self._operands_of(opcode, guard, []), scopes))
+                out.append((self._instruction(), scopes))
+
+    def _labelled(self, scope: _Scope) -> Instruction | Label | None:
+        """Parse a label. It marks a place in the code, a jump table, or a hint for a call."""
+        name = self._identifier()
+        self._expect(":")
+        scope.names[name] = ""
+        if self._accept(".branchtargets"):
+            return self._operands_of(".branchtargets", None, [Name(name)])
+        if self._peek() in (".callprototype", ".calltargets"):
+            self._skip_past(";")
+            return None
+        return Label(scope.unique(name))
+
+    def _instruction(self) -> Instruction:
+        guard = None
+        if self._accept("@"):
+            negated = self._accept("!")
+            guard = Name(self._identifier(), negated)
+        opcode = self._identifier()
+        while self._peek().startswith("."):
+            opcode += self._next()
+        return self._operands_of(opcode, guard, [])
 
     def _operands_of(self, opcode: str, guard: Name | None, operands: list[Operand]) -> Instruction:
+        """Parse the rest of an instruction, and add its operands to `operands`."""
         start = self._at
         try:
             while not self._accept(";"):
                 if self._at > start and not self._accept(","):
-                    raise _Unknown
+                    raise _UnknownOperand
                 operands.append(self._operand())
-        except _Unknown:
+        except _UnknownOperand:
             self._at = start
             self._skip_past(";")
-            return Instruction(opcode, None, guard, self._locator.place)
-        return Instruction(opcode, tuple(operands), guard, self._locator.place)
+            return Instruction(opcode, None, guard, self._lines.place)
+        return Instruction(opcode, tuple(operands), guard, self._lines.place)
 
     def _operand(self) -> Operand:
         if self._accept("["):
-            inside = self._simple_operand()
-            box = self._operand() if self._accept(",") and self._peek() == "{" else None
-            if not self._accept("]") or (
-                isinstance(inside, Number) and not isinstance(inside.value, int)
-            ):
-                raise _Unknown
-            if isinstance(inside, Name):
-                return Address(Name(inside.text), inside.offset, getattr(box, "items", ()))
-            return Address(None, int(inside.value))
-        if (opener := self._peek()) in ("{", "("):
-            self._next()
-            items: list[Operand] = []
-            while not self._accept("}" if opener == "{" else ")"):
-                if items and not self._accept(","):
-                    raise _Unknown
-                items.append(self._simple_operand())
-            return Group(opener, tuple(items))
+            return self._address()
+        if self._accept("{"):
+            return Group("{", self._items_until("}"))
+        if self._accept("("):
+            return Group("(", self._items_until(")"))
         first = self._simple_operand()
         return Group("|", (first, self._simple_operand())) if self._accept("|") else first
 
+    def _address(self) -> Address:
+        base = self._simple_operand()
+        coordinates: tuple[Operand, ...] = ()
+        if self._accept(",") and self._accept("{"):
+            coordinates = self._items_until("}")
+        if not self._accept("]"):
+            raise _UnknownOperand
+        if isinstance(base, Name):
+            return Address(Name(base.text), base.offset, coordinates)
+        if not isinstance(base.value, int):
+            raise _UnknownOperand
+        return Address(None, base.value)
+
+    def _items_until(self, closer: str) -> tuple[Operand, ...]:
+        items: list[Operand] = []
+        while not self._accept(closer):
+            if items and not self._accept(","):
+                raise _UnknownOperand
+            items.append(self._simple_operand())
+        return tuple(items)
+
     def _simple_operand(self) -> Name | Number:
-        negated, minus = self._accept("!"), self._accept("-")
+        has_not = self._accept("!")
+        has_minus = self._accept("-")
         token = self._next()
         if token == "generic" and self._accept("("):
             token = self._next()
             self._accept(")")
         number = _number(token)
-        if (
-            (negated and number)
-            or (minus and not number)
-            or not (number or _IDENTIFIER.fullmatch(token))
-        ):
-            raise _Unknown
+        if number is None:
+            if has_minus or not _IDENTIFIER.fullmatch(token):
+                raise _UnknownOperand
+            return Name(token, has_not, self._offset())
+        if has_not:
+            raise _UnknownOperand
+        offset = self._offset()
+        if number.float_bits:
+            sign_bit = 1 << (number.float_bits - 1) if has_minus else 0
+            return Number(int(number.value) ^ sign_bit, number.float_bits)
+        value = -number.value if has_minus else number.value
+        return Number(value + offset if offset else value)  # Adding 0 would lose the sign of -0.0.
+
+    def _offset(self) -> int:
+        """Parse any terms such as `+ 4`, `- 4` and `+ -4`, and return their sum."""
         offset = 0
         while self._peek() in ("+", "-"):
-            sign = -1 if (self._next() == "-") != self._accept("-") else 1
+            sign = -1 if self._next() == "-" else 1
+            if self._accept("-"):
+                sign = -sign
             term = _number(self._next())
             if term is None or not isinstance(term.value, int):
-                raise _Unknown
+                raise _UnknownOperand
             offset += sign * term.value
-        if number is None:
-            return Name(token, negated, offset)
-        if number.float_bits:
-            return Number(int(number.value) ^ minus << number.float_bits - 1, number.float_bits)
-        value = -number.value if minus else number.value
-        return Number(value + offset if offset else value)
+        return offset
 
 
 def _number(token: str) -> Number | None:
@@ -366,28 +388,29 @@ def _number(token: str) -> Number | None:
 def _resolve(
     statement: Instruction | Label, scopes: list[_Scope], function: Function
 ) -> Instruction | Label:
+    """Give a statement's names their unique forms, and record its registers in `function`."""
+
     def name(written: Name) -> Name:
         for scope in reversed(scopes):
-            if (kind := scope.find(written.text)) is not None:
-                if kind:
-                    function.registers[scope.unique(written.text)] = kind
-                return (
-                    replace(written, text=scope.unique(written.text)) if scope.number else written
-                )
+            register_type = scope.find(written.text)
+            if register_type is None:
+                continue
+            unique = scope.unique(written.text)
+            if register_type:
+                function.registers[unique] = register_type
+            return written if unique == written.text else replace(written, text=unique)
         return written
 
     def operand(written: Operand) -> Operand:
         if isinstance(written, Group):
             return Group(written.kind, tuple(map(operand, written.items)))
         if isinstance(written, Address) and written.base:
-            return Address(
-                name(written.base), written.offset, tuple(map(operand, written.coordinates))
-            )
+            base = name(written.base)
+            return Address(base, written.offset, tuple(map(operand, written.coordinates)))
         return name(written) if isinstance(written, Name) else written
 
     if isinstance(statement, Label):
         return statement
-    operands = statement.operands and tuple(map(operand, statement.operands))
-    return Instruction(
-        statement.opcode, operands, statement.guard and name(statement.guard), statement.place
-    )
+    operands = None if statement.operands is None else tuple(map(operand, statement.operands))
+    guard = name(statement.guard) if statement.guard else None
+    return Instruction(statement.opcode, operands, guard, statement.place)

@@ -1,4 +1,7 @@
-"""A PTX module as data. Names declared in nested scopes have been made unique."""
+"""The syntax tree of a PTX module.
+
+A name that is declared in a nested scope has a suffix such as "@2", which makes it unique.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +12,11 @@ from kbuild.plan.artifact import Place
 
 @dataclass(frozen=True)
 class Name:
+    """A register, a variable, a label or a function."""
+
     text: str
-    negated: bool = False
-    offset: int = 0
+    negated: bool = False  # as in `!%p`
+    offset: int = 0  # as in `table + 4`
 
 
 @dataclass(frozen=True)
@@ -22,9 +27,11 @@ class Number:
 
 @dataclass(frozen=True)
 class Address:
+    """An operand in square brackets: `[base + offset]`, or `[tensor_map, {x, y}]`."""
+
     base: Name | None
     offset: int
-    coordinates: tuple[Operand, ...] = ()  # of a box, if `base` is a tensor map
+    coordinates: tuple[Operand, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -38,9 +45,9 @@ Operand = Name | Number | Address | Group
 
 @dataclass(frozen=True)
 class Instruction:
-    opcode: str  # with its modifiers
-    operands: tuple[Operand, ...] | None  # None if their form is not known
-    guard: Name | None
+    opcode: str  # with its modifiers and types, as in "ld.global.f32"
+    operands: tuple[Operand, ...] | None  # None if the parser does not know their form
+    guard: Name | None  # the predicate of `@%p`
     place: Place
 
 
@@ -66,12 +73,15 @@ class Function:
     results: list[Variable] = field(default_factory=list)
     parameters: list[Variable] = field(default_factory=list)
     variables: dict[str, Variable] = field(default_factory=dict)
-    registers: dict[str, str] = field(default_factory=dict)  # the type of each that is used
+    registers: dict[str, str] = field(default_factory=dict)  # the type of each register in use
     body: list[Instruction | Label] | None = None  # None if it is only declared
+
+    def instructions(self) -> list[Instruction]:
+        return [statement for statement in self.body or () if isinstance(statement, Instruction)]
 
 
 @dataclass
-class Module:
+class PtxModule:
     variables: dict[str, Variable] = field(default_factory=dict)
     functions: dict[str, Function] = field(default_factory=dict)
 
@@ -98,6 +108,6 @@ def names_in(operand: Operand) -> list[str]:
     if isinstance(operand, Group):
         return [name for item in operand.items for name in names_in(item)]
     if isinstance(operand, Address):
-        parts = (*filter(None, [operand.base]), *operand.coordinates)
-        return [name for part in parts for name in names_in(part)]
+        names = [operand.base.text] if operand.base else []
+        return names + [name for item in operand.coordinates for name in names_in(item)]
     return [operand.text] if isinstance(operand, Name) else []

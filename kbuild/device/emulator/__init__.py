@@ -1,1 +1,1 @@
-"""PTX on the CPU: parse it, translate it to C++, and run that over the runtime in runtime/."""
+"""The CPU device's emulator: it translates PTX to C++, and runs that on the code in machine/."""

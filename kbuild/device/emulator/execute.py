@@ -15,8 +15,8 @@ from kbuild.build.cache.store import Cache
 from kbuild.build.ptx.parser import parse_ptx
 from kbuild.build.ptx.syntax import TYPE_BITS, Instruction
 from kbuild.build.toolchain.cpp import variable_name
-from kbuild.device.emulator import native
-from kbuild.device.emulator.layout import BUFFER_START, buffer_address
+from kbuild.device.emulator import abi, host_libraries
+from kbuild.device.emulator.address_map import BUFFER_START, buffer_address
 from kbuild.device.emulator.translate import translate
 from kbuild.plan.artifact import Place
 from kbuild.plan.plan import Axes
@@ -38,10 +38,10 @@ class Memory:
     written: Bytes | None = None  # a flag for each byte, if reading before writing is a fault
     offset: int = 0  # off its alignment
 
-    def span(self) -> native.Span:
+    def span(self) -> abi.MemoryRange:
         written = None if self.written is None else self.written.ctypes.data
         start = BUFFER_START + self.offset
-        return native.Span(
+        return abi.MemoryRange(
             self.name.encode(),
             self.data.ctypes.data,
             written,
@@ -86,7 +86,7 @@ class Limits:
 class Stopped(Exception):
     """A launch did not run to its end."""
 
-    ending: native.Ending
+    ending: abi.LaunchStatus
     message: str
     instruction: Instruction | None
     other: Instruction | None
@@ -97,13 +97,13 @@ class Executable:
 
     def __init__(self, ptx: str, kernels: Sequence[str], store: Cache) -> None:
         self._translation = translate(parse_ptx(ptx), kernels)
-        self._runtime = native.load_runtime(store)
-        self._library = native.load_kernels(store, self._translation.source)
-        self._weights = np.array([run.total() for run in self._translation.runs], np.uint32)
+        self._library = host_libraries.load_kernels(store, self._translation.source)
+        self._machine = host_libraries.load_machine(store)
+        self._weights = np.array([run.total() for run in self._translation.basic_blocks], np.uint32)
 
     def variables(self) -> dict[str, Memory]:
         """The module's variables at their initial values. They come first in a launch's memory."""
-        layout = self._translation.layout
+        layout = self._translation.address_map
         return {
             variable.name: Memory(
                 f"the variable `{variable_name(variable.name)}`",
@@ -114,15 +114,15 @@ class Executable:
             for variable in layout.variables
         }
 
-    def _shared_spans(self, names: Sequence[str], dynamic_bytes: int) -> list[native.Span]:
+    def _shared_spans(self, names: Sequence[str], dynamic_bytes: int) -> list[abi.MemoryRange]:
         spans = {}
         for name in names:
-            start, size = self._translation.layout.shared[name]
+            start, size = self._translation.address_map.shared[name]
             shown = (
                 f"the shared array `{variable_name(name.rpartition('/')[2])}`"
                 + " (dynamic)" * (not size)
             )
-            spans[start] = native.Span(
+            spans[start] = abi.MemoryRange(
                 shown.encode(), None, None, start, size or dynamic_bytes, 1, WRITABLE
             )
         return [spans[start] for start in sorted(spans)]
@@ -136,56 +136,63 @@ class Executable:
         limits: Limits,
     ) -> None:
         translation = self._translation
-        entry = translation.entries[kernel]
+        entry = translation.kernels[kernel]
         params = np.zeros(entry.parameter_bytes + 1, np.uint8)
         for offset, data in zip(entry.parameter_offsets, args, strict=True):
             params[offset : offset + len(data)] = np.frombuffer(data, np.uint8)
         spans = (
             [each.span() for each in memory],
-            self._shared_spans(entry.shared, shape.dynamic_bytes),
+            self._shared_spans(entry.shared_arrays, shape.dynamic_bytes),
         )
-        buffers, shared = ((native.Span * len(each))(*each) for each in spans)
-        hits = np.zeros(len(translation.runs), np.uint64)
-        tallies = np.zeros((len(translation.sites), len(native.TALLIES)), np.uint64)
-        request = native.Request(
+        buffers, shared = ((abi.MemoryRange * len(each))(*each) for each in spans)
+        hits = np.zeros(len(translation.basic_blocks), np.uint64)
+        tallies = np.zeros((len(translation.sites), len(abi.SITE_COUNTS)), np.uint64)
+        request = abi.LaunchRequest(
             kernel=ctypes.cast(self._library[entry.symbol], ctypes.c_void_p),
             params=params.ctypes.data,
             param_bytes=entry.parameter_bytes,
             buffers=ctypes.addressof(buffers),
             buffer_count=len(buffers),
-            shared=ctypes.addressof(shared),
-            shared_count=len(shared),
-            hits=hits.ctypes.data,
-            weights=self._weights.ctypes.data,
-            run_count=hits.size,
-            tallies=None if limits.counts is None else tallies.ctypes.data,
-            global_granule=entry.global_granule.bit_length() - 1,
-            shared_granule=entry.shared_granule.bit_length() - 1,
+            shared_arrays=ctypes.addressof(shared),
+            shared_array_count=len(shared),
+            basic_block_hits=hits.ctypes.data,
+            basic_block_sizes=self._weights.ctypes.data,
+            basic_block_count=hits.size,
+            site_counts=None if limits.counts is None else tallies.ctypes.data,
+            global_granule_shift=entry.global_granule.bit_length() - 1,
+            shared_granule_shift=entry.shared_granule.bit_length() - 1,
             instruction_budget=limits.instruction_budget,
             time_limit=limits.time_limit,
-            workers=limits.workers if limits.counts is None else 1,  # so that counts repeat exactly
-            **vars(shape),
+            # Counts repeat exactly only on one host thread.
+            host_threads=limits.workers if limits.counts is None else 1,
+            grid=shape.grid,
+            block=shape.block,
+            cluster=shape.cluster,
+            dynamic_shared_bytes=shape.dynamic_bytes,
+            sms=shape.sms,
+            max_resident_clusters=shape.resident_clusters,
+            workspace=shape.workspace,
         )
-        outcome = native.Outcome()
-        self._runtime.kb_launch(ctypes.byref(request), ctypes.byref(outcome))
-        if outcome.ending:
+        outcome = abi.LaunchResult()
+        self._machine.kb_launch(ctypes.byref(request), ctypes.byref(outcome))
+        if outcome.status:
             first, second = (
-                None if site == native.NO_SITE else translation.sites[site]
+                None if site == abi.NO_SITE else translation.sites[site]
                 for site in (outcome.site, outcome.other_site)
             )
             raise Stopped(
-                native.Ending(outcome.ending),
+                abi.LaunchStatus(outcome.status),
                 outcome.message.decode("utf-8", "replace"),
                 first,
                 second,
             )
         if limits.counts is not None:
-            for run, count in zip(translation.runs, hits.tolist(), strict=True):
+            for run, count in zip(translation.basic_blocks, hits.tolist(), strict=True):
                 for place, instructions in run.items():
                     limits.counts.setdefault(place, Counter())["instructions"] += (
                         instructions * count
                     )
             for site, row in zip(translation.sites, tallies.tolist(), strict=True):
                 limits.counts.setdefault(site.place, Counter()).update(
-                    dict(zip(native.TALLIES, row, strict=True))
+                    dict(zip(abi.SITE_COUNTS, row, strict=True))
                 )

@@ -1,196 +1,259 @@
-"""A module's kernels as C++ over the runtime: a statement for each instruction."""
+"""Translate a PTX module's kernels to C++, with one block of statements for each instruction."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from kbuild.build.ptx.call_graph import reachable
 from kbuild.build.ptx.parser import PtxError
-from kbuild.build.ptx.syntax import TYPE_BITS, Function, Instruction, Label, Module, Name, Variable
-from kbuild.device.emulator import arithmetic, background, collective, control, memory
-from kbuild.device.emulator.layout import Layout, pack
-from kbuild.device.emulator.operands import Op, Symbols, Unsupported, storage
+from kbuild.build.ptx.syntax import (
+    TYPE_BITS,
+    Function,
+    Instruction,
+    Label,
+    Name,
+    PtxModule,
+    Variable,
+)
+from kbuild.device.emulator.address_map import AddressMap, lay_out
+from kbuild.device.emulator.handlers import (
+    arithmetic,
+    async_copies,
+    control,
+    memory,
+    sync,
+    tensor_cores,
+)
+from kbuild.device.emulator.operands import FunctionScope, MemoryWrite, Op, Unsupported, bits_type
 from kbuild.plan.artifact import Place
 
-_HANDLERS = {
+_HANDLERS: dict[str, Callable[[Op], str]] = {
     name: handler
-    for module in (arithmetic, memory, background, collective, control)
+    for module in (arithmetic, async_copies, control, memory, sync, tensor_cores)
     for name, handler in module.HANDLERS.items()
 }
-_WIDEST_GRANULE = 16
+_MAX_GRANULE = 16
 
 
 @dataclass(frozen=True)
-class Entry:
+class TranslatedKernel:
     """What a launch needs to know about a kernel."""
 
-    symbol: str  # in the translated library
+    symbol: str  # Its name in the translated library.
     parameter_offsets: tuple[int, ...]
     parameter_bytes: int
-    shared: tuple[str, ...]  # the arrays that it uses
-    global_granule: int  # the size of its smallest write
+    shared_arrays: tuple[str, ...]
+    # The size of its smallest write to each kind of memory. Races are tracked in units of that.
+    global_granule: int
     shared_granule: int
 
 
 @dataclass
 class Translation:
-    layout: Layout
+    address_map: AddressMap
     source: str = ""
-    entries: dict[str, Entry] = field(default_factory=dict)
-    sites: list[Instruction] = field(default_factory=list)  # those that call the runtime
-    runs: list[Counter[Place]] = field(
-        default_factory=list
-    )  # of instructions with no branch between
+    kernels: dict[str, TranslatedKernel] = field(default_factory=dict)
+    # The instructions that call the machine. It refers to one by its index here: its site.
+    sites: list[Instruction] = field(default_factory=list)
+    # For each basic block, how many of its instructions come from each place in the source.
+    basic_blocks: list[Counter[Place]] = field(default_factory=list)
 
 
-def translate(module: Module, kernels: Sequence[str]) -> Translation:
+def translate(module: PtxModule, kernels: Sequence[str]) -> Translation:
     for name in kernels:
         if name not in module.functions or module.functions[name].body is None:
             raise PtxError(f"the PTX does not define the kernel `{name}`")
-    result = Translation(Layout.of(module, kernels))
-    functions = result.layout.functions
-    numbers = {name: number for number, name in enumerate(functions)}
-    defined = {name: f for name, f in functions.items() if f.body is not None}
-    helpers = [
-        f"function{n}" if name in defined and not defined[name].is_kernel else "nullptr"
-        for name, n in numbers.items()
-    ]
-    lines = ['#include "collective.hpp"']
-    lines += [
-        f"static void {helper}(Thread&, u8* const*);" for helper in helpers if helper != "nullptr"
-    ]
-    lines.append(f"static constexpr Function functions[] = {{{', '.join([*helpers, 'nullptr'])}}};")
-    writes: dict[str, list[tuple[str, int]]] = {name: [] for name in functions}
-    for name, function in defined.items():
-        head = (
-            'extern "C" void function{}(Thread& t) {{'
-            if function.is_kernel
-            else "static void function{}(Thread& t, u8* const* slots) {{"
-        )
-        lines += [head.format(numbers[name]), *_body(function, result, writes[name]), ";}"]
-    result.source = "\n".join(lines) + "\n"
+    translation = Translation(AddressMap.of(module, kernels))
+    functions = translation.address_map.functions
+    symbols = {name: control.function_symbol(index) for index, name in enumerate(functions)}
+
+    lines = ['#include "instructions.hpp"']
+    table = []  # An indirect call looks its target up here.
+    for name, function in functions.items():
+        if function.body is None or function.is_kernel:
+            table.append("nullptr")
+        else:
+            table.append(symbols[name])
+            lines.append(f"static void {symbols[name]}(Thread&, u8* const*);")
+    table.append("nullptr")  # C++ does not allow an empty array.
+    lines.append(f"static constexpr DeviceFunction functions[] = {{{', '.join(table)}}};")
+
+    writes: dict[str, list[MemoryWrite]] = {}
+    for name, function in functions.items():
+        if function.body is not None:
+            translator = _FunctionTranslator(function, translation)
+            lines += translator.definition(symbols[name])
+            writes[name] = translator.memory_writes
+    translation.source = "\n".join(lines) + "\n"
 
     for name in kernels:
         reached = set(reachable(module, [name]))
-        stores = [store for other in reached & writes.keys() for store in writes[other]]
-        offsets, size = pack(functions[name].parameters)
-        granules = (
-            min(
-                [
-                    _WIDEST_GRANULE,
-                    *(max(size, 1) for used, size in stores if used.startswith(space) or not used),
-                ]
-            )
-            for space in ("global", "shared")
+        own_writes = [write for callee in reached for write in writes.get(callee, ())]
+        offsets, size = lay_out(functions[name].parameters)
+        arrays = translation.address_map.shared
+        translation.kernels[name] = TranslatedKernel(
+            symbol=symbols[name],
+            parameter_offsets=tuple(offsets.values()),
+            parameter_bytes=size,
+            shared_arrays=tuple(array for array in arrays if array.partition("/")[0] in reached),
+            global_granule=_granule(own_writes, "global"),
+            shared_granule=_granule(own_writes, "shared"),
         )
-        arrays = tuple(
-            array for array in result.layout.shared if array.partition("/")[0] in reached
+    return translation
+
+
+def _granule(writes: Iterable[MemoryWrite], space: str) -> int:
+    """Return the size of the smallest write that may go to `space`, as a generic one may."""
+    sizes = [write.size for write in writes if not write.space or write.space.startswith(space)]
+    return max(1, min([_MAX_GRANULE, *sizes]))
+
+
+class _FunctionTranslator:
+    def __init__(self, function: Function, translation: Translation) -> None:
+        self.memory_writes: list[MemoryWrite] = []
+        self._function = function
+        self._translation = translation
+        self._body = function.body or []
+        self._instructions = function.instructions()
+        self._scope = FunctionScope(
+            function,
+            translation.address_map,
+            cas_expectations=memory.find_cas_expectations(self._instructions),
+            has_fence=any(
+                instruction.opcode.startswith(("fence", "membar"))
+                for instruction in self._instructions
+            ),
         )
-        result.entries[name] = Entry(
-            f"function{numbers[name]}", tuple(offsets.values()), size, arrays, *granules
-        )
-    return result
 
+    def definition(self, symbol: str) -> Iterator[str]:
+        """Yield the lines of the C++ function."""
+        if self._function.is_kernel:
+            yield f'extern "C" void {symbol}(Thread& t) {{'
+        else:
+            yield f"static void {symbol}(Thread& t, u8* const* slots) {{"
+        self._name_labels()
+        yield from self._declare_registers()
+        yield from self._declare_parameters()
+        yield from self._declare_frame()
+        yield from self._statements()
+        yield ";}"
 
-def _site(result: Translation, instruction: Instruction) -> int:
-    result.sites.append(instruction)
-    return len(result.sites) - 1
+    def _name_labels(self) -> None:
+        labels = [statement for statement in self._body if isinstance(statement, Label)]
+        self._scope.labels = {label.name: f"label{i}" for i, label in enumerate(labels)}
+        for instruction in self._instructions:
+            if instruction.opcode == ".branchtargets" and instruction.operands:
+                table, *targets = instruction.operands
+                if isinstance(table, Name):
+                    self._scope.branch_tables[table.text] = targets
 
+    def _declare_registers(self) -> Iterator[str]:
+        yield "bool carry = false;"
+        for i, (name, ptx_type) in enumerate(self._function.registers.items()):
+            if ptx_type in TYPE_BITS:
+                self._scope.registers[name] = f"r{i}"
+                yield f"{bits_type(ptx_type)} r{i} = 0;"
 
-def _declare(function: Function, symbols: Symbols, result: Translation) -> Iterator[str]:
-    """Name everything that the function has in `symbols`, and declare it."""
-    instructions = [s for s in function.body or () if isinstance(s, Instruction)]
-    symbols.guesses = memory.first_guesses(instructions)
-    symbols.has_fence = any(s.opcode.startswith(("fence", "membar")) for s in instructions)
-    yield "bool carry = false;"
-    for number, (name, kind) in enumerate(function.registers.items()):
-        if kind in TYPE_BITS:
-            symbols.registers[name] = f"r{number}"
-            yield f"{storage(kind)} r{number} = 0;"
-    labels = (s.name for s in function.body or () if isinstance(s, Label))
-    symbols.labels = {name: f"label{number}" for number, name in enumerate(labels)}
-    for listing in (s.operands for s in instructions if s.opcode == ".branchtargets"):
-        if listing and isinstance(listing[0], Name):
-            symbols.targets[listing[0].text] = listing[1:]
-    for number, variable in enumerate(v for v in function.variables.values() if v.space == "param"):
-        symbols.slots[variable.name] = f"slot{number}"
-        yield f"alignas(16) u8 slot{number}[{max(variable.size, 1)}];"
+    def _declare_parameters(self) -> Iterator[str]:
+        """Give a slot to each of its own parameters, and to those of the calls that it makes."""
+        function, scope = self._function, self._scope
+        for i, variable in enumerate(self._variables_in("param")):
+            scope.slots[variable.name] = f"slot{i}"
+            yield f"alignas(16) u8 slot{i}[{max(variable.size, 1)}];"
+        if function.is_kernel:
+            offsets, _ = lay_out(function.parameters)
+            for name, offset in offsets.items():
+                scope.slots[name] = f"t.params + {offset}"
+                scope.addresses[name] = f"(param_base + {offset})"
+        else:
+            for i, parameter in enumerate((*function.results, *function.parameters)):
+                scope.slots[parameter.name] = f"slots[{i}]"
 
-    addressed: list[Variable] = []  # a function's parameters whose address is taken
-    if function.is_kernel:
-        for name, offset in pack(function.parameters)[0].items():
-            symbols.slots[name], symbols.offsets[name] = (
-                f"t.params + {offset}",
-                f"(param_base + {offset})",
-            )
-    else:
+    def _declare_frame(self) -> Iterator[str]:
+        """Reserve local memory. A called function always does, to have its stack depth checked."""
+        copied = self._parameters_with_addresses()
+        variables = [*self._variables_in("local"), *copied]
+        if self._function.is_kernel and not variables:
+            return
+        sites, scope = self._translation.sites, self._scope
+        site = len(sites)
+        place = self._instructions[0].place if self._instructions else ()
+        sites.append(Instruction("call", (), None, place))
+        offsets, size = lay_out(variables)
+        alignment = max([16, *(variable.alignment for variable in variables)])
+        yield f"const StackFrame frame(t, {site}, {size}, {alignment});"
+        for name, offset in offsets.items():
+            scope.addresses[name] = f"(frame.base + {offset})"
+        for parameter in copied:
+            target = f"local_base + {scope.addresses[parameter.name]} + i"
+            source = f"{scope.slots[parameter.name]} + i"
+            store = f"kb_store(t, {site}, {target}, {source}, 1, weak);"
+            yield f"for (u32 i = 0; i < {parameter.size}; ++i) {store}"
+
+    def _variables_in(self, space: str) -> list[Variable]:
+        return [each for each in self._function.variables.values() if each.space == space]
+
+    def _parameters_with_addresses(self) -> list[Variable]:
+        """Return a called function's parameters whose address is taken. PTX makes them local."""
+        if self._function.is_kernel:
+            return []
         moved = {
-            o.text
-            for s in instructions
-            if s.opcode.startswith("mov")
-            for o in s.operands or ()
-            if isinstance(o, Name)
+            operand.text
+            for instruction in self._instructions
+            if instruction.opcode.startswith("mov")
+            for operand in instruction.operands or ()
+            if isinstance(operand, Name)
         }
-        addressed = [parameter for parameter in function.parameters if parameter.name in moved]
-        for number, parameter in enumerate((*function.results, *function.parameters)):
-            symbols.slots[parameter.name] = f"slots[{number}]"
-    frame = [*(v for v in function.variables.values() if v.space == "local"), *addressed]
-    if frame or not function.is_kernel:
-        offsets, size = pack(frame)
-        site = _site(
-            result, Instruction("call", (), None, instructions[0].place if instructions else ())
-        )
-        yield f"const Frame frame(t, {site}, {size}, {max([16, *(v.alignment for v in frame)])});"
-        symbols.offsets |= {name: f"(frame.base + {offset})" for name, offset in offsets.items()}
-        for parameter in addressed:
-            target = f"local_base + {symbols.offsets[parameter.name]} + i"
-            yield (
-                f"for (u32 i = 0; i < {parameter.size}; ++i) kb_store(t, {site}, {target},"
-                f" {symbols.slots[parameter.name]} + i, 1, weak);"
-            )
+        return [parameter for parameter in self._function.parameters if parameter.name in moved]
 
+    def _statements(self) -> Iterator[str]:
+        basic_blocks = self._translation.basic_blocks
+        starts_basic_block = True
+        for statement in self._body:
+            if isinstance(statement, Label):
+                self._scope.labels_above.add(statement.name)
+                starts_basic_block = True
+                yield f"{self._scope.labels[statement.name]}:;"
+            elif statement.opcode != ".branchtargets":
+                if starts_basic_block:
+                    yield f"++t.basic_block_hits[{len(basic_blocks)}];"
+                    basic_blocks.append(Counter())
+                basic_blocks[-1][statement.place] += 1
+                starts_basic_block = statement.opcode.partition(".")[0] in control.TERMINATORS
+                yield self._statement(statement)
 
-def _body(function: Function, result: Translation, writes: list[tuple[str, int]]) -> Iterator[str]:
-    symbols = Symbols(function, result.layout)
-    yield from _declare(function, symbols, result)
-    starts_run = True
-    for statement in function.body or ():
-        if isinstance(statement, Label):
-            symbols.passed.add(statement.name)
-            starts_run = True
-            yield f"{symbols.labels[statement.name]}:;"
-        elif statement.opcode != ".branchtargets":
-            if starts_run:
-                yield f"++t.hits[{len(result.runs)}];"
-                result.runs.append(Counter())
-            result.runs[-1][statement.place] += 1
-            starts_run = statement.opcode.partition(".")[0] in control.ENDS_A_RUN
-            yield _statement(statement, symbols, result, writes)
+    def _statement(self, instruction: Instruction) -> str:
+        """Translate one instruction. An unsupported one is an error only if a thread reaches it."""
+        sites = self._translation.sites
+        site = len(sites)
+        condition = ""
+        try:
+            if instruction.guard:
+                condition = self._condition(instruction.guard)
+            op = Op(instruction, self._scope, site)
+            code = _run_handler(op)
+        except Unsupported:
+            sites.append(instruction)
+            return f"{condition}{{kb_unsupported(t, {site});}}"
+        if op.uses_site:
+            sites.append(instruction)
+        if op.memory_write:
+            self.memory_writes.append(op.memory_write)
+        return f"{condition}{{{code}}}"
 
-
-def _statement(
-    instruction: Instruction, symbols: Symbols, result: Translation, writes: list[tuple[str, int]]
-) -> str:
-    site, guard = len(result.sites), ""
-    try:
-        if instruction.guard:
-            if instruction.guard.text not in symbols.registers:
-                raise Unsupported
-            guard = (
-                f"if ({'!' * instruction.guard.negated}{symbols.registers[instruction.guard.text]})"
-                " "
-            )
-        op = Op(instruction, symbols, site)
-        if op.name not in _HANDLERS or not (op.types or op.name not in arithmetic.HANDLERS):
+    def _condition(self, guard: Name) -> str:
+        if guard.text not in self._scope.registers:
             raise Unsupported
-        code = _HANDLERS[op.name](op)
-        if op.modifiers:
-            raise Unsupported
-        writes += [op.written] if op.written else []
-    except Unsupported:
-        code = f"kb_unsupported(t, {site});"
-    if f"(t, {site}" in code:
-        _site(result, instruction)
-    return f"{guard}{{{code}}}"
+        register = self._scope.registers[guard.text]
+        return f"if (!{register}) " if guard.negated else f"if ({register}) "
+
+
+def _run_handler(op: Op) -> str:
+    if op.name not in _HANDLERS or (op.name in arithmetic.HANDLERS and not op.types):
+        raise Unsupported
+    code = _HANDLERS[op.name](op)
+    if op.modifiers:
+        raise Unsupported
+    return code

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kbuild.device.emulator.native import TALLIES
+from kbuild.device.emulator.abi import SITE_COUNTS
 from kbuild.device.program import Program
 from kbuild.measure.bench.peers import BENCH_ROUNDS
 from kbuild.measure.verify.check import ROUNDS, check
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 MOST_ELEMENTS = 1 << 22
 MOST_FLOPS = 1 << 28
 MOST_INSTRUCTIONS = 1 << 30
-TOTALS = ("instructions", *TALLIES)
+TOTALS = ("instructions", *SITE_COUNTS)
 _WORST_LINES = 3
 
 

@@ -1,11 +1,13 @@
-// What a translated kernel and the runtime know of each other. It includes nothing, to compile
-// fast.
+// The interface between a translated kernel and the machine that runs it.
+//
+// Every kernel's library is compiled with this header, so it includes no standard header.
 #pragma once
 
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
+using u128 = unsigned __int128;
 using s8 = signed char;
 using s16 = short;
 using s32 = int;
@@ -21,36 +23,41 @@ KB_INLINE To bit_cast(From from) {
   return to;
 }
 
+// These two access host memory at any alignment, with no checks.
 template <class T>
-KB_INLINE T peek(const void* from) {
+KB_INLINE T read_as(const void* from) {
   T value;
   __builtin_memcpy(&value, from, sizeof value);
   return value;
 }
 
 template <class T>
-KB_INLINE void poke(void* to, T value) {
+KB_INLINE void write_as(void* to, T value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
-// A generic address holds a region's number above bit 40. A buffer starts in the middle of its
-// region, so that an access far outside it still names it. layout.py has the same numbers.
+constexpr u32 full_mask = ~0u;
+
+// The generic address space is divided into regions of 2^40 bytes, and each buffer has its own.
+// A buffer starts in the middle of its region, so a fault can name the buffer even when the access
+// is far outside it. address_map.py has the same numbers.
 constexpr int region_shift = 40;
 enum : u64 { shared_region = 1, local_region, function_region, param_region, first_buffer_region };
 constexpr u64 shared_base = u64(shared_region) << region_shift;
 constexpr u64 local_base = u64(local_region) << region_shift;
 constexpr u64 param_base = u64(param_region) << region_shift;
-constexpr int window_shift =
-    24;  // a shared address holds its block's rank in the cluster above this
+// Each block of a cluster has a window of 2^24 bytes in the shared region, in order of rank.
+constexpr int window_shift = 24;
 
-// How an access takes part in synchronisation.
+// The memory order of an access or a fence is a combination of these flags.
 enum : u32 {
   weak = 0,
-  strong = 1,
-  narrow = 2 /* with strong: only within the block */,
-  releases = 4,
+  strong = 1,       // The access is atomic or volatile.
+  block_scope = 2,  // With `strong`: the scope is .cta.
+  releases = 4,     // A fence comes before the access.
 };
 
+// The special registers. The first seven have x, y and z, and are read from Thread::geometry.
 enum class Special : u32 {
   ntid,
   ctaid,
@@ -70,96 +77,137 @@ enum class Special : u32 {
   workspace,
   clock,
 };
+constexpr u32 geometry_registers = u32(Special::cluster_nctaid) + 1;
 
+// The part of a thread's state that translated code uses directly.
 struct Thread {
   u32 tid[3];
   u32 laneid;
-  u32 window;  // where this block's shared memory starts
-  s32 fuel;    // backward branches until the next turn of the other threads
-  u64* hits;   // for each run of instructions, how often it was executed
-  const u8* params;
-  const u32 (*place)[3];  // the first Specials, which have three axes
+  u32 shared_window;         // The address at which this block's shared memory starts.
+  s32 branches_left;         // The thread yields after this many more backward branches.
+  u64* basic_block_hits;     // How often each basic block has been executed.
+  const u8* params;          // The kernel's parameters.
+  const u32 (*geometry)[3];  // Indexed by Special, then by axis.
 };
 
 using Kernel = void (*)(Thread&);
-using Function = void (*)(Thread&, u8* const* slots);
-// Computes a warp-wide instruction from the record of each lane in `members`.
-using Combine = void (*)(void* const* records, u32 members);
-enum class Meeting : u32 { exchange, sync, whole_warp };
-enum class Rounding : u32 { nearest, zero, down, up, away };
-enum class Operation : u32 { add, mul, fma, div, sqrt };
+// `slots` points to the bytes of each result, and then of each parameter.
+using DeviceFunction = void (*)(Thread&, u8* const* slots);
 
-enum class Factor : u32 { f16, bf16, tf32, s8, u8 };
+// Executes a warp instruction for all lanes in `members`. Each lane's record has its operands, and
+// receives its results.
+using WarpOperation = void (*)(void* const* records, u32 members);
 
-struct Product {  // the form of a WGMMA
-  u32 n;
-  Factor types[2];
-  int signs[2];
-  bool is_transposed[2], sums_in_f16, saturates;
+enum class WarpSync : u32 {
+  exchange,    // shfl, vote and the like. They order memory only if all live lanes take part.
+  syncwarp,    // bar.warp.sync. It orders memory among the lanes of its mask.
+  whole_warp,  // An .aligned instruction, which all 32 lanes must execute.
 };
 
-struct Format {
-  int exponent_bits, fraction_bits;
+enum class Rounding : u32 { nearest, zero, down, up, away };
+enum class FloatOp : u32 { add, mul, fma, div, sqrt };
+
+struct FloatFormat {
+  int exponent_bits;
+  int fraction_bits;
   bool has_infinity = true;
 };
 
-// A `site` numbers an instruction, so that a fault can be traced to its line.
+enum class WgmmaType : u32 { f16, bf16, tf32, s8, u8 };
+
+// What a wgmma's modifiers and immediate operands say. Each pair is for A, then B.
+struct WgmmaForm {
+  u32 n;
+  WgmmaType types[2];
+  int signs[2];
+  bool is_transposed[2];
+  bool accumulates_in_f16;
+  bool saturates;
+};
+
+// A `site` is the number of a PTX instruction, which lets a fault be traced to its source line.
+// All addresses are generic.
 extern "C" {
+
+// scheduler.cpp
 u64 kb_special(Thread&, Special);
+void kb_yield(Thread&, u32 site);
+
+// memory.cpp
 void kb_load(Thread&, u32 site, u64 address, void* to, u32 size, u32 order);
 void kb_store(Thread&, u32 site, u64 address, const void* from, u32 size, u32 order);
 void kb_atomic(Thread&, u32 site, u64 address, void* old, u32 size, u32 order,
-               void (*update)(void* cell, const void* operands), const void* operands);
+               void (*update)(void* target, const void* operands), const void* operands);
+u32 kb_push_frame(Thread&, u32 site, u32 bytes, u32 alignment, u32* previous_top);
+void kb_pop_frame(Thread&, u32 previous_top);
+
+// happens_before.cpp
 void kb_fence(Thread&, u32 order);
-void kb_copy_async(Thread&, u32 site, u64 to, u64 from, u32 size, u32 from_size);
-void kb_commit_copies(Thread&);
-void kb_wait_copies(Thread&, u32 groups_left);
-void kb_arrive_after_copies(Thread&, u32 site, u64 barrier, bool is_counted);
-void kb_store_async(Thread&, u32 site, u64 to, const void* from, u32 size, u64 barrier);
-// A bulk copy with a `barrier` goes to shared memory, in each block of `ranks` if that is not 0.
-void kb_copy_bulk(Thread&, u32 site, u64 to, u64 from, u32 size, u64 barrier, u32 ranks);
-void kb_copy_box(Thread&, u32 site, u64 shared, u64 map, const s32* corner, u32 axes, u64 barrier,
-                 u32 ranks);
-void kb_commit_bulk(Thread&);
-void kb_wait_bulk(Thread&, u32 groups_left, bool only_for_reads);
+
+// async_copies.cpp
+void kb_cp_async(Thread&, u32 site, u64 to, u64 from, u32 size, u32 source_size);
+void kb_cp_async_commit(Thread&);
+void kb_cp_async_wait(Thread&, u32 pending_groups);
+void kb_cp_async_arrive(Thread&, u32 site, u64 mbarrier, bool is_noinc);
+void kb_st_async(Thread&, u32 site, u64 to, const void* from, u32 size, u64 mbarrier);
+// A bulk copy with an `mbarrier` loads into shared memory, and one with 0 stores from it.
+// `multicast_mask` has a bit for each block that receives a load, or is 0 for no multicast.
+void kb_bulk_copy(Thread&, u32 site, u64 to, u64 from, u32 size, u64 mbarrier, u32 multicast_mask);
+void kb_tensor_copy(Thread&, u32 site, u64 shared, u64 map_address, const s32* coordinates,
+                    u32 axes, u64 mbarrier, u32 multicast_mask);
+void kb_bulk_commit(Thread&);
+void kb_bulk_wait(Thread&, u32 pending_groups, bool only_for_reads);
 void kb_proxy_fence(Thread&);
+
+// mbarrier.cpp
 void kb_mbarrier_init(Thread&, u32 site, u64 address, u32 count);
 void kb_mbarrier_invalidate(Thread&, u32 site, u64 address);
-u64 kb_mbarrier_arrive(Thread&, u32 site, u64 address, u32 count, s32 bytes, bool drops,
+u64 kb_mbarrier_arrive(Thread&, u32 site, u64 address, u32 count, s32 tx_bytes, bool drops,
                        bool is_relaxed);
-bool kb_mbarrier_test(Thread&, u32 site, u64 address, u64 state, bool is_parity, bool may_sleep);
-void kb_wgmma(Thread&, u32 site, const Product&, u32* sums, const u32* a, u64 a_descriptor,
-              u64 b_descriptor, bool adds);
-void kb_commit_wgmma(Thread&, u32 site);
-void kb_wait_wgmma(Thread&, u32 site, u32 groups_left);
-u32 kb_barrier(Thread&, u32 site, u32 id, u32 count, bool waits, bool aligned, bool vote,
-               u32* arrivals);
-void kb_cluster_arrive(Thread&, u32 site, bool relaxed);
+bool kb_mbarrier_test(Thread&, u32 site, u64 address, u64 state, bool is_parity, bool may_suspend);
+
+// wgmma.cpp. `a_registers` is null if A is in shared memory.
+void kb_wgmma(Thread&, u32 site, const WgmmaForm&, u32* accumulators, const u32* a_registers,
+              u64 a_descriptor, u64 b_descriptor, bool accumulates);
+void kb_wgmma_commit(Thread&, u32 site);
+void kb_wgmma_wait(Thread&, u32 site, u32 pending_groups);
+
+// barriers.cpp. kb_barrier returns how many threads voted true, and sets how many waited.
+u32 kb_barrier(Thread&, u32 site, u32 id, u32 count, bool waits, bool is_aligned, bool vote,
+               u32* waiters);
+void kb_cluster_arrive(Thread&, u32 site, bool is_relaxed);
 void kb_cluster_wait(Thread&, u32 site);
-void kb_meet(Thread&, u32 site, u32 mask, Meeting, Combine, void* record);
+
+// warp_sync.cpp
+void kb_warp_sync(Thread&, u32 site, u32 mask, WarpSync, WarpOperation, void* record);
 u32 kb_active_mask(Thread&, u32 site);
-void kb_take_turns(Thread&, u32 site);
-u32 kb_enter(Thread&, u32 site, u32 bytes, u32 alignment, u32* previous);
-void kb_leave(Thread&, u32 previous);
+
+// faults.cpp
 [[noreturn]] void kb_trap(Thread&, u32 site, const char* what);
 [[noreturn]] void kb_assert_failed(Thread&, u32 site, u64 message);
 [[noreturn]] void kb_unsupported(Thread&, u32 site);
 
+// rounding.cpp
 // Rounds (-1)^negative * significand * 2^exponent to a format, and returns its bits.
-u64 kb_round(bool negative, u64 significand, int exponent, Format, Rounding, bool saturate);
-u64 kb_narrow(double, Format, Rounding, bool saturate);
-double kb_widen(u32 bits, Format);
-float kb_directed_f32(Operation, Rounding, float, float, float);
-double kb_directed_f64(Operation, Rounding, double, double, double);
-// a[0] * b[0] + ... + c as a tensor core adds it, before the result is rounded.
-double kb_tensor_dot(const double* a, const double* b, int count, double c, int least_exponent);
+u64 kb_round(bool negative, u64 significand, int exponent, FloatFormat, Rounding, bool saturate);
+u64 kb_narrow(double, FloatFormat, Rounding, bool saturate);
+double kb_widen(u32 bits, FloatFormat);
+// These compute an operation that rounds towards zero, down or up.
+float kb_directed_f32(FloatOp, Rounding, float, float, float);
+double kb_directed_f64(FloatOp, Rounding, double, double, double);
+// Computes fma.rn.f32, from bits to bits.
+u32 kb_fma_f32(u32 a, u32 b, u32 c) noexcept __attribute__((const));
+// Computes a[0] * b[0] + ... + c as a tensor core does, without the final rounding.
+double kb_tensor_dot(const double* a, const double* b, int count, double c, int min_exponent);
 }
 
-// A function's share of its thread's local memory.
-struct Frame {
+// Holds a function's part of its thread's local memory until the function returns.
+struct StackFrame {
   Thread& thread;
-  u32 previous, base;
-  Frame(Thread& t, u32 site, u32 bytes, u32 alignment)
-      : thread(t), base(kb_enter(t, site, bytes, alignment, &previous)) {}
-  ~Frame() { kb_leave(thread, previous); }
+  u32 previous_top;
+  u32 base;
+
+  StackFrame(Thread& t, u32 site, u32 bytes, u32 alignment)
+      : thread(t), base(kb_push_frame(t, site, bytes, alignment, &previous_top)) {}
+  ~StackFrame() { kb_pop_frame(thread, previous_top); }
 };

@@ -1,64 +1,79 @@
-// Sectors and bank conflicts. Lanes run one after another, so the nth access of each lane at a
-// site, since the warp last came together, is taken as one access by the warp.
+// Counts sectors and bank conflicts.
+//
+// Lanes run one after another, so a warp's access has to be put together again: the nth access of
+// each lane at a site, since the warp last synchronised, is taken as one access by the warp.
 #include <algorithm>
 
 #include "machine.hpp"
 
 namespace {
 
-constexpr u64 sector_bytes = 32, bank_bytes = 4, banks = 32;
+constexpr u64 sector_bytes = 32;
+constexpr u64 bank_bytes = 4;
+constexpr u64 bank_count = 32;
 
-// The distinct multiples of `unit` that these lanes touch.
-std::vector<u64> touched(const WarpAccess& access, u32 lanes, u64 unit) {
+// Divides memory into units of `unit_bytes`, and returns the distinct ones that `lanes` touch.
+std::vector<u64> touched_units(const WarpAccess& access, u32 lanes, u64 unit_bytes) {
   std::vector<u64> units;
   for (; lanes; lanes &= lanes - 1) {
     const u64 address = access.addresses[__builtin_ctz(lanes)];
-    for (u64 at = address / unit; at <= (address + access.size - 1) / unit; ++at)
-      units.push_back(at);
+    const u64 last = (address + access.size - 1) / unit_bytes;
+    for (u64 unit = address / unit_bytes; unit <= last; ++unit) units.push_back(unit);
   }
   std::sort(units.begin(), units.end());
   units.erase(std::unique(units.begin(), units.end()), units.end());
   return units;
 }
 
-void tally_global(Tally& tally, const WarpAccess& access) {
-  const u64 distinct_bytes = touched(access, access.lanes, access.size & -access.size).size() *
-                             (access.size & -access.size);
-  ++tally.global_requests;
-  tally.global_bytes += u64(__builtin_popcount(access.lanes)) * access.size;
-  tally.sectors += touched(access, access.lanes, sector_bytes).size();
-  tally.ideal_sectors += (distinct_bytes + sector_bytes - 1) / sector_bytes;
+void count_global(SiteCounts& counts, const WarpAccess& access) {
+  const u32 unit_bytes = access.size & -access.size;  // The largest power of two that divides it.
+  const u64 distinct_bytes = touched_units(access, access.lanes, unit_bytes).size() * unit_bytes;
+  ++counts.global_requests;
+  counts.global_bytes += u64(__builtin_popcount(access.lanes)) * access.size;
+  counts.sectors += touched_units(access, access.lanes, sector_bytes).size();
+  counts.ideal_sectors += (distinct_bytes + sector_bytes - 1) / sector_bytes;
 }
 
-// Shared memory serves 128 bytes at a time: a warp's words, or a half or quarter of wider accesses.
-void tally_shared(Tally& tally, const WarpAccess& access) {
-  const u32 together = std::min<u32>(32, banks * bank_bytes / access.size);
-  ++tally.shared_requests;
-  for (u32 first = 0; first < 32; first += together) {
-    u32 words[banks] = {}, most = 1;
-    for (const u64 word :
-         touched(access, access.lanes & u32((1ull << together) - 1) << first, bank_bytes))
-      most = std::max(most, ++words[word % banks]);
-    tally.bank_conflicts += most - 1;
+// Shared memory serves 128 bytes in a pass: a whole warp's 4-byte accesses, half of its 8-byte
+// ones, or a quarter of its 16-byte ones. Only lanes in the same pass can conflict.
+void count_shared(SiteCounts& counts, const WarpAccess& access) {
+  const u32 lanes_per_pass = std::min<u32>(32, bank_count * bank_bytes / access.size);
+  ++counts.shared_requests;
+  for (u32 first = 0; first < 32; first += lanes_per_pass) {
+    const u32 pass_mask = u32((1ull << lanes_per_pass) - 1) << first;
+    u32 words_by_bank[bank_count] = {};
+    u32 most_words = 1;
+    for (const u64 word : touched_units(access, access.lanes & pass_mask, bank_bytes))
+      most_words = std::max(most_words, ++words_by_bank[word % bank_count]);
+    counts.bank_conflicts += most_words - 1;
   }
 }
 
 }  // namespace
 
+// A generic access may go to either kind of memory, so a site has two keys: 2 * site for global
+// memory, and 2 * site + 1 for shared.
 void count_access(Lane& lane, u32 site, u64 address, u32 size) {
-  SiteAccesses& accesses =
-      lane.warp->accesses[2 * site + (address >> region_shift == shared_region)];
-  const u32 nth = accesses.made[lane.laneid]++;
-  if (nth == accesses.list.size()) accesses.list.emplace_back();
-  WarpAccess& access = accesses.list[nth];
+  const u32 key = region_of(address) == shared_region ? 2 * site + 1 : 2 * site;
+  PendingAccesses& pending = lane.warp->pending_accesses[key];
+  const u32 nth = pending.count_by_lane[lane.laneid]++;
+  if (nth == pending.accesses.size()) pending.accesses.emplace_back();
+  WarpAccess& access = pending.accesses[nth];
   access.lanes |= 1u << lane.laneid;
   access.size = std::max(access.size, size);
   access.addresses[lane.laneid] = address;
 }
 
-void settle_counts(Launch& launch, Warp& warp) {
-  for (const auto& [key, accesses] : warp.accesses)
-    for (const WarpAccess& access : accesses.list)
-      (key % 2 ? tally_shared : tally_global)(launch.tallies[key / 2], access);
-  warp.accesses.clear();
+void flush_counts(Launch& launch, Warp& warp) {
+  for (const auto& [key, pending] : warp.pending_accesses) {
+    SiteCounts& counts = launch.site_counts[key / 2];
+    const bool is_shared = key % 2;
+    for (const WarpAccess& access : pending.accesses) {
+      if (is_shared)
+        count_shared(counts, access);
+      else
+        count_global(counts, access);
+    }
+  }
+  warp.pending_accesses.clear();
 }

@@ -1,11 +1,78 @@
-// Ending a launch early, and saying why.
+// Aborts a launch, and writes the message that says why.
+#include <algorithm>
 #include <cstdarg>
 #include <cstdio>
 
 #include "machine.hpp"
 
-std::string text(const char* format, ...) {
-  char buffer[sizeof(Outcome::message)];
+namespace {
+
+// Returns the access's offset, measured from the same origin as a MemoryRange's `start`.
+s64 offset_for_range(const Access& access) {
+  return access.region() == shared_region ? offset_in_window(access.address) : access.offset();
+}
+
+// Returns the buffer or shared array that an access is in or is nearest to, or null.
+const MemoryRange* nearest_range(const Access& access) {
+  const Launch& launch = *access.lane.cluster->launch;
+  if (access.region() != shared_region) {
+    const u64 index = access.region() - first_buffer_region;
+    return index < launch.buffer_count ? &launch.buffers[index] : nullptr;
+  }
+  const s64 at = offset_for_range(access);
+  const auto gap = [at](const MemoryRange& array) {
+    return std::max({s64(array.start) - at, at - s64(array.start + array.size) + 1, 0ll});
+  };
+  const MemoryRange* nearest = nullptr;
+  for (u32 i = 0; i < launch.shared_array_count; ++i) {
+    const MemoryRange& array = launch.shared_arrays[i];
+    if (!nearest || gap(array) < gap(*nearest)) nearest = &array;
+  }
+  return nearest;
+}
+
+std::string describe_address(const Access& access) {
+  if (const MemoryRange* range = nearest_range(access)) {
+    const s64 byte = offset_for_range(access) - range->start;
+    const s64 size = range->element_size;
+    s64 element = byte / size;
+    if (byte % size < 0) --element;  // Round down, and not towards zero.
+    return format_text("%s %lld of %s", size > 1 ? "element" : "byte", element, range->name);
+  }
+  if (access.region() == local_region)
+    return format_text("byte %llu of its local memory", access.offset());
+  return format_text("address 0x%llx", access.address);
+}
+
+const char* verb_of(const Access& access) {
+  if (access.kind == reads) return "reads";
+  if (access.kind == writes) return "writes";
+  return "updates";
+}
+
+// Returns whether `stuck` needs `other` to reach the same barrier or warp instruction.
+bool is_waiting_for(const Lane& stuck, const Lane& other) {
+  switch (stuck.state) {
+    case LaneState::at_warp_sync: {
+      const u32 members = stuck.sync_mask & stuck.warp->live_mask;
+      return other.warp == stuck.warp && ((members >> other.laneid) & 1);
+    }
+    case LaneState::at_cluster_barrier:
+      return other.state != LaneState::exited;
+    default:
+      return other.block == stuck.block;
+  }
+}
+
+bool waits_at_same_place(const Lane& a, const Lane& b) {
+  if (a.state != b.state || a.site != b.site) return false;
+  return a.state != LaneState::at_warp_sync || a.sync_mask == b.sync_mask;
+}
+
+}  // namespace
+
+std::string format_text(const char* format, ...) {
+  char buffer[sizeof(LaunchResult::message)];
   va_list arguments;
   va_start(arguments, format);
   std::vsnprintf(buffer, sizeof buffer, format, arguments);
@@ -13,37 +80,79 @@ std::string text(const char* format, ...) {
   return buffer;
 }
 
-std::string describe_thread(const Launch& launch, u32 cluster, u32 thread) {
-  u32 place[7][3];
-  place_block(launch, cluster - 1, thread / launch.block_threads, place);
-  const u32 *block = place[u32(Special::ctaid)], *size = launch.block,
-            n = thread % launch.block_threads;
-  return text("thread (%u, %u, %u) of block (%u, %u, %u)", n % size[0], n / size[0] % size[1],
-              n / size[0] / size[1], block[0], block[1], block[2]);
+std::string describe_thread(const Launch& launch, u32 cluster_id, u32 thread) {
+  u32 geometry[geometry_registers][3];
+  compute_geometry(launch, cluster_id - 1, thread / launch.block_threads, geometry);
+  const u32* ctaid = geometry[u32(Special::ctaid)];
+  const u32* ntid = launch.block;
+  const u32 n = thread % launch.block_threads;
+  return format_text("thread (%u, %u, %u) of block (%u, %u, %u)", n % ntid[0],
+                     n / ntid[0] % ntid[1], n / ntid[0] / ntid[1], ctaid[0], ctaid[1], ctaid[2]);
 }
 
-void stop(Launch& launch, Ending ending, u32 site, const std::string& message, u32 other_site) {
-  if (!launch.stopped.exchange(true)) {
-    *launch.outcome = {ending, site, other_site, {}};
-    message.copy(launch.outcome->message, sizeof(Outcome::message) - 1);
+void abort_launch(Launch& launch, LaunchStatus status, u32 site, const std::string& message,
+                  u32 other_site) {
+  const bool is_first = !launch.is_aborted.exchange(true);
+  if (is_first) {
+    *launch.result = {status, site, other_site, {}};
+    message.copy(launch.result->message, sizeof(LaunchResult::message) - 1);
   }
-  throw Stop();
+  throw LaunchAborted();
 }
 
 void fault(Lane& lane, u32 site, const std::string& what, u32 other_site) {
   Launch& launch = *lane.cluster->launch;
-  stop(launch, Ending::fault, site,
-       describe_thread(launch, lane.cluster->id, lane.number) + " " + what, other_site);
+  abort_launch(launch, LaunchStatus::fault, site,
+               describe_thread(launch, lane.cluster->id, lane.index) + " " + what, other_site);
+}
+
+void access_fault(const Access& access, const std::string& why, u32 other_site) {
+  fault(access.lane, access.site,
+        format_text("%s %u byte(s) at %s, %s", verb_of(access), access.size,
+                    describe_address(access).c_str(), why.c_str()),
+        other_site);
+}
+
+void out_of_bounds(const Access& access) {
+  const MemoryRange* range = nearest_range(access);
+  if (!range) access_fault(access, "which is out of bounds: it is in no buffer");
+  const bool is_before = u64(offset_for_range(access)) < range->start;
+  access_fault(access, format_text("which is out of bounds: %s of %s",
+                                   is_before ? "before the start" : "past the end", range->name));
+}
+
+// Names the first thread that is stuck, and a thread that it waits for in vain.
+void report_deadlock(Cluster& cluster) {
+  Lane& stuck = *std::find_if(cluster.lanes.begin(), cluster.lanes.end(),
+                              [](Lane& lane) { return lane.state != LaneState::exited; });
+  const char* what = stuck.state == LaneState::at_warp_sync ? "warp instruction" : "barrier";
+  for (Lane& other : cluster.lanes) {
+    if (!is_waiting_for(stuck, other) || waits_at_same_place(stuck, other)) continue;
+    const bool has_ended = other.state == LaneState::exited;
+    fault(stuck, stuck.site,
+          format_text("waits at a %s that not all threads reach: %s %s", what,
+                      describe_thread(*cluster.launch, cluster.id, other.index).c_str(),
+                      has_ended ? "has ended" : "waits at another one"),
+          has_ended ? no_site : other.site);
+  }
+  fault(
+      stuck, stuck.site,
+      "waits at a barrier that not all threads reach: it expects more threads than the block has");
 }
 
 void kb_trap(Thread& thread, u32 site, const char* what) { fault(lane_of(thread), site, what); }
 
 void kb_unsupported(Thread& thread, u32 site) {
-  stop(*lane_of(thread).cluster->launch, Ending::unsupported, site, "");
+  abort_launch(*lane_of(thread).cluster->launch, LaunchStatus::unsupported, site, "");
 }
 
 void kb_assert_failed(Thread& thread, u32 site, u64 message) {
   std::string condition;
-  for (char next; kb_load(thread, site, message++, &next, 1, weak), next;) condition += next;
+  for (u64 address = message;; ++address) {
+    char next;
+    kb_load(thread, site, address, &next, 1, weak);
+    if (!next) break;
+    condition += next;
+  }
   fault(lane_of(thread), site, "fails the assertion `" + condition + "`");
 }

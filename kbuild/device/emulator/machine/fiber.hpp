@@ -1,4 +1,4 @@
-// Stacks that take turns on one host thread.
+// Fibers: stacks that take turns on one host thread. Each CUDA thread runs on one.
 #pragma once
 
 #include <sys/mman.h>
@@ -26,14 +26,17 @@ kb_switch_stacks:
 )");
 
 struct Context {
-  void* pointer;
+  void* stack_pointer;
+
+  // Lays the stack out so that kb_switch_stacks pops six registers, and returns into `entry`.
   void start(u8* stack, u64 size, void (*entry)()) {
     void** top = reinterpret_cast<void**>(stack + size);
-    top[-1] = nullptr;
+    top[-1] = nullptr;  // The return address of `entry`, which never returns.
     top[-2] = reinterpret_cast<void*>(entry);
-    pointer = top - 8;
+    stack_pointer = top - 8;
   }
-  void switch_to(Context& other) { kb_switch_stacks(&pointer, other.pointer); }
+
+  void switch_to(Context& other) { kb_switch_stacks(&stack_pointer, other.stack_pointer); }
 };
 
 #else
@@ -42,37 +45,43 @@ struct Context {
 
 struct Context {
   ucontext_t state;
+
   void start(u8* stack, u64 size, void (*entry)()) {
     getcontext(&state);
     state.uc_stack.ss_sp = stack;
     state.uc_stack.ss_size = size;
     makecontext(&state, entry, 0);
   }
+
   void switch_to(Context& other) { swapcontext(&state, &other.state); }
 };
 
 #endif
 
 // Zeroed memory that costs nothing until it is touched.
-struct Mapping {
+struct LazyMemory {
   u8* data;
   u64 size;
-  explicit Mapping(u64 bytes) : size(bytes ? bytes : 1) {
-    void* made = mmap(nullptr, size, PROT_READ | PROT_WRITE,
-                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (made == MAP_FAILED) throw std::bad_alloc();
-    data = static_cast<u8*>(made);
+
+  explicit LazyMemory(u64 bytes) : size(bytes ? bytes : 1) {
+    void* mapped = mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (mapped == MAP_FAILED) throw std::bad_alloc();
+    data = static_cast<u8*>(mapped);
   }
-  Mapping(const Mapping&) = delete;
-  ~Mapping() { munmap(data, size); }
+  LazyMemory(const LazyMemory&) = delete;
+  ~LazyMemory() { munmap(data, size); }
 };
 
+// A host stack, followed by the CUDA thread's local memory.
 struct Fiber {
-  static constexpr u64 stack_bytes = 256 << 10,
-                       local_bytes = 512 << 10;  // the latter is CUDA's limit
+  static constexpr u64 stack_bytes = 256 << 10;
+  static constexpr u64 local_bytes = 512 << 10;  // This is CUDA's limit.
+
   Context context;
   u8* stack;
-  u8* local() const { return stack + stack_bytes; }
+
+  u8* local_memory() const { return stack + stack_bytes; }
 };
 
 // Fibers are kept between launches, because touching a new stack costs a page fault.
@@ -83,29 +92,34 @@ class FiberPool {
     Fiber* fiber = idle_.back();
     idle_.pop_back();
     // Stacks start at different offsets, or their tops would all share a few cache sets.
-    fiber->context.start(
-        fiber->stack, Fiber::stack_bytes - reinterpret_cast<u64>(fiber->stack) / stride % 61 * 64,
-        entry);
+    const u64 stagger = reinterpret_cast<u64>(fiber->stack) / stride % 61 * 64;
+    fiber->context.start(fiber->stack, Fiber::stack_bytes - stagger, entry);
     return fiber;
   }
+
   void give_back(Fiber* fiber) { idle_.push_back(fiber); }
+
+  // Also takes back the fibers that an aborted launch left suspended.
   void reclaim_all() {
     idle_.clear();
     for (auto& fiber : fibers_) idle_.push_back(fiber.get());
   }
 
  private:
-  static constexpr u64 stride = Fiber::stack_bytes + Fiber::local_bytes + 4096, batch = 32;
+  static constexpr u64 stride = Fiber::stack_bytes + Fiber::local_bytes + 4096;
+  static constexpr u64 batch = 32;
+
   void grow() {
-    mappings_.push_back(std::make_unique<Mapping>(stride * batch));
-    madvise(mappings_.back()->data, stride * batch, MADV_NOHUGEPAGE);
+    batches_.push_back(std::make_unique<LazyMemory>(stride * batch));
+    madvise(batches_.back()->data, stride * batch, MADV_NOHUGEPAGE);
     for (u64 i = 0; i < batch; ++i) {
       fibers_.push_back(std::make_unique<Fiber>());
-      fibers_.back()->stack = mappings_.back()->data + i * stride;
+      fibers_.back()->stack = batches_.back()->data + i * stride;
       idle_.push_back(fibers_.back().get());
     }
   }
-  std::vector<std::unique_ptr<Mapping>> mappings_;
+
+  std::vector<std::unique_ptr<LazyMemory>> batches_;
   std::vector<std::unique_ptr<Fiber>> fibers_;
   std::vector<Fiber*> idle_;
 };

@@ -1,215 +1,297 @@
-// PTX's floating-point instructions and conversions. Each is fp_<name><format, modifiers>(bits...).
+// PTX's floating-point instructions and conversions. They take and return registers' bits.
+// Each instruction is fp_<name><type, modifiers>(sources...).
 #pragma once
 
 #include "integer.hpp"
 
-// A format: its bits in a register, and a host type that holds each of its values exactly.
-template <class B, class R, int Exponent, int Fraction, bool Infinity = true>
-struct Floating {
-  using Bits = B;
-  using Real = R;
-  static constexpr Format format{Exponent, Fraction, Infinity};
-  static constexpr bool native = sizeof(B) == sizeof(R);
-  static constexpr B sign = B(1) << (Exponent + Fraction), nan = sign - 1;
-  static constexpr B exponent_mask = B(nan >> Fraction << Fraction);
+// A floating-point type. `Bits` is its register, and `Real` is a host type that holds each of its
+// values exactly.
+template <class BitsType, class RealType, int ExponentBits, int FractionBits,
+          bool HasInfinity = true>
+struct FloatType {
+  using Bits = BitsType;
+  using Real = RealType;
+  static constexpr FloatFormat format{ExponentBits, FractionBits, HasInfinity};
+  static constexpr bool is_native = sizeof(Bits) == sizeof(Real);  // The host has this very type.
+  static constexpr Bits sign_mask = Bits(1) << (ExponentBits + FractionBits);
+  static constexpr Bits magnitude_mask = sign_mask - 1;
+  static constexpr Bits exponent_mask = Bits(magnitude_mask >> FractionBits << FractionBits);
+  static constexpr Bits canonical_nan = magnitude_mask;
 };
-using f64 = Floating<u64, double, 11, 52>;
-using f32 = Floating<u32, float, 8, 23>;
-using f16 = Floating<u16, double, 5, 10>;
-using bf16 = Floating<u16, double, 8, 7>;
-using tf32 = Floating<u32, double, 8, 10>;
-using e4m3 = Floating<u8, double, 4, 3, false>;
-using e5m2 = Floating<u8, double, 5, 2>;
+using f64 = FloatType<u64, double, 11, 52>;
+using f32 = FloatType<u32, float, 8, 23>;
+using f16 = FloatType<u16, double, 5, 10>;
+using bf16 = FloatType<u16, double, 8, 7>;
+using tf32 = FloatType<u32, double, 8, 10>;
+using e4m3 = FloatType<u8, double, 4, 3, /*HasInfinity=*/false>;
+using e5m2 = FloatType<u8, double, 5, 2>;
+
+// A tf32 has 19 bits, which a register holds at its top, where an f32 has the same fields.
+constexpr int tf32_shift = 13;
+
+template <class A, class B>
+constexpr bool is_same = false;
+template <class A>
+constexpr bool is_same<A, A> = true;
+
+template <class F>
+using Bits = typename F::Bits;
 
 template <u64 M>
 constexpr Rounding rounding = Rounding(M & 7);
 
+// Starts the definition of a function that returns the bits of an `F`, with the modifiers `M`.
 #define KB_FP               \
   template <class F, u64 M> \
-  KB_INLINE typename F::Bits
-#define KB_BITS typename F::Bits
+  KB_INLINE Bits<F>
 
-KB_FP flush(KB_BITS bits) {
-  return M & m_ftz && !(bits & F::exponent_mask) ? bits & F::sign : bits;
+// With .ftz, replaces a subnormal with a zero of the same sign.
+KB_FP apply_ftz(Bits<F> bits) {
+  if constexpr (M & m_ftz) return bits & F::exponent_mask ? bits : bits & F::sign_mask;
+  return bits;
 }
 
 template <class F, u64 M = 0>
-KB_INLINE typename F::Real value(KB_BITS bits) {
-  if constexpr (F::native)
-    return bit_cast<typename F::Real>(flush<F, M>(bits));
+KB_INLINE typename F::Real decode(Bits<F> bits) {
+  if constexpr (F::is_native)
+    return bit_cast<typename F::Real>(apply_ftz<F, M>(bits));
   else
-    return kb_widen(flush<F, M>(bits), F::format);
+    return kb_widen(apply_ftz<F, M>(bits), F::format);
 }
 
-// The bits of a result. Only f64 keeps a NaN's payload.
-KB_FP result(typename F::Real x) {
-  if (M & m_sat) x = x > 1 ? 1 : x > 0 ? x : 0;
-  if (M & m_relu && x <= 0) x = 0;
-  if (sizeof(KB_BITS) < 8 && x != x) return F::nan;
-  if constexpr (F::native)
-    return flush<F, M>(bit_cast<KB_BITS>(x));
+// Rounds a result to `F`, and applies the modifiers. Only f64 keeps a NaN's payload.
+KB_FP encode(typename F::Real x) {
+  if constexpr (M & m_sat) {
+    if (x > 1) x = 1;
+    if (!(x > 0)) x = 0;  // This catches a NaN too.
+  }
+  if ((M & m_relu) && x <= 0) x = 0;
+  if (!is_same<F, f64> && x != x) return F::canonical_nan;
+  if constexpr (F::is_native)
+    return apply_ftz<F, M>(bit_cast<Bits<F>>(x));
   else
-    return flush<F, M>(kb_narrow(x, F::format, rounding<M>, M & m_satfinite));
+    return apply_ftz<F, M>(kb_narrow(x, F::format, rounding<M>, M & m_satfinite));
 }
 
-KB_INLINE float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
-KB_INLINE double fused(double a, double b, double c) { return __builtin_fma(a, b, c); }
+KB_INLINE float host_fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+KB_INLINE double host_fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 
-// a + b with the last bit set if it is inexact, so that rounding it again gives the right answer.
-KB_INLINE double add_to_odd(double a, double b) {
-  const double sum = a + b, part = sum - a, error = (a - (sum - part)) + (b - part);
-  if (error == 0 || error != error || bit_cast<u64>(sum) & 1) return sum;
-  return bit_cast<double>(bit_cast<u64>(sum) + ((error > 0) == (sum > 0) ? 1 : -1));
+// Returns a + b, rounded to odd: an inexact sum gets its last bit set. Rounding that again to a
+// narrower type gives the same answer as rounding the exact sum.
+KB_INLINE double add_round_to_odd(double a, double b) {
+  const double sum = a + b;
+  const double rounded_b = sum - a;
+  const double error = (a - (sum - rounded_b)) + (b - rounded_b);
+  const u64 bits = bit_cast<u64>(sum);
+  if (error == 0 || error != error || (bits & 1)) return sum;
+  const bool is_too_near_zero = (error > 0) == (sum > 0);
+  return bit_cast<double>(is_too_near_zero ? bits + 1 : bits - 1);
 }
 
-template <class F, u64 M, Operation Op>
-KB_INLINE KB_BITS rounded(KB_BITS x, KB_BITS y, KB_BITS z) {
-  const auto a = value<F, M>(x), b = value<F, M>(y), c = value<F, M>(z);
-  if constexpr (rounding<M> != Rounding::nearest && sizeof a == 4)
-    return result<F, M>(kb_directed_f32(Op, rounding<M>, a, b, c));
+template <class F, u64 M, FloatOp Op>
+KB_INLINE Bits<F> compute_rounded(Bits<F> x, Bits<F> y, Bits<F> z) {
+  const auto a = decode<F, M>(x);
+  const auto b = decode<F, M>(y);
+  const auto c = decode<F, M>(z);
+  if constexpr (rounding<M> != Rounding::nearest && is_same<F, f32>)
+    return encode<F, M>(kb_directed_f32(Op, rounding<M>, a, b, c));
   else if constexpr (rounding<M> != Rounding::nearest)
-    return result<F, M>(kb_directed_f64(Op, rounding<M>, a, b, c));
-  else if constexpr (Op == Operation::add)
-    return result<F, M>(a + b);
-  else if constexpr (Op == Operation::mul)
-    return result<F, M>(a * b);
-  else if constexpr (Op == Operation::div)
-    return result<F, M>(a / b);
-  else if constexpr (Op == Operation::sqrt)
-    return result<F, M>(__builtin_sqrt(a));
-  else if constexpr (F::native)
-    return result<F, M>(fused(a, b, c));
+    return encode<F, M>(kb_directed_f64(Op, rounding<M>, a, b, c));
+  else if constexpr (Op == FloatOp::add)
+    return encode<F, M>(a + b);
+  else if constexpr (Op == FloatOp::mul)
+    return encode<F, M>(a * b);
+  else if constexpr (Op == FloatOp::div)
+    return encode<F, M>(a / b);
+  else if constexpr (Op == FloatOp::sqrt)
+    return encode<F, M>(__builtin_sqrt(a));
+  else if constexpr (F::is_native)
+    return encode<F, M>(host_fma(a, b, c));
   else
-    return result<F, M>(add_to_odd(a * b, c));
+    return encode<F, M>(add_round_to_odd(a * b, c));
 }
 
-// A result that reaches the least normal number only through a subnormal's coarser rounding is
-// still flushed. Twice the value is normal, and shows how it rounds at full precision.
-template <class F, u64 M, Operation Op>
-KB_INLINE KB_BITS arithmetic(KB_BITS x, KB_BITS y = 0, KB_BITS z = 0) {
-  const KB_BITS bits = rounded<F, M, Op>(x, y, z), least_normal = KB_BITS(1)
-                                                                  << F::format.fraction_bits;
-  if (M & m_ftz && sizeof bits < 8 && Op != Operation::add && (bits & F::nan) == least_normal) {
-    const double a = value<F, M>(x), b = value<F, M>(y),
-                 exact = Op == Operation::div ? a / b : add_to_odd(a * b, value<F, M>(z));
-    if ((kb_narrow(2 * exact, F::format, rounding<M>, false) & F::nan) < 2 * least_normal)
-      return bits & F::sign;
+// With .ftz, the hardware also flushes a result that would reach the smallest normal number only
+// through the coarser rounding of subnormals. Twice the exact result is normal, so rounding that
+// shows what happens at full precision.
+template <class F, u64 M, FloatOp Op>
+KB_INLINE Bits<F> compute(Bits<F> x, Bits<F> y = 0, Bits<F> z = 0) {
+  const Bits<F> bits = compute_rounded<F, M, Op>(x, y, z);
+  if constexpr ((M & m_ftz) && !is_same<F, f64> && Op != FloatOp::add) {
+    constexpr Bits<F> min_normal = Bits<F>(1) << F::format.fraction_bits;
+    if ((bits & F::magnitude_mask) == min_normal) {
+      const double a = decode<F, M>(x);
+      const double b = decode<F, M>(y);
+      const double exact = Op == FloatOp::div ? a / b : add_round_to_odd(a * b, decode<F, M>(z));
+      const u64 doubled = kb_narrow(2 * exact, F::format, rounding<M>, /*saturate=*/false);
+      if ((doubled & F::magnitude_mask) < 2 * min_normal) return bits & F::sign_mask;
+    }
   }
   return bits;
 }
 
-KB_FP fp_add(KB_BITS a, KB_BITS b) { return arithmetic<F, M, Operation::add>(a, b); }
-KB_FP fp_sub(KB_BITS a, KB_BITS b) { return arithmetic<F, M, Operation::add>(a, b ^ F::sign); }
-KB_FP fp_mul(KB_BITS a, KB_BITS b) { return arithmetic<F, M, Operation::mul>(a, b); }
-KB_FP fp_fma(KB_BITS a, KB_BITS b, KB_BITS c) { return arithmetic<F, M, Operation::fma>(a, b, c); }
-KB_FP fp_mad(KB_BITS a, KB_BITS b, KB_BITS c) { return fp_fma<F, M>(a, b, c); }
-KB_FP fp_sqrt(KB_BITS a) { return arithmetic<F, M, Operation::sqrt>(a); }
-KB_FP fp_neg(KB_BITS a) { return result<F, M>(-value<F, M>(a)); }
-KB_FP fp_abs(KB_BITS a) { return result<F, M>(value<F, M>(a & F::nan)); }
-KB_FP fp_copysign(KB_BITS from, KB_BITS to) { return (from & F::sign) | (to & F::nan); }
+KB_FP fp_add(Bits<F> a, Bits<F> b) { return compute<F, M, FloatOp::add>(a, b); }
+KB_FP fp_sub(Bits<F> a, Bits<F> b) { return compute<F, M, FloatOp::add>(a, b ^ F::sign_mask); }
+KB_FP fp_mul(Bits<F> a, Bits<F> b) { return compute<F, M, FloatOp::mul>(a, b); }
 
-KB_FP fp_div(KB_BITS a, KB_BITS b) {
-  // The approximate form multiplies by a reciprocal, which is flushed when it is subnormal.
-  if (M & m_approx && __builtin_fabs(value<F>(b)) > 0x1p126) return fp_mul<F, M>(a, b & F::sign);
-  return arithmetic<F, M, Operation::div>(a, b);
+// An unrolled GEMM has thousands of fma.rn.f32. Where fmaf is a call anyway, calling the machine
+// instead moves the branch for NaN out of the kernel, which then compiles much faster.
+KB_FP fp_fma(Bits<F> a, Bits<F> b, Bits<F> c) {
+#ifndef __FP_FAST_FMAF
+  if constexpr (is_same<F, f32> && M == m_rn)
+    return kb_fma_f32(a, b, c);
+  else
+#endif
+    return compute<F, M, FloatOp::fma>(a, b, c);
 }
 
-// Approximate instructions get the correctly rounded value, which is within their stated error.
-// Those of f64 that flush subnormals work on the upper half of the register.
+KB_FP fp_mad(Bits<F> a, Bits<F> b, Bits<F> c) { return fp_fma<F, M>(a, b, c); }
+KB_FP fp_sqrt(Bits<F> a) { return compute<F, M, FloatOp::sqrt>(a); }
+KB_FP fp_neg(Bits<F> a) { return encode<F, M>(-decode<F, M>(a)); }
+KB_FP fp_abs(Bits<F> a) { return encode<F, M>(decode<F, M>(a & F::magnitude_mask)); }
+
+KB_FP fp_copysign(Bits<F> sign, Bits<F> magnitude) {
+  return (sign & F::sign_mask) | (magnitude & F::magnitude_mask);
+}
+
+KB_FP fp_div(Bits<F> a, Bits<F> b) {
+  // div.approx multiplies by a reciprocal, which is flushed to zero when it is subnormal.
+  if ((M & m_approx) && __builtin_fabs(decode<F>(b)) > 0x1p126)
+    return fp_mul<F, M>(a, b & F::sign_mask);
+  return compute<F, M, FloatOp::div>(a, b);
+}
+
+// Approximate instructions give the correctly rounded value, which is within their stated error.
+// Their .ftz.f64 forms read and write only the upper 32 bits of the register.
 template <class F, u64 M>
-constexpr KB_BITS coarse =
-    sizeof(KB_BITS) == 8 && M & m_ftz ? KB_BITS(~0ull << 32) : KB_BITS(~0ull);
-KB_FP fp_rcp(KB_BITS a) {
-  return arithmetic<F, M, Operation::div>(result<F, 0>(1), a & coarse<F, M>) & coarse<F, M>;
-}
-KB_FP fp_rsqrt(KB_BITS a) {
-  return result<F, M>(1 / __builtin_sqrt(value<F, M>(a & coarse<F, M>))) & coarse<F, M>;
-}
-KB_FP fp_ex2(KB_BITS a) { return result<F, M>(__builtin_exp2(value<F, M>(a))); }
-KB_FP fp_lg2(KB_BITS a) { return result<F, M>(__builtin_log2(value<F, M>(a))); }
-KB_FP fp_sin(KB_BITS a) { return result<F, M>(__builtin_sin(value<F, M>(a))); }
-KB_FP fp_cos(KB_BITS a) { return result<F, M>(__builtin_cos(value<F, M>(a))); }
-KB_FP fp_tanh(KB_BITS a) { return result<F, M>(__builtin_tanh(value<F, M>(a))); }
+constexpr Bits<F> approx_mask = Bits<F>(is_same<F, f64> && (M & m_ftz) ? ~0ull << 32 : ~0ull);
 
-template <class F, u64 M, bool Max>
-KB_INLINE KB_BITS extremum(KB_BITS x, KB_BITS y) {
-  const KB_BITS sign = M & m_xorsign ? (x ^ y) & F::sign : 0,
-                keep = M & m_xorsign ? F::nan : F::nan | F::sign;
-  x = flush<F, M>(x & keep), y = flush<F, M>(y & keep);
-  const auto a = value<F>(x), b = value<F>(y);
-  if (M & m_NaN ? a != a || b != b : a != a && b != b) return result<F, 0>(a + b);
-  if (a == b) return sign | (Max ? x & y : x | y);  // +0 is greater than -0
-  return sign | (b != b || (Max ? a > b : a < b) ? x : y);
+KB_FP fp_rcp(Bits<F> a) {
+  constexpr Bits<F> mask = approx_mask<F, M>;
+  return compute<F, M, FloatOp::div>(encode<F, 0>(1), a & mask) & mask;
 }
-KB_FP fp_max(KB_BITS a, KB_BITS b) { return extremum<F, M, true>(a, b); }
-KB_FP fp_min(KB_BITS a, KB_BITS b) { return extremum<F, M, false>(a, b); }
+
+KB_FP fp_rsqrt(Bits<F> a) {
+  constexpr Bits<F> mask = approx_mask<F, M>;
+  return encode<F, M>(1 / __builtin_sqrt(decode<F, M>(a & mask))) & mask;
+}
+
+KB_FP fp_ex2(Bits<F> a) { return encode<F, M>(__builtin_exp2(decode<F, M>(a))); }
+KB_FP fp_lg2(Bits<F> a) { return encode<F, M>(__builtin_log2(decode<F, M>(a))); }
+KB_FP fp_sin(Bits<F> a) { return encode<F, M>(__builtin_sin(decode<F, M>(a))); }
+KB_FP fp_cos(Bits<F> a) { return encode<F, M>(__builtin_cos(decode<F, M>(a))); }
+KB_FP fp_tanh(Bits<F> a) { return encode<F, M>(__builtin_tanh(decode<F, M>(a))); }
+
+template <class F, u64 M, bool IsMax>
+KB_INLINE Bits<F> min_or_max(Bits<F> x, Bits<F> y) {
+  Bits<F> sign = 0;
+  if constexpr (M & m_xorsign) {  // It always comes with .abs.
+    sign = (x ^ y) & F::sign_mask;
+    x &= F::magnitude_mask;
+    y &= F::magnitude_mask;
+  }
+  x = apply_ftz<F, M>(x);
+  y = apply_ftz<F, M>(y);
+  const auto a = decode<F>(x);
+  const auto b = decode<F>(y);
+  const bool gives_nan = M & m_NaN ? a != a || b != b : a != a && b != b;
+  if (gives_nan) return encode<F, 0>(a + b);
+  if (a == b) return sign | (IsMax ? x & y : x | y);  // +0 is greater than -0.
+  const bool a_wins = b != b || (IsMax ? a > b : a < b);
+  return sign | (a_wins ? x : y);
+}
+
+KB_FP fp_max(Bits<F> a, Bits<F> b) { return min_or_max<F, M, true>(a, b); }
+KB_FP fp_min(Bits<F> a, Bits<F> b) { return min_or_max<F, M, false>(a, b); }
 
 template <class F, u64 M, u32 Outcomes>
-KB_INLINE bool fp_compare(KB_BITS a, KB_BITS b) {
-  return holds<Outcomes>(value<F, M>(a), value<F, M>(b));
+KB_INLINE bool fp_compare(Bits<F> a, Bits<F> b) {
+  return compare<Outcomes>(decode<F, M>(a), decode<F, M>(b));
 }
 
-// Zero counts as normal.
+// The classes of testp, for which zero is normal.
 enum : u32 { is_normal = 1, is_subnormal = 2, is_infinite = 4, is_nan = 8 };
+
 template <class F, u32 Classes>
-KB_INLINE bool fp_test(KB_BITS bits) {
-  bits &= F::nan;
-  return Classes & (bits > F::exponent_mask              ? is_nan
-                    : bits == F::exponent_mask           ? is_infinite
-                    : bits && !(bits & F::exponent_mask) ? is_subnormal
-                                                         : is_normal);
+KB_INLINE bool fp_test(Bits<F> bits) {
+  bits &= F::magnitude_mask;
+  if (bits > F::exponent_mask) return Classes & is_nan;
+  if (bits == F::exponent_mask) return Classes & is_infinite;
+  if (bits && !(bits & F::exponent_mask)) return Classes & is_subnormal;
+  return Classes & is_normal;
 }
+
+// Each conversion is cvt_<to>_<from><to type, from type, modifiers>(source).
 
 template <u64 M>
-KB_INLINE double to_whole(double x) {
-  return rounding<M> == Rounding::zero   ? __builtin_trunc(x)
-         : rounding<M> == Rounding::down ? __builtin_floor(x)
-         : rounding<M> == Rounding::up   ? __builtin_ceil(x)
-                                         : __builtin_rint(x);
+KB_INLINE double round_to_integer(double x) {
+  if constexpr (rounding<M> == Rounding::zero)
+    return __builtin_trunc(x);
+  else if constexpr (rounding<M> == Rounding::down)
+    return __builtin_floor(x);
+  else if constexpr (rounding<M> == Rounding::up)
+    return __builtin_ceil(x);
+  else
+    return __builtin_rint(x);
 }
 
-// In a conversion, .ftz concerns only the side that is f32.
+// The modifiers that apply to the side of a conversion whose type is `F`: .ftz is only for f32.
 template <class F, u64 M>
-constexpr u64 own = F::format.fraction_bits == 23 ? M : M & ~m_ftz;
+constexpr u64 modifiers_for = is_same<F, f32> ? M : M & ~m_ftz;
 
 template <class To, class From, u64 M>
 KB_INLINE To cvt_int_int(From a) {
-  return M & m_sat ? saturate<To>(a) : To(a);
+  if constexpr (M & m_sat) return saturate<To>(a);
+  return To(a);
 }
 
 template <class To, class F, u64 M>
-KB_INLINE To cvt_int_float(KB_BITS a) {
-  const double x = to_whole<M>(value<F, own<F, M>>(a));
-  if (x != x) return sizeof(To) == 8 || sizeof a == 8 ? To(1ull << (bits_of<To> - 1)) : 0;
-  return x <= double(least<To>) ? least<To> : x >= double(greatest<To>) ? greatest<To> : To(x);
-}
-
-template <class F, class From, u64 M>
-KB_INLINE KB_BITS cvt_float_int(From a) {
-  if (M & m_sat) return result<F, 0>(a > 0);
-  if constexpr (F::native && rounding<M> == Rounding::nearest)
-    return result<F, 0>(typename F::Real(a));
-  else
-    return kb_round(a < 0, a < 0 ? 0 - u64(a) : u64(a), 0, F::format, rounding<M>, false);
-}
-
-template <class F, class From, u64 M>
-KB_INLINE KB_BITS cvt_float_float(typename From::Bits a) {
-  double x = value<From, own<From, M>>(a);
-  if (x != x && !(M & m_sat)) {  // these three keep what they can of a NaN
-    constexpr int fraction = F::format.fraction_bits, from_fraction = From::format.fraction_bits;
-    if constexpr (sizeof a == 8 && sizeof(KB_BITS) < 8)
-      return (a >> 63 ? F::sign : 0) | ((a >> (52 - fraction) | 1ull << (fraction - 1)) & F::nan) |
-             F::exponent_mask;
-    if constexpr (from_fraction == 7 && fraction == 23) return u32(a) << 16;
-    if constexpr (rounding<M> == Rounding::away) return a & ~0x1fffu;
+KB_INLINE To cvt_int_float(Bits<F> a) {
+  const double x = round_to_integer<M>(decode<F, modifiers_for<F, M>>(a));
+  if (x != x) {
+    constexpr bool has_64_bit_side = sizeof(To) == 8 || is_same<F, f64>;
+    return has_64_bit_side ? To(1ull << (bits_of<To> - 1)) : 0;
   }
-  if (M & m_whole) x = to_whole<M>(x);
-  if constexpr (F::format.fraction_bits == 23 && sizeof a == 8 && rounding<M> != Rounding::nearest)
-    return result<F, M>(x != x ? float(x)
-                               : bit_cast<float>(u32(kb_narrow(x, F::format, rounding<M>, false))));
-  else if constexpr (sizeof(KB_BITS) == 4 && !F::native)
-    return result<F, own<F, M>>(x) << 13;  // tf32
-  else
-    return result<F, own<F, M>>(x);
+  if (x <= double(min_of<To>)) return min_of<To>;
+  if (x >= double(max_of<To>)) return max_of<To>;
+  return To(x);
+}
+
+template <class F, class From, u64 M>
+KB_INLINE Bits<F> cvt_float_int(From a) {
+  if constexpr (M & m_sat) {
+    return encode<F, 0>(a > 0);
+  } else if constexpr (F::is_native && rounding<M> == Rounding::nearest) {
+    return encode<F, 0>(typename F::Real(a));
+  } else {
+    const u64 magnitude = a < 0 ? 0 - u64(a) : u64(a);
+    return kb_round(a < 0, magnitude, 0, F::format, rounding<M>, /*saturate=*/false);
+  }
+}
+
+template <class F, class From, u64 M>
+KB_INLINE Bits<F> cvt_float_float(Bits<From> a) {
+  double x = decode<From, modifiers_for<From, M>>(a);
+  if (x != x && !(M & m_sat)) {  // Three conversions keep what they can of a NaN's bits.
+    if constexpr (is_same<From, f64> && !is_same<F, f64>) {
+      constexpr int fraction_bits = F::format.fraction_bits;
+      const u64 sign = a >> 63 ? F::sign_mask : 0;
+      const u64 quiet_bit = 1ull << (fraction_bits - 1);
+      const u64 payload = (a >> (52 - fraction_bits)) & F::magnitude_mask;
+      return sign | F::exponent_mask | quiet_bit | payload;
+    }
+    if constexpr (is_same<From, bf16> && is_same<F, f32>) return u32(a) << 16;
+    if constexpr (rounding<M> == Rounding::away) return a >> tf32_shift << tf32_shift;
+  }
+  if constexpr (M & m_to_integer) x = round_to_integer<M>(x);
+  if constexpr (is_same<F, f32> && is_same<From, f64> && rounding<M> != Rounding::nearest) {
+    // The host's own conversion to float would round to nearest.
+    if (x != x) return encode<F, M>(float(x));
+    const u32 rounded = kb_narrow(x, F::format, rounding<M>, /*saturate=*/false);
+    return encode<F, M>(bit_cast<float>(rounded));
+  } else if constexpr (is_same<F, tf32>) {
+    return encode<F, modifiers_for<F, M>>(x) << tf32_shift;
+  } else {
+    return encode<F, modifiers_for<F, M>>(x);
+  }
 }

@@ -1,4 +1,8 @@
-// The state of one launch: clusters of blocks of warps of lanes, and who has seen what.
+// The state of one launch, and the functions that the machine's files share.
+//
+// A launch has clusters, a cluster has blocks, a block has warps, and a warp has lanes. A launch
+// without clusters is run as clusters of one block. Each lane is a fiber, and all fibers of a
+// cluster run on one host thread, so only the state that clusters share needs a lock.
 #pragma once
 
 #include <atomic>
@@ -13,335 +17,353 @@
 
 #include "abi.hpp"
 #include "fiber.hpp"
-
-// The next four structures are filled in by native.py.
-
-struct Span {  // a buffer, a variable, or one array in shared memory
-  const char* name;
-  u8* data;
-  u8* written;  // a flag for each byte; null if all are defined
-  u64 start;    // within its region
-  u64 size;
-  u32 element_size;
-  u32 read_only;  // 1 for an input, 2 for constant memory
-};
-
-struct Tally {  // for one site
-  u64 global_requests, global_bytes, sectors, ideal_sectors, shared_requests, bank_conflicts,
-      barriers;
-};
-
-struct Request {
-  Kernel kernel;
-  const u8* params;
-  const Span* buffers;
-  const Span* shared;
-  u64* hits;
-  const u32* weights;      // the instructions in each run
-  Tally* tallies;          // null unless counting
-  u64 instruction_budget;  // 0 for none
-  u64 workspace;           // of a cooperative launch
-  double time_limit;
-  u32 grid[3], block[3], cluster[3];
-  u32 param_bytes, buffer_count, shared_count, run_count, dynamic_bytes;
-  u32 global_granule, shared_granule;  // log2 of the smallest write, which is all that races need
-  u32 workers, sms, resident_clusters;
-};
-
-enum class Ending : u32 { done, fault, unsupported, over_budget, too_large, time_limit };
-constexpr u32 no_site = ~0u;
-
-struct Outcome {
-  Ending ending;
-  u32 site, other_site;
-  char message[1024];
-};
-
-// Who made an access, and when by the cluster's clock.
-struct Stamp {
-  u64 cluster : 24;  // counted from 1, so that zeros mean "nobody"
-  u64 thread : 13;   // within the cluster
-  u64 order : 2;
-  u64 writes : 1;
-  u64 time : 24;
-};
-constexpr u32 in_flight = (1 << 24) - 1;  // the time of a copy that has not been waited for
-constexpr u32 by_errand = 2;  // the order of an access whose `time` is the number of an Errand
-
-// Work on shared memory that a thread starts, and that is over only for those who wait for it.
-struct Errand {
-  const char* what;
-  u32 mbarrier = 0, phase = 0;  // it ends with this phase, or...
-  Stamp witnesses[4] = {};      // ...before any of these
-};
-
-// The history of a granule of memory: its last plain write, and two other accesses since.
-struct Cell {
-  Stamp stamps[3];
-  u16 sites[3];
-  std::atomic<bool> busy;
-};
+#include "happens_before.hpp"
+#include "request.hpp"
 
 struct Lane;
 struct Cluster;
-struct Channel;
-struct Fences;
+struct Launch;
 
-// A link in a graph of what happened before. It is never changed once others can see it.
-struct Knowledge {
-  const Knowledge* parents[2] = {};
-  const Channel* channel = nullptr;  // the first `count` releases at an address, or...
-  u32 count = 0;
-  u32 cluster = 0, first = 0;  // ...the times at which threads from `first` reached a barrier
-  std::vector<u32> times;
-  u32 mbarrier = 0;  // with `times`: the first `count` phases of this one have ended
-};
-
-struct Fence {
-  u32 thread, time, warp_time, block_time;
-  bool is_wide;  // visible to other clusters
-  const Knowledge* known;
-};
-
-struct Fences {  // of one cluster, in order
-  u32 cluster;
-  std::deque<Fence> list;
-  std::deque<Knowledge> links;  // the cluster's own, kept here once a fence may refer to them
-};
-
-struct Channel {  // the releases at one address: each is a prefix of a cluster's fences
-  struct Release {
-    const Fences* fences;
-    u32 count;
-  };
-  std::vector<Release> releases;
-  std::unordered_map<u32, std::vector<u32>> by_cluster;
-};
-
-struct WarpAccess {  // one instruction's accesses by the lanes of a warp
-  u32 lanes = 0, size = 0;
+// The addresses of one memory instruction, over the lanes of a warp.
+struct WarpAccess {
+  u32 lanes = 0;  // A mask of those that took part.
+  u32 size = 0;
   u64 addresses[32];
 };
 
-struct SiteAccesses {
-  u32 made[32] = {};
-  std::vector<WarpAccess> list;
+// A warp's accesses at one site that have not yet been added to the counts.
+struct PendingAccesses {
+  u32 count_by_lane[32] = {};
+  std::vector<WarpAccess> accesses;
 };
 
-struct Line {  // a row of WGMMA's A, or a column of its B
+// A row of a wgmma's A, or a column of its B.
+struct KVector {
   double values[32];
-  bool is_zero, is_finite;
+  bool is_zero;
+  bool is_finite;
+};
+
+// A wgmma's B, which is read once and kept until all four warps have used it.
+struct SharedOperand {
+  std::vector<KVector> columns;
+  u32 uses = 0;
+};
+
+struct WgmmaState {
+  u32 issued;            // Instructions that this warp has issued.
+  u32 committed_groups;  // Groups that it has committed.
+  u32 awaited_groups;    // Groups that it has waited for.
+  bool is_waiting;       // Its lane 0 waits for the other warps to commit a group.
+  // Only the first warp of a warpgroup uses these two.
+  std::vector<u32> async_ops;               // The id of each group's AsyncOp.
+  std::map<u32, SharedOperand> b_operands;  // By the instruction's number in order of issue.
 };
 
 struct Warp {
   Lane* lanes;
-  u32 all, live, waiting;
-  u32 time;  // of the last meeting of all its lanes
-  void* records[32];
-  std::unordered_map<u32, SiteAccesses> accesses;
-  u32 wgmma_issued, wgmma_groups, wgmma_awaited;
-  // The first warp of a warpgroup has each group's errand, and each B until all four have used it.
-  std::vector<u32> wgmma_errands;
-  std::map<u32, std::pair<std::vector<Line>, u32>> wgmma_operands;
-  bool awaits_warpgroup;
+  u32 lane_mask;      // The lanes that exist. A block's last warp may have fewer than 32.
+  u32 live_mask;      // Those that have not exited.
+  u32 waiting_mask;   // Those that wait at a warp instruction.
+  u32 sync_time;      // When all live lanes last executed a warp instruction together.
+  void* records[32];  // See WarpOperation.
+  std::unordered_map<u32, PendingAccesses> pending_accesses;  // See count_access.
+  WgmmaState wgmma;
 };
 
+// The current phase of a block's barrier, or of a cluster's.
 struct Barrier {
-  u32 arrivals = 0, votes = 0, expected = 0;
+  u32 arrivals = 0;
+  u32 votes = 0;  // How many threads brought a true predicate to bar.red.
+  u32 expected = 0;
   std::vector<Lane*> waiters;
-  std::vector<u32> times;
-  const Knowledge* known = nullptr;
+  std::vector<u32> arrival_times;
+  const VectorClock* clock = nullptr;  // The join of the clocks of the threads that have arrived.
 };
 
 struct Mbarrier {
-  u32 id;
-  s32 expected, pending, bytes = 0;
+  u32 id;  // Unique within the cluster, even when an address is initialised again.
+  s32 expected;
+  s32 pending;
+  s32 tx_bytes = 0;
   u32 phase = 0;
-  std::vector<u32> times;
-  const Knowledge *gathered = nullptr, *ended = nullptr;  // in this phase, and in the last
-  const Knowledge *last_brought = nullptr, *last_joined = nullptr;
-  std::vector<Lane*> parked;
+  std::vector<u32> arrival_times;
+  const VectorClock* clock = nullptr;            // The join of all arrivals so far.
+  const VectorClock* completed_clock = nullptr;  // The same, when the last phase completed.
+  // The last waiter's clock before and after its wait, which the next waiter can often reuse.
+  const VectorClock* clock_before_wait = nullptr;
+  const VectorClock* clock_after_wait = nullptr;
+  std::vector<Lane*> waiters;
 };
 
 struct Block {
   Lane* lanes;
-  u32 place[7][3];
-  u32 rank, live;
-  u32 time;  // of the last barrier of all its threads
+  u32 geometry[geometry_registers][3];
+  u32 rank;  // Within its cluster.
+  u32 live_threads;
+  u32 sync_time;  // When all of its threads last waited at a barrier together.
   Barrier barriers[16];
   std::vector<u8> shared;
-  std::unique_ptr<Cell[]> cells;
-  Stamp visitor;  // the last access by another block, until this one is known to outlast it
-  u32 visitor_site;
+  std::unique_ptr<ShadowCell[]> shadow;
+  // The last access to `shared` by another block. It is cleared when one of this block's threads
+  // exits and is ordered after it, which proves that the block outlives the access.
+  Epoch remote_access;
+  u32 remote_access_site;
 };
 
-struct Copy {
+// A cp.async that has not been waited for.
+struct AsyncCopy {
   u64 to;
-  u32 site, size, group;
+  u32 site;
+  u32 size;
+  u32 group;
   u8 data[16];
 };
 
+// A bulk copy to global memory that has not been waited for.
 struct BulkStore {
-  u32 site, group, errand;  // the errand is 0 once the source has been read
-  std::vector<u64> targets;
+  u32 site;
+  u32 group;
+  u32 async_op;              // It reads the source. This is 0 once that has been waited for.
+  std::vector<u64> targets;  // The address of each 16 bytes that it writes.
 };
 
-enum class Status : u8 {
+enum class LaneState : u8 {
   running,
   at_barrier,
   at_mbarrier,
-  at_meeting,
-  at_cluster,
-  converging,
-  exited
+  at_warp_sync,
+  at_cluster_barrier,
+  at_active_mask,
+  exited,
 };
 
+// One CUDA thread.
 struct Lane : Thread {
   Cluster* cluster;
   Block* block;
   Warp* warp;
   Fiber* fiber;
-  const Knowledge *known, *last_cluster_barrier;
-  u64 proved[2];  // the stamps that a search last found to be before it
-  u32 number;     // within the cluster
-  u32 site;       // where it last waited
-  Status status;
+  u32 index;  // Within its cluster.
+  u32 site;   // Where it last waited.
+  LaneState state;
+  u32 local_top;  // The bytes of local memory in use.
+
+  const VectorClock* clock;
+  const VectorClock* cluster_barrier_clock;  // That of the last one that it waited at.
+  u32 fence_time;                            // When it last executed a fence.
+  u64 proved_epochs[2];  // The last two epochs that a search found to happen before this thread.
+  u64 recent_polls[2];   // Hashes of the address and the value of its last two strong reads.
+
+  // The warp instruction that it is executing.
+  u32 sync_mask;
+  WarpOperation operation;
   bool needs_whole_warp;
-  bool has_arrived;  // at the cluster's barrier, and has not waited since
-  u32 mask, answer[2];
-  Combine combine;
-  u32 cluster_phase, fence_time, local_top, copy_groups, bulk_groups;
-  u64 polled[2];
-  std::vector<Copy> copies;
+
+  // Results that another lane leaves for it while it waits.
+  u32 active_mask;
+  u32 barrier_votes;
+  u32 barrier_waiters;
+
+  bool has_cluster_arrival;  // It has arrived at the cluster barrier, and has not waited since.
+  u32 cluster_phase;         // The phase in which it arrived.
+
+  u32 copy_groups;  // How many groups of each kind it has committed.
+  u32 bulk_groups;
+  std::vector<AsyncCopy> copies;
   std::vector<BulkStore> bulk_stores;
 };
 
-struct Launch;
-struct Worker;
+// A thread of the host, which runs one cluster at a time.
+struct HostThread {
+  Context scheduler;  // A lane switches to this when it waits.
+  FiberPool fibers;
+  Lane* current_lane;
+  std::vector<u64> basic_block_hits;
+  u64 clock_register = 0;  // The value of %clock and %globaltimer.
+};
 
 struct Cluster {
   Launch* launch;
-  Worker* worker;
-  u32 id, clock, started, live, polls;
+  HostThread* host;
+  u32 id;    // Its index in the grid, plus 1.
+  u32 time;  // Its logical clock.
+  u32 started_threads;
+  u32 live_threads;
+  u32 polls;  // How often its lanes have polled in vain since it was last resumed.
   std::vector<Lane> lanes;
   std::vector<Warp> warps;
   std::vector<Block> blocks;
-  std::vector<Lane*> woken;   // run next, last in first out
-  std::deque<Lane*> yielded;  // run when nothing else can
+  std::vector<Lane*> woken;   // These run next, last in first out.
+  std::deque<Lane*> yielded;  // These run when nothing else can.
+
   Barrier barrier;
-  u32 phase;
-  const Knowledge* phase_known;
-  std::unique_ptr<Fences> fences;
-  std::map<u64, Mbarrier> mbarriers;
-  std::vector<Errand> errands;  // numbered from 1
-  u32 mbarrier_count, time_outs;
-  u32 proxy_time;  // of the last fence.proxy.async
+  u32 barrier_phase;
+  const VectorClock* barrier_clock;  // That of the last completed phase.
+
+  std::map<u64, Mbarrier> mbarriers;  // By address.
+  u32 last_mbarrier_id;
+  u32 timeouts;  // How often try_wait has timed out since any mbarrier completed a phase.
+
+  std::unique_ptr<FenceLog> fence_log;
+  std::vector<AsyncOp> async_ops;
+  u32 proxy_fence_time;  // When any of its threads last executed fence.proxy.async.
+
+  // Ids count from 1, so that 0 means "none".
+  AsyncOp& async_op(u32 op_id) { return async_ops[op_id - 1]; }
 };
 
-struct Worker {
-  Context context;
-  FiberPool fibers;
-  Lane* current;
-  std::vector<u64> hits;
-  u64 ticks = 0;
+struct Launch : LaunchRequest {
+  LaunchResult* result;
+  u32 block_threads;
+  u32 cluster_blocks;
+  u32 cluster_count;
+  std::vector<ShadowCell*> shadows;     // For each buffer. A read-only one has null.
+  std::vector<u8> is_shared_allocated;  // For each byte of a shared window: is it in an array?
+
+  std::atomic<u32> next_cluster{0};
+  std::atomic<u32> resident_clusters{0};
+  std::atomic<u32> busy_hosts{0};
+  std::atomic<bool> is_aborted{false};
+  std::atomic<double> last_progress;  // When a cluster last ended, in seconds.
+
+  // Strong accesses hold this mutex, and it guards the members below.
+  std::recursive_mutex mutex;
+  std::unordered_map<u64, ReleaseLog> release_logs;
+  std::vector<std::unique_ptr<FenceLog>> retired_fence_logs;
 };
 
-struct Launch : Request {
-  Outcome* outcome;
-  u32 block_threads, cluster_blocks, cluster_count;
-  std::vector<Cell*> cells;      // for each buffer; null if it is read-only
-  std::vector<u8> shared_owner;  // for each byte of shared memory: 1 if it belongs to an array
-  std::atomic<u32> next_cluster{0}, resident{0}, busy_workers{0};
-  std::atomic<bool> stopped{false};
-  std::atomic<double> last_progress;
-  std::recursive_mutex mutex;  // held for strong accesses, and for all of the following
-  std::unordered_map<u64, Channel> channels;
-  std::vector<std::unique_ptr<Fences>> retired;
-};
-
-struct Stop {};  // unwinds a lane's fiber once the outcome is recorded
+// Thrown to unwind a lane's fiber, once the launch's result has been recorded.
+struct LaunchAborted {};
 
 inline Lane& lane_of(Thread& thread) { return static_cast<Lane&>(thread); }
 
-// TMA and WGMMA permute the 16-byte pieces of a swizzled row by the bits of the address above them.
-inline u64 swizzled(u64 address, u32 span) {
-  return span ? address ^ (address >> 3 & (span - 16)) : address;
+inline u64 region_of(u64 address) { return address >> region_shift; }
+inline u64 offset_in_region(u64 address) { return address & ((1ull << region_shift) - 1); }
+// These two split an address in the shared region.
+inline u64 block_rank_of(u64 address) { return offset_in_region(address) >> window_shift; }
+inline u64 offset_in_window(u64 address) { return address & ((1ull << window_shift) - 1); }
+
+// TMA and WGMMA permute the 16-byte chunks of a swizzled row by the address bits above them.
+inline u64 swizzled(u64 address, u32 swizzle_bytes) {
+  if (!swizzle_bytes) return address;
+  return address ^ ((address >> 3) & (swizzle_bytes - 16));
 }
 
-enum Kind : u32 { reads = 1, writes = 2 };
+enum AccessKind : u32 { reads = 1, writes = 2 };
 
+// One access to memory.
 struct Access {
   Lane& lane;
   u32 site;
   u64 address;
-  u32 size, order, kind;
-  bool is_counted = true;  // as part of a warp's access
-  u32 errand = 0;          // or in_flight, for one that `restamp` will settle
+  u32 size;
+  u32 order;
+  u32 kind;                // An atomic has reads | writes.
+  bool is_counted = true;  // It is part of a warp's access, for sectors and bank conflicts.
+  u32 async_op = 0;        // The AsyncOp that makes it, or in_flight until complete_write.
 
-  u64 region() const { return address >> region_shift; }
-  u64 offset() const { return address & ((1ull << region_shift) - 1); }
-  const char* verb() const {
-    return kind == reads ? "reads" : kind == writes ? "writes" : "updates";
-  }
+  u64 region() const { return region_of(address); }
+  u64 offset() const { return offset_in_region(address); }
 };
 
+// Describes an access that the hardware makes for a lane, such as TMA's or an mbarrier's.
+inline Access hardware_access(Lane& lane, u32 site, u64 address, u32 size, AccessKind kind,
+                              u32 async_op = 0) {
+  return {lane, site, address, size, weak, kind, /*is_counted=*/false, async_op};
+}
+
 // memory.cpp
-[[noreturn]] void refuse(const Access&, const std::string& why, u32 other_site = no_site);
-// Checks an access, stores `value` if there is one, and returns where the bytes are.
-u8* perform(const Access&, const void* value = nullptr, u32 alignment = 0);
-// A write that was in flight has happened now, or else will have when `errand` ends.
-void restamp(Lane&, u64 address, u32 size, u32 errand);
+
+// Checks an access, stores `value` if there is one, and returns where the bytes are on the host.
+// The address must be a multiple of `alignment`, or of the size if that is 0.
+u8* check_access(const Access&, const void* value = nullptr, u32 alignment = 0);
+// Marks a write that was in flight as done now, or as done when `async_op` is if that is not 0.
+void complete_write(Lane&, u64 address, u32 size, u32 async_op);
+
+// races.cpp
+
+Epoch epoch_of(const Access&);
+// Faults if the access races with one that the cell remembers, and then records it there.
+// `is_silent` says that it stores the value that is there already.
+void check_and_record(const Access&, ShadowCell&, Epoch, bool is_silent);
+
+// happens_before.cpp
+
+// Advances the logical clock of the lane's cluster, and returns the new time.
+u32 tick(Lane&);
+// Returns a clock that covers what either covers. A null clock covers nothing.
+const VectorClock* join(Cluster&, const VectorClock*, const VectorClock*);
+const VectorClock* after_barrier(Cluster&, const VectorClock* parent, u32 first_thread,
+                                 std::vector<u32> times);
+const VectorClock* after_mbarrier_phase(Cluster&, const VectorClock* parent, u32 mbarrier,
+                                        u32 completed_phases, std::vector<u32> times);
+// Returns the new operation's id.
+u32 start_async_op(Lane&, const AsyncOp&);
+// Records that the operation is complete before all that the lane does from now on.
+void record_wait(Lane&, u32 async_op);
+void release(Lane&, u64 location);
+void acquire(Lane&, u64 location);
+bool clock_covers(Lane&, Epoch);
+
+// Tries the cheap proofs that an access happens before all that `lane` does from now on: program
+// order, and the last synchronisation of its whole block or its whole warp.
+inline bool trivially_happens_before(Epoch epoch, const Lane& lane) {
+  if (epoch.cluster != lane.cluster->id || epoch.time == in_flight || epoch.order == async_order)
+    return false;
+  if (epoch.thread == lane.index) return true;
+  const Lane& other = lane.cluster->lanes[epoch.thread];
+  if (other.block != lane.block) return false;
+  return epoch.time < lane.block->sync_time ||
+         (other.warp == lane.warp && epoch.time < lane.warp->sync_time);
+}
+
+inline bool happens_before(Epoch epoch, Lane& lane) {
+  return trivially_happens_before(epoch, lane) || clock_covers(lane, epoch);
+}
 
 // mbarrier.cpp
-u32 errand_at(Lane&, u32 site, u64 mbarrier, const char* what);
-void deliver(Lane&, u32 site, u64 mbarrier, u32 bytes);
+
+// Starts an AsyncOp that completes with the mbarrier's current phase, and returns its id.
+u32 start_async_op_on_mbarrier(Lane&, u32 site, u64 address, const char* description);
+void complete_tx(Lane&, u32 site, u64 address, u32 bytes);
+// Lets every try_wait time out. Returns false if no lane is suspended in one.
 bool time_out_waits(Cluster&);
 
-// copies.cpp
-void end_copies(Lane&);
+// async_copies.cpp
+
+void check_copies_at_exit(Lane&);
 
 // faults.cpp
-std::string text(const char* format, ...) __attribute__((format(printf, 1, 2)));
-std::string describe_thread(const Launch&, u32 cluster, u32 thread);
-[[noreturn]] void stop(Launch&, Ending, u32 site, const std::string& message,
-                       u32 other_site = no_site);
+
+std::string format_text(const char* format, ...) __attribute__((format(printf, 1, 2)));
+std::string describe_thread(const Launch&, u32 cluster_id, u32 thread);
+[[noreturn]] void abort_launch(Launch&, LaunchStatus, u32 site, const std::string& message,
+                               u32 other_site = no_site);
+// `what` continues a sentence whose subject is the thread.
 [[noreturn]] void fault(Lane&, u32 site, const std::string& what, u32 other_site = no_site);
-
-// order.cpp
-u32 tick(Lane&);
-const Knowledge* join(Cluster&, const Knowledge*, const Knowledge*);
-const Knowledge* link_times(Cluster&, const Knowledge* before, u32 first, std::vector<u32> times);
-const Knowledge* link_phase(Cluster&, const Knowledge* before, u32 mbarrier, u32 phases,
-                            std::vector<u32> times);
-u32 new_errand(Lane&, const Errand&);
-void witness(Lane&, u32 errand);
-bool is_known(Lane&, Stamp);
-void release(Lane&, u64 key);
-void acquire(Lane&, u64 key);
-
-// Whether the access came before all that `lane` does from now on, by the cheapest proofs.
-inline bool is_plainly_before(const Lane& lane, Stamp stamp) {
-  if (stamp.cluster != lane.cluster->id || stamp.time == in_flight || stamp.order == by_errand)
-    return false;
-  if (stamp.thread == lane.number) return true;
-  const Lane& other = lane.cluster->lanes[stamp.thread];
-  return other.block == lane.block && (stamp.time < lane.block->time ||
-                                       (other.warp == lane.warp && stamp.time < lane.warp->time));
-}
-inline bool is_before(Lane& lane, Stamp stamp) {
-  return is_plainly_before(lane, stamp) || is_known(lane, stamp);
-}
-
-// scheduler.cpp
-void wait(Lane&, u32 site, Status);
-void wake(Lane&);
-void yield(Lane&, u32 site, bool is_polling);
-void place_block(const Launch&, u32 cluster, u32 rank, u32 (*place)[3]);
-
-// sync.cpp
-void leave_meetings(Lane&);
+// `why` continues a sentence such as "thread ... reads 4 byte(s) at element 3 of `x`, ".
+[[noreturn]] void access_fault(const Access&, const std::string& why, u32 other_site = no_site);
+[[noreturn]] void out_of_bounds(const Access&);
 [[noreturn]] void report_deadlock(Cluster&);
 
+// scheduler.cpp
+
+// Suspends the lane until `wake` is called for it.
+void suspend(Lane&, u32 site, LaneState);
+void wake(Lane&);
+// Wakes the lanes, and empties the list.
+void wake_all(std::vector<Lane*>&);
+// Lets the other lanes run. `is_polling` says that this one is only waiting for them.
+void yield(Lane&, u32 site, bool is_polling);
+void compute_geometry(const Launch&, u32 cluster_index, u32 rank, u32 (*geometry)[3]);
+
+// warp_sync.cpp and barriers.cpp. A lane that has exited no longer holds the others up.
+
+void leave_warp_syncs(Lane&);
+void leave_cluster_barrier(Lane&);
+
 // counts.cpp
+
 void count_access(Lane&, u32 site, u64 address, u32 size);
-void settle_counts(Launch&, Warp&);
+void flush_counts(Launch&, Warp&);

@@ -1,151 +1,169 @@
-// mbarriers. Their state is kept beside shared memory, by the address of each.
+// mbarriers. Their state is not in the 8 bytes of shared memory, but in a map from their addresses.
 #include <algorithm>
 
 #include "machine.hpp"
 
 namespace {
 
-constexpr s32 most = (1 << 20) - 1;  // of arrivals, and of bytes
-constexpr u32 most_time_outs = 8;
+constexpr s32 max_count = (1 << 20) - 1;  // PTX's limit for both arrivals and transaction bytes.
+constexpr u32 max_timeouts = 8;
 
-Mbarrier& find(Lane& lane, u32 site, u64 address) {
-  if (address >> region_shift != shared_region)
+Mbarrier& find_mbarrier(Lane& lane, u32 site, u64 address) {
+  if (region_of(address) != shared_region)
     fault(lane, site, "uses an mbarrier that is not in shared memory");
-  const Access access{lane, site, address, 8, strong, reads, false};
+  const Access access{lane, site, address, 8, strong, reads, /*is_counted=*/false};
   const auto found = lane.cluster->mbarriers.find(address);
   if (found == lane.cluster->mbarriers.end())
-    refuse(access, "as an mbarrier that nothing has initialised, or not before a barrier");
-  perform(access);
+    access_fault(access,
+                 "as an mbarrier that nothing has initialised yet: mbarrier.init is missing, or a "
+                 "barrier after it");
+  check_access(access);
   return found->second;
 }
 
-void wake_all(std::vector<Lane*>& parked) {
-  std::sort(parked.begin(), parked.end(), std::greater<>());
-  for (Lane* lane : parked) wake(*lane);
-  parked.clear();
-}
-
-// All that `lane` has done or learnt comes before the end of this phase.
-void publish(Mbarrier& barrier, Lane& lane, bool is_relaxed) {
+// Orders all that happens before `lane` before the completion of the current phase.
+void release_into_phase(Mbarrier& barrier, Lane& lane, bool is_relaxed) {
   Cluster& cluster = *lane.cluster;
-  std::vector<u32>& times = barrier.times;
+  std::vector<u32>& times = barrier.arrival_times;
   times.resize(cluster.lanes.size());
-  const auto cover = [&](const Lane* first, u32 count, u32 time) {
-    for (u32 i = first->number; i < first->number + count; ++i) times[i] = std::max(times[i], time);
+  const auto raise_times = [&](const Lane* first, u32 count, u32 time) {
+    for (u32 i = first->index; i < first->index + count; ++i) times[i] = std::max(times[i], time);
   };
+  // A relaxed arrival orders only what came before the lane's last fence, if it has had one.
   const u32 now = is_relaxed ? lane.fence_time : tick(lane);
-  cover(&lane, 1, now);
-  cover(lane.warp->lanes, __builtin_popcount(lane.warp->all), std::min(now, lane.warp->time));
-  cover(lane.block->lanes, cluster.launch->block_threads, std::min(now, lane.block->time));
-  if (now) barrier.gathered = join(cluster, barrier.gathered, lane.known);
+  const Warp& warp = *lane.warp;
+  const Block& block = *lane.block;
+  raise_times(&lane, 1, now);
+  raise_times(warp.lanes, __builtin_popcount(warp.lane_mask), std::min(now, warp.sync_time));
+  raise_times(block.lanes, cluster.launch->block_threads, std::min(now, block.sync_time));
+  if (now) barrier.clock = join(cluster, barrier.clock, lane.clock);
 }
 
-void settle(Mbarrier& barrier, Lane& lane, u32 site) {
+void try_complete_phase(Mbarrier& barrier, Lane& lane, u32 site) {
   if (barrier.pending < 0)
     fault(lane, site,
-          text("arrives at an mbarrier whose phase has had all of its %d arrival(s)",
-               barrier.expected));
-  if (std::abs(barrier.bytes) > most)
-    fault(lane, site, text("takes an mbarrier's count of bytes to %d", barrier.bytes));
-  if (barrier.pending || barrier.bytes) return;
+          format_text("arrives at an mbarrier whose phase has already had all of its %d arrival(s)",
+                      barrier.expected));
+  if (std::abs(barrier.tx_bytes) > max_count)
+    fault(lane, site,
+          format_text("takes an mbarrier's transaction count to %d bytes, but the limit is %d",
+                      barrier.tx_bytes, max_count));
+  if (barrier.pending || barrier.tx_bytes) return;
+
   Cluster& cluster = *lane.cluster;
-  barrier.ended = link_phase(cluster, barrier.gathered, barrier.id, ++barrier.phase,
-                             std::exchange(barrier.times, {}));
-  barrier.gathered = barrier.ended;
+  ++barrier.phase;
+  barrier.completed_clock = after_mbarrier_phase(cluster, barrier.clock, barrier.id, barrier.phase,
+                                                 std::exchange(barrier.arrival_times, {}));
+  barrier.clock = barrier.completed_clock;
   barrier.pending = barrier.expected;
-  barrier.last_joined = nullptr;
-  cluster.time_outs = 0;
-  if (cluster.launch->tallies) ++cluster.launch->tallies[site].barriers;
-  wake_all(barrier.parked);
+  barrier.clock_after_wait = nullptr;
+  cluster.timeouts = 0;
+  if (cluster.launch->site_counts) ++cluster.launch->site_counts[site].barriers;
+  wake_all(barrier.waiters);
+}
+
+// Ranks how near a phase is to completion. The nearest one best explains a deadlock.
+int phase_progress(const Mbarrier& barrier) {
+  const int has_some_arrivals = barrier.pending < barrier.expected;
+  const int has_all_arrivals = barrier.pending == 0;
+  return has_some_arrivals + has_all_arrivals;
+}
+
+[[noreturn]] void report_stuck_phase(const Mbarrier& barrier) {
+  Lane& lane = **std::min_element(barrier.waiters.begin(), barrier.waiters.end());
+  std::string message =
+      format_text("waits at an mbarrier whose phase %u never ends: it has had %d of %d arrival(s)",
+                  barrier.phase, barrier.expected - barrier.pending, barrier.expected);
+  if (barrier.tx_bytes)
+    message += format_text(", and %d bytes %s than were announced with expect_tx",
+                           std::abs(barrier.tx_bytes), barrier.tx_bytes > 0 ? "fewer" : "more");
+  fault(lane, lane.site, message);
 }
 
 }  // namespace
 
 void kb_mbarrier_init(Thread& thread, u32 site, u64 address, u32 count) {
   Lane& lane = lane_of(thread);
-  if (address >> region_shift != shared_region || count < 1 || count > most)
+  if (region_of(address) != shared_region || count < 1 || count > max_count)
     fault(lane, site,
-          text("initialises an mbarrier for %u arrivals; it takes 1 to %d, in shared memory", count,
-               most));
-  perform({lane, site, address, 8, weak, writes, false});
+          format_text("initialises an mbarrier for %u arrivals, but an mbarrier must be in shared "
+                      "memory, and expect 1 to %d",
+                      count, max_count));
+  check_access(hardware_access(lane, site, address, 8, writes));
   Mbarrier& barrier = lane.cluster->mbarriers[address];
-  wake_all(barrier.parked);
-  barrier = {++lane.cluster->mbarrier_count, s32(count), s32(count)};
+  wake_all(barrier.waiters);
+  barrier = {++lane.cluster->last_mbarrier_id, /*expected=*/s32(count), /*pending=*/s32(count)};
 }
 
 void kb_mbarrier_invalidate(Thread& thread, u32 site, u64 address) {
   Lane& lane = lane_of(thread);
-  wake_all(find(lane, site, address).parked);
-  perform({lane, site, address, 8, weak, writes, false});
+  wake_all(find_mbarrier(lane, site, address).waiters);
+  check_access(hardware_access(lane, site, address, 8, writes));
   lane.cluster->mbarriers.erase(address);
 }
 
-u64 kb_mbarrier_arrive(Thread& thread, u32 site, u64 address, u32 count, s32 bytes, bool drops,
+// Returns the number of the phase that the lane arrived in, which serves as PTX's opaque state.
+u64 kb_mbarrier_arrive(Thread& thread, u32 site, u64 address, u32 count, s32 tx_bytes, bool drops,
                        bool is_relaxed) {
   Lane& lane = lane_of(thread);
-  Mbarrier& barrier = find(lane, site, address);
+  Mbarrier& barrier = find_mbarrier(lane, site, address);
   const u32 phase = barrier.phase;
-  if (count) publish(barrier, lane, is_relaxed);
-  barrier.bytes += bytes, barrier.pending -= count, barrier.expected -= drops * count;
-  settle(barrier, lane, site);
+  if (count) release_into_phase(barrier, lane, is_relaxed);
+  barrier.tx_bytes += tx_bytes;
+  barrier.pending -= count;
+  if (drops) barrier.expected -= count;
+  try_complete_phase(barrier, lane, site);
   return phase;
 }
 
 bool kb_mbarrier_test(Thread& thread, u32 site, u64 address, u64 state, bool is_parity,
-                      bool may_sleep) {
+                      bool may_suspend) {
   Lane& lane = lane_of(thread);
-  const auto has_ended = [&](const Mbarrier& barrier) {
+  const auto has_completed = [&](const Mbarrier& barrier) {
     return is_parity ? (barrier.phase ^ state) & 1 : barrier.phase > state;
   };
-  Mbarrier* barrier = &find(lane, site, address);
-  if (!has_ended(*barrier)) {
-    if (may_sleep) {
-      barrier->parked.push_back(&lane);
-      wait(lane, site, Status::at_mbarrier);
+  Mbarrier* barrier = &find_mbarrier(lane, site, address);
+  if (!has_completed(*barrier)) {
+    if (may_suspend) {
+      barrier->waiters.push_back(&lane);
+      suspend(lane, site, LaneState::at_mbarrier);
     } else {
-      yield(lane, site, true);
+      yield(lane, site, /*is_polling=*/true);
     }
-    barrier = &find(lane, site, address);
-    if (!has_ended(*barrier)) return false;
+    barrier = &find_mbarrier(lane, site, address);  // It may have been invalidated meanwhile.
+    if (!has_completed(*barrier)) return false;
   }
-  // The lanes of a warp bring the same knowledge, so they can leave with one link.
-  if (!barrier->last_joined || barrier->last_brought != lane.known) {
-    barrier->last_brought = lane.known;
-    barrier->last_joined = join(*lane.cluster, barrier->ended, lane.known);
+  // The lanes of a warp usually come with the same clock, so they can share one new node.
+  if (!barrier->clock_after_wait || barrier->clock_before_wait != lane.clock) {
+    barrier->clock_before_wait = lane.clock;
+    barrier->clock_after_wait = join(*lane.cluster, barrier->completed_clock, lane.clock);
   }
-  lane.known = barrier->last_joined;
+  lane.clock = barrier->clock_after_wait;
   return true;
 }
 
-u32 errand_at(Lane& lane, u32 site, u64 address, const char* what) {
-  const Mbarrier& barrier = find(lane, site, address);
-  return new_errand(lane, {what, barrier.id, barrier.phase});
+u32 start_async_op_on_mbarrier(Lane& lane, u32 site, u64 address, const char* description) {
+  const Mbarrier& barrier = find_mbarrier(lane, site, address);
+  return start_async_op(lane, {description, barrier.id, barrier.phase});
 }
 
-void deliver(Lane& lane, u32 site, u64 address, u32 bytes) {
-  Mbarrier& barrier = find(lane, site, address);
-  publish(barrier, lane, false);
-  barrier.bytes -= bytes;
-  settle(barrier, lane, site);
+void complete_tx(Lane& lane, u32 site, u64 address, u32 bytes) {
+  Mbarrier& barrier = find_mbarrier(lane, site, address);
+  release_into_phase(barrier, lane, /*is_relaxed=*/false);
+  barrier.tx_bytes -= bytes;
+  try_complete_phase(barrier, lane, site);
 }
 
-// `try_wait` may give up, and a kernel may count on that. One that only tries again is stuck.
+// This is called when no lane can run. try_wait is allowed to time out, and a kernel may count on
+// that. If the kernel only tries again, several times over, it is deadlocked.
 bool time_out_waits(Cluster& cluster) {
-  Mbarrier* stuck = nullptr;
-  const auto progress = [](const Mbarrier& b) { return !b.pending + (b.pending < b.expected); };
-  for (auto& [address, barrier] : cluster.mbarriers)
-    if (!barrier.parked.empty() && (!stuck || progress(barrier) > progress(*stuck)))
-      stuck = &barrier;
-  if (!stuck) return false;
-  if (++cluster.time_outs > most_time_outs) {
-    Lane& lane = **std::min_element(stuck->parked.begin(), stuck->parked.end());
-    fault(lane, lane.site,
-          text("waits at an mbarrier whose phase %u never ends: it has had %d of %d arrival(s)",
-               stuck->phase, stuck->expected - stuck->pending, stuck->expected) +
-              (stuck->bytes ? text(", and %d bytes %s than were announced", std::abs(stuck->bytes),
-                                   stuck->bytes > 0 ? "fewer" : "more")
-                            : ""));
+  const Mbarrier* stuck = nullptr;
+  for (auto& [address, barrier] : cluster.mbarriers) {
+    if (barrier.waiters.empty()) continue;
+    if (!stuck || phase_progress(barrier) > phase_progress(*stuck)) stuck = &barrier;
   }
-  for (auto& [address, barrier] : cluster.mbarriers) wake_all(barrier.parked);
+  if (!stuck) return false;
+  if (++cluster.timeouts > max_timeouts) report_stuck_phase(*stuck);
+  for (auto& [address, barrier] : cluster.mbarriers) wake_all(barrier.waiters);
   return true;
 }

@@ -1,4 +1,4 @@
-// Loads, stores and atomics, and every check on them.
+// Loads, stores and atomics, with the checks for bounds, alignment and undefined reads.
 #include <algorithm>
 #include <cstring>
 
@@ -6,223 +6,134 @@
 
 namespace {
 
-// The array or buffer that an address lies in, or is nearest to.
-const Span* nearest_span(const Access& access) {
-  const Launch& launch = *access.lane.cluster->launch;
-  if (access.region() != shared_region) {
-    const u64 index = access.region() - first_buffer_region;
-    return index < launch.buffer_count ? &launch.buffers[index] : nullptr;
-  }
-  const s64 at = access.offset() % (1 << window_shift);
-  const auto distance = [at](const Span& span) {
-    return std::max({s64(span.start) - at, at - s64(span.start + span.size) + 1, 0ll});
-  };
-  const Span* end = launch.shared + launch.shared_count;
-  const Span* found = std::min_element(
-      launch.shared, end, [&](const Span& a, const Span& b) { return distance(a) < distance(b); });
-  return found == end ? nullptr : found;
-}
-
-}  // namespace
-
-void refuse(const Access& access, const std::string& why, u32 other_site) {
-  std::string place = text("address 0x%llx", access.address);
-  if (const Span* span = nearest_span(access)) {
-    const s64 at = (access.region() == shared_region ? access.offset() % (1 << window_shift)
-                                                     : access.offset()) -
-                   span->start;
-    const s64 size = span->element_size;
-    place = text("%s %lld of %s", size > 1 ? "element" : "byte", at / size - (at % size < 0),
-                 span->name);
-  } else if (access.region() == local_region) {
-    place = text("byte %llu of its local memory", access.offset());
-  }
-  fault(access.lane, access.site,
-        text("%s %u byte(s) at %s, %s", access.verb(), access.size, place.c_str(), why.c_str()),
-        other_site);
-}
-
-namespace {
-
-[[noreturn]] void out_of_bounds(const Access& access) {
-  const Span* span = nearest_span(access);
-  if (!span) refuse(access, "which is out of bounds: it is in no buffer");
-  const u64 at =
-      access.region() == shared_region ? access.offset() % (1 << window_shift) : access.offset();
-  refuse(access, text("which is out of bounds: %s of %s",
-                      at < span->start ? "before the start" : "past the end", span->name));
-}
-
-[[noreturn]] void race(const Access& access, Stamp other, u32 other_site) {
-  if (other.time == in_flight)
-    refuse(access, "while a cp.async to it has not been waited for", other_site);
-  if (other.order == by_errand)
-    refuse(
-        access,
-        text("in a race with %s that %s it: no wait orders the two",
-             access.lane.cluster->errands[other.time - 1].what, other.writes ? "writes" : "reads"),
-        other_site);
-  const Launch& launch = *access.lane.cluster->launch;
-  const bool same_block = other.cluster == access.lane.cluster->id &&
-                          other.thread / launch.block_threads == access.lane.block->rank;
-  refuse(access,
-         text("in a race with a %s by %s: no %s orders the two", other.writes ? "write" : "read",
-              describe_thread(launch, other.cluster, other.thread).c_str(),
-              same_block ? "barrier" : "fence and atomic"),
-         other_site);
-}
-
-int distance(const Lane& lane, Stamp stamp) {
-  if (stamp.cluster != lane.cluster->id) return 3;
-  const Lane& other = lane.cluster->lanes[stamp.thread];
-  return (other.block != lane.block) + (other.warp != lane.warp);
-}
-
-// Slot 0 has the last write, though a strong one does not displace a plain one, which later strong
-// accesses may still race with. Slots 1 and 2 have the other accesses since: the latest,
-// and the one that a later write is least likely to be ordered after.
-void record(const Access& access, Cell& cell, Stamp mine, bool is_silent) {
-  Lane& lane = access.lane;
-  for (int slot = 0; slot < 3; ++slot) {
-    const Stamp other = cell.stamps[slot];
-    if (!other.cluster || !(other.writes || mine.writes)) continue;
-    if (is_silent && other.time != in_flight) continue;  // storing what is there changes nothing
-    if (mine.order & other.order & strong &&
-        (!((mine.order | other.order) & narrow) || distance(lane, other) < 2))
-      continue;
-    if (!is_before(lane, other)) race(access, other, cell.sites[slot]);
-  }
-  const u16 site = std::min(access.site, 0xffffu);
-  const bool is_plain = !(mine.order & strong);
-  if (mine.writes && (is_plain || !cell.stamps[0].cluster || cell.stamps[0].order & strong)) {
-    cell.stamps[0] = mine, cell.sites[0] = site;
-    if (is_plain && !is_silent) cell.stamps[1] = cell.stamps[2] = {};
-    return;
-  }
-  const Stamp latest = cell.stamps[1], kept = cell.stamps[2];
-  if (bit_cast<u64>(latest) == bit_cast<u64>(mine)) return;
-  if (mine.writes && kept.writes) cell.stamps[2] = {};
-  const bool matters =
-      latest.writes ? !mine.writes : latest.cluster && !is_plainly_before(lane, latest);
-  if (matters && (latest.writes || !kept.cluster || is_plainly_before(lane, kept) ||
-                  (!kept.writes && distance(lane, latest) >= distance(lane, kept))))
-    cell.stamps[2] = latest, cell.sites[2] = cell.sites[1];
-  cell.stamps[1] = mine, cell.sites[1] = site;
-}
-
-Stamp stamp_of(const Access& access) {
-  const Lane& lane = access.lane;
-  const u32 order = access.errand && access.errand != in_flight ? by_errand : access.order;
-  return {lane.cluster->id, lane.number, order & (strong | narrow), access.kind != reads,
-          access.errand ? access.errand : lane.cluster->clock};
-}
-
-bool stores_the_same(const void* value, const u8* data, u32 size) {
+bool is_silent_store(const void* value, const u8* data, u32 size) {
   return value && std::memcmp(value, data, size) == 0;
 }
 
-u8* check_buffer(const Access& access, const void* value) {
+// Returns the shadow cell of a granule, which is counted from the start of the buffer's region.
+ShadowCell& buffer_cell(const Launch& launch, u64 buffer_index, u64 granule) {
+  const u64 first_granule = launch.buffers[buffer_index].start >> launch.global_granule_shift;
+  return launch.shadows[buffer_index][granule - first_granule];
+}
+
+// Locks a buffer's shadow cell, if the launch has more than one host thread.
+class CellLock {
+ public:
+  CellLock(Lane& lane, ShadowCell& cell)
+      : launch_lock_(lane.cluster->launch->mutex, std::defer_lock) {
+    if (lane.cluster->launch->host_threads <= 1) return;
+    // A search of the lane's clock takes the launch's mutex. To avoid a deadlock, take that first.
+    if (lane.clock) launch_lock_.lock();
+    while (cell.is_locked.exchange(true, std::memory_order_acquire)) {
+    }
+    cell_ = &cell;
+  }
+  ~CellLock() {
+    if (cell_) cell_->is_locked.store(false, std::memory_order_release);
+  }
+
+ private:
+  std::unique_lock<std::recursive_mutex> launch_lock_;
+  ShadowCell* cell_ = nullptr;
+};
+
+[[noreturn]] void report_read_only(const Access& access, const MemoryRange& buffer) {
+  if (buffer.protection == Protection::constant) access_fault(access, "which is constant memory");
+  access_fault(access, format_text("and so has changed its input %s; if it should, mark it `inout`",
+                                   buffer.name));
+}
+
+u8* check_buffer_access(const Access& access, const void* value) {
   const Launch& launch = *access.lane.cluster->launch;
   const u64 index = access.region() - first_buffer_region;
   if (index >= launch.buffer_count) out_of_bounds(access);
-  const Span& span = launch.buffers[index];
-  const u64 at = access.offset() - span.start;
-  if (at >= span.size || at + access.size > span.size) out_of_bounds(access);
-  if (launch.tallies && access.is_counted && span.read_only != 2)
+  const MemoryRange& buffer = launch.buffers[index];
+  const u64 at = access.offset() - buffer.start;
+  if (at >= buffer.size || at + access.size > buffer.size) out_of_bounds(access);
+  u8* data = buffer.data + at;
+
+  if (launch.site_counts && access.is_counted && buffer.protection != Protection::constant)
     count_access(access.lane, access.site, access.address, access.size);
-  if (span.read_only) {
-    if (access.kind & writes)
-      refuse(access,
-             span.read_only == 1
-                 ? text("and so has changed its input %s; if it should, mark it `inout`", span.name)
-                 : "which is constant");
-    return span.data + at;
+  if (buffer.protection != Protection::writable) {
+    if (access.kind & writes) report_read_only(access, buffer);
+    return data;
   }
-  const bool is_defined = !span.written || !std::memchr(span.written + at, 0, access.size);
-  const Stamp mine = stamp_of(access);
-  const u64 first = access.offset() >> launch.global_granule,
-            last = (access.offset() + access.size - 1) >> launch.global_granule;
+
+  const bool is_defined = !buffer.written || !std::memchr(buffer.written + at, 0, access.size);
+  const Epoch epoch = epoch_of(access);
+  const u64 first = access.offset() >> launch.global_granule_shift;
+  const u64 last = (access.offset() + access.size - 1) >> launch.global_granule_shift;
   for (u64 granule = first; granule <= last; ++granule) {
-    Cell& cell = launch.cells[index][granule - (span.start >> launch.global_granule)];
-    struct Hold {
-      std::atomic<bool>* busy;
-      ~Hold() {
-        if (busy) busy->store(false, std::memory_order_release);
-      }
-    } hold{launch.workers > 1 ? &cell.busy : nullptr};
-    // A search of the order takes the launch's mutex, so take that first where one may be needed.
-    std::unique_lock guard(access.lane.cluster->launch->mutex, std::defer_lock);
-    if (hold.busy && access.lane.known) guard.lock();
-    while (hold.busy && cell.busy.exchange(true, std::memory_order_acquire)) {
-    }
-    record(access, cell, mine, is_defined && stores_the_same(value, span.data + at, access.size));
-    if (value && granule == last) std::memcpy(span.data + at, value, access.size);
+    ShadowCell& cell = buffer_cell(launch, index, granule);
+    const CellLock lock(access.lane, cell);
+    check_and_record(access, cell, epoch, is_defined && is_silent_store(value, data, access.size));
+    if (value && granule == last) std::memcpy(data, value, access.size);
   }
-  if (!is_defined && access.kind & reads) refuse(access, "which nothing has written");
-  if (!is_defined) std::memset(span.written + at, 1, access.size);
-  return span.data + at;
+  if (!is_defined) {
+    if (access.kind & reads) access_fault(access, "which nothing has written");
+    std::memset(buffer.written + at, 1, access.size);
+  }
+  return data;
 }
 
-u8* check_shared(const Access& access, const void* value) {
+// Returns whether this cluster has written the granule. A Block is reused for later clusters, so
+// this also forgets the accesses that earlier ones left in the cell.
+bool refresh_shared_cell(ShadowCell& cell, const Cluster& cluster) {
+  bool is_defined = false;
+  for (Epoch& epoch : cell.epochs) {
+    if (epoch.cluster != cluster.id) epoch = {};
+    is_defined |= epoch.is_write;
+  }
+  return is_defined;
+}
+
+// TMA and WGMMA read through the async proxy, which sees an ordinary store only after a fence.
+void check_proxy_fence(const Access& access, const ShadowCell& cell) {
+  const Epoch write = cell.epochs[ShadowCell::last_write];
+  if (write.order != async_order && write.time >= access.lane.cluster->proxy_fence_time)
+    access_fault(access, "with no fence.proxy.async since it was written",
+                 cell.sites[ShadowCell::last_write]);
+}
+
+u8* check_shared_access(const Access& access, const void* value) {
   Lane& lane = access.lane;
   Cluster& cluster = *lane.cluster;
   const Launch& launch = *cluster.launch;
-  const u64 rank = access.offset() >> window_shift, at = access.offset() % (1 << window_shift);
-  const std::vector<u8>& owned = launch.shared_owner;
-  if (rank >= cluster.blocks.size() || at + access.size > owned.size() || !owned[at] ||
-      !owned[at + access.size - 1])
+  const u64 rank = block_rank_of(access.address);
+  const u64 first_byte = offset_in_window(access.address);
+  const u64 last_byte = first_byte + access.size - 1;
+  const std::vector<u8>& is_allocated = launch.is_shared_allocated;
+  if (rank >= cluster.blocks.size() || last_byte >= is_allocated.size() ||
+      !is_allocated[first_byte] || !is_allocated[last_byte])
     out_of_bounds(access);
+
   Block& block = cluster.blocks[rank];
-  const Stamp mine = stamp_of(access);
+  const Epoch epoch = epoch_of(access);
   if (&block != lane.block) {
-    if (!block.live) refuse(access, text("in block %llu of its cluster, which has ended", rank));
-    block.visitor = mine, block.visitor_site = access.site;
+    if (!block.live_threads)
+      access_fault(access, format_text("in block %llu of its cluster, which has ended", rank));
+    block.remote_access = epoch;
+    block.remote_access_site = access.site;
   }
-  if (launch.tallies && access.is_counted)
+  if (launch.site_counts && access.is_counted)
     count_access(lane, access.site, access.address, access.size);
-  u8* data = &block.shared[at];
-  for (u64 granule = at >> launch.shared_granule;
-       granule <= (at + access.size - 1) >> launch.shared_granule; ++granule) {
-    Cell& cell = block.cells[granule];
-    bool is_defined = false;
-    for (Stamp& stamp : cell.stamps) {
-      if (stamp.cluster != cluster.id) stamp = {};  // left by an earlier block
-      is_defined |= stamp.writes;
-    }
-    if (!is_defined && access.kind & reads)
-      refuse(access, "which nothing has written, or not before a barrier");
-    record(access, cell, mine, is_defined && stores_the_same(value, data, access.size));
-    if (const Stamp last = cell.stamps[0]; access.errand && access.kind == reads &&
-                                           last.order != by_errand &&
-                                           last.time >= cluster.proxy_time)
-      refuse(access, "with no fence.proxy.async since it was written", cell.sites[0]);
+
+  u8* data = &block.shared[first_byte];
+  const u32 shift = launch.shared_granule_shift;
+  for (u64 granule = first_byte >> shift; granule <= last_byte >> shift; ++granule) {
+    ShadowCell& cell = block.shadow[granule];
+    const bool is_defined = refresh_shared_cell(cell, cluster);
+    if (!is_defined && (access.kind & reads))
+      access_fault(access,
+                   "which nothing has written yet: a write is missing, or a barrier after it");
+    check_and_record(access, cell, epoch, is_defined && is_silent_store(value, data, access.size));
+    if (access.async_op && access.kind == reads) check_proxy_fence(access, cell);
   }
   if (value) std::memcpy(data, value, access.size);
   return data;
 }
 
-}  // namespace
-
-u8* perform(const Access& access, const void* value, u32 alignment) {
-  if (access.address & ((alignment ? alignment : access.size) - 1))
-    refuse(access, text("which is misaligned: the address must be a multiple of %u",
-                        alignment ? alignment : access.size));
-  if (access.region() >= first_buffer_region) return check_buffer(access, value);
-  if (access.region() == shared_region) return check_shared(access, value);
-  Lane& lane = access.lane;
-  const u64 end = access.offset() + access.size;
-  if (access.region() == param_region && access.kind == reads &&
-      end <= lane.cluster->launch->param_bytes)
-    return const_cast<u8*>(lane.params) + access.offset();
-  if (access.region() != local_region) out_of_bounds(access);
-  if (end > lane.local_top)
-    refuse(access, text("which is out of bounds: past the end of its %u bytes", lane.local_top));
-  if (value) std::memcpy(lane.fiber->local() + access.offset(), value, access.size);
-  return lane.fiber->local() + access.offset();
-}
-
-namespace {
-
+// Gives the most common sizes a copy that the compiler can inline.
 KB_INLINE void copy_bytes(void* to, const void* from, u32 size) {
   if (size == 4)
     std::memcpy(to, from, 4);
@@ -232,109 +143,155 @@ KB_INLINE void copy_bytes(void* to, const void* from, u32 size) {
     std::memcpy(to, from, size);
 }
 
-// Most plain accesses are of two simple kinds, which need few of the checks above: a read of an
-// input, and an access to one granule that no other thread has touched. Returns null for the rest.
-KB_INLINE u8* perform_simply(Lane& lane, u32 site, u64 address, u32 size, bool is_write) {
+// The fast path for the two most common kinds of weak access: a read of an input, and an access to
+// one granule that no other thread has touched. It returns null for the rest, and for every fault.
+KB_INLINE u8* try_fast_access(Lane& lane, u32 site, u64 address, u32 size, bool is_write) {
   const Launch& launch = *lane.cluster->launch;
-  const u64 index = (address >> region_shift) - first_buffer_region,
-            offset = address & ((1ull << region_shift) - 1);
-  if (index >= launch.buffer_count || address & (size - 1) || launch.tallies) return nullptr;
-  const Span& span = launch.buffers[index];
-  const u64 at = offset - span.start;
-  if (at >= span.size || at + size > span.size) return nullptr;
-  if (span.read_only) return is_write ? nullptr : span.data + at;
-  if (size > 1u << launch.global_granule || launch.workers > 1) return nullptr;
-  if (span.written && std::memchr(span.written + at, 0, size)) return nullptr;
-  Cell& cell =
-      launch
-          .cells[index][(offset >> launch.global_granule) - (span.start >> launch.global_granule)];
-  const Stamp mine{lane.cluster->id, lane.number, weak, is_write, lane.cluster->clock};
-  for (const Stamp other : cell.stamps)
-    if (other.cluster &&
-        (other.cluster != mine.cluster || other.thread != mine.thread || other.order))
+  const u64 index = region_of(address) - first_buffer_region;
+  const u64 offset = offset_in_region(address);
+  if (index >= launch.buffer_count || (address & (size - 1)) || launch.site_counts) return nullptr;
+  const MemoryRange& buffer = launch.buffers[index];
+  const u64 at = offset - buffer.start;
+  if (at >= buffer.size || at + size > buffer.size) return nullptr;
+  if (buffer.protection != Protection::writable) return is_write ? nullptr : buffer.data + at;
+
+  if (size > (1u << launch.global_granule_shift) || launch.host_threads > 1) return nullptr;
+  if (buffer.written && std::memchr(buffer.written + at, 0, size)) return nullptr;
+  ShadowCell& cell = buffer_cell(launch, index, offset >> launch.global_granule_shift);
+  const Epoch mine{lane.cluster->id, lane.index, weak, is_write, lane.cluster->time};
+  for (const Epoch other : cell.epochs) {
+    if (!other.cluster) continue;
+    if (other.cluster != mine.cluster || other.thread != mine.thread || other.order != weak)
       return nullptr;
-  cell.stamps[!is_write] = mine, cell.sites[!is_write] = std::min(site, 0xffffu);
-  return span.data + at;
+  }
+  const int slot = is_write ? ShadowCell::last_write : ShadowCell::latest_access;
+  cell.epochs[slot] = mine;
+  cell.sites[slot] = std::min(site, 0xffffu);
+  return buffer.data + at;
 }
 
-// A strong access, which can synchronise. `change` gets the bytes.
-template <class Change>
-void perform_strong(const Access& access, void* old, Change change) {
+// Returns a key for the memory that an access synchronises on. Every cluster uses the same shared
+// addresses, so their keys also hold the cluster's id, and a bit that no shared address has.
+u64 sync_location(const Access& access) {
+  if (access.region() != shared_region) return access.address;
+  const u64 cluster = access.lane.cluster->id;
+  return access.address | (cluster << (region_shift + 1)) | (1ull << (region_shift - 1));
+}
+
+// A lane that reads the same value from the same address again is spinning, so let others run.
+void yield_if_spinning(const Access& access, u64 value) {
   Lane& lane = access.lane;
-  const u64 key = access.region() == shared_region
-                      ? access.address | u64(lane.cluster->id) << (region_shift + 1) | 1ull << 39
-                      : access.address;
-  u64 seen = 0;
+  const u64 hash = (access.address * 0x9e3779b97f4a7c15) ^ value;
+  if (hash == lane.recent_polls[0] || hash == lane.recent_polls[1])
+    yield(lane, access.site, /*is_polling=*/true);
+  lane.recent_polls[1] = lane.recent_polls[0];
+  lane.recent_polls[0] = hash;
+}
+
+// Makes an atomic or volatile access, which can synchronise threads. If it reads, `old` receives
+// the value. `update` is then called with the memory's bytes.
+template <class Update>
+void strong_access(const Access& access, void* old, Update update) {
+  Lane& lane = access.lane;
+  const u64 location = sync_location(access);
+  u64 value_read = 0;
   {
     const std::lock_guard guard(lane.cluster->launch->mutex);
     if (access.order & releases) kb_fence(lane, access.order);
-    if (old) acquire(lane, key);
-    u8* data = perform(access);
-    if (old)
-      std::memcpy(old, data, access.size), std::memcpy(&seen, data, std::min(access.size, 8u));
-    change(data);
-    if (access.kind & writes) release(lane, key);
-    if (!old || std::memcmp(old, data, access.size)) return;
+    if (old) acquire(lane, location);
+    u8* data = check_access(access);
+    if (old) {
+      std::memcpy(old, data, access.size);
+      std::memcpy(&value_read, data, std::min(access.size, 8u));
+    }
+    update(data);
+    if (access.kind & writes) release(lane, location);
+    const bool may_be_polling = old && std::memcmp(old, data, access.size) == 0;
+    if (!may_be_polling) return;
   }
-  // Seeing the same value at the same place again is waiting for someone else.
-  const u64 print = access.address * 0x9e3779b97f4a7c15 ^ seen;
-  if (print == lane.polled[0] || print == lane.polled[1]) yield(lane, access.site, true);
-  lane.polled[1] = lane.polled[0], lane.polled[0] = print;
+  yield_if_spinning(access, value_read);
 }
 
 }  // namespace
 
+u8* check_access(const Access& access, const void* value, u32 alignment) {
+  if (!alignment) alignment = access.size;
+  if (access.address & (alignment - 1))
+    access_fault(access, format_text("which is misaligned: the address must be a multiple of %u",
+                                     alignment));
+  if (access.region() >= first_buffer_region) return check_buffer_access(access, value);
+  if (access.region() == shared_region) return check_shared_access(access, value);
+
+  Lane& lane = access.lane;
+  const u64 end = access.offset() + access.size;
+  if (access.region() == param_region && access.kind == reads &&
+      end <= lane.cluster->launch->param_bytes)
+    return const_cast<u8*>(lane.params) + access.offset();
+  if (access.region() != local_region) out_of_bounds(access);
+  if (end > lane.local_top)
+    access_fault(access, format_text("which is out of bounds: past the end of its %u bytes",
+                                     lane.local_top));
+  u8* data = lane.fiber->local_memory() + access.offset();
+  if (value) std::memcpy(data, value, access.size);
+  return data;
+}
+
 void kb_load(Thread& thread, u32 site, u64 address, void* to, u32 size, u32 order) {
-  if (const u8* data =
-          order ? nullptr : perform_simply(lane_of(thread), site, address, size, false))
-    return copy_bytes(to, data, size);
-  const Access access{lane_of(thread), site, address, size, order, reads};
-  if (order)
-    perform_strong(access, to, [](u8*) {});
-  else
-    copy_bytes(to, perform(access), size);
+  Lane& lane = lane_of(thread);
+  if (order != weak) {
+    strong_access({lane, site, address, size, order, reads}, to, [](u8*) {});
+    return;
+  }
+  const u8* data = try_fast_access(lane, site, address, size, /*is_write=*/false);
+  if (!data) data = check_access({lane, site, address, size, weak, reads});
+  copy_bytes(to, data, size);
 }
 
 void kb_store(Thread& thread, u32 site, u64 address, const void* from, u32 size, u32 order) {
-  if (u8* data = order ? nullptr : perform_simply(lane_of(thread), site, address, size, true))
-    return copy_bytes(data, from, size);
-  const Access access{lane_of(thread), site, address, size, order, writes};
-  if (order)
-    perform_strong(access, nullptr, [&](u8* data) { std::memcpy(data, from, size); });
-  else
-    perform(access, from);
+  Lane& lane = lane_of(thread);
+  if (order != weak) {
+    strong_access({lane, site, address, size, order, writes}, nullptr,
+                  [&](u8* data) { std::memcpy(data, from, size); });
+  } else if (u8* data = try_fast_access(lane, site, address, size, /*is_write=*/true)) {
+    copy_bytes(data, from, size);
+  } else {
+    check_access({lane, site, address, size, weak, writes}, from);
+  }
 }
 
 void kb_atomic(Thread& thread, u32 site, u64 address, void* old, u32 size, u32 order,
                void (*update)(void*, const void*), const void* operands) {
-  perform_strong({lane_of(thread), site, address, size, order, reads | writes}, old,
-                 [&](u8* data) { update(data, operands); });
+  strong_access({lane_of(thread), site, address, size, order, reads | writes}, old,
+                [&](u8* data) { update(data, operands); });
 }
 
-void restamp(Lane& lane, u64 address, u32 size, u32 errand) {
+void complete_write(Lane& lane, u64 address, u32 size, u32 async_op) {
   const Launch& launch = *lane.cluster->launch;
-  const u64 index = (address >> region_shift) - first_buffer_region;
-  const bool is_shared = address >> region_shift == shared_region;
-  const u32 granule = is_shared ? launch.shared_granule : launch.global_granule;
-  const u64 at = address % (1ull << (is_shared ? window_shift : region_shift));
-  Cell* cells = is_shared ? lane.block->cells.get()
-                          : launch.cells[index] - (launch.buffers[index].start >> granule);
-  for (u64 i = at >> granule; i <= (at + size - 1) >> granule; ++i) {
-    cells[i].stamps[0].order = errand ? by_errand : weak;
-    cells[i].stamps[0].time = errand ? errand : lane.cluster->clock;
+  const bool is_shared = region_of(address) == shared_region;
+  const u32 shift = is_shared ? launch.shared_granule_shift : launch.global_granule_shift;
+  const u64 offset = is_shared ? offset_in_window(address) : offset_in_region(address);
+  const u64 buffer_index = region_of(address) - first_buffer_region;
+  for (u64 granule = offset >> shift; granule <= (offset + size - 1) >> shift; ++granule) {
+    ShadowCell& cell =
+        is_shared ? lane.block->shadow[granule] : buffer_cell(launch, buffer_index, granule);
+    Epoch& write = cell.epochs[ShadowCell::last_write];
+    write.order = async_op ? async_order : weak;
+    write.time = async_op ? async_op : lane.cluster->time;
   }
 }
 
-u32 kb_enter(Thread& thread, u32 site, u32 bytes, u32 alignment, u32* previous) {
+u32 kb_push_frame(Thread& thread, u32 site, u32 bytes, u32 alignment, u32* previous_top) {
   Lane& lane = lane_of(thread);
   const u64 base = (lane.local_top + alignment - 1) / alignment * alignment;
-  const bool is_deep =
-      static_cast<u8*>(__builtin_frame_address(0)) < lane.fiber->stack + Fiber::stack_bytes / 4;
-  if (is_deep || base + bytes > Fiber::local_bytes) fault(lane, site, "overflows its stack");
-  std::memset(lane.fiber->local() + base, 0xff, bytes);
-  *previous = lane.local_top;
+  const u8* host_frame = static_cast<u8*>(__builtin_frame_address(0));
+  const bool is_host_stack_low = host_frame < lane.fiber->stack + Fiber::stack_bytes / 4;
+  if (is_host_stack_low || base + bytes > Fiber::local_bytes)
+    fault(lane, site, "overflows its stack");
+  // All ones is a NaN, so that reading an uninitialised local shows in the results.
+  std::memset(lane.fiber->local_memory() + base, 0xff, bytes);
+  *previous_top = lane.local_top;
   lane.local_top = base + bytes;
   return base;
 }
 
-void kb_leave(Thread& thread, u32 previous) { lane_of(thread).local_top = previous; }
+void kb_pop_frame(Thread& thread, u32 previous_top) { lane_of(thread).local_top = previous_top; }

@@ -1,4 +1,4 @@
-// Runs a launch: clusters across the host's cores, and a cluster's threads as fibers on one.
+// Runs a launch. Clusters are spread over host threads, and a cluster's lanes take turns as fibers.
 #include <algorithm>
 #include <chrono>
 #include <thread>
@@ -7,71 +7,94 @@
 
 namespace {
 
-constexpr s32 fuel_per_turn = 4096;
-thread_local Worker* this_worker;
+constexpr s32 branches_per_turn = 4096;
+constexpr u32 min_lanes_per_host_thread = 4096;  // Fewer are not worth starting a thread for.
+thread_local HostThread* this_host;
 
-double seconds() {
+double now_in_seconds() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-u64 instructions(const Launch& launch, const Worker& worker) {
-  u64 total = 0;
-  for (u32 run = 0; run < launch.run_count; ++run) total += worker.hits[run] * launch.weights[run];
-  return total;
+LaunchResult out_of_memory() {
+  return {LaunchStatus::too_large, no_site, no_site, "the host is out of memory"};
 }
 
-void check_budget(Launch& launch, const Worker& worker) {
-  if (launch.instruction_budget && instructions(launch, worker) > launch.instruction_budget)
-    stop(launch, Ending::over_budget, no_site, "");
+void check_instruction_budget(Launch& launch, const HostThread& host) {
+  if (!launch.instruction_budget) return;
+  u64 instructions = 0;
+  for (u32 i = 0; i < launch.basic_block_count; ++i)
+    instructions += host.basic_block_hits[i] * launch.basic_block_sizes[i];
+  if (instructions > launch.instruction_budget)
+    abort_launch(launch, LaunchStatus::over_budget, no_site, "");
 }
 
-std::unique_ptr<Cluster> make_cluster(Launch& launch, Worker& worker) {
+// Allocates a cluster, and sets what is the same in every cluster of the launch.
+std::unique_ptr<Cluster> make_cluster(Launch& launch, HostThread& host) {
+  const u32 threads = launch.block_threads;
+  const u32 warps = (threads + 31) / 32;
+  const u32* ntid = launch.block;
   auto cluster = std::make_unique<Cluster>();
-  const u32 threads = launch.block_threads, warps = (threads + 31) / 32, *size = launch.block;
-  cluster->launch = &launch, cluster->worker = &worker;
+  cluster->launch = &launch;
+  cluster->host = &host;
   cluster->blocks.resize(launch.cluster_blocks);
   cluster->warps.resize(launch.cluster_blocks * warps);
   cluster->lanes.resize(launch.cluster_blocks * threads);
   for (u32 rank = 0; rank < launch.cluster_blocks; ++rank) {
     Block& block = cluster->blocks[rank];
-    block.rank = rank, block.lanes = &cluster->lanes[rank * threads];
-    block.shared.resize(launch.shared_owner.size());
-    block.cells = std::make_unique<Cell[]>((block.shared.size() >> launch.shared_granule) + 1);
+    block.rank = rank;
+    block.lanes = &cluster->lanes[rank * threads];
+    block.shared.resize(launch.is_shared_allocated.size());
+    const u64 granules = (block.shared.size() >> launch.shared_granule_shift) + 1;
+    block.shadow = std::make_unique<ShadowCell[]>(granules);
     for (u32 n = 0; n < threads; ++n) {
       Lane& lane = block.lanes[n];
       Warp& warp = cluster->warps[rank * warps + n / 32];
-      if (n % 32 == 0) warp.lanes = &lane;
-      warp.all |= 1u << n % 32;
-      static_cast<Thread&>(lane) = {{n % size[0], n / size[0] % size[1], n / size[0] / size[1]},
-                                    n % 32,
-                                    rank << window_shift,
-                                    0,
-                                    worker.hits.data(),
-                                    launch.params,
-                                    block.place};
-      lane.cluster = cluster.get(), lane.block = &block, lane.warp = &warp,
-      lane.number = rank * threads + n;
+      lane.tid[0] = n % ntid[0];
+      lane.tid[1] = n / ntid[0] % ntid[1];
+      lane.tid[2] = n / ntid[0] / ntid[1];
+      lane.laneid = n % 32;
+      lane.shared_window = rank << window_shift;
+      lane.basic_block_hits = host.basic_block_hits.data();
+      lane.params = launch.params;
+      lane.geometry = block.geometry;
+      lane.cluster = cluster.get();
+      lane.block = &block;
+      lane.warp = &warp;
+      lane.index = rank * threads + n;
+      if (lane.laneid == 0) warp.lanes = &lane;
+      warp.lane_mask |= 1u << lane.laneid;
     }
   }
   return cluster;
 }
 
+// Prepares a new or finished Cluster to run as number `index` of the grid.
 void begin_cluster(Cluster& cluster, u32 index) {
-  cluster.id = index + 1, cluster.clock = 1, cluster.started = 0,
-  cluster.live = cluster.lanes.size();
+  cluster.id = index + 1;
+  cluster.time = 1;
+  cluster.started_threads = 0;
+  cluster.live_threads = cluster.lanes.size();
   cluster.barrier = {};
-  if (!cluster.fences) cluster.fences = std::make_unique<Fences>();
-  cluster.fences->cluster = cluster.id;
-  cluster.mbarriers.clear(), cluster.errands.clear();
-  cluster.mbarrier_count = cluster.time_outs = cluster.proxy_time = 0;
+  if (!cluster.fence_log) cluster.fence_log = std::make_unique<FenceLog>();
+  cluster.fence_log->cluster = cluster.id;
+  cluster.mbarriers.clear();
+  cluster.last_mbarrier_id = 0;
+  cluster.timeouts = 0;
+  cluster.async_ops.clear();
+  cluster.proxy_fence_time = 0;
   for (Warp& warp : cluster.warps) {
-    warp.live = warp.all,
-    warp.time = warp.wgmma_issued = warp.wgmma_groups = warp.wgmma_awaited = 0;
-    warp.wgmma_errands.clear(), warp.wgmma_operands.clear();
+    warp.live_mask = warp.lane_mask;
+    warp.sync_time = 0;
+    warp.wgmma.issued = 0;
+    warp.wgmma.committed_groups = 0;
+    warp.wgmma.awaited_groups = 0;
+    warp.wgmma.async_ops.clear();
+    warp.wgmma.b_operands.clear();
   }
   for (Block& block : cluster.blocks) {
-    place_block(*cluster.launch, index, block.rank, block.place);
-    block.live = cluster.launch->block_threads, block.time = 0;
+    compute_geometry(*cluster.launch, index, block.rank, block.geometry);
+    block.live_threads = cluster.launch->block_threads;
+    block.sync_time = 0;
     for (Barrier& barrier : block.barriers)
       if (barrier.arrivals) barrier = {};
   }
@@ -79,72 +102,89 @@ void begin_cluster(Cluster& cluster, u32 index) {
 
 void end_cluster(Cluster& cluster) {
   Launch& launch = *cluster.launch;
-  if (cluster.fences->list.empty()) {
-    cluster.fences->links.clear();
+  if (cluster.fence_log->fences.empty()) {
+    cluster.fence_log->clocks.clear();  // With no fence, no other cluster can reach them.
   } else {
     const std::lock_guard guard(launch.mutex);
-    launch.retired.push_back(std::move(cluster.fences));
+    launch.retired_fence_logs.push_back(std::move(cluster.fence_log));
   }
-  launch.last_progress = seconds();
-  --launch.resident;
-  check_budget(launch, *cluster.worker);
+  launch.last_progress = now_in_seconds();
+  --launch.resident_clusters;
+  check_instruction_budget(launch, *cluster.host);
 }
 
-void run_thread(Lane& lane, Fiber* fiber) {
-  Cluster& cluster = *lane.cluster;
+// A block's shared memory must exist for as long as other blocks of its cluster use it.
+void check_remote_access_at_exit(Lane& lane) {
   Block& block = *lane.block;
-  lane.fiber = fiber, lane.fuel = fuel_per_turn, lane.known = nullptr,
-  lane.status = Status::running;
-  lane.has_arrived = false, lane.fence_time = 0, lane.polled[0] = lane.polled[1] = 0;
-  lane.proved[0] = lane.proved[1] = 0;
-  lane.last_cluster_barrier = nullptr;
-  cluster.launch->kernel(lane);
-  if (!lane.copies.empty() || !lane.bulk_stores.empty()) end_copies(lane);
-  lane.status = Status::exited;
-  lane.warp->live &= ~(1u << lane.laneid);
-  --cluster.live, --block.live;
-  if (block.visitor.cluster && is_before(lane, block.visitor)) block.visitor = {};
-  if (block.visitor.cluster && !block.live)
-    fault(cluster.lanes[block.visitor.thread], block.visitor_site,
-          text("uses the shared memory of block %u of its cluster, and no barrier keeps that block "
-               "from ending first",
-               block.rank));
-  if (!lane.warp->live && cluster.launch->tallies) settle_counts(*cluster.launch, *lane.warp);
-  if (lane.warp->waiting || cluster.barrier.arrivals) leave_meetings(lane);
+  if (happens_before(block.remote_access, lane)) {
+    block.remote_access = {};
+  } else if (!block.live_threads) {
+    fault(lane.cluster->lanes[block.remote_access.thread], block.remote_access_site,
+          format_text("uses the shared memory of block %u of its cluster, and no barrier keeps "
+                      "that block from ending first",
+                      block.rank));
+  }
 }
 
-// A thread that ends without waiting hands its fiber straight to the next.
+void run_lane(Lane& lane, Fiber* fiber) {
+  Cluster& cluster = *lane.cluster;
+  lane.fiber = fiber;
+  lane.branches_left = branches_per_turn;
+  lane.state = LaneState::running;
+  lane.clock = nullptr;
+  lane.cluster_barrier_clock = nullptr;
+  lane.has_cluster_arrival = false;
+  lane.fence_time = 0;
+  lane.recent_polls[0] = lane.recent_polls[1] = 0;
+  lane.proved_epochs[0] = lane.proved_epochs[1] = 0;
+
+  cluster.launch->kernel(lane);
+
+  Block& block = *lane.block;
+  Warp& warp = *lane.warp;
+  if (!lane.copies.empty() || !lane.bulk_stores.empty()) check_copies_at_exit(lane);
+  lane.state = LaneState::exited;
+  warp.live_mask &= ~(1u << lane.laneid);
+  --cluster.live_threads;
+  --block.live_threads;
+  if (block.remote_access.cluster) check_remote_access_at_exit(lane);
+  if (!warp.live_mask && cluster.launch->site_counts) flush_counts(*cluster.launch, warp);
+  if (warp.waiting_mask) leave_warp_syncs(lane);
+  if (cluster.barrier.arrivals) leave_cluster_barrier(lane);
+}
+
+// A fiber starts here. When its lane ends, it runs the next lane itself, which saves two switches.
 void fiber_main() {
-  Worker& worker = *this_worker;
-  Lane* lane = worker.current;
+  HostThread& host = *this_host;
+  Lane* lane = host.current_lane;
   Fiber* fiber = lane->fiber;
   Cluster& cluster = *lane->cluster;
   try {
-    try {
-      run_thread(*lane, fiber);
-      while (cluster.woken.empty() && cluster.started < cluster.lanes.size())
-        run_thread(cluster.lanes[cluster.started++], fiber);
-    } catch (const std::bad_alloc&) {
-      stop(*cluster.launch, Ending::too_large, no_site, "the host is out of memory");
-    }
-  } catch (const Stop&) {
+    run_lane(*lane, fiber);
+    while (cluster.woken.empty() && cluster.started_threads < cluster.lanes.size())
+      run_lane(cluster.lanes[cluster.started_threads++], fiber);
+  } catch (const std::bad_alloc&) {
+    if (!cluster.launch->is_aborted.exchange(true)) *cluster.launch->result = out_of_memory();
+  } catch (const LaunchAborted&) {
+    // No exception can leave a fiber. The scheduler sees `is_aborted`, and throws it again.
   }
-  worker.fibers.give_back(fiber);
-  fiber->context.switch_to(worker.context);
+  host.fibers.give_back(fiber);
+  fiber->context.switch_to(host.scheduler);
 }
 
-// Runs until the cluster ends (true), or all of its threads seem to wait for another (false).
-bool advance(Cluster& cluster) {
-  Worker& worker = *cluster.worker;
+// Runs the cluster's lanes. Returns true when all have exited, or false when those that are left
+// only poll, and so seem to wait for another cluster.
+bool resume_cluster(Cluster& cluster) {
+  HostThread& host = *cluster.host;
   cluster.polls = 0;
-  while (cluster.live) {
+  while (cluster.live_threads) {
     Lane* lane;
     if (!cluster.woken.empty()) {
       lane = cluster.woken.back();
       cluster.woken.pop_back();
-    } else if (cluster.started < cluster.lanes.size()) {
-      lane = &cluster.lanes[cluster.started++];
-      lane->fiber = worker.fibers.take(fiber_main);
+    } else if (cluster.started_threads < cluster.lanes.size()) {
+      lane = &cluster.lanes[cluster.started_threads++];
+      lane->fiber = host.fibers.take(fiber_main);
     } else if (cluster.yielded.empty()) {
       if (!time_out_waits(cluster)) report_deadlock(cluster);
       continue;
@@ -154,35 +194,43 @@ bool advance(Cluster& cluster) {
       lane = cluster.yielded.front();
       cluster.yielded.pop_front();
     }
-    worker.current = lane;
-    worker.context.switch_to(lane->fiber->context);
-    if (cluster.launch->stopped.load(std::memory_order_relaxed)) throw Stop();
+    host.current_lane = lane;
+    host.scheduler.switch_to(lane->fiber->context);
+    if (cluster.launch->is_aborted.load(std::memory_order_relaxed)) throw LaunchAborted();
   }
   return true;
 }
 
-// A worker runs one cluster at a time. When every worker's clusters only wait, it starts another,
-// up to as many as the target holds at once, so that a grid-wide barrier can complete.
-void run_clusters(Launch& launch, Worker& worker) {
+// Claims the grid's next cluster for this host thread, if one is left.
+bool claim_cluster(Launch& launch, u32* index) {
+  if (launch.next_cluster >= launch.cluster_count) return false;
+  *index = launch.next_cluster++;
+  return *index < launch.cluster_count;  // Another thread may have claimed the last one meanwhile.
+}
+
+// A host thread normally runs one cluster to its end. When the clusters of all host threads are
+// stalled, it starts one more, up to as many as the target GPU holds at once. That lets a grid-wide
+// barrier complete.
+void run_clusters(Launch& launch, HostThread& host) {
   std::deque<std::unique_ptr<Cluster>> active;
-  std::unique_ptr<Cluster> spare;
+  std::unique_ptr<Cluster> finished;  // Kept so that the next cluster can reuse its memory.
   bool is_busy = false;
-  const auto set_busy = [&](bool busy) {
-    launch.busy_workers += int(busy) - int(is_busy);
-    is_busy = busy;
-  };
-  for (size_t stalls = 0;;) {
-    if (stalls >= active.size()) {
-      set_busy(false);
+  size_t stalls = 0;
+  while (true) {
+    const bool are_all_stalled = stalls >= active.size();
+    if (are_all_stalled) {
+      if (is_busy) --launch.busy_hosts;
+      is_busy = false;
       stalls = 0;
       const bool may_start =
-          active.empty() || (!launch.busy_workers && launch.resident < launch.resident_clusters);
-      if (const u32 index =
-              may_start && launch.next_cluster < launch.cluster_count ? launch.next_cluster++ : ~0u;
-          index < launch.cluster_count) {
-        set_busy(true);
-        ++launch.resident;
-        active.push_front(spare ? std::move(spare) : make_cluster(launch, worker));
+          active.empty() ||
+          (!launch.busy_hosts && launch.resident_clusters < launch.max_resident_clusters);
+      u32 index;
+      if (may_start && claim_cluster(launch, &index)) {
+        is_busy = true;
+        ++launch.busy_hosts;
+        ++launch.resident_clusters;
+        active.push_front(finished ? std::move(finished) : make_cluster(launch, host));
         begin_cluster(*active.front(), index);
       } else if (active.empty()) {
         return;
@@ -190,115 +238,143 @@ void run_clusters(Launch& launch, Worker& worker) {
         std::this_thread::yield();
       }
     }
+
     auto cluster = std::move(active.front());
     active.pop_front();
     try {
-      if (advance(*cluster)) {
+      if (resume_cluster(*cluster)) {
         end_cluster(*cluster);
-        spare = std::move(cluster);
+        finished = std::move(cluster);
         stalls = 0;
       } else {
         active.push_back(std::move(cluster));
         ++stalls;
       }
-    } catch (const Stop&) {  // other workers may still be looking at these
+    } catch (const LaunchAborted&) {
+      // Other host threads may still be searching these clusters' fence logs.
       const std::lock_guard guard(launch.mutex);
       active.push_back(std::move(cluster));
-      for (auto& each : active) launch.retired.push_back(std::move(each->fences));
+      for (auto& each : active) launch.retired_fence_logs.push_back(std::move(each->fence_log));
       return;
     }
   }
 }
 
-void work(Launch& launch, Worker& worker) {
-  this_worker = &worker;
-  worker.fibers.reclaim_all();
-  worker.hits.assign(launch.run_count, 0);
-  worker.ticks = 0;
+void host_main(Launch& launch, HostThread& host) {
+  this_host = &host;
+  host.fibers.reclaim_all();
+  host.basic_block_hits.assign(launch.basic_block_count, 0);
+  host.clock_register = 0;
   try {
-    run_clusters(launch, worker);
+    run_clusters(launch, host);
   } catch (const std::bad_alloc&) {
-    if (!launch.stopped.exchange(true))
-      *launch.outcome = {Ending::too_large, no_site, no_site, "the host is out of memory"};
+    if (!launch.is_aborted.exchange(true)) *launch.result = out_of_memory();
   }
   const std::lock_guard guard(launch.mutex);
-  for (u32 run = 0; run < launch.run_count; ++run) launch.hits[run] += worker.hits[run];
+  for (u32 i = 0; i < launch.basic_block_count; ++i)
+    launch.basic_block_hits[i] += host.basic_block_hits[i];
+}
+
+void compute_sizes(Launch& launch) {
+  launch.block_threads = launch.block[0] * launch.block[1] * launch.block[2];
+  launch.cluster_blocks = launch.cluster[0] * launch.cluster[1] * launch.cluster[2];
+  const u64 blocks = u64(launch.grid[0]) * launch.grid[1] * launch.grid[2];
+  const u64 clusters = blocks / launch.cluster_blocks;
+  // These two limits are those of an Epoch's fields.
+  if (clusters >= (1 << 24))
+    abort_launch(launch, LaunchStatus::too_large, no_site, "the grid has over 16 million blocks");
+  if (launch.cluster_blocks > 8)
+    abort_launch(launch, LaunchStatus::too_large, no_site, "a cluster has over 8 blocks");
+  launch.cluster_count = clusters;
+  const u64 lanes = clusters * launch.cluster_blocks * launch.block_threads;
+  launch.host_threads =
+      std::min<u64>({launch.host_threads, clusters, 1 + lanes / min_lanes_per_host_thread});
 }
 
 void run_launch(Launch& launch) {
-  const u32 *grid = launch.grid, *size = launch.cluster;
-  launch.block_threads = launch.block[0] * launch.block[1] * launch.block[2];
-  launch.cluster_blocks = size[0] * size[1] * size[2];
-  const u64 clusters = u64(grid[0]) * grid[1] * grid[2] / launch.cluster_blocks;
-  if (clusters >= 1 << 24)
-    stop(launch, Ending::too_large, no_site, "the grid has over 16 million blocks");
-  if (launch.cluster_blocks > 8)
-    stop(launch, Ending::too_large, no_site, "a cluster has over 8 blocks");
-  launch.cluster_count = clusters;
-  launch.workers =
-      std::min<u64>({launch.workers, clusters,
-                     1 + clusters * launch.cluster_blocks * launch.block_threads / 4096});
-  launch.last_progress = seconds();
+  compute_sizes(launch);
+  launch.last_progress = now_in_seconds();
 
-  for (u32 i = 0; i < launch.shared_count; ++i) {
-    const Span& span = launch.shared[i];
-    launch.shared_owner.resize(span.start, 0);
-    launch.shared_owner.resize(span.start + span.size, 1);
+  for (u32 i = 0; i < launch.shared_array_count; ++i) {  // They are in order of address.
+    const MemoryRange& array = launch.shared_arrays[i];
+    launch.is_shared_allocated.resize(array.start, false);
+    launch.is_shared_allocated.resize(array.start + array.size, true);
   }
-  std::deque<Mapping> shadows;
+
+  std::deque<LazyMemory> shadow_memory;
   for (u32 i = 0; i < launch.buffer_count; ++i) {
-    const Span& span = launch.buffers[i];
-    if (!span.read_only) {
-      shadows.emplace_back(((span.size >> launch.global_granule) + 2) * sizeof(Cell));
-      madvise(shadows.back().data, shadows.back().size, MADV_HUGEPAGE);
+    const MemoryRange& buffer = launch.buffers[i];
+    if (buffer.protection != Protection::writable) {
+      launch.shadows.push_back(nullptr);
+      continue;
     }
-    launch.cells.push_back(span.read_only ? nullptr : reinterpret_cast<Cell*>(shadows.back().data));
+    const u64 granules = (buffer.size >> launch.global_granule_shift) + 2;
+    LazyMemory& shadow = shadow_memory.emplace_back(granules * sizeof(ShadowCell));
+    madvise(shadow.data, shadow.size, MADV_HUGEPAGE);
+    launch.shadows.push_back(reinterpret_cast<ShadowCell*>(shadow.data));
   }
 
-  static std::deque<Worker> workers;
-  while (workers.size() < launch.workers) workers.emplace_back();
+  static std::deque<HostThread> hosts;  // They keep their fibers between launches.
+  while (hosts.size() < launch.host_threads) hosts.emplace_back();
   std::vector<std::thread> threads;
-  for (u32 i = 1; i < launch.workers; ++i)
-    threads.emplace_back(work, std::ref(launch), std::ref(workers[i]));
-  work(launch, workers[0]);
+  for (u32 i = 1; i < launch.host_threads; ++i)
+    threads.emplace_back(host_main, std::ref(launch), std::ref(hosts[i]));
+  host_main(launch, hosts[0]);
   for (std::thread& thread : threads) thread.join();
 }
 
 }  // namespace
 
-void place_block(const Launch& launch, u32 cluster, u32 rank, u32 (*place)[3]) {
-  const auto at = [&](Special which) { return place[u32(which)]; };
+void compute_geometry(const Launch& launch, u32 cluster_index, u32 rank, u32 (*geometry)[3]) {
   for (int axis = 0; axis < 3; ++axis) {
-    const u32 size = launch.cluster[axis], count = launch.grid[axis] / size;
-    at(Special::ntid)[axis] = launch.block[axis], at(Special::nctaid)[axis] = launch.grid[axis];
-    at(Special::cluster_nctaid)[axis] = size, at(Special::nclusterid)[axis] = count;
-    at(Special::cluster_ctaid)[axis] = rank % size, at(Special::clusterid)[axis] = cluster % count;
-    at(Special::ctaid)[axis] = cluster % count * size + rank % size;
-    rank /= size, cluster /= count;
+    const auto set = [&](Special which, u32 value) { geometry[u32(which)][axis] = value; };
+    const u32 cluster_size = launch.cluster[axis];
+    const u32 clusters = launch.grid[axis] / cluster_size;
+    set(Special::ntid, launch.block[axis]);
+    set(Special::nctaid, launch.grid[axis]);
+    set(Special::cluster_nctaid, cluster_size);
+    set(Special::nclusterid, clusters);
+    set(Special::cluster_ctaid, rank % cluster_size);
+    set(Special::clusterid, cluster_index % clusters);
+    set(Special::ctaid, cluster_index % clusters * cluster_size + rank % cluster_size);
+    rank /= cluster_size;
+    cluster_index /= clusters;
   }
 }
 
 void wake(Lane& lane) { lane.cluster->woken.push_back(&lane); }
 
-void wait(Lane& lane, u32 site, Status status) {
-  lane.site = site, lane.status = status;
-  lane.fiber->context.switch_to(lane.cluster->worker->context);
-  lane.status = Status::running;
+void wake_all(std::vector<Lane*>& lanes) {
+  // The last to be woken runs first. Resuming in ascending order keeps a warp's lanes together.
+  std::sort(lanes.begin(), lanes.end(), std::greater<>());
+  for (Lane* lane : lanes) wake(*lane);
+  lanes.clear();
+}
+
+void suspend(Lane& lane, u32 site, LaneState state) {
+  lane.site = site;
+  lane.state = state;
+  lane.fiber->context.switch_to(lane.cluster->host->scheduler);
+  lane.state = LaneState::running;
 }
 
 void yield(Lane& lane, u32 site, bool is_polling) {
   Cluster& cluster = *lane.cluster;
   Launch& launch = *cluster.launch;
-  if (seconds() - launch.last_progress > launch.time_limit)
-    stop(launch, Ending::time_limit, site, describe_thread(launch, cluster.id, lane.number));
-  if (!is_polling) check_budget(launch, *cluster.worker);
-  cluster.polls += is_polling;
+  if (now_in_seconds() - launch.last_progress > launch.time_limit)
+    abort_launch(launch, LaunchStatus::time_limit, site,
+                 describe_thread(launch, cluster.id, lane.index));
+  if (is_polling)
+    ++cluster.polls;
+  else
+    check_instruction_budget(launch, *cluster.host);
   cluster.yielded.push_back(&lane);
-  lane.site = site, lane.fuel = fuel_per_turn;
-  lane.fiber->context.switch_to(cluster.worker->context);
+  lane.site = site;
+  lane.branches_left = branches_per_turn;
+  lane.fiber->context.switch_to(cluster.host->scheduler);
 }
 
-void kb_take_turns(Thread& thread, u32 site) { yield(lane_of(thread), site, false); }
+void kb_yield(Thread& thread, u32 site) { yield(lane_of(thread), site, /*is_polling=*/false); }
 
 u64 kb_special(Thread& thread, Special which) {
   const Lane& lane = lane_of(thread);
@@ -319,23 +395,24 @@ u64 kb_special(Thread& thread, Special which) {
     case Special::nsmid:
       return launch.sms;
     case Special::dynamic_smem_size:
-      return launch.dynamic_bytes;
+      return launch.dynamic_shared_bytes;
     case Special::workspace:
       return launch.workspace;
-    default:
-      return lane.cluster->worker->ticks += 16;  // clocks only promise to advance
+    default:  // A kernel can count on a clock to advance, but not on its rate.
+      return lane.cluster->host->clock_register += 16;
   }
 }
 
-extern "C" void kb_launch(const Request* request, Outcome* outcome) {
+void kb_launch(const LaunchRequest* request, LaunchResult* result) {
   Launch launch;
-  static_cast<Request&>(launch) = *request;
-  launch.outcome = outcome;
-  *outcome = {Ending::done, no_site, no_site, {}};
+  static_cast<LaunchRequest&>(launch) = *request;
+  launch.result = result;
+  *result = {LaunchStatus::done, no_site, no_site, {}};
   try {
     run_launch(launch);
-  } catch (const Stop&) {
+  } catch (const LaunchAborted&) {
+    // The result says why.
   } catch (const std::exception&) {
-    *outcome = {Ending::too_large, no_site, no_site, "the host is out of memory"};
+    *result = out_of_memory();
   }
 }

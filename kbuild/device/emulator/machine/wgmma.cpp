@@ -1,5 +1,7 @@
-// WGMMA. Each warp multiplies its own 16 rows when it issues the instruction, and the operands in
-// shared memory count as being read until a warp of its warpgroup has waited for the group.
+// WGMMA. Each warp computes its own 16 rows at once, when it issues the instruction.
+//
+// For the race check, the operands in shared memory are read by an AsyncOp, one for each commit
+// group. It is complete when a warp of the warpgroup has waited for that group.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -8,189 +10,280 @@
 
 namespace {
 
-constexpr u32 row_bytes = 32;  // of one instruction, along k
-constexpr Format half{5, 10};
+constexpr u32 k_bytes = 32;  // One instruction covers this many bytes along k, for every type.
+constexpr FloatFormat f16_format{5, 10};
+enum WgmmaOperand { operand_a, operand_b };
 
-struct Issue {
+// One lane's record for the warp instruction.
+struct WgmmaRecord {
   Lane* lane;
   u32 site;
-  const Product& product;
-  u32* sums;
-  const u32* a;  // null if it is in shared memory
+  const WgmmaForm& form;
+  u32* accumulators;
+  const u32* a_registers;  // Null if A is in shared memory.
   u64 descriptors[2];
-  bool adds;
+  bool accumulates;  // The instruction computes A * B + D, and not only A * B.
 };
 
-u32 size_of(Factor type) { return type == Factor::tf32 ? 4 : type >= Factor::s8 ? 1 : 2; }
+// The fields of a shared memory matrix descriptor, in bytes.
+struct MatrixDescriptor {
+  u32 start;
+  u32 leading_offset;
+  u32 stride_offset;
+  u32 base_offset;
+  u32 swizzle_bytes;
 
-double decode(Factor type, const u8* bytes) {
+  explicit MatrixDescriptor(u64 bits) {
+    const auto address_field = [bits](int shift) { return ((bits >> shift) & 0x3fff) * 16; };
+    const u32 swizzle_mode = bits >> 62;
+    start = address_field(0);
+    leading_offset = address_field(16);
+    stride_offset = address_field(32);
+    base_offset = ((bits >> 49) & 7) * 128;
+    swizzle_bytes = swizzle_mode ? 256 >> swizzle_mode : 0;
+  }
+};
+
+u32 element_bytes(WgmmaType type) {
+  if (type == WgmmaType::tf32) return 4;
+  if (type == WgmmaType::s8 || type == WgmmaType::u8) return 1;
+  return 2;
+}
+
+double decode_element(WgmmaType type, const u8* bytes) {
   switch (type) {
-    case Factor::f16:
-      return kb_widen(peek<u16>(bytes), half);
-    case Factor::bf16:
-      return bit_cast<float>(u32(peek<u16>(bytes)) << 16);
-    case Factor::tf32:
-      return bit_cast<float>(peek<u32>(bytes) & ~0x1fffu);
+    case WgmmaType::f16:
+      return kb_widen(read_as<u16>(bytes), f16_format);
+    case WgmmaType::bf16:
+      return bit_cast<float>(u32(read_as<u16>(bytes)) << 16);
+    case WgmmaType::tf32:
+      return bit_cast<float>(read_as<u32>(bytes) & ~0x1fffu);
+    case WgmmaType::s8:
+      return s8(*bytes);
     default:
-      return type == Factor::s8 ? s8(*bytes) : *bytes;
+      return *bytes;
   }
 }
 
+// Returns the first of the four warps of the lane's warpgroup.
 Warp* warpgroup_of(Lane& lane, u32 site) {
   const u32 thread = &lane - lane.block->lanes;
-  if ((thread | 127) >= lane.cluster->launch->block_threads)
+  const u32 last_of_warpgroup = thread | 127;
+  if (last_of_warpgroup >= lane.cluster->launch->block_threads)
     fault(lane, site, "executes WGMMA, which needs a whole warpgroup of 128 threads");
   return lane.warp - thread / 32 % 4;
 }
 
-// The errand of the warpgroup's group with this number.
-u32 errand_of(Lane& lane, u32 site, u32 group) {
-  std::vector<u32>& errands = warpgroup_of(lane, site)->wgmma_errands;
-  while (errands.size() <= group) errands.push_back(new_errand(lane, {"a wgmma"}));
-  return errands[group];
+u32 async_op_of_group(Lane& lane, u32 site, u32 group) {
+  std::vector<u32>& ops = warpgroup_of(lane, site)->wgmma.async_ops;
+  while (ops.size() <= group) ops.push_back(start_async_op(lane, {"a wgmma"}));
+  return ops[group];
 }
 
-// Reads `count` lines from `first` on, in the layout that a descriptor gives.
-void fetch(const Issue& issue, int operand, u32 first, u32 count, Line* lines) {
-  Lane& lane = *issue.lane;
-  const u64 descriptor = issue.descriptors[operand];
-  const auto field = [&](int shift) { return (descriptor >> shift & 0x3fff) * 16; };
-  const u32 start = field(0), leading = field(16), stride = field(32), phase = descriptor >> 49 & 7;
-  const u32 swizzle = descriptor >> 62 ? 256 >> (descriptor >> 62) : 0,
-            span = std::max(swizzle, 16u);
-  const Factor type = issue.product.types[operand];
-  const u32 size = size_of(type), errand = errand_of(lane, issue.site, lane.warp->wgmma_groups);
-  const double sign = issue.product.signs[operand];
-  const auto piece = [&](u32 offset) {
-    const u64 at = swizzled(start + offset - 128 * phase, swizzle) + 128 * phase;
-    return perform(
-        {lane, issue.site, shared_base + lane.window + at, 16, weak, reads, false, errand});
+// Reads `count` rows of A, or columns of B, from number `first` on.
+void read_shared_operand(const WgmmaRecord& record, WgmmaOperand operand, u32 first, u32 count,
+                         KVector* vectors) {
+  Lane& lane = *record.lane;
+  const MatrixDescriptor matrix(record.descriptors[operand]);
+  const bool is_swizzled = matrix.swizzle_bytes;
+  const u32 row_pitch = std::max(matrix.swizzle_bytes, 16u);
+  const WgmmaType type = record.form.types[operand];
+  const u32 size = element_bytes(type);
+  const double sign = record.form.signs[operand];
+  const u32 op = async_op_of_group(lane, record.site, lane.warp->wgmma.committed_groups);
+  const auto read_16_bytes = [&](u32 offset) {
+    const u64 in_window =
+        swizzled(matrix.start + offset - matrix.base_offset, matrix.swizzle_bytes) +
+        matrix.base_offset;
+    const u64 address = shared_base + lane.shared_window + in_window;
+    return check_access(hardware_access(lane, record.site, address, 16, reads, op));
   };
-  if (!issue.product.is_transposed[operand]) {
-    for (u32 i = 0, line = first; i < count; ++i, ++line)
-      for (u32 part = 0; part < 2; ++part) {
-        const u8* data =
-            piece(line / 8 * stride + line % 8 * span + part * (swizzle ? 16 : leading));
+
+  if (!record.form.is_transposed[operand]) {
+    // The operand is K-major: each vector is two chunks of 16 bytes.
+    const u32 chunk_step = is_swizzled ? 16 : matrix.leading_offset;
+    for (u32 i = 0; i < count; ++i) {
+      const u32 row = first + i;
+      const u32 row_offset = row / 8 * matrix.stride_offset + row % 8 * row_pitch;
+      for (u32 chunk = 0; chunk < 2; ++chunk) {
+        const u8* data = read_16_bytes(row_offset + chunk * chunk_step);
         for (u32 k = 0; k < 16 / size; ++k)
-          lines[i].values[part * 16 / size + k] = sign * decode(type, data + k * size);
+          vectors[i].values[chunk * 16 / size + k] = sign * decode_element(type, data + k * size);
       }
+    }
     return;
   }
-  const u32 along_lines = swizzle ? leading : stride, along_k = swizzle ? stride : leading;
-  for (u32 i = 0, byte = 2 * first; i < count; i += 8, byte += 16)
+
+  // The operand is MN-major, which needs a 16-bit type: each chunk has one k of eight vectors.
+  const u32 mn_step = is_swizzled ? matrix.leading_offset : matrix.stride_offset;
+  const u32 k_step = is_swizzled ? matrix.stride_offset : matrix.leading_offset;
+  for (u32 i = 0; i < count; i += 8) {
+    const u32 byte = 2 * (first + i);
+    const u32 mn_offset = byte / row_pitch * mn_step + byte % row_pitch;
     for (u32 k = 0; k < 16; ++k) {
-      const u8* data =
-          piece(byte / span * along_lines + byte % span + k % 8 * span + k / 8 * along_k);
-      for (u32 j = 0; j < 8; ++j) lines[i + j].values[k] = sign * decode(type, data + 2 * j);
+      const u8* data = read_16_bytes(mn_offset + k % 8 * row_pitch + k / 8 * k_step);
+      for (u32 j = 0; j < 8; ++j)
+        vectors[i + j].values[k] = sign * decode_element(type, data + 2 * j);
     }
+  }
 }
 
-// Tensor cores round an f32 sum towards zero.
-u32 to_f32(double total) {
-  if (total != total) return 0x7fffffff;
+// Copies one lane's fragment of A into the warp's 16 rows.
+void read_register_fragment(const WgmmaRecord& record, const WgmmaForm& form, u32 laneid,
+                            KVector* rows) {
+  const WgmmaType type = form.types[operand_a];
+  const u32 size = element_bytes(type);
+  for (u32 r = 0; r < 4; ++r) {
+    const u8* bytes = reinterpret_cast<const u8*>(record.a_registers + r);
+    KVector& row = rows[laneid / 4 + r % 2 * 8];
+    const u32 first_k = (r / 2 * 16 + laneid % 4 * 4) / size;
+    for (u32 i = 0; i < 4 / size; ++i)
+      row.values[first_k + i] = form.signs[operand_a] * decode_element(type, bytes + i * size);
+  }
+}
+
+void classify_vectors(KVector* vectors, u32 count, u32 k) {
+  for (u32 i = 0; i < count; ++i) {
+    const double* values = vectors[i].values;
+    vectors[i].is_zero = std::all_of(values, values + k, [](double x) { return x == 0; });
+    vectors[i].is_finite = std::all_of(values, values + k, [](double x) { return x - x == 0; });
+  }
+}
+
+// Tensor cores round an f32 sum towards zero, but a sum of 2^128 or more becomes infinite.
+u32 round_f32_sum(double total) {
+  if (std::isnan(total)) return 0x7fffffff;
   const float nearest = total;
-  return bit_cast<u32>(nearest) -
-         (std::fabs(total) < 0x1p128 && std::fabs(nearest) > std::fabs(total));
+  const bool was_rounded_up = std::fabs(total) < 0x1p128 && std::fabs(nearest) > std::fabs(total);
+  return bit_cast<u32>(nearest) - u32(was_rounded_up);
 }
 
-void classify(Line* lines, u32 count, u32 depth) {
-  for (Line* line = lines; line < lines + count; ++line) {
-    const double *values = line->values, *end = values + depth;
-    line->is_zero = std::all_of(values, end, [](double x) { return x == 0; });
-    line->is_finite = std::all_of(values, end, [](double x) { return x - x == 0; });
-  }
+u16 round_f16_sum(double total) {
+  if (std::isnan(total)) return 0x7fff;
+  return kb_narrow(total, f16_format, Rounding::nearest, /*saturate=*/false);
 }
 
-void multiply(void* const* records, u32) {
-  const auto issue_of = [&](u32 lane) -> Issue& { return *static_cast<Issue*>(records[lane]); };
-  const Issue& first = issue_of(0);
-  const Product& product = first.product;
-  const Factor type = product.types[0];
-  const u32 size = size_of(type), depth = row_bytes / size;
-  for (u32 lane = 1; lane < 32; ++lane)
-    if (std::memcmp(issue_of(lane).descriptors, first.descriptors, sizeof first.descriptors))
-      fault(*issue_of(lane).lane, first.site, "gives WGMMA other descriptors than lane 0 does");
-
-  static thread_local Line a[16];
-  if (!first.a)
-    fetch(first, 0, 16 * (first.lane->warp - warpgroup_of(*first.lane, first.site)), 16, a);
-  for (u32 lane = 0; first.a && lane < 32; ++lane)
-    for (u32 r = 0; r < 4; ++r)
-      for (u32 k = 0; k < 4 / size; ++k)
-        a[lane / 4 + r % 2 * 8].values[(r / 2 * 16 + lane % 4 * 4) / size + k] =
-            product.signs[0] *
-            decode(type, reinterpret_cast<const u8*>(issue_of(lane).a + r) + k * size);
-  classify(a, 16, depth);
-  // The first warp to get here reads B for all four.
-  Warp* warps = warpgroup_of(*first.lane, first.site);
-  const auto [entry, is_new] = warps->wgmma_operands.try_emplace(first.lane->warp->wgmma_issued++);
-  auto& [b, users] = entry->second;
-  if (is_new) {
-    b.resize(product.n);
-    fetch(first, 1, 0, product.n, b.data());
-    classify(b.data(), product.n, depth);
-  }
-  if (b.size() != product.n)
-    fault(*first.lane, first.site, "executes another WGMMA than the rest of its warpgroup");
-
-  const int least_exponent = type == Factor::f16 ? -14 : -126;
-  for (u32 lane = 0; lane < 32; ++lane) {
-    const Issue& own = issue_of(lane);
-    for (u32 i = 0; i < product.n / 2; ++i) {
-      const Line &row = a[lane / 4 + i / 2 % 2 * 8], &column = b[i / 4 * 8 + lane % 4 * 2 + i % 2];
-      // Most of a ragged tile is zeros.
-      const bool is_zero = (row.is_zero && column.is_finite) || (column.is_zero && row.is_finite);
-      if (is_zero && !own.sums[product.sums_in_f16 ? i / 2 : i]) continue;
-      const auto dot = [&](double c) {
-        return is_zero ? c + 0.0
-                       : kb_tensor_dot(row.values, column.values, depth, c, least_exponent);
-      };
-      if (size == 1) {
-        s64 total = own.adds ? s32(own.sums[i]) : 0;
-        for (u32 k = 0; k < depth; ++k) total += s64(row.values[k] * column.values[k]);
-        own.sums[i] = product.saturates ? std::clamp<s64>(total, INT32_MIN, INT32_MAX) : total;
-      } else if (product.sums_in_f16) {
-        u8* place = reinterpret_cast<u8*>(own.sums) + 2 * i;
-        const double total = dot(own.adds ? decode(Factor::f16, place) : 0);
-        poke<u16>(place,
-                  total != total ? 0x7fff : kb_narrow(total, half, Rounding::nearest, false));
-      } else {
-        own.sums[i] = to_f32(dot(own.adds ? bit_cast<float>(own.sums[i]) : 0));
-      }
+// Computes one lane's fragment of D.
+void multiply_fragment(const WgmmaRecord& record, const WgmmaForm& form, u32 laneid,
+                       const KVector* a, const KVector* b) {
+  const WgmmaType type = form.types[operand_a];
+  const bool is_integer = element_bytes(type) == 1;
+  const u32 k = k_bytes / element_bytes(type);
+  const int min_exponent = type == WgmmaType::f16 ? -14 : -126;
+  u32* d = record.accumulators;
+  for (u32 i = 0; i < form.n / 2; ++i) {
+    const KVector& row = a[laneid / 4 + i / 2 % 2 * 8];
+    const KVector& column = b[i / 4 * 8 + laneid % 4 * 2 + i % 2];
+    // Most of a ragged tile is zeros, so skipping those saves much time.
+    const bool is_zero = (row.is_zero && column.is_finite) || (column.is_zero && row.is_finite);
+    if (is_zero && !d[form.accumulates_in_f16 ? i / 2 : i]) continue;
+    const auto dot_plus = [&](double c) {
+      return is_zero ? c + 0.0 : kb_tensor_dot(row.values, column.values, k, c, min_exponent);
+    };
+    if (is_integer) {
+      s64 total = record.accumulates ? s32(d[i]) : 0;
+      for (u32 j = 0; j < k; ++j) total += s64(row.values[j] * column.values[j]);
+      d[i] = form.saturates ? std::clamp<s64>(total, INT32_MIN, INT32_MAX) : total;
+    } else if (form.accumulates_in_f16) {
+      u8* element = reinterpret_cast<u8*>(d) + 2 * i;
+      const double c = record.accumulates ? decode_element(WgmmaType::f16, element) : 0;
+      write_as<u16>(element, round_f16_sum(dot_plus(c)));
+    } else {
+      const double c = record.accumulates ? bit_cast<float>(d[i]) : 0;
+      d[i] = round_f32_sum(dot_plus(c));
     }
   }
-  if (++users == 4) warps->wgmma_operands.erase(entry);
+}
+
+// The WarpOperation of wgmma.mma_async.
+void execute_wgmma(void* const* records, u32) {
+  const auto record_of = [&](u32 laneid) -> const WgmmaRecord& {
+    return *static_cast<WgmmaRecord*>(records[laneid]);
+  };
+  const WgmmaRecord& first = record_of(0);
+  const WgmmaForm& form = first.form;
+  const u32 k = k_bytes / element_bytes(form.types[operand_a]);
+  for (u32 laneid = 1; laneid < 32; ++laneid) {
+    const WgmmaRecord& record = record_of(laneid);
+    if (std::memcmp(record.descriptors, first.descriptors, sizeof first.descriptors))
+      fault(*record.lane, first.site,
+            "gives WGMMA matrix descriptors that differ from those of its warp's lane 0");
+  }
+  Warp* warp = first.lane->warp;
+  Warp* warpgroup = warpgroup_of(*first.lane, first.site);
+
+  static thread_local KVector a[16];
+  if (first.a_registers) {
+    for (u32 laneid = 0; laneid < 32; ++laneid)
+      read_register_fragment(record_of(laneid), form, laneid, a);
+  } else {
+    read_shared_operand(first, operand_a, 16 * (warp - warpgroup), 16, a);
+  }
+  classify_vectors(a, 16, k);
+
+  // The first warp to get here reads B for all four.
+  const auto [entry, is_new] = warpgroup->wgmma.b_operands.try_emplace(warp->wgmma.issued++);
+  SharedOperand& b = entry->second;
+  if (is_new) {
+    b.columns.resize(form.n);
+    read_shared_operand(first, operand_b, 0, form.n, b.columns.data());
+    classify_vectors(b.columns.data(), form.n, k);
+  }
+  if (b.columns.size() != form.n)
+    fault(*first.lane, first.site,
+          "executes a WGMMA whose shape differs from that in the rest of its warpgroup");
+
+  for (u32 laneid = 0; laneid < 32; ++laneid)
+    multiply_fragment(record_of(laneid), form, laneid, a, b.columns.data());
+  if (++b.uses == 4) warpgroup->wgmma.b_operands.erase(entry);
+}
+
+// The WarpOperation of wgmma.commit_group. Each lane's record is its warp.
+void commit_wgmma_group(void* const* records, u32) {
+  ++static_cast<Warp*>(records[0])->wgmma.committed_groups;
+}
+
+bool have_all_committed(const Warp* warpgroup, u32 group) {
+  return std::all_of(warpgroup, warpgroup + 4,
+                     [group](const Warp& warp) { return warp.wgmma.committed_groups > group; });
 }
 
 }  // namespace
 
-void kb_wgmma(Thread& thread, u32 site, const Product& product, u32* sums, const u32* a, u64 left,
-              u64 right, bool adds) {
-  Issue issue{&lane_of(thread), site, product, sums, a, {left, right}, adds};
-  kb_meet(thread, site, ~0u, Meeting::whole_warp, multiply, &issue);
+void kb_wgmma(Thread& thread, u32 site, const WgmmaForm& form, u32* accumulators,
+              const u32* a_registers, u64 a_descriptor, u64 b_descriptor, bool accumulates) {
+  WgmmaRecord record{&lane_of(thread), site,        form,
+                     accumulators,     a_registers, {a_descriptor, b_descriptor},
+                     accumulates};
+  kb_warp_sync(thread, site, full_mask, WarpSync::whole_warp, execute_wgmma, &record);
 }
 
-void kb_commit_wgmma(Thread& thread, u32 site) {
+void kb_wgmma_commit(Thread& thread, u32 site) {
   Lane& lane = lane_of(thread);
-  Warp* warps = warpgroup_of(lane, site);
-  const auto commit = [](void* const* warp, u32) { ++static_cast<Warp*>(warp[0])->wgmma_groups; };
-  kb_meet(thread, site, ~0u, Meeting::whole_warp, commit, lane.warp);
-  for (Warp* warp = warps; lane.laneid == 0 && warp < warps + 4; ++warp)
-    if (std::exchange(warp->awaits_warpgroup, false)) wake(*warp->lanes);
-}
-
-// A group is the whole warpgroup's, so it cannot end before all four warps have committed it.
-void kb_wait_wgmma(Thread& thread, u32 site, u32 groups_left) {
-  Lane& lane = lane_of(thread);
-  Warp &own = *lane.warp, *warps = warpgroup_of(lane, site);
-  for (; lane.laneid == 0 && own.wgmma_awaited + groups_left < own.wgmma_groups;
-       ++own.wgmma_awaited) {
-    while (std::any_of(warps, warps + 4,
-                       [&](Warp& w) { return w.wgmma_groups <= own.wgmma_awaited; })) {
-      own.awaits_warpgroup = true;
-      wait(lane, site, Status::at_barrier);
-    }
-    witness(lane, errand_of(lane, site, own.wgmma_awaited));
+  Warp* warpgroup = warpgroup_of(lane, site);
+  kb_warp_sync(thread, site, full_mask, WarpSync::whole_warp, commit_wgmma_group, lane.warp);
+  if (lane.laneid != 0) return;
+  for (Warp* warp = warpgroup; warp < warpgroup + 4; ++warp) {
+    if (!warp->wgmma.is_waiting) continue;
+    warp->wgmma.is_waiting = false;
+    wake(warp->lanes[0]);
   }
-  kb_meet(thread, site, ~0u, Meeting::whole_warp, nullptr, nullptr);
+}
+
+// A group belongs to the whole warpgroup, so it cannot complete before all four warps have
+// committed it. Lane 0 waits for that, and the other lanes wait for lane 0.
+void kb_wgmma_wait(Thread& thread, u32 site, u32 pending_groups) {
+  Lane& lane = lane_of(thread);
+  const Warp* warpgroup = warpgroup_of(lane, site);
+  if (lane.laneid == 0) {
+    WgmmaState& state = lane.warp->wgmma;
+    for (; state.awaited_groups + pending_groups < state.committed_groups; ++state.awaited_groups) {
+      while (!have_all_committed(warpgroup, state.awaited_groups)) {
+        state.is_waiting = true;
+        suspend(lane, site, LaneState::at_barrier);
+      }
+      record_wait(lane, async_op_of_group(lane, site, state.awaited_groups));
+    }
+  }
+  kb_warp_sync(thread, site, full_mask, WarpSync::whole_warp, nullptr, nullptr);
 }

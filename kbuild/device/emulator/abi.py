@@ -1,0 +1,76 @@
+"""The structures of machine/request.hpp, for ctypes. That header describes their fields."""
+
+from __future__ import annotations
+
+from ctypes import Structure, c_char, c_char_p, c_double, c_uint32, c_uint64, c_void_p
+from enum import IntEnum
+
+NO_SITE = 2**32 - 1
+# The fields of SiteCounts, which are also keys in the JSON of `bench`.
+SITE_COUNTS = (
+    "global_requests",
+    "global_bytes",
+    "sectors",
+    "ideal_sectors",
+    "shared_requests",
+    "bank_conflicts",
+    "barriers",
+)
+
+
+class MemoryRange(Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("data", c_void_p),
+        ("written", c_void_p),
+        ("start", c_uint64),
+        ("size", c_uint64),
+        ("element_size", c_uint32),
+        ("protection", c_uint32),
+    )
+
+
+class LaunchRequest(Structure):
+    _fields_ = (
+        ("kernel", c_void_p),
+        ("params", c_void_p),
+        ("buffers", c_void_p),
+        ("shared_arrays", c_void_p),
+        ("basic_block_hits", c_void_p),
+        ("basic_block_sizes", c_void_p),
+        ("site_counts", c_void_p),
+        ("instruction_budget", c_uint64),
+        ("workspace", c_uint64),
+        ("time_limit", c_double),
+        ("grid", c_uint32 * 3),
+        ("block", c_uint32 * 3),
+        ("cluster", c_uint32 * 3),
+        ("param_bytes", c_uint32),
+        ("buffer_count", c_uint32),
+        ("shared_array_count", c_uint32),
+        ("basic_block_count", c_uint32),
+        ("dynamic_shared_bytes", c_uint32),
+        ("global_granule_shift", c_uint32),
+        ("shared_granule_shift", c_uint32),
+        ("host_threads", c_uint32),
+        ("sms", c_uint32),
+        ("max_resident_clusters", c_uint32),
+    )
+
+
+class LaunchStatus(IntEnum):
+    DONE = 0
+    FAULT = 1
+    UNSUPPORTED = 2
+    OVER_BUDGET = 3
+    TOO_LARGE = 4
+    TIME_LIMIT = 5
+
+
+class LaunchResult(Structure):
+    _fields_ = (
+        ("status", c_uint32),
+        ("site", c_uint32),
+        ("other_site", c_uint32),
+        ("message", c_char * 1024),
+    )

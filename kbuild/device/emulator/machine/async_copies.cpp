@@ -1,0 +1,278 @@
+// Asynchronous copies: cp.async, st.async, and the bulk and tensor copies of TMA.
+//
+// A copy reads its source when it is issued. Its delay shows only in shadow memory, where its
+// epochs make any access a race until the thread is ordered after a wait for the copy.
+#include <algorithm>
+#include <cstring>
+
+#include "machine.hpp"
+
+namespace {
+
+constexpr u32 chunk_bytes = 16;
+
+// The CPU device's own form of a CUtensorMap, as tensor_map_bytes() in execute.py packs it.
+// The first axis is the contiguous one.
+struct TensorMap {
+  u64 address;
+  u64 sizes[5];
+  u64 strides[5];  // In bytes.
+  u32 box[5];
+  u32 axes;
+  u32 element_size;
+  u32 swizzle_bytes;
+  u32 magic;
+  u32 unused;
+};
+constexpr u32 tensor_map_magic = 0x70616d74;  // "tmap"
+
+// A bulk copy is made as a list of 16-byte chunks.
+struct Chunk {
+  u64 shared;  // The target of a load, or the source of a store.
+  u64 other;   // The other end, usually in global memory. It is 0 outside a tensor's bounds.
+};
+
+// Returns the same shared address in the block with this rank, as mapa does.
+u64 map_to_block(u64 address, u32 rank) {
+  return shared_base + (u64(rank) << window_shift) + offset_in_window(address);
+}
+
+void count_bulk_copy(Lane& lane, u32 site, const std::vector<Chunk>& chunks) {
+  if (!lane.cluster->launch->site_counts) return;
+  SiteCounts& counts = lane.cluster->launch->site_counts[site];
+  u64 bytes = 0;
+  u64 previous_sector = 0;
+  for (const Chunk& chunk : chunks) {
+    if (region_of(chunk.other) < first_buffer_region) continue;
+    bytes += chunk_bytes;
+    const u64 sector = chunk.other / 32;
+    if (sector != previous_sector) ++counts.sectors;
+    previous_sector = sector;
+  }
+  if (bytes) ++counts.global_requests;
+  counts.global_bytes += bytes;
+  counts.ideal_sectors += (bytes + 31) / 32;
+}
+
+void load_into_block(Lane& lane, u32 site, const std::vector<Chunk>& chunks, u64 mbarrier,
+                     u32 rank) {
+  mbarrier = map_to_block(mbarrier, rank);
+  const u32 op = start_async_op_on_mbarrier(lane, site, mbarrier, "a bulk copy");
+  for (const Chunk& chunk : chunks) {
+    u8 data[chunk_bytes] = {};  // TMA fills what is outside a tensor with zeros.
+    if (chunk.other) {
+      // An AsyncOp is known only in its cluster, so a read of global memory counts as the lane's.
+      const u32 reader = region_of(chunk.other) == shared_region ? op : 0;
+      const Access read = hardware_access(lane, site, chunk.other, chunk_bytes, reads, reader);
+      std::memcpy(data, check_access(read), chunk_bytes);
+    }
+    const u64 target = map_to_block(chunk.shared, rank);
+    const Access write = hardware_access(lane, site, target, chunk_bytes, writes, op);
+    std::memcpy(check_access(write), data, chunk_bytes);
+  }
+  complete_tx(lane, site, mbarrier, chunks.size() * chunk_bytes);
+}
+
+void bulk_load(Lane& lane, u32 site, const std::vector<Chunk>& chunks, u64 mbarrier,
+               u32 multicast_mask) {
+  if (chunks.empty()) return;
+  count_bulk_copy(lane, site, chunks);
+  u32 ranks = multicast_mask;
+  if (!multicast_mask) {
+    const u32 rank = block_rank_of(chunks[0].shared);
+    if (block_rank_of(mbarrier) != rank)
+      fault(lane, site, "copies to one block of its cluster, but signals an mbarrier in another");
+    ranks = 1u << rank;
+  }
+  for (; ranks; ranks &= ranks - 1)
+    load_into_block(lane, site, chunks, mbarrier, __builtin_ctz(ranks));
+}
+
+void bulk_store(Lane& lane, u32 site, const std::vector<Chunk>& chunks) {
+  count_bulk_copy(lane, site, chunks);
+  const u32 op = start_async_op(lane, {"a bulk copy"});
+  BulkStore store{site, lane.bulk_groups, op};
+  for (const Chunk& chunk : chunks) {
+    if (!chunk.other) continue;
+    const Access read = hardware_access(lane, site, chunk.shared, chunk_bytes, reads, op);
+    const Access write = hardware_access(lane, site, chunk.other, chunk_bytes, writes, in_flight);
+    const u8* data = check_access(read);
+    std::memcpy(check_access(write), data, chunk_bytes);
+    store.targets.push_back(chunk.other);
+  }
+  lane.bulk_stores.push_back(std::move(store));
+}
+
+std::vector<Chunk> chunks_of_box(const TensorMap& map, u64 shared, const s32* coordinates) {
+  const u32 box_row_bytes = map.box[0] * map.element_size;
+  const u64 tensor_row_bytes = map.sizes[0] * map.element_size;
+  u64 rows = 1;
+  for (u32 axis = 1; axis < map.axes; ++axis) rows *= map.box[axis];
+  rows = std::min<u64>(rows, 1 << 16);  // More would not fit in shared memory anyway.
+
+  // A negative position wraps around to a large one, and so is outside the tensor too.
+  std::vector<Chunk> chunks;
+  for (u64 row = 0; row < rows; ++row) {
+    u64 row_address = map.address;
+    bool is_row_inside = true;
+    u64 outer_index = row;
+    for (u32 axis = 1; axis < map.axes; ++axis) {
+      const u64 position = coordinates[axis] + s64(outer_index % map.box[axis]);
+      is_row_inside &= position < map.sizes[axis];
+      row_address += position * map.strides[axis];
+      outer_index /= map.box[axis];
+    }
+    for (u32 byte = 0; byte < box_row_bytes; byte += chunk_bytes) {
+      const u64 offset = s64(coordinates[0]) * map.element_size + byte;
+      const bool is_inside = is_row_inside && offset < tensor_row_bytes;
+      chunks.push_back({swizzled(shared + row * box_row_bytes + byte, map.swizzle_bytes),
+                        is_inside ? row_address + offset : 0});
+    }
+  }
+  return chunks;
+}
+
+TensorMap read_tensor_map(Lane& lane, u32 site, u64 address) {
+  if (region_of(address) == local_region)
+    fault(lane, site,
+          "uses a copy of a tensor map in local memory: declare it `const __grid_constant__`");
+  const Access read = hardware_access(lane, site, address, sizeof(TensorMap), reads);
+  const auto map = read_as<TensorMap>(check_access(read, nullptr, /*alignment=*/64));
+  if (map.magic != tensor_map_magic)
+    fault(lane, site,
+          "uses a tensor map that is not set: check that its `when` in the recipe is true for "
+          "this case");
+  return map;
+}
+
+// Writes the data of the lane's cp.asyncs in the groups below `end_group`, and forgets them.
+// The writes are done now, or else when `async_op` is.
+void complete_copies(Lane& lane, u32 end_group, u32 async_op) {
+  auto copy = lane.copies.begin();
+  for (; copy != lane.copies.end() && copy->group < end_group; ++copy) {
+    std::memcpy(&lane.block->shared[offset_in_window(copy->to)], copy->data, copy->size);
+    complete_write(lane, copy->to, copy->size, async_op);
+  }
+  lane.copies.erase(lane.copies.begin(), copy);
+}
+
+}  // namespace
+
+void kb_cp_async(Thread& thread, u32 site, u64 to, u64 from, u32 size, u32 source_size) {
+  Lane& lane = lane_of(thread);
+  if (source_size > size)
+    fault(lane, site,
+          format_text("copies %u bytes with cp.async, but gives the larger source size %u", size,
+                      source_size));
+  AsyncCopy copy{to, site, size, lane.copy_groups, {}};
+  if (source_size) {
+    const Access read{lane, site, from, source_size, weak, reads};
+    std::memcpy(copy.data, check_access(read, nullptr, /*alignment=*/size), source_size);
+  }
+  check_access({lane, site, to, size, weak, writes, /*is_counted=*/true, in_flight});
+  lane.copies.push_back(copy);
+}
+
+void kb_cp_async_commit(Thread& thread) { ++lane_of(thread).copy_groups; }
+
+void kb_cp_async_wait(Thread& thread, u32 pending_groups) {
+  Lane& lane = lane_of(thread);
+  if (lane.copy_groups >= pending_groups)
+    complete_copies(lane, lane.copy_groups - pending_groups, /*async_op=*/0);
+}
+
+// Without .noinc, the instruction adds one to the pending count before it arrives, so the two
+// cancel out.
+void kb_cp_async_arrive(Thread& thread, u32 site, u64 mbarrier, bool is_noinc) {
+  Lane& lane = lane_of(thread);
+  const u32 op = start_async_op_on_mbarrier(lane, site, mbarrier, "a cp.async");
+  complete_copies(lane, /*end_group=*/~0u, op);
+  complete_tx(lane, site, mbarrier, 0);
+  if (is_noinc)
+    kb_mbarrier_arrive(thread, site, mbarrier, /*count=*/1, /*tx_bytes=*/0, /*drops=*/false,
+                       /*is_relaxed=*/false);
+}
+
+void kb_st_async(Thread& thread, u32 site, u64 to, const void* from, u32 size, u64 mbarrier) {
+  Lane& lane = lane_of(thread);
+  const u32 op = start_async_op_on_mbarrier(lane, site, mbarrier, "an st.async");
+  std::memcpy(check_access(hardware_access(lane, site, to, size, writes, op)), from, size);
+  complete_tx(lane, site, mbarrier, size);
+}
+
+void kb_bulk_copy(Thread& thread, u32 site, u64 to, u64 from, u32 size, u64 mbarrier,
+                  u32 multicast_mask) {
+  Lane& lane = lane_of(thread);
+  if (size % chunk_bytes || size >= (1 << 20))
+    fault(lane, site,
+          format_text("makes a bulk copy of %u bytes, but the size must be a multiple of 16 that "
+                      "fits in shared memory",
+                      size));
+  if (!to || !from) fault(lane, site, "makes a bulk copy to or from a null pointer");
+  const u64 shared = mbarrier ? to : from;
+  const u64 other = mbarrier ? from : to;
+  std::vector<Chunk> chunks;
+  for (u32 at = 0; at < size; at += chunk_bytes) chunks.push_back({shared + at, other + at});
+  if (mbarrier)
+    bulk_load(lane, site, chunks, mbarrier, multicast_mask);
+  else
+    bulk_store(lane, site, chunks);
+}
+
+void kb_tensor_copy(Thread& thread, u32 site, u64 shared, u64 map_address, const s32* coordinates,
+                    u32 axes, u64 mbarrier, u32 multicast_mask) {
+  Lane& lane = lane_of(thread);
+  const TensorMap map = read_tensor_map(lane, site, map_address);
+  if (map.axes != axes)
+    fault(lane, site,
+          format_text("gives %u coordinate(s) for a tensor map of %u axes", axes, map.axes));
+  if (shared % 128)
+    access_fault(
+        hardware_access(lane, site, shared, chunk_bytes, mbarrier ? writes : reads),
+        "which is misaligned: a box in shared memory must start on a multiple of 128 bytes");
+  if (s64(coordinates[0]) * map.element_size % chunk_bytes)
+    fault(lane, site,
+          format_text("starts a box at column %d, whose offset is not a multiple of 16 bytes",
+                      coordinates[0]));
+  if (!mbarrier && *std::min_element(coordinates, coordinates + axes) < 0)
+    fault(lane, site, "stores a box at a negative coordinate, which TMA allows only for loads");
+  const std::vector<Chunk> chunks = chunks_of_box(map, shared, coordinates);
+  if (mbarrier)
+    bulk_load(lane, site, chunks, mbarrier, multicast_mask);
+  else
+    bulk_store(lane, site, chunks);
+}
+
+void kb_bulk_commit(Thread& thread) { ++lane_of(thread).bulk_groups; }
+
+void kb_bulk_wait(Thread& thread, u32 pending_groups, bool only_for_reads) {
+  Lane& lane = lane_of(thread);
+  auto store = lane.bulk_stores.begin();
+  for (; store != lane.bulk_stores.end(); ++store) {
+    if (store->group + pending_groups >= lane.bulk_groups) break;
+    if (store->async_op) {
+      record_wait(lane, store->async_op);
+      store->async_op = 0;
+    }
+    if (only_for_reads) continue;
+    for (const u64 address : store->targets)
+      complete_write(lane, address, chunk_bytes, /*async_op=*/0);
+  }
+  if (!only_for_reads) lane.bulk_stores.erase(lane.bulk_stores.begin(), store);
+}
+
+void check_copies_at_exit(Lane& lane) {
+  for (const BulkStore& store : lane.bulk_stores) {
+    if (store.async_op && !store.targets.empty())
+      fault(lane, store.site,
+            "ends while this bulk copy may still be reading its block's shared memory: it needs a "
+            "cp.async.bulk.wait_group");
+  }
+  lane.copies.clear();
+  lane.bulk_stores.clear();
+}
+
+void kb_proxy_fence(Thread& thread) {
+  Lane& lane = lane_of(thread);
+  lane.cluster->proxy_fence_time = tick(lane);
+}

@@ -1,0 +1,7 @@
+// The header that a translated kernel includes: every instruction that is compiled into it.
+#pragma once
+
+#include "floating.hpp"
+#include "integer.hpp"
+#include "mma.hpp"
+#include "warp.hpp"

@@ -1,0 +1,13 @@
+// The machine is compiled as one unit, so that its checks can be inlined into each other.
+#include "async_copies.cpp"
+#include "barriers.cpp"
+#include "counts.cpp"
+#include "faults.cpp"
+#include "happens_before.cpp"
+#include "mbarrier.cpp"
+#include "memory.cpp"
+#include "races.cpp"
+#include "rounding.cpp"
+#include "scheduler.cpp"
+#include "warp_sync.cpp"
+#include "wgmma.cpp"

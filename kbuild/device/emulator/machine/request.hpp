@@ -1,0 +1,68 @@
+// The interface between Python and the machine. abi.py declares the same structures for ctypes.
+#pragma once
+
+#include "abi.hpp"
+
+enum class Protection : u32 { writable, input, constant };
+
+// A buffer, a variable, or one array in shared memory.
+struct MemoryRange {
+  const char* name;  // As a fault's message shows it.
+  u8* data;          // Null for shared memory, which each block has its own copy of.
+  u8* written;       // A flag for each byte that has been written, or null if all are defined.
+  u64 start;         // The offset within its region, or within a block's shared window.
+  u64 size;
+  u32 element_size;
+  Protection protection;
+};
+
+// What a counting launch measures for one site.
+struct SiteCounts {
+  u64 global_requests;
+  u64 global_bytes;
+  u64 sectors;
+  u64 ideal_sectors;
+  u64 shared_requests;
+  u64 bank_conflicts;
+  u64 barriers;
+};
+
+struct LaunchRequest {
+  Kernel kernel;
+  const u8* params;
+  const MemoryRange* buffers;
+  const MemoryRange* shared_arrays;
+  u64* basic_block_hits;         // Receives how often each basic block was executed.
+  const u32* basic_block_sizes;  // The number of instructions in each.
+  SiteCounts* site_counts;       // Null unless the launch counts.
+  u64 instruction_budget;        // 0 means no limit.
+  u64 workspace;                 // The address of a cooperative launch's grid barrier.
+  double time_limit;             // The most seconds that may pass with no cluster ending.
+  u32 grid[3];
+  u32 block[3];
+  u32 cluster[3];
+  u32 param_bytes;
+  u32 buffer_count;
+  u32 shared_array_count;
+  u32 basic_block_count;
+  u32 dynamic_shared_bytes;
+  // Races are tracked for each granule of memory, which is as large as the kernel's smallest
+  // write. These are the base-2 logarithms of the granules' sizes.
+  u32 global_granule_shift;
+  u32 shared_granule_shift;
+  u32 host_threads;
+  u32 sms;
+  u32 max_resident_clusters;
+};
+
+enum class LaunchStatus : u32 { done, fault, unsupported, over_budget, too_large, time_limit };
+constexpr u32 no_site = ~0u;
+
+struct LaunchResult {
+  LaunchStatus status;
+  u32 site;
+  u32 other_site;  // The second instruction that a fault involves, such as a race's other access.
+  char message[1024];
+};
+
+extern "C" void kb_launch(const LaunchRequest*, LaunchResult*);
