@@ -63,6 +63,7 @@ def test_diff_compares_configurations(box):
     assert (alone.code, "this selects 1" in alone.err) == (2, True)
 
 
+@pytest.mark.own_cache
 def test_diff_compares_versions(box):
     box.kernel(SOURCE, RECIPE)
     box.run("compile", "k.toml")

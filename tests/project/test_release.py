@@ -7,6 +7,7 @@ Plans and launches are those of the copies, so the shipped recipes are free to c
 import ast
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,16 @@ def test_a_copied_recipe_builds_and_gives_the_driver_the_released_launches(
     cache = Cache.choose(None, Project())
     found = release.launches(box, recorder, name, lambda: cache.entries(name))
     assert found == recorded(f"recipes/{name}")["launches"]
+
+
+@pytest.mark.parametrize("name", [n for n in release.RECIPES if "source" in release.read_recipe(n)])
+def test_a_copied_recipe_builds_with_the_shipped_templates(box, copied, name):
+    shutil.rmtree("templates")
+    box.edit("kbuild.toml", 'templates = ["templates"]', "")
+    variants = release.read_recipe(name).get("variants", {})
+    first = release.set_options({key: values[0] for key, values in variants.items()})
+    outcome = box.run("compile", name, "--no-lock", *first)
+    assert (outcome.code, outcome.err) == (0, "")
 
 
 def entries_outdated_by_their_launches(box, name):
@@ -119,6 +130,11 @@ def test_the_released_tuning_records_are_still_found(box, simulated):
 def lost_keys(before, now):
     lost = {command: sorted(set(keys) - set(now[command])) for command, keys in before.items()}
     return {command: keys for command, keys in lost.items() if keys}
+
+
+@pytest.mark.quick
+def test_every_released_option_and_key_remains(box):
+    assert lost_keys(recorded("vocabulary"), release.vocabulary(box)) == {}
 
 
 @pytest.mark.quick

@@ -231,6 +231,30 @@ def tuning_records(box):
     }
 
 
+# What users type
+
+COMMANDS = (
+    *("init", "list", "plan", "render", "compile", "inspect", "occupancy", "verify", "bench"),
+    *("tune", "report", "pack", "colocate", "trace", "schema", "doctor"),
+    *("cache list", "cache verify", "cache prune", "cache push"),
+)
+
+
+def vocabulary(box):
+    """Return the options of each command, and the keys of a recipe and of kbuild.toml."""
+    found = {}
+    for command in COMMANDS:
+        text = box.run(*command.split(), "--help").out
+        declarations = " ".join(re.findall(r"(?m)^  (-.*?)(?:  |$)", text))
+        found[command] = sorted(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", declarations))
+    for file, options in (("a recipe", []), ("kbuild.toml", ["--project"])):
+        schema = json.loads(box.run("schema", *options).out)
+        paths = [path for path, _ in walk(schema)]
+        keys = {".".join(re.findall(r"/properties/([^/]+)", path)) for path in paths}
+        found[file] = sorted(keys - {""})
+    return found
+
+
 # The keys of each command's JSON
 
 # The commands of a group run in order, in one folder.

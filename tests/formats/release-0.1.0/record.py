@@ -52,6 +52,10 @@ def test_record_the_tuning_records(box, simulated):
     save("tuning_records", release.tuning_records(box))
 
 
+def test_record_the_vocabulary(box):
+    save("vocabulary", release.vocabulary(box))
+
+
 def test_record_the_json_without_a_gpu(box):
     save("json_without_gpu", release.json_keys(box, release.COMMANDS_WITHOUT_GPU))
 
