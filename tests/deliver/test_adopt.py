@@ -16,7 +16,7 @@ from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
 
-ADOPTED = ROOT / "tests" / "adopted"
+ADOPTED = ROOT / "tests/deliver/adopted"
 SMALL = ("[1024, 4096]", "[64, 320]"), ("[64, 256]", "[3, 70]")
 # For each draft: its file, its reference, and whatever else its author must settle.
 SETTLED = {
