@@ -24,7 +24,7 @@ from kbuild.device.program import bind
 from kbuild.hardware.target import CARDS, Arch
 from kbuild.measure.verify.data import make_inputs
 from kbuild.plan.config import configure
-from kbuild.plan.plan import make_plan
+from kbuild.plan.planner.evaluate import make_plan
 from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project

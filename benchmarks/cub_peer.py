@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kbuild.base.errors import CannotRun
 from kbuild.build.toolchain.locate import find_program
-from kbuild.measure.bench.timing import OnStream
+from kbuild.measure.bench.timing import StreamOperation
 
 FUNCTIONS = ("row_max", "row_sum")
 
@@ -27,11 +27,11 @@ class CubPeer:
     function: str
     name: str = "CUB"
 
-    def enter(self, buffers):
+    def prepare(self, buffers):
         function = getattr(ctypes.CDLL(str(self.library)), self.function)
         plan = buffers.plan
         rows, cols = plan.inputs[0].shape
-        stream = ctypes.c_void_p(buffers.device.stream.handle)
+        stream = ctypes.c_void_p(buffers.device.stream)
         temp_bytes = ctypes.c_size_t()
 
         def call(temp, addresses):
@@ -40,6 +40,8 @@ class CubPeer:
             if error := function(*storage, rows, cols, stream, *arrays):
                 raise CannotRun(f"CUB returned error {error}")
 
-        call(None, buffers.sets[0])  # Given no temporary storage, CUB says how much it needs.
+        call(
+            None, buffers.sets[0].addresses
+        )  # Given no temporary storage, CUB says how much it needs.
         temp = buffers.device.allocate(buffers.scope, temp_bytes.value)
-        return OnStream(buffers, lambda addresses: call(temp, addresses))
+        return StreamOperation(buffers, lambda addresses: call(temp, addresses))

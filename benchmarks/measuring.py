@@ -9,7 +9,7 @@ from kbuild.build.cache.store import Cache
 from kbuild.device.program import bind
 from kbuild.device.worker import DeviceWorker
 from kbuild.measure.bench.ceilings import Ceilings
-from kbuild.measure.bench.timing import TimingBuffers, TimingMethod, enter
+from kbuild.measure.bench.timing import TimingBuffers, TimingMethod, program_operation
 from kbuild.measure.tune.goals import list_goals
 from kbuild.measure.tune.space import explore
 from kbuild.measure.verify.data import make_inputs
@@ -19,7 +19,7 @@ from kbuild.recipe.cases import parse_settings
 
 def open_worker(kind):
     """Return a context manager that gives a worker for the "cuda" or the "cpu" device."""
-    return contextlib.closing(DeviceWorker(kind))
+    return contextlib.closing(DeviceWorker.first(kind))
 
 
 def print_row(cells):
@@ -66,7 +66,7 @@ def _time_in_turns(device, programs, method):
     with device.scope() as scope:
         plan = programs[0].plan
         buffers = TimingBuffers(device, scope, plan, make_inputs(plan, 0, "normal"), method)
-        return buffers.race([enter(buffers, program) for program in programs])
+        return buffers.race([program_operation(buffers, program) for program in programs])
 
 
 def time_all(name, settings, is_wanted=lambda choices: True):

@@ -115,6 +115,7 @@ class Sandbox:
     def __init__(self, folder, capfd):
         self.folder = folder
         self.cache = Path(os.environ["KBUILD_CACHE_DIR"])
+        self.machine = None  # supplies the devices of `run`; None stands for this machine
         self._capfd = capfd
 
     def write(self, name, text):
@@ -139,7 +140,7 @@ class Sandbox:
     def run(self, *arguments):
         self._capfd.readouterr()
         with pytest.raises(SystemExit) as stop:
-            run([str(argument) for argument in arguments])
+            run([str(argument) for argument in arguments], self.machine)
         return Outcome(stop.value.code, *self._capfd.readouterr())
 
     def json(self, *arguments):
@@ -243,8 +244,9 @@ def recorder(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def simulated(box, monkeypatch):
-    return SimulatedGpu(monkeypatch)
+def simulated(box):
+    box.machine = SimulatedGpu()
+    return box.machine
 
 
 @pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from kbuild.base.errors import CheckFailed, RecipeError
-from kbuild.hardware.occupancy import BlockResources, occupancy
-from kbuild.hardware.target import Target, default_target
-from kbuild.plan import tensor_map
 from kbuild.plan.artifact import Artifact, CompiledKernel, Parameter
 from kbuild.plan.config import Config
-from kbuild.plan.plan import carveout_percent
 from kbuild.recipe.expr import Expr
 from kbuild.runtime.dtypes import DType
+from kbuild.runtime.work import TENSOR_MAP_BYTES
 
 
 def check_calls(config: Config, artifact: Artifact) -> list[str]:
@@ -65,7 +61,7 @@ def _check_argument(config: Config, arg: Expr, parameter: Parameter, place: str)
     hint = "check the order of the arguments"
     if arg.text in recipe.tensor_maps:
         what, hint = "a tensor map", "declare it `const __grid_constant__ kb::TensorMap`"
-        fits = (parameter.element, parameter.size) == ("struct", tensor_map.BYTES)
+        fits = (parameter.element, parameter.size) == ("struct", TENSOR_MAP_BYTES)
     elif arg.text in recipe.structs:
         what, fits = "a struct", not parameter.is_pointer
     elif declared:
@@ -104,7 +100,7 @@ def check_budget(
     for resource, expr in config.recipe.budget.items():
         scope.need_known(expr, "in a budget")
         if resource == "occupancy":
-            _check_fixed_launches(config, kernels)
+            _check_constant_launches(config, kernels)
             continue
         limit = scope.integer(expr, f"the budget for {resource}")
         for kernel in kernels:
@@ -116,35 +112,10 @@ def check_budget(
                 raise CheckFailed(message, expr.where)
 
 
-def _check_fixed_launches(config: Config, kernels: Sequence[CompiledKernel]) -> None:
-    """Those whose block does not depend on the case. The others are checked with each case."""
-    scope, target = config.scope(), default_target(config.arch)
+def _check_constant_launches(config: Config, kernels: Sequence[CompiledKernel]) -> None:
+    """Check occupancy where no case can change the block. The planner checks it for the rest."""
+    from kbuild.plan.planner.resources import check_constant_occupancy
+
     by_name = dict(zip(config.kernels, kernels, strict=True))
     for name, launch in config.launches:
-        if all(map(scope.knows, (*launch.block, *filter(None, (launch.smem, launch.carveout))))):
-            threads = math.prod(scope.integer(size, "block", least=1) for size in launch.block)
-            smem = scope.integer(launch.smem, "smem") if launch.smem else 0
-            carveout = carveout_percent(launch.carveout, scope, target) if launch.carveout else None
-            check_occupancy(
-                config, by_name[name], by_name[name].demand(threads, smem, carveout), target
-            )
-
-
-def check_occupancy(
-    config: Config, kernel: CompiledKernel, demand: BlockResources, target: Target
-) -> None:
-    if (expr := config.recipe.budget.get("occupancy")) is None or config.is_traced:
-        return
-    least, found = config.scope().value(expr), occupancy(demand, target)
-    is_share = isinstance(least, float)
-    if isinstance(least, str) or not 0 <= least <= (1 if is_share else 32):
-        hint = "write a share of the SM's warps such as 0.5, or a whole number of blocks"
-        raise RecipeError(f"{least!r} is not an occupancy", expr.where, hint)
-    if (found.share if is_share else found.blocks) < least:
-        wanted = f"{least:.0%}" if is_share else f"{least} block(s)"
-        raise CheckFailed(
-            f"`{kernel.name}` has {found.blocks} block(s) for each SM, {found.share:.0%} occupancy,"
-            f" under its budget of {wanted}",
-            expr.where,
-            f"it is limited by {' and '.join(found.limited_by)}: see `kbuild occupancy`",
-        )
+        check_constant_occupancy(config, by_name[name], launch)

@@ -6,18 +6,30 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kbuild.base.errors import CannotRun, CheckFailed, KbuildError
 from kbuild.build.builder import Builder
 from kbuild.build.cache.store import Cache
 from kbuild.build.render.memo import key_for
 from kbuild.build.results import Build, CompiledConfig
+from kbuild.hardware.target import Target
 from kbuild.plan.config import Config, code_of
 from kbuild.plan.lock.choose import file_of, misfit, tuned_config
 from kbuild.plan.lock.file import LockEntry
-from kbuild.plan.plan import Plan, make_plan
 from kbuild.recipe.cases import show
 from kbuild.recipe.model import Case, Data, Recipe
+
+if TYPE_CHECKING:
+    from kbuild.plan.plan import Plan
+
+
+def _launches_digest(config: Config, case: Case, card: Target) -> str:
+    # A cached `compile` finds these digests remembered, and does without the planner.
+    from kbuild.plan.digest import plan_digest
+    from kbuild.plan.planner.evaluate import make_plan
+
+    return plan_digest(make_plan(config, case, card))
 
 
 def _compiler(built: CompiledConfig) -> str:
@@ -53,7 +65,7 @@ def make_winner(
         arch=config.arch,
         compiler=_compiler(built),
         source=_source(built),
-        launches=make_plan(config, numbers, plan.target).digest(),
+        launches=_launches_digest(config, numbers, plan.target),
         cubin=built.artifact.cubin_digest,
     )
 
@@ -92,7 +104,7 @@ def _launches(recipe: Recipe, winner: LockEntry, cache: Cache) -> str:
     if known := cache.read_derived("planned", key):
         return known.decode()
     config = tuned_config(recipe, winner, winner.arch, with_schedule=True)
-    digest = make_plan(config, winner.case, winner.card).digest()
+    digest = _launches_digest(config, winner.case, winner.card)
     cache.write_derived("planned", key, digest.encode())
     return digest
 

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from importlib import import_module
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import kbuild
 from kbuild.base.errors import Exit, UsageError
 from kbuild.base.results import json_document
+from kbuild.cli.devices import MACHINE
 from kbuild.cli.output import Output, echo
+
+if TYPE_CHECKING:
+    from kbuild.device.machine import Machine
 
 # Each command's name, which is also its module's, and its function in that module.
 # `--help` and shell completion import every one of these modules, so a command imports NumPy and
@@ -76,8 +80,9 @@ def _make_app(arguments: list[str]) -> typer.Typer:
     return app
 
 
-def run(arguments: list[str]) -> None:
-    """Carry out a command line, and end with SystemExit."""
+def run(arguments: list[str], machine: Machine | None = None) -> None:
+    """Carry out a command line, and end with SystemExit. `machine` supplies the devices."""
+    MACHINE.set(machine)
     Output.started = False
     try:
         _make_app(arguments)(arguments, prog_name="kbuild")

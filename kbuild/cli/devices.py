@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, redirect_stdout
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from kbuild.cli.options import DeviceName
@@ -12,8 +13,12 @@ from kbuild.cli.output import Output
 
 if TYPE_CHECKING:
     from kbuild.base.ray_cluster import RayCluster
+    from kbuild.device.machine import Machine
     from kbuild.device.pool import DevicePool
     from kbuild.device.worker import DeviceWorker
+
+# The machine that `cli.app.run` was given. None stands for this one.
+MACHINE: ContextVar[Machine | None] = ContextVar("machine", default=None)
 
 
 @contextmanager
@@ -32,14 +37,14 @@ def open_worker(device: DeviceName) -> closing[DeviceWorker]:
     """Return one device. Its process starts at the first call."""
     from kbuild.device.worker import DeviceWorker
 
-    return closing(DeviceWorker(device.value))
+    return closing(DeviceWorker.first(device.value, MACHINE.get()))
 
 
 def open_pool(device: DeviceName, cluster: RayCluster | None) -> closing[DevicePool]:
     """Return all the devices of this machine, or of the cluster."""
     from kbuild.device.pool import DevicePool
 
-    return closing(DevicePool(device.value, cluster))
+    return closing(DevicePool(device.value, cluster, MACHINE.get()))
 
 
 def announce(

@@ -26,7 +26,7 @@ from kbuild.device.emulator.host_libraries import host_compiler
 from kbuild.device.worker import DeviceWorker
 from kbuild.hardware.detect import gpu_present
 from kbuild.runtime import driver
-from kbuild.runtime.work import DeviceError
+from kbuild.runtime.errors import DeviceError
 
 _PYCUDA = "pycuda>=2025.1.2"
 _PROFILER_HEADER = "nvidia-cuda-profiler-api==13.0.*"
@@ -105,7 +105,7 @@ def _driver() -> str:
 
 
 def _gpu() -> str:
-    with closing(DeviceWorker("cuda")) as worker:
+    with closing(DeviceWorker.first("cuda")) as worker:
         target = worker.info().target
     assert target
     return f"{target.name}, {target.arch}, {target.sms} SMs"

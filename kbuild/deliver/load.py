@@ -6,70 +6,52 @@ import ctypes
 import os
 import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from kbuild.base.errors import CannotRun, CheckFailed, KbuildError, RecipeError, UsageError, suggest
+from kbuild.base.errors import CannotRun, CheckFailed, RecipeError, UsageError, suggest
 from kbuild.build.builder import Builder
 from kbuild.build.cache.store import Cache
 from kbuild.build.results import CompiledConfig
+from kbuild.deliver.printers.python import PythonPrinter, preamble
 from kbuild.device.program import Program, bind
 from kbuild.hardware.detect import gpu_present
 from kbuild.hardware.target import Arch, Target, find_card
 from kbuild.plan.config import Config, configure
-from kbuild.plan.lock.choose import config_for, for_card, nearest_first
-from kbuild.plan.plan import make_plan
+from kbuild.plan.lock.choose import EntryUse, tuned_choices, tuned_config
+from kbuild.plan.planner.artifact_planner import artifact_planner
+from kbuild.plan.planner.evaluate import image_for, make_plan
 from kbuild.plan.selection import Selection, select
-from kbuild.plan.signature import arguments_of, passed_scalars
-from kbuild.plan.tensor_map import BoxedView
+from kbuild.plan.signature import arguments_of
 from kbuild.recipe.cases import parse_settings, show
 from kbuild.recipe.expr import Value
 from kbuild.recipe.model import Case, Data, Word
-from kbuild.runtime import driver, work
+from kbuild.runtime import driver
+from kbuild.runtime.card import Card
+from kbuild.runtime.choice import TunedChoice, planning_with_lock
+from kbuild.runtime.errors import ArgumentError, DeviceError
 from kbuild.runtime.kernel import Kernel
-from kbuild.runtime.work import ALIGNMENT, ArgumentError, Card, DeviceError, Signature, Values
+from kbuild.runtime.signature import PlanFunction, Signature, Values
+from kbuild.runtime.work import ALIGNMENT, Work
 
 if TYPE_CHECKING:
     from kbuild.device.cpu import CpuDevice
 
-_CPU_TIME_LIMIT = 30  # for one block
+_CPU_TIME_LIMIT = 30  # seconds, for one block
 
 
-def work_of(program: Program) -> work.Work:
-    plan, artifact = program.plan, program.built.artifact
-    launches = (
-        work.Launch(
-            call.kernel.symbol,
-            call.kernel.shared_bytes,
-            tuple(arg.plain() if isinstance(arg, BoxedView) else arg for arg in call.args),
-            step.grid,
-            step.block,
-            (1, 1, 1) if call.kernel.cluster else step.cluster,
-            step.smem,
-            -1 if step.carveout is None else step.carveout,
-            step.overlap,
-            step.cooperative,
-        )
-        for call, step in zip(program.calls, plan.launches, strict=True)
-    )
-    return work.Work(
-        artifact.cubin if plan.config.arch.runs_on(plan.target.arch) else artifact.ptx.encode(),
-        {name: work.Buffer(b.shape, b.nbytes, b.arg.clear) for name, b in plan.buffers.items()},
-        program.symbols,
-        tuple(launches),
-    )
-
-
-class _Loaded:
-    """One recipe. Each artifact is built when it is first needed."""
+class _LoadedRecipe:
+    """One recipe. Each artifact is built when a call first needs it."""
 
     def __init__(self, selection: Selection, builder: Builder) -> None:
         (self.recipe,) = selection.recipes
-        self._selection, self._builder, self._lock = selection, builder, threading.RLock()
+        self._selection = selection
+        self._builder = builder
+        self._lock = threading.RLock()
         self._built: dict[object, CompiledConfig] = {}
-        self._winners = selection.winners(self.recipe)
+        self._entries = selection.winners(self.recipe)
         self._cpu: CpuDevice | None = None
 
     def build(self, config: Config) -> CompiledConfig:
@@ -79,72 +61,129 @@ class _Loaded:
             return self._built[config.code]
 
     def signature(self, config: Config) -> Signature:
-        arguments = arguments_of(
-            config, [w for w in self._winners if w.variants == config.variants]
-        )
-        passed = passed_scalars(arguments)
+        entries = [entry for entry in self._entries if entry.variants == config.variants]
         return Signature(
             self.recipe.name,
             config.variants,
-            arguments,
+            arguments_of(config, entries),
             self.recipe.dimensions,
-            lambda values, card: work_of(self._program(config, values, card, passed)),
-            partial(self._interpret, config),
+            partial(self._planner_for, config),
+            partial(self._emulate, config),
         )
+
+    def _planner_for(self, default: Config, card: Card | None) -> PlanFunction:
+        """A GPU gets the planner as a wheel has it, since evaluating its steps takes far longer."""
+        if card is None:
+            return lambda values: self._program_on_cpu(default, values).work
+        target = Target.of(card)
+        arch = self._selection.arch_to_run(self.recipe, target)
+        if arch != default.arch:
+            default = configure(self.recipe, default.choices, arch)
+
+        def plan_function(use: EntryUse | None) -> PlanFunction:
+            if use is None:
+                return self._default_planner(default, target)
+            return _at_first_use(partial(self._tuned_planner, use, arch, target))
+
+        choices: list[TunedChoice[Any]] = tuned_choices(
+            self.recipe, self._entries, default.variants
+        )
+        return planning_with_lock(choices, None, card, plan_function)
+
+    def _printed_planner(self, config: Config, target: Target) -> PlanFunction:
+        artifact = self.build(config).artifact
+        source = PythonPrinter(artifact_planner(config, artifact)).function("planner")
+        scope: dict[str, Any] = {}
+        exec(compile(preamble("kbuild.runtime") + source, "<kbuild planner>", "exec"), scope)
+        image = image_for(config, artifact, target)
+        plan: PlanFunction = scope["planner"](target.card(), lambda: image)
+        return plan
+
+    def _tuned_planner(self, use: EntryUse, arch: Arch, target: Target) -> PlanFunction:
+        try:
+            config = tuned_config(self.recipe, use.entry, arch, use.with_schedule)
+            return self._printed_planner(config, target)
+        except (RecipeError, CheckFailed):
+            return _refuse_all
+
+    def _default_planner(self, config: Config, target: Target) -> PlanFunction:
+        printed = _at_first_use(partial(self._printed_planner, config, target))
+
+        def plan(values: Values) -> Work:
+            try:
+                return printed(values)
+            except ArgumentError:
+                self._program(config, values, target)  # it refuses too, and says at which line
+                raise
+
+        return plan
 
     def _case(self, config: Config, values: Values) -> Case:
         case: dict[str, Value | Data] = {name: v for name, v in values.items() if "." not in name}
-        for arg in (arg for arg in self.recipe.args if arg.shape is not None):
-            offset = values[f"{arg.name}.alignment"] % ALIGNMENT // config.dtype(arg).size
-            case[arg.name] = Data(Word("auto", arg.where), offset)
+        for arg in self.recipe.args:
+            if arg.shape is not None:
+                offset = values[f"{arg.name}.alignment"] % ALIGNMENT // config.dtype(arg).size
+                case[arg.name] = Data(Word("auto", arg.where), offset)
         return case
 
-    def _tuned(self, default: Config, case: Case, target: Target) -> Iterator[Config]:
-        winners = for_card(self.recipe, self._winners, default.variants, target)
-        for winner in nearest_first(self.recipe, winners, case):
-            try:
-                yield config_for(self.recipe, winner, default.arch, case)
-            except KbuildError:
-                continue
-
-    def _program(
-        self, default: Config, values: Values, card: Card | None, passed: set[str]
-    ) -> Program:
-        target = Target.of(card) if card else self._selection.target_for(default.arch)
-        if card and (arch := self._selection.arch_to_run(self.recipe, target)) != default.arch:
-            default = configure(self.recipe, default.choices, arch)
-        case = self._case(default, values)
-        for config in self._tuned(default, case, target):
-            try:
-                return bind(make_plan(config, case, target), self.build(config), passed)
-            except (RecipeError, CheckFailed):
-                continue
-        built = self.build(default)
+    def _program(self, config: Config, values: Values, target: Target) -> Program:
+        built = self.build(config)
         try:
-            return bind(make_plan(default, case, target), built, passed)
+            return bind(make_plan(config, self._case(config, values), target), built)
         except (RecipeError, CheckFailed) as error:
-            raise ArgumentError(error.message + f" ({error.where})" * bool(error.where)) from None
+            place = f" ({error.where})" if error.where else ""
+            raise ArgumentError(error.message + place) from None
 
-    def _interpret(self, config: Config, values: Values, addresses: Mapping[str, int]) -> None:
+    def _program_on_cpu(self, default: Config, values: Values) -> Program:
+        target = self._selection.target_for(default.arch)
+        case = self._case(default, values)
+
+        def attempt(config: Config) -> Program:
+            if config is default:
+                return self._program(config, values, target)
+            return bind(make_plan(config, case, target), self.build(config))
+
+        return self._selection.choose(self.recipe, default, case, target, attempt)
+
+    def _emulate(self, config: Config, values: Values, addresses: Mapping[str, int]) -> None:
         import numpy as np
 
         from kbuild.device.cpu import CpuDevice
 
-        program = self._program(config, values, None, set())
-        plan = program.plan
+        program = self._program_on_cpu(config, values)
         with self._lock:
             self._cpu = self._cpu or CpuDevice()
             with self._cpu.open(program) as session:
-                for b in plan.inputs:
-                    data = ctypes.string_at(addresses[b.name], b.nbytes) if b.nbytes else b""
-                    session.write(b.name, np.frombuffer(data, b.dtype.numpy).reshape(b.shape))
+                for buffer in program.plan.inputs:
+                    if buffer.nbytes:
+                        data = ctypes.string_at(addresses[buffer.name], buffer.nbytes)
+                        session.write(buffer.name, buffer.from_bytes(np.frombuffer(data, np.uint8)))
                 session.run(_CPU_TIME_LIMIT)
-                for b in (b for b in plan.outputs if b.nbytes):
-                    ctypes.memmove(addresses[b.name], session.read(b.name).tobytes(), b.nbytes)
+                for buffer in program.plan.outputs:
+                    if buffer.nbytes:
+                        data = buffer.to_bytes(session.read(buffer.name)).tobytes()
+                        ctypes.memmove(addresses[buffer.name], data, buffer.nbytes)
 
 
-def _spelled(value: object) -> str:
-    return value.__name__ if isinstance(value, type) else show(value)  # such as numpy.float32
+def _at_first_use(make: Callable[[], PlanFunction]) -> PlanFunction:
+    """Return a planner that is made, and its artifact compiled, only once a call reaches it."""
+    made: PlanFunction | None = None
+
+    def plan(values: Values) -> Work:
+        nonlocal made
+        made = made or make()
+        return made(values)
+
+    return plan
+
+
+def _refuse_all(values: Values) -> Work:
+    raise ArgumentError("this entry of the lock no longer builds")
+
+
+def _as_setting(name: str, value: object) -> str:
+    spelled = value.__name__ if isinstance(value, type) else show(value)  # such as numpy.float32
+    return f"{name}={spelled}"
 
 
 def load(
@@ -157,37 +196,42 @@ def load(
     cache_dir: str | os.PathLike[str] | None = None,
     **choices: object,
 ) -> Kernel:
-    """A recipe, by name or path, as a function of arrays.
+    """Return a recipe, given by name or by path, as a function of arrays.
 
     `choices` sets variants and params. A variant that is a dtype otherwise follows the arrays.
-    `device` is "auto", "cpu", "cuda" or such as "cuda:1". `target` is the CPU device's card.
+    `device` is "auto", "cpu", "cuda" or "cuda:N". `target` is the CPU device's card.
     """
     place = re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,4}))?", str(device))
     if not place:
         raise UsageError(f"unknown device `{device}`", hint="choose auto, cpu, cuda or cuda:N")
     on_cpu = place[0] == "cpu" or (place[0] == "auto" and not gpu_present())
     ordinal = int(place[1]) if place[1] else None
-    settings = parse_settings(f"{name}={_spelled(value)}" for name, value in choices.items())
-    arches, card = [Arch.parse(arch)] if arch else [], find_card(target) if target else None
+    settings = parse_settings(_as_setting(name, value) for name, value in choices.items())
+    arches = [Arch.parse(arch)] if arch else []
+    card = find_card(target) if target else None
     selection = select([os.fspath(recipe)], settings, arches, card if on_cpu else None)
     if selection.errors:
         raise selection.errors[0]
     if len(selection.recipes) != 1:
         raise UsageError(f"`{recipe}` holds {len(selection.recipes)} recipes", hint="name one")
-    folder = Path(cache_dir) if cache_dir else None
-    cache = Cache.choose(folder, selection.recipes[0].project)
-    loaded = _Loaded(selection, Builder(lambda config: cache))
+    cache = Cache.choose(Path(cache_dir) if cache_dir else None, selection.recipes[0].project)
+    loaded = _LoadedRecipe(selection, Builder(lambda config: cache))
     known = [*loaded.recipe.variants, *loaded.recipe.params, *loaded.recipe.knobs]
-    if others := [name for name in choices if name not in known]:
-        hint = f"pass it in the call; or {suggest(others[0], known) or 'leave it out'}"
-        raise UsageError(f"`{others[0]}` is not a variant or a param", hint=hint)
-    chosen = selection.arches_to_build(loaded.recipe)[0]
-    if not on_cpu:
-        try:
-            gpu = driver.describe(driver.current_ordinal() if ordinal is None else ordinal)
-        except DeviceError as error:
-            raise CannotRun(str(error), hint='see `kbuild doctor`, or pass device="cpu"') from None
-        chosen = selection.arch_to_run(loaded.recipe, Target.of(gpu))
+    for name in choices:
+        if name not in known:
+            hint = f"pass it in the call; or {suggest(name, known) or 'leave it out'}"
+            raise UsageError(f"`{name}` is not a variant or a param", hint=hint)
+    if on_cpu:
+        chosen = selection.arches_to_build(loaded.recipe)[0]
+    else:
+        chosen = selection.arch_to_run(loaded.recipe, _describe_gpu(ordinal))
     configs = selection.configs(loaded.recipe, [chosen])
-    loaded.build(configs[0])  # so that what is wrong with the source shows now
+    loaded.build(configs[0])  # so that an error in the source shows now, and not at the first call
     return Kernel(list(map(loaded.signature, configs)), ordinal, on_cpu)
+
+
+def _describe_gpu(ordinal: int | None) -> Target:
+    try:
+        return Target.of(driver.describe(driver.current_ordinal() if ordinal is None else ordinal))
+    except DeviceError as error:
+        raise CannotRun(str(error), hint='see `kbuild doctor`, or pass device="cpu"') from None

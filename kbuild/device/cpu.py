@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -26,10 +26,11 @@ from kbuild.device.emulator.execute import (
     tensor_map_bytes,
 )
 from kbuild.device.emulator.host_libraries import host_compiler
-from kbuild.device.program import Call, Program, filled
-from kbuild.device.protocol import Array, DeviceInfo, KernelFault, TimedOut, as_bytes
-from kbuild.hardware.occupancy import occupancy
+from kbuild.device.program import Program
+from kbuild.device.protocol import Array, DeviceInfo, KernelFault, TimedOut
+from kbuild.hardware.occupancy import launch_occupancy
 from kbuild.plan.plan import Buffer
+from kbuild.runtime.work import POINTER_BYTES, Launch, TensorMap, apply_patches
 
 
 class OverBudget(CannotRun):
@@ -68,22 +69,32 @@ def _allocate(buffer: Buffer) -> Memory:
     )
 
 
+def _argument_bytes(launch: Launch, patches: Mapping[str, bytes]) -> Iterator[bytes]:
+    for layout, argument in zip(launch.function.parameters, launch.arguments, strict=True):
+        if isinstance(argument, TensorMap):
+            yield tensor_map_bytes(argument, int.from_bytes(patches[argument.buffer], "little"))
+        else:
+            yield apply_patches(layout, argument, patches)
+
+
 class CpuSession:
     def __init__(self, executable: Executable, program: Program, workers: int) -> None:
-        self._executable, self._program, self._workers = executable, program, workers
+        self._executable = executable
+        self._program = program
+        self._workers = workers
         self._buffers = {name: _allocate(buffer) for name, buffer in program.plan.buffers.items()}
         self._by_symbol = executable.variables()
         self._variables = list(self._by_symbol.values())
 
     def write(self, name: str, array: Array) -> None:
         buffer = self._program.plan.buffers[name]
-        self._fill(name, as_bytes(array, buffer.dtype.numpy, buffer.shape), is_defined=True)
+        self._fill(name, buffer.to_bytes(array), is_defined=True)
 
     def read(self, name: str) -> Array:
         buffer = self._program.plan.buffers[name]
-        return self._buffers[name].data.copy().view(buffer.dtype.numpy).reshape(buffer.shape)
+        return buffer.from_bytes(self._buffers[name].data.copy())
 
-    def poison(self, names: list[str], byte: int) -> None:
+    def poison(self, names: Sequence[str], byte: int) -> None:
         for name in names:
             self._fill(name, byte, is_defined=False)
 
@@ -97,53 +108,53 @@ class CpuSession:
         self._run(Limits(time_limit, self._workers))
 
     def count(self, time_limit: float, instruction_budget: int) -> Counts:
-        """Run, and return what was done at each place in the source."""
         counts: Counts = {}
         self._run(Limits(time_limit, self._workers, instruction_budget, counts))
         return counts
 
     def _run(self, limits: Limits) -> None:
-        for name, buffer in self._program.plan.buffers.items():
-            if buffer.arg.clear == "zero":
+        work = self._program.work
+        for name, allocation in work.buffers.items():
+            if allocation.clear == "zero":
                 self._fill(name, 0, is_defined=True)
         memory = [*self._variables, *self._buffers.values()]
-        addresses = {
-            name: address_of(memory, index)
-            for index, name in enumerate(self._buffers, len(self._variables))
-        }
-        for symbol, source in self._program.symbols:
-            data = (
-                self._buffers[source].data
-                if isinstance(source, str)
-                else np.frombuffer(filled(source, addresses), np.uint8)
-            )
-            if variable := self._by_symbol.get(symbol):  # one that no kernel reads is not there
+        patches = self._program.scalar_bytes()
+        for index, name in enumerate(self._buffers, len(self._variables)):
+            patches[name] = address_of(memory, index).to_bytes(POINTER_BYTES, "little")
+        for write in work.symbols:
+            if write.buffer:
+                data = self._buffers[write.buffer].data
+            else:
+                data = np.frombuffer(apply_patches(write.layout, write.data, patches), np.uint8)
+            if variable := self._by_symbol.get(write.symbol):  # one that no kernel uses is absent
                 variable.data[: data.size] = data
-        for call in self._program.calls:
-            args = list(call.packed(addresses, tensor_map_bytes))
-            # The driver gives a cooperative launch zeroed memory for its grid's barrier.
-            barrier = Memory("the grid's barrier", np.zeros(8, np.uint8), 4)
-            reachable = [*memory, barrier] if call.step.cooperative else memory
-            workspace = address_of(reachable, len(memory)) if call.step.cooperative else 0
+        for launch in work.launches:
+            reachable = memory
+            workspace = 0
+            if launch.cooperative:  # the driver gives it zeroed memory for its grid's barrier
+                reachable = [*memory, Memory("the grid's barrier", np.zeros(8, np.uint8), 4)]
+                workspace = address_of(reachable, len(memory))
+            arguments = list(_argument_bytes(launch, patches))
+            shape = self._shape(launch, workspace)
             try:
-                shape = self._shape(call, workspace)
-                self._executable.launch(call.kernel.symbol, args, reachable, shape, limits)
+                self._executable.launch(launch.function.symbol, arguments, reachable, shape, limits)
             except Stopped as stop:
-                raise self._explain(stop, call, limits) from None
+                raise self._explain(stop, launch, limits) from None
 
-    def _shape(self, call: Call, workspace: int) -> Shape:
-        step, target = call.step, self._program.plan.target
-        cluster = math.prod(call.cluster)
-        resident = max(1, occupancy(call.demand, target).resident(cluster) // cluster)
+    def _shape(self, launch: Launch, workspace: int) -> Shape:
+        target = self._program.plan.target
+        cluster = math.prod(launch.cluster)
+        resident = max(1, launch_occupancy(launch, target).resident(cluster) // cluster)
         return Shape(
-            step.grid, step.block, call.cluster, step.smem, target.sms, resident, workspace
+            launch.grid, launch.block, launch.cluster, launch.smem, target.sms, resident, workspace
         )
 
     def _locate(self, instruction: Instruction | None) -> Location | None:
         return self._program.built.locate(instruction.place) if instruction else None
 
-    def _explain(self, stop: Stopped, call: Call, limits: Limits) -> KbuildError:
-        where, kernel = self._locate(stop.instruction), call.kernel.name
+    def _explain(self, stop: Stopped, launch: Launch, limits: Limits) -> KbuildError:
+        where = self._locate(stop.instruction)
+        kernel = launch.function.name
         if stop.ending == LaunchStatus.FAULT:
             other = self._locate(stop.other)
             return KernelFault(

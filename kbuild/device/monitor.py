@@ -53,22 +53,19 @@ class Monitor:
         return None
 
 
-def driver_version(device: Any) -> str | None:
-    version: str | None = device.monitor.driver_version()
-    return version
-
-
 class ClockSampler:
     """Readings taken between the samples of one measurement."""
 
     def __init__(self, read: Callable[[], Clocks | None]) -> None:
-        self._read, self._next = read, 0.0
+        self._read = read
+        self._next = 0.0
         self._readings: list[Clocks] = []
         read()  # NVML takes a while to start, and the card would idle meanwhile
 
-    def look(self) -> None:
+    def sample(self) -> None:
         if time.monotonic() >= self._next:
-            self._readings += filter(None, [self._read()])
+            if clocks := self._read():
+                self._readings.append(clocks)
             self._next = time.monotonic() + _INTERVAL_S
 
     def summary(self) -> Clocks | None:

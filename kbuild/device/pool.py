@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -10,8 +9,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from kbuild.base.errors import CannotRun, KbuildError
-from kbuild.base.ray_cluster import RayCluster, RayWorker
-from kbuild.base.worker import Worker, WorkerLost
+from kbuild.base.ray_cluster import RayCluster
+from kbuild.base.worker import WorkerLost
+from kbuild.device.machine import ChildProcess, LocalMachine, Machine
 from kbuild.device.protocol import DeviceInfo
 from kbuild.device.worker import DeviceWorker
 
@@ -20,10 +20,10 @@ R = TypeVar("R")
 _ATTEMPTS = 3
 
 
-def _ask(lane: DeviceWorker) -> DeviceInfo | KbuildError:
+def _info_or_error(worker: DeviceWorker) -> DeviceInfo | KbuildError:
     for _ in range(_ATTEMPTS):
         try:
-            return lane.info()
+            return worker.info()
         except WorkerLost as loss:
             problem = loss
         except KbuildError as error:
@@ -31,111 +31,131 @@ def _ask(lane: DeviceWorker) -> DeviceInfo | KbuildError:
     return CannotRun(f"a worker was lost: {problem}")
 
 
+def _cluster_workers(choice: str, cluster: RayCluster) -> list[DeviceWorker]:
+    kind = choice
+    if choice == "auto":
+        kind = "cuda" if cluster.gpus else "cpu"
+    actors = cluster.workers(kind == "cuda")
+    if not actors:
+        raise CannotRun(f"the Ray cluster has no {'GPU' if kind == 'cuda' else 'CPU'}")
+    return [DeviceWorker(kind, ChildProcess(kind, each), is_on_cluster=True) for each in actors]
+
+
 class DevicePool:
-    def __init__(self, choice: str, cluster: RayCluster | None = None) -> None:
-        """Nothing starts until it is needed."""
+    def __init__(
+        self, choice: str, cluster: RayCluster | None = None, machine: Machine | None = None
+    ) -> None:
+        """The devices are the cluster's, or else the machine's. None starts until it is needed."""
+        self._machine = machine or LocalMachine()
         if cluster:
-            kind = choice if choice != "auto" else "cuda" if cluster.gpus else "cpu"
-            self._lanes = [DeviceWorker(kind, worker) for worker in cluster.workers(kind == "cuda")]
-            if not self._lanes:
-                raise CannotRun(f"the Ray cluster has no {'GPU' if kind == 'cuda' else 'CPU'}")
+            self._workers = _cluster_workers(choice, cluster)
         else:
-            self._lanes = [DeviceWorker(choice)]
-        self.first, self._is_local = self._lanes[0], cluster is None
+            self._workers = [DeviceWorker.first(choice, self._machine)]
+        self.first = self._workers[0]
+
+    def _add_other_local_gpus(self) -> None:
+        info = _info_or_error(self.first)
+        if isinstance(info, DeviceInfo):
+            for index in range(len(self._workers), info.visible):
+                self._workers.append(DeviceWorker("cuda", self._machine.process("cuda", index)))
 
     def groups(self, warn: Callable[[str], None]) -> list[list[DeviceWorker]]:
-        """The devices that work, by model. If none does, the first, which will say why."""
-        if self._is_local and isinstance(info := _ask(self.first), DeviceInfo):
-            listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-            for index in range(len(self._lanes), info.visible):
-                own = listed[index].strip() if index < len(listed) else str(index)
-                self._lanes.append(DeviceWorker("cuda", Worker({"CUDA_VISIBLE_DEVICES": own})))
-        with ThreadPoolExecutor(len(self._lanes)) as pool:
+        """Return the devices that work, by model. If none does, return the first, to say why."""
+        if not self.first.is_on_cluster:
+            self._add_other_local_gpus()
+        with ThreadPoolExecutor(len(self._workers)) as threads:
             try:
-                answers = list(pool.map(_ask, self._lanes))
+                answers = list(threads.map(_info_or_error, self._workers))
             except BaseException:
                 self.close()
                 raise
-        found: dict[object, list[DeviceWorker]] = {}
-        for lane, answer in zip(self._lanes, answers, strict=True):
+        by_model: dict[object, list[DeviceWorker]] = {}
+        for worker, answer in zip(self._workers, answers, strict=True):
             if isinstance(answer, DeviceInfo):
-                found.setdefault(answer.target, []).append(lane)
-        for answer in answers if found else ():
+                by_model.setdefault(answer.target, []).append(worker)
+        if not by_model:
+            return [[self.first]]
+        for answer in answers:
             if isinstance(answer, KbuildError):
                 warn(f"a device is left out: {answer.message}")
-        return sorted(found.values(), key=lambda lanes: lanes[0].name) or [[self.first]]
+        return sorted(by_model.values(), key=lambda workers: workers[0].name)
 
     def close(self) -> None:
-        for lane in self._lanes:
-            lane.retire()
+        for worker in self._workers:
+            worker.retire()
 
 
-class _Board:
-    """The items that are left. A lane waits here while another might yet hand one back."""
+class _WorkQueue:
+    """The indices of the items that are left. A worker waits while another might hand one back."""
 
-    def __init__(self, count: int, lanes: int) -> None:
-        self.left, self.busy, self.lanes = deque(range(count)), 0, lanes
-        self.changed = threading.Condition()
+    def __init__(self, items: int, workers: int) -> None:
+        self.left = deque(range(items))
+        self._workers = workers
+        self._in_progress = 0
+        self._changed = threading.Condition()
 
     def take(self) -> int | None:
-        with self.changed:
-            self.changed.wait_for(lambda: self.left or not self.busy)
-            self.busy += bool(self.left)
-            return self.left.popleft() if self.left else None
+        with self._changed:
+            self._changed.wait_for(lambda: self.left or not self._in_progress)
+            if not self.left:
+                return None
+            self._in_progress += 1
+            return self.left.popleft()
 
-    def finish(self, again: int | None) -> None:
-        with self.changed:
-            self.busy -= 1
-            if again is not None:
-                self.left.appendleft(again)
-            self.changed.notify_all()
+    def finish(self, to_repeat: int | None) -> None:
+        with self._changed:
+            self._in_progress -= 1
+            if to_repeat is not None:
+                self.left.appendleft(to_repeat)
+            self._changed.notify_all()
 
     def leave(self) -> list[int]:
-        """The items that no lane remains for."""
-        with self.changed:
-            self.lanes -= 1
-            return [] if self.lanes else list(self.left)
+        """Take a worker out. If it was the last, return the items that nobody will do."""
+        with self._changed:
+            self._workers -= 1
+            return [] if self._workers else list(self.left)
 
 
 def spread(
     items: Sequence[T],
-    lanes: Sequence[DeviceWorker],
+    workers: Sequence[DeviceWorker],
     work: Callable[[T, DeviceWorker], R],
     give_up: Callable[[T, KbuildError], R],
 ) -> Iterator[R]:
-    """Each item's result, in order. A lane does one at a time. A lost worker's is done again."""
-    if len(lanes) == 1 and not isinstance(lanes[0].worker, RayWorker):
-        yield from (work(item, lanes[0]) for item in items)
+    """Yield each item's result, in order. An item whose worker is lost is done again."""
+    if len(workers) == 1 and not workers[0].is_on_cluster:
+        yield from (work(item, workers[0]) for item in items)
         return
-    board, attempts = _Board(len(items), len(lanes)), [0] * len(items)
+    queue = _WorkQueue(len(items), len(workers))
+    attempts = [0] * len(items)
     results = [Future[R]() for _ in items]
 
     def abandon(index: int, why: str) -> None:
         results[index].set_result(give_up(items[index], CannotRun(why)))
 
-    def serve(lane: DeviceWorker) -> None:
-        is_fit = True
-        while is_fit and (index := board.take()) is not None:
-            again = None
+    def serve(worker: DeviceWorker) -> None:
+        is_usable = True
+        while is_usable and (index := queue.take()) is not None:
+            to_repeat = None
             try:
-                results[index].set_result(work(items[index], lane))
+                results[index].set_result(work(items[index], worker))
             except WorkerLost as loss:
                 attempts[index] += 1
                 if attempts[index] < _ATTEMPTS:
-                    again = index
+                    to_repeat = index
                 else:
                     abandon(index, f"workers were lost: {loss}")
-                is_fit = False
+                is_usable = False
             except BaseException as error:
                 results[index].set_exception(error)
-            board.finish(again)
-            is_fit = is_fit or lane.recover()
-        for index in board.leave():
+            queue.finish(to_repeat)
+            is_usable = is_usable or worker.recover()
+        for index in queue.leave():
             abandon(index, "no device of this model is left")
 
-    for lane in lanes:
-        threading.Thread(target=serve, args=[lane], daemon=True).start()
+    for worker in workers:
+        threading.Thread(target=serve, args=[worker], daemon=True).start()
     try:
         yield from (result.result() for result in results)
     finally:
-        board.left.clear()
+        queue.left.clear()

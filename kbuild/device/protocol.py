@@ -1,22 +1,28 @@
-"""The protocol that every device follows."""
+"""What a device offers. The commands use nothing else of one, so a test can supply its own."""
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
 from kbuild.base.errors import CheckFailed
+from kbuild.device.monitor import Clocks
 from kbuild.device.program import Program
 from kbuild.hardware.target import Target
+from kbuild.plan.artifact import Place
 
 Array = np.ndarray[Any, Any]
+Addresses = Mapping[str, int]  # of each buffer, by its name
+ALL_LAUNCHES = slice(None)
 
 
 class KernelFault(CheckFailed):
-    """A kernel did something that no right kernel does."""
+    """A kernel did something that no correct kernel does."""
 
 
 class DeviceLost(KernelFault):
@@ -29,35 +35,116 @@ class TimedOut(DeviceLost):
 
 @dataclass(frozen=True)
 class DeviceInfo:
-    kind: str
+    kind: str  # "cuda" or "cpu"
     name: str
-    target: Target | None  # None if the device can stand in for any
+    target: Target | None  # None if the device can stand in for any card
     visible: int = 1  # how many such devices the machine shows
 
 
 class Session(Protocol):
-    """A program's buffers on a device. `clean` scratch starts as zeros."""
+    """A program's buffers on a device. Its `clean` scratch starts as zeros."""
 
     def write(self, name: str, array: Array) -> None:
         """Copy in an array of the buffer's dtype and shape, with any strides."""
 
     def read(self, name: str) -> Array: ...
 
-    def poison(self, names: list[str], byte: int) -> None:
-        """Fill these buffers, and whatever lies around all of them, with `byte`."""
+    def poison(self, names: Sequence[str], byte: int) -> None:
+        """Fill these buffers, and the memory around every buffer, with `byte`."""
 
     def run(self, time_limit: float) -> None:
-        """Clear the `zero` buffers, and make every launch. Raises KernelFault."""
+        """Do the program's work, and wait for it. Raise KernelFault if a kernel misbehaves."""
 
 
 class Device(Protocol):
-    info: DeviceInfo
+    """Any device can run a program, which is all that `verify` needs."""
+
+    @property
+    def info(self) -> DeviceInfo: ...
 
     def open(self, program: Program) -> AbstractContextManager[Session]: ...
 
 
-def as_bytes(array: Array, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-    """The row-major bytes of `array`, which must have this dtype and shape."""
-    if array.dtype != dtype or array.shape != shape:
-        raise ValueError(f"expected {dtype}{list(shape)}, got {array.dtype}{list(array.shape)}")
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+class CountingSession(Session, Protocol):
+    def count(self, time_limit: float, instruction_budget: int) -> dict[Place, Counter[str]]:
+        """Run, and return what was done at each place in the source."""
+
+
+class CountingDevice(Device, Protocol):
+    """A device with no clock, on which `bench` counts instead."""
+
+    def open(self, program: Program) -> AbstractContextManager[CountingSession]: ...
+
+
+class LoadedProgram(Protocol):
+    def enqueue(
+        self,
+        addresses: Addresses,
+        stream: int | None = None,
+        launches: slice = ALL_LAUNCHES,
+        trace_records: Sequence[int] = (),
+    ) -> None:
+        """Put the work, or some of its launches, on `stream` or else on the device's own.
+
+        A traced program needs `trace_records`: where each launch of the whole work leaves them.
+        """
+
+
+class GatedStreams(Protocol):
+    """Named streams whose work is queued first and then released, to hide the host's pace."""
+
+    def handle(self, name: str) -> int: ...
+
+    def record_event(self, name: str) -> int: ...
+
+    def elapsed_us(self, first_event: int, second_event: int) -> float: ...
+
+    def release(self, feeds: Mapping[str, Iterator[int]], time_limit: float) -> None:
+        """Run each stream's feed, which queues launches and yields their number, and then wait."""
+
+
+class TimingDevice(Device, Protocol):
+    """A GPU, as `bench`, `tune`, `colocate` and `trace` use it.
+
+    Its operations go in order on its own stream. What takes a `scope` lasts until that is closed.
+    """
+
+    @property
+    def target(self) -> Target: ...
+
+    @property
+    def stream(self) -> int:
+        """The handle of its own stream."""
+
+    def scope(self) -> AbstractContextManager[ExitStack]: ...
+
+    def allocate(self, scope: ExitStack, nbytes: int) -> int: ...
+
+    def free_bytes(self) -> int: ...
+
+    def upload(self, address: int, data: Array) -> None: ...
+
+    def download(self, address: int, nbytes: int) -> Array: ...
+
+    def fill(self, address: int, nbytes: int, byte: int) -> None: ...
+
+    def copy(self, destination: int, source: int, nbytes: int) -> None: ...
+
+    def load(self, scope: ExitStack, program: Program) -> LoadedProgram:
+        """Load a copy of the program's module, whose variables start at their initial values."""
+
+    def wait(self, time_limit: float, stream: int | None = None) -> None:
+        """Wait for the end of all work on a stream. Raise DeviceLost after a fault."""
+
+    def capture(self, scope: ExitStack, enqueue: Callable[[], None]) -> Callable[[], None]:
+        """Record what `enqueue` puts on the stream as a graph, and return what replays it."""
+
+    def time_us(self, enqueue: Callable[[], None], time_limit: float) -> float:
+        """Return the device time of what `enqueue` puts on the stream."""
+
+    def gated_streams(self, scope: ExitStack, priorities: Mapping[str, int]) -> GatedStreams:
+        """Create a stream for each name. A higher number is a higher priority."""
+
+    def clocks(self) -> Clocks | None: ...
+
+    def driver_version(self) -> str | None: ...

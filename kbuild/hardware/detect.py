@@ -18,7 +18,7 @@ _DISPLAY_PCI_CLASS = "0x03"
 def driver_is_installed() -> bool:
     """Whether the driver's library loads, even if it then fails to start."""
     from kbuild.runtime import driver
-    from kbuild.runtime.work import DeviceError
+    from kbuild.runtime.errors import DeviceError
 
     try:
         driver.library()
@@ -31,7 +31,7 @@ def driver_is_installed() -> bool:
 def local_arch() -> Arch | None:
     """Return the architecture of the first GPU, if the driver can reach one."""
     from kbuild.runtime import driver
-    from kbuild.runtime.work import DeviceError
+    from kbuild.runtime.errors import DeviceError
 
     try:
         return Arch(driver.describe(0).arch)

@@ -1,39 +1,50 @@
-"""How many blocks of a kernel an SM holds, what limits that, and what would raise it."""
+"""How many blocks of a kernel an SM holds, what limits that, and what would raise it.
+
+The planner passes Terms through `occupancy`, `step_for`, `percent_for` and the classes' formulas,
+so those make their choices with `select`, `minimum` and `maximum`, and not with `if`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple, cast
 
+from kbuild.base.terms import Formula, maximum, minimum, product, select
 from kbuild.hardware.target import Target
 from kbuild.runtime.rounding import cdiv, round_up
 
-RESERVED_SHARED = 1024  # for each block, by the driver
-PARTITIONS = 4  # of an SM. Each has a quarter of its registers, and whole warps.
-SHARED_UNIT, REGISTER_UNIT = 128, 8
+if TYPE_CHECKING:
+    from kbuild.runtime.work import KernelFunction, Launch, LaunchConfig
+
+RESERVED_SHARED = 1024  # bytes that the driver adds to each block's shared memory
+PARTITIONS = 4  # of an SM. Each has a quarter of its registers, and runs whole warps.
+SHARED_UNIT = 128  # a block's shared memory is allocated in units of this many bytes
+REGISTER_UNIT = 8  # and a thread's registers in units of this many
 STEPS_KB = (8, 16, 32, 64, 100, 132, 164, 196, 228)
 
 
 def steps(target: Target) -> list[int]:
-    """The sizes that an SM can give to shared memory. The rest is its L1 cache."""
+    """Return the sizes that an SM can give to shared memory. The rest is its L1 cache."""
     return [kb << 10 for kb in STEPS_KB if kb << 10 < target.shared_per_sm] + [target.shared_per_sm]
 
 
 def step_for(nbytes: int, target: Target) -> int:
-    return next((step for step in steps(target) if step >= nbytes), target.shared_per_sm)
+    """Return the least step that holds `nbytes`, or else the largest."""
+    step = target.shared_per_sm
+    for kb in reversed(STEPS_KB):
+        step = select(nbytes <= kb << 10, kb << 10, step)
+    return cast(int, minimum(step, target.shared_per_sm))
 
 
 def percent_for(nbytes: int, target: Target) -> int:
-    """The least carveout whose step holds `nbytes`."""
-    return next(p for p in range(101) if step_for(share_of(p, target), target) >= nbytes)
+    """Return the least carveout whose step holds `nbytes`."""
+    too_small = max((kb << 10 for kb in STEPS_KB if kb << 10 < nbytes), default=-1)
+    return cdiv(100 * (too_small + 1), target.shared_per_sm)
 
 
 def share_of(percent: int, target: Target) -> int:
     return percent * target.shared_per_sm // 100
-
-
-def warp_registers(thread_registers: int) -> int:
-    return 32 * round_up(max(thread_registers, 1), REGISTER_UNIT)
 
 
 @dataclass(frozen=True)
@@ -46,13 +57,28 @@ class BlockResources:
     carveout: int | None = None  # a percentage
     barriers: int = 0
 
+    @classmethod
+    def of(cls, function: KernelFunction, launch: LaunchConfig[Formula]) -> BlockResources:
+        return cls(
+            product(*launch.block),
+            function.registers,
+            function.static_smem + launch.smem,
+            launch.carveout,
+            function.barriers,
+        )
+
     @property
     def warps(self) -> int:
         return cdiv(self.threads, 32)
 
     @property
     def warp_registers(self) -> int:
-        return warp_registers(self.registers)
+        return 32 * round_up(max(self.registers, 1), REGISTER_UNIT)
+
+    @property
+    def allocated_registers(self) -> int:
+        """What the block takes from an SM, whose partitions each hold as many of its warps."""
+        return self.warp_registers * round_up(self.warps, PARTITIONS)
 
     @property
     def allocated_shared(self) -> int:
@@ -61,13 +87,13 @@ class BlockResources:
 
 @dataclass(frozen=True)
 class Occupancy:
-    demand: BlockResources
+    resources: BlockResources
     target: Target
     limits: dict[str, int]  # the blocks that each of registers, shared, warps and blocks allows
 
     @property
     def blocks(self) -> int:
-        return min(self.limits.values())
+        return cast(int, minimum(*self.limits.values()))
 
     @property
     def limited_by(self) -> list[str]:
@@ -75,7 +101,7 @@ class Occupancy:
 
     @property
     def warps(self) -> int:
-        return self.blocks * self.demand.warps
+        return self.blocks * self.resources.warps
 
     @property
     def share(self) -> float:
@@ -84,30 +110,38 @@ class Occupancy:
     @property
     def step(self) -> int:
         """The step that the carveout names, or else the least that holds all the blocks."""
-        demand = self.demand
-        asked = share_of(demand.carveout or 0, self.target)
-        return step_for(max(asked, max(self.blocks, 1) * demand.allocated_shared), self.target)
+        asked = share_of(self.resources.carveout or 0, self.target)
+        needed = max(self.blocks, 1) * self.resources.allocated_shared
+        return step_for(max(asked, needed), self.target)
 
     def resident(self, cluster: int = 1) -> int:
-        """Blocks on the whole GPU at once. A cluster stays within a GPC, so fewer may fit."""
+        """Return the blocks that the GPU holds. A cluster stays in a GPC, so fewer may fit."""
         return self.blocks * self.target.sms // cluster * cluster
 
 
-def occupancy(demand: BlockResources, target: Target) -> Occupancy:
-    per_partition = target.registers_per_sm // PARTITIONS // demand.warp_registers
+def occupancy(resources: BlockResources, target: Target) -> Occupancy:
+    warps_per_partition = target.registers_per_sm // PARTITIONS // resources.warp_registers
     shared = target.shared_per_sm
-    if demand.carveout is not None:
-        shared = step_for(max(share_of(demand.carveout, target), demand.allocated_shared), target)
+    if resources.carveout is not None:
+        asked = maximum(share_of(resources.carveout, target), resources.allocated_shared)
+        shared = step_for(asked, target)
     blocks = target.blocks_per_sm
-    if demand.barriers and target.arch.number >= 90:  # named barriers come with the block slots
-        blocks = min(blocks, blocks * (2 if blocks == 32 else 1) // demand.barriers)
+    if resources.barriers:
+        # From sm_90 on, an SM has one named barrier for each block slot, or two if it has 32.
+        barriers = blocks * select(blocks == 32, 2, 1)
+        fewer = minimum(blocks, barriers // resources.barriers)
+        blocks = select(target.arch.number >= 90, fewer, blocks)
     limits = {
-        "registers": PARTITIONS * per_partition // demand.warps,
-        "shared": shared // demand.allocated_shared,
-        "warps": target.threads_per_sm // 32 // demand.warps,
+        "registers": PARTITIONS * warps_per_partition // resources.warps,
+        "shared": shared // resources.allocated_shared,
+        "warps": target.threads_per_sm // 32 // resources.warps,
         "blocks": blocks,
     }
-    return Occupancy(demand, target, limits)
+    return Occupancy(resources, target, limits)
+
+
+def launch_occupancy(launch: Launch, target: Target) -> Occupancy:
+    return occupancy(BlockResources.of(launch.function, launch), target)
 
 
 @dataclass(frozen=True)
@@ -134,13 +168,13 @@ class Advice:
 
 
 def advise(found: Occupancy, grid: int) -> list[Advice]:
-    """The changes that would help, the nearest first."""
+    """Return the changes that would help, the smallest first."""
     sms = found.target.sms
     if grid < 0.9 * sms:
         return [Advice(f"a grid of at least {sms} blocks", f"now {sms - grid} SMs get none")]
     if grid <= found.resident():
         return []
-    ranked = sorted(_changes(found), key=lambda change: change[0])
+    ranked = sorted(_changes(found), key=lambda change: change.size)
     advice = [
         Advice(text, f"{better.blocks} block(s) and {better.warps} warps for each SM")
         for _, text, better in ranked
@@ -152,36 +186,56 @@ def advise(found: Occupancy, grid: int) -> list[Advice]:
     return advice
 
 
-def _changes(found: Occupancy) -> Iterator[tuple[float, str, Occupancy]]:
-    """Each way to more warps, with the size of the change as a share of what it changes."""
-    demand, target, wanted = found.demand, found.target, found.blocks + 1
-    texts, cost, eased = [], 0.0, demand
+class _Change(NamedTuple):
+    size: float  # as a share of the amount that it changes
+    text: str
+    result: Occupancy
+
+
+def _changes(found: Occupancy) -> Iterator[_Change]:
+    """Yield each way to get more warps on an SM."""
+    if change := _fewer_resources(found):
+        yield change
+    if change := _another_block_size(found):
+        yield change
+
+
+def _fewer_resources(found: Occupancy) -> _Change | None:
+    """Return the cuts to registers and shared memory that make room for one more block."""
+    now, target = found.resources, found.target
+    wanted = found.blocks + 1
+    texts = []
+    size = 0.0
+    eased = now
     if "registers" in found.limited_by:
-        each = target.registers_per_sm // PARTITIONS // cdiv(wanted * demand.warps, PARTITIONS)
-        eased = replace(eased, registers=each // 32 // REGISTER_UNIT * REGISTER_UNIT)
-        texts.append(f"{eased.registers} registers, not {demand.registers}")
-        cost += 1 - eased.registers / demand.registers
-    if "shared" in found.limited_by and wanted * demand.allocated_shared <= target.shared_per_sm:
-        eased = replace(eased, carveout=percent_for(wanted * demand.allocated_shared, target))
-        texts.append(f"a carveout of {eased.carveout}%, not {demand.carveout}%")
+        per_warp = target.registers_per_sm // PARTITIONS // cdiv(wanted * now.warps, PARTITIONS)
+        eased = replace(eased, registers=per_warp // 32 // REGISTER_UNIT * REGISTER_UNIT)
+        texts.append(f"{eased.registers} registers, not {now.registers}")
+        size += 1 - eased.registers / now.registers
+    if "shared" in found.limited_by and wanted * now.allocated_shared <= target.shared_per_sm:
+        eased = replace(eased, carveout=percent_for(wanted * now.allocated_shared, target))
+        texts.append(f"a carveout of {eased.carveout}%, not {now.carveout}%")
     elif "shared" in found.limited_by:
         room = target.shared_per_sm // wanted // SHARED_UNIT * SHARED_UNIT - RESERVED_SHARED
         eased = replace(eased, shared_bytes=max(room, 0), carveout=None)
-        texts.append(f"{eased.shared_bytes} bytes of shared memory, not {demand.shared_bytes}")
-        texts += ["the default carveout"] * (
-            found.step < target.shared_per_sm and demand.carveout is not None
-        )
-        cost += 1 - room / demand.shared_bytes
-    if (better := occupancy(eased, target)).blocks >= wanted:
-        yield cost, " and ".join(texts), better
+        texts.append(f"{eased.shared_bytes} bytes of shared memory, not {now.shared_bytes}")
+        if now.carveout is not None and found.step < target.shared_per_sm:
+            texts.append("the default carveout")
+        size += 1 - room / now.shared_bytes
+    better = occupancy(eased, target)
+    return _Change(size, " and ".join(texts), better) if better.blocks >= wanted else None
 
-    sizes = sorted(
-        range(32, target.threads_per_block + 1, 32), key=lambda n: abs(n - demand.threads)
-    )
-    for threads in sizes:
-        better = occupancy(replace(demand, threads=threads), target)
-        if better.warps >= min(1.25 * found.warps, found.warps + demand.warps) > found.warps:
-            text = f"blocks of {threads} threads, not {demand.threads}, with the same shared memory"
-            text = text if demand.shared_bytes else text.rpartition(",")[0]
-            yield abs(threads - demand.threads) / demand.threads, text, better
-            break
+
+def _another_block_size(found: Occupancy) -> _Change | None:
+    """Return the nearest block size that gains a quarter more warps, or a block's worth."""
+    now = found.resources
+    enough = min(1.25 * found.warps, found.warps + now.warps)
+    sizes = range(32, found.target.threads_per_block + 1, 32)
+    for threads in sorted(sizes, key=lambda size: abs(size - now.threads)):
+        better = occupancy(replace(now, threads=threads), found.target)
+        if better.warps >= enough > found.warps:
+            text = f"blocks of {threads} threads, not {now.threads}"
+            if now.shared_bytes:
+                text += ", with the same shared memory"
+            return _Change(abs(threads - now.threads) / now.threads, text, better)
+    return None

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING
 
 from kbuild.base.errors import Location, UsageError, suggest
-
-if TYPE_CHECKING:
-    from kbuild.runtime.work import Card
+from kbuild.runtime.card import Card, cubin_runs_on
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
@@ -50,9 +47,7 @@ class Arch:
 
     def runs_on(self, chip: Arch) -> bool:
         """Whether `chip` executes a cubin built for this architecture."""
-        if self.suffix == "a":
-            return self.number == chip.number
-        return self.number // 10 == chip.number // 10 and self.number <= chip.number
+        return cubin_runs_on(self.number, self.suffix, chip.number)
 
     def __str__(self) -> str:
         return f"sm_{self.number}{self.suffix}"
@@ -81,6 +76,10 @@ class Target:
     @classmethod
     def of(cls, card: Card) -> Target:
         return cls(card.name, Arch(card.arch), **card.limits)
+
+    def card(self) -> Card:
+        limits = {name.removeprefix("target."): value for name, value in self.values().items()}
+        return Card(self.name, self.arch.number, limits)
 
     def values(self) -> dict[str, int]:
         return {name: getattr(self, name.removeprefix("target.")) for name in TARGET_NAMES}

@@ -9,10 +9,17 @@ from dataclasses import dataclass, field
 from kbuild.base.errors import KbuildError
 from kbuild.base.results import INLINE, OPTIONAL, Bindings, status_of
 from kbuild.build.results import Build
-from kbuild.device.program import join
-from kbuild.hardware.occupancy import BlockResources, Occupancy, Waves, advise, occupancy, waves
+from kbuild.hardware.occupancy import (
+    BlockResources,
+    Occupancy,
+    Waves,
+    advise,
+    launch_occupancy,
+    waves,
+)
 from kbuild.plan.config_id import ConfigId
 from kbuild.plan.plan import Plan
+from kbuild.plan.planner.evaluate import make_work
 from kbuild.recipe.model import Recipe
 
 
@@ -100,17 +107,13 @@ def plan_occupancy(plan: Plan, build: Build) -> OccupancyOutcome:
     error, launches = build.error, []
     try:
         if build.built:
-            program = join(plan, build.built)
-            for call in program.calls:
-                launch = LaunchOccupancy(
-                    kernel=call.kernel.name,
-                    block=call.demand,
-                    grid_blocks=math.prod(call.step.grid),
-                    cluster_blocks=math.prod(call.cluster),
-                    per_sm=occupancy(call.demand, plan.target),
+            for launch in make_work(plan, build.built.artifact, checks_resources=False).launches:
+                per_sm = launch_occupancy(launch, plan.target)
+                sizes = math.prod(launch.grid), math.prod(launch.cluster)
+                launches.append(
+                    LaunchOccupancy(launch.function.name, per_sm.resources, *sizes, per_sm)
                 )
-                launches.append(launch)
-            program.check()
+            make_work(plan, build.built.artifact)
     except KbuildError as refusal:
         error = error or refusal
     result = OccupancyResult(

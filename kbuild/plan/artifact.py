@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from kbuild.hardware.occupancy import BlockResources
 from kbuild.runtime.dtypes import DTYPES, DType
+
+if TYPE_CHECKING:
+    from kbuild.runtime.work import KernelFunction, ParameterLayout
 
 Place = tuple[tuple[str, int], ...]  # a file and line, then those of the callers it was inlined in
 RESOURCES = ("registers", "spill_bytes", "stack_bytes", "shared_bytes")
@@ -28,7 +31,8 @@ class Parameter:
 
     def __str__(self) -> str:
         spelled = self.dtype.ctype if self.dtype and self.element != "char" else self.element
-        spelled += "*" * self.is_pointer
+        if self.is_pointer:
+            spelled += "*"
         if self.declared and (not self.dtype or spelled.rstrip("*") in self.declared):
             return f"`{self.declared}`"
         return f"`{self.declared}` ({spelled})" if self.declared else f"`{spelled}`"
@@ -47,9 +51,20 @@ class CompiledKernel:
     cluster: tuple[int, ...]  # from __cluster_dims__; empty if it has none
     barriers: int = 0
 
-    def demand(self, threads: int, dynamic_bytes: int, carveout: int | None) -> BlockResources:
-        shared = self.shared_bytes + dynamic_bytes
-        return BlockResources(threads, self.registers, shared, carveout, self.barriers)
+    def function(self, parameters: tuple[ParameterLayout, ...] = ()) -> KernelFunction:
+        """Return what a launch needs to know of this kernel."""
+        from kbuild.runtime.work import KernelFunction  # a cached `compile` does without it
+
+        cluster = (self.cluster[0], self.cluster[1], self.cluster[2]) if self.cluster else None
+        return KernelFunction(
+            self.name,
+            self.symbol,
+            self.registers,
+            self.shared_bytes,
+            self.barriers,
+            cluster,
+            parameters,
+        )
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from kbuild.recipe.expr import Expr, Kind, Value, evaluate, parse
 from kbuild.recipe.model import Arg, Case, Data, LaunchSpec, Recipe, Word
 from kbuild.recipe.names import value_names
 from kbuild.recipe.scope import Scope, Unmet, runtime_error
-from kbuild.runtime.dtypes import DTYPES, DType
+from kbuild.runtime.dtypes import DType, dtypes_known_with
 
 MAX_CONFIGS = 100_000
 
@@ -93,6 +93,11 @@ class Config:
     def dtype(self, arg: Arg) -> DType:
         return self._constant_scope.dtype(arg)
 
+    @cached_property
+    def known_dtypes(self) -> Mapping[str, DType]:
+        """The dtypes that a compile-time value can name. Any other text is passed on as it is."""
+        return _known_dtypes(self._constant_scope)
+
     def kind(self, expr: Expr) -> Kind:
         return self._constant_scope.kind(expr)
 
@@ -112,8 +117,9 @@ def configure(recipe: Recipe, choices: Mapping[str, Value], arch: Arch) -> Confi
         if arg.name in recipe.dimensions and dtype.kind != "int":
             message = f"`{arg.name}` is a dimension, so it must be an integer"
             raise RecipeError(message, arg.dtype.where)
+    dtypes = _known_dtypes(scope)
     launches = tuple(
-        (_kernel_name(launch, scope), launch)
+        (_kernel_name(launch, scope, dtypes), launch)
         for launch in recipe.launches
         if _may_run(launch, scope)
     )
@@ -205,29 +211,34 @@ def _pinned_params(recipe: Recipe, cases: Sequence[Case]) -> list[Case]:
     return list(distinct.values())
 
 
-def cpp_text(value: Value) -> str:
+def _known_dtypes(scope: Scope) -> Mapping[str, DType]:
+    return dtypes_known_with(map(scope.dtype, (*scope.recipe.args, *scope.recipe.scratch)))
+
+
+def cpp_text(value: Value, dtypes: Mapping[str, DType]) -> str:
     """Return a compile-time value as C++ spells it."""
     if isinstance(value, bool):
         return str(value).lower()
-    return DTYPES[value].ctype if value in DTYPES else str(value)
+    return dtypes[str(value)].ctype if value in dtypes else str(value)
 
 
-def _kernel_name(launch: LaunchSpec, scope: Scope) -> str:
+def _kernel_name(launch: LaunchSpec, scope: Scope, dtypes: Mapping[str, DType]) -> str:
     """Return C++ such as `ns::kernel<float, 256>`, with the parameters' types for an overload."""
     call = launch.call
     name = call.kernel
     if call.template_args is not None:
-        name += f"<{', '.join(_template_arg(arg, scope) for arg in call.template_args)}>"
+        name += f"<{', '.join(_template_arg(arg, scope, dtypes) for arg in call.template_args)}>"
     if launch.overload:
 
         def substitute(match: re.Match[str]) -> str:
-            return cpp_text(scope.values[match[0]]) if match[0] in scope.values else match[0]
+            word = match[0]
+            return cpp_text(scope.values[word], dtypes) if word in scope.values else word
 
         name += f"({re.sub(IDENTIFIER, substitute, launch.overload.text)})"
     return name
 
 
-def _template_arg(arg: Word, scope: Scope) -> str:
+def _template_arg(arg: Word, scope: Scope, dtypes: Mapping[str, DType]) -> str:
     """Return the value of a recipe's expression, or else C++ with the recipe's names replaced."""
     declared = value_names(scope.recipe)
 
@@ -236,7 +247,7 @@ def _template_arg(arg: Word, scope: Scope) -> str:
         if name in declared and name not in scope.values:
             where = arg.where.within(match.start(), len(name))
             raise runtime_error(name, "as a template argument", where)
-        return cpp_text(scope.values.get(name, name))
+        return cpp_text(scope.values.get(name, name), dtypes)
 
     substituted = re.sub(rf"(?<![\w:.]){IDENTIFIER}(?:\.{IDENTIFIER})*", substitute, arg.text)
     as_cpp = " ".join(substituted.split())
@@ -244,4 +255,4 @@ def _template_arg(arg: Word, scope: Scope) -> str:
         expr = parse(arg.text, arg.where)
     except RecipeError:
         return as_cpp
-    return cpp_text(evaluate(expr, scope.lookup)) if scope.knows(expr) else as_cpp
+    return cpp_text(evaluate(expr, scope.lookup), dtypes) if scope.knows(expr) else as_cpp

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from kbuild.base.errors import CannotRun, KbuildError, UsageError, suggest
 from kbuild.hardware.detect import local_arch
 from kbuild.hardware.target import DEFAULT_ARCH, Arch, Target, default_target
 from kbuild.plan.config import Config, configurations
-from kbuild.plan.lock.choose import Locks, config_for, for_card, misfit, nearest_first, tuned_config
+from kbuild.plan.lock.choose import EntryUse, Locks, misfit, sizes, tuned_choices, tuned_config
 from kbuild.plan.lock.file import LockEntry
-from kbuild.plan.plan import Plan, make_plan
 from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.cases import Settings, describe, is_asked, means, select_cases, settable
 from kbuild.recipe.expr import Value
 from kbuild.recipe.model import Case, Recipe
 from kbuild.recipe.project import find_project, select_recipes
+from kbuild.runtime import choice
+from kbuild.runtime.choice import TunedChoice
+
+if TYPE_CHECKING:
+    from kbuild.plan.plan import Plan
 
 T = TypeVar("T")
 
@@ -93,65 +97,87 @@ class Selection:
         return [w for w in self.locks.winners(recipe) if is_asked(self.settings, w.variants)]
 
     def tuned_configs(self, recipe: Recipe, arch: Arch, only_new: bool = False) -> list[Config]:
-        """The lock's artifacts for every card that `arch` suits, or those that are no default's."""
-        configs, defaults = [], {name: values[0] for name, values in recipe.params.items()}
-        for winner in self.winners(recipe):
-            if only_new and winner.params == defaults:
+        """Return the artifacts of the lock's entries, for every card that runs `arch`.
+
+        `only_new` leaves out those that the default params give anyway.
+        """
+        defaults = {name: values[0] for name, values in recipe.params.items()}
+        configs = []
+        for entry in self.winners(recipe):
+            if only_new and entry.params == defaults:
                 continue
-            if arch.runs_on(winner.card.arch) and not misfit(recipe, winner):
-                with contextlib.suppress(KbuildError):  # the audit reports it
-                    config = tuned_config(recipe, winner, arch, with_schedule=False)
-                    configs.append(replace(config, tuned_as=winner.label))
+            if arch.runs_on(entry.card.arch) and not misfit(recipe, entry):
+                with contextlib.suppress(KbuildError):  # the lock's audit reports it
+                    configs.append(tuned_config(recipe, entry, arch, with_schedule=False))
         return configs
 
-    def options(
-        self, recipe: Recipe, default: Config, case: Case, target: Target, seed: int
-    ) -> Iterator[Plan]:
-        """The plans of the lock's winners that are valid for this case, the nearest first."""
-        winners = for_card(recipe, self.winners(recipe), default.variants, target)
-        pinned = pinned_params(recipe, default, case) if winners else {}
-        for winner in nearest_first(recipe, winners, case):
-            try:
-                config = config_for(recipe, winner, default.arch, case)
-                plan = make_plan(replace(config, tuned_as=winner.label), case, target, seed)
-            except KbuildError:
-                continue
-            if pinned.items() <= config.params.items():
-                yield plan
+    def choose(
+        self,
+        recipe: Recipe,
+        default: Config,
+        case: Case,
+        target: Target,
+        attempt: Callable[[Config], T],
+    ) -> T:
+        """Return what `attempt` makes of the lock's choice for this case.
+
+        An entry for which `attempt` raises is passed over, and `default` comes last.
+        """
+        entries = tuned_choices(recipe, self.winners(recipe), default.variants)
+        choices: list[TunedChoice[Any]] = choice.for_card(entries, target.card())
+        pinned = pinned_params(recipe, default, case) if choices else {}
+
+        def attempt_use(use: EntryUse | None) -> T:
+            if use is None:
+                return attempt(default)
+            config = tuned_config(recipe, use.entry, default.arch, use.with_schedule)
+            if not pinned.items() <= config.params.items():
+                raise UsageError("the case sets other params")
+            return attempt(config)
+
+        return choice.choose(choices, None, sizes(recipe, case), attempt_use, KbuildError)
 
     def best_plan(
-        self, recipe: Recipe, default: Config, case: Case, target: Target, seed: int
+        self,
+        recipe: Recipe,
+        default: Config,
+        case: Case,
+        target: Target,
+        seed: int,
+        check: Callable[[Plan], object] | None = None,
     ) -> Plan:
-        tuned = next(self.options(recipe, default, case, target, seed), None)
-        return tuned or make_plan(default, case, target, seed)
+        """Plan a case with the lock's choice. `check` may refuse an entry, given its artifact."""
+        from kbuild.plan.planner.evaluate import make_plan  # a cached `compile` does without it
 
-    def first_plans(self, recipe: Recipe, seed: int) -> list[Plan]:
-        """Of the first `bench` case, or else the first of `cases`, as the settings change it."""
+        def attempt(config: Config) -> Plan:
+            plan = make_plan(config, case, target, seed)
+            if check and config is not default:
+                check(plan)
+            return plan
+
+        return self.choose(recipe, default, case, target, attempt)
+
+    def first_plans(
+        self, recipe: Recipe, seed: int, check: Callable[[Plan], object] | None = None
+    ) -> list[Plan]:
+        """Plan the first `bench` case, or else the first of `cases`, as the settings change it."""
         first = (*recipe.bench, *recipe.cases)[:1]
+        set_variants = self.settings.keys() & recipe.variants.keys()
+        listed = [{k: v for k, v in case.items() if k not in set_variants} for case in first]
         plans: list[Plan] = []
         shown = set()
         for config in self.configs(recipe, self.arches_to_build(recipe), first):
-            asked = describe(
-                {name: value for name, value in config.choices.items() if name in self.settings}
-            )
-            runtime = [
-                {
-                    k: v
-                    for k, v in case.items()
-                    if k not in config.variants or k not in self.settings
-                }
-                for case in first
-            ]
-            cases = select_cases(recipe, runtime, self.settings, config.choices)
+            asked = describe({k: v for k, v in config.choices.items() if k in self.settings})
+            cases = select_cases(recipe, listed, self.settings, config.choices)
             if cases and (asked, config.arch) not in shown:
                 shown.add((asked, config.arch))
                 target = self.target_for(config.arch)
-                plans += [self.best_plan(recipe, config, case, target, seed) for case in cases]
+                for case in cases:
+                    plans.append(self.best_plan(recipe, config, case, target, seed, check))
         if not plans:
-            missing = " ".join(
-                f"--set {name}=1024" for name in recipe.dimensions if name not in self.settings
-            )
-            raise UsageError(f"`{recipe.name}` has no case to plan", hint=f"pass {missing}")
+            missing = [name for name in recipe.dimensions if name not in self.settings]
+            hint = "pass " + " ".join(f"--set {name}=1024" for name in missing)
+            raise UsageError(f"`{recipe.name}` has no case to plan", hint=hint)
         return plans
 
     def _settings_for(self, recipe: Recipe) -> Settings:

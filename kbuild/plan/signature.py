@@ -1,4 +1,4 @@
-"""A recipe as its caller sees it: the arguments, and how their shapes tell the dimensions."""
+"""A recipe's arguments as its caller sees them, and how their shapes give the dimensions."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from kbuild.plan.lock.file import LockEntry
 from kbuild.recipe.expr import Expr, evaluate
 from kbuild.recipe.expr.syntax import free_names
 from kbuild.recipe.names import planning_expressions
-from kbuild.runtime.work import Argument, Size
+from kbuild.runtime.signature import Argument, Size
 
 
 def _linear(config: Config, expr: Expr, node: ast.expr) -> Size | None:
-    """`node` as a multiple of one dimension plus a constant, if it is that."""
+    """Return `node` as a multiple of one dimension plus a constant, if it has that form."""
     if free_names(node) <= config.constants.keys():
         try:
             value = evaluate(expr, config.constants.__getitem__, node)
@@ -30,36 +30,39 @@ def _linear(config: Config, expr: Expr, node: ast.expr) -> Size | None:
         case ast.IfExp() if (test := _linear(config, expr, node.test)) and not test.dimension:
             return _linear(config, expr, node.body if test.offset else node.orelse)
         case ast.BinOp(op=ast.Add() | ast.Sub() | ast.Mult()):
-            a, b = _linear(config, expr, node.left), _linear(config, expr, node.right)
-            if not a or not b or (a.dimension and b.dimension):
-                return None
-            if isinstance(node.op, ast.Mult):
-                factor, offset = a.factor * b.offset + b.factor * a.offset, a.offset * b.offset
-            else:
-                sign = 1 if isinstance(node.op, ast.Add) else -1
-                factor, offset = a.factor + sign * b.factor, a.offset + sign * b.offset
-            return Size((a.dimension or b.dimension) if factor else "", factor, offset)
+            left = _linear(config, expr, node.left)
+            right = _linear(config, expr, node.right)
+            if left and right and not (left.dimension and right.dimension):
+                return _combine(node.op, left, right)
     return None
 
 
-def arguments_of(config: Config, winners: Sequence[LockEntry]) -> tuple[Argument, ...]:
+def _combine(operator: ast.operator, left: Size, right: Size) -> Size:
+    """At most one of the two has a dimension."""
+    if isinstance(operator, ast.Mult):
+        factor = left.factor * right.offset + right.factor * left.offset
+        offset = left.offset * right.offset
+    else:
+        sign = 1 if isinstance(operator, ast.Add) else -1
+        factor = left.factor + sign * right.factor
+        offset = left.offset + sign * right.offset
+    return Size((left.dimension or right.dimension) if factor else "", factor, offset)
+
+
+def arguments_of(config: Config, entries: Sequence[LockEntry]) -> tuple[Argument, ...]:
+    """`entries` are the lock's for this variant."""
     recipe = config.recipe
-    planned = {n for e in planning_expressions(recipe) if e is not recipe.flops for n in e.names}
-    # The lock tells shapes apart by whole scalars too.
-    has_choice = len(winners) > 1 or any(winner.schedule for winner in winners)
+    exprs = (expr for expr in planning_expressions(recipe) if expr is not recipe.flops)
+    planned = {name for expr in exprs for name in expr.names}
+    # Where the lock has a choice to make, it counts integer scalars as a part of the shape.
+    lock_has_choice = len(entries) > 1 or any(entry.schedule for entry in entries)
     arguments = []
-    for arg in (arg for arg in recipe.args if arg.name not in recipe.dimensions):
+    for arg in recipe.args:
         dtype = config.dtype(arg)
         if arg.shape is not None:
             sizes = tuple(_linear(config, size, size.tree) for size in arg.shape)
             arguments.append(Argument(arg.name, dtype.name, arg.role, sizes))
-        elif arg.name in planned or not dtype.struct_code or (has_choice and dtype.kind == "int"):
-            arguments.append(Argument(arg.name, dtype.name, "planned", None))
-        else:
-            arguments.append(Argument(arg.name, dtype.name, "scalar", None))
+        elif arg.name not in recipe.dimensions:
+            affects_plan = arg.name in planned or (lock_has_choice and dtype.kind == "int")
+            arguments.append(Argument(arg.name, dtype.name, "scalar", (), affects_plan))
     return tuple(arguments)
-
-
-def passed_scalars(arguments: Sequence[Argument]) -> set[str]:
-    """Those that only pass through to a kernel, so that one plan serves all their values."""
-    return {each.name for each in arguments if each.role == "scalar"}

@@ -10,9 +10,9 @@ from kbuild.base.results import INLINE, Bindings, status_of
 from kbuild.plan.config_id import ConfigId
 from kbuild.plan.plan import Buffer, KernelArgument, Plan, PlannedLaunch, Struct
 from kbuild.plan.schedule import SCHEDULES
-from kbuild.plan.tensor_map import BoxedView
 from kbuild.recipe.expr import Value
 from kbuild.recipe.model import Recipe
+from kbuild.runtime.work import TensorMap
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class LaunchResult:
             cluster=launch.cluster,
             smem=launch.smem,
             carveout=launch.carveout,
-            overlap=launch.overlap,
-            cooperative=launch.cooperative,
+            overlap=bool(launch.overlap),
+            cooperative=bool(launch.cooperative),
         )
 
 
@@ -73,7 +73,7 @@ class TensorMapResult:
     swizzle: int
 
     @classmethod
-    def of(cls, view: BoxedView) -> TensorMapResult:
+    def of(cls, view: TensorMap) -> TensorMapResult:
         return cls(view.name, view.buffer, view.dtype.name, view.shape, view.box, view.swizzle)
 
 
@@ -108,7 +108,7 @@ class PlanFailure:
 class PlanSummary:
     plan: Plan
     listed_values: list[tuple[str, Value]]  # those of `plan.values` that explain the launches
-    tensor_maps: list[BoxedView]  # those that a launch passes
+    tensor_maps: list[TensorMap]  # those that a launch passes
     structs: Mapping[str, Mapping[str, Value | None]]
     symbols: Mapping[str, Value | None]
     schedule_fields: Mapping[str, object]
@@ -133,7 +133,7 @@ class PlanSummary:
 
 def summarise(plan: Plan) -> PlanSummary:
     args = [arg for launch in plan.launches for arg in launch.args]
-    tensor_maps = {arg.name: arg for arg in args if isinstance(arg, BoxedView)}
+    tensor_maps = {arg.name: arg for arg in args if isinstance(arg, TensorMap)}
     structs = {
         arg.name: {name: name_or_value(member) for name, member in arg.members.items()}
         for arg in (*args, *plan.symbols.values())
@@ -151,7 +151,7 @@ def summarise(plan: Plan) -> PlanSummary:
 
 def name_or_value(arg: KernelArgument) -> Value | None:
     """Return a buffer's, struct's or tensor map's name. None is a tensor map that is not made."""
-    return arg.name if isinstance(arg, Buffer | Struct | BoxedView) else arg
+    return arg.name if isinstance(arg, Buffer | Struct | TensorMap) else arg
 
 
 def _listed_values(plan: Plan) -> list[tuple[str, Value]]:

@@ -1,6 +1,6 @@
-"""Other libraries' arrays: where they lie, their streams, and making more of them.
+"""The arrays of torch, CuPy, NumPy and DLPack: their memory, their streams, and allocating more.
 
-No library is imported here. If its array is in hand, it is already loaded.
+A caller who passes a library's array has already imported it, so it is taken from `sys.modules`.
 """
 
 from __future__ import annotations
@@ -12,13 +12,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from kbuild.runtime.dtypes import DType
-from kbuild.runtime.work import ArgumentError
+from .dtypes import DTYPES, DType
+from .errors import ArgumentError
 
 Shape = tuple[int, ...]
 
-_DLPACK_CUDA = (2, 13)
-_DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_DLPACK_CUDA = (2, 13)  # kDLCUDA and kDLCUDAManaged
+_DLPACK_DTYPES = {(dtype.dlpack_code, 8 * dtype.size): dtype.long_name for dtype in DTYPES.values()}
+_DLPACK_COMPLEX = 5
 _LEGACY_STREAM = 1
 
 
@@ -29,14 +30,17 @@ class View(NamedTuple):
     dtype: str  # as NumPy spells it
     is_contiguous: bool
     device: int | None  # None for the host
-    keeper: object = None  # what keeps the address valid
+    owner: object = None  # the object that keeps the address valid
 
 
 class Library:
-    """Any that exports DLPack. Its streams are unknown, so a call waits for its own end."""
+    """Any library that exports DLPack. Its streams are unknown, so a call waits for its own end."""
 
-    # For a shortcut, as Python of the array `{0}`: its address, and all else that a plan rests on.
-    address = traits = ""
+    has_streams = False
+    # A shortcut reads an array `{0}` with these pieces of Python source. The traits are all that a
+    # call's checks rest on, except for the shape and the address.
+    address_source = ""
+    traits_source = ""
 
     def view(self, array: Any, stream: int) -> View:
         kind, ordinal = array.__dlpack_device__()
@@ -45,17 +49,12 @@ class Library:
         capsule = array.__dlpack__(stream=stream or _LEGACY_STREAM)
         tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
         shape = tuple(tensor.shape[: tensor.ndim])
-        is_contiguous, step = True, 1
-        for axis in reversed(range(tensor.ndim)) if tensor.strides and all(shape) else ():
-            is_contiguous &= shape[axis] == 1 or tensor.strides[axis] == step
-            step *= shape[axis]
-        dtype = f"{_DLPACK_KINDS.get(tensor.code, 'unknown')}{tensor.bits}"
-        dtype = ("bool" if tensor.code == 6 else dtype) + f"x{tensor.lanes}" * (tensor.lanes != 1)
         address = (tensor.data or 0) + tensor.byte_offset
-        return View(self, address, shape, dtype, is_contiguous, int(ordinal), capsule)
+        is_contiguous = tensor.is_contiguous()
+        return View(self, address, shape, tensor.dtype(), is_contiguous, int(ordinal), capsule)
 
     def maker(self, like: Any, shape: Shape, dtype: DType) -> Callable[[], Any]:
-        """What allocates an array beside `like`."""
+        """Return a function that allocates an array on the device of `like`."""
         if not hasattr(like, "__array_namespace__"):
             raise ArgumentError(f"a {type(like).__name__} cannot be allocated here: pass it")
         space = like.__array_namespace__()
@@ -64,27 +63,28 @@ class Library:
         )
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
-        """A test, quicker than reading their traits, that arrays are surely like these."""
+        """Return a quick test that other arrays have the shapes and traits of these, if any."""
         return None
 
-    def stream(self, device: int) -> Callable[[], int]:
-        """What gives the current stream."""
-        return int
+    def current_stream_getter(self, device: int) -> Callable[[], int]:
+        """Return a function that gives the handle of the library's current stream."""
+        return lambda: 0
 
     def using(self, stream: Any, device: int) -> contextlib.AbstractContextManager[Any]:
-        """Within this, what is allocated belongs to `stream`."""
+        """Return a context in which new arrays belong to `stream`."""
         return contextlib.nullcontext()
 
 
 class Torch(Library):
-    address = "{0}.data_ptr()"
-    traits = "{0}.shape, {0}.dtype, {0}.is_contiguous(), {0}.get_device()"
+    has_streams = True
+    address_source = "{0}.data_ptr()"
+    traits_source = "{0}.dtype, {0}.is_contiguous(), {0}.get_device()"
 
     def view(self, array: Any, stream: int) -> View:
         if array.device.type not in ("cuda", "cpu"):
             raise ArgumentError(f"it is on {array.device}")
-        dtype, device = str(array.dtype).removeprefix("torch."), array.device.index
-        device = device if array.is_cuda else None
+        dtype = str(array.dtype).removeprefix("torch.")
+        device = array.device.index if array.is_cuda else None
         return View(
             self, array.data_ptr(), tuple(array.shape), dtype, array.is_contiguous(), device
         )
@@ -92,17 +92,18 @@ class Torch(Library):
     def maker(self, like: Any, shape: Shape, dtype: DType) -> Callable[[], Any]:
         torch = sys.modules["torch"]
         kind = getattr(torch, dtype.long_name)
-        return partial(torch.empty, *shape or [()], dtype=kind, device=like.device)
+        sizes = shape if shape else [()]  # torch reads separate sizes more quickly than a tuple
+        return partial(torch.empty, *sizes, dtype=kind, device=like.device)
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
-        """torch.compile's own, of dtype, device, sizes and strides. Any torch may lack it."""
+        """Use the guards of torch.compile. They are private, so any version may lack them."""
         with contextlib.suppress(AttributeError, TypeError, RuntimeError):
             guards = sys.modules["torch"]._C._dynamo.guards.TensorGuards
             fixed = guards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None)
             return fixed.check if fixed.check(*arrays) is True else None
         return None
 
-    def stream(self, device: int) -> Callable[[], int]:
+    def current_stream_getter(self, device: int) -> Callable[[], int]:
         torch = sys.modules["torch"]
         raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # ten times as quick
         return partial(raw or (lambda index: torch.cuda.current_stream(index).cuda_stream), device)
@@ -116,15 +117,19 @@ class Torch(Library):
 
 
 class CuPy(Library):
-    address = "{0}.data.ptr"
-    traits = "{0}.shape, {0}.strides, {0}.dtype, {0}.data.device_id"
+    has_streams = True
+    address_source = "{0}.data.ptr"
+    traits_source = "{0}.dtype, {0}.flags.c_contiguous, {0}.data.device_id"
 
     def view(self, array: Any, stream: int) -> View:
-        facts = array.shape, str(array.dtype), array.flags.c_contiguous, array.device.id
-        return View(self, array.data.ptr, *facts)
+        is_contiguous = array.flags.c_contiguous
+        dtype = str(array.dtype)
+        return View(self, array.data.ptr, array.shape, dtype, is_contiguous, array.device.id)
 
     def maker(self, like: Any, shape: Shape, dtype: DType) -> Callable[[], Any]:
-        cupy, ordinal, kind = sys.modules["cupy"], like.device.id, dtype.numpy
+        cupy = sys.modules["cupy"]
+        ordinal = like.device.id
+        kind = dtype.numpy
 
         def make() -> Any:
             with cupy.cuda.Device(ordinal):
@@ -132,7 +137,7 @@ class CuPy(Library):
 
         return make
 
-    def stream(self, device: int) -> Callable[[], int]:
+    def current_stream_getter(self, device: int) -> Callable[[], int]:
         current = sys.modules["cupy"].cuda.get_current_stream
         return lambda: int(current(device).ptr)
 
@@ -154,7 +159,8 @@ class NumPy(Library):
         return partial(numpy.empty, shape, dtype.numpy)
 
 
-NUMPY, _DLPACK = NumPy(), Library()
+NUMPY = NumPy()
+_DLPACK = Library()
 _KNOWN = (("torch", "Tensor", Torch()), ("cupy", "ndarray", CuPy()), ("numpy", "ndarray", NUMPY))
 
 
@@ -166,7 +172,7 @@ def library_of(array: object) -> Library | None:
 
 
 def handle_of(stream: Any) -> int:
-    """Of a torch, CuPy or other stream, or of a number."""
+    """Return the CUstream of a torch, CuPy or other stream. A number is taken as one."""
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
     names = ("cuda_stream", "ptr", "handle")
@@ -188,6 +194,23 @@ class _DLTensor(ctypes.Structure):
         ("strides", ctypes.POINTER(ctypes.c_int64)),
         ("byte_offset", ctypes.c_uint64),
     )
+
+    def dtype(self) -> str:
+        name = _DLPACK_DTYPES.get((self.code, self.bits))
+        if name is None:
+            name = f"{'complex' if self.code == _DLPACK_COMPLEX else 'unknown'}{self.bits}"
+        return name if self.lanes == 1 else f"{name}x{self.lanes}"
+
+    def is_contiguous(self) -> bool:
+        shape = self.shape[: self.ndim]
+        if not self.strides or 0 in shape:
+            return True
+        dense_stride = 1
+        for axis in reversed(range(self.ndim)):
+            if shape[axis] != 1 and self.strides[axis] != dense_stride:
+                return False
+            dense_stride *= shape[axis]
+        return True
 
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(

@@ -5,17 +5,18 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import math
+import struct
 import threading
 from collections.abc import Iterator
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
-from kbuild.runtime.dtypes import DTYPES
-from kbuild.runtime.work import Card, DeviceError, Launch, TensorMap
+from .card import Card
+from .errors import DeviceError
+from .work import KernelFunction, TensorMap
 
-TENSOR_MAP_BYTES = 128
-_LIMITS = {
+# The numbers below are those of cuda.h.
+LIMIT_ATTRIBUTES = {
     "sms": 16,
     "threads_per_sm": 39,
     "blocks_per_sm": 106,
@@ -26,23 +27,33 @@ _LIMITS = {
     "registers_per_sm": 82,
     "warp_size": 10,
 }
-_MAJOR, _MINOR, _HAS_CLUSTERS = 75, 76, 120
-_COOPERATIVE, _CLUSTER, _OVERLAP, _CARVEOUT = 2, 4, 6, 14
-_MOST_DYNAMIC_SHARED, _RELAXED_CAPTURE, _NO_TIMING, _L2_PROMOTION_256B = 8, 2, 2, 3
-_MAP_TYPES = ("u8", "u16", "u32", "i32", "u64", "i64", "f16", "f32", "f64", "bf16")
+_COMPUTE_CAPABILITY_MAJOR = 75
+_COMPUTE_CAPABILITY_MINOR = 76
+_CLUSTER_LAUNCH = 120
+_LAUNCH_COOPERATIVE = 2
+_LAUNCH_CLUSTER_DIMENSION = 4
+_LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+_LAUNCH_PREFERRED_CARVEOUT = 14
+_FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8
+CAPTURE_MODE_RELAXED = 2
+_EVENT_DISABLE_TIMING = 2
+_SWIZZLE_MODES = {0: 0, 32: 1, 64: 2, 128: 3}
+_L2_PROMOTION_256B = 3
+
+# CUlaunchConfig: grid, block and shared memory; the stream; the attributes, and their number.
+LAUNCH_CONFIG_FORMAT = "7I4xQQI4x"
+LAUNCH_CONFIG_STREAM_OFFSET = 32
+_LAUNCH_ATTRIBUTE = struct.Struct("<Q3I52x")  # CUlaunchAttribute: an id, and a union of 64 bytes
+
+SHARED_BYTES_WITHOUT_OPT_IN = 48 << 10
+_PORTABLE_CLUSTER_SIZE = 8
 
 
-class _Attribute(ctypes.Structure):
-    _fields_ = (("id", c_uint64), ("value", c_uint * 16))
+class DriverError(DeviceError):
+    """A function of the driver returned an error."""
 
-
-class LaunchConfig(ctypes.Structure):
-    _fields_ = (
-        ("sizes", c_uint * 7),
-        ("stream", c_void_p),
-        ("attributes", ctypes.POINTER(_Attribute)),
-        ("count", c_uint),
-    )
+    code_name = ""  # such as CUDA_ERROR_ILLEGAL_ADDRESS
+    description = ""
 
 
 @functools.cache
@@ -56,90 +67,106 @@ def library() -> ctypes.CDLL:
     return cuda
 
 
-def failure(name: str, status: int) -> DeviceError:
-    text = ctypes.c_char_p()
-    library().cuGetErrorString(status, byref(text))
-    return DeviceError(f"{name} failed: {(text.value or b'').decode()} (error {status})")
+def failure(function: str, status: int) -> DriverError:
+    def text(getter: Any) -> str:
+        answer = ctypes.c_char_p()
+        getter(status, byref(answer))
+        return (answer.value or b"").decode()
+
+    description = text(library().cuGetErrorString)
+    error = DriverError(f"{function} failed: {description} (error {status})")
+    error.code_name = text(library().cuGetErrorName)
+    error.description = description
+    return error
 
 
-def call(name: str, *args: object) -> None:
-    if status := getattr(library(), name)(*args):
-        raise failure(name, status)
+def call(function: str, *args: object) -> None:
+    if status := getattr(library(), function)(*args):
+        raise failure(function, status)
 
 
-def ask(kind: Any, name: str, *args: object, last: bool = False) -> int:
-    """What a function of the driver writes through its first, or `last`, argument."""
-    answer = kind()
-    call(name, *((*args, byref(answer)) if last else (byref(answer), *args)))
+def ask(ctype: Any, function: str, *args: object) -> int:
+    """Call a function of the driver, and return what it writes through its first parameter."""
+    answer = ctype()
+    call(function, byref(answer), *args)
     return int(answer.value or 0)
 
 
 def describe(ordinal: int) -> Card:
-    device, name = ask(c_int, "cuDeviceGet", ordinal), ctypes.create_string_buffer(256)
+    device = ask(c_int, "cuDeviceGet", ordinal)
+    name = ctypes.create_string_buffer(256)
     call("cuDeviceGetName", name, len(name), device)
 
     def attribute(number: int) -> int:
         return ask(c_int, "cuDeviceGetAttribute", number, device)
 
-    limits = {key: attribute(number) for key, number in _LIMITS.items()}
-    limits["max_cluster"] = 8 if attribute(_HAS_CLUSTERS) else 1
-    return Card(name.value.decode(), 10 * attribute(_MAJOR) + attribute(_MINOR), limits)
+    limits = {key: attribute(number) for key, number in LIMIT_ATTRIBUTES.items()}
+    limits["max_cluster"] = _PORTABLE_CLUSTER_SIZE if attribute(_CLUSTER_LAUNCH) else 1
+    arch = 10 * attribute(_COMPUTE_CAPABILITY_MAJOR) + attribute(_COMPUTE_CAPABILITY_MINOR)
+    return Card(name.value.decode(), arch, limits)
 
 
-def launch_config(launch: Launch, is_first: bool) -> LaunchConfig:
-    wanted = {
-        _CLUSTER: launch.cluster * (launch.cluster != (1, 1, 1)),
-        _COOPERATIVE: (1,) * launch.cooperative,
-        _OVERLAP: (1,) * (launch.overlap and not is_first),  # never with the caller's own work
-        _CARVEOUT: (launch.carveout,) * (launch.carveout >= 0),
-    }
-    given = [_Attribute(key, value) for key, value in wanted.items() if value]
-    attributes = (_Attribute * len(given))(*given)
-    return LaunchConfig((*launch.grid, *launch.block, launch.smem), None, attributes, len(given))
+_ATTRIBUTE_ARRAYS: list[object] = []  # keeps alive what `launch_attributes` has handed out
 
 
-def map_type(dtype: str) -> int:
-    """The type matters only to copies that reduce, so integers that have none borrow one."""
-    return _MAP_TYPES.index(dtype if dtype in _MAP_TYPES else f"u{8 * DTYPES[dtype].size}")
-
-
-def encode_tensor_map(view: TensorMap, address: int) -> bytes:
-    size, rank, kind = DTYPES[view.dtype].size, len(view.shape), map_type(view.dtype)
-    sizes = view.shape[::-1]
-    room = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
-    start = ctypes.addressof(room) + -ctypes.addressof(room) % TENSOR_MAP_BYTES
-    call(
-        "cuTensorMapEncodeTiled",
-        *(c_void_p(start), kind, rank, c_void_p(address), (c_uint64 * rank)(*sizes)),
-        (c_uint64 * rank)(*(size * math.prod(sizes[: axis + 1]) for axis in range(rank))),
-        *((c_uint * rank)(*view.box[::-1]), (c_uint * rank)(*[1] * rank), 0),
-        *((0, 32, 64, 128).index(view.swizzle), _L2_PROMOTION_256B, 0),
-    )
-    return ctypes.string_at(start, TENSOR_MAP_BYTES)
-
-
-class Module:
-    def __init__(self, image: bytes, card: Card) -> None:
-        self._handle, self._card = c_void_p(ask(c_void_p, "cuModuleLoadData", image)), card
-        # Calls that set the module's variables take turns, and this is when the last one ends.
-        self.lock, self.idle = (
-            threading.Lock(),
-            c_void_p(ask(c_void_p, "cuEventCreate", _NO_TIMING)),
+@functools.cache
+def launch_attributes(
+    cluster: tuple[int, int, int] | None, cooperative: bool, overlap: bool, carveout: int | None
+) -> tuple[int, int]:
+    """Return the address and the length of a CUlaunchAttribute array that lasts for ever."""
+    attributes = []
+    if cluster is not None and cluster != (1, 1, 1):
+        attributes.append(_LAUNCH_ATTRIBUTE.pack(_LAUNCH_CLUSTER_DIMENSION, *cluster))
+    if cooperative:
+        attributes.append(_LAUNCH_ATTRIBUTE.pack(_LAUNCH_COOPERATIVE, 1, 0, 0))
+    if overlap:
+        attributes.append(
+            _LAUNCH_ATTRIBUTE.pack(_LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)
         )
+    if carveout is not None:
+        attributes.append(_LAUNCH_ATTRIBUTE.pack(_LAUNCH_PREFERRED_CARVEOUT, carveout, 0, 0))
+    array = ctypes.create_string_buffer(b"".join(attributes))
+    _ATTRIBUTE_ARRAYS.append(array)
+    return ctypes.addressof(array), len(attributes)
 
-    def function(self, launch: Launch) -> c_void_p:
-        found = c_void_p(ask(c_void_p, "cuModuleGetFunction", self._handle, launch.symbol.encode()))
-        if launch.smem + launch.static_smem > 48 << 10:
-            most = self._card.limits["shared_per_block"] - launch.static_smem
-            call("cuFuncSetAttribute", found, _MOST_DYNAMIC_SHARED, most)
-        return found
 
-    def variable(self, symbol: str) -> int:
-        return ask(c_uint64, "cuModuleGetGlobal_v2", None, self._handle, symbol.encode())
+@functools.cache
+def _tensor_map_arrays(rank: int) -> struct.Struct:
+    """The four arrays that describe a tensor map: sizes, strides, box and element strides."""
+    return struct.Struct(f"<{2 * rank}Q{2 * rank}I")
+
+
+def encode_tensor_map(destination: int, view: TensorMap, address: int) -> None:
+    """Write the CUtensorMap for `view` of the buffer at `address`. `destination` is aligned."""
+    rank = len(view.shape)
+    sizes = view.shape[::-1]  # the driver lists the contiguous axis first
+    strides = []
+    stride = view.dtype.size
+    for size in sizes:
+        stride *= size
+        strides.append(stride)
+    strides[-1] = 0  # the outermost axis has no axis beyond it
+    arrays = _tensor_map_arrays(rank).pack(*sizes, *strides, *view.box[::-1], *[1] * rank)
+    status = library().cuTensorMapEncodeTiled(
+        c_void_p(destination),
+        view.dtype.tma_code,
+        rank,
+        c_void_p(address),
+        arrays,
+        arrays[8 * rank :],
+        arrays[16 * rank :],
+        arrays[20 * rank :],
+        0,  # no interleave
+        _SWIZZLE_MODES[view.swizzle],
+        _L2_PROMOTION_256B,
+        0,  # elements out of bounds read as zeros
+    )
+    if status:
+        raise failure("cuTensorMapEncodeTiled", status)
 
 
 class Gpu:
-    """One card, in the primary context that torch, CuPy and JAX share."""
+    """One card, in the primary context that torch, CuPy, JAX and pycuda share."""
 
     def __init__(self, ordinal: int) -> None:
         self.card = describe(ordinal)
@@ -148,8 +175,8 @@ class Gpu:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Within this, even a thread that is capturing a graph may load and allocate."""
-        mode = c_int(_RELAXED_CAPTURE)
+        """Make the context current. Even a thread that is capturing a graph may then load."""
+        mode = c_int(CAPTURE_MODE_RELAXED)
         call("cuCtxPushCurrent_v2", c_void_p(self.context))
         call("cuThreadExchangeStreamCaptureMode", byref(mode))
         try:
@@ -159,8 +186,50 @@ class Gpu:
             ask(c_void_p, "cuCtxPopCurrent_v2")
 
     def module(self, image: bytes) -> Module:
-        found = self._modules.get(image)
-        return found or self._modules.setdefault(image, Module(image, self.card))
+        """Return the copy of `image` that every call in this process shares."""
+        return self._modules.get(image) or self._modules.setdefault(image, Module(self, image))
+
+
+class Module:
+    """A cubin or PTX, loaded on one card."""
+
+    def __init__(self, gpu: Gpu, image: bytes) -> None:
+        self.gpu = gpu
+        # Calls that set the module's variables take turns. The event marks the end of the last.
+        self.turn = threading.Lock()
+        with gpu.current():
+            self._handle = c_void_p(ask(c_void_p, "cuModuleLoadData", image))
+            self.idle_event = c_void_p(ask(c_void_p, "cuEventCreate", _EVENT_DISABLE_TIMING))
+        self._functions: dict[str, int] = {}
+        self._variables: dict[str, int] = {}
+        self._opted_in: set[str] = set()
+
+    def function(self, symbol: str) -> int:
+        if symbol not in self._functions:
+            with self.gpu.current():
+                handle = ask(c_void_p, "cuModuleGetFunction", self._handle, symbol.encode())
+            self._functions[symbol] = handle
+        return self._functions[symbol]
+
+    def opt_in_to_shared_memory(self, function: KernelFunction) -> None:
+        """Let a kernel use all the shared memory that the card allows a block."""
+        if function.symbol not in self._opted_in:
+            handle = c_void_p(self.function(function.symbol))
+            most = self.gpu.card.limits["shared_per_block"] - function.static_smem
+            with self.gpu.current():
+                call("cuFuncSetAttribute", handle, _FUNCTION_MAX_DYNAMIC_SHARED_BYTES, most)
+            self._opted_in.add(function.symbol)
+
+    def variable(self, symbol: str) -> int:
+        if symbol not in self._variables:
+            with self.gpu.current():
+                address = ask(c_uint64, "cuModuleGetGlobal_v2", None, self._handle, symbol.encode())
+            self._variables[symbol] = address
+        return self._variables[symbol]
+
+    def unload(self) -> None:
+        call("cuEventDestroy_v2", self.idle_event)
+        call("cuModuleUnload", self._handle)
 
 
 _GPUS: dict[int, Gpu] = {}
@@ -171,15 +240,20 @@ def gpu(ordinal: int) -> Gpu:
 
 
 def current_ordinal() -> int:
+    """Return the device of this thread's context, or 0 if it has none."""
     return ask(c_int, "cuCtxGetDevice") if ask(c_void_p, "cuCtxGetCurrent") else 0
 
 
-def clear(address: int, nbytes: int, stream: c_void_p) -> None:
-    call("cuMemsetD8Async", c_uint64(address), 0, c_size_t(nbytes), stream)
+def fill(address: int, nbytes: int, byte: int, stream: c_void_p) -> None:
+    call("cuMemsetD8Async", c_uint64(address), byte, c_size_t(nbytes), stream)
+
+
+def copy(destination: int, source: int, nbytes: int, stream: c_void_p) -> None:
+    call("cuMemcpyDtoDAsync_v2", c_uint64(destination), c_uint64(source), c_size_t(nbytes), stream)
 
 
 def write(address: int, data: bytes, stream: c_void_p) -> None:
-    """As fills, since in a graph a copy would read the host's memory at each replay."""
+    """Write bytes with memsets. In a graph, a copy would read the host's memory at each replay."""
     width = 1 if (address | len(data)) % 4 else 4
     for offset in range(0, len(data), width):
         word = c_uint(int.from_bytes(data[offset : offset + width], "little"))

@@ -1,177 +1,225 @@
-"""One plan, prepared so that a call only writes its arguments and launches."""
+"""The one launcher. Verifying, timing, tracing, `load` and wheels all launch through it."""
 
 from __future__ import annotations
 
 import ctypes
-import struct
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+from collections.abc import Callable
+from ctypes import byref, c_int, c_uint64, c_void_p
+from dataclasses import dataclass
 from typing import Any
 
-from kbuild.runtime import driver
-from kbuild.runtime.rounding import round_up
-from kbuild.runtime.scratch import Scratch, scratch_for
-from kbuild.runtime.work import ALIGNMENT, Blob, TensorMap, Work
+from . import driver
+from .frame import SLOT_BYTES, CallSlots, FrameLayout, LaunchLayout
+from .rounding import round_up
+from .scratch import Scratch, scratch_for
+from .work import ALIGNMENT, TENSOR_MAP_BYTES, Launch, TensorMap, Work
 
-_SLOT = 8
+_as_parameter = c_void_p.from_param  # converts an address once, and not on each call
+_TENSOR_MAP_ALIGNMENT = 128
+
+
+@dataclass(slots=True)
+class _EncodedMap:
+    """A tensor map in the frame. It is encoded again whenever its buffer has moved."""
+
+    view: TensorMap
+    slot: int
+    destination: int
+    encoded_for: int | None = None
 
 
 class Launcher:
-    """With `lock` held, a call packs its values into `slots`, and calls `enqueue` with a stream.
+    """One shape's work, prepared so that a call only writes its values and launches.
 
-    The kernels' parameters point into the slots.
+    With `lock` held, a call does `slots.pack(frame, 0, *values)` and then `enqueue(stream)`. The
+    launcher provides each buffer of the work that has no slot, as scratch.
     """
 
-    def __init__(self, gpu: driver.Gpu, work: Work, formats: Mapping[str, str]) -> None:
-        """`formats` has the `struct` format of each value of a call, in their order."""
-        self._gpu, self._context, self.lock = gpu, gpu.context, threading.Lock()
-        scratch = {name: b for name, b in work.buffers.items() if name not in formats}
-        self._widths = {name: struct.calcsize(code) for name, code in formats.items()}
-        padded = "".join(f"{code}{_SLOT - self._widths[name]}x" for name, code in formats.items())
-        self.pack = struct.Struct(f"<{padded}").pack_into
-        self._index = {name: index for index, name in enumerate((*formats, *scratch))}
-        self.slots = (c_uint64 * len(self._index))()
-        self._copies: list[tuple[int, int, int]] = []  # from a slot into a struct
-        self._maps: list[list[Any]] = []  # where, of what, from which slot, and the last address
-        self._held: list[object] = []
-        self._lay_out(work, list(scratch))
-        zeroed = [(name, b) for name, b in work.buffers.items() if b.clear == "zero" and b.nbytes]
-        self._zeroed = [(self._index[name], buffer.nbytes) for name, buffer in zeroed]
-        with gpu.current():
-            self._load(work)
-        self._is_plain = not (self._copies or self._maps or self._zeroed or self._symbols)
-        self._has_state = any(self._sizes) or bool(self._symbols)
-        self._stream, self._current = c_void_p(), c_void_p()
-        self._capture, self._stream_id = c_int(), c_uint64()
-        self._to_current, cuda = byref(self._current), driver.library()
-        self._get_context, self._launch = cuda.cuCtxGetCurrent, cuda.cuLaunchKernelEx
-        self._get_capture, self._get_id = cuda.cuStreamIsCapturing, cuda.cuStreamGetId
-        is_single = self._is_plain and not self._has_state and len(self._launches) == 1
-        self.enqueue = self._only_launch() if is_single else self._in_context
+    def __init__(self, module: driver.Module, work: Work, slots: CallSlots) -> None:
+        key = work.image, *[launch.function for launch in work.launches]
+        layout = slots.layouts.get(key)
+        if layout is None:
+            layout = slots.layouts[key] = FrameLayout(module, work, slots)
+        self._module = module
+        self._work = work
+        self._layout = layout
+        self.lock = threading.Lock()
+        self.frame = layout.new_frame()
+        self._base = ctypes.addressof(self.frame)
+        self._cuda = driver.library()
+        self._maps: list[_EncodedMap] = []
+        self._launches: list[tuple[int, Any, Any, Any]] = []
+        for launch, launch_layout in zip(work.launches, layout.launches, strict=True):
+            self._add_launch(launch, launch_layout)
+        for write, offset in zip(work.symbols, layout.symbol_offsets, strict=True):
+            ctypes.memmove(self._base + offset, write.data, len(write.data))
+        self._place_scratch()
+        self._needs_set_up = bool(layout.copies or self._maps or layout.zeroed or work.symbols)
+        self._has_state = bool(self._dirty_bytes or self._clean_bytes or work.symbols)
 
-    def _lay_out(self, work: Work, names: Sequence[str]) -> None:
-        self._places, ends = [], [0, 0]
-        for name in names:
-            block = work.buffers[name].clear == "clean"
-            self._places.append((self._index[name], block, ends[block]))
-            ends[block] += round_up(work.buffers[name].nbytes, ALIGNMENT)
-        self._sizes, self._placed_at = (ends[0], ends[1]), (0, 0)
-
-    def _load(self, work: Work) -> None:
-        self._module = module = self._gpu.module(work.image)
-        self._launches = []
-        for index, launch in enumerate(work.launches):
-            config = driver.launch_config(launch, is_first=index == 0)
-            pointers = (c_void_p * len(launch.parameters))(*map(self._place, launch.parameters))
-            self._launches.append((config, byref(config), module.function(launch), pointers))
-        self._symbols = [
-            (module.variable(symbol), self._index[source], 0, work.buffers[source].nbytes)
-            if isinstance(source, str)
-            else (module.variable(symbol), -1, self._place(source), len(source.data))
-            for symbol, source in work.symbols
-        ]
-
-    def _slot(self, name: str) -> tuple[int, int]:
-        """Its address, and the bytes that its value takes."""
-        address = ctypes.addressof(self.slots) + _SLOT * self._index[name]
-        return address, self._widths.get(name, _SLOT)
-
-    def _place(self, parameter: Blob | TensorMap) -> int:
-        """The address at which a parameter's bytes will be."""
-        if isinstance(parameter, Blob) and len(parameter.patches) == 1:
-            address, width = self._slot(parameter.patches[0][1])
-            if width == len(parameter.data):
-                return address
-        data = parameter.data if isinstance(parameter, Blob) else bytes(driver.TENSOR_MAP_BYTES)
-        self._held.append(room := ctypes.create_string_buffer(data))
-        start = ctypes.addressof(room)
-        if isinstance(parameter, Blob):
-            self._copies += [(start + at, *self._slot(name)) for at, name in parameter.patches]
+        self.enqueue: Callable[[int], None]
+        if len(self._launches) == 1 and not self._needs_set_up and not self._has_state:
+            self.enqueue = self._enqueue_only_launch
         else:
-            self._maps.append([start, parameter, self._index[parameter.buffer], None])
-        return start
+            self.enqueue = self._enqueue_in_context
 
-    def _only_launch(self) -> Callable[[int], None]:
-        ((config, to_config, function, pointers),), launch = self._launches, self._launch
-        # Converted once, and not on each call.
-        kernel, parameters = map(c_void_p.from_param, (function.value, ctypes.addressof(pointers)))
+    def _add_launch(self, launch: Launch, layout: LaunchLayout) -> None:
+        base = self._base
+        function = launch.function
+        if launch.smem + function.static_smem > driver.SHARED_BYTES_WITHOUT_OPT_IN:
+            self._module.opt_in_to_shared_memory(function)
+        attributes = driver.launch_attributes(
+            None if function.cluster_dims else launch.cluster,
+            launch.cooperative,
+            # The first launch never overlaps, since the work ahead of it is the caller's.
+            launch.overlap and bool(self._launches),
+            launch.carveout,
+        )
+        arguments = list(launch.arguments)
+        for position in layout.wide_parameters:
+            view = arguments[position]
+            if isinstance(view, TensorMap):
+                destination = base + layout.parameter_offsets[position]
+                self._maps.append(_EncodedMap(view, self._layout.slot_of[view.buffer], destination))
+                arguments[position] = b""
+        pointers = [base + offset for offset in layout.parameter_offsets]
+        config = (*launch.grid, *launch.block, launch.smem, 0, *attributes)
+        layout.pack_into(self.frame, layout.config_offset, *config, *pointers, *arguments)
+        self._launches.append(
+            (
+                (layout.config_offset + driver.LAUNCH_CONFIG_STREAM_OFFSET) // SLOT_BYTES,
+                _as_parameter(base + layout.config_offset),
+                layout.handle,
+                _as_parameter(base + layout.pointers_offset),
+            )
+        )
 
-        def enqueue(stream: int) -> None:
-            config.stream = stream
-            if launch(to_config, kernel, parameters, None):  # as it does in another context
-                self._in_context(stream)
+    def _place_scratch(self) -> None:
+        """Give each scratch buffer an offset in the stream's dirty block or clean block."""
+        self._dirty_bytes = self._clean_bytes = 0
+        self._dirty_offsets: dict[int, int] = {}  # by slot
+        self._clean_offsets: dict[int, int] = {}
+        self._scratch_at = (0, 0)  # the blocks that the slots now point into
+        for name in self._layout.scratch:
+            buffer = self._work.buffers[name]
+            slot = self._layout.slot_of[name]
+            if buffer.clear == "clean":
+                self._clean_offsets[slot] = self._clean_bytes
+                self._clean_bytes += round_up(buffer.nbytes, ALIGNMENT)
+            else:
+                self._dirty_offsets[slot] = self._dirty_bytes
+                self._dirty_bytes += round_up(buffer.nbytes, ALIGNMENT)
 
-        return enqueue
+    def _enqueue_only_launch(self, stream: int) -> None:
+        """Launch without asking which context is current: the launch fails in any other."""
+        stream_word, config, function, parameters = self._launches[0]
+        self.frame[stream_word] = stream
+        if self._cuda.cuLaunchKernelEx(config, function, parameters, None):
+            self._enqueue_in_context(stream)
 
-    def _in_context(self, stream: int) -> None:
-        run = self._run_with_state if self._has_state else self._enqueue
-        self._get_context(self._to_current)
-        if self._current.value == self._context:
-            return run(stream)
-        with self._gpu.current():
+    def _enqueue_in_context(self, stream: int) -> None:
+        run = self._enqueue_with_state if self._has_state else self._enqueue_all
+        gpu = self._module.gpu
+        answers = _answers
+        self._cuda.cuCtxGetCurrent(answers.context_pointer)
+        if answers.context.value == gpu.context:
             run(stream)
+        else:
+            with gpu.current():
+                run(stream)
 
-    def _run_with_state(self, stream: int) -> None:
-        handle = self._stream
-        handle.value = stream
-        if status := self._get_capture(handle, byref(self._capture)):
+    def _enqueue_with_state(self, stream: int) -> None:
+        """Enqueue work that uses scratch or sets variables."""
+        handle = c_void_p(stream)
+        answers = _answers
+        if status := self._cuda.cuStreamIsCapturing(handle, answers.capture_pointer):
             raise driver.failure("cuStreamIsCapturing", status)
         stream_id = None
-        if not self._capture.value:  # a handle may be reused, or be each thread's own; an id is not
-            self._get_id(handle, byref(self._stream_id))
-            stream_id = self._stream_id.value
-        scratch = scratch_for(self._context, stream_id, self._sizes[0])
+        if not answers.capture.value:
+            # A handle may be reused, or stand for each thread's own stream. An id is unique.
+            self._cuda.cuStreamGetId(handle, answers.stream_id_pointer)
+            stream_id = answers.stream_id.value
+        scratch = scratch_for(self._module.gpu.context, stream_id, self._dirty_bytes)
         with scratch.lock:
             try:
-                self._use(scratch)
-                if self._symbols:
-                    self._take_turn(stream, is_captured=stream_id is None)
+                self._use_scratch(scratch, handle)
+                if self._work.symbols:
+                    self._enqueue_in_turn(stream, is_captured=stream_id is None)
                 else:
-                    self._enqueue(stream)
+                    self._enqueue_all(stream)
             finally:
                 if not scratch.is_kept:
                     scratch.release(handle)
 
-    def _use(self, scratch: Scratch) -> None:
-        scratch.reserve(self._sizes, self._stream)
-        if scratch.addresses != self._placed_at:
-            self._placed_at = scratch.addresses
-            for index, block, offset in self._places:
-                self.slots[index] = scratch.addresses[block] + offset
+    def _use_scratch(self, scratch: Scratch, stream: c_void_p) -> None:
+        scratch.reserve(self._dirty_bytes, self._clean_bytes, stream)
+        blocks = scratch.dirty_address, scratch.clean_address
+        if blocks != self._scratch_at:
+            self._scratch_at = blocks
+            for slot, offset in self._dirty_offsets.items():
+                self.frame[slot] = scratch.dirty_address + offset
+            for slot, offset in self._clean_offsets.items():
+                self.frame[slot] = scratch.clean_address + offset
 
-    def _take_turn(self, stream: int, is_captured: bool) -> None:
-        """A module has one copy of its variables, so a call waits for the one before."""
-        with self._module.lock:
+    def _enqueue_in_turn(self, stream: int, is_captured: bool) -> None:
+        """A module has one copy of its variables, so a call waits for the call before it."""
+        module = self._module
+        with module.turn:
             if not is_captured:
-                driver.call("cuStreamWaitEvent", self._stream, self._module.idle, 0)
-            self._enqueue(stream)
+                driver.call("cuStreamWaitEvent", c_void_p(stream), module.idle_event, 0)
+            self._enqueue_all(stream)
             if not is_captured:
-                driver.call("cuEventRecord", self._module.idle, self._stream)
+                driver.call("cuEventRecord", module.idle_event, c_void_p(stream))
 
-    def _enqueue(self, stream: int) -> None:
-        if not self._is_plain:
-            self._set_up(c_void_p(stream))
-        for config, to_config, function, pointers in self._launches:
-            config.stream = stream
-            if status := self._launch(to_config, function, pointers, None):
+    def _enqueue_all(self, stream: int) -> None:
+        if self._needs_set_up:
+            self._set_up(stream)
+        frame = self.frame
+        launch_kernel = self._cuda.cuLaunchKernelEx
+        for stream_word, config, function, parameters in self._launches:
+            frame[stream_word] = stream
+            if status := launch_kernel(config, function, parameters, None):
                 raise driver.failure("cuLaunchKernelEx", status)
 
-    def _set_up(self, stream: c_void_p) -> None:
-        slots = self.slots
-        for copy in self._copies:
-            ctypes.memmove(*copy)
-        for entry in self._maps:
-            start, view, index, last = entry
-            if slots[index] != last:
-                encoded = driver.encode_tensor_map(view, slots[index])
-                ctypes.memmove(start, encoded, len(encoded))
-                entry[3] = slots[index]
-        for index, nbytes in self._zeroed:
-            driver.clear(slots[index], nbytes, stream)
-        for variable, index, start, nbytes in self._symbols:
-            if index < 0:
-                driver.write(variable, ctypes.string_at(start, nbytes), stream)
-            elif nbytes:
-                ends = c_uint64(variable), c_uint64(slots[index])
-                driver.call("cuMemcpyDtoDAsync_v2", *ends, c_size_t(nbytes), stream)
+    def _set_up(self, stream: int) -> None:
+        """Finish the structs and tensor maps, clear the `zero` buffers, and set the variables."""
+        frame, base, layout = self.frame, self._base, self._layout
+        for destination, source, nbytes in layout.copies:
+            ctypes.memmove(base + destination, base + source, nbytes)
+        for tensor_map in self._maps:
+            address = frame[tensor_map.slot]
+            if address != tensor_map.encoded_for:
+                aligned = _answers.tensor_map_address
+                driver.encode_tensor_map(aligned, tensor_map.view, address)
+                ctypes.memmove(tensor_map.destination, aligned, TENSOR_MAP_BYTES)
+                tensor_map.encoded_for = address
+        buffers = self._work.buffers
+        for name in layout.zeroed:
+            if nbytes := buffers[name].nbytes:
+                driver.fill(frame[layout.slot_of[name]], nbytes, 0, c_void_p(stream))
+        for write, offset in zip(self._work.symbols, layout.symbol_offsets, strict=True):
+            variable = self._module.variable(write.symbol)
+            if not write.buffer:
+                data = ctypes.string_at(base + offset, write.layout.size)
+                driver.write(variable, data, c_void_p(stream))
+            elif nbytes := buffers[write.buffer].nbytes:
+                source = frame[layout.slot_of[write.buffer]]
+                driver.copy(variable, source, nbytes, c_void_p(stream))
+
+
+class _Answers(threading.local):
+    """Where the driver writes its answers to a thread. Making these anew would slow each call."""
+
+    def __init__(self) -> None:
+        self.context = c_void_p()
+        self.context_pointer = byref(self.context)
+        self.capture = c_int()
+        self.capture_pointer = byref(self.capture)
+        self.stream_id = c_uint64()
+        self.stream_id_pointer = byref(self.stream_id)
+        self._room = ctypes.create_string_buffer(TENSOR_MAP_BYTES + _TENSOR_MAP_ALIGNMENT)
+        self.tensor_map_address = round_up(ctypes.addressof(self._room), _TENSOR_MAP_ALIGNMENT)
+
+
+_answers = _Answers()

@@ -1,96 +1,95 @@
-"""A package's choice among its planners: by architecture, card and shape, as the lock has it."""
+"""What a wheel needs besides the rest of the runtime: its images, planners and kernels."""
 
 from __future__ import annotations
 
 import functools
 import hashlib
-import math
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from kbuild.runtime.choice import SPLIT_REACH, card_gap, ratios
-from kbuild.runtime.kernel import Kernel
-from kbuild.runtime.work import ArgumentError, Card, DeviceError, Signature, Values, Work
+from .card import Card, cubin_runs_on
+from .choice import TunedChoice, planning_with_lock
+from .errors import ArgumentError, DeviceError
+from .kernel import Kernel
+from .signature import PlanFunction, Signature
 
-Planner = Callable[[Values, bool], Work]  # told whether the card runs the cubin, or needs the PTX
-
-
-class Tuned(NamedTuple):
-    card: tuple[str, int, int]
-    arch: int
-    sizes: Mapping[str, int]
-    near: Planner
-    far: Planner  # without the tuned schedule
+# A printed planner takes the card and what reads the image, and returns the function that plans.
+PrintedPlanner = Callable[[Card, Callable[[], bytes]], PlanFunction]
 
 
-class Built(NamedTuple):
-    """One variant for one architecture."""
-
-    arch: int
-    suffix: str
-    default: Planner
-    tuned: Sequence[Tuned]
-
-    def is_native(self, chip: int) -> bool:
-        is_family = self.arch // 10 == chip // 10 and self.arch <= chip
-        return self.arch == chip if self.suffix == "a" else is_family
+class PackedFile(NamedTuple):
+    package: str
+    path: str
+    checksum: str
 
 
 @functools.cache
-def image(package: str, file: str, checksum: str) -> bytes:
-    data = pkgutil.get_data(package, file) or b""
-    if hashlib.sha256(data).hexdigest() != checksum:
-        raise DeviceError(f"{file} does not match its checksum: install {package} again")
+def _read(file: PackedFile) -> bytes:
+    data = pkgutil.get_data(file.package, file.path) or b""
+    if hashlib.sha256(data).hexdigest() != file.checksum:
+        raise DeviceError(f"{file.path} does not match its checksum: install {file.package} again")
     return data
 
 
-def plan(name: str, builds: Sequence[Built], values: Values, card: Card | None) -> Work:
-    """`builds` has the latest architecture first."""
-    assert card
-    native = [each for each in builds if each.is_native(card.arch)]
-    usable = native or [each for each in builds if not each.suffix and each.arch <= card.arch]
+class PackedPlanner(NamedTuple):
+    printed: PrintedPlanner
+    cubin: PackedFile
+    ptx: PackedFile | None = None  # None where only one chip could run it
+
+
+class PackedArch(NamedTuple):
+    """One variant, as it was built for one architecture."""
+
+    number: int
+    suffix: str
+    default: PackedPlanner
+    tuned: Sequence[TunedChoice[PackedPlanner]]
+
+
+def planner_for(name: str, arches: Sequence[PackedArch], card: Card | None) -> PlanFunction:
+    """Return the planner of recipe `name` for `card`. `arches` has the latest first."""
+    assert card, "a wheel has no CPU device"
+    native = [arch for arch in arches if cubin_runs_on(arch.number, arch.suffix, card.arch)]
+    usable = native or [arch for arch in arches if not arch.suffix and arch.number <= card.arch]
     if not usable:
-        arches = ", ".join(f"sm_{each.arch}{each.suffix}" for each in builds)
-        raise DeviceError(f"{card.name} is sm_{card.arch}, and `{name}` was packed for {arches}")
-    own = card.name, card.limits["sms"], card.limits["l2_bytes"]
-    tuned = [each for each in usable[0].tuned if each.arch == card.arch]
-    nearest = min((each.card for each in tuned), key=lambda c: card_gap(c, own), default=None)
-    gaps = [(ratios(each.sizes, values), each) for each in tuned if each.card == nearest]
-    gaps.sort(key=lambda pair: math.prod(pair[0]))
-    planners = [e.near if max(gap, default=1) <= SPLIT_REACH else e.far for gap, e in gaps]
-    known = {**values, **{f"target.{key}": n for key, n in card.limits.items()}}
-    for planner in (*planners, usable[0].default):
-        try:
-            return planner({**known, "target.arch": card.arch}, bool(native))
-        except (ArithmeticError, ValueError, TypeError) as error:
-            problem = str(error)
-    raise ArgumentError(problem)
+        packed = ", ".join(f"sm_{arch.number}{arch.suffix}" for arch in arches)
+        raise DeviceError(f"{card.name} is sm_{card.arch}, and `{name}` was packed for {packed}")
+
+    def plan_function(planner: PackedPlanner) -> PlanFunction:
+        file = planner.cubin if native else planner.ptx
+        return planner.printed(card, functools.partial(_read, file))
+
+    return planning_with_lock(usable[0].tuned, usable[0].default, card, plan_function)
 
 
 class Kernels(dict[tuple[object, ...], Kernel]):
-    """By a recipe's name and a value for each of its variants, where None leaves one open."""
+    """A package's kernels, by a recipe's name and then a value for each of its variants.
+
+    None in place of a value leaves that variant to follow the arrays.
+    """
 
     def __init__(self, signatures: Sequence[Signature]) -> None:
         self._signatures = signatures
 
     def __missing__(self, key: tuple[object, ...]) -> Kernel:
         name, *asked = key
-        own = [each for each in self._signatures if each.name == name]
-        found = [
-            each
-            for each in own
-            if all(a in (None, v) for a, v in zip(asked, each.variants.values(), strict=True))
-        ]
-        if not found:
-            choices = ", ".join(str(dict(each.variants)) for each in own)
+
+        def is_asked(signature: Signature) -> bool:
+            pairs = zip(asked, signature.variants.values(), strict=True)
+            return all(wanted is None or wanted == value for wanted, value in pairs)
+
+        variants = [signature for signature in self._signatures if signature.name == name]
+        matching = list(filter(is_asked, variants))
+        if not matching:
+            choices = ", ".join(str(dict(signature.variants)) for signature in variants)
             raise ArgumentError(f"{name}: that variant is not in the package, which has {choices}")
-        return self.setdefault(key, Kernel(found))
+        return self.setdefault(key, Kernel(matching))
 
     def find(self, name: str, variants: Mapping[str, object]) -> Kernel:
-        known = {each.name: each.variants for each in self._signatures}
+        known = {signature.name: signature.variants for signature in self._signatures}
         if name not in known:
-            raise ArgumentError(f"the package has no `{name}`, but {', '.join(known)}")
+            raise ArgumentError(f"the package has no `{name}`; it has {', '.join(known)}")
         if unknown := variants.keys() - known[name]:
             raise ArgumentError(f"{name}: it has no variant `{min(unknown)}`")
         return self[(name, *map(variants.get, known[name]))]

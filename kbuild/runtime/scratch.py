@@ -5,31 +5,41 @@ from __future__ import annotations
 import threading
 from ctypes import c_size_t, c_uint64, c_void_p
 
-from kbuild.runtime import driver
+from . import driver
 
-# Past these, a call allocates on its stream and frees again, as it does in a graph.
-_MOST_STREAMS, _MOST_BYTES = 64, 64 << 20
+# Past these limits, a call allocates on its stream and frees again, as it does in a graph.
+_MOST_STREAMS = 64
+_MOST_BYTES = 64 << 20
 
 
 class Scratch:
-    """Two blocks. The second is for `clean` buffers, so it is all zeros between calls."""
+    """A dirty block that holds anything, and then a clean block that is zeros between calls."""
 
     def __init__(self, is_kept: bool) -> None:
-        self.is_kept, self.lock = is_kept, threading.Lock()
-        self.addresses, self.sizes = (0, 0), (0, 0)
+        self.is_kept = is_kept
+        self.lock = threading.Lock()
+        self.dirty_address = 0
+        self.clean_address = 0
+        self._dirty_bytes = 0
+        self._clean_bytes = 0
 
-    def reserve(self, sizes: tuple[int, int], stream: c_void_p) -> None:
-        if sizes[0] <= self.sizes[0] and sizes[1] <= self.sizes[1]:
+    def reserve(self, dirty_bytes: int, clean_bytes: int, stream: c_void_p) -> None:
+        if dirty_bytes <= self._dirty_bytes and clean_bytes <= self._clean_bytes:
             return
-        dirty, clean = map(max, sizes, self.sizes)
+        dirty_bytes = max(dirty_bytes, self._dirty_bytes)
+        clean_bytes = max(clean_bytes, self._clean_bytes)
         self.release(stream)
-        start = driver.ask(c_uint64, "cuMemAllocAsync", c_size_t(dirty + clean), stream)
-        if clean:
-            driver.clear(start + dirty, clean, stream)
-        self.addresses, self.sizes = (start, start + dirty), (dirty, clean)
+        start = driver.ask(c_uint64, "cuMemAllocAsync", c_size_t(dirty_bytes + clean_bytes), stream)
+        if clean_bytes:
+            driver.fill(start + dirty_bytes, clean_bytes, 0, stream)
+        self.dirty_address = start
+        self.clean_address = start + dirty_bytes
+        self._dirty_bytes = dirty_bytes
+        self._clean_bytes = clean_bytes
 
     def release(self, stream: c_void_p) -> None:
-        start, self.addresses, self.sizes = self.addresses[0], (0, 0), (0, 0)
+        start = self.dirty_address
+        self.dirty_address = self.clean_address = self._dirty_bytes = self._clean_bytes = 0
         if start:
             driver.call("cuMemFreeAsync", c_uint64(start), stream)
 
@@ -38,7 +48,7 @@ _KEPT: dict[tuple[int, int], Scratch] = {}
 
 
 def scratch_for(context: int, stream_id: int | None, nbytes: int) -> Scratch:
-    """`stream_id` is None during a capture: a graph may be replayed on any stream."""
+    """`stream_id` is None during a capture, since a graph may be replayed on any stream."""
     if stream_id is None or nbytes > _MOST_BYTES:
         return Scratch(is_kept=False)
     key = context, stream_id

@@ -1,107 +1,184 @@
-"""A function for one form of call: all that a repeated call runs.
+"""The quick path for calls on torch or CuPy arrays, once one such call has been checked in full.
 
-It is written out as source, since a loop over the arguments would double its time. The text
-holds only numbered variables, and nothing of a user's.
+Each form of call gets a function that is written out as source, since a loop over the arguments
+would double its time. The text holds only numbered variables, and nothing of a user's.
 """
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-from kbuild.runtime.arrays import Library, handle_of
+from .arrays import Library, handle_of
+from .binding import Binding
+from .errors import ArgumentError
+from .work import ALIGNMENT
 
-MOST_KEPT = 2048  # plans
+MOST_SHAPES_KEPT = 2048
 _ABSENT = object()
 _SOURCE = """
-def key_of({given}):
-    {addresses}
-    return ({key}), ({rest})
+def traits_of({given}):
+    return ({traits})
 
 def call({defaults}/, *more, stream=None, **named):
     if more or named{type_differs}:
         given = [each for each in ({given}) if each is not ABSENT]
         return dispatch(*given, *more, stream=stream, **named)
     try:
-        {addresses}
+        {read_addresses}
+        exact = ({exact})
         found = last[0]
-        if not (found and found[0]({arrays}) and found[1] == ({rest})):
-            found = ready[{key}]
-            last[0] = found[0] and found
-    except (KeyError, RuntimeError):
-        return afresh(({given}), stream)
-    _, _, lock, pack, slots, enqueue, current_stream, using, {makers} = found
+        if not (found and found.matches({arrays}) and found.exact == exact):
+            key = ({shapes}), ({traits}), exact
+            found = prepared.get(key)
+            if found is None:
+                found = prepare(key, ({given}))
+            else:
+                if found.matches is ABSENT:
+                    found.matches = make_matcher(({arrays}))
+                last[0] = found.matches and found
+    except (KeyError, RuntimeError, ArgumentError):
+        return check_and_call(({given}), stream)  # which says what is wrong, if anything is
     if stream is not None and {allocates}:
-        with using(stream):
+        with found.target.using(stream):
             return call({given})
     {allocations}
-    handle = current_stream() if stream is None else handle_of(stream)
+    target = found.target
+    launcher = found.launcher
+    handle = target.current_stream() if stream is None else handle_of(stream)
     try:
-        with lock:
-            pack(slots, 0, {values})
-            enqueue(handle)
-    except (error, OverflowError):
-        return afresh(({given}), stream)  # which names the scalar that does not fit
+        with launcher.lock:
+            target.pack(launcher.frame, 0, {slot_values})
+            launcher.enqueue(handle)
+    except (struct_error, OverflowError):
+        return check_and_call(({given}), stream)  # which names the scalar that does not fit
     return {results}
 """
 
 
-class Passed(NamedTuple):
+class PassedArgument(NamedTuple):
     type: type
     library: Library | None  # None unless it is an array
-    is_planned: bool
+    affects_plan: bool
+
+
+class _CallTarget:
+    """The variant and the GPU that arrays of some dtypes on some device lead to."""
+
+    def __init__(self, binding: Binding, library: Library) -> None:
+        assert binding.device is not None
+        self.binding = binding
+        self.pack = binding.slots.pack
+        self.current_stream = library.current_stream_getter(binding.device)
+        self.using = partial(library.using, device=binding.device)
+
+
+class _PreparedCall:
+    """All that the calls with one set of shapes, alignments and planned scalars need."""
+
+    __slots__ = ("exact", "launcher", "makers", "matches", "target")
+
+    def __init__(self, target: _CallTarget, exact: object, launcher: Any, makers: Any) -> None:
+        self.target = target
+        self.exact = exact
+        self.launcher = launcher
+        self.makers = makers
+        self.matches = _ABSENT  # made at the second call, since many shapes come only once
 
 
 class Shortcut:
+    """Serves the calls whose arguments have the same Python types and keywords."""
+
     def __init__(
         self,
-        passed: Sequence[Passed],
+        passed: Sequence[PassedArgument],
         allocated: int,
         results: Sequence[int],
         dispatch: Callable[..., Any],
-        afresh: Callable[[tuple[Any, ...], Any], Any],
+        check_and_call: Callable[[tuple[Any, ...], Any], Any],
     ) -> None:
-        """`results` are positions among what is passed and then allocated."""
-        given = [f"a{index}" for index in range(len(passed))]
-        made = [f"a{index}" for index in range(len(passed), len(passed) + allocated)]
-        maker = next(each.library for each in passed if each.library)
-        arrays, addresses, traits, rest, values = [], [], [], [], []
-        for name, each in zip(given, passed, strict=True):
-            if each.library:
-                addresses.append(f"p{name} = {each.library.address.format(name)}")
-                arrays.append(name)
-                traits.append(each.library.traits.format(name))
-                rest.append(f"p{name} & 255")
-            rest += [name] * each.is_planned
-            values += [f"p{name}" if each.library else name] * (each.type is not type(None))
-        source = _SOURCE.format(
-            given="".join(f"{name}, " for name in given),
-            defaults="".join(f"{name}=ABSENT, " for name in given),
-            type_differs="".join(f" or type({name}) is not T{name}" for name in given),
-            addresses="; ".join(addresses),
-            arrays=", ".join(arrays),
-            key=", ".join([*traits, *rest]),
-            rest="".join(f"{each}, " for each in rest),
-            makers="".join(f"make_{name}, " for name in made),
-            allocates=bool(made),
-            allocations="; ".join(f"{name} = make_{name}()" for name in made),
-            values=", ".join([*values, *map(maker.address.format, made)]),
-            results=", ".join(f"a{index}" for index in results) or None,
-        )
-        self._ready: dict[object, tuple[Any, ...]] = {}
-        scope: dict[str, Any] = {f"T{n}": each.type for n, each in zip(given, passed, strict=True)}
-        scope |= {"ABSENT": _ABSENT, "error": struct.error, "handle_of": handle_of}
-        scope |= {"ready": self._ready, "last": [None], "dispatch": dispatch, "afresh": afresh}
+        """`results` are positions among the arguments that are passed and then allocated."""
+        libraries = [each.library for each in passed if each.library]
+        self._library = libraries[0]
+        self._first_array = next(at for at, each in enumerate(passed) if each.library)
+        self._targets: dict[object, _CallTarget] = {}
+        self._prepared: dict[object, _PreparedCall] = {}
+        is_one_library = len(set(libraries)) == 1
+        scope: dict[str, Any] = {
+            **{f"type_a{position}": each.type for position, each in enumerate(passed)},
+            "ABSENT": _ABSENT,
+            "ArgumentError": ArgumentError,
+            "struct_error": struct.error,
+            "handle_of": handle_of,
+            "make_matcher": self._library.matcher if is_one_library else lambda arrays: None,
+            "last": [None],
+            "prepared": self._prepared,
+            "prepare": self._prepare,
+            "dispatch": dispatch,
+            "check_and_call": check_and_call,
+        }
+        source = _SOURCE.format_map(_source_parts(passed, allocated, results, self._library))
         exec(compile(source, "<kbuild call>", "exec"), scope)
-        self._key_of, self.call = scope["key_of"], scope["call"]
-        self._libraries = [each.library for each in passed]
+        self._traits_of = scope["traits_of"]
+        self.call = scope["call"]
 
-    def add(self, given: Sequence[Any], *prepared: object) -> None:
-        """`prepared` is what `call` unpacks, and serves every call that is like this one."""
-        arrays = [each for each, library in zip(given, self._libraries, strict=True) if library]
-        library, *others = set(filter(None, self._libraries))
-        key, rest = self._key_of(*given)
-        if len(self._ready) >= MOST_KEPT:
-            self._ready.clear()
-        self._ready[key] = (None if others else library.matcher(arrays), rest, *prepared)
+    def learn(self, given: Sequence[Any], binding: Binding) -> None:
+        """Take note of a call that passed every check. Those like it need only their shapes'."""
+        self._targets[self._traits_of(*given)] = _CallTarget(binding, self._library)
+
+    def _prepare(self, key: tuple[Any, Any, Any], given: Sequence[Any]) -> _PreparedCall:
+        shapes, traits, exact = key
+        target = self._targets[traits]
+        binding = target.binding
+        work = binding.plan(binding.read_values(shapes, exact, given), shapes)
+        makers = []
+        for name, dtype in binding.allocated.items():
+            like = given[self._first_array]
+            makers.append(self._library.maker(like, work.buffers[name].shape, dtype))
+        if len(self._prepared) >= MOST_SHAPES_KEPT:
+            self._prepared.clear()
+        prepared = self._prepared[key] = _PreparedCall(
+            target, exact, binding.launcher(work), makers
+        )
+        return prepared
+
+
+def _source_parts(
+    passed: Sequence[PassedArgument], allocated: int, results: Sequence[int], allocator: Library
+) -> Mapping[str, object]:
+    """Return the pieces of `_SOURCE`. The arguments are a0, a1 and so on, and then the outputs."""
+    named = {f"a{position}": each for position, each in enumerate(passed)}
+    arrays = {name: each.library for name, each in named.items() if each.library}
+    made = [f"a{len(passed) + index}" for index in range(allocated)]
+    slot_values = [
+        f"address_{name}" if name in arrays else name
+        for name, each in named.items()
+        if each.type is not type(None)
+    ]
+    slot_values += [allocator.address_source.format(name) for name in made]
+    # Beside the shapes and the traits, a plan rests on these: the alignments, then some scalars.
+    exact = [f"address_{name} & {ALIGNMENT - 1}" for name in arrays]
+    exact += [name for name, each in named.items() if each.affects_plan]
+
+    def listed(items: Any) -> str:
+        return "".join(f"{item}, " for item in items)
+
+    return {
+        "given": listed(named),
+        "defaults": listed(f"{name}=ABSENT" for name in named),
+        "type_differs": "".join(f" or type({name}) is not type_{name}" for name in named),
+        "read_addresses": "; ".join(
+            f"address_{name} = {library.address_source.format(name)}"
+            for name, library in arrays.items()
+        ),
+        "arrays": listed(arrays),
+        "shapes": listed(f"{name}.shape" for name in arrays),
+        "traits": listed(library.traits_source.format(name) for name, library in arrays.items()),
+        "exact": listed(exact),
+        "allocates": bool(made),
+        "allocations": "; ".join(f"{name} = found.makers[{i}]()" for i, name in enumerate(made)),
+        "slot_values": listed(slot_values),
+        "results": ", ".join(f"a{position}" for position in results) or None,
+    }

@@ -1,103 +1,141 @@
-"""What a recipe takes, and what one call of it puts on a stream."""
+"""Work is all that one call of a recipe puts on a stream.
+
+The planner makes it, and the launcher or the emulator carries it out. It holds no address and no
+scalar argument: each call patches those in. A new shape makes new work while the caller waits, so
+these classes are not frozen, which would triple the time to construct them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from kbuild.runtime.dtypes import DTYPES
+from .dtypes import DType
 
-ALIGNMENT = 256  # of what is allocated. No more than this is told apart.
-FORMATS = {name: dtype.struct_code or "d" for name, dtype in DTYPES.items()}
-Values = Mapping[str, Any]  # dimensions, scalars, and each `BUFFER.alignment`
+ALIGNMENT = 256  # in bytes, of all that kbuild allocates. A plan tells no larger alignment apart.
+POINTER_BYTES = 8
+TENSOR_MAP_BYTES = 128
 
-
-class ArgumentError(TypeError, ValueError):
-    """A call's arguments do not fit the recipe."""
-
-
-class DeviceError(RuntimeError):
-    """The GPU cannot be used, or its driver reported an error."""
+N = TypeVar("N")
 
 
-class Card(NamedTuple):
-    name: str
-    arch: int
-    limits: Mapping[str, int]  # the `target.*` values, without that prefix
+@dataclass(slots=True)
+class LaunchConfig(Generic[N]):
+    """How a kernel is launched. N is `int`, except inside the planner, where it is a formula."""
+
+    grid: tuple[N, N, N]
+    block: tuple[N, N, N]
+    cluster: tuple[N, N, N]
+    smem: N  # bytes of dynamic shared memory
+    carveout: N | None  # a percentage; None leaves it to the driver
+    overlap: N  # whether it may start before the launch ahead of it has ended
+    cooperative: N  # whether all its blocks must be resident at once
 
 
-class Size(NamedTuple):
-    """`factor * dimension + offset`. A constant has no dimension."""
+class Patch(NamedTuple):
+    """A place in a parameter where each call puts a buffer's address or a scalar argument."""
 
-    dimension: str
-    factor: int
     offset: int
-
-
-class Argument(NamedTuple):
     name: str
-    dtype: str
-    role: str  # "in", "out" or "inout"; "scalar"; or "planned" for a scalar that plans depend on
-    sizes: tuple[Size | None, ...] | None  # None for a scalar, or for a size of no such form
 
 
-class Blob(NamedTuple):
-    """A parameter's bytes, and where each call puts a buffer's address or a scalar."""
-
-    data: bytes
-    patches: tuple[tuple[int, str], ...] = ()
+class ParameterLayout(NamedTuple):
+    size: int
+    patches: tuple[Patch, ...] = ()
 
 
-class TensorMap(NamedTuple):
+@dataclass(slots=True, eq=False)  # hashed by identity, so that the launcher can look it up quickly
+class KernelFunction:
+    """The part of a launch that is the same for every shape."""
+
+    name: str
+    symbol: str
+    registers: int
+    static_smem: int
+    barriers: int
+    cluster_dims: tuple[int, int, int] | None  # from __cluster_dims__, if its source has that
+    parameters: tuple[ParameterLayout, ...]
+
+
+@dataclass
+class TensorMap:
+    """A view of a buffer for TMA. Its axes are in the recipe's order: the last is contiguous."""
+
+    name: str
     buffer: str
-    dtype: str
+    dtype: DType
     shape: tuple[int, ...]
     box: tuple[int, ...]
     swizzle: int
 
-
-class Launch(NamedTuple):
-    symbol: str
-    static_smem: int
-    parameters: tuple[Blob | TensorMap, ...]
-    grid: tuple[int, ...]
-    block: tuple[int, ...]
-    cluster: tuple[int, ...]  # all ones if the kernel has its own
-    smem: int
-    carveout: int  # -1 leaves it to the driver
-    overlap: bool
-    cooperative: bool
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The stride of each axis, in bytes."""
+        axes = range(len(self.shape))
+        return tuple(math.prod(self.shape[axis + 1 :]) * self.dtype.size for axis in axes)
 
 
-class Buffer(NamedTuple):
+@dataclass(slots=True)
+class Launch(LaunchConfig[int]):
+    function: KernelFunction
+    arguments: tuple[bytes | TensorMap, ...]  # bytes are padded with zeros, and then patched
+
+
+@dataclass(slots=True)
+class Allocation:
+    """The memory that a buffer needs."""
+
     shape: tuple[int, ...]
     nbytes: int
-    clear: str  # "zero", "clean" or ""
+    clear: str  # "zero" is cleared before each call; "clean" starts and ends as zeros; or ""
 
 
-class Work(NamedTuple):
+class SymbolWrite(NamedTuple):
+    """What a `__constant__` or `__device__` variable is set to before the launches."""
+
+    symbol: str
+    buffer: str  # the buffer that is copied there; empty if `data` is written instead
+    layout: ParameterLayout
+    data: bytes
+
+
+@dataclass(slots=True)
+class Work:
     image: bytes  # a cubin, or PTX
-    buffers: Mapping[str, Buffer]  # the arguments', then the scratch
-    symbols: tuple[tuple[str, str | Blob], ...]  # each variable, and a buffer's name or its bytes
-    launches: tuple[Launch, ...]
+    buffers: Mapping[str, Allocation]  # the arguments, and then the scratch
+    symbols: Sequence[SymbolWrite]
+    launches: Sequence[Launch]
+
+    def part(self, launches: slice) -> Work:
+        """Return some of the launches. Only a slice with no start clears and sets anything."""
+        if launches.start is None:
+            return replace(self, launches=self.launches[launches])
+        buffers = {name: replace(buffer, clear="") for name, buffer in self.buffers.items()}
+        return Work(self.image, buffers, (), self.launches[launches])
+
+    def with_extra_pointers(self, names: Sequence[str]) -> Work:
+        """Return this work with one more parameter for each launch: the pointer of that name."""
+        launches = []
+        for launch, name in zip(self.launches, names, strict=True):
+            pointer = ParameterLayout(POINTER_BYTES, (Patch(0, name),))
+            function = replace(launch.function, parameters=(*launch.function.parameters, pointer))
+            launches.append(replace(launch, function=function, arguments=(*launch.arguments, b"")))
+        return replace(self, launches=launches)
 
 
-class Signature(NamedTuple):
-    """One variant of a recipe."""
-
-    name: str
-    variants: Mapping[str, Any]
-    arguments: tuple[Argument, ...]  # without the scalars that are dimensions
-    dimensions: tuple[str, ...]
-    plan: Callable[[Values, Card | None], Work]  # raises ArgumentError
-    # Runs on the CPU device, given the address of each argument in host memory.
-    interpret: Callable[[Values, Mapping[str, int]], None] | None = None
-
-
-def blob(size: int, fields: Sequence[tuple[int, str, Any]]) -> Blob:
-    """From each field's offset, dtype and number. A name in place of the number is a patch."""
+def pack_fields(size: int, fields: Iterable[tuple[int, DType, Any]]) -> bytes:
+    """Return the bytes of a parameter, given each field's offset, dtype and value."""
     data = bytearray(size)
     for offset, dtype, value in fields:
-        if not isinstance(value, str):
-            data[offset : offset + DTYPES[dtype].size] = DTYPES[dtype].encode(value)
-    return Blob(bytes(data), tuple((at, v) for at, _, v in fields if isinstance(v, str)))
+        data[offset : offset + dtype.size] = dtype.encode(value)
+    return bytes(data)
+
+
+def apply_patches(layout: ParameterLayout, data: bytes, values: Mapping[str, bytes]) -> bytes:
+    """Return a parameter's final bytes, given those of each address and scalar argument."""
+    patched = bytearray(data.ljust(layout.size, b"\0"))
+    for offset, name in layout.patches:
+        patched[offset : offset + len(values[name])] = values[name]
+    return bytes(patched)

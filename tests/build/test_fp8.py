@@ -136,6 +136,22 @@ def test_a_recipe_that_declares_no_fp8_may_pass_bytes_and_choose_an_overload(box
     assert outcome.code == 0 and "the type of `x` (u8[n]) cannot be checked" in outcome.err
 
 
+@pytest.mark.parametrize(
+    ("source", "launch", "use"),
+    [("k.cu", "k<F>(x)", "0"), ("k.cu", "k<0>(x)", "F"), ("k.cu.j2", "k<0>(x)", "{{ F }}")],
+    ids=["template-argument", "macro", "jinja"],
+)
+def test_a_recipe_that_declares_no_fp8_may_use_the_names_as_text(box, source, launch, use):
+    box.kernel(
+        f"enum {{ f8e4m3, f8e5m2 }};\ntemplate <int N> __global__ void k(int* x) {{ *x = N + {use}; }}",
+        'args = ["x: out i32[1]"]\nvariants = { F = "f8e5m2" }\ncompiler = "nvrtc"\n'
+        f'launch = {{ call = "{launch}", grid = 1, block = 1 }}',
+        source=source,
+    )
+    outcome = box.run("compile", "k")
+    assert (outcome.code, outcome.err) == (0, "")
+
+
 def test_init_drafts_fp8_arguments(box):
     box.write(
         "q.cu",

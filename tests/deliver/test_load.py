@@ -12,6 +12,7 @@ import kbuild
 from kbuild.build.cache.store import Cache
 from kbuild.hardware.target import CARDS
 from kbuild.recipe.model import Project
+from kbuild.runtime.dtypes import DTYPES
 
 SOURCE = """
     __global__ void k(float2* y, const float2* x, float a, int n, int* count) {
@@ -63,7 +64,9 @@ def test_a_dimension_that_no_shape_tells_is_passed_by_name(box):
     box.kernel("__global__ void k(int* y, int n) { y[blockIdx.x] = n; }", recipe)
     kernel = kbuild.load("k.toml", device="cpu")
     assert kernel(n=5).tolist() == [5, 5, 5]
-    with pytest.raises(kbuild.ArgumentError, match="the shapes do not tell `n`: pass n="):
+    with pytest.raises(
+        kbuild.ArgumentError, match="cannot infer `n` from the arrays' shapes; pass `n=`"
+    ):
         kernel()
 
 
@@ -101,7 +104,7 @@ def recorded(box, recorder):
         ({"x": Array([9])}, "`x` has the shape [9], and needs [8] for n=4"),
         ({"y": Array([6])}, "`y` has the shape [6], and needs [8] for n=4"),
         ({"x": Array([8], is_contiguous=False)}, "`x` has strides that are not contiguous"),
-        ({"x": Array([8], address=1028)}, "`x` is 4 bytes off alignment"),
+        ({"x": Array([8], address=1028)}, "`x` is only aligned to 4 bytes"),
         ({"x": Array([8], address=1026)}, "`x` is off the 4-byte alignment of its elements"),
         ({"y": Array([8], device=1)}, "`y` is on cuda:1, and `x` is on cuda:0"),
         ({"y": np.zeros(8, np.float32)}, "`y` is on the host, and `x` is on cuda:0"),
@@ -138,7 +141,35 @@ def test_a_repeated_call_takes_new_addresses_scalars_and_the_current_stream(scal
         assert fill == ["fill", str(stream), str(count.data.ptr), "0", "4"]
         assert (launch[1], launch[4], y.shape) == (str(stream), "2,1,1", (200,))
         assert "".join(launch[-5:]) == struct.pack("<QQfiQ", y.data.ptr, address, a, 100, count.data.ptr).hex()  # fmt: skip
-    assert len(kernel._plans) == 1
+
+
+def test_each_new_shape_and_alignment_gets_its_own_launch(scale, recorded, recorder):
+    kernel = recorded(scale)
+    for n in (*range(8, 3000), 64, 65):  # more shapes than are kept
+        y, _ = kernel(Array([2 * n], address=4096 + 8 * (n % 5)), 1.0)
+        launch = recorder.notes()[-1]
+        assert (launch[4], launch[-2], y.shape) == (f"{-(-n // 64)},1,1", struct.pack("<i", n).hex(), (2 * n,))  # fmt: skip
+
+
+def test_a_nan_stays_a_nan_as_a_bf16_scalar(box, device):
+    source = "__global__ void k(float* y, __nv_bfloat16 a) { *y = __bfloat162float(a); }"
+    box.kernel(source, 'args = ["y: out f32[1]", "a: bf16"]\nlaunch = { grid = 1, block = 1 }')
+    kernel = kbuild.load("k.toml", device=device)
+    for bits in (0x7FFFFFFF, 0xFFFFFFFF):
+        assert np.isnan(kernel(np.uint32(bits).view(np.float32))[0])
+
+
+def test_fp8_arrays_of_numpy_and_torch(box, device):
+    source = "__global__ void k(const __nv_fp8_e4m3* x, __nv_fp8_e5m2* y) { y[blockIdx.x] = __nv_fp8_e5m2(2 * float(x[blockIdx.x])); }"
+    box.kernel(source, 'args = ["x: f8e4m3[n]", "y: out f8e5m2[n]"]\nlaunch = { grid = "n", block = 1 }')  # fmt: skip
+    kernel, values = kbuild.load("k.toml", device=device), [0.5, -3.0, 448.0]
+    y = kernel(np.array(values, DTYPES["f8e4m3"].numpy))
+    assert (str(y.dtype), y.astype(float).tolist()) == ("float8_e5m2", [1, -6, 896])
+    if device == "cuda":
+        torch = pytest.importorskip("torch")
+        for _ in range(3):
+            y = kernel(torch.tensor(values, device="cuda").to(torch.float8_e4m3fn))
+            assert (y.dtype, y.float().tolist()) == (torch.float8_e5m2, [1, -6, 896])
 
 
 def test_a_scalar_that_the_plan_depends_on_gets_its_own_plan(box, recorded, recorder):

@@ -359,7 +359,7 @@ def test_on_a_gpu_the_wheel_runs_on_torch_and_the_library_from_c(box, shared_cac
     assert box.run("verify", *recipes, "--no-edges", "--device", "cuda").code == 0
     made = box.json("pack", *recipes, "--name", "demo", "--version", "1.0").json
     python = install(box, made["wheel"])
-    script = ROOT / "tests/packed/use.py"
+    script = ROOT / "tests/deliver/packed/use.py"
     subprocess.run(
         [python, "-I", script, Path(torch.__file__).parent.parent],
         check=True,
@@ -369,7 +369,7 @@ def test_on_a_gpu_the_wheel_runs_on_torch_and_the_library_from_c(box, shared_cac
         cmake_minimum_required(VERSION 3.18)
         project(app C)
         add_subdirectory(dist/demo-1.0)
-        add_executable(app "{ROOT}/tests/packed/use.c")
+        add_executable(app "{ROOT}/tests/deliver/packed/use.c")
         target_link_libraries(app demo::demo)
     """)  # fmt: skip
     for command in (["cmake", "-B", "build"], ["cmake", "--build", "build"], ["build/app"]):

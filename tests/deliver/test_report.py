@@ -54,11 +54,11 @@ def test_saved_results_of_two_cards_are_shown_apart(box, tuned, simulated):
     box.run("bench", "k.toml", "--save", "one.json")
     simulated.become("Another card")
     box.run("bench", "k.toml", "--save", "two.json")
-    simulated.opened.clear()
+    simulated.ran.clear()
     assert box.run("report", "--from", "one.json", "--from", "two.json").code == 0
     text = Path("report.html").read_text()
     assert "peers, on Simulated H100" in text and "peers, on Another card" in text
-    assert "hold no run of" in text and simulated.opened == []
+    assert "hold no run of" in text and simulated.ran == []
 
 
 @pytest.mark.parametrize("change", [{"median_us": "fast"}, {"peers": 3}, {"variants": None}])

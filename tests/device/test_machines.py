@@ -86,7 +86,7 @@ def test_each_model_is_tuned_apart_on_all_of_its_cards(box, simulated):
     assert outcome.statuses == ["tuned"] * 6, outcome.err
     found = {(w.card.name, w.params["BLOCK"], round(w.median_us, -3)) for w in read_lock(Path("kbuild.lock"))}  # fmt: skip
     assert found == {("Simulated H100", 128, 1000), ("Simulated H200", 256, 7000)}
-    assert all(card.opened for card in cards)
+    assert all(card.ran for card in cards)
 
 
 def test_verify_runs_every_case_on_each_model(box, simulated):
@@ -96,7 +96,7 @@ def test_verify_runs_every_case_on_each_model(box, simulated):
     assert Path("j.xml").read_text().count('on Simulated H200"') == 6
     found = Counter((r["device_name"], r["status"]) for r in outcome.results)
     assert found == {("Simulated H100", "pass"): 6, ("Simulated H200", "pass"): 6}
-    assert [len(card.opened) > 0 for card in cards] == [True] * 3
+    assert [len(card.ran) > 0 for card in cards] == [True] * 3
 
 
 def lanes(count, recovers):

@@ -16,7 +16,7 @@ from kbuild.measure.verify.data import make_inputs
 
 @pytest.fixture
 def remote(box, device):
-    with closing(DeviceWorker(device)) as remote:
+    with closing(DeviceWorker.first(device)) as remote:
         if (card := remote.info().target) and card.arch.number != 90:
             pytest.skip("the answers are a Hopper GPU's")
         yield remote
@@ -93,7 +93,7 @@ def totals(device, program):
 
 
 def test_counts_agree_with_nsight_compute(box):
-    with closing(DeviceWorker("cpu")) as remote:
+    with closing(DeviceWorker.first("cpu")) as remote:
         counted = {
             name: remote.call(totals, program) for name, program in programs.profiled().items()
         }

@@ -11,10 +11,18 @@ from recorded.programs import HERE, program
 
 from kbuild.build.cache.store import Cache
 from kbuild.build.toolchain import find_compiler
-from kbuild.device.program import join
+from kbuild.device.buffers import allocate_set
 from kbuild.device.worker import DeviceWorker
-from kbuild.hardware.occupancy import BlockResources, advise, occupancy, step_for, waves
+from kbuild.hardware.occupancy import (
+    BlockResources,
+    advise,
+    launch_occupancy,
+    occupancy,
+    step_for,
+    waves,
+)
 from kbuild.hardware.target import CARDS
+from kbuild.runtime.driver import Module, gpu
 
 H100 = CARDS["H100"]
 CALCULATOR = r"""
@@ -65,39 +73,37 @@ def test_every_limit_agrees_with_the_toolkits_calculator(box):
         assert [found.blocks, *found.limits.values()] == list(map(int, line.split())), found
 
 
-def ask_the_driver(device, programs):
+def ask_the_driver(device, image, launches):
+    """The driver's calculator knows the carveout only as an attribute of the function."""
     from cuda.bindings import driver
 
-    from kbuild.device.cuda import checked
-
-    answers = []
-    for each in programs:
-        (call,) = each.calls
-        function = device.function(device.module(each.built.artifact, each.plan.config.arch), call)
-        shape = call.demand.threads, call.step.smem
-        answers.append(
-            checked(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, *shape))
-        )
+    module, answers = Module(gpu(0), image), []
+    carveout = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+    for launch in launches:
+        if launch.smem + launch.function.static_smem > 48 << 10:
+            module.opt_in_to_shared_memory(launch.function)
+        function = driver.CUfunction(module.function(launch.function.symbol))
+        driver.cuFuncSetAttribute(function, carveout, -1 if launch.carveout is None else launch.carveout)  # fmt: skip
+        status, blocks = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, launch.block[0], launch.smem)  # fmt: skip
+        assert not int(status), status
+        answers.append(blocks)
     return answers
 
 
 @pytest.mark.gpu
 def test_the_driver_agrees(box):
-    with closing(DeviceWorker("cuda")) as remote:
-        card, programs = remote.info().target, []
+    with closing(DeviceWorker.first("cuda")) as worker:
+        card = worker.info().target
         if card.arch.number != 90:
             pytest.skip("the kernels are built for Hopper")
         for held, static in itertools.product((0, 44, 140), (0, 16384)):
-            base = program(HERE / "spin.toml", {"HELD": held, "STATIC": static}, {"blocks": 1, "nanoseconds": 0})  # fmt: skip
-            for demand in demands(card, 200):
-                smem = max(demand.shared_bytes - static, 0)
-                step = replace(base.plan.launches[0], block=(demand.threads, 1, 1), smem=smem, carveout=demand.carveout)  # fmt: skip
-                programs.append(join(replace(base.plan, steps=(step,)), base.built))
-        answers = remote.call(ask_the_driver, programs)
-    ours = [occupancy(each.calls[0].demand, card) for each in programs]
-    assert [
-        (o.demand, o.blocks, n) for o, n in zip(ours, answers, strict=True) if o.blocks != n
-    ] == []
+            work = program(HERE / "spin.toml", {"HELD": held, "STATIC": static}, {"blocks": 1, "nanoseconds": 0}).work  # fmt: skip
+            launches = [
+                replace(work.launches[0], block=(d.threads, 1, 1), smem=max(d.shared_bytes - static, 0), carveout=d.carveout)
+                for d in demands(card, 200)
+            ]  # fmt: skip
+            answers = worker.call(ask_the_driver, work.image, launches)
+            assert [launch_occupancy(launch, card).blocks for launch in launches] == answers
 
 
 @pytest.mark.parametrize(
@@ -189,22 +195,32 @@ def test_a_grid_barrier_needs_a_cooperative_launch(box):
 
 
 def attributes(device, made):
+    """The carveout and the bounds of the kernel node that a launch leaves in a graph."""
     from cuda.bindings import driver
 
-    from kbuild.device.cuda import checked
-
-    function = device.function(device.module(made.built.artifact, made.plan.config.arch), made.calls[0])  # fmt: skip
-    names = ("PREFERRED_SHARED_MEMORY_CARVEOUT", "MAX_THREADS_PER_BLOCK")
-    keys = (getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}") for name in names)
-    return [checked(driver.cuFuncGetAttribute(key, function)) for key in keys]
+    with device.scope() as scope:
+        loaded = device.load(scope, made)
+        buffers = allocate_set(device, scope, list(made.plan.buffers.values()))
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        driver.cuStreamBeginCapture(device.stream, mode)
+        loaded.enqueue(buffers.addresses)
+        _, graph = driver.cuStreamEndCapture(device.stream)
+        _, nodes, count = driver.cuGraphGetNodes(graph, 8)
+        kind = driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL
+        (node,) = (each for each in nodes[:count] if driver.cuGraphNodeGetType(each)[1] == kind)
+        carveout = driver.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        threads = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
+        function = driver.cuGraphKernelNodeGetParams(node)[1].func
+        percent = driver.cuGraphKernelNodeGetAttribute(node, carveout)[1].sharedMemCarveout
+        return [percent, driver.cuFuncGetAttribute(threads, function)[1]]
 
 
 @pytest.mark.gpu
 def test_carveout_and_bounds_reach_the_driver(box):
-    with closing(DeviceWorker("cuda")) as remote:
-        for carveout, wanted in ((', carveout = "64KB"', 15), ("", -1)):
-            write(box, f"grid = 1, block = 64, bounds = 96{carveout}")
-            assert remote.call(attributes, program(box.folder / "k.toml", {}, {})) == [wanted, 96]
+    with closing(DeviceWorker.first("cuda")) as worker:
+        for carveout, wanted in (("64KB", 15), ("70%", 70)):
+            write(box, f'grid = 1, block = 64, bounds = 96, carveout = "{carveout}"')
+            assert worker.call(attributes, program(box.folder / "k.toml", {}, {})) == [wanted, 96]
 
 
 @pytest.mark.own_cache

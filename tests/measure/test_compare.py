@@ -10,7 +10,7 @@ from kbuild.measure.verify.compare import compare, relative_tolerance
 from kbuild.measure.verify.data import DISTRIBUTIONS, make_inputs
 from kbuild.measure.verify.reference import Reference
 from kbuild.plan.config import configure
-from kbuild.plan.plan import make_plan
+from kbuild.plan.planner.evaluate import make_plan
 from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project

@@ -133,7 +133,7 @@ def test_clocks_are_recorded_and_a_change_that_they_explain_is_inconclusive(box,
         (Clocks(1780, 2619), "the clocks differ by 11% between the runs"),
         (Clocks(1980, 2619, ("temperature",)), "the card was throttled (temperature)"),
     ]:
-        simulated.clocks = clocks
+        simulated.reported_clocks = clocks
         outcome = box.json("bench", "k.toml", "--against", "base.json")
         assert verdict(outcome) == (3, "inconclusive") and reason in outcome.err
     simulated.cost = lambda plan: 2000
@@ -143,12 +143,12 @@ def test_clocks_are_recorded_and_a_change_that_they_explain_is_inconclusive(box,
 def test_results_from_elsewhere_are_refused_before_anything_runs(box, simulated):
     box.kernel(SOURCE, RECIPE)
     box.run("bench", "k.toml", "--save", "base.json")
-    simulated.opened.clear()
+    simulated.ran.clear()
     for options, here in [([*CPU], "the CPU device, planned for H100"), (["--warm"], "Simulated H100 with --warm"), ([], "Another")]:  # fmt: skip
         simulated.become("Simulated H100" if options else here)
         outcome = box.run("bench", "k.toml", "--against", "base.json", *options)
         assert f"base.json was measured on Simulated H100, and this run is on {here}" in outcome.err
-        assert (outcome.code, simulated.opened) == (2, [])
+        assert (outcome.code, simulated.ran) == (2, [])
 
 
 @pytest.mark.gpu

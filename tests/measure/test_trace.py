@@ -3,10 +3,12 @@
 import json
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from conftest import ROOT
+from simulated import InProcess
 
 from kbuild.build.builder import Builder
 from kbuild.build.cache.store import Cache
@@ -16,7 +18,7 @@ from kbuild.device.emulator.execute import Executable, Limits, Memory, Shape, ad
 from kbuild.device.protocol import DeviceInfo
 from kbuild.device.worker import DeviceWorker
 from kbuild.hardware.target import CARDS, Arch
-from kbuild.measure.colocate.execute import Observed, Times
+from kbuild.measure.colocate.execute import Observed, Times, observe
 from kbuild.measure.colocate.timeline import Timeline, TracedLaunch, observe_sharing
 from kbuild.plan.config import configure
 from kbuild.plan.schedule import SCHEDULES
@@ -166,25 +168,21 @@ def test_a_trace_needs_a_gpu(box):
 
 
 @pytest.fixture
-def pretend(box, monkeypatch):
-    """A GPU on which every scenario gives the same observations."""
+def pretend(box):
+    """A machine on whose GPU every scenario gives the same observations."""
 
-    class Pretend:
-        kind = "cuda"
-
-        def __init__(self, choice):
-            self.close = lambda: None
-
-        def info(self):
-            return DeviceInfo("cuda", "H100", CARDS["H100"])
-
-        def call(self, observe, tenants, predictions, time_limit):
-            launches = [launch(t.name, (0, 0, 1000), (i + 1, 500, 2000)) for i, t in enumerate(tenants)]  # fmt: skip
-            alone = [] if predictions is None else [10.0] * len(tenants)
-            times = [Times([25.0] * len(tenants), total) for total in (40.0, 42.0)]
+    class Pretend(InProcess):
+        def call(self, function, args, kwargs):
+            if function is not observe:
+                return super().call(function, args, kwargs)
+            workloads, predictions, _ = args
+            launches = [launch(w.name, (0, 0, 1000), (i + 1, 500, 2000)) for i, w in enumerate(workloads)]  # fmt: skip
+            alone = [] if predictions is None else [10.0] * len(workloads)
+            times = [Times([25.0] * len(workloads), total) for total in (40.0, 42.0)]
             return Observed(*times, launches, alone, [True] * len(predictions or ()))
 
-    monkeypatch.setattr("kbuild.device.worker.DeviceWorker", Pretend)
+    gpu = SimpleNamespace(info=DeviceInfo("cuda", "H100", CARDS["H100"]))
+    box.machine = SimpleNamespace(has_gpu=lambda: True, process=lambda kind, index: Pretend(gpu))
     return box
 
 
@@ -192,10 +190,10 @@ def test_a_trace_reports_its_overhead_and_a_change_of_occupancy(pretend, monkeyp
     from kbuild.measure.colocate import run
 
     def heavier(*arguments):
-        (tenant,) = prepare(*arguments)
-        (call,) = tenant.traced.calls
-        call = replace(call, kernel=replace(call.kernel, registers=100))
-        return [replace(tenant, traced=replace(tenant.traced, calls=(call,)))]
+        (workload,) = prepare(*arguments)
+        (traced,) = workload.traced.launches
+        traced.function = replace(traced.function, registers=100)
+        return [workload]
 
     prepare = run.prepare
     monkeypatch.setattr(run, "prepare", heavier)
@@ -239,15 +237,12 @@ def test_more_launches_than_a_queue_holds_and_two_runs_on_one_stream(box):
 def priorities(device):
     from cuda.bindings import driver
 
-    from kbuild.device.cuda import checked
-    from kbuild.device.streams import Streams
-
     with device.scope() as scope:
-        streams = Streams(device, scope, {"low": 0, "high": 2})
-        return [checked(driver.cuStreamGetPriority(streams.handle(n))) for n in ("low", "high")]
+        streams = device.gated_streams(scope, {"low": 0, "high": 2})
+        return [driver.cuStreamGetPriority(streams.handle(name))[1] for name in ("low", "high")]
 
 
 @pytest.mark.gpu
 def test_priorities_reach_the_driver():
-    with closing(DeviceWorker("cuda")) as remote:
+    with closing(DeviceWorker.first("cuda")) as remote:
         assert remote.call(priorities) == [0, -2]

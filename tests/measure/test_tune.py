@@ -122,7 +122,7 @@ def test_every_exclusion_has_its_reason_and_costs_no_gpu_time(box, simulated):
     assert reasons[96] == "`k` uses 16384 shared bytes, over its budget of 1024"
     assert reasons[160] == "it changes an argument to `y: f32[2]`"
     assert reasons[2048] == "block.x is 2048, over its limit of 1024"
-    assert {plan.config.params["BLOCK"] for plan in simulated.opened} == {64}
+    assert {plan.config.params["BLOCK"] for plan in simulated.ran} == {64}
 
 
 def test_a_time_under_the_floor_is_flagged(box, simulated):
@@ -147,7 +147,7 @@ def test_an_interrupted_run_resumes_and_a_wider_space_measures_only_what_is_new(
 
     simulated.cost = interrupt
     assert box.run("tune", "k.toml").code == 130 and not LOCK.exists()
-    simulated.cost, simulated._captured = lambda plan: 100, None
+    simulated.cost = lambda plan: 100
     (records,) = box.cache.glob("v1/tuning/k/*.jsonl")
     records.write_bytes(records.read_bytes() + b'\n{"format": 1, "key": "cut sh')
     assert work() == (1, 2)

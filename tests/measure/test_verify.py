@@ -9,6 +9,7 @@ import pytest
 from conftest import EXAMPLES, ROOT
 
 from kbuild.build.toolchain.locate import find_program
+from kbuild.device.machine import LocalMachine
 
 SUM = """
     __global__ void k(const float* x, float* y, float* total, unsigned* count, int n) {
@@ -299,10 +300,11 @@ def test_auto_says_when_it_uses_the_cpu_and_never_hides_a_broken_gpu(box, monkey
         "--set",
         "y=auto",
     )
-    monkeypatch.setattr("kbuild.device.worker.gpu_present", lambda: False)
+    box.machine = LocalMachine()
+    box.machine.has_gpu = lambda: False
     outcome = box.json(*command)
     assert (outcome.code, outcome.only["device"], "CPU device" in outcome.err) == (0, "cpu", True)
-    monkeypatch.setattr("kbuild.device.worker.gpu_present", lambda: True)
+    box.machine.has_gpu = lambda: True
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     outcome = box.json(*command)
     assert (outcome.code, outcome.only["device"], outcome.only["status"]) == (3, "cuda", "not_run")

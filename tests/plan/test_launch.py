@@ -1,4 +1,4 @@
-"""What is refused before a launch, and what must work on the device."""
+"""Launches of compiled kernels: what the compiler's answers rule out, and what must work."""
 
 import pytest
 
@@ -8,7 +8,7 @@ from kbuild.build.cache.store import Cache
 from kbuild.device.program import bind
 from kbuild.hardware.target import CARDS, Arch
 from kbuild.plan.config import configure
-from kbuild.plan.plan import make_plan
+from kbuild.plan.planner.evaluate import make_plan
 from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.cases import parse_settings, select_cases
 from kbuild.recipe.loader import load_recipe
@@ -64,11 +64,11 @@ def test_a_launch_that_the_card_cannot_make(box, launch, said):
 def test_a_size_takes_the_kernels_integer_type_and_must_fit_it(box):
     recipe = 'args = ["x: f32[n]"]\nlaunch = { call = "k(x, n, n)", grid = 1, block = 1 }'
     box.kernel("__global__ void k(const float4* x, size_t wide, int narrow) {}", recipe)
-    _, wide, narrow = program(box, "n=258").calls[0].args
-    assert (wide.data, narrow.data) == (b"\2\1\0\0\0\0\0\0", b"\2\1\0\0")
+    _, wide, narrow = program(box, "n=258").launches[0].arguments
+    assert (wide, narrow) == (b"\2\1\0\0\0\0\0\0", b"\2\1\0\0")
     with pytest.raises(RecipeError, match="`n` is 2147483648, which does not fit `int narrow`"):
         program(box, "n=2**31")
-    with pytest.raises(RecipeError, match="`x` is 4 bytes off alignment"):
+    with pytest.raises(RecipeError, match="`x` is only aligned to 4 bytes"):
         program(box, "n=4", "x=@1")
 
 

@@ -15,7 +15,7 @@ from kbuild.device.program import bind
 from kbuild.device.worker import DeviceWorker
 from kbuild.hardware.target import CARDS, Arch
 from kbuild.plan.config import configure
-from kbuild.plan.plan import make_plan
+from kbuild.plan.planner.evaluate import make_plan
 from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
@@ -50,7 +50,7 @@ def run_once(device, program, x):
 @pytest.fixture
 def reduce(box, device):
     """Reduce an array on the device, along rows (axis 1) or columns (axis 0)."""
-    with closing(DeviceWorker(device)) as remote:
+    with closing(DeviceWorker.first(device)) as remote:
         target = remote.info().target or CARDS["H100"]
 
         def run(op, x, axis, split, finish):

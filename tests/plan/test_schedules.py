@@ -14,7 +14,7 @@ from kbuild.hardware.target import Arch, default_target
 from kbuild.measure.verify.edges import edge_cases
 from kbuild.measure.verify.verdict_key import verdict_key
 from kbuild.plan.config import configure
-from kbuild.plan.plan import make_plan
+from kbuild.plan.planner.evaluate import make_plan
 from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe import keys, values
 from kbuild.recipe.expr import Expr, parse

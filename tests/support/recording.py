@@ -67,7 +67,7 @@ class Recorder:
         """As a new device, since what a card is gets remembered."""
         self.ordinal = next(self._ordinals)
         self.cuda.set_name(card.name.encode())
-        limits = {number: getattr(card, key) for key, number in driver._LIMITS.items()}
+        limits = {number: getattr(card, key) for key, number in driver.LIMIT_ATTRIBUTES.items()}
         limits |= {0: self.ordinal, 75: card.arch.number // 10, 76: card.arch.number % 10}
         for number, value in {**limits, 120: card.max_cluster > 1}.items():
             self.cuda.set_attribute(number, value)

@@ -23,6 +23,7 @@ void set_capturing(int value) { capturing = value; }
 
 CUresult cuInit(unsigned flags) { return 0; }
 CUresult cuGetErrorString(CUresult error, const char** text) { return *text = "refused", 0; }
+CUresult cuGetErrorName(CUresult error, const char** text) { return *text = "REFUSED", 0; }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = ordinal, 0; }
 CUresult cuDeviceGetName(char* name, int size, CUdevice device) { return strcpy(name, card), 0; }
 CUresult cuDeviceGetAttribute(int* to, CUdevice_attribute key, CUdevice d) { return *to = attributes[key], 0; }

@@ -18,7 +18,7 @@ from kbuild.plan.config import Config, cpp_text
 from kbuild.recipe.declarations import IDENTIFIER
 from kbuild.recipe.model import Recipe, Word
 from kbuild.recipe.scope import runtime_error
-from kbuild.runtime.dtypes import DTYPES, DType
+from kbuild.runtime.dtypes import DType
 
 
 @record
@@ -117,9 +117,10 @@ def _expand(
 def _dtypes(config: Config) -> list[DType]:
     """Return the dtypes that kbuild itself may write into the source or into a kernel's name."""
     recipe = config.recipe
-    dtypes = [DTYPES[str(value)] for value in config.constants.values() if value in DTYPES]
+    known = config.known_dtypes
+    dtypes = [known[str(value)] for value in config.constants.values() if value in known]
     for kernel in config.kernels:
-        dtypes += [dtype for dtype in DTYPES.values() if dtype.ctype in kernel]
+        dtypes += [dtype for dtype in known.values() if dtype.ctype in kernel]
     if recipe.is_template:
         dtypes += map(config.dtype, (*recipe.args, *recipe.scratch))
         if recipe.schedule:
@@ -141,7 +142,7 @@ def _defines(config: Config) -> dict[str, str]:
         passed = _names_in_kernel_types(recipe)
         names = [name for name in (*config.variants, *config.params) if name not in passed]
     names += [word.text for word in recipe.overrides]
-    return {name: cpp_text(config.constants[name]) for name in names}
+    return {name: cpp_text(config.constants[name], config.known_dtypes) for name in names}
 
 
 def _names_in_kernel_types(recipe: Recipe) -> set[str]:

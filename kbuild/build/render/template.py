@@ -107,7 +107,7 @@ def _printed(value: object) -> object:
     if isinstance(value, tuple):
         hint = "for a C++ initialiser, put a space between the braces: `{ {1, 2} }`"
         raise RecipeError("Jinja reads `{{a, b}}` as a tuple", hint=hint)
-    return cpp_text(value) if isinstance(value, bool) else value
+    return cpp_text(value, DTYPES) if isinstance(value, bool) else value
 
 
 def _error(message: str) -> NoReturn:
@@ -154,8 +154,9 @@ def _context(config: Config) -> dict[str, object]:
     }
     for name, expr in config.recipe.formulas.items():
         context[name] = partial(_formula, name, expr, config)
+    dtypes = config.known_dtypes
     for name, value in config.constants.items():
-        context[name] = TemplateType(DTYPES[str(value)]) if value in DTYPES else value
+        context[name] = TemplateType(dtypes[str(value)]) if value in dtypes else value
     if config.recipe.schedule:
         context.update(config.recipe.schedule.template_values(config.scope()))
     return context

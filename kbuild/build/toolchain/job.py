@@ -17,7 +17,6 @@ from kbuild.build.toolchain.headers import SystemHeaders, UserHeaders
 from kbuild.build.toolchain.source_tree import MAIN, Macros, SourcePart, SourceTree, gather
 from kbuild.build.toolchain.type_codes import define_codes
 from kbuild.hardware.target import Arch
-from kbuild.runtime.dtypes import dtypes_known_with
 
 # The file names under which the compiler reports the three parts of the source.
 PRELUDE, BODY, CALLS = "kbuild-prelude", "kbuild-source", "kbuild-calls"
@@ -81,10 +80,9 @@ def prepare(
     prelude = "".join(f'#include "{name}"\n' for name in pre_includes) + source.prelude
 
     layout_queries = tuple(config.layout_queries)
-    dtypes = dtypes_known_with(map(config.dtype, (*recipe.args, *recipe.scratch)))
     ending = "".join(f"#undef {name}\n" for name in source.defines)
     ending += f"#include <kbuild/{'members' if layout_queries else 'signature'}.cuh>\n"
-    ending += define_codes(dtypes.values())
+    ending += define_codes(config.known_dtypes.values())
 
     include_folders = (*recipe.include, *recipe.project.include, *flags.folders, *source.folders)
     tree = gather(
@@ -101,9 +99,7 @@ def prepare(
     )
     # A template is written for kbuild, so its recipe can name an `overload` where it needs one.
     declared = [] if recipe.is_template else _declarations(tree)
-    names = {
-        kernel: overloads.resolve(config, kernel, declared, dtypes) for kernel in config.kernels
-    }
+    names = {kernel: overloads.resolve(config, kernel, declared) for kernel in config.kernels}
     return CompileJob(
         compiler=compiler,
         arch=config.arch,

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
 from kbuild.build.toolchain.cpp import CppVariable, KernelDeclaration, read_variable, split_list
 from kbuild.plan.config import Config
 from kbuild.recipe.expr import Expr
 
 
-def _may_take(config: Config, arg: Expr, parameter: CppVariable, dtypes: Container[str]) -> bool:
+def _may_take(config: Config, arg: Expr, parameter: CppVariable) -> bool:
     recipe = config.recipe
-    dtype = parameter.dtype if parameter.dtype and parameter.dtype.name in dtypes else None
+    dtype = config.known_dtypes.get(parameter.dtype.name) if parameter.dtype else None
     if arg.text in recipe.structs or arg.text in recipe.tensor_maps:
         return not parameter.is_pointer and (dtype is None or parameter.lanes > 1)
     if arg.text == "0":  # a number, or a null pointer
@@ -37,13 +37,8 @@ def _parameters(declaration: KernelDeclaration, template_args: Sequence[str]) ->
     ]
 
 
-def resolve(
-    config: Config, kernel: str, declarations: Sequence[KernelDeclaration], dtypes: Container[str]
-) -> str:
-    """Return `kernel`, followed by parameter types if just one of several overloads fits the call.
-
-    A parameter whose type is not among `dtypes` is taken to fit any argument of its kind.
-    """
+def resolve(config: Config, kernel: str, declarations: Sequence[KernelDeclaration]) -> str:
+    """Return `kernel`, with its parameters' types if just one of its overloads fits the call."""
     name, bracket, template_args = kernel.removeprefix("::").partition("<")
     overloads = [d for d in declarations if d.name == name and d.is_template == bool(bracket)]
     if len({d.parameters for d in overloads}) < 2 or kernel.endswith(")"):
@@ -53,7 +48,7 @@ def resolve(
     for declaration in overloads:
         parameters = _parameters(declaration, split_list(template_args[:-1]))
         if len(parameters) == len(args) and all(
-            _may_take(config, arg, parameter, dtypes)
+            _may_take(config, arg, parameter)
             for arg, parameter in zip(args, parameters, strict=True)
         ):
             fitting.add(", ".join(parameter.type for parameter in parameters))

@@ -33,11 +33,11 @@ def print_runs(output: Output, outcome: ScenarioOutcome, results: Sequence[RunRe
         ("", "repeats", "grid", "threads", "registers", "shared", "carveout", "for each SM")
     ]
     for workload, result in zip(outcome.workloads, results, strict=True):
-        for call, kernel in zip(workload.program.calls, result.kernels or (), strict=True):
+        for launch, kernel in zip(workload.program.launches, result.kernels or (), strict=True):
             row = (
-                workload.label(call),
+                workload.label(launch),
                 workload.run.repeats,
-                math.prod(call.step.grid),
+                math.prod(launch.grid),
                 kernel.block.threads,
                 kernel.block.registers,
                 size_text(kernel.block.shared_bytes),
@@ -140,7 +140,7 @@ def _sms_used(launches: Sequence[TracedLaunch]) -> str:
 
 
 def _carveout(workload: Workload) -> str:
-    percents = dict.fromkeys(call.step.carveout for call in workload.program.calls)
+    percents = dict.fromkeys(launch.carveout for launch in workload.program.launches)
     text = ", ".join("default" if percent is None else f"{percent}%" for percent in percents)
     return f"{text} (auto)" if workload.run.carveout == AUTO else text
 

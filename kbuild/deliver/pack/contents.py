@@ -11,18 +11,18 @@ import kbuild
 from kbuild.base.errors import KbuildError
 from kbuild.build.builder import Builder
 from kbuild.build.results import Build
-from kbuild.deliver.pack.script import Script
 from kbuild.hardware.target import Arch
 from kbuild.measure.verify.verdicts import VerdictStore
 from kbuild.plan.config import Config
-from kbuild.plan.lock.choose import misfit, sizes, tuned_config
-from kbuild.plan.lock.file import LockEntry
+from kbuild.plan.lock.choose import EntryUse, tuned_choices, tuned_config
+from kbuild.plan.planner.artifact_planner import ArtifactPlanner
 from kbuild.plan.selection import Selection
-from kbuild.plan.signature import arguments_of, passed_scalars
+from kbuild.plan.signature import arguments_of
 from kbuild.recipe.cases import describe
 from kbuild.recipe.expr import Value
 from kbuild.recipe.model import Recipe
-from kbuild.runtime.work import Argument
+from kbuild.runtime.choice import TunedChoice
+from kbuild.runtime.signature import Argument
 
 FORMAT = 1
 
@@ -49,33 +49,27 @@ class Image:
 
 
 @dataclass(frozen=True)
-class Tuned:
-    winner: LockEntry
-    sizes: Mapping[str, int]
-    near: int  # planners, by their places in the package
-    far: int
+class VariantForArch:
+    """Planners are given by their positions in the package."""
 
-
-@dataclass(frozen=True)
-class ForArch:
     arch: Arch
     default: int
-    tuned: Sequence[Tuned]
+    tuned: Sequence[TunedChoice[int]]
 
 
 @dataclass(frozen=True)
 class Variant:
     choices: Mapping[str, Value]
     arguments: tuple[Argument, ...]
-    builds: Sequence[ForArch]  # the latest architecture first
+    arches: Sequence[VariantForArch]  # the latest architecture first
 
 
 class Contents:
     def __init__(self, name: str, version: str, selection: Selection, builder: Builder) -> None:
         self.name, self.version, self._selection = name, version, selection
         self.images: list[Image] = []
-        self.scripts: list[Script] = []
-        self._places: dict[tuple[str, str], int] = {}
+        self.planners: list[ArtifactPlanner] = []
+        self._positions: dict[tuple[str, str], int] = {}
         recipes = sorted(selection.recipes, key=lambda recipe: recipe.name)
         self._defaults = {
             recipe.name: selection.configs(
@@ -105,45 +99,44 @@ class Contents:
     def image_of(self, config: Config) -> int:
         return self._images[config.code]
 
-    def _planner(self, config: Config, passed: set[str]) -> int:
-        if (key := (config.recipe.name, config.label)) not in self._places:
-            self._places[key] = len(self.scripts)
-            self.scripts.append(
-                Script(config, self.images[self.image_of(config)].build.need(), passed)
-            )
-        return self._places[key]
+    def _planner(self, config: Config) -> int:
+        """Add the planner of `config` unless the package has it, and return its position."""
+        key = config.recipe.name, config.label
+        if key not in self._positions:
+            self._positions[key] = len(self.planners)
+            artifact = self.images[self.image_of(config)].build.need().artifact
+            self.planners.append(ArtifactPlanner(config, artifact))
+        return self._positions[key]
 
     def _variants(self, recipe: Recipe) -> Iterator[Variant]:
         groups: dict[str, list[Config]] = {}
         for config in self._defaults[recipe.name]:
             groups.setdefault(describe(config.variants), []).append(config)
-        fitting = [w for w in self._selection.winners(recipe) if not misfit(recipe, w)]
         for configs in groups.values():
-            winners = [winner for winner in fitting if winner.variants == configs[0].variants]
-            arguments = arguments_of(configs[0], winners)
-            passed = passed_scalars(arguments)
-            builds = [
-                ForArch(
-                    c.arch,
-                    self._planner(c, passed),
-                    list(self._tuned(recipe, c.arch, winners, passed)),
-                )
+            variants = configs[0].variants
+            choices = tuned_choices(recipe, self._selection.winners(recipe), variants)
+            arguments = arguments_of(configs[0], [each.with_schedule.entry for each in choices])
+            arches = [
+                VariantForArch(c.arch, self._planner(c), list(self._tuned(recipe, c.arch, choices)))
                 for c in configs
             ]
-            yield Variant(configs[0].variants, arguments, builds)
+            yield Variant(variants, arguments, arches)
 
     def _tuned(
-        self, recipe: Recipe, arch: Arch, winners: Sequence[LockEntry], passed: set[str]
-    ) -> Iterator[Tuned]:
-        for winner in (winner for winner in winners if arch.runs_on(winner.card.arch)):
+        self, recipe: Recipe, arch: Arch, choices: Sequence[TunedChoice[EntryUse]]
+    ) -> Iterator[TunedChoice[int]]:
+        """Yield the entries of the lock whose cards run the cubins of `arch`."""
+        for choice in choices:
+            entry = choice.with_schedule.entry
+            if not arch.runs_on(entry.card.arch):
+                continue
             try:
-                near, far = (
-                    tuned_config(recipe, winner, arch, is_near) for is_near in (True, False)
-                )
+                scheduled = tuned_config(recipe, entry, arch, with_schedule=True)
+                plain = tuned_config(recipe, entry, arch, with_schedule=False)
             except KbuildError:
                 continue
-            planners = self._planner(near, passed), self._planner(far, passed)
-            yield Tuned(winner, sizes(recipe, winner.case), *planners)
+            planners = self._planner(scheduled), self._planner(plain)
+            yield TunedChoice(choice.card, choice.sizes, *planners)
 
     def manifest(self) -> dict[str, Any]:
         artifacts = []

@@ -5,59 +5,91 @@ from __future__ import annotations
 import re
 import struct
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kbuild.base.errors import RecipeError
 from kbuild.build.toolchain.cpp import c_string
 from kbuild.deliver.pack.contents import Contents, Variant
 from kbuild.deliver.pack.names import fill, identifier
-from kbuild.deliver.pack.spelling import CSpeller
+from kbuild.deliver.printers.c import CPrinter
 from kbuild.hardware.target import TARGET_NAMES
+from kbuild.plan.planner.artifact_planner import ArtifactPlanner
 from kbuild.recipe.cases import show
 from kbuild.recipe.model import Arg, Recipe
-from kbuild.runtime.choice import SPLIT_REACH
-from kbuild.runtime.driver import map_type
-from kbuild.runtime.dtypes import DTYPES
-
-_C_TYPES = {name: f"{dtype.long_name}_t" for name, dtype in DTYPES.items() if dtype.kind == "int"}
-_C_TYPES |= {"f32": "float", "f64": "double", "bool": "bool"}
+from kbuild.runtime.arithmetic import explain
+from kbuild.runtime.choice import SCHEDULE_REACH
+from kbuild.runtime.dtypes import DTYPES, DType, dtype_name
 
 
 @dataclass(frozen=True)
-class _Parameter:
+class _CParameter:
     name: str
     type: str
-    member: str  # of `kb_value`
-    remark: str
+    member: str  # of the union `kb_value`: "address", "integer" or "real"
+    remark: str = ""
+
+    @property
+    def is_float(self) -> bool:
+        return self.member == "real"
 
 
-def _parameter(arg: Arg, dtypes: set[str]) -> _Parameter:
-    own = _C_TYPES.get(min(dtypes)) if len(dtypes) == 1 else None
+@dataclass(frozen=True)
+class _CFunction:
+    recipe: Recipe
+    name: str
+    variants: Sequence[Variant]
+    enums: Mapping[str, Mapping[str, int]]
+    parameters: Sequence[_CParameter]
+
+    @property
+    def positions(self) -> dict[str, int]:
+        return {parameter.name: position for position, parameter in enumerate(self.parameters)}
+
+
+class _Word(NamedTuple):
+    """An entry of `kb_words`, in arithmetic.c."""
+
+    text: str
+    dtype: int
+    dtype_bytes: int
+
+
+def _c_type(dtype: DType) -> str | None:
+    """Return the type as C spells it, or None if C has no such type."""
+    if dtype.kind == "int":
+        return f"{dtype.long_name}_t"
+    return None if dtype.header else dtype.ctype
+
+
+def _parameter(arg: Arg, dtypes: set[DType]) -> _CParameter:
+    """`dtypes` are those that the argument has in the variants that are packed."""
+    exact = _c_type(next(iter(dtypes))) if len(dtypes) == 1 else None
     if arg.shape is not None:
+        qualifier = "const " if arg.role == "in" else ""
         remark = f"{arg.role} {arg.dtype.text}[{', '.join(map(str, arg.shape))}]"
-        return _Parameter(arg.name, f"{'const ' * (arg.role == 'in')}{own or 'void'}*", "p", remark)
-    if any(DTYPES[name].kind == "float" for name in dtypes):
-        return _Parameter(
-            arg.name, "float" if dtypes <= {"f16", "bf16", "f32"} else "double", "f", ""
-        )
-    return _Parameter(arg.name, own or "int64_t", "i", "")
+        return _CParameter(arg.name, f"{qualifier}{exact or 'void'}*", "address", remark)
+    if any(dtype.kind == "float" for dtype in dtypes):
+        fits_float = all(dtype.kind == "float" and dtype.size <= 4 for dtype in dtypes)
+        return _CParameter(arg.name, "float" if fits_float else "double", "real")
+    return _CParameter(arg.name, exact or "int64_t", "integer")
 
 
-def _parameters(recipe: Recipe, variants: Sequence[Variant]) -> list[_Parameter]:
-    """The recipe's arguments, and then those of its dimensions that are not among them."""
+def _parameters(recipe: Recipe, variants: Sequence[Variant]) -> list[_CParameter]:
+    """Return the recipe's arguments, and then those of its dimensions that are not among them."""
     found = {}
     for arg in recipe.args:
-        dtypes = {each.dtype for v in variants for each in v.arguments if each.name == arg.name}
-        found[arg.name] = _parameter(arg, dtypes or {"i64"})
-    extra = [
-        _Parameter(name, "int64_t", "i", "") for name in recipe.dimensions if name not in found
-    ]
-    return [*found.values(), *extra]
+        own = (each for variant in variants for each in variant.arguments if each.name == arg.name)
+        dtypes = {DTYPES[each.dtype] for each in own}
+        found[arg.name] = _parameter(arg, dtypes or {DTYPES["i64"]})  # a dimension has 64 bits
+    for name in recipe.dimensions:
+        found.setdefault(name, _CParameter(name, "int64_t", "integer"))
+    return list(found.values())
 
 
 def _enums(package: str, recipe: Recipe, variants: Sequence[Variant]) -> dict[str, dict[str, int]]:
-    """For each variant, its constants. A value keeps its number whichever others are packed."""
+    """Return each variant's constants. A value keeps its number whichever others are packed."""
     enums = {}
     for name, values in recipe.variants.items():
         packed = [value for value in values if any(v.choices[name] == value for v in variants)]
@@ -69,50 +101,87 @@ def _enums(package: str, recipe: Recipe, variants: Sequence[Variant]) -> dict[st
     return enums
 
 
-def _words(data: bytes) -> str:
-    """As 64-bit words, which are aligned and quick to compile, with a zero to end PTX."""
+def _as_uint64(data: bytes) -> str:
+    """Spell bytes as 64-bit words, which are aligned and quick to compile. A zero ends PTX."""
     words = struct.iter_unpack("<Q", data + bytes(8 - len(data) % 8))
     return textwrap.fill(" ".join(f"{word:#x}," for (word,) in words), 2000, break_on_hyphens=False)
 
 
 def _comment(text: str) -> str:
+    """Blank out whatever could end a C comment, or continue it."""
     return re.sub(r"[^ -~]|\\|(?<=\*)/|(?<=/)\*|(?<=\?)\?", " ", text)
 
 
+_FILTERS: dict[str, object] = {"string": c_string, "as_uint64": _as_uint64, "comment": _comment}
+
+
+def _inputs(planner: ArtifactPlanner, function: _CFunction) -> dict[str, str]:
+    """Return the C expression for each value that the planner starts from."""
+    positions = function.positions
+    inputs = {}
+    for name in planner.recipe_planner.inputs:
+        if name in positions:
+            member = function.parameters[positions[name]].member
+            inputs[name] = f"call->values[{positions[name]}].{member}"
+        elif name.endswith(".alignment"):
+            position = positions[name.removesuffix(".alignment")]
+            inputs[name] = f"kb_alignment(call->values[{position}].address)"
+        elif name != "target.name":  # only messages use that, and they read it from the card
+            inputs[name] = f"call->card.{name.removeprefix('target.')}"
+    return inputs
+
+
+def _word_table(words: Mapping[str, int]) -> list[_Word]:
+    table = []
+    for text in words:
+        dtype = DTYPES.get(dtype_name(text))
+        table.append(_Word(text, words[dtype.name], dtype.size) if dtype else _Word(text, 0, 0))
+    return table
+
+
 def library_files(contents: Contents) -> dict[str, bytes]:
-    parameters = {
-        recipe.name: _parameters(recipe, variants) for recipe, variants in contents.functions
-    }
-    functions = [
-        {
-            "recipe": recipe,
-            "name": f"{contents.name}_{identifier(recipe.name)}",
-            "variants": variants,
-            "enums": _enums(contents.name, recipe, variants),
-            "parameters": parameters[recipe.name],
-        }
+    functions = {
+        recipe.name: _CFunction(
+            recipe,
+            f"{contents.name}_{identifier(recipe.name)}",
+            variants,
+            _enums(contents.name, recipe, variants),
+            _parameters(recipe, variants),
+        )
         for recipe, variants in contents.functions
-    ]
-    places = {
-        name: {each.name: index for index, each in enumerate(own)}
-        for name, own in parameters.items()
     }
-    filters: dict[str, object] = {"string": c_string, "words": _words, "comment": _comment}
-    filters["value"] = lambda name, speller: speller.name(name)
+    words = {text: index for index, text in enumerate(("", *DTYPES))}
+    planners = []
+    for number, planner in enumerate(contents.planners):
+        config = planner.config
+        function = functions[config.recipe.name]
+        source = fill(
+            "planner.c.j2",
+            _FILTERS,
+            c=CPrinter(planner, words),
+            number=number,
+            image=contents.image_of(config),
+            inputs=_inputs(planner, function),
+            positions=function.positions,
+            scalars={name: config.dtype(arg) for name, arg in config.recipe.scalars.items()},
+        )
+        planners.append(source.decode())
     values = {
         "package": contents,
-        "functions": functions,
-        "places": places,
-        "spellers": list(map(CSpeller, contents.scripts)),
-        "reals": {
-            name: [each.name for each in own if each.member == "f"]
-            for name, own in parameters.items()
+        "functions": list(functions.values()),
+        "planners": planners,
+        "words": _word_table(words),
+        "failures": {
+            "overflow": explain(OverflowError())[0],
+            "division": explain(ZeroDivisionError())[0],
+            "integers": explain(TypeError())[0],
         },
-        "dtypes": DTYPES,
-        "map_type": map_type,
-        "split_reach": SPLIT_REACH,
+        "schedule_reach": SCHEDULE_REACH,
         "limits": [name.removeprefix("target.") for name in TARGET_NAMES],
     }
-    names = {"header.h.j2": f"{contents.name}.h", "source.c.j2": f"{contents.name}.c"}
-    names["CMakeLists.txt.j2"] = "CMakeLists.txt"
-    return {file: fill(template, filters, **values) for template, file in names.items()}
+    files = {
+        f"{contents.name}.h": "header.h.j2",
+        f"{contents.name}.c": "source.c.j2",
+        "CMakeLists.txt": "CMakeLists.txt.j2",
+    }
+    return {file: fill(template, _FILTERS, **values) for file, template in files.items()}

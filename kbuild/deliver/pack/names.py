@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import keyword
 import re
 import sys
@@ -20,11 +21,11 @@ _TAKEN = ("load", "error", "version", "manifest", "annotations", "ArgumentError"
 
 def identifier(text: str) -> str:
     plain = re.sub(r"\W", "_", text, flags=re.ASCII)
-    return plain + "_" * keyword.iskeyword(plain)
+    return f"{plain}_" if keyword.iskeyword(plain) else plain
 
 
 def check_package(name: str, version: str) -> tuple[str, str]:
-    """The name as a module's, and the version in its normal form."""
+    """Return the name as a module spells it, and the version in its normal form."""
     module = re.sub(r"[-_. ]+", "_", name).lower()
     is_taken = keyword.iskeyword(module) or module in (*sys.stdlib_module_names, "kbuild", "kb")
     if is_taken or not re.fullmatch(r"[a-z](?:[a-z0-9_]{0,98}[a-z0-9])?", module):
@@ -51,13 +52,18 @@ def check_functions(recipes: Iterable[Recipe]) -> None:
             owners[own] = f"`{recipe.name}`"
 
 
-def fill(template: str, filters: dict[str, Any], **values: object) -> bytes:
-    environment = jinja2.Environment(
+@functools.cache
+def _environment() -> jinja2.Environment:
+    return jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
+
+
+def fill(template: str, filters: dict[str, Any], **values: object) -> bytes:
+    environment = _environment()
     environment.filters.update(filters, identifier=identifier)
     return environment.get_template(template).render(values).encode()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import hashlib
 import io
-import re
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,78 +13,93 @@ from pathlib import Path
 import kbuild
 from kbuild.deliver.pack.contents import Contents, Variant, checksum
 from kbuild.deliver.pack.names import fill
-from kbuild.deliver.pack.spelling import PythonSpeller
-from kbuild.plan.lock.choose import likeness
+from kbuild.deliver.printers.python import PythonPrinter, preamble
 from kbuild.recipe.model import Recipe
 from kbuild.runtime.dtypes import DTYPES
 
-_VENDORED = ("runtime/*.py",)
 _TAG = "py3-none-any"
 
 
 @dataclass(frozen=True)
-class _Function:
+class _PythonFunction:
     recipe: Recipe
     parameters: Sequence[str]
     call: str
     returns: str
 
 
-def _function(recipe: Recipe, variants: Sequence[Variant]) -> _Function:
-    arguments, required, optional, keywords = variants[0].arguments, [], list[str](), list[str]()
-    roles = [each.role == "out" for each in arguments]
-    for position, each in enumerate(arguments):
-        if each.role == "out":
-            # Positions are those of `args`, so one ahead of an input goes by its name alone.
-            (optional if roles == sorted(roles) else keywords).append(
-                f"{each.name}: _Array | None = None"
-            )
+def _dimensions_to_pass(recipe: Recipe, variants: Sequence[Variant]) -> list[str]:
+    """Return the dimensions that, in some variant, cannot be inferred from the inputs' shapes."""
+    inferred = set(recipe.dimensions)
+    for variant in variants:
+        inputs = (argument for argument in variant.arguments if argument.role != "out")
+        inferred &= {size.dimension for argument in inputs for size in argument.sizes if size}
+    return [name for name in recipe.dimensions if name not in inferred]
+
+
+def _parameters(recipe: Recipe, variants: Sequence[Variant]) -> list[str]:
+    arguments = variants[0].arguments
+    inputs = []
+    outputs = []
+    for position, argument in enumerate(arguments):
+        if argument.role == "out":
+            outputs.append(f"{argument.name}: _Array | None = None")
+        elif argument.is_buffer:
+            inputs.append(f"{argument.name}: _Array")
         else:
             kinds = {DTYPES[variant.arguments[position].dtype].kind for variant in variants}
-            required.append(
-                f"{each.name}: {'_Array' if each.sizes is not None else ' | '.join(sorted(kinds))}"
-            )
-    told = [
-        {size.dimension for a in v.arguments if a.role != "out" for size in a.sizes or () if size}
-        for v in variants
-    ]
-    untold = [name for name in recipe.dimensions if not all(name in each for each in told)]
-    keywords += [f"{name}: int | None = None" for name in untold]
+            inputs.append(f"{argument.name}: {' | '.join(sorted(kinds))}")
+    keywords = [f"{name}: int | None = None" for name in _dimensions_to_pass(recipe, variants)]
     for name in recipe.variants:
         values = dict.fromkeys(variant.choices[name] for variant in variants)
         is_float = any(isinstance(value, float) for value in values)
         kind = "float" if is_float else f"_Literal[{', '.join(map(repr, values))}]"
         keywords.append(f"{name}: {kind} | None = None")
-    passed = [*(each.name for each in arguments), *(f"{name}={name}" for name in untold)]
-    choices = "".join(f"{name}, " for name in recipe.variants)
-    count = sum(each.role in ("out", "inout") for each in arguments)
-    return _Function(
-        recipe,
-        [*required, *optional, "*", *keywords, "stream: object = None"],
-        f"[{recipe.name!r}, {choices}].call({', '.join([*passed, 'stream=stream'])})",
-        f"tuple[{', '.join(['_Array'] * count)}]" if count > 1 else "_Array" if count else "None",
-    )
+    keywords.append("stream: object = None")
+    # Positions are those of `args`. So outputs can go by position only if they all come last.
+    if all(argument.role == "out" for argument in arguments[len(inputs) :]):
+        return [*inputs, *outputs, "*", *keywords]
+    return [*inputs, "*", *outputs, *keywords]
+
+
+def _function(recipe: Recipe, variants: Sequence[Variant]) -> _PythonFunction:
+    arguments = variants[0].arguments
+    passed = [argument.name for argument in arguments]
+    passed += [f"{name}={name}" for name in (*_dimensions_to_pass(recipe, variants), "stream")]
+    key = "".join(f"{name}, " for name in (repr(recipe.name), *recipe.variants))
+    results = ["_Array" for argument in arguments if argument.is_output]
+    returns = f"tuple[{', '.join(results)}]" if len(results) > 1 else "".join(results) or "None"
+    call = f"[{key}].call({', '.join(passed)})"
+    return _PythonFunction(recipe, _parameters(recipe, variants), call, returns)
 
 
 def _runtime(package: str) -> dict[str, bytes]:
-    top = Path(kbuild.__file__).parent
     files = {f"{package}/_kbuild/__init__.py": b""}
-    for path in sorted(path for pattern in _VENDORED for path in top.glob(pattern)):
-        text = re.sub(r"\bfrom kbuild\.", f"from {package}._kbuild.", path.read_text("utf-8"))
-        files[f"{package}/_kbuild/{path.relative_to(top)}"] = text.encode()
+    for path in sorted(Path(kbuild.__file__).with_name("runtime").glob("*.py")):
+        files[f"{package}/_kbuild/runtime/{path.name}"] = path.read_bytes()
     return files
 
 
 def package_files(contents: Contents) -> dict[str, bytes]:
-    name, files = contents.name, _runtime(contents.name)
+    name = contents.name
+    files = _runtime(name)
     images = []
     for index, image in enumerate(contents.images):
-        files |= {f"{name}/kernels/{index}.{kind}": data for kind, data in image.files.items()}
-        images.append([(f"kernels/{index}.{k}", checksum(d)) for k, d in image.files.items()])
-    filters = {"repr": repr, "likeness": likeness}
-    spellers = list(map(PythonSpeller, contents.scripts))
+        own = {f"kernels/{index}.{kind}": data for kind, data in image.files.items()}
+        files |= {f"{name}/{path}": data for path, data in own.items()}
+        images.append([(path, checksum(data)) for path, data in own.items()])
+    planners = [
+        PythonPrinter(planner).function(f"planner_{number}")
+        for number, planner in enumerate(contents.planners)
+    ]
+    filters = {"repr": repr}
     files[f"{name}/_plans.py"] = fill(
-        "plans.py.j2", filters, package=contents, spellers=spellers, images=images
+        "plans.py.j2",
+        filters,
+        package=contents,
+        preamble=preamble("._kbuild.runtime"),
+        planners=planners,
+        images=images,
     )
     functions = [_function(recipe, variants) for recipe, variants in contents.functions]
     files[f"{name}/__init__.py"] = fill(
@@ -99,7 +113,7 @@ def wheel_name(contents: Contents) -> str:
 
 
 def make_wheel(contents: Contents, package: Mapping[str, bytes]) -> bytes:
-    """It holds no time, so equal contents give equal bytes."""
+    """The archive holds no timestamps, so equal contents give equal bytes."""
     info, files = f"{contents.name}-{contents.version}.dist-info", dict(sorted(package.items()))
     headers = {
         "METADATA": {

@@ -17,38 +17,36 @@ from kbuild.build.ptx.syntax import TYPE_BITS, Instruction
 from kbuild.build.toolchain.cpp import variable_name
 from kbuild.device.emulator import abi, host_libraries
 from kbuild.device.emulator.address_map import BUFFER_START, buffer_address
-from kbuild.device.emulator.translate import translate
+from kbuild.device.emulator.translate import TranslatedKernel, translate
 from kbuild.plan.artifact import Place
-from kbuild.plan.plan import Axes
-from kbuild.plan.tensor_map import BoxedView
+from kbuild.runtime.work import TensorMap
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+Axes = tuple[int, int, int]
 Counts = dict[Place, Counter[str]]
-WRITABLE, INPUT, CONSTANT = range(3)
+WRITABLE, INPUT, CONSTANT = range(3)  # Protection, in machine/request.hpp
 
 
 @dataclass(frozen=True)
 class Memory:
     """A buffer or a variable."""
 
-    name: str  # as a message shows it
+    name: str  # as a fault's message shows it
     data: Bytes
     element_size: int
     protection: int = WRITABLE
     written: Bytes | None = None  # a flag for each byte, if reading before writing is a fault
-    offset: int = 0  # off its alignment
+    offset: int = 0  # how many bytes it starts past an aligned address
 
-    def span(self) -> abi.MemoryRange:
-        written = None if self.written is None else self.written.ctypes.data
-        start = BUFFER_START + self.offset
+    def memory_range(self) -> abi.MemoryRange:
         return abi.MemoryRange(
-            self.name.encode(),
-            self.data.ctypes.data,
-            written,
-            start,
-            self.data.size,
-            self.element_size,
-            self.protection,
+            name=self.name.encode(),
+            data=self.data.ctypes.data,
+            written=None if self.written is None else self.written.ctypes.data,
+            start=BUFFER_START + self.offset,
+            size=self.data.size,
+            element_size=self.element_size,
+            protection=self.protection,
         )
 
 
@@ -56,11 +54,24 @@ def address_of(memory: Sequence[Memory], index: int) -> int:
     return buffer_address(index) + memory[index].offset
 
 
-def tensor_map_bytes(view: BoxedView, address: int) -> bytes:
-    """A GPU's tensor map is opaque, so the CPU device has a form of its own: see copies.cpp."""
-    sizes, strides, box = ((*a[::-1], 0, 0, 0, 0)[:5] for a in (view.shape, view.strides, view.box))
-    numbers = *sizes, *strides, *box, len(view.shape), view.dtype.size, view.swizzle
-    return struct.pack("<11Q8I4s4x", address, *numbers, b"tmap")
+def tensor_map_bytes(view: TensorMap, address: int) -> bytes:
+    """Pack the TensorMap of machine/async_copies.cpp, which stands in for a GPU's opaque one."""
+
+    def five_axes(values: Sequence[int]) -> list[int]:
+        """Put the contiguous axis first, and pad with zeros."""
+        return [*reversed(values), 0, 0, 0, 0][:5]
+
+    return struct.pack(
+        "<11Q8I4s4x",
+        address,
+        *five_axes(view.shape),
+        *five_axes(view.strides),
+        *five_axes(view.box),
+        len(view.shape),
+        view.dtype.size,
+        view.swizzle,
+        b"tmap",
+    )
 
 
 @dataclass(frozen=True)
@@ -71,15 +82,15 @@ class Shape:
     dynamic_bytes: int
     sms: int
     resident_clusters: int
-    workspace: int  # the address of a cooperative launch's, or 0
+    workspace: int  # the address of a cooperative launch's grid barrier, or 0
 
 
 @dataclass
 class Limits:
     time_limit: float
     workers: int
-    instruction_budget: int = 0  # for each launch; 0 for none
-    counts: Counts | None = field(default=None, repr=False)  # filled in if given
+    instruction_budget: int = 0  # for each launch; 0 means no limit
+    counts: Counts | None = field(default=None, repr=False)  # a launch adds to it, if it is given
 
 
 @dataclass
@@ -89,7 +100,7 @@ class Stopped(Exception):
     ending: abi.LaunchStatus
     message: str
     instruction: Instruction | None
-    other: Instruction | None
+    other: Instruction | None  # the second one involved, such as a race's other access
 
 
 class Executable:
@@ -99,33 +110,21 @@ class Executable:
         self._translation = translate(parse_ptx(ptx), kernels)
         self._library = host_libraries.load_kernels(store, self._translation.source)
         self._machine = host_libraries.load_machine(store)
-        self._weights = np.array([run.total() for run in self._translation.basic_blocks], np.uint32)
+        sizes = [places.total() for places in self._translation.basic_blocks]
+        self._basic_block_sizes = np.array(sizes, np.uint32)
 
     def variables(self) -> dict[str, Memory]:
-        """The module's variables at their initial values. They come first in a launch's memory."""
-        layout = self._translation.address_map
+        """Return the module's variables at their initial values. A launch takes them first."""
+        address_map = self._translation.address_map
         return {
             variable.name: Memory(
                 f"the variable `{variable_name(variable.name)}`",
-                np.frombuffer(layout.initial_bytes(variable), np.uint8).copy(),
+                np.frombuffer(address_map.initial_bytes(variable), np.uint8).copy(),
                 max(1, TYPE_BITS[variable.type] // 8),
                 CONSTANT if variable.space == "const" else WRITABLE,
             )
-            for variable in layout.variables
+            for variable in address_map.variables
         }
-
-    def _shared_spans(self, names: Sequence[str], dynamic_bytes: int) -> list[abi.MemoryRange]:
-        spans = {}
-        for name in names:
-            start, size = self._translation.address_map.shared[name]
-            shown = (
-                f"the shared array `{variable_name(name.rpartition('/')[2])}`"
-                + " (dynamic)" * (not size)
-            )
-            spans[start] = abi.MemoryRange(
-                shown.encode(), None, None, start, size or dynamic_bytes, 1, WRITABLE
-            )
-        return [spans[start] for start in sorted(spans)]
 
     def launch(
         self,
@@ -135,36 +134,34 @@ class Executable:
         shape: Shape,
         limits: Limits,
     ) -> None:
-        translation = self._translation
-        entry = translation.kernels[kernel]
-        params = np.zeros(entry.parameter_bytes + 1, np.uint8)
-        for offset, data in zip(entry.parameter_offsets, args, strict=True):
+        """Run a kernel to its end, or raise Stopped."""
+        translated = self._translation.kernels[kernel]
+        params = np.zeros(translated.parameter_bytes + 1, np.uint8)
+        for offset, data in zip(translated.parameter_offsets, args, strict=True):
             params[offset : offset + len(data)] = np.frombuffer(data, np.uint8)
-        spans = (
-            [each.span() for each in memory],
-            self._shared_spans(entry.shared_arrays, shape.dynamic_bytes),
-        )
-        buffers, shared = ((abi.MemoryRange * len(each))(*each) for each in spans)
-        hits = np.zeros(len(translation.basic_blocks), np.uint64)
-        tallies = np.zeros((len(translation.sites), len(abi.SITE_COUNTS)), np.uint64)
+        buffers = _c_array([each.memory_range() for each in memory])
+        shared_arrays = _c_array(self._shared_ranges(translated, shape.dynamic_bytes))
+        hits = np.zeros(len(self._translation.basic_blocks), np.uint64)
+        site_counts = np.zeros((len(self._translation.sites), len(abi.SITE_COUNTS)), np.uint64)
+        is_counting = limits.counts is not None
         request = abi.LaunchRequest(
-            kernel=ctypes.cast(self._library[entry.symbol], ctypes.c_void_p),
+            kernel=ctypes.cast(self._library[translated.symbol], ctypes.c_void_p),
             params=params.ctypes.data,
-            param_bytes=entry.parameter_bytes,
+            param_bytes=translated.parameter_bytes,
             buffers=ctypes.addressof(buffers),
             buffer_count=len(buffers),
-            shared_arrays=ctypes.addressof(shared),
-            shared_array_count=len(shared),
+            shared_arrays=ctypes.addressof(shared_arrays),
+            shared_array_count=len(shared_arrays),
             basic_block_hits=hits.ctypes.data,
-            basic_block_sizes=self._weights.ctypes.data,
+            basic_block_sizes=self._basic_block_sizes.ctypes.data,
             basic_block_count=hits.size,
-            site_counts=None if limits.counts is None else tallies.ctypes.data,
-            global_granule_shift=entry.global_granule.bit_length() - 1,
-            shared_granule_shift=entry.shared_granule.bit_length() - 1,
+            site_counts=site_counts.ctypes.data if is_counting else None,
+            global_granule_shift=translated.global_granule.bit_length() - 1,
+            shared_granule_shift=translated.shared_granule.bit_length() - 1,
             instruction_budget=limits.instruction_budget,
             time_limit=limits.time_limit,
             # Counts repeat exactly only on one host thread.
-            host_threads=limits.workers if limits.counts is None else 1,
+            host_threads=1 if is_counting else limits.workers,
             grid=shape.grid,
             block=shape.block,
             cluster=shape.cluster,
@@ -173,26 +170,46 @@ class Executable:
             max_resident_clusters=shape.resident_clusters,
             workspace=shape.workspace,
         )
-        outcome = abi.LaunchResult()
-        self._machine.kb_launch(ctypes.byref(request), ctypes.byref(outcome))
-        if outcome.status:
-            first, second = (
-                None if site == abi.NO_SITE else translation.sites[site]
-                for site in (outcome.site, outcome.other_site)
-            )
+        result = abi.LaunchResult()
+        self._machine.kb_launch(ctypes.byref(request), ctypes.byref(result))
+        if result.status != abi.LaunchStatus.DONE:
             raise Stopped(
-                abi.LaunchStatus(outcome.status),
-                outcome.message.decode("utf-8", "replace"),
-                first,
-                second,
+                abi.LaunchStatus(result.status),
+                result.message.decode("utf-8", "replace"),
+                self._instruction_at(result.site),
+                self._instruction_at(result.other_site),
             )
         if limits.counts is not None:
-            for run, count in zip(translation.basic_blocks, hits.tolist(), strict=True):
-                for place, instructions in run.items():
-                    limits.counts.setdefault(place, Counter())["instructions"] += (
-                        instructions * count
-                    )
-            for site, row in zip(translation.sites, tallies.tolist(), strict=True):
-                limits.counts.setdefault(site.place, Counter()).update(
-                    dict(zip(abi.SITE_COUNTS, row, strict=True))
-                )
+            self._add_counts(limits.counts, hits.tolist(), site_counts.tolist())
+
+    def _shared_ranges(self, kernel: TranslatedKernel, dynamic_bytes: int) -> list[abi.MemoryRange]:
+        """Return the kernel's shared arrays in order of address. The dynamic ones count as one."""
+        by_offset = {}
+        for name in kernel.shared_arrays:
+            array = self._translation.address_map.shared[name]
+            description = f"the shared array `{variable_name(name.rpartition('/')[2])}`"
+            if not array.size:
+                description += " (dynamic)"
+            by_offset[array.offset] = abi.MemoryRange(
+                name=description.encode(),
+                start=array.offset,
+                size=array.size or dynamic_bytes,
+                element_size=1,
+                protection=WRITABLE,
+            )
+        return [by_offset[offset] for offset in sorted(by_offset)]
+
+    def _instruction_at(self, site: int) -> Instruction | None:
+        return None if site == abi.NO_SITE else self._translation.sites[site]
+
+    def _add_counts(self, counts: Counts, hits: list[int], site_counts: list[list[int]]) -> None:
+        for places, times in zip(self._translation.basic_blocks, hits, strict=True):
+            for place, instructions in places.items():
+                counts.setdefault(place, Counter())["instructions"] += instructions * times
+        for instruction, row in zip(self._translation.sites, site_counts, strict=True):
+            by_name = dict(zip(abi.SITE_COUNTS, row, strict=True))
+            counts.setdefault(instruction.place, Counter()).update(by_name)
+
+
+def _c_array(ranges: Sequence[abi.MemoryRange]) -> ctypes.Array[abi.MemoryRange]:
+    return (abi.MemoryRange * len(ranges))(*ranges)

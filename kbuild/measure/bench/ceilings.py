@@ -4,28 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from kbuild.base import shipped
 from kbuild.build.builder import Builder
 from kbuild.device.program import Program, bind
+from kbuild.device.protocol import TimingDevice
 from kbuild.device.worker import DeviceWorker
 from kbuild.hardware.target import Arch, Target
-from kbuild.measure.bench.timing import L2_MULTIPLE, TimingBuffers, TimingMethod, enter
-from kbuild.measure.verify.data import make_inputs
+from kbuild.measure.bench.timing import L2_MULTIPLE, TimingBuffers, TimingMethod, program_operation
+from kbuild.measure.verify.check import first_inputs
 from kbuild.plan.config import Config, configure
-from kbuild.plan.plan import Plan, make_plan
+from kbuild.plan.plan import Plan
+from kbuild.plan.planner.evaluate import make_plan
 from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.expr import Value
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
 
-if TYPE_CHECKING:
-    from kbuild.device.cuda import CudaDevice
-
+# Bandwidth is measured on a gigabyte, or on this many times the L2 cache if that is less.
 _STREAM_BYTES = 1 << 30
+_STREAM_L2_MULTIPLE = 64
 _NOISE_BYTES = 1 << 20
 _ROUNDS = 8192
 _SUSPECT_SHARE = 1.1
@@ -49,7 +49,7 @@ class Floor:
 def own_program(
     file: str, builder: Builder, project: Project, target: Target, case: Mapping[str, Value]
 ) -> Program:
-    """One of the kernels that kbuild itself measures with."""
+    """Return one of the kernels that kbuild itself measures with."""
     config = own_config(file, project, target, case)
     return bind(make_plan(config, case, target), replace(builder, compiler=None).build_one(config))
 
@@ -63,9 +63,12 @@ def own_config(file: str, project: Project, target: Target, choices: Mapping[str
 
 class Ceilings:
     def __init__(
-        self, remote: DeviceWorker, builder: Builder, target: Target, project: Project
+        self, worker: DeviceWorker, builder: Builder, target: Target, project: Project
     ) -> None:
-        self._remote, self._builder, self._target, self._project = remote, builder, target, project
+        self._worker = worker
+        self._builder = builder
+        self._target = target
+        self._project = project
         self.rates: dict[str, float] = {}  # bytes or operations in a microsecond
         self.sweep = self._program("read", n=L2_MULTIPLE * target.l2_bytes // 4)
 
@@ -75,16 +78,18 @@ class Ceilings:
     def _rate(self, name: str) -> float:
         if name not in self.rates:
             if name in ("read", "copy"):
-                program = self._program(name, n=_STREAM_BYTES // 4)
+                nbytes = min(_STREAM_BYTES, _STREAM_L2_MULTIPLE * self._target.l2_bytes)
+                program = self._program(name, n=nbytes // 4)
             else:
                 program = self._program("arithmetic", T=name, rounds=_ROUNDS)
             method = TimingMethod(self.sweep, warm=program.plan.flops is not None, max_seconds=0.5)
             work = program.plan.flops or program.plan.bytes_moved
-            self.rates[name] = work / self._remote.call(_time_us, program, method)
+            self.rates[name] = work / self._worker.call(_time_us, program, method)
         return self.rates[name]
 
     def floor(self, plan: Plan) -> Floor:
         read, written = (sum(b.nbytes for b in side) for side in (plan.inputs, plan.outputs))
+        # As many reads as writes go at the rate of a copy, unless they are under 1% of all.
         paired = 2 * min(read, written)
         memory_us = (read + written - paired) / self._rate("read")
         if 100 * paired > read + written:
@@ -100,19 +105,20 @@ class Ceilings:
         return Floor(memory_us, plan.flops / self._rate(dtype.name))
 
 
-def _time_us(device: CudaDevice, program: Program, method: TimingMethod) -> float:
+def _time_us(device: TimingDevice, program: Program, method: TimingMethod) -> float:
     plan = program.plan
     with device.scope() as scope:
-        rig = TimingBuffers(
-            device, scope, plan, make_inputs(plan, 0, "normal") if plan.flops else {}, method
+        buffers = TimingBuffers(
+            device, scope, plan, first_inputs(plan) if plan.flops else {}, method
         )
-        for buffer in plan.inputs if not plan.flops else ():
-            for addresses in rig.sets:
-                _fill_with_noise(device, addresses[buffer.name], buffer.nbytes)
-        return rig.race([enter(rig, program)])[0].median_us
+        if not plan.flops:
+            for each in buffers.sets:
+                for buffer in plan.inputs:
+                    _fill_with_noise(device, each.addresses[buffer.name], buffer.nbytes)
+        return buffers.race([program_operation(buffers, program)])[0].median_us
 
 
-def _fill_with_noise(device: CudaDevice, address: int, nbytes: int) -> None:
+def _fill_with_noise(device: TimingDevice, address: int, nbytes: int) -> None:
     """One piece is drawn and the GPU repeats it, since drawing a gigabyte takes a while."""
     done = min(nbytes, _NOISE_BYTES)
     device.upload(address, np.frombuffer(np.random.default_rng(0).bytes(done), np.uint8))

@@ -6,17 +6,14 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from kbuild.device.emulator.abi import SITE_COUNTS
 from kbuild.device.program import Program
+from kbuild.device.protocol import CountingDevice
 from kbuild.measure.bench.peers import BENCH_ROUNDS
-from kbuild.measure.verify.check import ROUNDS, check
-from kbuild.measure.verify.data import make_inputs
+from kbuild.measure.verify.check import check, first_inputs
 from kbuild.measure.verify.trials import Trial
-
-if TYPE_CHECKING:
-    from kbuild.device.cpu import CpuDevice
+from kbuild.runtime.arithmetic import prev_pow2
 
 # What counts as quick. They are counts, so that the same shape is chosen on every machine.
 MOST_ELEMENTS = 1 << 22
@@ -39,10 +36,10 @@ class Counted:
     worst: dict[str, list[Line]]  # by what they are worst at
 
 
-def count(device: CpuDevice, program: Program, time_limit: float, budget: int) -> Counted:
-    """Count one call on seeded data; and verify, since a wrong kernel gets no figures."""
+def count(device: CountingDevice, program: Program, time_limit: float, budget: int) -> Counted:
+    """Count one call on seeded data. Verify it too, since a wrong kernel gets no figures."""
     with device.open(program) as session:
-        for name, array in make_inputs(program.plan, 0, ROUNDS[0][0]).items():
+        for name, array in first_inputs(program.plan).items():
             session.write(name, array)
         by_place = session.count(time_limit, budget)
     check(device, program, time_limit, BENCH_ROUNDS)
@@ -61,27 +58,26 @@ def count(device: CpuDevice, program: Program, time_limit: float, budget: int) -
 
 
 def halve(trial: Trial, fixed: Collection[str]) -> Trial | None:
-    """The trial with half of the largest dimension that allows it, and is not `fixed`."""
+    """Halve the largest dimension that is not `fixed` and that the recipe lets be halved."""
     assert trial.program
     plan = trial.program.plan
-    free = sorted(
-        (name for name in trial.recipe.dimensions if name not in fixed),
-        key=lambda name: -int(plan.values[name]),
-    )
-    halved = (
-        trial.vary({**plan.case, name: size})
-        for name in free
-        for half in [int(plan.values[name]) // 2]
-        for size in (half, 1 << max(half.bit_length() - 1, 0))
-        if 0 < size <= half
-    )
-    return next((other for other in halved if other.program), None)
+    sizes = {name: int(plan.values[name]) for name in trial.recipe.dimensions if name not in fixed}
+    for name in sorted(sizes, key=lambda name: -sizes[name]):
+        half = sizes[name] // 2
+        if half == 0:
+            continue
+        for size in (half, prev_pow2(half)):
+            smaller = trial.vary({**plan.case, name: size})
+            if smaller.program:
+                return smaller
+    return None
 
 
 def quick_shapes(trial: Trial, fixed: Collection[str]) -> Iterator[Trial]:
-    """Ever smaller trials that are quick."""
+    """Halve the trial again and again, and yield each that is quick to count, or is the last."""
     while trial.program:
-        plan, smaller = trial.program.plan, halve(trial, fixed)
+        plan = trial.program.plan
+        smaller = halve(trial, fixed)
         elements = max((buffer.size for buffer in plan.buffers.values()), default=0)
         if smaller is None or (elements <= MOST_ELEMENTS and (plan.flops or 0) <= MOST_FLOPS):
             yield trial

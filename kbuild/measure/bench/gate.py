@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from kbuild.device.monitor import POWER_CAP, Clocks
 from kbuild.device.program import Program
-from kbuild.hardware.occupancy import occupancy
+from kbuild.hardware.occupancy import launch_occupancy
 from kbuild.measure.bench.stats import Timing
 
 FASTER, SAME, SLOWER, INCONCLUSIVE = "faster", "same", "slower", "inconclusive"
@@ -65,15 +65,16 @@ class Comparison:
 
 def resources(program: Program) -> dict[str, int]:
     """Return the worst value of each resource among the kernels that the plan launches."""
-    calls, target = program.calls, program.plan.target
+    kernels = [program.kernel_of(launch) for launch in program.launches]
+    per_sm = [launch_occupancy(launch, program.plan.target) for launch in program.launches]
     most = {
-        name: max((getattr(call.kernel, name) for call in calls), default=0)
+        name: max((getattr(kernel, name) for kernel in kernels), default=0)
         for name in ("registers", "spill_bytes", "stack_bytes")
     }
     return {
         **most,
-        "shared_bytes": max((call.demand.shared_bytes for call in calls), default=0),
-        "warps_per_sm": min((occupancy(call.demand, target).warps for call in calls), default=0),
+        "shared_bytes": max((each.resources.shared_bytes for each in per_sm), default=0),
+        "warps_per_sm": min((each.warps for each in per_sm), default=0),
     }
 
 

@@ -11,12 +11,11 @@ from typing import Any, Protocol
 from kbuild.base.errors import CannotRun, RecipeError
 from kbuild.device.program import Program
 from kbuild.device.protocol import Array
-from kbuild.measure.bench.timing import Replay, TimedOperation, TimingBuffers, enter
+from kbuild.measure.bench.timing import Replay, TimedOperation, TimingBuffers, program_operation
 from kbuild.measure.verify.check import check
 from kbuild.measure.verify.python import compile_expression, plan_values
 from kbuild.plan.plan import Buffer
 from kbuild.recipe.model import Word
-from kbuild.runtime.dtypes import DTYPES
 
 BENCH_ROUNDS = 2  # of verification, at the timed shape
 
@@ -27,7 +26,7 @@ class Peer(Protocol):
     @property
     def name(self) -> str: ...
 
-    def enter(self, rig: TimingBuffers) -> TimedOperation: ...
+    def prepare(self, buffers: TimingBuffers) -> TimedOperation: ...
 
 
 @dataclass(frozen=True)
@@ -36,11 +35,11 @@ class RecipePeer:
     program: Program
     code: Word
 
-    def enter(self, rig: TimingBuffers) -> TimedOperation:
+    def prepare(self, buffers: TimingBuffers) -> TimedOperation:
         def layout(buffers: list[Buffer]) -> list[tuple[object, ...]]:
             return [(buffer.arg.role, buffer.dtype, buffer.size) for buffer in buffers]
 
-        own, shared = self.program.plan, rig.plan
+        own, shared = self.program.plan, buffers.plan
         if (layout(own.inputs), layout(own.outputs)) != (
             layout(shared.inputs),
             layout(shared.outputs),
@@ -54,8 +53,8 @@ class RecipePeer:
                 self.code.where,
                 hint,
             )
-        check(rig.device, self.program, rig.method.time_limit, BENCH_ROUNDS)
-        return enter(rig, self.program)
+        check(buffers.device, self.program, buffers.method.time_limit, BENCH_ROUNDS)
+        return program_operation(buffers, self.program)
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ class TorchPeer:
     code: Word
     compiled: bool
 
-    def enter(self, rig: TimingBuffers) -> TimedOperation:
+    def prepare(self, buffers: TimingBuffers) -> TimedOperation:
         compile_expression(self.code)
         try:
             import torch
@@ -72,29 +71,30 @@ class TorchPeer:
             raise CannotRun("torch is not installed") from None
         if not torch.cuda.is_available():
             raise CannotRun("this build of torch cannot use the GPU")
-        return _Torch(torch, rig, self)
+        return _TorchOperation(torch, buffers, self)
 
 
-class _Torch:
-    def __init__(self, torch: Any, rig: TimingBuffers, rival: TorchPeer) -> None:
-        self._torch, self._rig, self._rival = torch, rig, rival
-        self._stream = torch.cuda.ExternalStream(rig.device.stream.handle)
+class _TorchOperation:
+    def __init__(self, torch: Any, buffers: TimingBuffers, peer: TorchPeer) -> None:
+        self._torch = torch
+        self._buffers = buffers
+        self._peer = peer
+        self._stream = torch.cuda.ExternalStream(buffers.device.stream)
+        dtypes = buffers.plan.config.known_dtypes
         values = {
-            name: getattr(torch, DTYPES[value].long_name) if value in DTYPES else value
-            for name, value in plan_values(rig.plan).items()
+            name: getattr(torch, dtypes[str(value)].long_name) if value in dtypes else value
+            for name, value in plan_values(buffers.plan).items()
         }
-        inputs = rig.plan.inputs
-        text = (
-            f"lambda {', '.join(buffer.name for buffer in inputs)}: ({rival.code.text.strip()}\n)"
-        )
+        inputs = buffers.plan.inputs
+        text = f"lambda {', '.join(buffer.name for buffer in inputs)}: ({peer.code.text.strip()}\n)"
         self._function: Callable[..., Any] = eval(
             text, {"torch": torch, "F": torch.nn.functional, **values}
         )
-        if rival.compiled:
+        if peer.compiled:
             torch.compiler.reset()
             self._function = torch.compile(self._function, dynamic=False, fullgraph=True)
         self._tensors = [
-            [self._tensor(b, addresses[b.name]) for b in inputs] for addresses in rig.sets
+            [self._tensor(b, each.addresses[b.name]) for b in inputs] for each in buffers.sets
         ]
 
     def _tensor(self, buffer: Buffer, address: int) -> Any:
@@ -111,7 +111,7 @@ class _Torch:
 
     def results(self) -> list[Array]:
         torch = self._torch
-        self._rig.restore()
+        self._buffers.restore()
         try:
             with torch.cuda.stream(self._stream):
                 made = self._function(*self._tensors[0])
@@ -119,9 +119,9 @@ class _Torch:
                 return [(t.double() if t.is_floating_point() else t).cpu().numpy() for t in tensors]
         except Exception as error:
             reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            if self._rival.compiled:
+            if self._peer.compiled:
                 raise CannotRun(f"torch.compile failed: {reason}") from None
-            raise RecipeError(f"the torch peer failed: {reason}", self._rival.code.where) from None
+            raise RecipeError(f"the torch peer failed: {reason}", self._peer.code.where) from None
 
     def capture(self, sets: Sequence[int]) -> Replay:
         torch = self._torch
@@ -140,7 +140,7 @@ class _Torch:
                 f" {str(error).partition(chr(10))[0]}"
             )
             raise RecipeError(
-                message, self._rival.code.where, "it must not wait for the GPU, as .item() does"
+                message, self._peer.code.where, "it must not wait for the GPU, as .item() does"
             ) from None
 
         def replay() -> None:

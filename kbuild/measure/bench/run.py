@@ -9,7 +9,7 @@ from kbuild.base.errors import CannotRun, KbuildError
 from kbuild.base.results import status_of
 from kbuild.build.builder import Builder
 from kbuild.device.cpu import OverBudget
-from kbuild.device.monitor import driver_version
+from kbuild.device.protocol import TimingDevice
 from kbuild.device.worker import DeviceWorker
 from kbuild.measure.bench import gate
 from kbuild.measure.bench.baseline import Baseline, SavedBaseline
@@ -80,7 +80,7 @@ class Bench:
 
     def summary(self) -> BenchSummary:
         has_times = any(result.gpu for result in self.results)
-        driver = self._worker.call(driver_version) if has_times else None
+        driver = self._worker.call(_driver_version) if has_times else None
         rates = ceiling_rates(self._ceilings.rates) if self._ceilings else {}
         baseline = self._options.baseline
         return BenchSummary(
@@ -310,3 +310,7 @@ def _missing_from(baseline: Baseline) -> Comparison:
 
 def _broken_at(revision: GitRevision, error: KbuildError) -> Comparison:
     return Comparison(None, f"at {revision.name}, {error.message.splitlines()[0]}")
+
+
+def _driver_version(device: TimingDevice) -> str | None:
+    return device.driver_version()

@@ -12,23 +12,18 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import NamedTuple, Protocol
 
+from kbuild.device.buffers import allocate_set, allocate_sets
 from kbuild.device.program import Program
-from kbuild.device.protocol import Array, as_bytes
+from kbuild.device.protocol import Addresses, Array, TimingDevice
 from kbuild.measure.bench.stats import LEAST_SAMPLES, Timing, is_settled
-from kbuild.plan.plan import Buffer, Plan
-from kbuild.runtime.rounding import round_up
-
-if TYPE_CHECKING:
-    from kbuild.device.cuda import CudaDevice
+from kbuild.plan.plan import Plan
 
 L2_MULTIPLE = 4
-_MOST_CALLS = 512
-_REPLAY_US = 2000
-_SET_ALIGNMENT = 512
+_MOST_CALLS = 512  # in one graph
+_REPLAY_US = 2000  # a graph makes enough passes to last this long
 
-Addresses = Mapping[str, int]
 Replay = Callable[[], None]
 
 
@@ -41,63 +36,56 @@ class TimingMethod:
 
 
 class TimedOperation(Protocol):
+    """A recipe or one of its peers, ready to run on the timing buffers."""
+
     def results(self) -> list[Array]:
-        """The outputs of one call on the first set."""
+        """Return the outputs of one call on the first set."""
 
     def capture(self, sets: Sequence[int]) -> Replay:
-        """A graph that makes one call for each of these sets."""
+        """Return what replays a graph that makes one call for each of these sets."""
+
+
+class _Graph(NamedTuple):
+    replay: Replay
+    calls: int
 
 
 class TimingBuffers:
-    """Rotating sets of a plan's arguments on the GPU."""
+    """Rotating sets of a plan's arguments on the GPU, and the timing of operations on them."""
 
     def __init__(
         self,
-        device: CudaDevice,
+        device: TimingDevice,
         scope: ExitStack,
         plan: Plan,
         inputs: Mapping[str, Array],
         method: TimingMethod,
     ) -> None:
-        self.device, self.scope, self.plan, self.method = device, scope, plan, method
-        arguments = [b for b in plan.buffers.values() if b.arg.role != "scratch"]
-        size = max(1, sum(buffer.nbytes for buffer in arguments))
-        needed = L2_MULTIPLE * device.target.l2_bytes // size + 1
-        if 4 * size < device.free_bytes():
+        self.device = device
+        self.scope = scope
+        self.plan = plan
+        self.method = method
+        set_bytes = max(1, sum(buffer.nbytes for buffer in plan.arguments))
+        needed = L2_MULTIPLE * device.target.l2_bytes // set_bytes + 1
+        if 4 * set_bytes < device.free_bytes():
             needed = max(needed, 2)
         count = 1 if method.warm else min(needed, _MOST_CALLS)
-        # Too few sets to flush each other are cold only on the first pass after the sweep.
+        # If the sets are too few to flush each other, only the first pass after a sweep is cold.
         self._most_passes = _MOST_CALLS // count if method.warm or count == needed else 1
-        self.sets: list[dict[str, int]] = [{} for _ in range(count)]
-        self._originals: dict[str, int] = {}
-        for buffer in arguments:
-            stride = round_up(buffer.nbytes + buffer.offset_bytes, _SET_ALIGNMENT)
-            slab = device.allocate(scope, stride * (count + (buffer.arg.role == "inout")))
-            for index, addresses in enumerate(self.sets):
-                addresses[buffer.name] = slab + index * stride + buffer.offset_bytes
-            if buffer.name not in inputs:
-                continue
-            first = self.sets[0][buffer.name]
-            device.upload(first, as_bytes(inputs[buffer.name], buffer.dtype.numpy, buffer.shape))
-            for addresses in self.sets[1:]:
-                device.copy(addresses[buffer.name], first, buffer.nbytes)
-            if buffer.arg.role == "inout":
-                self._originals[buffer.name] = slab + count * stride
-                device.copy(self._originals[buffer.name], first, buffer.nbytes)
-        self._swept = self.allocate(list(method.sweep.plan.buffers.values()))
 
-    def allocate(self, buffers: Sequence[Buffer]) -> dict[str, int]:
-        """Buffers of zeros that are the same for every set."""
-        addresses = {
-            buffer.name: self.device.allocate(self.scope, buffer.nbytes) for buffer in buffers
-        }
-        for buffer in buffers:
-            self.device.fill(addresses[buffer.name], buffer.nbytes, 0)
-        return addresses
+        self.sets = allocate_sets(device, scope, plan.arguments, count)
+        self.sets[0].write_all(inputs)
+        for other in self.sets[1:]:
+            other.copy_from(self.sets[0], inputs)
+        changed = [b for b in plan.arguments if b.arg.role == "inout" and b.name in inputs]
+        self._originals = allocate_set(device, scope, changed)
+        self._originals.copy_from(self.sets[0], self._originals.buffers)
+        self._sweep = device.load(scope, method.sweep)
+        self._swept = allocate_set(device, scope, list(method.sweep.plan.buffers.values()))
 
     @contextmanager
-    def visit(self) -> Iterator[None]:
-        """Whatever contenders allocate and capture within this is freed at its end."""
+    def temporary_scope(self) -> Iterator[None]:
+        """Whatever operations load, allocate and capture within this is freed at its end."""
         lasting = self.scope
         try:
             with self.device.scope() as self.scope:
@@ -107,14 +95,8 @@ class TimingBuffers:
 
     def restore(self) -> None:
         """Undo what earlier calls did to `inout` buffers."""
-        for name, original in self._originals.items():
-            for addresses in self.sets:
-                self.device.copy(addresses[name], original, self.plan.buffers[name].nbytes)
-
-    def read(self, buffer: Buffer) -> Array:
-        self.device.wait(self.method.time_limit)
-        data = self.device.download(self.sets[0][buffer.name], buffer.nbytes)
-        return data.view(buffer.dtype.numpy).reshape(buffer.shape)
+        for each in self.sets:
+            each.copy_from(self._originals, self._originals.buffers)
 
     def sample(self, replay: Replay, calls: int) -> float:
         self.restore()
@@ -122,23 +104,26 @@ class TimingBuffers:
         if self.method.warm:
             replay()
         else:
-            self.device.enqueue(self.method.sweep, self._swept)
+            self._sweep.enqueue(self._swept.addresses)
         return self.device.time_us(replay, self.method.time_limit) / calls
 
-    def race(
-        self, contenders: Sequence[TimedOperation], each_turn: Callable[[], None] = lambda: None
-    ) -> list[Timing]:
-        """Time the contenders in turns, until the noise of each is small."""
+    def _graph_of(self, operation: TimedOperation) -> _Graph:
+        """Capture as many passes over the sets as make one replay long enough, and warm it up."""
         one_pass = list(range(len(self.sets)))
-        graphs = []
-        for contender in contenders:
-            replay = contender.capture(one_pass)
-            pass_us = min(self.sample(replay, 1) for _ in range(2))
-            passes = min(self._most_passes, math.ceil(_REPLAY_US / max(pass_us, 1.0)))
-            if passes > 1:
-                replay = contender.capture(one_pass * passes)
-            graphs.append((replay, len(one_pass) * passes))
-            self.sample(*graphs[-1])
+        replay = operation.capture(one_pass)
+        pass_us = min(self.sample(replay, 1) for _ in range(2))
+        passes = min(self._most_passes, math.ceil(_REPLAY_US / max(pass_us, 1.0)))
+        if passes > 1:
+            replay = operation.capture(one_pass * passes)
+        graph = _Graph(replay, len(one_pass) * passes)
+        self.sample(*graph)
+        return graph
+
+    def race(
+        self, operations: Sequence[TimedOperation], each_turn: Callable[[], None] = lambda: None
+    ) -> list[Timing]:
+        """Time the operations in turns, until the noise of each is small."""
+        graphs = [self._graph_of(operation) for operation in operations]
         samples: list[list[float]] = [[] for _ in graphs]
         deadline = time.monotonic() + self.method.max_seconds
         while not all(map(is_settled, samples)):
@@ -146,45 +131,47 @@ class TimingBuffers:
             if turn >= LEAST_SAMPLES and time.monotonic() > deadline:
                 break
             for step in range(len(graphs)):
-                index = (turn + step) % len(graphs)  # nobody is always first
+                index = (turn + step) % len(graphs)  # so that none is always first
                 samples[index].append(self.sample(*graphs[index]))
             each_turn()
         return [Timing.of(series) for series in samples]
 
 
 @dataclass(frozen=True)
-class OnStream:
-    """A contender that puts its work on the device's stream, given a set's addresses."""
+class StreamOperation:
+    """An operation that puts its work on the device's stream, given a set's addresses."""
 
-    rig: TimingBuffers
+    buffers: TimingBuffers
     enqueue: Callable[[Addresses], None]
 
     def results(self) -> list[Array]:
-        rig = self.rig
-        for buffer in rig.plan.outputs:
-            rig.device.fill(rig.sets[0][buffer.name], buffer.nbytes, 0xFF)
-        rig.restore()
-        self.enqueue(rig.sets[0])
-        return [rig.read(buffer) for buffer in rig.plan.outputs]
+        buffers = self.buffers
+        first = buffers.sets[0]
+        outputs = [buffer.name for buffer in buffers.plan.outputs]
+        first.fill(outputs, 0xFF)
+        buffers.restore()
+        self.enqueue(first.addresses)
+        buffers.device.wait(buffers.method.time_limit)
+        return [first.read(name) for name in outputs]
 
     def capture(self, sets: Sequence[int]) -> Replay:
         def enqueue_all() -> None:
             for index in sets:
-                self.enqueue(self.rig.sets[index])
+                self.enqueue(self.buffers.sets[index].addresses)
 
-        return self.rig.device.capture(self.rig.scope, enqueue_all)
+        return self.buffers.device.capture(self.buffers.scope, enqueue_all)
 
 
-def enter(rig: TimingBuffers, program: Program) -> TimedOperation:
-    """`program` on the rig's buffers, matched to its own inputs and outputs by position."""
-    own, shared = program.plan, rig.plan
+def program_operation(buffers: TimingBuffers, program: Program) -> TimedOperation:
+    """Return `program` on the timing buffers, matched to its inputs and outputs by position."""
+    own, shared = program.plan, buffers.plan
     pairs = zip((*own.inputs, *own.outputs), (*shared.inputs, *shared.outputs), strict=True)
-    aliases = {mine.name: theirs.name for mine, theirs in pairs}
-    scratch = rig.allocate(own.scratch)
+    shared_names = {mine.name: theirs.name for mine, theirs in pairs}
+    scratch = allocate_set(buffers.device, buffers.scope, own.scratch)
+    loaded = buffers.device.load(buffers.scope, program)
 
     def enqueue(addresses: Addresses) -> None:
-        rig.device.enqueue(
-            program, {**scratch, **{name: addresses[alias] for name, alias in aliases.items()}}
-        )
+        arguments = {name: addresses[shared_name] for name, shared_name in shared_names.items()}
+        loaded.enqueue({**scratch.addresses, **arguments})
 
-    return OnStream(rig, enqueue)
+    return StreamOperation(buffers, enqueue)

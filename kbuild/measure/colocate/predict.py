@@ -7,20 +7,20 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from kbuild.device.program import Call
 from kbuild.hardware.coresidency import CoresidencyAnswer, predict, shared_sizes
-from kbuild.hardware.occupancy import occupancy, percent_for, steps
+from kbuild.hardware.occupancy import BlockResources, launch_occupancy, percent_for, steps
 from kbuild.hardware.target import Target
 from kbuild.measure.colocate.workload import Workload, with_carveouts
 from kbuild.runtime.rounding import cdiv
+from kbuild.runtime.work import Launch
 
 
 @dataclass(frozen=True)
 class LaunchId:
-    """One launch of a run's plan."""
+    """One launch of a scenario, by its position in its workload's plan."""
 
-    tenant: int
-    call: int
+    workload: int
+    launch: int
     label: str
 
 
@@ -35,88 +35,92 @@ class Prediction:
 
     @property
     def is_in_order(self) -> bool:
-        return self.first.tenant < self.second.tenant
+        return self.first.workload < self.second.workload
 
 
-def _verdict(first: Call, second: Call, target: Target) -> CoresidencyAnswer:
-    most = occupancy(first.demand, target).blocks
-    held = min(most, cdiv(math.prod(first.step.grid), target.sms))
-    verdict = predict(first.demand, held, second.demand, target)
-    if verdict.shares and any(
-        math.prod(c.cluster) > 1 or c.step.cooperative for c in (first, second)
-    ):
+def _resources(launch: Launch) -> BlockResources:
+    return BlockResources.of(launch.function, launch)
+
+
+def _can_share(first: Launch, second: Launch, target: Target) -> CoresidencyAnswer:
+    held = min(launch_occupancy(first, target).blocks, cdiv(math.prod(first.grid), target.sms))
+    answer = predict(_resources(first), held, _resources(second), target)
+    is_grouped = any(math.prod(each.cluster) > 1 or each.cooperative for each in (first, second))
+    if answer.shares and is_grouped:
         return CoresidencyAnswer(None, "single blocks would fit, but these must start in groups")
-    return verdict
+    return answer
 
 
-def _pairs(tenants: Sequence[Workload]) -> Iterator[tuple[LaunchId, Call, LaunchId, Call]]:
-    launches = [
-        (LaunchId(i, j, t.label(call)), call)
-        for i, t in enumerate(tenants)
-        for j, call in enumerate(t.program.calls)
-    ]
-    for one, other in itertools.combinations(launches, 2):
-        if tenants[one[0].tenant].run.stream != tenants[other[0].tenant].run.stream:
-            yield (*one, *other)
-            yield (*other, *one)
+def _launches(workloads: Sequence[Workload]) -> dict[LaunchId, Launch]:
+    return {
+        LaunchId(index, position, workload.label(launch)): launch
+        for index, workload in enumerate(workloads)
+        for position, launch in enumerate(workload.program.launches)
+    }
 
 
-def _at(call: Call, percent: int) -> Call:
-    return replace(call, step=replace(call.step, carveout=percent))
+def _pairs(workloads: Sequence[Workload]) -> Iterator[tuple[LaunchId, LaunchId]]:
+    """Yield each two launches on different streams, in both orders."""
+    for one, other in itertools.combinations(_launches(workloads), 2):
+        if workloads[one.workload].run.stream != workloads[other.workload].run.stream:
+            yield one, other
+            yield other, one
 
 
-def _ranges(shares: Callable[[int], bool | None]) -> tuple[range, ...]:
-    runs = (list(group) for works, group in itertools.groupby(range(101), shares) if works)
-    return tuple(range(percents[0], percents[-1] + 1) for percents in runs)
+def _percent_ranges(shares: Callable[[int], bool | None]) -> tuple[range, ...]:
+    groups = (list(group) for works, group in itertools.groupby(range(101), shares) if works)
+    return tuple(range(percents[0], percents[-1] + 1) for percents in groups)
 
 
-def _prediction(
-    first: LaunchId, one: Call, second: LaunchId, other: Call, target: Target
-) -> Prediction:
-    verdict = _verdict(one, other, target)
-    named = replace(verdict, reason=verdict.reason.format(first=first.label, second=second.label))
-    if verdict.shares:
-        return Prediction(first, second, named)
-    return Prediction(
-        first,
-        second,
-        named,
-        _ranges(lambda percent: _verdict(_at(one, percent), other, target).shares),
-        _ranges(lambda percent: _verdict(one, _at(other, percent), target).shares),
-    )
+def predictions(workloads: Sequence[Workload], target: Target) -> list[Prediction]:
+    launches = _launches(workloads)
 
+    def prediction(first: LaunchId, second: LaunchId) -> Prediction:
+        one, other = launches[first], launches[second]
+        answer = _can_share(one, other, target)
+        answer = replace(
+            answer, reason=answer.reason.format(first=first.label, second=second.label)
+        )
+        if answer.shares:
+            return Prediction(first, second, answer)
+        return Prediction(
+            first,
+            second,
+            answer,
+            _percent_ranges(lambda p: _can_share(replace(one, carveout=p), other, target).shares),
+            _percent_ranges(lambda p: _can_share(one, replace(other, carveout=p), target).shares),
+        )
 
-def predictions(tenants: Sequence[Workload], target: Target) -> list[Prediction]:
-    """For each two launches on different streams, in each order."""
-    return [_prediction(*pair, target) for pair in _pairs(tenants)]
+    return [prediction(first, second) for first, second in _pairs(workloads)]
 
 
 def choose_carveouts(
-    tenants: Sequence[Workload], free: Sequence[int], target: Target
+    workloads: Sequence[Workload], free: Sequence[int], target: Target
 ) -> dict[int, int] | None:
-    """A carveout for each of the `free` tenants, with which every pair shares in either order.
+    """Return a carveout for each of the `free` workloads with which all pairs share, if any.
 
-    They all aim at one step: the smallest, which leaves most L1, that costs none of them a block.
+    All aim at one step. Of the steps that keep the most blocks resident, that is the smallest,
+    which leaves the most L1 cache.
     """
-
-    def resident(trial: Sequence[Workload]) -> int:
-        return sum(occupancy(c.demand, target).blocks for t in trial for c in t.program.calls)
-
-    working = []
+    best = None
+    most_blocks = -1
     for step in steps(target):
-        chosen = {index: _percent_at(tenants[index], step, target) for index in free}
-        try_out = with_carveouts(tenants, chosen)
-        if all(_verdict(one, other, target).shares for _, one, _, other in _pairs(try_out)):
-            working.append((resident(try_out), chosen))
-    return max(working, key=lambda found: found[0])[1] if working else None
+        chosen = {index: _percent_at(workloads[index], step, target) for index in free}
+        launches = _launches(with_carveouts(workloads, chosen))
+        pairs = _pairs(workloads)
+        if all(_can_share(launches[a], launches[b], target).shares for a, b in pairs):
+            blocks = sum(launch_occupancy(launch, target).blocks for launch in launches.values())
+            if blocks > most_blocks:
+                best = chosen
+                most_blocks = blocks
+    return best
 
 
-def _percent_at(tenant: Workload, step: int, target: Target) -> int:
-    """The carveout with which most of its kernels set this step; the usual one if it will do."""
-    usual = percent_for(step, target)
+def _percent_at(workload: Workload, step: int, target: Target) -> int:
+    """Return the carveout that makes the most kernels set this step. The usual one wins a tie."""
 
-    def hits(percent: int) -> int:
-        demands = (_at(call, percent).demand for call in tenant.program.calls)
-        return sum(shared_sizes(demand, target).chosen == {step} for demand in demands)
+    def kernels_at_step(percent: int) -> int:
+        changed = (replace(launch, carveout=percent) for launch in workload.program.launches)
+        return sum(shared_sizes(_resources(launch), target).chosen == {step} for launch in changed)
 
-    return max(range(usual, -1, -1), key=hits)
+    return max(range(percent_for(step, target), -1, -1), key=kernels_at_step)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kbuild.base.results import INLINE, OPTIONAL, Bindings
-from kbuild.hardware.occupancy import BlockResources, occupancy
+from kbuild.hardware.occupancy import BlockResources, launch_occupancy
 from kbuild.measure.colocate.run import ScenarioOutcome
 from kbuild.measure.colocate.timeline import Timeline
 from kbuild.plan.config_id import ConfigId
@@ -130,10 +130,10 @@ def not_run_results(scenario: Scenario) -> list[RunResult]:
 def _run_result(outcome: ScenarioOutcome, index: int) -> RunResult:
     workload, observed = outcome.workloads[index], outcome.observed
     plan = workload.program.plan
-    kernels = [
-        ResidentKernel(call.kernel.name, call.demand, occupancy(call.demand, outcome.target).blocks)
-        for call in workload.program.calls
-    ]
+    kernels = []
+    for launch in workload.program.launches:
+        per_sm = launch_occupancy(launch, outcome.target)
+        kernels.append(ResidentKernel(launch.function.name, per_sm.resources, per_sm.blocks))
     together_us = launches = alone_us = slowdown = None
     if observed:
         together_us = observed.together.each[index]

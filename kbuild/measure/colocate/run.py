@@ -9,7 +9,7 @@ from pathlib import Path
 from kbuild.base.errors import CannotRun, CheckFailed, KbuildError
 from kbuild.build.builder import Builder
 from kbuild.device.worker import DeviceWorker
-from kbuild.hardware.occupancy import occupancy
+from kbuild.hardware.occupancy import launch_occupancy
 from kbuild.hardware.target import Arch, Target, default_target
 from kbuild.measure.colocate.execute import Observed, check_traceable, observe
 from kbuild.measure.colocate.predict import Prediction, choose_carveouts, predictions
@@ -144,12 +144,12 @@ def _occupancy_changes(workloads: Sequence[Workload], target: Target) -> Iterato
     """Warn of each kernel whose occupancy changes with the registers that tracing adds."""
     for workload in workloads:
         for plain, traced in zip(
-            workload.program.calls, (workload.traced or workload.program).calls, strict=True
+            workload.program.launches, (workload.traced or workload.program).launches, strict=True
         ):
-            before, after = (occupancy(call.demand, target).blocks for call in (plain, traced))
+            before, after = (launch_occupancy(each, target).blocks for each in (plain, traced))
             if before != after:
                 yield (
-                    f"tracing changes the occupancy of `{plain.kernel.name}` from {before} to"
-                    f" {after} blocks for each SM ({plain.kernel.registers} registers to"
-                    f" {traced.kernel.registers}), so the timeline may differ from an untraced run"
+                    f"tracing changes the occupancy of `{plain.function.name}` from {before} to"
+                    f" {after} blocks for each SM ({plain.function.registers} registers to"
+                    f" {traced.function.registers}), so an untraced run may behave differently"
                 )

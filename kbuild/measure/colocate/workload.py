@@ -7,13 +7,16 @@ from dataclasses import dataclass, replace
 
 from kbuild.base.errors import UsageError, suggest
 from kbuild.build.builder import Builder
-from kbuild.device.program import Call, Program, bind
+from kbuild.device.program import Program, bind
 from kbuild.hardware.target import Arch, Target
-from kbuild.plan.plan import Plan, carveout_percent
+from kbuild.plan.plan import Plan
+from kbuild.plan.planner.evaluate import make_plan
 from kbuild.plan.selection import Selection
 from kbuild.recipe.cases import Settings, settable
+from kbuild.recipe.expr import Expr, constant
 from kbuild.recipe.model import Word
 from kbuild.recipe.scenario import DEFAULT, Carveout, Run, Scenario, read_carveout
+from kbuild.runtime.work import Launch
 
 
 @dataclass(frozen=True)
@@ -26,24 +29,35 @@ class Workload:
     def name(self) -> str:
         return self.run.name
 
-    def label(self, call: Call) -> str:
-        """The run's name, and the kernel's if the run has several."""
-        return self.name + f" ({call.kernel.name})" * (len(self.program.calls) > 1)
+    def label(self, launch: Launch) -> str:
+        """Return the run's name, with the kernel's if the run has several launches."""
+        if len(self.program.launches) > 1:
+            return f"{self.name} ({launch.function.name})"
+        return self.name
 
-    def with_carveout(self, percent: int | None) -> Workload:
-        def changed(program: Program) -> Program:
-            steps = tuple(replace(step, carveout=percent) for step in program.plan.launches)
-            return bind(replace(program.plan, launches=steps), program.built)
+    def with_carveout(self, carveout: Expr | None) -> Workload:
+        """Plan the workload again, with this carveout in place of each launch's own."""
 
-        return Workload(self.run, changed(self.program), self.traced and changed(self.traced))
+        def replanned(program: Program) -> Program:
+            plan = program.plan
+            launches = [(k, replace(spec, carveout=carveout)) for k, spec in plan.config.launches]
+            config = replace(plan.config, launches=tuple(launches))
+            return bind(make_plan(config, plan.case, plan.target, plan.seed), program.built)
+
+        return Workload(self.run, replanned(self.program), self.traced and replanned(self.traced))
 
 
-def with_carveouts(tenants: Sequence[Workload], percents: Mapping[int, int]) -> list[Workload]:
-    return [t.with_carveout(percents[i]) if i in percents else t for i, t in enumerate(tenants)]
+def with_carveouts(workloads: Sequence[Workload], percents: Mapping[int, int]) -> list[Workload]:
+    """`percents` has a carveout for some of the workloads, by their positions."""
+    changed = list(workloads)
+    for index, percent in percents.items():
+        carveout = constant(percent, changed[index].run.recipe.where)
+        changed[index] = changed[index].with_carveout(carveout)
+    return changed
 
 
 def amend(scenario: Scenario, settings: Settings, carveouts: Sequence[Word]) -> Scenario:
-    """With --set for each run that has the name, and each --carveout of `[RUN=]VALUE`."""
+    """Apply each --set to the runs that have its name, and each --carveout of `[RUN=]VALUE`."""
     known = {name for run in scenario.runs for name in settable(run.recipe)}
     for name, words in settings.items():
         if name not in known:
@@ -75,32 +89,37 @@ def prepare(
     seed: int,
     is_traced: bool,
 ) -> list[Workload]:
-    """Each run with its own carveout. AUTO is still to be chosen."""
-    plans = [_plan(run, target, arches, seed) for run in scenario.runs]
+    """Plan and build each run, with its own carveout. One that says "auto" is chosen later."""
+    plans = [_plan(run, builder, target, arches, seed) for run in scenario.runs]
     configs = [plan.config for plan in plans]
-    builds = builder.build([*configs, *(replace(c, is_traced=True) for c in configs if is_traced)])
-    programs = [
-        bind(replace(plan, config=build.config), build.need())
-        for plan, build in zip(plans * 2, builds, strict=False)
-    ]
-    traced: Mapping[int, Program] = dict(enumerate(programs[len(plans) :]))
-    tenants = []
-    for index, (run, plan) in enumerate(zip(scenario.runs, plans, strict=True)):
-        tenant = Workload(run, programs[index], traced.get(index))
+    if is_traced:
+        configs += [replace(config, is_traced=True) for config in configs]
+    builds = builder.build(configs)
+
+    def program(index: int) -> Program:
+        plan = plans[index % len(plans)]
+        return bind(replace(plan, config=configs[index]), builds[index].need())
+
+    workloads = []
+    for index, run in enumerate(scenario.runs):
+        workload = Workload(run, program(index), program(len(plans) + index) if is_traced else None)
         if run.carveout == DEFAULT:
-            tenant = tenant.with_carveout(None)
-        elif run.carveout and not isinstance(run.carveout, str):
-            scope = plan.config.scope(plan.values)
-            run.carveout.check_names(plan.values)
-            tenant = tenant.with_carveout(carveout_percent(run.carveout, scope, target))
-        tenants.append(tenant)
-    return tenants
+            workload = workload.with_carveout(None)
+        elif isinstance(run.carveout, Expr):
+            run.carveout.check_names(plans[index].values)
+            workload = workload.with_carveout(run.carveout)
+        workloads.append(workload)
+    return workloads
 
 
-def _plan(run: Run, target: Target, arches: Sequence[Arch], seed: int) -> Plan:
+def _plan(run: Run, builder: Builder, target: Target, arches: Sequence[Arch], seed: int) -> Plan:
     selection = Selection((run.recipe,), (), run.settings, tuple(arches), target)
-    arch = selection.arch_to_run(run.recipe, target)
-    plan = replace(selection, arches=(arch,)).first_plans(run.recipe, seed)[0]
+    selection = replace(selection, arches=(selection.arch_to_run(run.recipe, target),))
+
+    def can_launch(plan: Plan) -> Program:
+        return bind(plan, builder.build_one(plan.config))
+
+    plan = selection.first_plans(run.recipe, seed, can_launch)[0]
     if not plan.launches:
         raise UsageError(f"`{run.name}` launches nothing for this case")
     return plan

@@ -20,6 +20,7 @@ from kbuild.measure.tune.result import Candidate
 from kbuild.measure.tune.runner import DROP_RATIO, CandidateRunner
 from kbuild.measure.tune.space import Goal, Point, explore
 from kbuild.measure.verify.verdict_key import short_digest
+from kbuild.plan.digest import plan_digest
 from kbuild.plan.plan import Plan
 from kbuild.recipe.cases import describe
 from kbuild.recipe.expr import Value
@@ -156,7 +157,7 @@ class Search:
             _reject(candidate, "pruned" if build.built else "failed", error)
             return False
         cubin_digest = build.need().artifact.cubin_digest
-        candidate.key = short_digest(cubin_digest, plan.digest(), self._verification_digest)
+        candidate.key = short_digest(cubin_digest, plan_digest(plan), self._verification_digest)
         first = self._by_key.setdefault(candidate.key, candidate)
         if first is not candidate:
             _mark_duplicate(candidate, first.choices)

@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from kbuild.base.errors import KbuildError
 from kbuild.hardware.target import Arch, Target
 from kbuild.plan.config import configure
-from kbuild.plan.plan import Plan, make_plan
+from kbuild.plan.digest import plan_digest
+from kbuild.plan.plan import Plan
+from kbuild.plan.planner.evaluate import make_plan
 from kbuild.recipe.cases import Settings, describe, read_settings
 from kbuild.recipe.expr import Value
 from kbuild.recipe.model import Case, Data, Recipe
@@ -87,7 +89,7 @@ def explore(goal: Goal, seed: int) -> list[Point]:
         except KbuildError as error:
             points.append(Point(choices, error=error))
             continue
-        key = (describe(config.params), plan.digest())
+        key = (describe(config.params), plan_digest(plan))
         if key in seen:
             points.append(Point(choices, duplicate_of=seen[key]))
         else:

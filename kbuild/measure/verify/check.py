@@ -4,20 +4,32 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Container, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from kbuild.base.errors import CannotRun, CheckFailed
 from kbuild.device.program import Program
-from kbuild.device.protocol import Array, Device, Session, as_bytes
+from kbuild.device.protocol import Array, Device, Session
 from kbuild.measure.verify.compare import compare
 from kbuild.measure.verify.data import make_inputs, source_of
 from kbuild.measure.verify.reference import Reference
 from kbuild.plan.plan import Buffer, Plan
 
-# Each round's data, for inputs whose case names none, and its poison byte. As floats the poisons
-# are NaN, a huge number and a hugely negative one, so a stray read spoils a sum, a max or a min.
-ROUNDS = (("normal", 0xFF), ("ints", 0x7B), ("negative", 0xFB))
+
+class RoundKind(NamedTuple):
+    data: str  # the distribution for inputs whose case names none
+    poison: int  # the byte that fills what a kernel must not read
+
+
+# As floats, the poisons are NaN, a huge number and a hugely negative one. So a stray read spoils a
+# sum, a maximum or a minimum.
+ROUNDS = (RoundKind("normal", 0xFF), RoundKind("ints", 0x7B), RoundKind("negative", 0xFB))
+
+
+def first_inputs(plan: Plan) -> dict[str, Array]:
+    """Return the inputs of the first round, which are also what gets timed, counted and traced."""
+    return make_inputs(plan, 0, ROUNDS[0].data)
 
 
 def require_reference(plan: Plan) -> None:
@@ -40,7 +52,8 @@ class Round:
     """One set of inputs and what they should give. It serves any plan with the same arguments."""
 
     def __init__(self, plan: Plan, index: int, count: int, is_reused: bool = False) -> None:
-        self.index, self._count = index, count
+        self.index = index
+        self._count = count
         self._default, self._poison = ROUNDS[index]
         self.inputs = make_inputs(plan, index, self._default)
         self._references = [Reference(plan, each, self.inputs, is_reused) for each in plan.outputs]
@@ -48,11 +61,12 @@ class Round:
 
     def poison(self, session: Session, plan: Plan) -> None:
         stale = [b for b in plan.outputs if not b.arg.is_input]
-        stale += [b for b in plan.scratch if self.index == 0 and b.arg.clear != "clean"]
+        if self.index == 0:  # later rounds get the scratch that the one before has left
+            stale += [b for b in plan.scratch if b.arg.clear != "clean"]
         session.poison([buffer.name for buffer in stale], self._poison)
 
     def judge(self, session: Session, plan: Plan, settled: Container[str] = ()) -> None:
-        """Raises CheckFailed unless each buffer is right, or is known to be."""
+        """Raise CheckFailed unless each buffer is right. The `settled` ones are known to be."""
         problems = [
             compare(session.read(reference.output.name), want, reference, self._poison)
             for reference, want in zip(self._references, self._wanted, strict=True)
@@ -64,19 +78,20 @@ class Round:
 
     @contextlib.contextmanager
     def explained(self, plan: Plan) -> Iterator[None]:
-        """Adds to a failure which round it was."""
+        """Add the round and its data to the message of a failure."""
         try:
             yield
         except CheckFailed as failure:
             data = ", ".join(f"{b.name}: {source_of(b, self._default)}" for b in plan.inputs)
             context = f"on launch {self.index + 1} of {self._count}"
-            context += f", with the data {data}" if data else ""
+            if data:
+                context += f", with the data {data}"
             message = f"{failure.message}\n{context}"
             raise type(failure)(message, failure.where, failure.hint) from None
 
 
 def check(device: Device, program: Program, time_limit: float, rounds: int = len(ROUNDS)) -> None:
-    """Raises CheckFailed unless every round is right. Later ones get the scratch that was left."""
+    """Raise CheckFailed unless the program gives the right results in every round."""
     plan = program.plan
     require_reference(plan)
     with device.open(program) as session:
@@ -102,15 +117,16 @@ def _side_effects(
                 " mark it `inout`"
             )
     for buffer in plan.scratch:
-        zeros = np.zeros(buffer.shape, buffer.dtype.numpy) if buffer.arg.clear == "clean" else None
-        if zeros is not None and (where := _changed(buffer, session, zeros)):
+        if buffer.arg.clear != "clean":
+            continue
+        if where := _changed(buffer, session, np.zeros(buffer.shape, buffer.dtype.numpy)):
             found.append(f"the kernel left the `clean` scratch `{buffer.name}` non-zero {where}")
     return found
 
 
 def _changed(buffer: Buffer, session: Session, before: Array) -> str:
     old, new = (
-        as_bytes(array, buffer.dtype.numpy, buffer.shape).view(f"u{buffer.dtype.size}")
+        buffer.to_bytes(array).view(f"u{buffer.dtype.size}")
         for array in (before, session.read(buffer.name))
     )
     places = np.flatnonzero(old != new)

@@ -15,8 +15,7 @@ from kbuild.base.errors import CannotRun, CheckFailed, KbuildError
 from kbuild.build.toolchain.diagnostics import rewrite
 from kbuild.build.toolchain.locate import find_program
 from kbuild.device.program import Program
-from kbuild.measure.verify.check import ROUNDS
-from kbuild.measure.verify.data import make_inputs
+from kbuild.measure.verify.check import first_inputs
 
 TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
 _FOUND_ERRORS = 86
@@ -25,7 +24,7 @@ _MOST_LINES = 12
 
 
 def sanitize(programs: Sequence[Program], time_limit: float) -> list[KbuildError | None]:
-    """What is wrong with each program, as far as the first that a tool objects to."""
+    """Return each program's error, or None. Once one program fails, the others are not run."""
     try:
         for tool in TOOLS:
             if not _run(tool, programs, time_limit):
@@ -34,11 +33,10 @@ def sanitize(programs: Sequence[Program], time_limit: float) -> list[KbuildError
             low, high = 0, len(programs)
             while high - low > 1:
                 middle = (low + high) // 2
-                low, high = (
-                    (low, middle)
-                    if _run(tool, programs[low:middle], time_limit)
-                    else (middle, high)
-                )
+                if _run(tool, programs[low:middle], time_limit):
+                    high = middle
+                else:
+                    low = middle
             report = _run(tool, programs[low:high], time_limit) or _run(tool, programs, time_limit)
             skipped = CannotRun(
                 "compute-sanitizer did not finish this case, because another failed"
@@ -50,7 +48,7 @@ def sanitize(programs: Sequence[Program], time_limit: float) -> list[KbuildError
 
 
 def _run(tool: str, programs: Sequence[Program], time_limit: float) -> str:
-    """The tool's first complaint, if it has one."""
+    """Return the tool's first report, or "" if it has none."""
     sanitizer = find_program("compute-sanitizer")
     if sanitizer is None:
         raise CannotRun("compute-sanitizer was not found", hint="it comes with the CUDA toolkit")
@@ -59,7 +57,8 @@ def _run(tool: str, programs: Sequence[Program], time_limit: float) -> str:
         job.flush()
         options = ["--tool", tool, "--error-exitcode", str(_FOUND_ERRORS), "--show-backtrace", "no"]
         options += ["--print-limit", "1", "--strip-paths", "no", "--report-api-errors", "no"]
-        options += ["--padding", "4096"] * (tool == "memcheck")
+        if tool == "memcheck":
+            options += ["--padding", "4096"]
         done = subprocess.run(
             [sanitizer, *options, sys.executable, "-m", __name__, job.name],
             env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
@@ -78,14 +77,15 @@ def _run(tool: str, programs: Sequence[Program], time_limit: float) -> str:
 
 
 def _main(job: Path) -> None:
-    from kbuild.device.cuda import CudaDevice
+    from kbuild.device.cuda.device import CudaDevice
+    from kbuild.device.guarded_session import open_session
 
     programs, time_limit = pickle.loads(job.read_bytes())
     device = CudaDevice()
     for program in programs:
         # Guard bands and poison would hide from the tools what they look for.
-        with device.open(program, guarded=False) as session:
-            for name, array in make_inputs(program.plan, 0, ROUNDS[0][0]).items():
+        with open_session(device, program, is_guarded=False) as session:
+            for name, array in first_inputs(program.plan).items():
                 session.write(name, array)
             session.run(time_limit)
 

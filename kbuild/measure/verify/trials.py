@@ -14,7 +14,7 @@ from kbuild.device.program import Program, bind
 from kbuild.device.worker import DeviceWorker
 from kbuild.hardware.target import Target
 from kbuild.plan.config import Config
-from kbuild.plan.plan import make_plan
+from kbuild.plan.planner.evaluate import make_plan
 from kbuild.plan.selection import Selection
 from kbuild.recipe.cases import describe, select_cases, show
 from kbuild.recipe.model import Case, Recipe
@@ -39,7 +39,7 @@ class Trial:
         return self.program is not None and isinstance(self.error, CheckFailed)
 
     def vary(self, case: Case) -> Trial:
-        """This trial, not yet run, with another case."""
+        """Return this trial, not yet run, with another case."""
         assert self.program
         return self.with_case(case, self.program.plan.target, self.program.plan.seed)
 
@@ -52,7 +52,7 @@ class Trial:
             return replace(self, case=case, program=None, error=error)
 
     def replay(self, options: Sequence[str]) -> str:
-        """The command that verifies this case alone."""
+        """Return the command that verifies this case alone."""
         assert self.program
         plan = self.program.plan
         pinned = {name for case in self.recipe.cases for name in case if name in plan.buffers}
@@ -71,17 +71,18 @@ class Trial:
 
 @dataclass(frozen=True)
 class ConfigCases:
-    """The cases of one configuration, before the lock has had its say."""
+    """One configuration, and the cases to run with it."""
 
     recipe: Recipe
     config: Config
     cases: Sequence[Case]
+    is_from_lock: bool = False
 
 
 def list_cases(
     selection: Selection, card: Target | None, key: str
 ) -> tuple[list[ConfigCases], list[Trial]]:
-    """The cases of each recipe's `key`, which is "cases" or "bench"; and what cannot be run."""
+    """Return the cases under each recipe's `key`, and a trial for each thing that cannot run."""
     wanted, refused = [], []
     for recipe in selection.recipes:
         listed = recipe.cases if key == "cases" else recipe.bench
@@ -117,13 +118,20 @@ def list_cases(
 def best_trial(
     selection: Selection, builder: Builder, wanted: ConfigCases, target: Target, seed: int
 ) -> Trial:
-    """The one case of `wanted` with the nearest winner that can launch it, or else as it is."""
-    recipe, (case,) = wanted.recipe, wanted.cases
-    for plan in selection.options(recipe, wanted.config, case, target, seed):
-        (build,) = builder.build([plan.config])
-        if (trial := _trial(recipe, build, case, target, seed)).program:
-            return trial
-    return _trial(recipe, builder.build([wanted.config])[0], case, target, seed)
+    """Return the one case of `wanted`, with the nearest entry of the lock that can launch it."""
+    recipe = wanted.recipe
+    (case,) = wanted.cases
+
+    def attempt(config: Config) -> Trial:
+        is_default = config is wanted.config
+        if not is_default:
+            make_plan(config, case, target, seed)  # an entry that cannot plan it is not compiled
+        trial = _trial(recipe, builder.build([config])[0], case, target, seed)
+        if trial.error and not is_default:
+            raise trial.error
+        return trial
+
+    return selection.choose(recipe, wanted.config, case, target, attempt)
 
 
 def _trial(recipe: Recipe, build: Build, case: Case, target: Target, seed: int) -> Trial:
@@ -131,66 +139,91 @@ def _trial(recipe: Recipe, build: Build, case: Case, target: Target, seed: int) 
     return trial if build.error else trial.with_case(case, target, seed)
 
 
-def _tuned(
+def _tuned_configs(selection: Selection, wanted: ConfigCases) -> list[Config]:
+    """Return the lock's artifacts for the variant and the architecture of `wanted`."""
+    configs = selection.tuned_configs(wanted.recipe, wanted.config.arch)
+    return [config for config in configs if config.variants == wanted.config.variants]
+
+
+def _added_by_lock(
     selection: Selection, wanted: ConfigCases, target: Target, seed: int
 ) -> list[ConfigCases]:
-    """Each artifact that the lock adds, on the cases that it allows; and each split it sets."""
+    """Return the other configurations that the lock may choose, with the cases they can plan.
+
+    Those are each of its artifacts, and each tuned schedule that one of the cases gets.
+    """
     recipe, default = wanted.recipe, wanted.config
-    if any(value != recipe.params[name][0] for name, value in default.params.items()):
+    has_default_params = all(v == recipe.params[name][0] for name, v in default.params.items())
+    if not has_default_params or not selection.tuned_configs(recipe, default.arch):
         return []
-    configs = selection.tuned_configs(recipe, default.arch)
-    pairs = [(c, case) for c in configs if c.variants == default.variants for case in wanted.cases]
-    for case in wanted.cases if configs else ():
-        plan = next(selection.options(recipe, default, case, target, seed), None)
-        pairs += [(plan.config, case)] if plan and plan.config.knobs else []
-    found: dict[str, tuple[Config, dict[str, Case]]] = {}
-    for config, case in (pair for pair in pairs if pair[0].label != default.label):
+    pairs = [
+        (config, case) for config in _tuned_configs(selection, wanted) for case in wanted.cases
+    ]
+    for case in wanted.cases:
         with contextlib.suppress(KbuildError):
-            make_plan(config, case, target, seed)
-            found.setdefault(config.label, (config, {}))[1][describe(case)] = case
-    return [ConfigCases(recipe, config, list(cases.values())) for config, cases in found.values()]
+            chosen = selection.best_plan(recipe, default, case, target, seed).config
+            if chosen.knobs:
+                pairs.append((chosen, case))
+    configs: dict[str, Config] = {}
+    cases: dict[str, dict[str, Case]] = {}
+    for config, case in pairs:
+        if config.label != default.label:
+            with contextlib.suppress(KbuildError):
+                make_plan(config, case, target, seed)
+                configs.setdefault(config.label, config)
+                cases.setdefault(config.label, {})[describe(case)] = case
+    return [ConfigCases(recipe, configs[label], list(cases[label].values())) for label in configs]
 
 
 def make_trials(
-    selection: Selection, builder: Builder, remote: DeviceWorker, key: str, seed: int
+    selection: Selection, builder: Builder, worker: DeviceWorker, key: str, seed: int
 ) -> Iterator[Trial]:
-    """A shape that is asked for runs as the lock has it. `cases` run on all that it may choose."""
-    card, no_device = None, None
+    """Yield a trial for each case under each recipe's `key`, which is "cases" or "bench".
+
+    A `bench` case, or a shape that --set gives whole, runs once, with the lock's choice for it.
+    The recipe's own `cases` run with the defaults, and again with all that the lock may choose.
+    """
+    card = None
+    no_device = None
     try:
-        card = remote.info().target
+        card = worker.info().target
     except KbuildError as error:
         no_device = error
     listed, refused = list_cases(selection, card, key)
     yield from selection.share(refused)
-    if key == "bench":
-        listed = selection.share([replace(w, cases=[case]) for w in listed for case in w.cases])
-    else:
-        listed = selection.share(listed)
+    if key == "bench":  # shards share out single cases
+        listed = [replace(wanted, cases=[case]) for wanted in listed for case in wanted.cases]
+    listed = selection.share(listed)
     if no_device:
-        yield from (Trial(w.recipe, w.config, c, error=no_device) for w in listed for c in w.cases)
+        for wanted in listed:
+            for case in wanted.cases:
+                yield Trial(wanted.recipe, wanted.config, case, error=no_device)
         return
 
     def target_of(wanted: ConfigCases) -> Target:
         return card or selection.target_for(wanted.config.arch)
 
-    def is_shaped(recipe: Recipe) -> bool:
-        is_set = recipe.dimensions and selection.settings.keys() >= set(recipe.dimensions)
-        return bool(selection.winners(recipe) and (key == "bench" or is_set))
+    def follows_lock(recipe: Recipe) -> bool:
+        is_shape_set = recipe.dimensions and selection.settings.keys() >= set(recipe.dimensions)
+        return bool(selection.winners(recipe) and (key == "bench" or is_shape_set))
 
     pending = []
+    may_be_chosen = []  # these are compiled in the same parallel batch
     for wanted in listed:
-        added = _tuned(selection, wanted, target_of(wanted), seed) if key == "cases" else []
-        pending += [wanted, *([] if is_shaped(wanted.recipe) else added)]
-    shaped = [w for w in listed if is_shaped(w.recipe)]
-    ahead = [c for w in shaped for c in selection.tuned_configs(w.recipe, w.config.arch)]
-    ahead = [c for c in ahead if any(c.variants == w.config.variants for w in shaped)]
-    builds = builder.build([*(wanted.config for wanted in pending), *ahead])
+        pending.append(wanted)
+        if follows_lock(wanted.recipe):
+            may_be_chosen += _tuned_configs(selection, wanted)
+        elif key == "cases":
+            added = _added_by_lock(selection, wanted, target_of(wanted), seed)
+            pending += [replace(each, is_from_lock=True) for each in added]
+    builds = builder.build([*(wanted.config for wanted in pending), *may_be_chosen])
     for wanted, build in zip(pending, builds, strict=False):
-        recipe, target = wanted.recipe, target_of(wanted)
+        target = target_of(wanted)
         for case in wanted.cases:
-            if is_shaped(recipe):
+            if follows_lock(wanted.recipe):
                 yield best_trial(selection, builder, replace(wanted, cases=[case]), target, seed)
                 continue
-            trial = _trial(recipe, build, case, target, seed)
-            if trial.program or build.error or any(wanted is each for each in listed):
-                yield trial  # the lock passes over a winner that cannot launch a case
+            trial = _trial(wanted.recipe, build, case, target, seed)
+            # The lock passes over an entry that cannot launch a case, so that is no failure.
+            if trial.program or build.error or not wanted.is_from_lock:
+                yield trial

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from kbuild.base import shipped
 from kbuild.base.errors import KbuildError
-from kbuild.hardware.target import Arch, Target
+from kbuild.hardware.target import Arch
 from kbuild.plan.config import Config, configure
 from kbuild.plan.lock.file import LOCK_FILE, LockEntry, read_lock
 from kbuild.recipe.cases import describe, read_binding, show
 from kbuild.recipe.expr import Value
 from kbuild.recipe.model import Case, Recipe
-from kbuild.runtime import choice
+from kbuild.runtime.choice import TunedChoice
 
 
 def is_shipped(recipe: Recipe) -> bool:
@@ -48,6 +48,7 @@ class Locks:
     """The lock files that one command has read."""
 
     _read: dict[Path, dict[str, list[LockEntry]]] = field(default_factory=dict)
+    _of_recipe: dict[Path, list[LockEntry]] = field(default_factory=dict)
 
     def _by_name(self, lock: Path) -> dict[str, list[LockEntry]]:
         if lock not in self._read:
@@ -58,13 +59,21 @@ class Locks:
         return self._read[lock]
 
     def winners(self, recipe: Recipe) -> list[LockEntry]:
-        """The project's own, and for a shipped recipe those of kbuild's that they leave."""
-        found: dict[object, LockEntry] = {}
-        for lock in dict.fromkeys([lock_path(recipe), *[shipped.LOCK] * is_shipped(recipe)]):
-            for winner in self._by_name(lock).get(recipe.name, ()):
-                if belongs(winner, recipe, lock):
-                    found.setdefault(slot(recipe, winner), winner)
-        return list(found.values())
+        """Return the project's entries, and for a shipped recipe kbuild's in the slots left free.
+
+        The answer is kept, so a loaded kernel keeps its entries when the working folder changes.
+        """
+        if recipe.path not in self._of_recipe:
+            locks = [lock_path(recipe)]
+            if is_shipped(recipe):
+                locks.append(shipped.LOCK)
+            found: dict[object, LockEntry] = {}
+            for lock in dict.fromkeys(locks):
+                for entry in self._by_name(lock).get(recipe.name, ()):
+                    if belongs(entry, recipe, lock):
+                        found.setdefault(slot(recipe, entry), entry)
+            self._of_recipe[recipe.path] = list(found.values())
+        return self._of_recipe[recipe.path]
 
     def orphans(self, recipes: Sequence[Recipe]) -> list[LockEntry]:
         """Given all the recipes of a project, its entries for recipes that it no longer has."""
@@ -117,40 +126,30 @@ def misfit(recipe: Recipe, winner: LockEntry) -> str:
     return ""
 
 
-def likeness(card: Target) -> tuple[str, int, int]:
-    return card.name, card.sms, card.l2_bytes
+def tuned_config(recipe: Recipe, entry: LockEntry, arch: Arch, with_schedule: bool) -> Config:
+    schedule = entry.schedule if with_schedule else {}
+    config = configure(recipe, {**entry.variants, **entry.params, **schedule}, arch)
+    return replace(config, tuned_as=entry.label)
 
 
-def for_card(
-    recipe: Recipe, winners: Iterable[LockEntry], variants: Mapping[str, Value], card: Target
-) -> list[LockEntry]:
-    """This card's winners; failing those, those of the most similar card of its architecture."""
-    usable = [
-        winner
-        for winner in winners
-        if winner.card.arch == card.arch
-        and winner.variants == variants
-        and not misfit(recipe, winner)
+class EntryUse(NamedTuple):
+    """An entry, with or without its schedule."""
+
+    entry: LockEntry
+    with_schedule: bool
+
+
+def tuned_choices(
+    recipe: Recipe, entries: Iterable[LockEntry], variants: Mapping[str, Value]
+) -> list[TunedChoice[EntryUse]]:
+    """Return the entries of one variant that the recipe can still take, ready to choose from."""
+    return [
+        TunedChoice(
+            entry.card.card(),
+            sizes(recipe, entry.case),
+            with_schedule=EntryUse(entry, with_schedule=bool(entry.schedule)),
+            without_schedule=EntryUse(entry, with_schedule=False),
+        )
+        for entry in entries
+        if entry.variants == variants and not misfit(recipe, entry)
     ]
-
-    cards = (winner.card for winner in usable)
-    nearest = min(cards, key=lambda c: choice.card_gap(likeness(c), likeness(card)), default=None)
-    return [winner for winner in usable if winner.card == nearest]
-
-
-def ratios(recipe: Recipe, winner: LockEntry, case: Case) -> list[float]:
-    return choice.ratios(sizes(recipe, winner.case), sizes(recipe, case))
-
-
-def tuned_config(recipe: Recipe, winner: LockEntry, arch: Arch, with_schedule: bool) -> Config:
-    schedule = winner.schedule if with_schedule else {}
-    return configure(recipe, {**winner.variants, **winner.params, **schedule}, arch)
-
-
-def config_for(recipe: Recipe, winner: LockEntry, arch: Arch, case: Case) -> Config:
-    is_near = max(ratios(recipe, winner, case), default=1) <= choice.SPLIT_REACH
-    return tuned_config(recipe, winner, arch, is_near)
-
-
-def nearest_first(recipe: Recipe, winners: Sequence[LockEntry], case: Case) -> list[LockEntry]:
-    return sorted(winners, key=lambda winner: math.prod(ratios(recipe, winner, case)))

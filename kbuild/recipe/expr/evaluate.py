@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import ast
 import operator
-from collections.abc import Callable
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, cast
 
 from kbuild.recipe.expr.syntax import Expr
-from kbuild.runtime.arithmetic import FUNCTIONS, fit, power, shift_left, sizeof
-from kbuild.runtime.dtypes import DTYPES, dtype_name
+from kbuild.runtime.arithmetic import (
+    FAILURES,
+    FUNCTIONS,
+    TEXT_FUNCTIONS,
+    equal,
+    explain,
+    fit,
+    number,
+    power,
+    shift_left,
+)
 
 Value = bool | int | float | str
 Kind = Literal["bool", "int", "float", "str"]
@@ -30,79 +39,86 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
     ast.Not: operator.not_,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
+    ast.Eq: equal,
+    ast.NotEq: lambda left, right: not equal(left, right),
     ast.Lt: operator.lt,
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
-_TAKES_TEXT = (operator.eq, operator.ne, sizeof)
-_INTEGER_FUNCTIONS = ("cdiv", "round_up", "next_pow2", "prev_pow2", "gcd", "sizeof")
+_INTEGER_FUNCTIONS = ("cdiv", "round_up", "next_pow2", "prev_pow2", "gcd", "sizeof", "as_integer")
+
+NOT_AN_INTEGER = "{what} must be an integer, and is {value!r}"
+TOO_SMALL = "{what} must be at least {least}, and is {value}"
 
 
 def evaluate(expr: Expr, lookup: Callable[[str], Value], node: ast.expr | None = None) -> Value:
-    """The value of `expr`, or of one `node` in it."""
+    """Return the value of `expr`, or of one `node` in it."""
+    node = node or expr.tree
+    if isinstance(node, ast.Name):
+        return lookup(node.id)
+    operands: Sequence[ast.expr]
+    function: Callable[..., Any]
+    takes_text = False
+    if isinstance(node, ast.Constant):
+        return _apply(expr, node, fit, [cast(Value, node.value)], takes_text=True)
+    if isinstance(node, ast.BinOp):
+        function, operands = _OPERATORS[type(node.op)], (node.left, node.right)
+    elif isinstance(node, ast.UnaryOp):
+        function, operands = _OPERATORS[type(node.op)], (node.operand,)
+    elif isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+        function, operands = FUNCTIONS[node.func.id], node.args
+        takes_text = node.func.id in TEXT_FUNCTIONS
+    elif isinstance(node, ast.BoolOp):
+        values = (evaluate(expr, lookup, operand) for operand in node.values)
+        return all(values) if isinstance(node.op, ast.And) else any(values)
+    elif isinstance(node, ast.IfExp):
+        taken = node.body if evaluate(expr, lookup, node.test) else node.orelse
+        return evaluate(expr, lookup, taken)
+    else:
+        assert isinstance(node, ast.Compare), node
+        return _compare(expr, lookup, node)
+    arguments = [evaluate(expr, lookup, operand) for operand in operands]
+    return _apply(expr, node, function, arguments, takes_text)
 
-    def apply(node: ast.expr, function: Callable[..., Any], *operands: Value) -> Value:
-        texts = [operand for operand in operands if isinstance(operand, str)]
-        if texts and (function not in _TAKES_TEXT or len(texts) < len(operands)):
-            raise expr.error(node, f"{texts[0]!r} is text, and a number is needed here")
-        if any(text in DTYPES for text in texts) or function is sizeof:  # T == 'float32'
-            operands = tuple(map(dtype_name, texts)) or operands
-        try:
-            return checked(node, function(*operands))
-        except ZeroDivisionError:
-            raise expr.error(node, "division by zero", "rule this case out in `require`") from None
-        except OverflowError:
-            raise expr.error(node, "the result does not fit in 64 bits") from None
-        except TypeError:
-            raise expr.error(node, "this needs integers", "`//` and `cdiv` give them") from None
-        except ValueError as error:
-            raise expr.error(node, str(error)) from None
 
-    def checked(node: ast.expr, value: Any) -> Value:
-        try:
-            result: Value = fit(value)
-        except OverflowError as error:
-            raise expr.error(node, str(error)) from None
-        return result
+def _compare(expr: Expr, lookup: Callable[[str], Value], node: ast.Compare) -> bool:
+    left = evaluate(expr, lookup, node.left)
+    for op, operand in zip(node.ops, node.comparators, strict=True):
+        right = evaluate(expr, lookup, operand)
+        takes_text = isinstance(op, ast.Eq | ast.NotEq)
+        if not _apply(expr, node, _OPERATORS[type(op)], [left, right], takes_text):
+            return False
+        left = right
+    return True
 
-    def visit(node: ast.expr) -> Value:
-        match node:
-            case ast.Constant(value=value):
-                return checked(node, value)
-            case ast.Name(id=name):
-                return lookup(name)
-            case ast.BinOp():
-                return apply(node, _OPERATORS[type(node.op)], visit(node.left), visit(node.right))
-            case ast.UnaryOp():
-                return apply(node, _OPERATORS[type(node.op)], visit(node.operand))
-            case ast.BoolOp():
-                return (all if isinstance(node.op, ast.And) else any)(map(visit, node.values))
-            case ast.IfExp():
-                return visit(node.body if visit(node.test) else node.orelse)
-            case ast.Compare():
-                steps = zip(
-                    [node.left, *node.comparators], node.ops, node.comparators, strict=False
-                )
-                return all(
-                    apply(node, _OPERATORS[type(o)], visit(a), visit(b)) for a, o, b in steps
-                )
-            case ast.Call(func=ast.Name(id=name)):
-                return apply(node, FUNCTIONS[name], *map(visit, node.args))
-        raise AssertionError(node)
 
-    return visit(node or expr.tree)
+def _apply(
+    expr: Expr,
+    node: ast.expr,
+    function: Callable[..., Any],
+    arguments: Sequence[Value],
+    takes_text: bool,
+) -> Value:
+    try:
+        result: Value = fit(function(*(arguments if takes_text else map(number, arguments))))
+    except FAILURES as failure:
+        raise expr.error(node, *explain(failure)) from None
+    return result
+
+
+def integer_hint(expr: Expr) -> str:
+    """Return the likely fix for an expression that should give an integer and does not."""
+    return "`/` gives a float; use `//` or `cdiv`" if "/" in expr.text else ""
 
 
 def evaluate_int(expr: Expr, lookup: Callable[[str], Value], what: str, least: int = 0) -> int:
     value = evaluate(expr, lookup)
     if not isinstance(value, int):
-        hint = "`/` gives a float; use `//` or `cdiv`" if "/" in expr.text else ""
-        raise expr.error(expr.tree, f"{what} must be an integer, and is {value!r}", hint)
+        message = NOT_AN_INTEGER.format(what=what, value=value)
+        raise expr.error(expr.tree, message, integer_hint(expr))
     if value < least:
-        raise expr.error(expr.tree, f"{what} must be at least {least}, and is {value}")
+        raise expr.error(expr.tree, TOO_SMALL.format(what=what, least=least, value=value))
     return int(value)
 
 
@@ -112,7 +128,7 @@ def kind_of(value: object) -> Kind:
 
 
 def infer(node: ast.expr, kinds: Callable[[str], Kind]) -> Kind:
-    """The kind of value that `node` gives, from the kinds of its names."""
+    """Return the kind of value that `node` gives, from the kinds of its names."""
 
     def widest(*operands: ast.expr) -> Kind:
         found = {infer(operand, kinds) for operand in operands}
@@ -131,6 +147,8 @@ def infer(node: ast.expr, kinds: Callable[[str], Kind]) -> Kind:
             return widest(node.body, node.orelse)
         case ast.Call(func=ast.Name(id="min" | "max" | "abs" | "clamp")):
             return widest(*node.args)
+        case ast.Call(func=ast.Name(id="is_integer")):
+            return "bool"
         case ast.Call(func=ast.Name(id=name)):
             return "int" if name in _INTEGER_FUNCTIONS else "float"
     return "bool"

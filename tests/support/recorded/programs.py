@@ -13,7 +13,7 @@ from kbuild.build.cache.store import Cache
 from kbuild.device.program import bind
 from kbuild.hardware.target import CARDS, Arch
 from kbuild.plan.config import configure
-from kbuild.plan.plan import make_plan
+from kbuild.plan.planner.evaluate import make_plan
 from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.cases import multiply
 from kbuild.recipe.loader import load_recipe

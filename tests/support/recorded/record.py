@@ -59,7 +59,7 @@ def profile(folder):
 
 
 def main(out):
-    with closing(DeviceWorker("cuda")) as remote, tempfile.TemporaryDirectory() as name:
+    with closing(DeviceWorker.first("cuda")) as remote, tempfile.TemporaryDirectory() as name:
         card, answers = remote.info().name, {}
         for family in FAMILIES:
             answers |= programs.run_family(remote, family, Path(name))

@@ -1,21 +1,21 @@
 """Measure which pairs of kernels share an SM: `python -m recorded.sharing SEED COUNT FILE`.
 
 The first kernel has a block on every SM when the second is launched on another stream. `beside` is
-the most blocks of the second that any SM then ran beside it. The launches go straight to the driver.
+the most blocks of the second that any SM then ran beside it. The launches go through kbuild's launcher.
 """
 
 import csv
-import ctypes
 import random
 import sys
 
 import numpy as np
-from cuda.bindings import driver
 
 from kbuild.build.builder import Builder
 from kbuild.build.cache.store import Cache
-from kbuild.device.cuda import CudaDevice
+from kbuild.device.cuda.device import CudaDevice
+from kbuild.device.program import bind
 from kbuild.plan.config import configurations
+from kbuild.plan.planner.evaluate import make_plan
 from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
@@ -25,21 +25,15 @@ FIELDS = ("threads", "registers", "static", "dynamic", "carveout")
 FIRST_NS, SECOND_NS = 1_500_000, 30_000
 
 
-def check(result):
-    assert not int(result[0]), result[0]
-    return result[1] if result[1:] else None
-
-
 class Prober:
     def __init__(self, device, scope):
         self.device, self.functions = device, {}
-        configs = configurations(
-            load_recipe(HERE / "spin.toml", Project(), SCHEDULES), {}, [device.target.arch]
-        )
+        recipe = load_recipe(HERE / "spin.toml", Project(), SCHEDULES)
+        configs = configurations(recipe, {}, [device.target.arch])
         for build in Builder(lambda config: Cache.choose(None, Project())).build(configs):
             kernel = build.built.artifact.kernels[0]
-            self.functions[kernel.registers, kernel.shared_bytes] = build.built.artifact
-        self.streams = [check(driver.cuStreamCreate(1)) for _ in range(2)]
+            self.functions[kernel.registers, kernel.shared_bytes] = build
+        self.streams = device.gated_streams(scope, {"first": 0, "second": 0})
         self.values, *self.records = (device.allocate(scope, 1 << 20) for _ in range(3))
         device.fill(self.values, 1024, 0)
         device.wait(5)
@@ -57,41 +51,30 @@ class Prober:
                     zip(FIELDS, (threads, registers, static, dynamic, carveout), strict=True)
                 )
 
+    def program(self, kernel, blocks, nanoseconds):
+        build = self.functions[kernel["registers"], kernel["static"]]
+        case = {"blocks": blocks, "nanoseconds": nanoseconds}
+        program = bind(make_plan(build.config, case, self.device.target), build.built)
+        (launch,) = program.launches
+        launch.block = (kernel["threads"], 1, 1)
+        launch.smem = kernel["dynamic"]
+        launch.carveout = None if kernel["carveout"] < 0 else kernel["carveout"]
+        return program
+
     def measure(self, first, second, blocks):
         """Each kernel gets a module of its own, so that no attribute of an earlier one lingers."""
-        modules, launches = [], []
         sizes = (self.device.target.sms, blocks)
-        for i, (kernel, ns) in enumerate(((first, FIRST_NS), (second, SECOND_NS))):
-            artifact = self.functions[kernel["registers"], kernel["static"]]
-            modules.append(check(driver.cuModuleLoadData(artifact.cubin)))
-            function = check(
-                driver.cuModuleGetFunction(modules[i], artifact.kernels[0].symbol.encode())
-            )
-            names = driver.CUfunction_attribute
-            if kernel["static"] + kernel["dynamic"] > 48 << 10:
-                most = self.device.target.shared_per_block - kernel["static"]
-                check(
-                    driver.cuFuncSetAttribute(
-                        function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most
-                    )
-                )
-            check(
-                driver.cuFuncSetAttribute(
-                    function,
-                    names.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
-                    kernel["carveout"],
-                )
-            )
-            shape = sizes[i], 1, 1, kernel["threads"], 1, 1, kernel["dynamic"]
-            types = ctypes.c_longlong, ctypes.c_void_p, ctypes.c_void_p
-            launches.append(
-                (function, *shape, self.streams[i], ((ns, self.values, self.records[i]), types), 0)
-            )
-        for launch in launches:
-            check(driver.cuLaunchKernel(*launch))
-        check(driver.cuCtxSynchronize())
-        for module in modules:
-            check(driver.cuModuleUnload(module))
+        with self.device.scope() as scope:
+            loaded = [
+                self.device.load(scope, self.program(first, sizes[0], FIRST_NS)),
+                self.device.load(scope, self.program(second, sizes[1], SECOND_NS)),
+            ]
+            streams = [self.streams.handle(name) for name in ("first", "second")]
+            for _ in ("to load the kernels", "to measure"):
+                for program, stream, records in zip(loaded, streams, self.records, strict=True):
+                    program.enqueue({"values": self.values, "records": records}, stream)
+                for stream in streams:
+                    self.device.wait(5, stream)
         ahead, behind = (
             self.device.download(address, 24 * size).view(np.int64).reshape(-1, 3)
             for address, size in zip(self.records, sizes, strict=True)

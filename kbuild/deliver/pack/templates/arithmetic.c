@@ -1,97 +1,194 @@
-/* The arithmetic of planning expressions. What overflows or is undefined sets `*bad`. */
+/* The operations of planning expressions. One that fails notes why in `*failure`, and gives 0. */
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
 
-#define KB_HELPER __attribute__((unused)) static
-#define KB_VALUE __attribute__((unused)) const
+#define KB_UNUSED __attribute__((unused))
+#define KB_HELPER KB_UNUSED static
 
-KB_HELPER int64_t kb_fail(int* bad) { return *bad = 1, 0; }
+enum { KB_INT = 0, KB_FLOAT = 1, KB_TEXT = 2 }; /* the kinds of value */
+#define KB_OVERFLOW {{ failures.overflow | string }}
+#define KB_DIVISION_BY_ZERO {{ failures.division | string }}
+#define KB_NOT_INTEGERS {{ failures.integers | string }}
+
+/* Text is an index into this table. `dtype` is the entry of the dtype that it spells, or 0. */
+KB_UNUSED static const struct {
+  const char* text;
+  int dtype, dtype_bytes;
+} kb_words[] = {
+{% for word in words %}
+    {{ '{' }}{{ word.text | string }}, {{ word.dtype }}, {{ word.dtype_bytes }}},
+{% endfor %}
+};
+
+typedef const char* kb_failure;
+
+KB_HELPER int64_t kb_fail(kb_failure* failure, const char* why) {
+  if (!*failure) *failure = why;
+  return 0;
+}
+
+KB_HELPER void kb_need_number(kb_failure* failure, int kind) {
+  if (kind & KB_TEXT) kb_fail(failure, "this is text, and a number is needed here");
+}
+
+KB_HELPER int64_t kb_integer(kb_failure* failure, double a, int kind) {
+  if (kind != KB_INT) return kb_fail(failure, KB_NOT_INTEGERS);
+  return a >= -0x1p63 && a < 0x1p63 ? (int64_t)a : kb_fail(failure, KB_OVERFLOW);
+}
+
+KB_HELPER int kb_equal(kb_failure* failure, double a, int a_kind, double b, int b_kind) {
+  if (a_kind != KB_TEXT || b_kind != KB_TEXT) {
+    kb_need_number(failure, a_kind | b_kind);
+    return a == b;
+  }
+  const int a_dtype = kb_words[(int)a].dtype, b_dtype = kb_words[(int)b].dtype;
+  return a == b || (a_dtype && a_dtype == b_dtype && (a == a_dtype || b == b_dtype));
+}
+
+KB_HELPER int64_t kb_sizeof(kb_failure* failure, double word, int kind) {
+  const int bytes = kind == KB_TEXT ? kb_words[(int)word].dtype_bytes : 0;
+  return bytes ? bytes : kb_fail(failure, "`sizeof` takes a dtype");
+}
+
+/* A value as a message shows it. */
+typedef struct {
+  char text[64];
+} kb_shown;
+
+KB_HELPER kb_shown kb_show(double a, int kind, int is_quoted) {
+  kb_shown shown;
+  if (kind == KB_TEXT) {
+    snprintf(shown.text, sizeof shown.text, is_quoted ? "'%.60s'" : "%.60s", kb_words[(int)a].text);
+  } else if (kind == KB_INT) {
+    snprintf(shown.text, sizeof shown.text, "%.0f", a);
+  } else {
+    snprintf(shown.text, sizeof shown.text, a == floor(a) && fabs(a) < 1e16 ? "%.1f" : "%.15g", a);
+  }
+  return shown;
+}
+
 KB_HELPER int64_t kb_min(int64_t a, int64_t b) { return b < a ? b : a; }
 KB_HELPER int64_t kb_max(int64_t a, int64_t b) { return b > a ? b : a; }
-KB_HELPER double kb_real_min(double a, double b) { return b < a ? b : a; }
-KB_HELPER double kb_real_max(double a, double b) { return b > a ? b : a; }
+KB_HELPER double kb_float_min(double a, double b) { return b < a ? b : a; }
+KB_HELPER double kb_float_max(double a, double b) { return b > a ? b : a; }
 
-KB_HELPER int64_t kb_whole(int* bad, double a) {
-  return a == floor(a) && fabs(a) < 0x1p63 ? (int64_t)a : kb_fail(bad);
+KB_HELPER int64_t kb_add(kb_failure* failure, int64_t a, int64_t b) {
+  int64_t sum;
+  return __builtin_add_overflow(a, b, &sum) ? kb_fail(failure, KB_OVERFLOW) : sum;
 }
-KB_HELPER int64_t kb_add(int* bad, int64_t a, int64_t b) {
-  return __builtin_add_overflow(a, b, &a) ? kb_fail(bad) : a;
-}
-KB_HELPER int64_t kb_sub(int* bad, int64_t a, int64_t b) {
-  return __builtin_sub_overflow(a, b, &a) ? kb_fail(bad) : a;
-}
-KB_HELPER int64_t kb_mult(int* bad, int64_t a, int64_t b) {
-  return __builtin_mul_overflow(a, b, &a) ? kb_fail(bad) : a;
-}
-KB_HELPER int64_t kb_abs(int* bad, int64_t a) { return a < 0 ? kb_sub(bad, 0, a) : a; }
 
-KB_HELPER int64_t kb_mod(int* bad, int64_t a, int64_t b) {
-  if (b == 0) return kb_fail(bad);
+KB_HELPER int64_t kb_sub(kb_failure* failure, int64_t a, int64_t b) {
+  int64_t difference;
+  return __builtin_sub_overflow(a, b, &difference) ? kb_fail(failure, KB_OVERFLOW) : difference;
+}
+
+KB_HELPER int64_t kb_mult(kb_failure* failure, int64_t a, int64_t b) {
+  int64_t product;
+  return __builtin_mul_overflow(a, b, &product) ? kb_fail(failure, KB_OVERFLOW) : product;
+}
+
+KB_HELPER int64_t kb_abs(kb_failure* failure, int64_t a) { return a < 0 ? kb_sub(failure, 0, a) : a; }
+
+/* As in Python, a quotient rounds down, and a remainder has the sign of the divisor. */
+KB_HELPER int64_t kb_mod(kb_failure* failure, int64_t a, int64_t b) {
+  if (b == 0) return kb_fail(failure, KB_DIVISION_BY_ZERO);
   const int64_t rest = b == -1 ? 0 : a % b;
   return rest && (rest < 0) != (b < 0) ? rest + b : rest;
 }
-KB_HELPER int64_t kb_floordiv(int* bad, int64_t a, int64_t b) {
-  if (b == 0) return kb_fail(bad);
-  return b == -1 ? kb_sub(bad, 0, a) : a / b - (a % b && (a < 0) != (b < 0));
+
+KB_HELPER int64_t kb_floordiv(kb_failure* failure, int64_t a, int64_t b) {
+  if (b == 0) return kb_fail(failure, KB_DIVISION_BY_ZERO);
+  if (b == -1) return kb_sub(failure, 0, a);
+  const int rounded_up = a % b && (a < 0) != (b < 0);
+  return rounded_up ? a / b - 1 : a / b;
 }
-KB_HELPER int64_t kb_cdiv(int* bad, int64_t a, int64_t b) {
-  return kb_floordiv(bad, a, b) + (kb_mod(bad, a, b) != 0);
+
+KB_HELPER int64_t kb_cdiv(kb_failure* failure, int64_t a, int64_t b) {
+  const int64_t quotient = kb_floordiv(failure, a, b);
+  return kb_mod(failure, a, b) ? quotient + 1 : quotient;
 }
-KB_HELPER int64_t kb_round_up(int* bad, int64_t a, int64_t b) {
-  return b == -1 ? a : kb_mult(bad, kb_cdiv(bad, a, b), b);
+
+KB_HELPER int64_t kb_round_up(kb_failure* failure, int64_t a, int64_t b) {
+  return b == -1 ? a : kb_mult(failure, kb_cdiv(failure, a, b), b);
 }
-KB_HELPER int64_t kb_pow(int* bad, int64_t a, int64_t b) {
-  if (b < 0) return kb_fail(bad);
+
+KB_HELPER int64_t kb_pow(kb_failure* failure, int64_t a, int64_t b) {
+  if (b < 0) return kb_fail(failure, "an integer has no negative power; write the base as a float");
+  if (b > 64) b = 64 + b % 2; /* any base but -1, 0 and 1 has overflowed by then */
   int64_t power = 1;
-  for (b = b > 64 ? 64 + b % 2 : b; b > 0; --b) power = kb_mult(bad, power, a);
+  for (; b > 0; --b) power = kb_mult(failure, power, a);
   return power;
 }
-KB_HELPER int64_t kb_lshift(int* bad, int64_t a, int64_t b) {
-  if (b < 0) return kb_fail(bad);
-  for (b = kb_min(b, 65); b > 0; --b) a = kb_mult(bad, a, 2);
+
+KB_HELPER int64_t kb_lshift(kb_failure* failure, int64_t a, int64_t b) {
+  if (b < 0) return kb_fail(failure, "negative shift count");
+  for (b = kb_min(b, 65); b > 0; --b) a = kb_mult(failure, a, 2);
   return a;
 }
-KB_HELPER int64_t kb_rshift(int* bad, int64_t a, int64_t b) {
-  return b < 0 ? kb_fail(bad) : a >> kb_min(b, 63);
-}
-KB_HELPER int64_t kb_prev_pow2(int* bad, int64_t a) {
-  return (void)bad, INT64_C(1) << (63 - __builtin_clzll((uint64_t)kb_max(a, 1)));
-}
-KB_HELPER int64_t kb_next_pow2(int* bad, int64_t a) {
-  return a <= 1 ? 1 : kb_mult(bad, kb_prev_pow2(bad, a - 1), 2);
-}
-KB_HELPER int64_t kb_gcd(int* bad, int64_t a, int64_t b) {
-  return b ? kb_gcd(bad, b, kb_mod(bad, a, b)) : kb_abs(bad, a);
-}
-KB_HELPER int64_t kb_sizeof(int* bad, int64_t word) { return word % 16 ? word % 16 : kb_fail(bad); }
 
-KB_HELPER double kb_real_div(int* bad, double a, double b) { return b != 0 ? a / b : kb_fail(bad); }
-KB_HELPER double kb_real_mod(int* bad, double a, double b) {
-  const double rest = b != 0 ? fmod(a, b) : kb_fail(bad);
-  return rest == 0 ? copysign(0, b) : (rest < 0) != (b < 0) ? rest + b : rest;
+KB_HELPER int64_t kb_rshift(kb_failure* failure, int64_t a, int64_t b) {
+  return b < 0 ? kb_fail(failure, "negative shift count") : a >> kb_min(b, 63);
 }
-KB_HELPER double kb_real_floordiv(int* bad, double a, double b) {
-  return round(kb_real_div(bad, a - kb_real_mod(bad, a, b), b));
+
+KB_HELPER int64_t kb_prev_pow2(KB_UNUSED kb_failure* failure, int64_t a) {
+  return INT64_C(1) << (63 - __builtin_clzll((uint64_t)kb_max(a, 1)));
 }
-KB_HELPER double kb_real_pow(int* bad, double a, double b) {
+
+KB_HELPER int64_t kb_next_pow2(kb_failure* failure, int64_t a) {
+  return a <= 1 ? 1 : kb_mult(failure, kb_prev_pow2(failure, a - 1), 2);
+}
+
+KB_HELPER int64_t kb_gcd(kb_failure* failure, int64_t a, int64_t b) {
+  return b ? kb_gcd(failure, b, kb_mod(failure, a, b)) : kb_abs(failure, a);
+}
+
+KB_HELPER double kb_float_add(KB_UNUSED kb_failure* failure, double a, double b) { return a + b; }
+KB_HELPER double kb_float_sub(KB_UNUSED kb_failure* failure, double a, double b) { return a - b; }
+KB_HELPER double kb_float_mult(KB_UNUSED kb_failure* failure, double a, double b) { return a * b; }
+
+KB_HELPER double kb_float_div(kb_failure* failure, double a, double b) {
+  return b != 0 ? a / b : kb_fail(failure, KB_DIVISION_BY_ZERO);
+}
+
+KB_HELPER double kb_float_mod(kb_failure* failure, double a, double b) {
+  if (b == 0) return kb_fail(failure, KB_DIVISION_BY_ZERO);
+  const double rest = fmod(a, b);
+  if (rest == 0) return copysign(0, b);
+  return (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+KB_HELPER double kb_float_floordiv(kb_failure* failure, double a, double b) {
+  return round(kb_float_div(failure, a - kb_float_mod(failure, a, b), b));
+}
+
+KB_HELPER double kb_float_pow(kb_failure* failure, double a, double b) {
   const double power = pow(a, b);
-  return isfinite(power) || !isfinite(a) || !isfinite(b) ? power : kb_fail(bad);
+  if (isfinite(power) || !isfinite(a) || !isfinite(b)) return power;
+  return kb_fail(failure, isnan(power) || a == 0 ? "math domain error" : KB_OVERFLOW);
 }
 
-/* Values as a kernel takes them. Every host that CUDA supports is little-endian. */
+/* These store a value as a kernel takes it. Every host that CUDA supports is little-endian. */
 KB_HELPER void kb_put_int(unsigned char* to, size_t size, int64_t a) { memcpy(to, &a, size); }
-KB_HELPER void kb_put_f64(unsigned char* to, double a) { memcpy(to, &a, 8); }
-KB_HELPER void kb_put_f32(unsigned char* to, double a) { memcpy(to, &(float){(float)a}, 4); }
-KB_HELPER void kb_put_bf16(unsigned char* to, double a) {
-  uint32_t bits;
-  kb_put_f32((unsigned char*)&bits, a);
-  kb_put_int(to, 2, isnan(a) ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
-}
-KB_HELPER void kb_put_f16(unsigned char* to, double a) {
-  int64_t bits = isnan(a) ? 0x7E00 : 0x7C00;
-  if (fabs(a) < 65520) {
-    const int exponent = ilogb(kb_real_max(fabs(a), 0x1p-14));
-    bits = ((exponent + 14) << 10) + (int64_t)nearbyint(ldexp(fabs(a), 10 - exponent));
+
+/* `precision` counts the significand's bits. Rounds to nearest, with ties to even. */
+KB_HELPER void kb_put_float(unsigned char* to, int size, int precision, int has_infinity, double a) {
+  if (size == 8) {
+    memcpy(to, &a, 8);
+    return;
   }
-  kb_put_int(to, 2, signbit(a) ? bits | 0x8000 : bits);
+  const int fraction_bits = precision - 1, exponent_bits = 8 * size - precision;
+  const int64_t top_exponent = ((INT64_C(1) << exponent_bits) - 1) << fraction_bits;
+  const int64_t one = INT64_C(1) << fraction_bits;
+  const int64_t not_a_number = top_exponent | (has_infinity ? one / 2 : one - 1);
+  const int64_t too_large = has_infinity ? top_exponent : not_a_number;
+  int64_t bits = isnan(a) ? not_a_number : too_large;
+  if (isfinite(a)) {
+    const int least_exponent = 2 - (1 << (exponent_bits - 1));
+    const int exponent = ilogb(kb_float_max(fabs(a), ldexp(1, least_exponent)));
+    const int64_t significand = (int64_t)nearbyint(ldexp(fabs(a), fraction_bits - exponent));
+    bits = kb_min((exponent - least_exponent) * one + significand, too_large);
+  }
+  if (signbit(a)) bits |= INT64_C(1) << (8 * size - 1);
+  kb_put_int(to, size, bits);
 }

@@ -1,0 +1,1 @@
+"""The planner as source code: Python for `load` and wheels, and C for libraries."""

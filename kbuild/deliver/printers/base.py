@@ -1,0 +1,113 @@
+"""What the printers share: the variables' names, and the kinds of value that each may have."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import re
+from collections.abc import Sequence
+
+from kbuild.base.errors import RecipeError
+from kbuild.base.terms import Formula, is_known, node_of
+from kbuild.plan.planner.artifact_planner import ArtifactPlanner
+from kbuild.plan.planner.steps import Assign, Step, When, as_expr
+from kbuild.recipe.expr import Kind, Value, evaluate, infer, kind_of
+from kbuild.recipe.expr.syntax import free_names
+
+Kinds = frozenset[Kind]
+INT: Kinds = frozenset({"int"})
+FLOAT: Kinds = frozenset({"float"})
+_CHOOSING_FUNCTIONS = ("min", "max", "clamp", "abs")  # their result has an argument's kind
+
+
+class PlannerPrinter:
+    """A printed planner must give just what the evaluated one gives, and refuse the same cases."""
+
+    def __init__(self, planner: ArtifactPlanner) -> None:
+        self.planner = planner
+        self.constants = planner.config.constants
+        self.inputs = planner.recipe_planner.inputs
+        self.steps: list[Step] = [
+            *planner.recipe_planner.writer.steps,
+            *planner.argument_steps,
+            *planner.resource_steps,
+        ]
+        self.launches = [
+            each
+            for each in planner.launches
+            if not is_known(each.launch.is_on) or each.launch.is_on
+        ]
+        self.variables = {name: _as_kinds(kind) for name, kind in self.inputs.items()}
+        self._add_variables(self.steps)
+        self._identifiers = {
+            name: f"v{number}_{re.sub(r'[^A-Za-z0-9]+', '_', name.lstrip('%0123456789'))}".rstrip(
+                "_"
+            )
+            for number, name in enumerate(self.variables)
+        }
+        self.used: set[str] = set()  # the variables that have been printed so far
+
+    def _add_variables(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Assign):
+                self.variables[step.name] = self.kinds(step.expr.tree)
+            elif isinstance(step, When):
+                self._add_variables(step.steps)
+
+    def identifier(self, variable: str) -> str:
+        self.used.add(variable)
+        return self._identifiers[variable]
+
+    def constant(self, node: ast.expr) -> Value | None:
+        """Return the value of `node`, if it is known at compile time and does not fail."""
+        if free_names(node) <= self.constants.keys():
+            with contextlib.suppress(RecipeError):
+                expr = as_expr(node, self.planner.config.recipe.where)
+                return evaluate(expr, self.constants.__getitem__)
+        return None
+
+    def kinds(self, node: ast.expr) -> Kinds:
+        """Return each kind of value that `node` may have. A bool counts as an int.
+
+        There can be several: `n / 2 if n > 8 else n` is an integer for some cases only.
+        """
+        match node:
+            case ast.Name(id=name):
+                return self.variables.get(name) or _as_kinds(kind_of(self.constants[name]))
+            case ast.IfExp():
+                return self.kinds(node.body) | self.kinds(node.orelse)
+            case ast.BinOp(op=ast.Div()):
+                return FLOAT
+            case ast.BinOp():
+                left, right = self._as_number(node.left), self._as_number(node.right)
+                return FLOAT if FLOAT in (left, right) else left | right
+            case ast.UnaryOp(op=ast.USub() | ast.UAdd()):
+                return self._as_number(node.operand)
+            case ast.Call(func=ast.Name(id=name)) if name in _CHOOSING_FUNCTIONS:
+                return frozenset().union(*map(self._as_number, node.args))
+        return _as_kinds(infer(node, lambda name: "int"))  # the operands do not matter here
+
+    def _as_number(self, node: ast.expr) -> Kinds:
+        """Arithmetic on text fails, so only an operand's other kinds can reach the result."""
+        return self.kinds(node) - {"str"} or INT
+
+    def formula(self, formula: Formula) -> str:
+        return self.expression(node_of(formula))
+
+    def expression(self, node: ast.expr) -> str:
+        if (value := self.constant(node)) is not None:
+            return self.literal(value)
+        if isinstance(node, ast.Name):
+            return self.identifier(node.id)
+        return self.operation(node)
+
+    def literal(self, value: Value) -> str:
+        raise NotImplementedError
+
+    def operation(self, node: ast.expr) -> str:
+        """Print any node but a name or a valid constant. An integer constant may be too large."""
+        raise NotImplementedError
+
+
+def _as_kinds(kind: Kind) -> Kinds:
+    return INT if kind == "bool" else frozenset({kind})

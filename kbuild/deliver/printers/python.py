@@ -1,0 +1,250 @@
+"""A planner as Python. A call at a new shape waits for it, so it calls few functions."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+from kbuild.base.terms import Formula, Term, is_known
+from kbuild.deliver.printers.base import INT, PlannerPrinter
+from kbuild.plan.planner.artifact_planner import KernelLaunchFormula, ParameterFormula
+from kbuild.plan.planner.formulas import CARD_KINDS, TensorMapFormula
+from kbuild.plan.planner.steps import Assign, Refusal, Step, When
+from kbuild.recipe.expr import Value
+from kbuild.recipe.expr.emit import INFIX
+from kbuild.runtime.arithmetic import TEXT_FUNCTIONS
+from kbuild.runtime.dtypes import DTYPES, dtype_name
+
+_SIGNS = {**INFIX, ast.FloorDiv: "//", ast.Mod: "%"}
+_CANNOT_OVERFLOW = (ast.Mod, ast.RShift, ast.BitAnd, ast.BitOr, ast.Div)
+_FUNCTIONS_THAT_CANNOT_OVERFLOW = ("min", "max", "clamp", "prev_pow2", "sizeof")
+_INDENT = "    "
+
+
+def preamble(runtime: str) -> str:
+    """Return the imports that printed planners need, given the name of the runtime's package."""
+    return (
+        "from struct import Struct\n\n"
+        f"from {runtime}.arithmetic import FAILURES, FUNCTIONS, equal, explain, fit\n"
+        f"from {runtime}.arithmetic import number, power, shift_left\n"
+        f"from {runtime}.dtypes import DTYPES\n"
+        f"from {runtime}.errors import ArgumentError\n"
+        f"from {runtime}.work import Allocation, KernelFunction, Launch, ParameterLayout, Patch\n"
+        f"from {runtime}.work import SymbolWrite, TensorMap, Work, pack_fields\n"
+    )
+
+
+def _indented(lines: Iterable[str], levels: int = 1) -> list[str]:
+    return [_INDENT * levels + line for line in lines]
+
+
+def _tuple(items: Iterable[str]) -> str:
+    return f"({''.join(f'{item}, ' for item in items)})"
+
+
+class PythonPrinter(PlannerPrinter):
+    def function(self, name: str) -> str:
+        """Return `def name(card, read_image)`, which returns the function that plans a call."""
+        self._shared: dict[str, str] = {}  # what no shape changes, by its text
+        body = [*self._steps(self.steps), *self._result()]
+        inputs = [each for each in self.inputs if each in self.used]
+        lines = [
+            repr(self.planner.config.label),
+            *(f"{self.identifier(n)} = {_from_card(n)}" for n in inputs if n in CARD_KINDS),
+            *(f"{variable} = {text}" for text, variable in self._shared.items()),
+            "image = None",
+            "",
+            "def plan(values):",
+            "    nonlocal image",
+            *(f"    {self.identifier(n)} = values[{n!r}]" for n in inputs if n not in CARD_KINDS),
+            "    try:",
+            *_indented(body, 2),
+            "    except ArgumentError:",
+            "        raise",
+            "    except FAILURES as failure:",
+            "        raise ArgumentError(explain(failure)[0]) from None",
+            "    image = image or read_image()",
+            "    return Work(image, buffers, symbols, launches)",
+            "",
+            "return plan",
+        ]
+        text = "\n".join(line.rstrip() for line in _indented(lines))
+        return f"def {name}(card, read_image):\n{text}\n"
+
+    def _share(self, text: str) -> str:
+        """Return a variable for `text`, which is evaluated once, and not for each shape."""
+        return self._shared.setdefault(text, f"shared{len(self._shared)}")
+
+    def _steps(self, steps: Sequence[Step]) -> Iterator[str]:
+        for step in steps:
+            if isinstance(step, Assign):
+                yield f"{self.identifier(step.name)} = {self.expression(step.expr.tree)}"
+            elif isinstance(step, When):
+                yield f"if {self.identifier(step.test)}:"
+                yield from _indented(self._steps(step.steps))
+            else:
+                yield f"if not {self._test(step.test.tree)}:"
+                yield f"{_INDENT}raise ArgumentError({self._message(step.refusal)})"
+
+    def _message(self, refusal: Refusal) -> str:
+        def shown(value: Formula) -> str:
+            if type(value) is tuple:
+                return _tuple(map(shown, value))
+            if type(value) is list:
+                return f"[{', '.join(map(shown, value))}]"
+            if isinstance(value, Term):
+                return self.formula(value)
+            return self.literal(value if isinstance(value, int | float) else str(value))
+
+        values = ", ".join(f"{name}={shown(value)}" for name, value in refusal.values.items())
+        return f"{refusal.message!r}.format({values})"
+
+    def _result(self) -> Iterator[str]:
+        yield "launches = []"
+        for each in self.launches:
+            yield f"if {self.formula(each.launch.is_on)}:"
+            yield f"{_INDENT}launches.append({self._launch(each)})"
+        yield "buffers = {"
+        for name, buffer in self.planner.recipe_planner.buffers.items():
+            sizes = f"{self._numbers(buffer.shape)}, {self.formula(buffer.nbytes)}"
+            yield f"{_INDENT}{name!r}: Allocation({sizes}, {buffer.arg.clear!r}),"
+        yield "}"
+        writes = (
+            f"SymbolWrite({each.symbol!r}, {each.buffer!r},"
+            f" {self._share(repr(each.value.layout))}, {self._bytes(each.value)})"
+            for each in self.planner.symbols
+        )
+        yield f"symbols = {_tuple(writes)}"
+
+    def _numbers(self, formulas: Iterable[Formula]) -> str:
+        return _tuple(map(self.formula, formulas))
+
+    def _launch(self, each: KernelLaunchFormula) -> str:
+        launch = each.launch
+        arguments = (
+            self._tensor_map(parameter)
+            if isinstance(parameter, TensorMapFormula)
+            else self._bytes(parameter)
+            for parameter in each.parameters
+        )
+        fields = [
+            self._numbers(launch.grid),
+            self._numbers(launch.block),
+            self._numbers(each.cluster),
+            self.formula(launch.smem),
+            "None" if launch.carveout is None else self.formula(launch.carveout),
+            self.formula(launch.overlap),
+            self.formula(launch.cooperative),
+            self._share(repr(each.function)),
+            _tuple(arguments),
+        ]
+        return f"Launch({', '.join(fields)})"
+
+    def _tensor_map(self, view: TensorMapFormula) -> str:
+        if is_known(view.is_on) and not view.is_on:
+            return "b''"
+        dtype = self._share(f"DTYPES[{view.buffer.dtype.name!r}]")
+        names = f"{view.name!r}, {view.buffer.arg.name!r}, {dtype}"
+        sizes = f"{self._numbers(view.shape)}, {self._numbers(view.box)}"
+        made = f"TensorMap({names}, {sizes}, {self.formula(view.swizzle)})"
+        return f"({made} if {self.formula(view.is_on)} else b'')"
+
+    def _bytes(self, parameter: ParameterFormula) -> str:
+        size, fields = parameter.layout.size, parameter.fields
+        if not fields:
+            return "b''"
+        if len(fields) == 1 and fields[0].dtype.size == size and fields[0].dtype.kind != "float":
+            pack = self._share(f"Struct('<{fields[0].dtype.struct_code}').pack")
+            return f"{pack}({self.formula(fields[0].value)})"
+        listed = (
+            f"({field.offset}, DTYPES[{field.dtype.name!r}], {self.formula(field.value)})"
+            for field in fields
+        )
+        return f"pack_fields({size}, {_tuple(listed)})"
+
+    def literal(self, value: Value) -> str:
+        if isinstance(value, float) and not math.isfinite(value):
+            return f"float('{value}')"
+        return f"({value!r})" if repr(value).startswith("-") else repr(value)
+
+    def operation(self, node: ast.expr) -> str:
+        match node:
+            case ast.Constant():
+                return f"fit({node.value!r})"
+            case ast.BinOp():
+                return self._arithmetic(node)
+            case ast.UnaryOp(op=ast.USub()):
+                return f"fit(-{self._number(node.operand)})"
+            case ast.UnaryOp(op=ast.UAdd()):
+                return f"(+{self._number(node.operand)})"
+            case ast.UnaryOp():
+                return f"(not {self._number(node.operand)})"
+            case ast.BoolOp():
+                return f"(True if {self._test(node)} else False)"
+            case ast.IfExp():
+                chosen, other = self.expression(node.body), self.expression(node.orelse)
+                return f"({chosen} if {self._test(node.test)} else {other})"
+            case ast.Compare():
+                operands = [node.left, *node.comparators]
+                pairs = zip(operands, node.ops, node.comparators, strict=False)
+                return f"({' and '.join(self._comparison(*pair) for pair in pairs)})"
+            case ast.Call(func=ast.Name(id=name)):
+                return self._call(name, node.args)
+        raise AssertionError(node)
+
+    def _test(self, node: ast.expr) -> str:
+        """Print `node` for a place where only its truth matters."""
+        if isinstance(node, ast.BoolOp) and self.constant(node) is None:
+            word = " and " if isinstance(node.op, ast.And) else " or "
+            return f"({word.join(map(self._test, node.values))})"
+        return self.expression(node)
+
+    def _number(self, node: ast.expr) -> str:
+        text = self.expression(node)
+        return f"number({text})" if "str" in self.kinds(node) else text
+
+    def _is_positive_constant(self, node: ast.expr) -> bool:
+        value = self.constant(node)
+        return isinstance(value, int) and value > 0
+
+    def _arithmetic(self, node: ast.BinOp) -> str:
+        left, right = self._number(node.left), self._number(node.right)
+        if isinstance(node.op, ast.Pow):
+            return f"power({left}, {right})"
+        if isinstance(node.op, ast.LShift):
+            return f"fit(shift_left({left}, {right}))"
+        text = f"({left} {_SIGNS[type(node.op)]} {right})"
+        is_safe = (
+            isinstance(node.op, _CANNOT_OVERFLOW)
+            or "int" not in self.kinds(node)
+            or (isinstance(node.op, ast.FloorDiv) and self._is_positive_constant(node.right))
+        )
+        return text if is_safe else f"fit{text}"
+
+    def _comparison(self, left: ast.expr, operator: ast.cmpop, right: ast.expr) -> str:
+        sign = _SIGNS[type(operator)]
+        kinds = self.kinds(left) | self.kinds(right)
+        if "str" not in kinds or not isinstance(operator, ast.Eq | ast.NotEq):
+            return f"{self._number(left)} {sign} {self._number(right)}"
+        texts = self.expression(left), self.expression(right)
+        known = [value for value in map(self.constant, (left, right)) if isinstance(value, str)]
+        if kinds == {"str"} and any(dtype_name(text) not in DTYPES for text in known):
+            return f"{texts[0]} {sign} {texts[1]}"  # no spelling of a dtype can be involved
+        return f"equal({texts[0]}, {texts[1]}) {sign} True"
+
+    def _call(self, name: str, nodes: Sequence[ast.expr]) -> str:
+        function = self._share(f"FUNCTIONS[{name!r}]")
+        if name in TEXT_FUNCTIONS:
+            return f"{function}({self.expression(nodes[0])})"
+        arguments = list(map(self._number, nodes))
+        if name == "cdiv" and all(self.kinds(node) == INT for node in nodes):
+            quotient = f"(-(-{arguments[0]} // {arguments[1]}))"
+            return quotient if self._is_positive_constant(nodes[1]) else f"fit{quotient}"
+        text = f"{function}({', '.join(arguments)})"
+        return text if name in _FUNCTIONS_THAT_CANNOT_OVERFLOW else f"fit({text})"
+
+
+def _from_card(variable: str) -> str:
+    key = variable.removeprefix("target.")
+    return f"card.{key}" if key in ("name", "arch") else f"card.limits[{key!r}]"

@@ -1,0 +1,52 @@
+"""A program on the GPU. It goes through the same launcher as a call from a package does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kbuild.device.cuda.errors import as_device_lost
+from kbuild.device.program import Program
+from kbuild.device.protocol import ALL_LAUNCHES, Addresses
+from kbuild.runtime import driver
+from kbuild.runtime.dtypes import DTYPES
+from kbuild.runtime.frame import CallSlots
+from kbuild.runtime.launcher import Launcher
+
+
+class CudaProgram:
+    def __init__(self, module: driver.Module, program: Program, own_stream: int) -> None:
+        self._module = module
+        self._work = program.work
+        self._own_stream = own_stream
+        # A slot takes any scalar's bytes as a little-endian word, whatever their type.
+        self._scalars = {
+            name: (DTYPES[f"u{8 * len(data)}"], int.from_bytes(data, "little"))
+            for name, data in program.scalar_bytes().items()
+        }
+        self._launchers: dict[object, tuple[CallSlots, Launcher]] = {}
+
+    @as_device_lost()
+    def enqueue(
+        self,
+        addresses: Addresses,
+        stream: int | None = None,
+        launches: slice = ALL_LAUNCHES,
+        trace_records: Sequence[int] = (),
+    ) -> None:
+        key = launches.start, launches.stop, len(trace_records)
+        if key not in self._launchers:
+            self._launchers[key] = self._prepare(launches, len(trace_records))
+        slots, launcher = self._launchers[key]
+        pointers = [addresses[name] for name in self._work.buffers]
+        scalars = [word for _, word in self._scalars.values()]
+        slots.pack(launcher.frame, 0, *pointers, *trace_records, *scalars)
+        launcher.enqueue(self._own_stream if stream is None else stream)
+
+    def _prepare(self, launches: slice, trace_count: int) -> tuple[CallSlots, Launcher]:
+        """Every buffer has a slot, the scratch too, since the caller has allocated them all."""
+        traces = [f"trace of launch {index}" for index in range(trace_count)]
+        work = self._work.with_extra_pointers(traces) if traces else self._work
+        dtypes = dict.fromkeys((*work.buffers, *traces), DTYPES["u64"])
+        dtypes.update({name: dtype for name, (dtype, _) in self._scalars.items()})
+        slots = CallSlots(dtypes)
+        return slots, Launcher(self._module, work.part(launches), slots)

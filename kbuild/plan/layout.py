@@ -1,0 +1,49 @@
+"""How a buffer's elements lie in memory. Every device sets up, writes and reads buffers by this."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from kbuild.runtime.dtypes import DType
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    Array = np.ndarray[Any, Any]
+
+
+@dataclass(frozen=True)
+class BufferLayout:
+    """Dense and row-major."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    offset_bytes: int  # how far past a 256-byte boundary the buffer starts
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.size
+
+    @property
+    def row_bytes(self) -> int:
+        """The distance between two elements along the first axis; 0 for an empty buffer."""
+        return self.nbytes // self.shape[0] if self.nbytes and self.shape else 0
+
+    def to_bytes(self, array: Array) -> Array:
+        """Return the bytes that hold `array`, which may have any strides of its own."""
+        if array.dtype != self.dtype.numpy or array.shape != self.shape:
+            raise ValueError(f"expected {self}, got {array.dtype}{list(array.shape)}")
+        return array.ravel().view("uint8")
+
+    def from_bytes(self, data: Array) -> Array:
+        """Return the array that these bytes hold, as a view of them."""
+        return data.view(self.dtype.numpy).reshape(self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"

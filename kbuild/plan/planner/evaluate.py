@@ -1,0 +1,223 @@
+"""Evaluate the planner for one case: `make_plan` needs the recipe, and `make_work` the artifact."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Mapping, Sequence
+
+from kbuild.base.errors import RecipeError, UsageError
+from kbuild.base.terms import Formula
+from kbuild.hardware.target import TARGET_NAMES, Target
+from kbuild.plan.artifact import Artifact
+from kbuild.plan.config import Config
+from kbuild.plan.plan import Buffer, KernelArgument, Plan, PlannedLaunch, Struct
+from kbuild.plan.planner.artifact_planner import ParameterFormula, artifact_planner
+from kbuild.plan.planner.formulas import (
+    CARD_KINDS,
+    BufferFormula,
+    LaunchFormula,
+    StructFormula,
+    TensorMapFormula,
+    card_variables,
+)
+from kbuild.plan.planner.recipe_planner import does_not_fit, recipe_planner
+from kbuild.plan.planner.steps import Step, run, value_of
+from kbuild.plan.planner.writer import is_temporary
+from kbuild.recipe.expr import Value
+from kbuild.recipe.model import Case, Data
+from kbuild.recipe.scope import Scope
+from kbuild.runtime.dtypes import DType
+from kbuild.runtime.work import (
+    ALIGNMENT,
+    Allocation,
+    Launch,
+    SymbolWrite,
+    TensorMap,
+    Work,
+    pack_fields,
+)
+
+_NOT_FOR_RECIPES = CARD_KINDS.keys() - TARGET_NAMES
+
+
+class _Variables:
+    """The values of the planner's variables for one case, and so of its formulas."""
+
+    def __init__(self, config: Config, values: dict[str, Value], steps: Sequence[Step]) -> None:
+        self._where = config.recipe.where
+        self.values = values
+        run(steps, values)
+
+    def of(self, formula: Formula) -> Formula:
+        return value_of(formula, self.values, self._where)
+
+    def integers(self, formulas: Sequence[Formula]) -> Formula:
+        return tuple(int(self.of(formula)) for formula in formulas)
+
+    def launch_config(self, launch: LaunchFormula) -> dict[str, Formula]:
+        return {
+            "grid": self.integers(launch.grid),
+            "block": self.integers(launch.block),
+            "cluster": self.integers(launch.cluster),
+            "smem": int(self.of(launch.smem)),
+            "carveout": None if launch.carveout is None else int(self.of(launch.carveout)),
+            "overlap": bool(self.of(launch.overlap)),
+            "cooperative": bool(self.of(launch.cooperative)),
+        }
+
+    def tensor_map(self, view: TensorMapFormula) -> TensorMap | None:
+        if not self.of(view.is_on):
+            return None
+        shape, box = self.integers(view.shape), self.integers(view.box)
+        buffer = view.buffer
+        swizzle = int(self.of(view.swizzle))
+        return TensorMap(view.name, buffer.arg.name, buffer.dtype, shape, box, swizzle)
+
+    def packed(self, parameter: ParameterFormula) -> bytes:
+        fields = [(field.offset, field.dtype, self.of(field.value)) for field in parameter.fields]
+        return pack_fields(parameter.layout.size, fields) if fields else b""
+
+
+def make_plan(config: Config, case: Case, target: Target, seed: int = 0) -> Plan:
+    """Plan one case, or raise the refusal of the first check that it fails."""
+    recipe = config.recipe
+    planner = recipe_planner(config)
+    numbers = _numbers(config, case, seed)
+    data = {name: value for name, value in case.items() if isinstance(value, Data)}
+    offsets = {
+        name: data[name].offset * buffer.dtype.size if name in data else 0
+        for name, buffer in planner.buffers.items()
+    }
+    inputs = {**config.constants, **numbers, **card_variables(target)}
+    for arg in recipe.args:
+        if arg.shape is not None:
+            inputs[f"{arg.name}.alignment"] = math.gcd(ALIGNMENT, offsets[arg.name])
+    variables = _Variables(config, inputs, planner.writer.steps)
+
+    buffers = {
+        name: Buffer(
+            buffer.dtype,
+            variables.integers(buffer.shape),
+            offsets[name],
+            buffer.arg,
+            data.get(name),
+        )
+        for name, buffer in planner.buffers.items()
+    }
+
+    def argument(formula: Formula) -> Formula:
+        if isinstance(formula, BufferFormula):
+            return buffers[formula.arg.name]
+        if isinstance(formula, StructFormula):
+            return Struct(formula.name, {n: argument(m) for n, m in formula.members.items()})
+        if isinstance(formula, TensorMapFormula):
+            return variables.tensor_map(formula)
+        return variables.of(formula)
+
+    launches = tuple(
+        PlannedLaunch(
+            **variables.launch_config(launch),
+            kernel=launch.kernel,
+            spec=launch.spec,
+            args=tuple(map(argument, launch.args)),
+        )
+        for launch in planner.launches
+        if variables.of(launch.is_on)
+    )
+    symbols: dict[str, KernelArgument] = {n: argument(f) for n, f in planner.symbols.items()}
+    values: dict[str, Value] = {}
+    temporaries: dict[str, Value] = {}
+    for name, value in variables.values.items():
+        is_internal = is_temporary(name) or name in _NOT_FOR_RECIPES
+        (temporaries if is_internal else values)[name] = value
+    scope = config.scope(values)
+    return Plan(
+        config=config,
+        target=target,
+        case={**numbers, **data},
+        seed=seed,
+        values=values,
+        temporaries=temporaries,
+        buffers=buffers,
+        launches=launches,
+        symbols=symbols,
+        notes=tuple(scope.fill(note.message) for note in recipe.notes if scope.value(note.test)),
+        flops=_flops(scope),
+    )
+
+
+def _numbers(config: Config, case: Case, seed: int) -> dict[str, Value]:
+    """Return each dimension and scalar of the case. A float that it leaves out is drawn."""
+    recipe = config.recipe
+    numbers: dict[str, Value] = {}
+    for name in dict.fromkeys((*recipe.dimensions, *recipe.scalars)):
+        scalar = recipe.scalars.get(name)
+        dtype = config.dtype(scalar) if scalar else None
+        value = case.get(name)
+        if value is None and dtype and dtype.kind == "float":
+            value = _draw_float(dtype, random.Random(f"{seed} {name}"))
+        if value is None or isinstance(value, Data):
+            hint = f"bind it in `cases` and `bench`, or pass --set {name}=VALUE"
+            where = scalar.where if scalar else recipe.where
+            raise UsageError(f"`{name}` has no value", where, hint)
+        if dtype and dtype.kind == "float":
+            value = float(value)
+        elif scalar and dtype:
+            least, most = dtype.limits
+            if not isinstance(value, int) or not least <= value <= most:
+                raise does_not_fit(scalar, dtype, value).error({})
+        numbers[name] = value
+    return numbers
+
+
+def _draw_float(dtype: DType, draw: random.Random) -> float:
+    """Return a number between 0.5 and 2 that is exact in `dtype`, and is never 1."""
+    if dtype.precision < 8:
+        return draw.choice([0.625, 0.75, 0.875, 1.25, 1.5, 1.75])
+    return draw.randrange(65, 256, 2) / 128
+
+
+def _flops(scope: Scope) -> float | None:
+    expr = scope.recipe.flops
+    if expr is None:
+        return None
+    if scope.kind(expr) == "str":
+        raise RecipeError("`flops` must be a number", expr.where)
+    return float(scope.value(expr))
+
+
+def image_for(config: Config, artifact: Artifact, target: Target) -> bytes:
+    """Return the cubin if the card runs it, and otherwise the PTX, for the driver to compile."""
+    return artifact.cubin if config.arch.runs_on(target.arch) else artifact.ptx.encode()
+
+
+def make_work(plan: Plan, artifact: Artifact, checks_resources: bool = True) -> Work:
+    """Carry a plan on through the steps that need its artifact."""
+    planner = artifact_planner(plan.config, artifact)
+    steps = [*planner.argument_steps, *(planner.resource_steps if checks_resources else ())]
+    variables = _Variables(plan.config, {**plan.values, **plan.temporaries}, steps)
+
+    def argument(parameter: ParameterFormula | TensorMapFormula) -> bytes | TensorMap:
+        if isinstance(parameter, TensorMapFormula):
+            return variables.tensor_map(parameter) or b""
+        return variables.packed(parameter)
+
+    launches = []
+    for each in planner.launches:
+        if variables.of(each.launch.is_on):
+            config = variables.launch_config(each.launch)
+            config["cluster"] = variables.integers(each.cluster)
+            arguments = tuple(map(argument, each.parameters))
+            launches.append(Launch(**config, function=each.function, arguments=arguments))
+    symbols = [
+        SymbolWrite(each.symbol, each.buffer, each.value.layout, variables.packed(each.value))
+        for each in planner.symbols
+    ]
+    return Work(
+        image_for(plan.config, artifact, plan.target), _allocations(plan.buffers), symbols, launches
+    )
+
+
+def _allocations(buffers: Mapping[str, Buffer]) -> dict[str, Allocation]:
+    return {name: Allocation(b.shape, b.nbytes, b.arg.clear) for name, b in buffers.items()}

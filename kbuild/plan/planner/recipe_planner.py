@@ -1,0 +1,156 @@
+"""The planner's steps that need only the recipe: requirements, lets, buffers and launches."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Iterable
+from dataclasses import replace
+
+from kbuild.base.terms import Formula, Term, is_known, product, select
+from kbuild.plan.config import Config
+from kbuild.plan.planner.formulas import CARD_KINDS, BufferFormula, StructFormula, any_card
+from kbuild.plan.planner.launches import plan_launch
+from kbuild.plan.planner.steps import Refusal
+from kbuild.plan.planner.tensor_maps import plan_tensor_map
+from kbuild.plan.planner.writer import StepWriter
+from kbuild.recipe.expr import Expr, Kind, parse
+from kbuild.recipe.expr.syntax import free_names
+from kbuild.recipe.model import Arg, Condition
+from kbuild.recipe.names import let_order
+from kbuild.recipe.scope import PLACEHOLDER, Unmet
+from kbuild.runtime.dtypes import DType
+from kbuild.runtime.work import ALIGNMENT
+
+
+class RecipePlanner:
+    """Its steps start from the `inputs`, and give a value to each variable in its formulas."""
+
+    def __init__(self, config: Config) -> None:
+        recipe = config.recipe
+        self.config = config
+        self.inputs: dict[str, Kind] = {
+            **dict.fromkeys(recipe.dimensions, "int"),
+            **{name: config.dtype(arg).kind for name, arg in recipe.scalars.items()},
+            **{f"{arg.name}.alignment": "int" for arg in recipe.args if arg.shape is not None},
+            **CARD_KINDS,
+        }
+        self.writer = StepWriter(config.constants, self.inputs, recipe.where)
+        self._lets_left = [name for name in let_order(recipe) if name not in config.constants]
+
+        for name in recipe.dimensions:
+            if name in recipe.scalars:
+                self._check_dimension_fits(recipe.scalars[name])
+        for condition in recipe.require:
+            self._require(condition)
+        self._define(recipe.lets)
+        self.buffers = {name: self._buffer(arg) for name, arg in recipe.buffers.items()}
+        card = any_card()
+        self.launches = [
+            plan_launch(self.writer, config, kernel, spec, card, self._argument)
+            for kernel, spec in config.launches
+        ]
+        self.symbols = {name: self._argument(expr) for name, expr in recipe.symbols.items()}
+
+    def _define(self, names: Iterable[str]) -> None:
+        """Assign the lets that `names` need, unless earlier steps have done so."""
+        lets = self.config.recipe.lets
+        needed = set(names)
+        for name in reversed(self._lets_left):
+            if name in needed:
+                needed |= lets[name].names
+        for name in self._lets_left:
+            if name in needed:
+                self.writer.assign(name, lets[name])
+        self._lets_left = [name for name in self._lets_left if name not in needed]
+
+    def _check_dimension_fits(self, scalar: Arg) -> None:
+        dtype = self.config.dtype(scalar)
+        value = Term.variable(scalar.name)
+        if dtype.size < 8:  # a dimension is never negative, and has 64 bits
+            self.writer.check_with(value <= dtype.limits[1], does_not_fit(scalar, dtype, value))
+
+    def _require(self, condition: Condition) -> None:
+        """Check each side of an `and` by itself, since the left may protect a let on the right."""
+        test = condition.test
+        parts = [test.tree]
+        if isinstance(test.tree, ast.BoolOp) and isinstance(test.tree.op, ast.And):
+            parts = test.tree.values
+        for node in parts:
+            part = test if node is test.tree else replace(test, tree=node, names=free_names(node))
+            self._define(part.names)
+            holds = self.writer.value(part)
+            if not (is_known(holds) and holds):
+                self.writer.check_with(holds, self._unmet(condition))
+
+    def _unmet(self, condition: Condition) -> Refusal:
+        test = condition.test
+        values: dict[str, Formula] = {}
+
+        def field(value: Formula) -> str:
+            values[f"field{len(values)}"] = value
+            return f"{{field{len(values) - 1}}}"
+
+        if condition.message:
+            message = ""
+            for position, piece in enumerate(PLACEHOLDER.split(condition.message)):
+                if position % 2:
+                    placeholder = parse(piece, self.config.recipe.where, verbatim=False)
+                    self._define(placeholder.names)
+                    message += field(Term(placeholder.tree))
+                else:
+                    message += field(piece)
+        else:
+            names = [name for name in sorted(test.names) if name not in self._lets_left]
+            shown = " ".join(f"{name}={field(self._as_toml(name))}" for name in names)
+            message = f"`{field(test.text)}` does not hold for {shown}"
+        return Refusal(message, test.where, values, error_type=Unmet)
+
+    def _as_toml(self, name: str) -> Formula:
+        value = self.writer.lookup(name)
+        if self.writer.kind(ast.Name(name, ast.Load())) == "bool":
+            return select(value, "true", "false")
+        return value
+
+    def _buffer(self, arg: Arg) -> BufferFormula:
+        writer = self.writer
+        dtype = self.config.dtype(arg)
+        shape = tuple(writer.integer(size, f"a size of `{arg.name}`") for size in arg.shape or ())
+        estimate = writer.store(product(float(dtype.size), *shape))  # a float cannot overflow
+        message = "`{name}` is {dtype}{shape}, over 2**63 bytes"
+        writer.check(
+            estimate < 2.0**63, message, arg.where, name=arg.name, dtype=dtype, shape=list(shape)
+        )
+        nbytes = product(dtype.size, *shape)
+        if len(shape) > 1:  # an empty buffer may have other sizes whose product would overflow
+            nbytes = select(estimate == 0, 0, nbytes)
+        alignment = ALIGNMENT if arg.role == "scratch" else Term.variable(f"{arg.name}.alignment")
+        return BufferFormula(arg, dtype, shape, writer.store(nbytes, arg.where), alignment)
+
+    def _argument(self, expr: Expr) -> Formula:
+        """Plan what a kernel's parameter, a struct's member or a variable is given."""
+        recipe = self.config.recipe
+        if expr.text in self.buffers:
+            return self.buffers[expr.text]
+        if expr.text in recipe.structs:
+            members = recipe.structs[expr.text]
+            return StructFormula(expr.text, {n: self._argument(e) for n, e in members.items()})
+        if spec := recipe.tensor_maps.get(expr.text):
+            buffer = self.buffers[spec.buffer.text]
+            return plan_tensor_map(self.writer, spec, buffer, self.config.arch)
+        return self.writer.value(expr)
+
+
+def does_not_fit(scalar: Arg, dtype: DType, value: Formula) -> Refusal:
+    least, most = dtype.limits
+    return Refusal(
+        "{name}={value} does not fit `{dtype}`",
+        scalar.dtype.where,
+        {"name": scalar.name, "value": value, "dtype": dtype},
+        f"{dtype} holds whole numbers from {least} to {most}",
+    )
+
+
+@functools.lru_cache(maxsize=128)
+def recipe_planner(config: Config) -> RecipePlanner:
+    return RecipePlanner(config)

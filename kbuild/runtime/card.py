@@ -1,0 +1,19 @@
+"""A GPU as the planner sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Card(NamedTuple):
+    name: str
+    arch: int  # the compute capability, such as 90
+    limits: Mapping[str, int]  # the `target.*` values of a recipe, without that prefix
+
+
+def cubin_runs_on(arch: int, suffix: str, chip: int) -> bool:
+    """Whether a GPU of compute capability `chip` runs a cubin built for sm_{arch}{suffix}."""
+    if suffix == "a":
+        return arch == chip
+    return arch // 10 == chip // 10 and arch <= chip

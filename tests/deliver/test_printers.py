@@ -1,0 +1,159 @@
+"""The planner gives one answer, whether it is evaluated, printed as Python, or printed as C."""
+
+import ctypes
+import importlib
+import os
+import random
+import re
+import struct
+import subprocess
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import random_recipes
+from recording import INCLUDE, SCRATCH, Array
+
+import kbuild
+from kbuild.build.builder import Builder
+from kbuild.build.cache.store import Cache
+from kbuild.device.cuda.loaded import CudaProgram
+from kbuild.device.program import bind
+from kbuild.hardware.target import CARDS, Arch
+from kbuild.plan.config import configure
+from kbuild.plan.planner.evaluate import make_plan
+from kbuild.plan.schedule import SCHEDULES
+from kbuild.recipe.loader import load_recipe
+from kbuild.recipe.model import Data, Project, Word
+from kbuild.runtime import driver
+from kbuild.runtime.dtypes import DTYPES
+
+ADDRESS = 1 << 44
+# Where several operations of one expression fail, C may report any of them.
+ARITHMETIC = "64 bits|by zero|needs integers|is text|sizeof|negative (shift|power)|math domain"
+
+
+class Package:
+    """The recipes in the working folder as a wheel and a C library, on the recording driver."""
+
+    def __init__(self, box, recorder, monkeypatch, name, files):
+        made = box.json("pack", *files, "--name", name, "--version", "1", "--allow-unverified")
+        assert made.code == 0, made.err
+        recorder.become(CARDS["H100"])
+        recorder.learn(box.entries())
+        monkeypatch.syspath_prepend(made.json["wheel"])
+        self.wheel = importlib.import_module(name)
+        recorder.serve(f"{name}._kbuild")
+        gcc = ["gcc", "-std=c11", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", f"-isystem{INCLUDE}"]  # fmt: skip
+        gcc += [
+            "-Wno-tautological-compare",
+            "-Wno-bool-compare",
+        ]  # a random recipe may say `n == n`
+        source = Path(made.json["library"], f"{name}.c")
+        subprocess.run([*gcc, source, recorder.path, "-lm", "-o", f"{name}.so"], check=True)
+        self._name = name
+        self._library = ctypes.CDLL(os.path.abspath(f"{name}.so"))
+
+    def call_c(self, recipe, *arguments):
+        scratch = ctypes.c_void_p(SCRATCH), ctypes.c_size_t(2**59), None
+        if getattr(self._library, f"{self._name}_{recipe}")(*arguments, *scratch):
+            error = getattr(self._library, f"{self._name}_error")
+            error.restype = ctypes.c_char_p
+            raise ValueError(f"{recipe}: {error().decode()}")
+
+
+def answer(recorder, call):
+    """The launches that reach the driver, with scratch at no address; or else the refusal."""
+    try:
+        call()
+    except ValueError as refusal:
+        return str(refusal)
+    launches = (note for note in recorder.notes() if note[0] == "launch")
+    return [[re.sub(r"^(\w{14}1\w|0{16})$", "scratch", word) for word in note] for note in launches]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FUZZ", 1))))
+def test_random_recipes_get_one_answer(box, recorder, monkeypatch, seed):
+    box.write("k.cu", random_recipes.SOURCE)
+    draw, builder, configs = random.Random(seed), Builder(lambda _: Cache(box.cache)), {}
+    while len(configs) < 24:
+        path = box.write(f"r{len(configs)}.toml", random_recipes.recipe(draw))
+        try:
+            config = configure(load_recipe(path.absolute(), Project(), SCHEDULES), {}, Arch(90))
+            configs[path.stem] = config, builder.build_one(config)
+        except kbuild.KbuildError:
+            continue
+    package = Package(box, recorder, monkeypatch, f"random{seed}", [f"{n}.toml" for n in configs])
+    outcomes = Counter()
+
+    def compare(name, numbers, offset):
+        config, built = configs[name]
+        x = Array([numbers["n"], 4 * numbers["m"]], address=ADDRESS + 4 * offset)
+
+        def evaluated():
+            case = {**numbers, "x": Data(Word("auto", config.recipe.where), offset)}
+            try:
+                program = bind(make_plan(config, case, CARDS["H100"]), built)
+            except kbuild.KbuildError as error:
+                raise ValueError(f"{name}: {error.message}") from None
+            loaded = CudaProgram(driver.gpu(0).module(program.work.image), program, 0)
+            loaded.enqueue({"x": x.data.ptr, "s": SCRATCH})
+
+        wanted = answer(recorder, evaluated)
+        function = getattr(package.wheel, name)
+        assert answer(recorder, lambda: function(x, numbers["q"], numbers["r"])) == wanted
+        sizes = (ctypes.c_int64(numbers[key]) for key in "nm")
+        arguments = ctypes.c_void_p(x.data.ptr), ctypes.c_int64(numbers["q"]), ctypes.c_double(numbers["r"]), *sizes  # fmt: skip
+        from_c = answer(recorder, lambda: package.call_c(name, *arguments))
+        if isinstance(wanted, str) and re.search(ARITHMETIC, wanted):
+            assert re.search(ARITHMETIC, str(from_c)), wanted
+        else:
+            assert from_c == wanted
+        outcomes["refused" if isinstance(wanted, str) else "launched" if wanted else "empty"] += 1
+
+    for name in configs:
+        for _ in range(60):
+            compare(name, *random_recipes.case(draw))
+    assert min(outcomes[kind] for kind in ("refused", "launched", "empty")) >= 20, outcomes
+
+
+def test_a_size_that_is_a_float_for_some_cases_is_refused_for_just_those(box, recorder, monkeypatch):  # fmt: skip
+    launch = 'launch = { grid = "n / 2 if n > 1000 else cdiv(n, 2)", block = 1 }'
+    box.kernel("__global__ void k(float* x) {}", f'args = ["x: inout f32[n]"]\n{launch}')
+    package = Package(box, recorder, monkeypatch, "halves", ["k.toml"])
+    for call in (
+        lambda n: package.wheel.k(Array([n])),
+        lambda n: package.call_c("k", ctypes.c_void_p(ADDRESS), ctypes.c_int64(n)),
+    ):
+        assert answer(recorder, lambda: call(999))[0][4] == "500,1,1"  # noqa: B023
+        assert answer(recorder, lambda: call(2000)) == "k: grid.x must be an integer, and is 1000.0"  # noqa: B023
+
+
+def test_narrow_floats_reach_the_kernel_as_ml_dtypes_rounds_them(box, recorder, monkeypatch):
+    names = ("f16", "bf16", "f8e4m3", "f8e5m2")
+    parameters = ", ".join(f"{DTYPES[name].ctype} v{i}" for i, name in enumerate(names))
+    scalars = ", ".join(f'"v{i}: {name}"' for i, name in enumerate(names))
+    box.kernel(
+        f"__global__ void k(__nv_fp8_e4m3* x, {parameters}) {{}}",
+        f'args = ["x: inout f8e4m3[4]", {scalars}]\nlaunch = {{ grid = 1, block = 1 }}',
+    )
+    package = Package(box, recorder, monkeypatch, "narrow", ["k.toml"])
+    loaded, x = kbuild.load("k.toml", device="cuda"), Array([4], "f8e4m3")
+    (odd_nan,) = struct.unpack("<f", b"\xff\xff\xff\x7f")
+    for value in (0.3, -0.0, 1.0625, 1.1875, 2**-10, 3 * 2**-10, -447.0, odd_nan):
+        single = np.float32(value)
+        wanted = [single.astype(DTYPES[name].numpy).tobytes().hex() for name in names]
+        values = [float(single)] * 4
+        for call in (
+            lambda: loaded(x, *values),  # noqa: B023
+            lambda: package.wheel.k(x, *values),  # noqa: B023
+            lambda: package.call_c("k", ctypes.c_void_p(ADDRESS), *map(ctypes.c_float, values)),  # noqa: B023
+        ):
+            got = answer(recorder, call)[0][-4:]
+            if value is odd_nan:
+                assert got == ["007e", "c07f", "7f", "7e"]
+            else:
+                assert got == wanted, value
+    with pytest.raises(kbuild.ArgumentError, match="`v2` must be a number that fits f8e4m3, not 500"):  # fmt: skip
+        loaded(x, 1.0, 1.0, 500.0, 1.0)
