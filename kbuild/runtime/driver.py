@@ -13,7 +13,7 @@ from typing import Any
 
 from .card import Card
 from .errors import DeviceError
-from .work import KernelFunction, TensorMap
+from .work import KernelFunction
 
 # The numbers below are those of cuda.h.
 LIMIT_ATTRIBUTES = {
@@ -37,8 +37,6 @@ _LAUNCH_PREFERRED_CARVEOUT = 14
 _FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8
 CAPTURE_MODE_RELAXED = 2
 _EVENT_DISABLE_TIMING = 2
-_SWIZZLE_MODES = {0: 0, 32: 1, 64: 2, 128: 3}
-_L2_PROMOTION_256B = 3
 
 # CUlaunchConfig: grid, block and shared memory; the stream; the attributes, and their number.
 LAUNCH_CONFIG_FORMAT = "7I4xQQI4x"
@@ -128,41 +126,6 @@ def launch_attributes(
     array = ctypes.create_string_buffer(b"".join(attributes))
     _ATTRIBUTE_ARRAYS.append(array)
     return ctypes.addressof(array), len(attributes)
-
-
-@functools.cache
-def _tensor_map_arrays(rank: int) -> struct.Struct:
-    """The four arrays that describe a tensor map: sizes, strides, box and element strides."""
-    return struct.Struct(f"<{2 * rank}Q{2 * rank}I")
-
-
-def encode_tensor_map(destination: int, view: TensorMap, address: int) -> None:
-    """Write the CUtensorMap for `view` of the buffer at `address`. `destination` is aligned."""
-    rank = len(view.shape)
-    sizes = view.shape[::-1]  # the driver lists the contiguous axis first
-    strides = []
-    stride = view.dtype.size
-    for size in sizes:
-        stride *= size
-        strides.append(stride)
-    strides[-1] = 0  # the outermost axis has no axis beyond it
-    arrays = _tensor_map_arrays(rank).pack(*sizes, *strides, *view.box[::-1], *[1] * rank)
-    status = library().cuTensorMapEncodeTiled(
-        c_void_p(destination),
-        view.dtype.tma_code,
-        rank,
-        c_void_p(address),
-        arrays,
-        arrays[8 * rank :],
-        arrays[16 * rank :],
-        arrays[20 * rank :],
-        0,  # no interleave
-        _SWIZZLE_MODES[view.swizzle],
-        _L2_PROMOTION_256B,
-        0,  # elements out of bounds read as zeros
-    )
-    if status:
-        raise failure("cuTensorMapEncodeTiled", status)
 
 
 class Gpu:

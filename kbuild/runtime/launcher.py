@@ -4,29 +4,28 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Callable
 from ctypes import byref, c_int, c_uint64, c_void_p
-from dataclasses import dataclass
 from typing import Any
 
-from . import driver
+from . import driver, tensor_maps
 from .frame import SLOT_BYTES, CallSlots, FrameLayout, LaunchLayout
 from .rounding import round_up
 from .scratch import Scratch, scratch_for
-from .work import ALIGNMENT, TENSOR_MAP_BYTES, Launch, TensorMap, Work
+from .work import ALIGNMENT, Launch, SymbolWrite, TensorMap, Work
 
 _as_parameter = c_void_p.from_param  # converts an address once, and not on each call
-_TENSOR_MAP_ALIGNMENT = 128
 
 
-@dataclass(slots=True)
-class _EncodedMap:
-    """A tensor map in the frame. It is encoded again whenever its buffer has moved."""
+class _MapInFrame:
+    """A tensor map among the parameters. It is encoded again whenever its buffer has moved."""
 
-    view: TensorMap
-    slot: int
-    destination: int
-    encoded_for: int | None = None
+    __slots__ = ("encoded_for", "key", "offset", "slot")
+
+    def __init__(self, view: TensorMap, slot: int, offset: int) -> None:
+        self.key = tensor_maps.key_of(view)
+        self.slot = slot
+        self.offset = offset
+        self.encoded_for: int | None = None
 
 
 class Launcher:
@@ -34,7 +33,29 @@ class Launcher:
 
     With `lock` held, a call does `slots.pack(frame, 0, *values)` and then `enqueue(stream)`. The
     launcher provides each buffer of the work that has no slot, as scratch.
+
+    Thousands of launchers may be kept, and the garbage collector visits all that each refers to.
+    So a launcher keeps numbers, and not the work itself.
     """
+
+    __slots__ = (
+        "_clean_bytes",
+        "_clears",
+        "_cuda",
+        "_dirty_bytes",
+        "_has_state",
+        "_is_one_plain_launch",
+        "_launches",
+        "_layout",
+        "_maps",
+        "_module",
+        "_needs_set_up",
+        "_scratch_at",
+        "_scratch_places",
+        "_symbols",
+        "frame",
+        "lock",
+    )
 
     def __init__(self, module: driver.Module, work: Work, slots: CallSlots) -> None:
         key = work.image, *[launch.function for launch in work.launches]
@@ -42,34 +63,34 @@ class Launcher:
         if layout is None:
             layout = slots.layouts[key] = FrameLayout(module, work, slots)
         self._module = module
-        self._work = work
         self._layout = layout
+        self._cuda = driver.library()
         self.lock = threading.Lock()
         self.frame = layout.new_frame()
-        self._base = ctypes.addressof(self.frame)
-        self._cuda = driver.library()
-        self._maps: list[_EncodedMap] = []
-        self._launches: list[tuple[int, Any, Any, Any]] = []
-        for launch, launch_layout in zip(work.launches, layout.launches, strict=True):
-            self._add_launch(launch, launch_layout)
-        for write, offset in zip(work.symbols, layout.symbol_offsets, strict=True):
-            ctypes.memmove(self._base + offset, write.data, len(write.data))
-        self._place_scratch()
-        self._needs_set_up = bool(layout.copies or self._maps or layout.zeroed or work.symbols)
-        self._has_state = bool(self._dirty_bytes or self._clean_bytes or work.symbols)
+        self._maps: tuple[_MapInFrame, ...] = ()
+        self._launches: tuple[tuple[int, Any, Any, Any], ...] = ()
+        for index, launch in enumerate(work.launches):
+            self._add_launch(launch, layout.launches[index])
+        self._place_scratch(work)
+        self._clears: tuple[tuple[int, int], ...] = ()  # each a slot, and a number of bytes
+        for name in layout.zeroed:
+            if nbytes := work.buffers[name].nbytes:
+                self._clears += ((layout.slot_of[name], nbytes),)
+        self._symbols: tuple[tuple[SymbolWrite, int], ...] = ()  # each with its bytes to copy
+        for write in work.symbols:
+            self._add_symbol(write, work)
 
-        self.enqueue: Callable[[int], None]
-        if len(self._launches) == 1 and not self._needs_set_up and not self._has_state:
-            self.enqueue = self._enqueue_only_launch
-        else:
-            self.enqueue = self._enqueue_in_context
+        self._needs_set_up = bool(layout.copies or self._maps or self._clears or self._symbols)
+        self._has_state = bool(self._scratch_places or self._symbols)
+        is_plain = not self._needs_set_up and not self._has_state
+        self._is_one_plain_launch = is_plain and len(self._launches) == 1
 
     def _add_launch(self, launch: Launch, layout: LaunchLayout) -> None:
-        base = self._base
+        base = ctypes.addressof(self.frame)
         function = launch.function
         if launch.smem + function.static_smem > driver.SHARED_BYTES_WITHOUT_OPT_IN:
             self._module.opt_in_to_shared_memory(function)
-        attributes = driver.launch_attributes(
+        attributes, attribute_count = driver.launch_attributes(
             None if function.cluster_dims else launch.cluster,
             launch.cooperative,
             # The first launch never overlaps, since the work ahead of it is the caller's.
@@ -80,43 +101,57 @@ class Launcher:
         for position in layout.wide_parameters:
             view = arguments[position]
             if isinstance(view, TensorMap):
-                destination = base + layout.parameter_offsets[position]
-                self._maps.append(_EncodedMap(view, self._layout.slot_of[view.buffer], destination))
+                slot = self._layout.slot_of[view.buffer]
+                self._maps += (_MapInFrame(view, slot, layout.parameter_offsets[position]),)
                 arguments[position] = b""
-        pointers = [base + offset for offset in layout.parameter_offsets]
-        config = (*launch.grid, *launch.block, launch.smem, 0, *attributes)
-        layout.pack_into(self.frame, layout.config_offset, *config, *pointers, *arguments)
-        self._launches.append(
-            (
-                (layout.config_offset + driver.LAUNCH_CONFIG_STREAM_OFFSET) // SLOT_BYTES,
-                _as_parameter(base + layout.config_offset),
-                layout.handle,
-                _as_parameter(base + layout.pointers_offset),
-            )
+        layout.pack_into(
+            self.frame,
+            layout.config_offset,
+            *launch.grid,
+            *launch.block,
+            launch.smem,
+            0,  # the stream, which each call sets
+            attributes,
+            attribute_count,
+            *[base + offset for offset in layout.parameter_offsets],
+            *arguments,
         )
+        stream_word = (layout.config_offset + driver.LAUNCH_CONFIG_STREAM_OFFSET) // SLOT_BYTES
+        config = _as_parameter(base + layout.config_offset)
+        parameters = _as_parameter(base + layout.pointers_offset)
+        self._launches += ((stream_word, config, layout.handle, parameters),)
 
-    def _place_scratch(self) -> None:
-        """Give each scratch buffer an offset in the stream's dirty block or clean block."""
+    def _add_symbol(self, write: SymbolWrite, work: Work) -> None:
+        offset = self._layout.symbol_offsets[len(self._symbols)]
+        ctypes.memmove(ctypes.addressof(self.frame) + offset, write.data, len(write.data))
+        nbytes = work.buffers[write.buffer].nbytes if write.buffer else write.layout.size
+        self._symbols += ((write, nbytes),)
+
+    def _place_scratch(self, work: Work) -> None:
+        """Place each scratch buffer in the dirty or the clean block. An empty one stays null."""
         self._dirty_bytes = self._clean_bytes = 0
-        self._dirty_offsets: dict[int, int] = {}  # by slot
-        self._clean_offsets: dict[int, int] = {}
+        self._scratch_places: tuple[tuple[int, bool, int], ...] = ()  # slot, is clean, offset
         self._scratch_at = (0, 0)  # the blocks that the slots now point into
         for name in self._layout.scratch:
-            buffer = self._work.buffers[name]
+            buffer = work.buffers[name]
+            if not buffer.nbytes:
+                continue
             slot = self._layout.slot_of[name]
             if buffer.clear == "clean":
-                self._clean_offsets[slot] = self._clean_bytes
+                self._scratch_places += ((slot, True, self._clean_bytes),)
                 self._clean_bytes += round_up(buffer.nbytes, ALIGNMENT)
             else:
-                self._dirty_offsets[slot] = self._dirty_bytes
+                self._scratch_places += ((slot, False, self._dirty_bytes),)
                 self._dirty_bytes += round_up(buffer.nbytes, ALIGNMENT)
 
-    def _enqueue_only_launch(self, stream: int) -> None:
-        """Launch without asking which context is current: the launch fails in any other."""
-        stream_word, config, function, parameters = self._launches[0]
-        self.frame[stream_word] = stream
-        if self._cuda.cuLaunchKernelEx(config, function, parameters, None):
-            self._enqueue_in_context(stream)
+    def enqueue(self, stream: int) -> None:
+        if self._is_one_plain_launch:
+            # This does not ask which context is current, since the launch fails in any other.
+            stream_word, config, function, parameters = self._launches[0]
+            self.frame[stream_word] = stream
+            if not self._cuda.cuLaunchKernelEx(config, function, parameters, None):
+                return
+        self._enqueue_in_context(stream)
 
     def _enqueue_in_context(self, stream: int) -> None:
         run = self._enqueue_with_state if self._has_state else self._enqueue_all
@@ -144,7 +179,7 @@ class Launcher:
         with scratch.lock:
             try:
                 self._use_scratch(scratch, handle)
-                if self._work.symbols:
+                if self._symbols:
                     self._enqueue_in_turn(stream, is_captured=stream_id is None)
                 else:
                     self._enqueue_all(stream)
@@ -157,10 +192,9 @@ class Launcher:
         blocks = scratch.dirty_address, scratch.clean_address
         if blocks != self._scratch_at:
             self._scratch_at = blocks
-            for slot, offset in self._dirty_offsets.items():
-                self.frame[slot] = scratch.dirty_address + offset
-            for slot, offset in self._clean_offsets.items():
-                self.frame[slot] = scratch.clean_address + offset
+            for slot, is_clean, offset in self._scratch_places:
+                start = scratch.clean_address if is_clean else scratch.dirty_address
+                self.frame[slot] = start + offset
 
     def _enqueue_in_turn(self, stream: int, is_captured: bool) -> None:
         """A module has one copy of its variables, so a call waits for the call before it."""
@@ -184,26 +218,25 @@ class Launcher:
 
     def _set_up(self, stream: int) -> None:
         """Finish the structs and tensor maps, clear the `zero` buffers, and set the variables."""
-        frame, base, layout = self.frame, self._base, self._layout
+        frame = self.frame
+        layout = self._layout
+        base = ctypes.addressof(frame)
         for destination, source, nbytes in layout.copies:
             ctypes.memmove(base + destination, base + source, nbytes)
         for tensor_map in self._maps:
             address = frame[tensor_map.slot]
             if address != tensor_map.encoded_for:
-                aligned = _answers.tensor_map_address
-                driver.encode_tensor_map(aligned, tensor_map.view, address)
-                ctypes.memmove(tensor_map.destination, aligned, TENSOR_MAP_BYTES)
+                encoded = tensor_maps.encode(tensor_map.key, address)
+                tensor_maps.write_into(frame, tensor_map.offset, encoded)
                 tensor_map.encoded_for = address
-        buffers = self._work.buffers
-        for name in layout.zeroed:
-            if nbytes := buffers[name].nbytes:
-                driver.fill(frame[layout.slot_of[name]], nbytes, 0, c_void_p(stream))
-        for write, offset in zip(self._work.symbols, layout.symbol_offsets, strict=True):
+        for slot, nbytes in self._clears:
+            driver.fill(frame[slot], nbytes, 0, c_void_p(stream))
+        for index, (write, nbytes) in enumerate(self._symbols):
             variable = self._module.variable(write.symbol)
             if not write.buffer:
-                data = ctypes.string_at(base + offset, write.layout.size)
+                data = ctypes.string_at(base + layout.symbol_offsets[index], nbytes)
                 driver.write(variable, data, c_void_p(stream))
-            elif nbytes := buffers[write.buffer].nbytes:
+            elif nbytes:
                 source = frame[layout.slot_of[write.buffer]]
                 driver.copy(variable, source, nbytes, c_void_p(stream))
 
@@ -218,8 +251,6 @@ class _Answers(threading.local):
         self.capture_pointer = byref(self.capture)
         self.stream_id = c_uint64()
         self.stream_id_pointer = byref(self.stream_id)
-        self._room = ctypes.create_string_buffer(TENSOR_MAP_BYTES + _TENSOR_MAP_ALIGNMENT)
-        self.tensor_map_address = round_up(ctypes.addressof(self._room), _TENSOR_MAP_ALIGNMENT)
 
 
 _answers = _Answers()

@@ -140,7 +140,7 @@ class Shortcut:
         if len(self._prepared) >= MOST_SHAPES_KEPT:
             self._prepared.clear()
         prepared = self._prepared[key] = _PreparedCall(
-            target, exact, binding.launcher(work), makers
+            target, exact, binding.launcher(work), tuple(makers)
         )
         return prepared
 

@@ -130,6 +130,16 @@ def test_a_size_that_is_a_float_for_some_cases_is_refused_for_just_those(box, re
         assert answer(recorder, lambda: call(2000)) == "k: grid.x must be an integer, and is 1000.0"  # noqa: B023
 
 
+def test_an_expression_as_deep_as_a_recipe_may_have_can_be_printed(box, recorder, monkeypatch):
+    grid = "n"
+    for level in range(49):
+        grid = f"{'min' if level % 2 else 'max'}({grid} + 1, {999 * (level % 2)})"
+    launch = f'launch = {{ grid = "{grid}", block = 1 }}'
+    box.kernel("__global__ void k(float* x) {}", f'args = ["x: inout f32[n]"]\n{launch}')
+    package = Package(box, recorder, monkeypatch, "deep", ["k.toml"])
+    assert answer(recorder, lambda: package.wheel.k(Array([5])))[0][4] == "54,1,1"
+
+
 def test_narrow_floats_reach_the_kernel_as_ml_dtypes_rounds_them(box, recorder, monkeypatch):
     names = ("f16", "bf16", "f8e4m3", "f8e5m2")
     parameters = ", ".join(f"{DTYPES[name].ctype} v{i}" for i, name in enumerate(names))

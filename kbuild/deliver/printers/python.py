@@ -20,6 +20,8 @@ _SIGNS = {**INFIX, ast.FloorDiv: "//", ast.Mod: "%"}
 _CANNOT_OVERFLOW = (ast.Mod, ast.RShift, ast.BitAnd, ast.BitOr, ast.Div)
 _FUNCTIONS_THAT_CANNOT_OVERFLOW = ("min", "max", "clamp", "prev_pow2", "sizeof")
 _INDENT = "    "
+_SMALL = 2**30 - 1
+_LONGEST_INLINED = 1000  # characters. Inlining adds parentheses, and Python nests only 200.
 
 
 def preamble(runtime: str) -> str:
@@ -47,6 +49,7 @@ class PythonPrinter(PlannerPrinter):
     def function(self, name: str) -> str:
         """Return `def name(card, read_image)`, which returns the function that plans a call."""
         self._shared: dict[str, str] = {}  # what no shape changes, by its text
+        self._pairs = 0  # counts the inlined calls of min and max, which each need two variables
         body = [*self._steps(self.steps), *self._result()]
         inputs = [each for each in self.inputs if each in self.used]
         lines = [
@@ -175,7 +178,7 @@ class PythonPrinter(PlannerPrinter):
             case ast.BinOp():
                 return self._arithmetic(node)
             case ast.UnaryOp(op=ast.USub()):
-                return f"fit(-{self._number(node.operand)})"
+                return _fit(f"-{self._number(node.operand)}")
             case ast.UnaryOp(op=ast.UAdd()):
                 return f"(+{self._number(node.operand)})"
             case ast.UnaryOp():
@@ -213,14 +216,14 @@ class PythonPrinter(PlannerPrinter):
         if isinstance(node.op, ast.Pow):
             return f"power({left}, {right})"
         if isinstance(node.op, ast.LShift):
-            return f"fit(shift_left({left}, {right}))"
+            return _fit(f"shift_left({left}, {right})")
         text = f"({left} {_SIGNS[type(node.op)]} {right})"
         is_safe = (
             isinstance(node.op, _CANNOT_OVERFLOW)
             or "int" not in self.kinds(node)
             or (isinstance(node.op, ast.FloorDiv) and self._is_positive_constant(node.right))
         )
-        return text if is_safe else f"fit{text}"
+        return text if is_safe else _fit(text)
 
     def _comparison(self, left: ast.expr, operator: ast.cmpop, right: ast.expr) -> str:
         sign = _SIGNS[type(operator)]
@@ -238,11 +241,28 @@ class PythonPrinter(PlannerPrinter):
         if name in TEXT_FUNCTIONS:
             return f"{function}({self.expression(nodes[0])})"
         arguments = list(map(self._number, nodes))
-        if name == "cdiv" and all(self.kinds(node) == INT for node in nodes):
+        if name in ("cdiv", "round_up") and all(self.kinds(node) == INT for node in nodes):
             quotient = f"(-(-{arguments[0]} // {arguments[1]}))"
-            return quotient if self._is_positive_constant(nodes[1]) else f"fit{quotient}"
+            if name == "cdiv":
+                return quotient if self._is_positive_constant(nodes[1]) else _fit(quotient)
+            if self._is_positive_constant(nodes[1]):
+                return _fit(f"{quotient} * {arguments[1]}")
+        if name in ("min", "max") and len(nodes) == 2:
+            first, second = f"first{self._pairs}", f"second{self._pairs}"
+            self._pairs += 1
+            sign = ">" if name == "min" else "<"
+            test = f"({first} := {arguments[0]}) {sign} ({second} := {arguments[1]})"
+            if len(test) < _LONGEST_INLINED:
+                return f"({second} if {test} else {first})"
         text = f"{function}({', '.join(arguments)})"
-        return text if name in _FUNCTIONS_THAT_CANNOT_OVERFLOW else f"fit({text})"
+        return text if name in _FUNCTIONS_THAT_CANNOT_OVERFLOW else _fit(text)
+
+
+def _fit(text: str) -> str:
+    """Print the check that an integer has 64 bits. Python compares small integers very quickly."""
+    if len(text) > _LONGEST_INLINED:
+        return f"fit({text})"
+    return f"(t if {-_SMALL} < (t := {text}) < {_SMALL} else fit(t))"
 
 
 def _from_card(variable: str) -> str:
