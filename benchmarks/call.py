@@ -56,6 +56,8 @@ def repeated_calls(wheel):
     short_row, long_row = x[None], torch.randn(1, 2**17, device="cuda")
     total = torch.empty(1, device="cuda")
     loaded, row_sum = kbuild.load("saxpy", T="f32"), kbuild.load("row_sum")
+    gemm, a = kbuild.load("gemm_bf16"), torch.randn(1024, 1024, device="cuda").bfloat16()
+    no_bias = a[0, :0]
     op = loaded.torch_op()
     return {
         "Triton, saxpy": lambda: saxpy[(1,)](0.5, x, y, 1024, BLOCK=1024),
@@ -66,6 +68,7 @@ def repeated_calls(wheel):
         "a custom op, outside torch.compile": lambda: op(0.5, x, y),
         "row_sum, allocating its output": lambda: row_sum(short_row),
         "row_sum, with two launches and scratch": lambda: row_sum(long_row, total),
+        "gemm_bf16, with tensor maps, allocating its output": lambda: gemm(a, a, no_bias),
     }
 
 

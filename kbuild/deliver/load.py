@@ -6,7 +6,7 @@ import ctypes
 import os
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,7 +20,7 @@ from kbuild.device.program import Program, bind
 from kbuild.hardware.detect import gpu_present
 from kbuild.hardware.target import Arch, Target, find_card
 from kbuild.plan.config import Config, configure
-from kbuild.plan.lock.choose import EntryUse, tuned_choices, tuned_config
+from kbuild.plan.lock.choose import EntryUse, map_choices, tuned_choices, tuned_config
 from kbuild.plan.planner.artifact_planner import artifact_planner
 from kbuild.plan.planner.evaluate import image_for, make_plan
 from kbuild.plan.selection import Selection, select
@@ -30,7 +30,7 @@ from kbuild.recipe.expr import Value
 from kbuild.recipe.model import Case, Data, Word
 from kbuild.runtime import driver
 from kbuild.runtime.card import Card
-from kbuild.runtime.choice import TunedChoice, planning_with_lock
+from kbuild.runtime.choice import planning_with_lock
 from kbuild.runtime.errors import ArgumentError, DeviceError
 from kbuild.runtime.kernel import Kernel
 from kbuild.runtime.signature import PlanFunction, Signature, Values
@@ -80,15 +80,18 @@ class _LoadedRecipe:
         if arch != default.arch:
             default = configure(self.recipe, default.choices, arch)
 
-        def plan_function(use: EntryUse | None) -> PlanFunction:
-            if use is None:
-                return self._default_planner(default, target)
-            return _at_first_use(partial(self._tuned_planner, use, arch, target))
+        configs = {default.label: default}  # entries with equal choices share one planner
 
-        choices: list[TunedChoice[Any]] = tuned_choices(
-            self.recipe, self._entries, default.variants
+        def config_of(use: EntryUse) -> Config:
+            config = tuned_config(self.recipe, use.entry, arch, use.with_schedule)
+            return configs.setdefault(config.label, config)
+
+        choices = map_choices(
+            tuned_choices(self.recipe, self._entries, default.variants), config_of
         )
-        return planning_with_lock(choices, None, card, plan_function)
+        return planning_with_lock(
+            choices, default, card, lambda each: self._lazy_planner(each, target, each is default)
+        )
 
     def _printed_planner(self, config: Config, target: Target) -> PlanFunction:
         artifact = self.build(config).artifact
@@ -99,21 +102,24 @@ class _LoadedRecipe:
         plan: PlanFunction = scope["planner"](target.card(), lambda: image)
         return plan
 
-    def _tuned_planner(self, use: EntryUse, arch: Arch, target: Target) -> PlanFunction:
-        try:
-            config = tuned_config(self.recipe, use.entry, arch, use.with_schedule)
-            return self._printed_planner(config, target)
-        except (RecipeError, CheckFailed):
-            return _refuse_all
-
-    def _default_planner(self, config: Config, target: Target) -> PlanFunction:
-        printed = _at_first_use(partial(self._printed_planner, config, target))
+    def _lazy_planner(self, config: Config, target: Target, is_default: bool) -> PlanFunction:
+        """Return a planner that is printed, and its artifact built, when a call first needs it."""
+        printed: PlanFunction | None = None
 
         def plan(values: Values) -> Work:
+            nonlocal printed
+            if printed is None:
+                try:
+                    printed = self._printed_planner(config, target)
+                except (RecipeError, CheckFailed):
+                    if is_default:
+                        raise
+                    printed = _refuse_all
             try:
                 return printed(values)
             except ArgumentError:
-                self._program(config, values, target)  # it refuses too, and says at which line
+                if is_default:  # evaluating the steps refuses too, and says at which line
+                    self._program(config, values, target)
                 raise
 
         return plan
@@ -163,18 +169,6 @@ class _LoadedRecipe:
                     if buffer.nbytes:
                         data = buffer.to_bytes(session.read(buffer.name)).tobytes()
                         ctypes.memmove(addresses[buffer.name], data, buffer.nbytes)
-
-
-def _at_first_use(make: Callable[[], PlanFunction]) -> PlanFunction:
-    """Return a planner that is made, and its artifact compiled, only once a call reaches it."""
-    made: PlanFunction | None = None
-
-    def plan(values: Values) -> Work:
-        nonlocal made
-        made = made or make()
-        return made(values)
-
-    return plan
 
 
 def _refuse_all(values: Values) -> Work:

@@ -114,9 +114,8 @@ class CpuSession:
 
     def _run(self, limits: Limits) -> None:
         work = self._program.work
-        for name, allocation in work.buffers.items():
-            if allocation.clear == "zero":
-                self._fill(name, 0, is_defined=True)
+        for name in work.zeroed:
+            self._fill(name, 0, is_defined=True)
         memory = [*self._variables, *self._buffers.values()]
         patches = self._program.scalar_bytes()
         for index, name in enumerate(self._buffers, len(self._variables)):

@@ -97,7 +97,7 @@ class Binding:
         """Plan the call, and check that each array has the shape that the plan gives it."""
         work = self._plan_function(values)
         for index, name in enumerate(self.arrays):
-            wanted = work.buffers[name].shape
+            wanted = work.shapes[name]
             if shapes[index] != wanted:
                 problem = f"`{name}` has the shape {list(shapes[index])}, and needs {list(wanted)}"
                 if self.signature.dimensions:

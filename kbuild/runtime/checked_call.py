@@ -85,7 +85,7 @@ class CheckedCall(NamedTuple):
     def _launch_with_copies(self, device: int, on_host: Mapping[str, int]) -> None:
         """Copy the inputs to the GPU, launch, copy the outputs back, and wait."""
         buffers = [each for each in self.binding.signature.arguments if each.is_buffer]
-        nbytes = {name: self.shape.work.buffers[name].nbytes for name in on_host}
+        nbytes = self.shape.work.nbytes
         stream = c_void_p(self.stream_handle)
         on_gpu = {}
         with driver.gpu(device).current(), contextlib.ExitStack() as stack:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -85,6 +86,7 @@ def planning_with_lock(
     plan_function: Callable[[T], PlanFunction],
 ) -> PlanFunction:
     """Return a function that plans each call on `card` with the entry that `choose` gives it."""
+    plan_function = functools.cache(plan_function)
     plan_default = plan_function(default)
     own = [
         TunedChoice(
@@ -95,6 +97,6 @@ def planning_with_lock(
         )
         for choice in for_card(choices, card)
     ]
-    if not own:
-        return plan_default
+    if all(plan_default is each.with_schedule is each.without_schedule for each in own):
+        return plan_default  # there is nothing to choose where tuning has kept the default
     return lambda values: choose(own, plan_default, values, lambda f: f(values), ArgumentError)

@@ -69,8 +69,7 @@ class LaunchLayout(NamedTuple):
 class FrameLayout:
     def __init__(self, module: driver.Module, work: Work, slots: CallSlots) -> None:
         self._widths = {name: dtype.size for name, dtype in slots.dtypes.items()}
-        self.scratch = [name for name in work.buffers if name not in slots.dtypes]
-        self.zeroed = [name for name, buffer in work.buffers.items() if buffer.clear == "zero"]
+        self.scratch = [name for name in work.nbytes if name not in slots.dtypes]
         self.slot_of = {name: index for index, name in enumerate((*slots.dtypes, *self.scratch))}
         self.copies: list[SlotCopy] = []
         self._end = SLOT_BYTES * len(self.slot_of)

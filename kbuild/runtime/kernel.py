@@ -114,7 +114,7 @@ class Kernel:
         for name, dtype in binding.allocated.items():
             like = None if first is None else arrays[first]
             try:
-                makers[name] = library.maker(like, shape.work.buffers[name].shape, dtype)
+                makers[name] = library.maker(like, shape.work.shapes[name], dtype)
             except ArgumentError as error:
                 raise ArgumentError(f"`{name}`: {error}") from None
         return CheckedCall(binding, shape, values, arrays, views, makers, handle)

@@ -22,7 +22,7 @@ class _MapInFrame:
     __slots__ = ("encoded_for", "key", "offset", "slot")
 
     def __init__(self, view: TensorMap, slot: int, offset: int) -> None:
-        self.key = tensor_maps.key_of(view)
+        self.key = view.dtype.tma_code, view.dtype.size, view.shape, view.box, view.swizzle
         self.slot = slot
         self.offset = offset
         self.encoded_for: int | None = None
@@ -73,8 +73,8 @@ class Launcher:
             self._add_launch(launch, layout.launches[index])
         self._place_scratch(work)
         self._clears: tuple[tuple[int, int], ...] = ()  # each a slot, and a number of bytes
-        for name in layout.zeroed:
-            if nbytes := work.buffers[name].nbytes:
+        for name in work.zeroed:
+            if nbytes := work.nbytes[name]:
                 self._clears += ((layout.slot_of[name], nbytes),)
         self._symbols: tuple[tuple[SymbolWrite, int], ...] = ()  # each with its bytes to copy
         for write in work.symbols:
@@ -124,7 +124,7 @@ class Launcher:
     def _add_symbol(self, write: SymbolWrite, work: Work) -> None:
         offset = self._layout.symbol_offsets[len(self._symbols)]
         ctypes.memmove(ctypes.addressof(self.frame) + offset, write.data, len(write.data))
-        nbytes = work.buffers[write.buffer].nbytes if write.buffer else write.layout.size
+        nbytes = work.nbytes[write.buffer] if write.buffer else write.layout.size
         self._symbols += ((write, nbytes),)
 
     def _place_scratch(self, work: Work) -> None:
@@ -133,16 +133,16 @@ class Launcher:
         self._scratch_places: tuple[tuple[int, bool, int], ...] = ()  # slot, is clean, offset
         self._scratch_at = (0, 0)  # the blocks that the slots now point into
         for name in self._layout.scratch:
-            buffer = work.buffers[name]
-            if not buffer.nbytes:
+            nbytes = work.nbytes[name]
+            if not nbytes:
                 continue
             slot = self._layout.slot_of[name]
-            if buffer.clear == "clean":
+            if name in work.clean:
                 self._scratch_places += ((slot, True, self._clean_bytes),)
-                self._clean_bytes += round_up(buffer.nbytes, ALIGNMENT)
+                self._clean_bytes += round_up(nbytes, ALIGNMENT)
             else:
                 self._scratch_places += ((slot, False, self._dirty_bytes),)
-                self._dirty_bytes += round_up(buffer.nbytes, ALIGNMENT)
+                self._dirty_bytes += round_up(nbytes, ALIGNMENT)
 
     def enqueue(self, stream: int) -> None:
         if self._is_one_plain_launch:

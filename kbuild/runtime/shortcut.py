@@ -136,7 +136,7 @@ class Shortcut:
         makers = []
         for name, dtype in binding.allocated.items():
             like = given[self._first_array]
-            makers.append(self._library.maker(like, work.buffers[name].shape, dtype))
+            makers.append(self._library.maker(like, work.shapes[name], dtype))
         if len(self._prepared) >= MOST_SHAPES_KEPT:
             self._prepared.clear()
         prepared = self._prepared[key] = _PreparedCall(

@@ -10,7 +10,7 @@ from ctypes import c_void_p
 
 from . import driver
 from .rounding import round_up
-from .work import TENSOR_MAP_BYTES, TensorMap
+from .work import TENSOR_MAP_BYTES
 
 _SWIZZLE_MODES = {0: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE = 0
@@ -19,12 +19,17 @@ _OUT_OF_BOUNDS_READS_ZERO = 0
 _MOST_AXES = 5
 _MOST_KEPT = 4096
 
+# The driver takes four arrays: the sizes, the strides in bytes, the box, and the steps between
+# elements. Each has room for the most axes here, so the arrays start at the same offsets always.
+_ARRAY_OFFSETS = (0, 8 * _MOST_AXES, 16 * _MOST_AXES, 20 * _MOST_AXES)
+_ARRAYS = {
+    rank: struct.Struct("<" + f"{rank}Q{8 * spare}x" * 2 + f"{rank}I{4 * spare}x" * 2)
+    for rank in range(1, _MOST_AXES + 1)
+    for spare in [_MOST_AXES - rank]
+}
+
 # A tensor map less its address: the dtype's code and size, the shape, the box and the swizzle.
 MapKey = tuple[int, int, tuple[int, ...], tuple[int, ...], int]
-
-
-def key_of(view: TensorMap) -> MapKey:
-    return view.dtype.tma_code, view.dtype.size, view.shape, view.box, view.swizzle
 
 
 class _Arguments(threading.local):
@@ -34,12 +39,9 @@ class _Arguments(threading.local):
         self._room = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
         aligned = round_up(ctypes.addressof(self._room), TENSOR_MAP_BYTES)
         self.result = (ctypes.c_char * TENSOR_MAP_BYTES).from_address(aligned)
-        self.arrays = (
-            (ctypes.c_uint64 * _MOST_AXES)(),  # the sizes
-            (ctypes.c_uint64 * _MOST_AXES)(),  # the strides in bytes, of all axes but the first
-            (ctypes.c_uint32 * _MOST_AXES)(),  # the box
-            (ctypes.c_uint32 * _MOST_AXES)(*[1] * _MOST_AXES),  # the step between elements
-        )
+        self.arrays = ctypes.create_string_buffer(_ARRAYS[1].size)
+        start = ctypes.addressof(self.arrays)
+        self.pointers = [c_void_p.from_param(start + offset) for offset in _ARRAY_OFFSETS]
 
 
 _arguments = _Arguments()
@@ -50,21 +52,21 @@ def encode(key: MapKey, address: int) -> bytes:
     """Return the CUtensorMap for the buffer at `address`."""
     code, stride, shape, box, swizzle = key
     rank = len(shape)
-    result = _arguments.result
-    sizes, strides, sides, steps = _arguments.arrays
-    for axis in range(rank):  # the driver lists the contiguous axis first
-        sizes[axis] = size = shape[-1 - axis]
-        sides[axis] = box[-1 - axis]
-        strides[axis] = stride = stride * size
+    sizes = shape[::-1]  # the driver lists the contiguous axis first
+    strides = []
+    for size in sizes:
+        stride *= size
+        strides.append(stride)
+    strides[-1] = 0  # no axis lies beyond the outermost
+    memory = _arguments
+    result = memory.result
+    _ARRAYS[rank].pack_into(memory.arrays, 0, *sizes, *strides, *box[::-1], *(1,) * rank)
     status = driver.library().cuTensorMapEncodeTiled(
         result,
         code,
         rank,
-        c_void_p(address),
-        sizes,
-        strides,
-        sides,
-        steps,
+        c_void_p.from_param(address),
+        *memory.pointers,
         _NO_INTERLEAVE,
         _SWIZZLE_MODES[swizzle],
         _L2_PROMOTION_256B,

@@ -62,7 +62,7 @@ def _fake_outputs(kernel: Kernel, given: Mapping[str, Any]) -> list[Any]:
                 values[argument.name] = int(given[argument.name])
         device = like.device.index if like.device.type == "cuda" else None
         work = kernel.plan_function(signature, device)(values)
-        return list(work.buffers[output.name].shape)
+        return list(work.shapes[output.name])
 
     outputs = []
     for output in signature.arguments:

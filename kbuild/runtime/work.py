@@ -83,15 +83,6 @@ class Launch(LaunchConfig[int]):
     arguments: tuple[bytes | TensorMap, ...]  # bytes are padded with zeros, and then patched
 
 
-@dataclass(slots=True)
-class Allocation:
-    """The memory that a buffer needs."""
-
-    shape: tuple[int, ...]
-    nbytes: int
-    clear: str  # "zero" is cleared before each call; "clean" starts and ends as zeros; or ""
-
-
 class SymbolWrite(NamedTuple):
     """What a `__constant__` or `__device__` variable is set to before the launches."""
 
@@ -104,7 +95,10 @@ class SymbolWrite(NamedTuple):
 @dataclass(slots=True)
 class Work:
     image: bytes  # a cubin, or PTX
-    buffers: Mapping[str, Allocation]  # the arguments, and then the scratch
+    shapes: Mapping[str, tuple[int, ...]]  # of each buffer: the arguments, and then the scratch
+    nbytes: Mapping[str, int]
+    zeroed: Sequence[str]  # the buffers that are cleared before each call
+    clean: Sequence[str]  # the scratch that must start as zeros, and that each call leaves so
     symbols: Sequence[SymbolWrite]
     launches: Sequence[Launch]
 
@@ -112,8 +106,7 @@ class Work:
         """Return some of the launches. Only a slice with no start clears and sets anything."""
         if launches.start is None:
             return replace(self, launches=self.launches[launches])
-        buffers = {name: replace(buffer, clear="") for name, buffer in self.buffers.items()}
-        return Work(self.image, buffers, (), self.launches[launches])
+        return replace(self, zeroed=(), symbols=(), launches=self.launches[launches])
 
     def with_extra_pointers(self, names: Sequence[str]) -> Work:
         """Return this work with one more parameter for each launch: the pointer of that name."""

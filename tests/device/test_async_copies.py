@@ -224,7 +224,7 @@ def test_boxes_are_clipped_filled_and_swizzled(box, device, view):
         ("k.toml", "[tensor_maps]", 'cases = [{ x = "@1" }]\n[tensor_maps]', 2, "`x.alignment` is 4, and TMA needs 16"),
         ("k.toml", "box = [8, 16]", "box = [8, 6]", 2, "a row of the box has 6 x 4 = 24 bytes, which is not a multiple of 16"),
         ("k.toml", "box = [8, 16]", "box = [257, 16]", 2, "a box's side is 1 to 256, not 257"),
-        ("k.toml", "box = [8, 16]", "box = [16]", 2, "`from_x` has 2 axes, and its box 1"),
+        ("k.toml", "box = [8, 16]", "box = [16]", 2, "`from_x` has 2 axes, and its box has 1"),
         ("k.toml", "swizzle = 0", "swizzle = 128", 2, "64 bytes, and its swizzle spans 128"),
         ("k.toml", "swizzle = 0", "swizzle = 16", 2, "`swizzle` is 0, 32, 64 or 128 bytes, not 16"),
         ("k.toml", "swizzle = 0", "shape = [21, 24]", 2, "`from_x` views 504 elements, and `x` has 480"),

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import kbuild
-from kbuild.base.errors import KbuildError
 from kbuild.build.builder import Builder
 from kbuild.build.results import Build
 from kbuild.hardware.target import Arch
 from kbuild.measure.verify.verdicts import VerdictStore
 from kbuild.plan.config import Config
-from kbuild.plan.lock.choose import EntryUse, tuned_choices, tuned_config
+from kbuild.plan.lock.choose import EntryUse, map_choices, tuned_choices, tuned_config
 from kbuild.plan.planner.artifact_planner import ArtifactPlanner
 from kbuild.plan.selection import Selection
 from kbuild.plan.signature import arguments_of
@@ -117,26 +116,21 @@ class Contents:
             choices = tuned_choices(recipe, self._selection.winners(recipe), variants)
             arguments = arguments_of(configs[0], [each.with_schedule.entry for each in choices])
             arches = [
-                VariantForArch(c.arch, self._planner(c), list(self._tuned(recipe, c.arch, choices)))
+                VariantForArch(c.arch, self._planner(c), self._tuned(recipe, c.arch, choices))
                 for c in configs
             ]
             yield Variant(variants, arguments, arches)
 
     def _tuned(
         self, recipe: Recipe, arch: Arch, choices: Sequence[TunedChoice[EntryUse]]
-    ) -> Iterator[TunedChoice[int]]:
-        """Yield the entries of the lock whose cards run the cubins of `arch`."""
-        for choice in choices:
-            entry = choice.with_schedule.entry
-            if not arch.runs_on(entry.card.arch):
-                continue
-            try:
-                scheduled = tuned_config(recipe, entry, arch, with_schedule=True)
-                plain = tuned_config(recipe, entry, arch, with_schedule=False)
-            except KbuildError:
-                continue
-            planners = self._planner(scheduled), self._planner(plain)
-            yield TunedChoice(choice.card, choice.sizes, *planners)
+    ) -> list[TunedChoice[int]]:
+        """Return the entries of the lock whose cards run the cubins of `arch`."""
+
+        def planner_of(use: EntryUse) -> int:
+            return self._planner(tuned_config(recipe, use.entry, arch, use.with_schedule))
+
+        usable = (each for each in choices if arch.runs_on(each.with_schedule.entry.card.arch))
+        return map_choices(usable, planner_of)
 
     def manifest(self) -> dict[str, Any]:
         artifacts = []

@@ -26,6 +26,7 @@ class PlannerPrinter:
     def __init__(self, planner: ArtifactPlanner) -> None:
         self.planner = planner
         self.constants = planner.config.constants
+        self._known: dict[ast.expr, Value | None] = {}
         self.inputs = planner.recipe_planner.inputs
         self.steps: list[Step] = [
             *planner.recipe_planner.writer.steps,
@@ -60,11 +61,13 @@ class PlannerPrinter:
 
     def constant(self, node: ast.expr) -> Value | None:
         """Return the value of `node`, if it is known at compile time and does not fail."""
-        if free_names(node) <= self.constants.keys():
-            with contextlib.suppress(RecipeError):
-                expr = as_expr(node, self.planner.config.recipe.where)
-                return evaluate(expr, self.constants.__getitem__)
-        return None
+        if node not in self._known:  # a printer asks again and again of each node
+            self._known[node] = None
+            if free_names(node) <= self.constants.keys():
+                with contextlib.suppress(RecipeError):
+                    expr = as_expr(node, self.planner.config.recipe.where)
+                    self._known[node] = evaluate(expr, self.constants.__getitem__)
+        return self._known[node]
 
     def kinds(self, node: ast.expr) -> Kinds:
         """Return each kind of value that `node` may have. A bool counts as an int.

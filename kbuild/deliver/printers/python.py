@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from kbuild.base.terms import Formula, Term, is_known
 from kbuild.deliver.printers.base import INT, PlannerPrinter
+from kbuild.deliver.printers.bounds import INT64, Bounds, KnownBounds
 from kbuild.plan.planner.artifact_planner import KernelLaunchFormula, ParameterFormula
 from kbuild.plan.planner.formulas import CARD_KINDS, TensorMapFormula
 from kbuild.plan.planner.steps import Assign, Refusal, Step, When
@@ -15,6 +16,7 @@ from kbuild.recipe.expr import Value
 from kbuild.recipe.expr.emit import INFIX
 from kbuild.runtime.arithmetic import TEXT_FUNCTIONS
 from kbuild.runtime.dtypes import DTYPES, dtype_name
+from kbuild.runtime.work import ALIGNMENT
 
 _SIGNS = {**INFIX, ast.FloorDiv: "//", ast.Mod: "%"}
 _CANNOT_OVERFLOW = (ast.Mod, ast.RShift, ast.BitAnd, ast.BitOr, ast.Div)
@@ -32,7 +34,7 @@ def preamble(runtime: str) -> str:
         f"from {runtime}.arithmetic import number, power, shift_left\n"
         f"from {runtime}.dtypes import DTYPES\n"
         f"from {runtime}.errors import ArgumentError\n"
-        f"from {runtime}.work import Allocation, KernelFunction, Launch, ParameterLayout, Patch\n"
+        f"from {runtime}.work import KernelFunction, Launch, ParameterLayout, Patch\n"
         f"from {runtime}.work import SymbolWrite, TensorMap, Work, pack_fields\n"
     )
 
@@ -50,7 +52,9 @@ class PythonPrinter(PlannerPrinter):
         """Return `def name(card, read_image)`, which returns the function that plans a call."""
         self._shared: dict[str, str] = {}  # what no shape changes, by its text
         self._pairs = 0  # counts the inlined calls of min and max, which each need two variables
+        self._bounds = KnownBounds(self._input_bounds(), self.constant)
         body = [*self._steps(self.steps), *self._result()]
+        zeroed, clean = map(self.planner.buffers_cleared_as, ("zero", "clean"))
         inputs = [each for each in self.inputs if each in self.used]
         lines = [
             repr(self.planner.config.label),
@@ -68,7 +72,7 @@ class PythonPrinter(PlannerPrinter):
             "    except FAILURES as failure:",
             "        raise ArgumentError(explain(failure)[0]) from None",
             "    image = image or read_image()",
-            "    return Work(image, buffers, symbols, launches)",
+            f"    return Work(image, shapes, nbytes, {zeroed!r}, {clean!r}, symbols, launches)",
             "",
             "return plan",
         ]
@@ -79,16 +83,44 @@ class PythonPrinter(PlannerPrinter):
         """Return a variable for `text`, which is evaluated once, and not for each shape."""
         return self._shared.setdefault(text, f"shared{len(self._shared)}")
 
+    def _input_bounds(self) -> dict[str, Bounds]:
+        """Return what the caller and the driver guarantee of the integers that they give."""
+        config = self.planner.config
+        bounds = {}
+        for name, kind in self.inputs.items():
+            if name in config.recipe.dimensions:
+                bounds[name] = Bounds(0, INT64.high)
+            elif name.endswith(".alignment"):
+                bounds[name] = Bounds(1, ALIGNMENT)
+            elif name in CARD_KINDS and kind == "int":
+                bounds[name] = Bounds(0, 2**31 - 1)
+            elif kind == "int":
+                own = Bounds(*config.dtype(config.recipe.scalars[name]).limits)
+                if own.within(INT64):
+                    bounds[name] = own
+        return bounds
+
     def _steps(self, steps: Sequence[Step]) -> Iterator[str]:
+        tests: dict[str, ast.expr] = {}  # a `require` is assigned first, and then checked
         for step in steps:
             if isinstance(step, Assign):
                 yield f"{self.identifier(step.name)} = {self.expression(step.expr.tree)}"
+                self._bounds.assign(step.name, step.expr.tree)
+                tests[step.name] = step.expr.tree
             elif isinstance(step, When):
-                yield f"if {self.identifier(step.test)}:"
-                yield from _indented(self._steps(step.steps))
-            else:
-                yield f"if not {self._test(step.test.tree)}:"
+                outer = self._bounds
+                self._bounds = outer.copy()
+                lines = _indented(self._steps(step.steps))
+                self._bounds = outer  # what its checks have shown holds only within it
+                if lines:
+                    yield f"if {self.identifier(step.test)}:"
+                    yield from lines
+            elif not self._bounds.proves(test := step.test.tree):
+                yield f"if not {self._test(test)}:"
                 yield f"{_INDENT}raise ArgumentError({self._message(step.refusal)})"
+                self._bounds.assume(
+                    tests.get(test.id, test) if isinstance(test, ast.Name) else test
+                )
 
     def _message(self, refusal: Refusal) -> str:
         def shown(value: Formula) -> str:
@@ -108,11 +140,9 @@ class PythonPrinter(PlannerPrinter):
         for each in self.launches:
             yield f"if {self.formula(each.launch.is_on)}:"
             yield f"{_INDENT}launches.append({self._launch(each)})"
-        yield "buffers = {"
-        for name, buffer in self.planner.recipe_planner.buffers.items():
-            sizes = f"{self._numbers(buffer.shape)}, {self.formula(buffer.nbytes)}"
-            yield f"{_INDENT}{name!r}: Allocation({sizes}, {buffer.arg.clear!r}),"
-        yield "}"
+        buffers = self.planner.recipe_planner.buffers.items()
+        yield f"shapes = {{{', '.join(f'{n!r}: {self._numbers(b.shape)}' for n, b in buffers)}}}"
+        yield f"nbytes = {{{', '.join(f'{n!r}: {self.formula(b.nbytes)}' for n, b in buffers)}}}"
         writes = (
             f"SymbolWrite({each.symbol!r}, {each.buffer!r},"
             f" {self._share(repr(each.value.layout))}, {self._bytes(each.value)})"
@@ -178,7 +208,7 @@ class PythonPrinter(PlannerPrinter):
             case ast.BinOp():
                 return self._arithmetic(node)
             case ast.UnaryOp(op=ast.USub()):
-                return _fit(f"-{self._number(node.operand)}")
+                return self._fit(node, f"-{self._number(node.operand)}")
             case ast.UnaryOp(op=ast.UAdd()):
                 return f"(+{self._number(node.operand)})"
             case ast.UnaryOp():
@@ -193,7 +223,7 @@ class PythonPrinter(PlannerPrinter):
                 pairs = zip(operands, node.ops, node.comparators, strict=False)
                 return f"({' and '.join(self._comparison(*pair) for pair in pairs)})"
             case ast.Call(func=ast.Name(id=name)):
-                return self._call(name, node.args)
+                return self._call(name, node)
         raise AssertionError(node)
 
     def _test(self, node: ast.expr) -> str:
@@ -216,14 +246,14 @@ class PythonPrinter(PlannerPrinter):
         if isinstance(node.op, ast.Pow):
             return f"power({left}, {right})"
         if isinstance(node.op, ast.LShift):
-            return _fit(f"shift_left({left}, {right})")
+            return self._fit(node, f"shift_left({left}, {right})")
         text = f"({left} {_SIGNS[type(node.op)]} {right})"
         is_safe = (
             isinstance(node.op, _CANNOT_OVERFLOW)
             or "int" not in self.kinds(node)
             or (isinstance(node.op, ast.FloorDiv) and self._is_positive_constant(node.right))
         )
-        return text if is_safe else _fit(text)
+        return text if is_safe else self._fit(node, text)
 
     def _comparison(self, left: ast.expr, operator: ast.cmpop, right: ast.expr) -> str:
         sign = _SIGNS[type(operator)]
@@ -236,17 +266,20 @@ class PythonPrinter(PlannerPrinter):
             return f"{texts[0]} {sign} {texts[1]}"  # no spelling of a dtype can be involved
         return f"equal({texts[0]}, {texts[1]}) {sign} True"
 
-    def _call(self, name: str, nodes: Sequence[ast.expr]) -> str:
+    def _call(self, name: str, node: ast.Call) -> str:
+        nodes = node.args
         function = self._share(f"FUNCTIONS[{name!r}]")
         if name in TEXT_FUNCTIONS:
             return f"{function}({self.expression(nodes[0])})"
         arguments = list(map(self._number, nodes))
-        if name in ("cdiv", "round_up") and all(self.kinds(node) == INT for node in nodes):
+        if name in ("cdiv", "round_up") and all(self.kinds(each) == INT for each in nodes):
             quotient = f"(-(-{arguments[0]} // {arguments[1]}))"
             if name == "cdiv":
-                return quotient if self._is_positive_constant(nodes[1]) else _fit(quotient)
+                return (
+                    quotient if self._is_positive_constant(nodes[1]) else self._fit(node, quotient)
+                )
             if self._is_positive_constant(nodes[1]):
-                return _fit(f"{quotient} * {arguments[1]}")
+                return self._fit(node, f"{quotient} * {arguments[1]}")
         if name in ("min", "max") and len(nodes) == 2:
             first, second = f"first{self._pairs}", f"second{self._pairs}"
             self._pairs += 1
@@ -255,14 +288,16 @@ class PythonPrinter(PlannerPrinter):
             if len(test) < _LONGEST_INLINED:
                 return f"({second} if {test} else {first})"
         text = f"{function}({', '.join(arguments)})"
-        return text if name in _FUNCTIONS_THAT_CANNOT_OVERFLOW else _fit(text)
+        return text if name in _FUNCTIONS_THAT_CANNOT_OVERFLOW else self._fit(node, text)
 
-
-def _fit(text: str) -> str:
-    """Print the check that an integer has 64 bits. Python compares small integers very quickly."""
-    if len(text) > _LONGEST_INLINED:
-        return f"fit({text})"
-    return f"(t if {-_SMALL} < (t := {text}) < {_SMALL} else fit(t))"
+    def _fit(self, node: ast.expr, text: str) -> str:
+        """Print the test that the result of `node` has 64 bits, unless it cannot have more."""
+        if self._bounds.before_overflow(node).within(INT64):
+            return f"({text})"
+        if len(text) > _LONGEST_INLINED:
+            return f"fit({text})"
+        # Python compares small integers much more quickly than it calls a function.
+        return f"(t if {-_SMALL} < (t := {text}) < {_SMALL} else fit(t))"
 
 
 def _from_card(variable: str) -> str:

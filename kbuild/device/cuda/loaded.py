@@ -37,7 +37,7 @@ class CudaProgram:
         if key not in self._launchers:
             self._launchers[key] = self._prepare(launches, len(trace_records))
         slots, launcher = self._launchers[key]
-        pointers = [addresses[name] for name in self._work.buffers]
+        pointers = [addresses[name] for name in self._work.nbytes]
         scalars = [word for _, word in self._scalars.values()]
         slots.pack(launcher.frame, 0, *pointers, *trace_records, *scalars)
         launcher.enqueue(self._own_stream if stream is None else stream)
@@ -46,7 +46,7 @@ class CudaProgram:
         """Every buffer has a slot, the scratch too, since the caller has allocated them all."""
         traces = [f"trace of launch {index}" for index in range(trace_count)]
         work = self._work.with_extra_pointers(traces) if traces else self._work
-        dtypes = dict.fromkeys((*work.buffers, *traces), DTYPES["u64"])
+        dtypes = dict.fromkeys((*work.nbytes, *traces), DTYPES["u64"])
         dtypes.update({name: dtype for name, (dtype, _) in self._scalars.items()})
         slots = CallSlots(dtypes)
         return slots, Launcher(self._module, work.part(launches), slots)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from kbuild.base import shipped
 from kbuild.base.errors import KbuildError
@@ -17,6 +18,8 @@ from kbuild.recipe.cases import describe, read_binding, show
 from kbuild.recipe.expr import Value
 from kbuild.recipe.model import Case, Recipe
 from kbuild.runtime.choice import TunedChoice
+
+T = TypeVar("T")
 
 
 def is_shipped(recipe: Recipe) -> bool:
@@ -153,3 +156,15 @@ def tuned_choices(
         for entry in entries
         if entry.variants == variants and not misfit(recipe, entry)
     ]
+
+
+def map_choices(
+    choices: Iterable[TunedChoice[EntryUse]], convert: Callable[[EntryUse], T]
+) -> list[TunedChoice[T]]:
+    """Convert each entry's two uses. An entry that cannot be configured is left out."""
+    converted = []
+    for choice in choices:
+        with contextlib.suppress(KbuildError):  # the lock's audit reports it
+            uses = convert(choice.with_schedule), convert(choice.without_schedule)
+            converted.append(TunedChoice(choice.card, choice.sizes, *uses))
+    return converted

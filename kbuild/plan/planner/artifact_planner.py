@@ -73,6 +73,11 @@ class ArtifactPlanner:
                 check_resources(self._writer, config, kernels[launch.kernel], launch, card)
         self.resource_steps = self._writer.steps
 
+    def buffers_cleared_as(self, clear: str) -> tuple[str, ...]:
+        """Return the names of the buffers that are declared "zero", or those declared "clean"."""
+        buffers = self.config.recipe.buffers
+        return tuple(name for name, arg in buffers.items() if arg.clear == clear)
+
     def _launch(self, launch: LaunchFormula, kernel: CompiledKernel) -> KernelLaunchFormula:
         parameters: list[ParameterFormula | TensorMapFormula] = []
         layouts = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from kbuild.base.errors import RecipeError, UsageError
 from kbuild.base.terms import Formula
@@ -30,7 +30,6 @@ from kbuild.recipe.scope import Scope
 from kbuild.runtime.dtypes import DType
 from kbuild.runtime.work import (
     ALIGNMENT,
-    Allocation,
     Launch,
     SymbolWrite,
     TensorMap,
@@ -215,9 +214,11 @@ def make_work(plan: Plan, artifact: Artifact, checks_resources: bool = True) -> 
         for each in planner.symbols
     ]
     return Work(
-        image_for(plan.config, artifact, plan.target), _allocations(plan.buffers), symbols, launches
+        image=image_for(plan.config, artifact, plan.target),
+        shapes={name: buffer.shape for name, buffer in plan.buffers.items()},
+        nbytes={name: buffer.nbytes for name, buffer in plan.buffers.items()},
+        zeroed=planner.buffers_cleared_as("zero"),
+        clean=planner.buffers_cleared_as("clean"),
+        symbols=symbols,
+        launches=launches,
     )
-
-
-def _allocations(buffers: Mapping[str, Buffer]) -> dict[str, Allocation]:
-    return {name: Allocation(b.shape, b.nbytes, b.arg.clear) for name, b in buffers.items()}
