@@ -115,7 +115,7 @@ def test_an_argument_must_fit_its_parameter(config):
 def test_a_buffer_is_refused_for_its_bytes_and_not_for_an_empty_product(config):
     made = config("grid = 1, block = 1", args='"x: f32[n, n, m]"', call="k(x, m)")
     assert "over 2**63 bytes" in refusal(made, {"n": 2**40, "m": 1}).message
-    assert work(made, {"n": 2**40, "m": 0}).buffers["x"].nbytes == 0
+    assert work(made, {"n": 2**40, "m": 0}).nbytes["x"] == 0
 
 
 def test_a_budget_for_occupancy_names_what_limits_it(config):
