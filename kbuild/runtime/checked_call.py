@@ -78,8 +78,8 @@ class CheckedCall(NamedTuple):
         values = {**self.values, **addresses}
         slots = self.binding.slots
         launcher = self.shape.launcher
-        with launcher.lock:
-            slots.pack(launcher.frame, 0, *(values[name] for name in slots.dtypes))
+        with launcher.frame.lock:
+            slots.pack(launcher.frame.memory, 0, *(values[name] for name in slots.dtypes))
             launcher.enqueue(self.stream_handle)
 
     def _launch_with_copies(self, device: int, on_host: Mapping[str, int]) -> None:

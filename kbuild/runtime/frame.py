@@ -1,16 +1,20 @@
-"""The layout of a frame: the block of host memory from which the driver reads a call's launches.
+"""A frame is the block of host memory from which the driver reads a call's launches.
 
-A frame starts with a slot of 8 bytes for each address and scalar of the call, and one for each
-scratch buffer. Then each launch has its CUlaunchConfig, the array of pointers to its parameters,
-and the parameters' bytes. The pointer to a parameter that is one address or one scalar leads
-straight to its slot, so a repeated call has only the slots to write.
+It has three parts:
+- A slot of 8 bytes for each address and scalar of the call. Every call writes these.
+- What the shape decides: a slot for each scratch buffer, each launch's CUlaunchConfig and
+  parameters, and the variables' bytes. A call writes these if the last call had another shape.
+- Each launch's array of pointers to its parameters, which never changes. The pointer to a parameter
+  that is one address or one scalar leads straight to its slot.
 
-A layout does not depend on the shape, so it is worked out once for each sequence of kernels.
+All shapes that launch the same kernels share one frame, so a new shape allocates no memory for it.
 """
 
 from __future__ import annotations
 
+import ctypes
 import struct
+import threading
 from collections.abc import Callable, Mapping
 from ctypes import c_uint64, c_void_p
 from typing import Any, NamedTuple
@@ -21,7 +25,6 @@ from .rounding import round_up
 from .work import TENSOR_MAP_BYTES, KernelFunction, ParameterLayout, Work
 
 SLOT_BYTES = 8
-_CONFIG_BYTES = struct.calcsize("<" + driver.LAUNCH_CONFIG_FORMAT)
 
 
 class CallSlots:
@@ -30,23 +33,23 @@ class CallSlots:
     def __init__(self, dtypes: Mapping[str, DType]) -> None:
         """An address is a u64."""
         self.dtypes = dtypes
-        self.layouts: dict[object, FrameLayout] = {}
+        self.frames: dict[object, Frame] = {}
         formats = [
             f"{dtype.struct_code or f'{dtype.size}s'}{SLOT_BYTES - dtype.size}x"
             for dtype in dtypes.values()
         ]
         self._pack_into = struct.Struct("<" + "".join(formats)).pack_into
-        # pack(frame, 0, *values) raises struct.error or OverflowError if a value does not fit.
+        # pack(memory, 0, *values) raises struct.error or OverflowError if a value does not fit.
         self.pack: Callable[..., None] = self._pack_into
         if not all(dtype.struct_code for dtype in dtypes.values()):
             self.pack = self._encode_and_pack
 
-    def _encode_and_pack(self, frame: Any, offset: int, *values: Any) -> None:
+    def _encode_and_pack(self, memory: Any, offset: int, *values: Any) -> None:
         encoded = (
             value if dtype.struct_code else dtype.encode_in_range(value)
             for dtype, value in zip(self.dtypes.values(), values, strict=True)
         )
-        self._pack_into(frame, offset, *encoded)
+        self._pack_into(memory, offset, *encoded)
 
 
 class SlotCopy(NamedTuple):
@@ -57,59 +60,93 @@ class SlotCopy(NamedTuple):
     nbytes: int
 
 
-class LaunchLayout(NamedTuple):
-    handle: Any  # the CUfunction, already converted for ctypes
+class _LaunchLayout(NamedTuple):
+    function: KernelFunction
     config_offset: int
-    pointers_offset: int
     parameter_offsets: list[int]
-    wide_parameters: list[int]  # the positions of those that may hold a tensor map
-    pack_into: Callable[..., None]  # takes the config's fields, the pointers, and the parameters
 
 
-class FrameLayout:
+class Frame:
     def __init__(self, module: driver.Module, work: Work, slots: CallSlots) -> None:
-        self._widths = {name: dtype.size for name, dtype in slots.dtypes.items()}
+        """`work` is that of any shape that launches these kernels."""
+        self.module = module
+        self.cuda = driver.library()
+        self.lock = threading.Lock()
+        self.holder: object = None  # the launcher whose shape it now holds
         self.scratch = [name for name in work.nbytes if name not in slots.dtypes]
         self.slot_of = {name: index for index, name in enumerate((*slots.dtypes, *self.scratch))}
         self.copies: list[SlotCopy] = []
-        self._end = SLOT_BYTES * len(self.slot_of)
-        self.launches = [self._add_launch(module, launch.function) for launch in work.launches]
-        self.symbol_offsets = [self._add_bytes(write.layout) for write in work.symbols]
-        self.new_frame = c_uint64 * (round_up(self._end, SLOT_BYTES) // SLOT_BYTES)
+        self._widths = {name: dtype.size for name, dtype in slots.dtypes.items()}
 
-    def _add_launch(self, module: driver.Module, function: KernelFunction) -> LaunchLayout:
-        config_offset = round_up(self._end, SLOT_BYTES)
-        pointers_offset = config_offset + _CONFIG_BYTES
-        self._end = pointers_offset + SLOT_BYTES * len(function.parameters)
-        formats = [driver.LAUNCH_CONFIG_FORMAT, f"{len(function.parameters)}Q"]
+        self._shape_offset = self._end = SLOT_BYTES * len(slots.dtypes)
+        self._formats = ["<"]
+        self._add(f"{SLOT_BYTES * len(self.scratch)}x")
+        layouts = [self._add_launch(launch.function) for launch in work.launches]
+        self.symbol_offsets = [self._add_bytes(write.layout) for write in work.symbols]
+        self._align()
+        self._pack_shape = struct.Struct("".join(self._formats)).pack_into
+        # For each launch, the position and the offset of each parameter that may be a tensor map.
+        self.wide_parameters = [
+            [
+                (position, layout.parameter_offsets[position])
+                for position, parameter in enumerate(layout.function.parameters)
+                if parameter.size == TENSOR_MAP_BYTES
+            ]
+            for layout in layouts
+        ]
+
+        pointer_count = sum(len(layout.parameter_offsets) for layout in layouts)
+        self.memory = (c_uint64 * (self._end // SLOT_BYTES + pointer_count))()
+        self.address = ctypes.addressof(self.memory)
+        # For each launch: the word that holds its stream, and the arguments of cuLaunchKernelEx.
+        self.launches = [self._add_pointers(layout) for layout in layouts]
+
+    def hold(self, launcher: object, fields: list[Any]) -> None:
+        """Write what a shape decides: each launch's config and arguments, then the variables."""
+        self._pack_shape(self.memory, self._shape_offset, *fields)
+        self.holder = launcher
+        self.scratch_blocks = (0, 0)  # the addresses that the scratch slots now point into
+        self.mapped_addresses: dict[int, int] = {}  # each tensor map's buffer, by the map's offset
+
+    def _add(self, struct_format: str) -> int:
+        start = self._end
+        self._formats.append(struct_format)
+        self._end += struct.calcsize("<" + struct_format)
+        return start
+
+    def _align(self) -> None:
+        self._add(f"{round_up(self._end, SLOT_BYTES) - self._end}x")
+
+    def _add_launch(self, function: KernelFunction) -> _LaunchLayout:
+        self._align()
+        config_offset = self._add(driver.LAUNCH_CONFIG_FORMAT)
         offsets = []
         for parameter in function.parameters:
-            if self._is_one_slot(parameter):
-                offsets.append(SLOT_BYTES * self.slot_of[parameter.patches[0].name])
-                formats.append("0s")
+            patches = parameter.patches
+            if len(patches) == 1 and self._width(patches[0].name) == parameter.size:
+                self._add("0s")
+                offsets.append(SLOT_BYTES * self.slot_of[patches[0].name])
             else:
                 offsets.append(self._add_bytes(parameter))
-                formats.append(f"{parameter.size}s")
-        return LaunchLayout(
-            c_void_p.from_param(module.function(function.symbol)),
-            config_offset,
-            pointers_offset,
-            offsets,
-            [i for i, each in enumerate(function.parameters) if each.size == TENSOR_MAP_BYTES],
-            struct.Struct("<" + "".join(formats)).pack_into,
-        )
+        return _LaunchLayout(function, config_offset, offsets)
 
     def _width(self, name: str) -> int:
         return self._widths.get(name, SLOT_BYTES)
 
-    def _is_one_slot(self, parameter: ParameterLayout) -> bool:
-        patches = parameter.patches
-        return len(patches) == 1 and self._width(patches[0].name) == parameter.size
-
     def _add_bytes(self, parameter: ParameterLayout) -> int:
-        start = self._end
-        self._end += parameter.size
+        start = self._add(f"{parameter.size}s")
         for offset, name in parameter.patches:
             slot = SLOT_BYTES * self.slot_of[name]
             self.copies.append(SlotCopy(start + offset, slot, self._width(name)))
         return start
+
+    def _add_pointers(self, layout: _LaunchLayout) -> tuple[int, Any, Any, Any]:
+        pointers = self.address + self._end
+        for offset in layout.parameter_offsets:
+            self.memory[self._end // SLOT_BYTES] = self.address + offset
+            self._end += SLOT_BYTES
+        stream_word = (layout.config_offset + driver.LAUNCH_CONFIG_STREAM_OFFSET) // SLOT_BYTES
+        config = self.address + layout.config_offset
+        function = self.module.function(layout.function.symbol)
+        convert = c_void_p.from_param  # once, and not on each call
+        return stream_word, convert(config), convert(function), convert(pointers)

@@ -8,31 +8,17 @@ from ctypes import byref, c_int, c_uint64, c_void_p
 from typing import Any
 
 from . import driver, tensor_maps
-from .frame import SLOT_BYTES, CallSlots, FrameLayout, LaunchLayout
+from .frame import CallSlots, Frame
 from .rounding import round_up
 from .scratch import Scratch, scratch_for
-from .work import ALIGNMENT, Launch, SymbolWrite, TensorMap, Work
-
-_as_parameter = c_void_p.from_param  # converts an address once, and not on each call
-
-
-class _MapInFrame:
-    """A tensor map among the parameters. It is encoded again whenever its buffer has moved."""
-
-    __slots__ = ("encoded_for", "key", "offset", "slot")
-
-    def __init__(self, view: TensorMap, slot: int, offset: int) -> None:
-        self.key = view.dtype.tma_code, view.dtype.size, view.shape, view.box, view.swizzle
-        self.slot = slot
-        self.offset = offset
-        self.encoded_for: int | None = None
+from .work import ALIGNMENT, SymbolWrite, TensorMap, Work
 
 
 class Launcher:
     """One shape's work, prepared so that a call only writes its values and launches.
 
-    With `lock` held, a call does `slots.pack(frame, 0, *values)` and then `enqueue(stream)`. The
-    launcher provides each buffer of the work that has no slot, as scratch.
+    With `frame.lock` held, a call does `slots.pack(frame.memory, 0, *values)` and then
+    `enqueue(stream)`. The launcher provides each buffer of the work that has no slot, as scratch.
 
     Thousands of launchers may be kept, and the garbage collector visits all that each refers to.
     So a launcher keeps numbers, and not the work itself.
@@ -41,102 +27,75 @@ class Launcher:
     __slots__ = (
         "_clean_bytes",
         "_clears",
-        "_cuda",
         "_dirty_bytes",
-        "_has_state",
+        "_fields",
         "_is_one_plain_launch",
-        "_launches",
-        "_layout",
         "_maps",
-        "_module",
         "_needs_set_up",
-        "_scratch_at",
         "_scratch_places",
         "_symbols",
         "frame",
-        "lock",
     )
 
     def __init__(self, module: driver.Module, work: Work, slots: CallSlots) -> None:
-        key = work.image, *[launch.function for launch in work.launches]
-        layout = slots.layouts.get(key)
-        if layout is None:
-            layout = slots.layouts[key] = FrameLayout(module, work, slots)
-        self._module = module
-        self._layout = layout
-        self._cuda = driver.library()
-        self.lock = threading.Lock()
-        self.frame = layout.new_frame()
-        self._maps: tuple[_MapInFrame, ...] = ()
-        self._launches: tuple[tuple[int, Any, Any, Any], ...] = ()
-        for index, launch in enumerate(work.launches):
-            self._add_launch(launch, layout.launches[index])
+        key: tuple[object, ...] = (work.image,)
+        for launch in work.launches:
+            key += (launch.function,)
+        frame = slots.frames.get(key) or slots.frames.setdefault(key, Frame(module, work, slots))
+        self.frame = frame
+        self._read_launches(work)
         self._place_scratch(work)
         self._clears: tuple[tuple[int, int], ...] = ()  # each a slot, and a number of bytes
         for name in work.zeroed:
             if nbytes := work.nbytes[name]:
-                self._clears += ((layout.slot_of[name], nbytes),)
-        self._symbols: tuple[tuple[SymbolWrite, int], ...] = ()  # each with its bytes to copy
+                self._clears += ((frame.slot_of[name], nbytes),)
+        self._symbols: tuple[tuple[SymbolWrite, int], ...] = ()  # each with its number of bytes
         for write in work.symbols:
-            self._add_symbol(write, work)
+            nbytes = work.nbytes[write.buffer] if write.buffer else write.layout.size
+            self._symbols += ((write, nbytes),)
+            self._fields.append(write.data)
+        self._needs_set_up = bool(frame.copies or self._maps or self._clears or self._symbols)
+        is_plain = not self._needs_set_up and not self._scratch_places
+        self._is_one_plain_launch = is_plain and len(work.launches) == 1
 
-        self._needs_set_up = bool(layout.copies or self._maps or self._clears or self._symbols)
-        self._has_state = bool(self._scratch_places or self._symbols)
-        is_plain = not self._needs_set_up and not self._has_state
-        self._is_one_plain_launch = is_plain and len(self._launches) == 1
-
-    def _add_launch(self, launch: Launch, layout: LaunchLayout) -> None:
-        base = ctypes.addressof(self.frame)
-        function = launch.function
-        if launch.smem + function.static_smem > driver.SHARED_BYTES_WITHOUT_OPT_IN:
-            self._module.opt_in_to_shared_memory(function)
-        attributes, attribute_count = driver.launch_attributes(
-            None if function.cluster_dims else launch.cluster,
-            launch.cooperative,
-            # The first launch never overlaps, since the work ahead of it is the caller's.
-            launch.overlap and bool(self._launches),
-            launch.carveout,
-        )
-        arguments = list(launch.arguments)
-        for position in layout.wide_parameters:
-            view = arguments[position]
-            if isinstance(view, TensorMap):
-                slot = self._layout.slot_of[view.buffer]
-                self._maps += (_MapInFrame(view, slot, layout.parameter_offsets[position]),)
-                arguments[position] = b""
-        layout.pack_into(
-            self.frame,
-            layout.config_offset,
-            *launch.grid,
-            *launch.block,
-            launch.smem,
-            0,  # the stream, which each call sets
-            attributes,
-            attribute_count,
-            *[base + offset for offset in layout.parameter_offsets],
-            *arguments,
-        )
-        stream_word = (layout.config_offset + driver.LAUNCH_CONFIG_STREAM_OFFSET) // SLOT_BYTES
-        config = _as_parameter(base + layout.config_offset)
-        parameters = _as_parameter(base + layout.pointers_offset)
-        self._launches += ((stream_word, config, layout.handle, parameters),)
-
-    def _add_symbol(self, write: SymbolWrite, work: Work) -> None:
-        offset = self._layout.symbol_offsets[len(self._symbols)]
-        ctypes.memmove(ctypes.addressof(self.frame) + offset, write.data, len(write.data))
-        nbytes = work.nbytes[write.buffer] if write.buffer else write.layout.size
-        self._symbols += ((write, nbytes),)
+    def _read_launches(self, work: Work) -> None:
+        frame = self.frame
+        fields: list[Any] = []
+        maps: list[tuple[tensor_maps.MapKey, int, int]] = []  # with a slot, and an offset
+        for index, launch in enumerate(work.launches):
+            function = launch.function
+            if launch.smem + function.static_smem > driver.SHARED_BYTES_WITHOUT_OPT_IN:
+                frame.module.opt_in_to_shared_memory(function)
+            fields += launch.grid
+            fields += launch.block
+            fields += (launch.smem, 0)  # each call sets the stream
+            fields += driver.launch_attributes(
+                None if function.cluster_dims else launch.cluster,
+                launch.cooperative,
+                # The first launch never overlaps, since the work ahead of it is the caller's.
+                launch.overlap and index > 0,
+                launch.carveout,
+            )
+            first_argument = len(fields)
+            fields += launch.arguments
+            for position, offset in frame.wide_parameters[index]:
+                view = launch.arguments[position]
+                if type(view) is TensorMap:
+                    key = view.dtype.tma_code, view.dtype.size, view.shape, view.box, view.swizzle
+                    maps.append((key, frame.slot_of[view.buffer], offset))
+                    fields[first_argument + position] = b""
+        self._fields = fields
+        self._maps = tuple(maps)
 
     def _place_scratch(self, work: Work) -> None:
         """Place each scratch buffer in the dirty or the clean block. An empty one stays null."""
         self._dirty_bytes = self._clean_bytes = 0
         self._scratch_places: tuple[tuple[int, bool, int], ...] = ()  # slot, is clean, offset
-        self._scratch_at = (0, 0)  # the blocks that the slots now point into
-        for name in self._layout.scratch:
+        for name in self.frame.scratch:
             nbytes = work.nbytes[name]
             if not nbytes:
                 continue
-            slot = self._layout.slot_of[name]
+            slot = self.frame.slot_of[name]
             if name in work.clean:
                 self._scratch_places += ((slot, True, self._clean_bytes),)
                 self._clean_bytes += round_up(nbytes, ALIGNMENT)
@@ -145,19 +104,20 @@ class Launcher:
                 self._dirty_bytes += round_up(nbytes, ALIGNMENT)
 
     def enqueue(self, stream: int) -> None:
+        frame = self.frame
+        if frame.holder is not self:
+            frame.hold(self, self._fields)
         if self._is_one_plain_launch:
             # This does not ask which context is current, since the launch fails in any other.
-            stream_word, config, function, parameters = self._launches[0]
-            self.frame[stream_word] = stream
-            if not self._cuda.cuLaunchKernelEx(config, function, parameters, None):
+            stream_word, config, function, parameters = frame.launches[0]
+            frame.memory[stream_word] = stream
+            if not frame.cuda.cuLaunchKernelEx(config, function, parameters, None):
                 return
-        self._enqueue_in_context(stream)
-
-    def _enqueue_in_context(self, stream: int) -> None:
-        run = self._enqueue_with_state if self._has_state else self._enqueue_all
-        gpu = self._module.gpu
+        has_state = self._scratch_places or self._symbols
+        run = self._enqueue_with_state if has_state else self._enqueue_all
+        gpu = frame.module.gpu
         answers = _answers
-        self._cuda.cuCtxGetCurrent(answers.context_pointer)
+        frame.cuda.cuCtxGetCurrent(answers.context_pointer)
         if answers.context.value == gpu.context:
             run(stream)
         else:
@@ -166,16 +126,17 @@ class Launcher:
 
     def _enqueue_with_state(self, stream: int) -> None:
         """Enqueue work that uses scratch or sets variables."""
+        frame = self.frame
         handle = c_void_p(stream)
         answers = _answers
-        if status := self._cuda.cuStreamIsCapturing(handle, answers.capture_pointer):
+        if status := frame.cuda.cuStreamIsCapturing(handle, answers.capture_pointer):
             raise driver.failure("cuStreamIsCapturing", status)
         stream_id = None
         if not answers.capture.value:
             # A handle may be reused, or stand for each thread's own stream. An id is unique.
-            self._cuda.cuStreamGetId(handle, answers.stream_id_pointer)
+            frame.cuda.cuStreamGetId(handle, answers.stream_id_pointer)
             stream_id = answers.stream_id.value
-        scratch = scratch_for(self._module.gpu.context, stream_id, self._dirty_bytes)
+        scratch = scratch_for(frame.module.gpu.context, stream_id, self._dirty_bytes)
         with scratch.lock:
             try:
                 self._use_scratch(scratch, handle)
@@ -189,16 +150,17 @@ class Launcher:
 
     def _use_scratch(self, scratch: Scratch, stream: c_void_p) -> None:
         scratch.reserve(self._dirty_bytes, self._clean_bytes, stream)
+        frame = self.frame
         blocks = scratch.dirty_address, scratch.clean_address
-        if blocks != self._scratch_at:
-            self._scratch_at = blocks
+        if blocks != frame.scratch_blocks:
+            frame.scratch_blocks = blocks
             for slot, is_clean, offset in self._scratch_places:
                 start = scratch.clean_address if is_clean else scratch.dirty_address
-                self.frame[slot] = start + offset
+                frame.memory[slot] = start + offset
 
     def _enqueue_in_turn(self, stream: int, is_captured: bool) -> None:
         """A module has one copy of its variables, so a call waits for the call before it."""
-        module = self._module
+        module = self.frame.module
         with module.turn:
             if not is_captured:
                 driver.call("cuStreamWaitEvent", c_void_p(stream), module.idle_event, 0)
@@ -210,35 +172,36 @@ class Launcher:
         if self._needs_set_up:
             self._set_up(stream)
         frame = self.frame
-        launch_kernel = self._cuda.cuLaunchKernelEx
-        for stream_word, config, function, parameters in self._launches:
-            frame[stream_word] = stream
+        launch_kernel = frame.cuda.cuLaunchKernelEx
+        for stream_word, config, function, parameters in frame.launches:
+            frame.memory[stream_word] = stream
             if status := launch_kernel(config, function, parameters, None):
                 raise driver.failure("cuLaunchKernelEx", status)
 
     def _set_up(self, stream: int) -> None:
         """Finish the structs and tensor maps, clear the `zero` buffers, and set the variables."""
         frame = self.frame
-        layout = self._layout
-        base = ctypes.addressof(frame)
-        for destination, source, nbytes in layout.copies:
-            ctypes.memmove(base + destination, base + source, nbytes)
-        for tensor_map in self._maps:
-            address = frame[tensor_map.slot]
-            if address != tensor_map.encoded_for:
-                encoded = tensor_maps.encode(tensor_map.key, address)
-                tensor_maps.write_into(frame, tensor_map.offset, encoded)
-                tensor_map.encoded_for = address
+        memory = frame.memory
+        for destination, source, nbytes in frame.copies:
+            ctypes.memmove(frame.address + destination, frame.address + source, nbytes)
+        for key, slot, offset in self._maps:
+            address = memory[slot]
+            if address != frame.mapped_addresses.get(offset):
+                tensor_maps.write_into(memory, offset, tensor_maps.encode(key, address))
+                frame.mapped_addresses[offset] = address
         for slot, nbytes in self._clears:
-            driver.fill(frame[slot], nbytes, 0, c_void_p(stream))
-        for index, (write, nbytes) in enumerate(self._symbols):
-            variable = self._module.variable(write.symbol)
+            driver.fill(memory[slot], nbytes, 0, c_void_p(stream))
+        if self._symbols:
+            self._set_variables(c_void_p(stream))
+
+    def _set_variables(self, stream: c_void_p) -> None:
+        frame = self.frame
+        for (write, nbytes), offset in zip(self._symbols, frame.symbol_offsets, strict=True):
+            variable = frame.module.variable(write.symbol)
             if not write.buffer:
-                data = ctypes.string_at(base + layout.symbol_offsets[index], nbytes)
-                driver.write(variable, data, c_void_p(stream))
+                driver.write(variable, ctypes.string_at(frame.address + offset, nbytes), stream)
             elif nbytes:
-                source = frame[layout.slot_of[write.buffer]]
-                driver.copy(variable, source, nbytes, c_void_p(stream))
+                driver.copy(variable, frame.memory[frame.slot_of[write.buffer]], nbytes, stream)
 
 
 class _Answers(threading.local):

@@ -46,12 +46,12 @@ def call({defaults}/, *more, stream=None, **named):
             return call({given})
     {allocations}
     target = found.target
-    launcher = found.launcher
+    frame = found.frame
     handle = target.current_stream() if stream is None else handle_of(stream)
     try:
-        with launcher.lock:
-            target.pack(launcher.frame, 0, {slot_values})
-            launcher.enqueue(handle)
+        with frame.lock:
+            target.pack(frame.memory, 0, {slot_values})
+            found.launcher.enqueue(handle)
     except (struct_error, OverflowError):
         return check_and_call(({given}), stream)  # which names the scalar that does not fit
     return {results}
@@ -78,12 +78,13 @@ class _CallTarget:
 class _PreparedCall:
     """All that the calls with one set of shapes, alignments and planned scalars need."""
 
-    __slots__ = ("exact", "launcher", "makers", "matches", "target")
+    __slots__ = ("exact", "frame", "launcher", "makers", "matches", "target")
 
     def __init__(self, target: _CallTarget, exact: object, launcher: Any, makers: Any) -> None:
         self.target = target
         self.exact = exact
         self.launcher = launcher
+        self.frame = launcher.frame
         self.makers = makers
         self.matches = _ABSENT  # made at the second call, since many shapes come only once
 

@@ -59,7 +59,7 @@ class KernelFunction:
     parameters: tuple[ParameterLayout, ...]
 
 
-@dataclass
+@dataclass(slots=True)
 class TensorMap:
     """A view of a buffer for TMA. Its axes are in the recipe's order: the last is contiguous."""
 

@@ -151,6 +151,24 @@ def test_each_new_shape_and_alignment_gets_its_own_launch(scale, recorded, recor
         assert (launch[4], launch[-2], y.shape) == (f"{-(-n // 64)},1,1", struct.pack("<i", n).hex(), (2 * n,))  # fmt: skip
 
 
+@pytest.mark.parametrize("name", ["row_max", "gemm_bf16"])
+def test_shapes_that_take_turns_get_the_launches_that_they_get_alone(shared_cache, recorded, recorder, name):  # fmt: skip
+    def launches(kernel, rows):
+        if name == "row_max":
+            kernel(Array([rows, 2**20]), Array([rows]), Array([rows], "i64"))
+        else:
+            arrays = ([rows, 4096], [512, 4096], [0], [rows, 512])
+            kernel(*(Array(shape, "bf16", 1 + i << 44) for i, shape in enumerate(arrays)))
+        return [note for note in recorder.notes() if note[0] == "launch"]
+
+    kernel, counts = recorded(name), (2, 3, 4096, 4000)
+    for rows in counts:  # scratch stays where it is, once it has grown to its full size
+        launches(kernel, rows)
+    alone = {rows: launches(kbuild.load(name, device="cuda"), rows) for rows in counts}
+    for rows in (2, 3, 3, 2, 4096, 2, 4000, 4096, 3):
+        assert launches(kernel, rows) == alone[rows]
+
+
 def test_a_nan_stays_a_nan_as_a_bf16_scalar(box, device):
     source = "__global__ void k(float* y, __nv_bfloat16 a) { *y = __bfloat162float(a); }"
     box.kernel(source, 'args = ["y: out f32[1]", "a: bf16"]\nlaunch = { grid = 1, block = 1 }')

@@ -39,7 +39,7 @@ class CudaProgram:
         slots, launcher = self._launchers[key]
         pointers = [addresses[name] for name in self._work.nbytes]
         scalars = [word for _, word in self._scalars.values()]
-        slots.pack(launcher.frame, 0, *pointers, *trace_records, *scalars)
+        slots.pack(launcher.frame.memory, 0, *pointers, *trace_records, *scalars)
         launcher.enqueue(self._own_stream if stream is None else stream)
 
     def _prepare(self, launches: slice, trace_count: int) -> tuple[CallSlots, Launcher]:
