@@ -104,7 +104,7 @@ class Worker:
 
 
 def serve() -> None:
-    """The child's main loop."""
+    """Run the child process's main loop."""
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     replies = os.fdopen(int(sys.argv[1]), "wb")
     os.set_inheritable(replies.fileno(), False)

@@ -1,4 +1,4 @@
-"""Hold an artifact to its recipe: each call against its kernel's signature, and the budget."""
+"""Check an artifact against its recipe's calls and budget."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ from dataclasses import replace
 from kbuild.base.errors import CheckFailed, RecipeError
 from kbuild.plan.artifact import Artifact, CompiledKernel, Parameter
 from kbuild.plan.config import Config
-from kbuild.recipe.expr import Expr
+from kbuild.recipe.expr import Expr, Kind
 from kbuild.runtime.dtypes import DType
 from kbuild.runtime.work import TENSOR_MAP_BYTES
 
+_KIND_NAMES = {"int": "an integer", "float": "a float", "bool": "true or false", "str": "text"}
+
 
 def check_calls(config: Config, artifact: Artifact) -> list[str]:
-    """Refuse a call that does not fit. Returns a note for each argument that cannot be checked."""
+    """Refuse a call that does not fit its kernel. Return a note for each unchecked argument."""
     by_name = dict(zip(config.kernels, artifact.kernels, strict=True))
     notes: list[str] = []
     for name, launch in config.launches:
@@ -35,7 +37,8 @@ def check_calls(config: Config, artifact: Artifact) -> list[str]:
     for name, expr in config.recipe.symbols.items():
         variable = artifact.layout(name).type
         place = f"the variable `{name}` holds {variable}"
-        if (buffer := config.recipe.buffers.get(expr.text)) and not variable.is_pointer:
+        buffer = config.recipe.buffers.get(expr.text)
+        if buffer and not variable.is_pointer:
             if buffer.role != "in":
                 raise RecipeError(f"only an input can be copied to `{name}`", expr.where)
             variable = replace(variable, is_pointer=True)
@@ -55,15 +58,20 @@ def _same_type(dtype: DType, parameter: Parameter) -> bool:
 
 
 def _check_argument(config: Config, arg: Expr, parameter: Parameter, place: str) -> Iterator[str]:
+    """Refuse `arg` unless `parameter`, which `place` describes, takes it. Yield any note."""
     recipe = config.recipe
     declared = recipe.buffers.get(arg.text) or recipe.scalars.get(arg.text)
     is_buffer = arg.text in recipe.buffers
     hint = "check the order of the arguments"
+    if not parameter.is_pointer and not parameter.dtype:
+        hint = "give its members in `structs`, and pass that by its name"
     if arg.text in recipe.tensor_maps:
-        what, hint = "a tensor map", "declare it `const __grid_constant__ kb::TensorMap`"
-        fits = (parameter.element, parameter.size) == ("struct", TENSOR_MAP_BYTES)
+        what = "a tensor map"
+        hint = "declare it `const __grid_constant__ kb::TensorMap`"
+        fits = parameter.element == "struct" and parameter.size == TENSOR_MAP_BYTES
     elif arg.text in recipe.structs:
-        what, fits = "a struct", not parameter.is_pointer
+        what = "a struct"
+        fits = not parameter.is_pointer
     elif declared:
         dtype = config.dtype(declared)
         what = f"{dtype}[{', '.join(map(str, declared.shape or ()))}]" if is_buffer else str(dtype)
@@ -75,27 +83,26 @@ def _check_argument(config: Config, arg: Expr, parameter: Parameter, place: str)
         fits = is_buffer == parameter.is_pointer and _same_type(dtype, parameter)
     else:
         kind = config.kind(arg)
-        what = {"int": "an integer", "float": "a float", "bool": "true or false", "str": "text"}[
-            kind
-        ]
-        wanted = parameter.dtype.kind if parameter.dtype and not parameter.is_pointer else None
-        is_literal = not arg.names and kind == "int"
-        fits = (
-            wanted == kind
-            or (kind, wanted) == ("bool", "int")
-            or (is_literal and wanted is not None)
-        )
-        fits |= parameter.is_pointer and arg.text == "0"
+        what = _KIND_NAMES[kind]
+        fits = _takes_expression(parameter, arg, kind)
     if not fits:
-        if not parameter.is_pointer and not parameter.dtype and what != "a tensor map":
-            hint = "give its members in `structs`, and pass that by its name"
         raise RecipeError(f"`{arg}` is {what}, but {place}", arg.where, hint)
+
+
+def _takes_expression(parameter: Parameter, arg: Expr, kind: Kind) -> bool:
+    if parameter.is_pointer:
+        return arg.text == "0"  # a null pointer
+    if parameter.dtype is None:
+        return False
+    is_integer_literal = kind == "int" and not arg.names
+    wanted = parameter.dtype.kind
+    return wanted == kind or (kind == "bool" and wanted == "int") or is_integer_literal
 
 
 def check_budget(
     config: Config, kernels: Sequence[CompiledKernel], explain: Callable[[CompiledKernel], str]
 ) -> None:
-    """`explain` says where a kernel uses local memory."""
+    """Refuse a kernel that is over budget. `explain` says where a kernel uses local memory."""
     scope = config.scope()
     for resource, expr in config.recipe.budget.items():
         scope.need_known(expr, "in a budget")

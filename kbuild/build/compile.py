@@ -41,7 +41,7 @@ def list_configs(selection: Selection, with_tuned: bool = False) -> tuple[list[C
 def configs_to_compile(selection: Selection) -> tuple[list[Config], Failures]:
     """Return this shard's part of everything that a later command may launch."""
     configs, failures = list_configs(selection, with_tuned=True)
-    return selection.share(configs), failures
+    return selection.in_this_shard(configs), failures
 
 
 @record

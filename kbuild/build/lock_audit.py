@@ -1,4 +1,4 @@
-"""Make a winner from what was timed, and notice when it is no longer what would be built."""
+"""Make a lock entry from what was timed, and find the entries that have become outdated."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from kbuild.build.render.memo import key_for
 from kbuild.build.results import Build, CompiledConfig
 from kbuild.hardware.target import Target
 from kbuild.plan.config import Config, code_of
-from kbuild.plan.lock.choose import file_of, misfit, tuned_config
+from kbuild.plan.lock.choose import file_of, tuned_config, why_unusable
 from kbuild.plan.lock.file import LockEntry
 from kbuild.recipe.cases import show
 from kbuild.recipe.model import Case, Data, Recipe
@@ -25,30 +25,30 @@ if TYPE_CHECKING:
 
 
 def _launches_digest(config: Config, case: Case, card: Target) -> str:
-    # A cached `compile` finds these digests remembered, and does without the planner.
+    # A cached `compile` finds these digests in the cache, and does not import the planner.
     from kbuild.plan.digest import plan_digest
     from kbuild.plan.planner.evaluate import make_plan
 
     return plan_digest(make_plan(config, case, card))
 
 
-def _compiler(built: CompiledConfig) -> str:
+def _compiler_label(built: CompiledConfig) -> str:
     compiler = built.job.compiler
     version = next(iter(compiler.versions.values())).partition(";")[0].removeprefix("V")
     return f"{compiler.name} {version}"
 
 
-def _source(built: CompiledConfig) -> str:
-    """A digest of what the user writes: the text, the headers beside it, the flags and bounds."""
+def _source_digest(built: CompiledConfig) -> str:
+    """Return a digest of the user's source, headers, flags and launch bounds."""
     job = built.job
     parts = (sorted(job.tree.files.values()), job.flags.spelled(), job.kernels, job.bounds)
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
-def make_winner(
+def make_entry(
     plan: Plan, case: Case, built: CompiledConfig, median_us: float, lock: Path
 ) -> LockEntry:
-    """`case` is as the recipe gives it: without the scalars that were drawn for `plan`."""
+    """`case` must be as the recipe gives it, without the random scalars that `plan` drew."""
     config, recipe = plan.config, plan.config.recipe
     numbers = {name: plan.values[name] for name, v in case.items() if not isinstance(v, Data)}
     numbers = {name: v for name, v in numbers.items() if show(v) not in ("nan", "inf", "-inf")}
@@ -63,8 +63,8 @@ def make_winner(
         unlisted=tuple(n for n, value in config.params.items() if value not in recipe.params[n]),
         median_us=float(f"{median_us:.4g}"),
         arch=config.arch,
-        compiler=_compiler(built),
-        source=_source(built),
+        compiler=_compiler_label(built),
+        source=_source_digest(built),
         launches=_launches_digest(config, numbers, plan.target),
         cubin=built.artifact.cubin_digest,
     )
@@ -72,39 +72,37 @@ def make_winner(
 
 @dataclass(frozen=True)
 class Outdated:
-    winner: LockEntry
+    entry: LockEntry
     reason: str
 
     def error(self) -> CheckFailed:
-        message = f"the lock's entry for {self.winner.label} is outdated: {self.reason}"
-        hint = f"run `kbuild tune` for {self.winner.recipe} on that card, or delete the entry"
-        return CheckFailed(message, self.winner.where, hint)
+        message = f"the lock's entry for {self.entry.label} is outdated: {self.reason}"
+        hint = f"run `kbuild tune` for {self.entry.recipe} on that card, or delete the entry"
+        return CheckFailed(message, self.entry.where, hint)
 
 
-def _judge(winner: LockEntry, build: Build) -> Outdated | None:
+def _compare_cubin(entry: LockEntry, build: Build) -> Outdated | None:
     if isinstance(build.error, CannotRun):
         raise build.error
     if build.error:
-        return Outdated(winner, f"it no longer builds: {build.error.message.splitlines()[0]}")
+        return Outdated(entry, f"it no longer builds: {build.error.message.splitlines()[0]}")
     built = build.need()
-    if built.artifact.cubin_digest == winner.cubin:
+    if built.artifact.cubin_digest == entry.cubin:
         return None
-    if (
-        _compiler(built).split()[0] == winner.compiler.split()[0]
-        and _source(built) != winner.source
-    ):
-        return Outdated(winner, "its source or flags have changed since it was timed")
-    compilers = f"it was timed as built by {winner.compiler}, and {_compiler(built)} here"
-    return Outdated(winner, f"{compilers} gives other bytes")
+    is_same_compiler = built.job.compiler.name == entry.compiler.split()[0]
+    if is_same_compiler and _source_digest(built) != entry.source:
+        return Outdated(entry, "its source or flags have changed since it was timed")
+    compilers = f"it was timed as built by {entry.compiler}, and {_compiler_label(built)} here"
+    return Outdated(entry, f"{compilers} gives other bytes")
 
 
-def _launches(recipe: Recipe, winner: LockEntry, cache: Cache) -> str:
-    """The digest of the winner's plan as the recipe has it now."""
-    key = key_for(recipe, replace(winner, where=None))
+def _current_launches(recipe: Recipe, entry: LockEntry, cache: Cache) -> str:
+    """Return the digest of the plan that the recipe now gives for the entry's case."""
+    key = key_for(recipe, replace(entry, where=None))
     if known := cache.read_derived("planned", key):
         return known.decode()
-    config = tuned_config(recipe, winner, winner.arch, with_schedule=True)
-    digest = _launches_digest(config, winner.case, winner.card)
+    config = tuned_config(recipe, entry, entry.arch, with_schedule=True)
+    digest = _launches_digest(config, entry.case, entry.card)
     cache.write_derived("planned", key, digest.encode())
     return digest
 
@@ -112,27 +110,31 @@ def _launches(recipe: Recipe, winner: LockEntry, cache: Cache) -> str:
 def audit(
     entries: Sequence[tuple[Recipe, LockEntry]], builder: Builder, ready: Sequence[Build] = ()
 ) -> list[Outdated]:
-    """The entries whose bytes or launches are not what the recipe gives today. Needs no GPU."""
-    found: list[Outdated | None] = []
-    pending: list[tuple[LockEntry, Config]] = []
+    """Return the entries whose cubin or launches the recipe no longer gives. It needs no GPU."""
+    outdated = []
+    to_compare: list[tuple[LockEntry, Config]] = []
     builds = {build.config.code: build for build in ready}
-    for recipe, winner in entries:
+    for recipe, entry in entries:
+        if reason := why_unusable(recipe, entry):
+            outdated.append(Outdated(entry, reason))
+            continue
         try:
-            if not (reason := misfit(recipe, winner)):
-                own = code_of(recipe, winner.variants, winner.params, winner.arch)
-                config = (
-                    builds[own].config
-                    if own in builds
-                    else tuned_config(recipe, winner, winner.arch, with_schedule=False)
-                )
-                if _launches(recipe, winner, builder.cache_dir(config)) == winner.launches:
-                    pending.append((winner, config))
-                    continue
-                reason = "its buffers or launches have changed since it was timed"
+            if build := builds.get(code_of(recipe, entry.variants, entry.params, entry.arch)):
+                config = build.config
+            else:
+                config = tuned_config(recipe, entry, entry.arch, with_schedule=False)
+            launches = _current_launches(recipe, entry, builder.cache_dir(config))
         except KbuildError as error:
-            reason = error.message
-        found.append(Outdated(winner, reason))
-    missing = {config.code: config for _, config in pending if config.code not in builds}
+            outdated.append(Outdated(entry, error.message))
+            continue
+        if launches == entry.launches:
+            to_compare.append((entry, config))
+        else:
+            reason = "its buffers or launches have changed since it was timed"
+            outdated.append(Outdated(entry, reason))
+    missing = {config.code: config for _, config in to_compare if config.code not in builds}
     builds |= zip(missing, builder.build(list(missing.values())), strict=True)
-    found += (_judge(winner, builds[config.code]) for winner, config in pending)
-    return list(filter(None, found))
+    for entry, config in to_compare:
+        if changed := _compare_cubin(entry, builds[config.code]):
+            outdated.append(changed)
+    return outdated

@@ -27,7 +27,7 @@ class OutdatedResult:
 
     @classmethod
     def of(cls, outdated: Outdated) -> OutdatedResult:
-        entry = outdated.winner
+        entry = outdated.entry
         return cls(entry.recipe, entry.variants, entry.case, entry.card.name, outdated.reason)
 
 
@@ -53,7 +53,9 @@ def check_lock(
     finished_builds: Sequence[Build] = (),
 ) -> LockCheck:
     """Audit the lock. An outdated entry is an error if `locked`, and otherwise a warning."""
-    if locked and (selection.locks is None or any(map(selection.is_by_hand, selection.recipes))):
+    if locked and (
+        selection.locks is None or any(map(selection.has_manual_params, selection.recipes))
+    ):
         raise UsageError(
             "--locked uses the lock's choices, so it cannot be combined with --no-lock,"
             " --all-params or --set of a param"
@@ -66,7 +68,7 @@ def check_lock(
         except KbuildError as error:
             errors.append(error)
     try:
-        outdated = audit(selection.share(entries), builder, finished_builds)
+        outdated = audit(selection.in_this_shard(entries), builder, finished_builds)
     except CannotRun as error:
         if locked:  # otherwise the command's own builds will meet this problem, and report it
             errors.append(error)
@@ -91,7 +93,7 @@ def _entries_to_audit(
 
     Under `--locked` with no `--arch` or `--target`, return the entries of every card.
     """
-    entries, lock = selection.winners(recipe), lock_path(recipe)
+    entries, lock = selection.lock_entries(recipe), lock_path(recipe)
     if locked and not lock.exists() and not is_shipped(recipe):
         raise CheckFailed(f"there is no {display_path(lock)}", hint="run `kbuild tune` on a GPU")
     if locked and not selection.arches and not selection.target:

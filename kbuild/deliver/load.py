@@ -51,7 +51,7 @@ class _LoadedRecipe:
         self._builder = builder
         self._lock = threading.RLock()
         self._built: dict[object, CompiledConfig] = {}
-        self._entries = selection.winners(self.recipe)
+        self._entries = selection.lock_entries(self.recipe)
         self._cpu: CpuDevice | None = None
 
     def build(self, config: Config) -> CompiledConfig:

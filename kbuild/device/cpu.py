@@ -83,8 +83,8 @@ class CpuSession:
         self._program = program
         self._workers = workers
         self._buffers = {name: _allocate(buffer) for name, buffer in program.plan.buffers.items()}
-        self._by_symbol = executable.variables()
-        self._variables = list(self._by_symbol.values())
+        self._variable_by_symbol = executable.variables()
+        self._variables = list(self._variable_by_symbol.values())
 
     def write(self, name: str, array: Array) -> None:
         buffer = self._program.plan.buffers[name]
@@ -125,7 +125,8 @@ class CpuSession:
                 data = self._buffers[write.buffer].data
             else:
                 data = np.frombuffer(apply_patches(write.layout, write.data, patches), np.uint8)
-            if variable := self._by_symbol.get(write.symbol):  # one that no kernel uses is absent
+            # The compiler leaves out a variable that no kernel uses.
+            if variable := self._variable_by_symbol.get(write.symbol):
                 variable.data[: data.size] = data
         for launch in work.launches:
             reachable = memory
@@ -143,7 +144,8 @@ class CpuSession:
     def _shape(self, launch: Launch, workspace: int) -> Shape:
         target = self._program.plan.target
         cluster = math.prod(launch.cluster)
-        resident = max(1, launch_occupancy(launch, target).resident(cluster) // cluster)
+        resident_blocks = launch_occupancy(launch, target).resident(cluster)
+        resident = max(1, resident_blocks // cluster)  # in clusters
         return Shape(
             launch.grid, launch.block, launch.cluster, launch.smem, target.sms, resident, workspace
         )
@@ -155,11 +157,10 @@ class CpuSession:
         where = self._locate(stop.instruction)
         kernel = launch.function.name
         if stop.ending == LaunchStatus.FAULT:
-            other = self._locate(stop.other)
-            return KernelFault(
-                f"in `{kernel}`, {stop.message}" + (f"\nthe other is at {other}" if other else ""),
-                where,
-            )
+            message = f"in `{kernel}`, {stop.message}"
+            if other_access := self._locate(stop.other):
+                message += f"\nthe other is at {other_access}"
+            return KernelFault(message, where)
         if stop.ending == LaunchStatus.TIME_LIMIT:
             message = (
                 f"`{kernel}` did not end within {limits.time_limit:g} s for one block:"
@@ -170,7 +171,7 @@ class CpuSession:
             return OverBudget(f"`{kernel}` executes over {limits.instruction_budget} instructions")
         if stop.instruction and stop.ending == LaunchStatus.UNSUPPORTED:
             name = stop.instruction.opcode
-            if name.startswith("call"):
+            if name.startswith("call"):  # say which function is called
                 name += "".join(
                     f" {getattr(operand, 'text', '')}".rstrip()
                     for operand in stop.instruction.operands or ()

@@ -1,4 +1,4 @@
-"""The card's driver version, clocks and throttling, from NVML. It only reads."""
+"""Read a card's driver version, clocks and throttling from NVML. Nothing is ever set."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ class Monitor:
 
     @cached_property
     def _nvml(self) -> tuple[Any, Any] | None:
+        """The pynvml module and its handle for the card, or None if NVML cannot be used."""
         try:
             import pynvml
         except ImportError:
@@ -39,34 +40,37 @@ class Monitor:
         return None
 
     def driver_version(self) -> str | None:
-        return str(self._nvml[0].nvmlSystemGetDriverVersion()) if self._nvml else None
+        if self._nvml is None:
+            return None
+        nvml, _ = self._nvml
+        return str(nvml.nvmlSystemGetDriverVersion())
 
     def read(self) -> Clocks | None:
         if self._nvml is None:
             return None
         nvml, card = self._nvml
         with contextlib.suppress(nvml.NVMLError):
-            kinds = (nvml.NVML_CLOCK_SM, nvml.NVML_CLOCK_MEM)
-            sm, memory = (nvml.nvmlDeviceGetClockInfo(card, kind) for kind in kinds)
+            sm = nvml.nvmlDeviceGetClockInfo(card, nvml.NVML_CLOCK_SM)
+            memory = nvml.nvmlDeviceGetClockInfo(card, nvml.NVML_CLOCK_MEM)
             bits = nvml.nvmlDeviceGetCurrentClocksEventReasons(card)
             return Clocks(sm, memory, tuple(why for bit, why in _REASONS.items() if bits & bit))
         return None
 
 
 class ClockSampler:
-    """Readings taken between the samples of one measurement."""
+    """Reads the clocks between the samples of one measurement."""
 
     def __init__(self, read: Callable[[], Clocks | None]) -> None:
         self._read = read
-        self._next = 0.0
+        self._next_reading_at = 0.0
         self._readings: list[Clocks] = []
         read()  # NVML takes a while to start, and the card would idle meanwhile
 
     def sample(self) -> None:
-        if time.monotonic() >= self._next:
+        if time.monotonic() >= self._next_reading_at:
             if clocks := self._read():
                 self._readings.append(clocks)
-            self._next = time.monotonic() + _INTERVAL_S
+            self._next_reading_at = time.monotonic() + _INTERVAL_S
 
     def summary(self) -> Clocks | None:
         if not self._readings:

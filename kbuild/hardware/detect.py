@@ -16,7 +16,7 @@ _DISPLAY_PCI_CLASS = "0x03"
 
 
 def driver_is_installed() -> bool:
-    """Whether the driver's library loads, even if it then fails to start."""
+    """Return whether the driver's library loads, even if it then fails to start."""
     from kbuild.runtime import driver
     from kbuild.runtime.errors import DeviceError
 
@@ -40,7 +40,7 @@ def local_arch() -> Arch | None:
 
 
 def gpu_present() -> bool:
-    """Whether there is a card, usable or not."""
+    """Return whether there is a card, usable or not."""
     if any(Path("/dev").glob("nvidia[0-9]*")):
         return True
     for device in Path("/sys/bus/pci/devices").glob("*"):

@@ -46,7 +46,7 @@ class Arch:
         return [cls.parse(part, where) for part in re.split("[,;]", text)]
 
     def runs_on(self, chip: Arch) -> bool:
-        """Whether `chip` executes a cubin built for this architecture."""
+        """Return whether `chip` executes a cubin built for this architecture."""
         return cubin_runs_on(self.number, self.suffix, chip.number)
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""What a compile yields: PTX, a cubin, and each kernel's signature and resources."""
+"""The output of a compile: PTX, a cubin, and each kernel's signature and resources."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from kbuild.runtime.dtypes import DTYPES, DType
 if TYPE_CHECKING:
     from kbuild.runtime.work import KernelFunction, ParameterLayout
 
-Place = tuple[tuple[str, int], ...]  # a file and line, then those of the callers it was inlined in
+Place = tuple[tuple[str, int], ...]  # a file and line, then each call site that inlined it
 RESOURCES = ("registers", "spill_bytes", "stack_bytes", "shared_bytes")
 
 
@@ -69,13 +69,13 @@ class CompiledKernel:
 
 @dataclass(frozen=True)
 class MemberLayout:
-    """What the compiler says of a variable, or of a member of a struct."""
+    """The type and offset that the compiler gives a variable, or a member of a struct."""
 
     owner: str
     member: str  # empty for the variable itself
     type: Parameter
     offset: int
-    symbol: str  # the variable's
+    symbol: str  # the variable's mangled name
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What a command works on: recipes, architectures and configurations, from its options."""
+"""Turn a command's options into the recipes, architectures and configurations to work on."""
 
 from __future__ import annotations
 
@@ -12,7 +12,14 @@ from kbuild.base.errors import CannotRun, KbuildError, UsageError, suggest
 from kbuild.hardware.detect import local_arch
 from kbuild.hardware.target import DEFAULT_ARCH, Arch, Target, default_target
 from kbuild.plan.config import Config, configurations
-from kbuild.plan.lock.choose import EntryUse, Locks, misfit, sizes, tuned_choices, tuned_config
+from kbuild.plan.lock.choose import (
+    EntryUse,
+    Locks,
+    sizes,
+    tuned_choices,
+    tuned_config,
+    why_unusable,
+)
 from kbuild.plan.lock.file import LockEntry
 from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.cases import Settings, describe, is_asked, means, select_cases, settable
@@ -36,41 +43,42 @@ class Selection:
     arches: tuple[Arch, ...] = ()
     target: Target | None = None
     all_params: bool = False
-    left_out: tuple[Recipe, ...] = ()  # of a whole project, those written for another chip
-    locks: Locks | None = field(default_factory=Locks)  # None to do without
-    shard: tuple[int, int] = (1, 1)
+    left_out: tuple[Recipe, ...] = ()  # the project's recipes that are written for another chip
+    locks: Locks | None = field(default_factory=Locks)  # None with --no-lock
+    shard: tuple[int, int] = (1, 1)  # its number, counted from 1, and how many there are
 
-    def share(self, work: Sequence[T]) -> list[T]:
-        """This shard's part."""
-        return list(work[self.shard[0] - 1 :: self.shard[1]])
+    def in_this_shard(self, work: Sequence[T]) -> list[T]:
+        number, count = self.shard
+        return list(work[number - 1 :: count])
 
-    def _asked(self, recipe: Recipe) -> tuple[Arch, ...]:
-        """--arch, where sm_90 means sm_90a among several recipes, for one that needs that."""
-        own = {arch.number: arch for arch in _chips(recipe) if len(self.recipes) > 1}
-        if not own.keys() & {arch.number for arch in self.arches}:
-            return self.arches
-        return tuple(dict.fromkeys(own[arch.number] for arch in self.arches if arch.number in own))
+    def _requested_arches(self, recipe: Recipe) -> tuple[Arch, ...]:
+        """Return --arch. Among several recipes, sm_90 means sm_90a for one that needs sm_90a."""
+        if len(self.recipes) > 1:
+            needed = {arch.number: arch for arch in _chip_specific_arches(recipe)}
+            if matching := [needed[arch.number] for arch in self.arches if arch.number in needed]:
+                return tuple(dict.fromkeys(matching))
+        return self.arches
 
     def arches_to_build(self, recipe: Recipe) -> tuple[Arch, ...]:
-        """--arch, else what suits --target, else the recipe's, the project's, or this GPU's."""
+        """Take them from --arch, else from --target, the recipe, the project or the local GPU."""
         if self.target and not self.arches:
             return (self.arch_to_run(recipe, self.target),)
         return (
-            self._asked(recipe)
+            self._requested_arches(recipe)
             or recipe.arch
             or recipe.project.arch
             or (local_arch() or DEFAULT_ARCH,)
         )
 
     def arch_to_run(self, recipe: Recipe, card: Target) -> Arch:
-        """The best of the architectures asked for that `card` can run."""
-        demanded = self._asked(recipe) or recipe.arch
-        native = [arch for arch in demanded or recipe.project.arch if arch.runs_on(card.arch)]
+        """Return the best of the requested architectures that `card` can run."""
+        required = self._requested_arches(recipe) or recipe.arch
+        native = [arch for arch in required or recipe.project.arch if arch.runs_on(card.arch)]
         from_ptx = [
-            arch for arch in demanded if not arch.suffix and arch.number <= card.arch.number
+            arch for arch in required if not arch.suffix and arch.number <= card.arch.number
         ]
-        if demanded and not native and not from_ptx:
-            message = f"{card.name} is {card.arch}, and cannot run {', '.join(map(str, demanded))}"
+        if required and not native and not from_ptx:
+            message = f"{card.name} is {card.arch}, and cannot run {', '.join(map(str, required))}"
             raise CannotRun(message)
         return max(native or from_ptx, default=card.arch)
 
@@ -87,26 +95,27 @@ class Selection:
         """Whether nothing has narrowed the recipes that were asked for."""
         return bool(self.recipes) and not (self.errors or self.left_out or self.settings)
 
-    def is_by_hand(self, recipe: Recipe) -> bool:
+    def has_manual_params(self, recipe: Recipe) -> bool:
         return self.all_params or bool(self.settings.keys() & {*recipe.params, *recipe.knobs})
 
-    def winners(self, recipe: Recipe) -> list[LockEntry]:
-        """The lock's entries for the variants asked for. Choosing a param by hand sets it aside."""
-        if self.locks is None or self.is_by_hand(recipe):
+    def lock_entries(self, recipe: Recipe) -> list[LockEntry]:
+        """Return the entries of the requested variants, or none if params are chosen by hand."""
+        if self.locks is None or self.has_manual_params(recipe):
             return []
-        return [w for w in self.locks.winners(recipe) if is_asked(self.settings, w.variants)]
+        entries = self.locks.entries(recipe)
+        return [entry for entry in entries if is_asked(self.settings, entry.variants)]
 
     def tuned_configs(self, recipe: Recipe, arch: Arch, only_new: bool = False) -> list[Config]:
-        """Return the artifacts of the lock's entries, for every card that runs `arch`.
+        """Return the configurations of the lock's entries, for every card that runs `arch`.
 
         `only_new` leaves out those that the default params give anyway.
         """
         defaults = {name: values[0] for name, values in recipe.params.items()}
         configs = []
-        for entry in self.winners(recipe):
+        for entry in self.lock_entries(recipe):
             if only_new and entry.params == defaults:
                 continue
-            if arch.runs_on(entry.card.arch) and not misfit(recipe, entry):
+            if arch.runs_on(entry.card.arch) and not why_unusable(recipe, entry):
                 with contextlib.suppress(KbuildError):  # the lock's audit reports it
                     configs.append(tuned_config(recipe, entry, arch, with_schedule=False))
         return configs
@@ -123,7 +132,7 @@ class Selection:
 
         An entry for which `attempt` raises is passed over, and `default` comes last.
         """
-        entries = tuned_choices(recipe, self.winners(recipe), default.variants)
+        entries = tuned_choices(recipe, self.lock_entries(recipe), default.variants)
         choices: list[TunedChoice[Any]] = choice.for_card(entries, target.card())
         pinned = pinned_params(recipe, default, case) if choices else {}
 
@@ -181,17 +190,18 @@ class Selection:
         return plans
 
     def _settings_for(self, recipe: Recipe) -> Settings:
-        """Among several recipes, each takes the values of a variant that it has."""
+        """Return the settings. Among several recipes, each takes only the variants that it has."""
         settings = dict(self.settings)
         for name, values in recipe.variants.items():
-            known = [w for w in settings.get(name, ()) if any(means([w], v) for v in values)]
+            words = settings.get(name, ())
+            known = [word for word in words if any(means([word], value) for value in values)]
             if known and len(self.recipes) > 1:
                 settings[name] = known
         return settings
 
 
 def pinned_params(recipe: Recipe, config: Config, case: Case) -> dict[str, Value]:
-    """The params of `config` that the recipe's `bench` sets for this case."""
+    """Return the params of `config` that the recipe's `bench` sets for this case."""
     pinned = {n: v for n, v in config.params.items() if v != recipe.params[n][0]}
     for listed in recipe.bench:
         if all(listed.get(name) == value for name, value in {**case, **pinned}.items()):
@@ -199,8 +209,8 @@ def pinned_params(recipe: Recipe, config: Config, case: Case) -> dict[str, Value
     return pinned
 
 
-def _chips(recipe: Recipe) -> tuple[Arch, ...]:
-    """The recipe's architectures, if each is for one chip alone."""
+def _chip_specific_arches(recipe: Recipe) -> tuple[Arch, ...]:
+    """Return the recipe's architectures if each runs on one chip only, as sm_90a does."""
     return recipe.arch if all(arch.suffix == "a" for arch in recipe.arch) else ()
 
 
@@ -233,9 +243,31 @@ def select(
 
     if not names:  # `--set T=i32` on a whole project means those recipes that have it
         recipes = list(filter(has_the_variants, recipes)) or recipes
-    wanted = {arch.number for arch in arches or ([target.arch] if target else [])}
-    others = [r for r in recipes if _chips(r) and not wanted & {arch.number for arch in r.arch}]
-    left_out = tuple(others) if wanted and not names and len(others) < len(recipes) else ()
-    kept = tuple(recipe for recipe in recipes if all(recipe is not each for each in left_out))
-    unique, locks = tuple(dict.fromkeys(arches)), Locks() if use_lock else None
-    return Selection(kept, errors, settings, unique, target, all_params, left_out, locks)
+    left_out = [] if names else _written_for_other_chips(recipes, arches, target)
+    return Selection(
+        recipes=tuple(r for r in recipes if all(r is not other for other in left_out)),
+        errors=errors,
+        settings=settings,
+        arches=tuple(dict.fromkeys(arches)),
+        target=target,
+        all_params=all_params,
+        left_out=tuple(left_out),
+        locks=Locks() if use_lock else None,
+    )
+
+
+def _written_for_other_chips(
+    recipes: Sequence[Recipe], arches: Sequence[Arch], target: Target | None
+) -> list[Recipe]:
+    """Return the recipes that --arch or --target rules out, unless that would leave none."""
+    if target and not arches:
+        arches = [target.arch]
+    if not arches:
+        return []
+    wanted = {arch.number for arch in arches}
+    others = [
+        recipe
+        for recipe in recipes
+        if _chip_specific_arches(recipe) and wanted.isdisjoint(arch.number for arch in recipe.arch)
+    ]
+    return others if len(others) < len(recipes) else []

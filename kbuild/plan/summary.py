@@ -37,7 +37,7 @@ class BufferResult:
 
 
 @dataclass(frozen=True)
-class LaunchResult:
+class LaunchSummary:
     kernel: str | None  # None for a source's only kernel
     args: Sequence[Value | None]
     grid: Sequence[int]
@@ -49,7 +49,7 @@ class LaunchResult:
     cooperative: bool
 
     @classmethod
-    def of(cls, launch: PlannedLaunch) -> LaunchResult:
+    def of(cls, launch: PlannedLaunch) -> LaunchSummary:
         return cls(
             kernel=launch.kernel or None,
             args=[name_or_value(arg) for arg in launch.args],
@@ -85,7 +85,7 @@ class PlanResult:
     case: Bindings
     values: Bindings
     buffers: Sequence[BufferResult]
-    launches: Sequence[LaunchResult]
+    launches: Sequence[LaunchSummary]
     notes: Sequence[str]
     schedule_fields: Mapping[str, object] = field(metadata=INLINE)
     tensor_maps: Sequence[TensorMapResult]
@@ -122,7 +122,7 @@ class PlanSummary:
             case=plan.case,
             values=plan.values,
             buffers=[BufferResult.of(buffer) for buffer in plan.buffers.values()],
-            launches=[LaunchResult.of(launch) for launch in plan.launches],
+            launches=[LaunchSummary.of(launch) for launch in plan.launches],
             notes=plan.notes,
             schedule_fields=self.schedule_fields,
             tensor_maps=[TensorMapResult.of(tensor_map) for tensor_map in self.tensor_maps],

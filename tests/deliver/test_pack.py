@@ -99,7 +99,7 @@ def test_a_failure_at_any_shape_stands_against_a_later_pass(box):
     assert outcome.code == 1 and "has failed verification" in outcome.err and "n=777" in outcome.err
 
 
-def test_a_winner_is_packed_and_an_outdated_lock_is_not(box, verified, simulated):
+def test_a_lock_entry_is_packed_and_an_outdated_lock_is_not(box, verified, simulated):
     simulated.cost = lambda plan: 100 - 50 * (plan.values["BLOCK"] == 256)
     box.run("tune", "k.toml")
     found = {r["params"]["BLOCK"]: r["verified_on"] for r in pack(box).results}

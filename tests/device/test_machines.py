@@ -136,6 +136,7 @@ def test_a_wrong_address_is_refused_at_once(box, address, code):
 @pytest.fixture
 def cluster(box, monkeypatch, tmp_path_factory):
     """Two nodes, with a CPU each, and any GPU on the second. Processes have the name of theirs in NODE."""
+    pytest.importorskip("ray")
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")

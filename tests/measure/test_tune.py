@@ -31,8 +31,8 @@ def test_the_fastest_wins_and_slow_ones_are_dropped_early(box, simulated):
     assert (result["median_us"], result["default_us"]) == pytest.approx((80, 100), rel=0.01)
     assert by_choice(result, "BLOCK") == {64: "timed", 128: "timed", 256: "dropped"}
     assert by_choice(result, "BLOCK", "median_us")[256] is None
-    (winner,) = read_lock(LOCK)
-    assert (winner.card.name, winner.case, winner.params) == ("Simulated H100", {"n": 1000}, {"BLOCK": 128})  # fmt: skip
+    (entry,) = read_lock(LOCK)
+    assert (entry.card.name, entry.case, entry.params) == ("Simulated H100", {"n": 1000}, {"BLOCK": 128})  # fmt: skip
 
 
 def test_each_candidate_starts_from_the_original_input(box, any_gpu):

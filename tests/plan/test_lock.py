@@ -40,14 +40,14 @@ def test_the_lock_is_sorted_versioned_toml_that_names_the_bytes(box, tuned):
     assert [entry["cubin"] for entry in lock["tuned"]] == digests[1:]
 
 
-def test_a_shape_gets_the_nearest_winner_that_is_valid(box, tuned):
+def test_a_shape_gets_the_nearest_entry_that_is_valid(box, tuned):
     assert [block(box, n) for n in (0, 1000, 3999, 4001, 10**9)] == [128, 128, 128, 256, 256]
     box.edit("k.toml", "reference", 'require = ["BLOCK < 256 or n % 4 == 0", "BLOCK == 64 or n > 9"]\nreference')  # fmt: skip
     assert [block(box, n) for n in (16_000, 16_001, 4)] == [256, 128, 64]
     assert box.run("compile", "--locked").code == 0
 
 
-def test_a_winner_that_cannot_launch_a_shape_is_passed_over(box, simulated):
+def test_an_entry_that_cannot_launch_a_shape_is_passed_over(box, simulated):
     source = SOURCE.replace("int n", "{{ 'short' if BLOCK == 128 else 'int' }} n")
     box.kernel(source, RECIPE.replace(', "n: i32"', "").replace("{ grid", '{ call = "k(x, n)", grid'))  # fmt: skip
     simulated.cost = lambda plan: 100 - 50 * (plan.values["BLOCK"] == 128)
@@ -56,7 +56,7 @@ def test_a_winner_that_cannot_launch_a_shape_is_passed_over(box, simulated):
     assert [(r["status"], r["params"]["BLOCK"]) for r in shapes] == [("measured", 128), ("measured", 64)]  # fmt: skip
 
 
-def test_bench_runs_each_shape_s_winner_and_verify_runs_them_all(box, tuned):
+def test_bench_runs_each_shape_s_entry_and_verify_runs_them_all(box, tuned):
     for device in ("cuda", "cpu"):
         results = box.json("bench", "--device", device).results
         assert [(r["case"]["n"], r["params"]["BLOCK"]) for r in results] == [(16_000, 256), (1000, 128)]  # fmt: skip
@@ -73,7 +73,7 @@ def test_the_lock_gives_way_to_explicit_choices_and_to_other_architectures(box, 
     assert box.run("compile", "--locked", "--set", "BLOCK=64").code == 2
 
 
-def test_each_card_has_its_own_winners(box, tuned, simulated):
+def test_each_card_has_its_own_entries(box, tuned, simulated):
     simulated.become("Simulated PCIe", like="H100-PCIe")
     simulated.cost = lambda plan: plan.values["BLOCK"]
     box.run("tune", "--set", "n=1000")
@@ -198,15 +198,15 @@ def test_the_shipped_lock_is_current_and_covers_every_bench_case(box, monkeypatc
 
 
 def test_the_stored_sample_opens_whole():
-    winners = read_lock(SAMPLE)
-    assert lock_text(reversed(winners)) == SAMPLE.read_text()
-    assert any(w.schedule for w in winners) and any(w.params for w in winners)
+    entries = read_lock(SAMPLE)
+    assert lock_text(reversed(entries)) == SAMPLE.read_text()
+    assert any(e.schedule for e in entries) and any(e.params for e in entries)
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0")))
 def test_any_name_comes_back_from_the_lock(tmp_path_factory, text):
     first = read_lock(SAMPLE)[0]
-    winner = replace(first, recipe=f"r{text}", file=text, card=replace(first.card, name=f"c{text}"))
+    entry = replace(first, recipe=f"r{text}", file=text, card=replace(first.card, name=f"c{text}"))
     path = tmp_path_factory.getbasetemp() / "kbuild.lock"
-    path.write_text(lock_text([winner]), "utf-8")
-    assert read_lock(path) == [winner]
+    path.write_text(lock_text([entry]), "utf-8")
+    assert read_lock(path) == [entry]

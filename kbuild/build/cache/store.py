@@ -76,7 +76,7 @@ class CacheEntry:
         return decode(self.manifest(), {name: self._bytes(name) for name in (SOURCE, PTX, CUBIN)})
 
     def is_newer(self) -> bool:
-        """Whether a later kbuild wrote this entry, in a format that this one cannot read."""
+        """Return whether a later kbuild wrote this entry, in a format this one cannot read."""
         try:
             self.manifest()
         except (DamagedEntry, NewerFormat) as error:

@@ -104,7 +104,7 @@ class SourceIndex:
         return int(found[1], 0) if found else None
 
     def is_guarded(self, macro: str) -> bool:
-        """Whether the file tests for an earlier definition of `macro`, as with `#ifndef`."""
+        """Return whether the file tests for an earlier definition of `macro`, as with `#ifndef`."""
         guard = rf"#\s*(ifndef\s+|if\s*!\s*defined\s*\(?\s*){macro}\b"
         return bool(re.search(guard, self.text))
 

@@ -32,24 +32,26 @@ def checksum(data: bytes) -> str:
 
 @dataclass(frozen=True)
 class Image:
-    """An artifact, and what is known of it."""
+    """An artifact in a package, with the results of verifying it."""
 
     recipe: Recipe
     build: Build
-    devices: Sequence[str]  # that verified it
+    devices: Sequence[str]  # the devices that verified it
     failures: Sequence[str]
 
     @property
     def files(self) -> dict[str, bytes]:
-        """The cubin; and the PTX, unless only one chip could run it."""
+        """The cubin, and also the PTX unless that is specific to one chip."""
         artifact = self.build.need().artifact
-        ptx = {} if self.build.config.arch.suffix else {"ptx": artifact.ptx.encode()}
-        return {"cubin": artifact.cubin, **ptx}
+        files = {"cubin": artifact.cubin}
+        if not self.build.config.arch.suffix:
+            files["ptx"] = artifact.ptx.encode()
+        return files
 
 
 @dataclass(frozen=True)
 class VariantForArch:
-    """Planners are given by their positions in the package."""
+    """A variant's planners for one architecture, as positions in `Contents.planners`."""
 
     arch: Arch
     default: int
@@ -65,10 +67,12 @@ class Variant:
 
 class Contents:
     def __init__(self, name: str, version: str, selection: Selection, builder: Builder) -> None:
-        self.name, self.version, self._selection = name, version, selection
+        self.name = name
+        self.version = version
+        self._selection = selection
         self.images: list[Image] = []
         self.planners: list[ArtifactPlanner] = []
-        self._positions: dict[tuple[str, str], int] = {}
+        self._planner_positions: dict[tuple[str, str], int] = {}
         recipes = sorted(selection.recipes, key=lambda recipe: recipe.name)
         self._defaults = {
             recipe.name: selection.configs(
@@ -79,12 +83,13 @@ class Contents:
         wanted = [(recipe, config) for recipe in recipes for config in self._configs(recipe)]
         builds = builder.build([config for _, config in wanted])
         for (recipe, config), build in zip(wanted, builds, strict=True):
-            ledger = VerdictStore(recipe, config, build.need())
-            self.images.append(Image(recipe, build, ledger.devices(), ledger.failures()))
-        self._images = {each.build.config.code: i for i, each in enumerate(self.images)}
+            verdicts = VerdictStore(recipe, config, build.need())
+            self.images.append(Image(recipe, build, verdicts.devices(), verdicts.failures()))
+        self._image_positions = {each.build.config.code: i for i, each in enumerate(self.images)}
         self.functions = [(recipe, list(self._variants(recipe))) for recipe in recipes]
 
     def _configs(self, recipe: Recipe) -> list[Config]:
+        """Return the default configurations, and then the others that the lock can choose."""
         defaults = self._defaults[recipe.name]
         found = {config.label: config for config in defaults}
         arches = {config.arch for config in defaults}
@@ -96,16 +101,16 @@ class Contents:
         return list(found.values())
 
     def image_of(self, config: Config) -> int:
-        return self._images[config.code]
+        return self._image_positions[config.code]
 
     def _planner(self, config: Config) -> int:
         """Add the planner of `config` unless the package has it, and return its position."""
         key = config.recipe.name, config.label
-        if key not in self._positions:
-            self._positions[key] = len(self.planners)
+        if key not in self._planner_positions:
+            self._planner_positions[key] = len(self.planners)
             artifact = self.images[self.image_of(config)].build.need().artifact
             self.planners.append(ArtifactPlanner(config, artifact))
-        return self._positions[key]
+        return self._planner_positions[key]
 
     def _variants(self, recipe: Recipe) -> Iterator[Variant]:
         groups: dict[str, list[Config]] = {}
@@ -113,7 +118,7 @@ class Contents:
             groups.setdefault(describe(config.variants), []).append(config)
         for configs in groups.values():
             variants = configs[0].variants
-            choices = tuned_choices(recipe, self._selection.winners(recipe), variants)
+            choices = tuned_choices(recipe, self._selection.lock_entries(recipe), variants)
             arguments = arguments_of(configs[0], [each.with_schedule.entry for each in choices])
             arches = [
                 VariantForArch(c.arch, self._planner(c), self._tuned(recipe, c.arch, choices))
@@ -148,5 +153,10 @@ class Contents:
                     "verified_on": [] if image.failures else image.devices,
                 }
             )
-        names = {"name": self.name, "version": self.version, "kbuild": kbuild.__version__}
-        return {"format": FORMAT, **names, "artifacts": artifacts}
+        return {
+            "format": FORMAT,
+            "name": self.name,
+            "version": self.version,
+            "kbuild": kbuild.__version__,
+            "artifacts": artifacts,
+        }

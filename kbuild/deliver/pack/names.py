@@ -1,4 +1,4 @@
-"""Names in a package, which must suit Python and C alike, and its templates."""
+"""Check that a package's names suit both Python and C, and fill in its templates."""
 
 from __future__ import annotations
 
@@ -45,11 +45,15 @@ def check_functions(recipes: Iterable[Recipe]) -> None:
         if not name[0].isalpha():
             message = f"`{recipe.name}` cannot be a function's name"
             raise RecipeError(message, recipe.where, "start `name` with an ASCII letter")
-        for own in (name, f"{name}_scratch", *(f"{name}_{variant}" for variant in recipe.variants)):
-            if own in owners:
-                message = f"`{recipe.name}` needs the name `{own}`, and so does {owners[own]}"
+        for needed in (
+            name,
+            f"{name}_scratch",
+            *(f"{name}_{variant}" for variant in recipe.variants),
+        ):
+            if needed in owners:
+                message = f"`{recipe.name}` needs the name `{needed}`, and so does {owners[needed]}"
                 raise RecipeError(message, recipe.where, "give it another `name`")
-            owners[own] = f"`{recipe.name}`"
+            owners[needed] = f"`{recipe.name}`"
 
 
 @functools.cache

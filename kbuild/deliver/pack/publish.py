@@ -39,58 +39,76 @@ def read_manifest(text: str, name: str) -> dict[str, Any]:
     )
 
 
-def _in_wheel(path: Path) -> dict[str, bytes] | None:
-    """Another zlib may compress otherwise, so wheels are compared by what they hold."""
+def _read_wheel(path: Path) -> dict[str, bytes] | None:
+    """Return the package's files, or None if the wheel is damaged.
+
+    Wheels are compared by their files, because another zlib may compress them differently.
+    """
     try:
         with zipfile.ZipFile(path) as wheel:
             return {n: wheel.read(n) for n in wheel.namelist() if ".dist-info/" not in n}
-    except Exception:  # zipfile has many kinds for a damaged archive
+    except Exception:  # zipfile raises many kinds of error for a damaged archive
         return None
 
 
-def _refuse(path: Path, contents: Contents, old: str | None, new: dict[str, Any]) -> CheckFailed:
-    is_same_code = (
-        old is not None and read_manifest(old, display_path(path))["files"] == new["files"]
-    )
-    what = (
-        "the same kernels, but other verdicts or changed files" if is_same_code else "other content"
-    )
-    message = f"{display_path(path)} already holds {contents.name} {contents.version}, with {what}"
+def _version_taken(
+    path: Path, contents: Contents, old_manifest: str | None, manifest: dict[str, Any]
+) -> CheckFailed:
+    name = display_path(path)
+    what = "other content"
+    if old_manifest is not None and read_manifest(old_manifest, name)["files"] == manifest["files"]:
+        what = "the same kernels, but other verdicts or changed files"
+    message = f"{name} already holds {contents.name} {contents.version}, with {what}"
     return CheckFailed(message, hint="raise the version, or remove that if it was never released")
 
 
-def publish(contents: Contents, out: Path) -> Published:
-    python, c = package_files(contents), library_files(contents)
-    manifest = contents.manifest()
-    manifest["files"] = {name: checksum(data) for name, data in sorted({**python, **c}.items())}
-    c[MANIFEST] = python[f"{contents.name}/{MANIFEST}"] = (
-        f"{json.dumps(manifest, indent=1)}\n".encode()
+def _folder_holds(folder: Path, files: dict[str, bytes]) -> bool:
+    return all(
+        (folder / name).is_file() and (folder / name).read_bytes() == data
+        for name, data in files.items()
     )
-    wheel, folder = out / wheel_name(contents), out / f"{contents.name}-{contents.version}"
-    if has_folder := os.path.lexists(folder):
+
+
+def publish(contents: Contents, out: Path) -> Published:
+    python_files = package_files(contents)
+    c_files = library_files(contents)
+    manifest = contents.manifest()
+    all_files = sorted({**python_files, **c_files}.items())
+    manifest["files"] = {name: checksum(data) for name, data in all_files}
+    manifest_in_wheel = f"{contents.name}/{MANIFEST}"
+    c_files[MANIFEST] = f"{json.dumps(manifest, indent=1)}\n".encode()
+    python_files[manifest_in_wheel] = c_files[MANIFEST]
+
+    folder = out / f"{contents.name}-{contents.version}"
+    has_folder = os.path.lexists(folder)
+    if has_folder and not _folder_holds(folder, c_files):
         old = read_text(folder / MANIFEST) if (folder / MANIFEST).is_file() else None
-        if not all((folder / n).is_file() and (folder / n).read_bytes() == c[n] for n in c):
-            raise _refuse(folder, contents, old, manifest)
-    if (has_wheel := os.path.lexists(wheel)) and (held := _in_wheel(wheel)) != python:
-        inner = (held or {}).get(f"{contents.name}/{MANIFEST}")
-        raise _refuse(wheel, contents, inner.decode(errors="replace") if inner else None, manifest)
+        raise _version_taken(folder, contents, old, manifest)
+    wheel = out / wheel_name(contents)
+    has_wheel = os.path.lexists(wheel)
+    if has_wheel and (old_files := _read_wheel(wheel)) != python_files:
+        data = (old_files or {}).get(manifest_in_wheel)
+        old = data.decode(errors="replace") if data else None
+        raise _version_taken(wheel, contents, old, manifest)
+
     if not has_folder:
-        _write_folder(folder, c)
+        _write_folder(folder, c_files)
     if not has_wheel:
-        replace_file(wheel, make_wheel(contents, python))
-    return Published(wheel, folder, not (has_folder and has_wheel))
+        replace_file(wheel, make_wheel(contents, python_files))
+    return Published(wheel, folder, is_new=not (has_folder and has_wheel))
 
 
 def _write_folder(folder: Path, files: dict[str, bytes]) -> None:
+    """Write the folder elsewhere and rename it, so that it is never seen half written."""
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(
             prefix=".kbuild-", dir=folder.parent, ignore_cleanup_errors=True
-        ) as aside:
-            whole = Path(aside, "whole")
-            whole.mkdir()
+        ) as temporary:
+            staged = Path(temporary, "staged")
+            staged.mkdir()
             for name, data in files.items():
-                (whole / name).write_bytes(data)
-            whole.rename(folder)
+                (staged / name).write_bytes(data)
+            staged.rename(folder)
     except OSError as error:
         raise CannotRun(f"cannot write {display_path(folder)}: {error.strerror}") from None

@@ -1,4 +1,4 @@
-"""The card's ceilings, measured by plain kernels in the same run and by the same method."""
+"""Measure a card's peak bandwidth and arithmetic, in the same run and way as the recipe."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _STREAM_BYTES = 1 << 30
 _STREAM_L2_MULTIPLE = 64
 _NOISE_BYTES = 1 << 20
 _ROUNDS = 8192
-_SUSPECT_SHARE = 1.1
+_SUSPECT_RATIO = 1.1  # a time this many times below the floor cannot be right
 
 
 @dataclass(frozen=True)
@@ -43,18 +43,20 @@ class Floor:
         return max(self.memory_us, self.arithmetic_us or 0.0)
 
     def makes_suspect(self, cold_us: float) -> bool:
-        return self.us > _SUSPECT_SHARE * cold_us
+        return self.us > _SUSPECT_RATIO * cold_us
 
 
-def own_program(
+def internal_program(
     file: str, builder: Builder, project: Project, target: Target, case: Mapping[str, Value]
 ) -> Program:
     """Return one of the kernels that kbuild itself measures with."""
-    config = own_config(file, project, target, case)
+    config = internal_config(file, project, target, case)
     return bind(make_plan(config, case, target), replace(builder, compiler=None).build_one(config))
 
 
-def own_config(file: str, project: Project, target: Target, choices: Mapping[str, Value]) -> Config:
+def internal_config(
+    file: str, project: Project, target: Target, choices: Mapping[str, Value]
+) -> Config:
     recipe = load_recipe(
         shipped.RECIPES / f"{file}.toml", Project().with_caches_of(project), SCHEDULES
     )
@@ -69,11 +71,13 @@ class Ceilings:
         self._builder = builder
         self._target = target
         self._project = project
-        self.rates: dict[str, float] = {}  # bytes or operations in a microsecond
+        self.rates: dict[str, float] = {}  # in bytes or operations per microsecond
         self.sweep = self._program("read", n=L2_MULTIPLE * target.l2_bytes // 4)
 
     def _program(self, name: str, **case: Value) -> Program:
-        return own_program(f"ceilings/{name}", self._builder, self._project, self._target, case)
+        return internal_program(
+            f"ceilings/{name}", self._builder, self._project, self._target, case
+        )
 
     def _rate(self, name: str) -> float:
         if name not in self.rates:
@@ -88,19 +92,19 @@ class Ceilings:
         return self.rates[name]
 
     def floor(self, plan: Plan) -> Floor:
-        read, written = (sum(b.nbytes for b in side) for side in (plan.inputs, plan.outputs))
-        # As many reads as writes go at the rate of a copy, unless they are under 1% of all.
+        read = sum(buffer.nbytes for buffer in plan.inputs)
+        written = sum(buffer.nbytes for buffer in plan.outputs)
+        # A byte read and a byte written pair up, and move at the rate of a copy. That rate is not
+        # worth measuring if the pairs are under 1% of the traffic.
         paired = 2 * min(read, written)
         memory_us = (read + written - paired) / self._rate("read")
-        if 100 * paired > read + written:
-            memory_us += paired / self._rate("copy")
-        else:
-            memory_us += paired / self._rate("read")
+        memory_us += paired / self._rate("copy" if 100 * paired > read + written else "read")
         floats = [buffer.dtype for buffer in plan.inputs if buffer.dtype.kind == "float"]
         dtype = max(floats, key=lambda dtype: dtype.size, default=None)
+        if not plan.flops or dtype is None:
+            return Floor(memory_us, None)
         # The fastest tensor instructions of sm_100 to sm_119 are not among those measured.
-        is_unknown = dtype is None or (dtype.size == 2 and 100 <= self._target.arch.number < 120)
-        if not plan.flops or dtype is None or is_unknown:
+        if dtype.size == 2 and 100 <= self._target.arch.number < 120:
             return Floor(memory_us, None)
         return Floor(memory_us, plan.flops / self._rate(dtype.name))
 
@@ -119,7 +123,7 @@ def _time_us(device: TimingDevice, program: Program, method: TimingMethod) -> fl
 
 
 def _fill_with_noise(device: TimingDevice, address: int, nbytes: int) -> None:
-    """One piece is drawn and the GPU repeats it, since drawing a gigabyte takes a while."""
+    """Draw one random piece and let the GPU repeat it, since drawing a gigabyte is slow."""
     done = min(nbytes, _NOISE_BYTES)
     device.upload(address, np.frombuffer(np.random.default_rng(0).bytes(done), np.uint8))
     while done < nbytes:

@@ -1,4 +1,4 @@
-"""`bench` on the CPU device: what a plan does, counted exactly. There is no time in it."""
+"""`bench` on the CPU device counts instructions and memory accesses. It times nothing."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from kbuild.measure.verify.check import check, first_inputs
 from kbuild.measure.verify.trials import Trial
 from kbuild.runtime.arithmetic import prev_pow2
 
-# What counts as quick. They are counts, so that the same shape is chosen on every machine.
+# A shape is quick to count if it is within these limits. They are not times, so that the same
+# shape is chosen on every machine.
 MOST_ELEMENTS = 1 << 22
 MOST_FLOPS = 1 << 28
 MOST_INSTRUCTIONS = 1 << 30
@@ -33,7 +34,7 @@ class Line:
 @dataclass(frozen=True)
 class Counted:
     totals: dict[str, int]
-    worst: dict[str, list[Line]]  # by what they are worst at
+    worst: dict[str, list[Line]]  # for each kind of count, the lines that have the most
 
 
 def count(device: CountingDevice, program: Program, time_limit: float, budget: int) -> Counted:

@@ -1,4 +1,4 @@
-"""What a recipe is timed against: torch, or another recipe."""
+"""The peers that a recipe is timed against: a torch expression, or another recipe."""
 
 from __future__ import annotations
 
@@ -14,19 +14,31 @@ from kbuild.device.protocol import Array
 from kbuild.measure.bench.timing import Replay, TimedOperation, TimingBuffers, program_operation
 from kbuild.measure.verify.check import check
 from kbuild.measure.verify.python import compile_expression, plan_values
-from kbuild.plan.plan import Buffer
+from kbuild.plan.plan import Buffer, Plan
 from kbuild.recipe.model import Word
 
-BENCH_ROUNDS = 2  # of verification, at the timed shape
+BENCH_ROUNDS = 2  # rounds of verification at the timed shape
 
 
 class Peer(Protocol):
-    """A peer, before it has reached the GPU."""
+    """A peer's description. It is sent to the device's worker, which calls `prepare`."""
 
     @property
     def name(self) -> str: ...
 
     def prepare(self, buffers: TimingBuffers) -> TimedOperation: ...
+
+
+def _buffer_types(plan: Plan) -> list[list[tuple[object, ...]]]:
+    """Return the role, dtype and size of each input, and of each output."""
+    return [
+        [(buffer.arg.role, buffer.dtype, buffer.size) for buffer in buffers]
+        for buffers in (plan.inputs, plan.outputs)
+    ]
+
+
+def _first_line(text: str) -> str:
+    return text.partition("\n")[0]
 
 
 @dataclass(frozen=True)
@@ -36,14 +48,7 @@ class RecipePeer:
     code: Word
 
     def prepare(self, buffers: TimingBuffers) -> TimedOperation:
-        def layout(buffers: list[Buffer]) -> list[tuple[object, ...]]:
-            return [(buffer.arg.role, buffer.dtype, buffer.size) for buffer in buffers]
-
-        own, shared = self.program.plan, buffers.plan
-        if (layout(own.inputs), layout(own.outputs)) != (
-            layout(shared.inputs),
-            layout(shared.outputs),
-        ):
+        if _buffer_types(self.program.plan) != _buffer_types(buffers.plan):
             hint = (
                 "a peer's inputs and outputs are matched by position,"
                 " and need the same dtypes and sizes"
@@ -98,9 +103,11 @@ class _TorchOperation:
         ]
 
     def _tensor(self, buffer: Buffer, address: int) -> Any:
+        # The array interface has no bf16 or fp8, so the bits are passed as integers.
+        size = buffer.dtype.size
         interface = {
             "shape": buffer.shape,
-            "typestr": f"<i{buffer.dtype.size}".replace("<i1", "|i1"),
+            "typestr": "|i1" if size == 1 else f"<i{size}",
             "data": (address, False),
             "version": 2,
         }
@@ -114,11 +121,11 @@ class _TorchOperation:
         self._buffers.restore()
         try:
             with torch.cuda.stream(self._stream):
-                made = self._function(*self._tensors[0])
-                tensors = [made] if torch.is_tensor(made) else list(made)
+                returned = self._function(*self._tensors[0])
+                tensors = [returned] if torch.is_tensor(returned) else list(returned)
                 return [(t.double() if t.is_floating_point() else t).cpu().numpy() for t in tensors]
         except Exception as error:
-            reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            reason = f"{type(error).__name__}: {_first_line(str(error).strip())}"
             if self._peer.compiled:
                 raise CannotRun(f"torch.compile failed: {reason}") from None
             raise RecipeError(f"the torch peer failed: {reason}", self._peer.code.where) from None
@@ -136,8 +143,7 @@ class _TorchOperation:
                     held.append(self._function(*self._tensors[index]))
         except RuntimeError as error:
             message = (
-                "the torch peer cannot be captured in a CUDA graph:"
-                f" {str(error).partition(chr(10))[0]}"
+                f"the torch peer cannot be captured in a CUDA graph: {_first_line(str(error))}"
             )
             raise RecipeError(
                 message, self._peer.code.where, "it must not wait for the GPU, as .item() does"

@@ -92,15 +92,15 @@ class Campaign:
 
     def _without_a_card(self, error: KbuildError | None) -> Iterator[TuneEvent]:
         goals, refused = list_goals(self.selection, None)
-        yield from map(Untunable.of, self.selection.share(refused))
-        for goal in self.selection.share(goals):
+        yield from map(Untunable.of, self.selection.in_this_shard(refused))
+        for goal in self.selection.in_this_shard(goals):
             yield TuneOutcome(goal, error=error) if error else self.tuners.survey(goal)
 
     def _on_cards(self, card: Target, workers: Sequence[DeviceWorker]) -> Iterator[TuneEvent]:
         """Tune the `bench` cases, and this card's outdated entries; remove those that cannot be."""
         selection = self.selection
         goals, refused = list_goals(selection, card)
-        yield from map(Untunable.of, selection.share(refused))
+        yield from map(Untunable.of, selection.in_this_shard(refused))
         renewals, obsolete = outdated_goals(
             selection, self.tuners.builder, card, goals, self.is_whole_project
         )
@@ -109,7 +109,9 @@ class Campaign:
             remove_entries(entry.where.path, [entry])
             self.changed_locks.add(entry.where.path)
             yield EntryRemoved(entry)
-        for outcome in self.tuners.tune(selection.share(goals + renewals), workers, self.progress):
+        for outcome in self.tuners.tune(
+            selection.in_this_shard(goals + renewals), workers, self.progress
+        ):
             if outcome.lock_changed:
                 self.changed_locks.add(lock_path(outcome.goal.recipe))
             yield outcome

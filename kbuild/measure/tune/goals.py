@@ -9,7 +9,7 @@ from kbuild.build.lock_audit import audit
 from kbuild.hardware.target import Target
 from kbuild.measure.tune.space import Goal, explore, make_axes
 from kbuild.measure.verify.trials import Trial, list_cases
-from kbuild.plan.lock.choose import belongs, lock_path, sizes, slot
+from kbuild.plan.lock.choose import belongs_to, lock_path, sizes, slot
 from kbuild.plan.lock.file import LockEntry
 from kbuild.plan.selection import Selection, pinned_params
 from kbuild.recipe.cases import describe
@@ -54,14 +54,14 @@ def outdated_goals(
             continue
         other_entries = [
             (recipe, entry)
-            for entry in selection.winners(recipe)
+            for entry in selection.lock_entries(recipe)
             if entry.card.name == card.name
             and entry.where
             and entry.where.path == lock_path(recipe)
             and not any(is_entry_for(entry, goal) for goal in recipe_goals)
         ]
         for outdated in audit(other_entries, builder):
-            entry = outdated.winner
+            entry = outdated.entry
             axes = make_axes(recipe, {}, {})
             goal = replace(recipe_goals[0], variants=entry.variants, case=entry.case, axes=axes)
             if _can_plan(goal):
@@ -87,4 +87,4 @@ def is_entry_for(entry: LockEntry, goal: Goal) -> bool:
     """Return whether the lock entry has the goal's recipe, card, variants and shape."""
     recipe = goal.recipe
     goal_slot = (goal.target.name, describe(goal.variants), describe(sizes(recipe, goal.case)))
-    return belongs(entry, recipe, lock_path(recipe)) and slot(recipe, entry) == goal_slot
+    return belongs_to(entry, recipe, lock_path(recipe)) and slot(recipe, entry) == goal_slot

@@ -11,12 +11,12 @@ from functools import partial
 from kbuild.base.errors import CannotRun, CheckFailed, KbuildError, RecipeError
 from kbuild.base.results import to_json
 from kbuild.build.builder import Builder
-from kbuild.build.lock_audit import make_winner
+from kbuild.build.lock_audit import make_entry
 from kbuild.build.pool import CompilePool
 from kbuild.build.results import Build
 from kbuild.device.program import Program
 from kbuild.device.worker import DeviceWorker
-from kbuild.measure.bench.ceilings import Ceilings, own_config, own_program
+from kbuild.measure.bench.ceilings import Ceilings, internal_config, internal_program
 from kbuild.measure.bench.timing import TimingMethod
 from kbuild.measure.tune.finals import choose_winner
 from kbuild.measure.tune.goals import is_entry_for
@@ -57,7 +57,7 @@ class Tuner:
         return TuneOutcome(goal, search.candidates, search.strategy)
 
     def _records(self, goal: Goal) -> Records:
-        config = own_config(FINGERPRINT, goal.recipe.project, goal.target, {})
+        config = internal_config(FINGERPRINT, goal.recipe.project, goal.target, {})
         return Records(self._builder.cache_dir(config), goal)
 
     def tune(self, goal: Goal, progress: Progress) -> TuneOutcome:
@@ -83,7 +83,7 @@ class Tuner:
         # The kernels that measure and hash are kbuild's own, so --compiler does not apply to them.
         tool_builder = replace(self._builder, compiler=None)
         tool_builds = [
-            tool_builder.start(own_config(name, recipe.project, goal.target, {}), self._pool)
+            tool_builder.start(internal_config(name, recipe.project, goal.target, {}), self._pool)
             for name in ("ceilings/read", FINGERPRINT, "ceilings/copy")
         ]
 
@@ -117,7 +117,7 @@ class Tuner:
         self._flag_suspects(search.plan, search.candidates)
         assert winner.program and winner.final
         program = winner.program
-        entry = make_winner(program.plan, goal.case, program.built, winner.final.median_us, lock)
+        entry = make_entry(program.plan, goal.case, program.built, winner.final.median_us, lock)
         outcome.lock_changed = update_lock(lock, partial(_with_entry, goal, entry))
 
     def _make_runner(self, goal: Goal, plan: Plan, tool_builder: Builder) -> CandidateRunner:
@@ -126,7 +126,7 @@ class Tuner:
             self._ceilings = Ceilings(self._worker, tool_builder, goal.target, project)
         options = self._options
         method = TimingMethod(self._ceilings.sweep, False, options.max_seconds, options.time_limit)
-        fingerprint = own_program(FINGERPRINT, tool_builder, project, goal.target, {"n": 1})
+        fingerprint = internal_program(FINGERPRINT, tool_builder, project, goal.target, {"n": 1})
         return CandidateRunner(self._worker, RunnerSetup(plan, method, fingerprint))
 
     def _flag_suspects(self, plan: Plan, candidates: list[Candidate]) -> None:

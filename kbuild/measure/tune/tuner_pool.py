@@ -13,7 +13,7 @@ from kbuild.build.pool import CompilePool
 from kbuild.device.pool import DevicePool, spread
 from kbuild.device.worker import DeviceWorker
 from kbuild.hardware.target import DEFAULT_ARCH, default_target
-from kbuild.measure.bench.ceilings import own_config
+from kbuild.measure.bench.ceilings import internal_config
 from kbuild.measure.tune.result import TuneOutcome
 from kbuild.measure.tune.run import FINGERPRINT, Tuner
 from kbuild.measure.tune.search import Progress, TuneOptions
@@ -41,7 +41,7 @@ class TunerPool:
             raise CannotRun("tuning times kernels, so it needs a GPU", hint=hint)
         if selection.recipes:
             recipe = selection.recipes[0]
-            config = own_config(FINGERPRINT, recipe.project, default_target(DEFAULT_ARCH), {})
+            config = internal_config(FINGERPRINT, recipe.project, default_target(DEFAULT_ARCH), {})
             # The first search compiles its candidates, and a few of kbuild's own kernels.
             compiles = math.prod(map(len, recipe.params.values())) + 2
             replace(self.builder, compiler=None).warm(config, self._compile_pools[0], compiles)

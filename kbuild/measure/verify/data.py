@@ -59,7 +59,7 @@ def in_pieces(count: int, work: Callable[[slice], None]) -> None:
 
 
 def is_whole(array: Array) -> bool:
-    """Whether every element is a whole number, or is not finite."""
+    """Return whether every element is a whole number, or is not finite."""
     flat = array.reshape(-1)
     pieces = (
         flat[start : start + _PIECE].astype(np.float64) for start in range(0, flat.size, _PIECE)

@@ -29,7 +29,7 @@ def replay_options(
     # A replay sets every param, and that makes kbuild ignore the lock. A recipe whose lock entries
     # only choose a schedule may have no param to set, so it needs --no-lock.
     with suppress(KbuildError):
-        if any(entry.schedule for recipe in selection.recipes for entry in Locks().winners(recipe)):
+        if any(entry.schedule for recipe in selection.recipes for entry in Locks().entries(recipe)):
             words.append("--no-lock")
     if sanitize:
         words.append("--sanitize")

@@ -18,8 +18,8 @@ from kbuild.device.program import Program
 from kbuild.measure.verify.check import first_inputs
 
 TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
-_FOUND_ERRORS = 86
-_SLOWDOWN = 20  # allowed for, in the time limit
+_ERROR_EXIT_CODE = 86
+_SLOWDOWN = 20  # the time limit is multiplied by this, since the tools slow a kernel down
 _MOST_LINES = 12
 
 
@@ -27,24 +27,31 @@ def sanitize(programs: Sequence[Program], time_limit: float) -> list[KbuildError
     """Return each program's error, or None. Once one program fails, the others are not run."""
     try:
         for tool in TOOLS:
+            # A tool takes seconds to start, so all the programs run in one batch.
             if not _run(tool, programs, time_limit):
                 continue
-            # A tool takes seconds to start, so all run together. The culprit is found by halves.
-            low, high = 0, len(programs)
-            while high - low > 1:
-                middle = (low + high) // 2
-                if _run(tool, programs[low:middle], time_limit):
-                    high = middle
-                else:
-                    low = middle
-            report = _run(tool, programs[low:high], time_limit) or _run(tool, programs, time_limit)
+            failing = _bisect(tool, programs, time_limit)
+            # If that program passes when it runs alone, the report is that of the whole batch.
+            report = _run(tool, [programs[failing]], time_limit) or _run(tool, programs, time_limit)
             skipped = CannotRun(
                 "compute-sanitizer did not finish this case, because another failed"
             )
-            return [CheckFailed(report) if i == low else skipped for i in range(len(programs))]
+            return [CheckFailed(report) if i == failing else skipped for i in range(len(programs))]
     except CannotRun as error:
         return [error] * len(programs)
     return [None] * len(programs)
+
+
+def _bisect(tool: str, programs: Sequence[Program], time_limit: float) -> int:
+    """Return the index of the first program on which the tool reports an error."""
+    low, high = 0, len(programs)
+    while high - low > 1:
+        middle = (low + high) // 2
+        if _run(tool, programs[low:middle], time_limit):
+            high = middle
+        else:
+            low = middle
+    return low
 
 
 def _run(tool: str, programs: Sequence[Program], time_limit: float) -> str:
@@ -55,7 +62,14 @@ def _run(tool: str, programs: Sequence[Program], time_limit: float) -> str:
     with tempfile.NamedTemporaryFile() as job:
         pickle.dump((programs, time_limit * _SLOWDOWN), job)
         job.flush()
-        options = ["--tool", tool, "--error-exitcode", str(_FOUND_ERRORS), "--show-backtrace", "no"]
+        options = [
+            "--tool",
+            tool,
+            "--error-exitcode",
+            str(_ERROR_EXIT_CODE),
+            "--show-backtrace",
+            "no",
+        ]
         options += ["--print-limit", "1", "--strip-paths", "no", "--report-api-errors", "no"]
         if tool == "memcheck":
             options += ["--padding", "4096"]

@@ -1,4 +1,4 @@
-"""From a selection to the programs to run: one for each configuration and case."""
+"""Turn a selection into the programs to run: one for each configuration and case."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from kbuild.build.builder import Builder
 from kbuild.build.results import Build
 from kbuild.device.program import Program, bind
 from kbuild.device.worker import DeviceWorker
-from kbuild.hardware.target import Target
+from kbuild.hardware.target import Arch, Target
 from kbuild.plan.config import Config
 from kbuild.plan.planner.evaluate import make_plan
 from kbuild.plan.selection import Selection
@@ -30,8 +30,8 @@ class Trial:
     build: Build | None = None
     program: Program | None = None
     error: KbuildError | None = None
-    is_edge: bool = False  # kbuild added it
-    shrunk: Trial | None = None  # a smaller one that fails too
+    is_edge: bool = False  # kbuild added this case to test an edge size
+    shrunk: Trial | None = None  # a smaller case that fails too
 
     @property
     def is_wrong(self) -> bool:
@@ -86,28 +86,28 @@ def list_cases(
     wanted, refused = [], []
     for recipe in selection.recipes:
         listed = recipe.cases if key == "cases" else recipe.bench
-        settings, all_params = selection.settings, selection.all_params
         try:
-            arches = (
-                [selection.arch_to_run(recipe, card)] if card else selection.arches_to_build(recipe)
-            )
-            found = [
-                ConfigCases(
-                    recipe, c, select_cases(recipe, listed, settings, c.choices, all_params)
+            if card:
+                arches: Sequence[Arch] = [selection.arch_to_run(recipe, card)]
+            else:
+                arches = selection.arches_to_build(recipe)
+            found = []
+            for config in selection.configs(recipe, arches, listed):
+                cases = select_cases(
+                    recipe, listed, selection.settings, config.choices, selection.all_params
                 )
-                for c in selection.configs(recipe, arches, listed)
-            ]
-            selection.winners(recipe)  # a lock that cannot be read is reported here, once
+                found.append(ConfigCases(recipe, config, cases))
+            selection.lock_entries(recipe)  # a lock that cannot be read is reported here, once
         except KbuildError as error:
             refused.append(Trial(recipe, error=error))
             continue
         # `bench` may leave variants out, but a variant that no case verifies must be reported.
-        covered = [entry for entry in found if entry.cases]
-        done = [entry.config.variants for entry in covered]
+        covered = [each for each in found if each.cases]
+        seen_variants = [each.config.variants for each in covered]
         wanted += covered
-        for config in (entry.config for entry in found):
-            if config.variants not in done and (key == "cases" or not covered):
-                done.append(config.variants)
+        for config in (each.config for each in found):
+            if config.variants not in seen_variants and (key == "cases" or not covered):
+                seen_variants.append(config.variants)
                 example = ", ".join(f"{name} = 1024" for name in recipe.dimensions)
                 hint = f"add {key} = [{{ {example} }}], or give every dimension with --set"
                 missing = CannotRun(f"`{key}` has nothing for this configuration", hint=hint)
@@ -140,7 +140,7 @@ def _trial(recipe: Recipe, build: Build, case: Case, target: Target, seed: int) 
 
 
 def _tuned_configs(selection: Selection, wanted: ConfigCases) -> list[Config]:
-    """Return the lock's artifacts for the variant and the architecture of `wanted`."""
+    """Return the lock's configurations for the variant and the architecture of `wanted`."""
     configs = selection.tuned_configs(wanted.recipe, wanted.config.arch)
     return [config for config in configs if config.variants == wanted.config.variants]
 
@@ -150,7 +150,7 @@ def _added_by_lock(
 ) -> list[ConfigCases]:
     """Return the other configurations that the lock may choose, with the cases they can plan.
 
-    Those are each of its artifacts, and each tuned schedule that one of the cases gets.
+    They are the params of each entry, and each tuned schedule that one of the cases gets.
     """
     recipe, default = wanted.recipe, wanted.config
     has_default_params = all(v == recipe.params[name][0] for name, v in default.params.items())
@@ -190,10 +190,10 @@ def make_trials(
     except KbuildError as error:
         no_device = error
     listed, refused = list_cases(selection, card, key)
-    yield from selection.share(refused)
-    if key == "bench":  # shards share out single cases
+    yield from selection.in_this_shard(refused)
+    if key == "bench":  # each case can go to a different shard
         listed = [replace(wanted, cases=[case]) for wanted in listed for case in wanted.cases]
-    listed = selection.share(listed)
+    listed = selection.in_this_shard(listed)
     if no_device:
         for wanted in listed:
             for case in wanted.cases:
@@ -205,7 +205,7 @@ def make_trials(
 
     def follows_lock(recipe: Recipe) -> bool:
         is_shape_set = recipe.dimensions and selection.settings.keys() >= set(recipe.dimensions)
-        return bool(selection.winners(recipe) and (key == "bench" or is_shape_set))
+        return bool(selection.lock_entries(recipe) and (key == "bench" or is_shape_set))
 
     pending = []
     may_be_chosen = []  # these are compiled in the same parallel batch

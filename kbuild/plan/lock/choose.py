@@ -1,4 +1,4 @@
-"""Which of the lock's winners belong to a recipe, and which of them a case gets."""
+"""Find the lock's entries for a recipe, and turn them into configurations to choose from."""
 
 from __future__ import annotations
 
@@ -27,23 +27,27 @@ def is_shipped(recipe: Recipe) -> bool:
 
 
 def lock_path(recipe: Recipe) -> Path:
-    """Where this recipe's winners are written."""
+    """Return the lock to which `kbuild tune` writes this recipe's entries."""
     if recipe.project.file:
         return recipe.project.file.with_name(LOCK_FILE)
     return (Path.cwd() if is_shipped(recipe) else recipe.path.parent) / LOCK_FILE
 
 
 def file_of(recipe: Recipe, lock: Path) -> str:
-    is_foreign = is_shipped(recipe) and os.path.realpath(lock) != str(shipped.LOCK)
-    return "" if is_foreign else os.path.relpath(recipe.path, lock.parent)
+    """Return the `file` that this recipe's entries have in `lock`."""
+    if is_shipped(recipe) and os.path.realpath(lock) != str(shipped.LOCK):
+        return ""  # a user's lock must not depend on where kbuild is installed
+    return os.path.relpath(recipe.path, lock.parent)
 
 
-def belongs(winner: LockEntry, recipe: Recipe, lock: Path) -> bool:
-    """Two recipes may share a name, so the file counts too, unless it has moved."""
-    if winner.recipe != recipe.name:
+def belongs_to(entry: LockEntry, recipe: Recipe, lock: Path) -> bool:
+    """Two recipes may share a name, so the file must match too, unless the recipe has moved."""
+    if entry.recipe != recipe.name:
         return False
-    own = file_of(recipe, lock)
-    return winner.file == own or bool(own and not os.path.exists(lock.parent / winner.file))
+    file = file_of(recipe, lock)
+    if entry.file == file:
+        return True
+    return bool(file) and not os.path.exists(lock.parent / entry.file)
 
 
 @dataclass
@@ -56,13 +60,13 @@ class Locks:
     def _by_name(self, lock: Path) -> dict[str, list[LockEntry]]:
         if lock not in self._read:
             named: dict[str, list[LockEntry]] = {}
-            for winner in read_lock(lock):
-                named.setdefault(winner.recipe, []).append(winner)
+            for entry in read_lock(lock):
+                named.setdefault(entry.recipe, []).append(entry)
             self._read[lock] = named
         return self._read[lock]
 
-    def winners(self, recipe: Recipe) -> list[LockEntry]:
-        """Return the project's entries, and for a shipped recipe kbuild's in the slots left free.
+    def entries(self, recipe: Recipe) -> list[LockEntry]:
+        """Return the recipe's entries. For a shipped recipe, kbuild's own lock fills any gaps.
 
         The answer is kept, so a loaded kernel keeps its entries when the working folder changes.
         """
@@ -73,57 +77,61 @@ class Locks:
             found: dict[object, LockEntry] = {}
             for lock in dict.fromkeys(locks):
                 for entry in self._by_name(lock).get(recipe.name, ()):
-                    if belongs(entry, recipe, lock):
+                    if belongs_to(entry, recipe, lock):
                         found.setdefault(slot(recipe, entry), entry)
             self._of_recipe[recipe.path] = list(found.values())
         return self._of_recipe[recipe.path]
 
     def orphans(self, recipes: Sequence[Recipe]) -> list[LockEntry]:
-        """Given all the recipes of a project, its entries for recipes that it no longer has."""
+        """Return the entries for recipes that are gone. `recipes` must be all of the project's."""
         lock = lock_path(recipes[0])
-        named, paths = {recipe.name: recipe for recipe in recipes}, {r.path for r in recipes}
-        return [
-            winner
-            for name, winners in self._by_name(lock).items()
-            for winner in winners
-            if winner.file and not (name in named and belongs(winner, named[name], lock))
-            if not os.path.exists(file := lock.parent / winner.file)
-            or Path(os.path.normpath(file)) in paths
-        ]
+        by_name = {recipe.name: recipe for recipe in recipes}
+        paths = {recipe.path for recipe in recipes}
+
+        def is_orphan(entry: LockEntry) -> bool:
+            if not entry.file:  # it is for a shipped recipe
+                return False
+            if entry.recipe in by_name and belongs_to(entry, by_name[entry.recipe], lock):
+                return False
+            file = lock.parent / entry.file
+            is_renamed = Path(os.path.normpath(file)) in paths
+            return is_renamed or not os.path.exists(file)
+
+        return [e for entries in self._by_name(lock).values() for e in entries if is_orphan(e)]
 
 
 def sizes(recipe: Recipe, case: Case) -> dict[str, int]:
-    """What makes a shape: the dimensions, and any other whole numbers that the caller passes."""
+    """Return a case's shape: its dimensions, and any other integers that the caller passes."""
     names = dict.fromkeys((*recipe.dimensions, *recipe.scalars))
     return {name: value for name in names if type(value := case.get(name)) is int}
 
 
-def slot(recipe: Recipe, winner: LockEntry) -> tuple[str, ...]:
-    """A lock has one winner for each of these."""
-    return winner.card.name, describe(winner.variants), describe(sizes(recipe, winner.case))
+def slot(recipe: Recipe, entry: LockEntry) -> tuple[str, ...]:
+    """Return the entry's card, variant and shape. A recipe has one entry for each such slot."""
+    return entry.card.name, describe(entry.variants), describe(sizes(recipe, entry.case))
 
 
-def misfit(recipe: Recipe, winner: LockEntry) -> str:
-    """Why the recipe can no longer take this winner's choices, if it cannot."""
+def why_unusable(recipe: Recipe, entry: LockEntry) -> str:
+    """Return why the recipe can no longer take this entry's choices, or "" if it can."""
     for kind, chosen, known in (
-        ("variant", winner.variants, recipe.variants),
-        ("param", winner.params, recipe.params),
+        ("variant", entry.variants, recipe.variants),
+        ("param", entry.params, recipe.params),
     ):
         for name, value in chosen.items():
             if name not in known:
                 return f"the recipe no longer has the {kind} `{name}`"
-            if show(value) not in map(show, known[name]) and name not in winner.unlisted:
+            if show(value) not in map(show, known[name]) and name not in entry.unlisted:
                 return f"the recipe no longer lists {name}={show(value)}"
-    if added := [name for name in recipe.variants if name not in winner.variants]:
+    if added := [name for name in recipe.variants if name not in entry.variants]:
         return f"the recipe has a new variant, `{added[0]}`"
-    if fixed := [name for name in winner.schedule if name not in recipe.knobs]:
+    if fixed := [name for name in entry.schedule if name not in recipe.knobs]:
         return f"the recipe no longer leaves `{fixed[0]}` open"
-    bound = {*recipe.dimensions, *recipe.scalars}
-    if not set(recipe.dimensions) <= winner.case.keys() <= bound:
+    run_time_names = {*recipe.dimensions, *recipe.scalars}
+    if not set(recipe.dimensions) <= entry.case.keys() <= run_time_names:
         return "the recipe's dimensions or scalars have changed"
     try:
-        for name, value in {**winner.params, **winner.schedule, **winner.case}.items():
-            read_binding(recipe, name, value, winner.where or recipe.where)
+        for name, value in {**entry.params, **entry.schedule, **entry.case}.items():
+            read_binding(recipe, name, value, entry.where or recipe.where)
     except KbuildError as error:
         return error.message
     return ""
@@ -154,7 +162,7 @@ def tuned_choices(
             without_schedule=EntryUse(entry, with_schedule=False),
         )
         for entry in entries
-        if entry.variants == variants and not misfit(recipe, entry)
+        if entry.variants == variants and not why_unusable(recipe, entry)
     ]
 
 

@@ -1,4 +1,4 @@
-"""The lock's format: reading it strictly, and writing it so that it reads well in a diff."""
+"""Read a lock file strictly, and write one so that it reads well in a diff."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class LockEntry:
     """The fastest verified choices for one recipe, card, variant and shape."""
 
     recipe: str
-    file: str  # the recipe's, from the lock's folder; empty for one that came with kbuild
+    file: str  # the recipe's path from the lock's folder, or empty for a shipped recipe
     card: Target
     variants: Mapping[str, Value]
     case: Mapping[str, Value]  # the dimensions and scalars that it was timed with
@@ -41,9 +41,9 @@ class LockEntry:
     median_us: float
     arch: Arch
     compiler: str
-    source: str  # digests of the user's text, of the plan, and of the bytes that were timed
-    launches: str
-    cubin: str
+    source: str  # a digest of the user's source and flags
+    launches: str  # a digest of the plan that was timed
+    cubin: str  # a digest of the cubin that was timed
     where: Location | None = field(default=None, compare=False)
 
     @property
@@ -51,7 +51,7 @@ class LockEntry:
         words = (self.recipe, describe(self.variants), describe(self.case), "on", self.card.name)
         return " ".join(filter(None, words))
 
-    def order(self) -> tuple[object, ...]:
+    def sort_key(self) -> tuple[object, ...]:
         shape = sorted(self.case.items())
         return self.recipe, self.file, self.card.name, describe(self.variants), shape
 
@@ -65,7 +65,7 @@ def read_lock(path: Path) -> list[LockEntry]:
         if error.where and re.search(r"^<{7} ", read_text(path), re.MULTILINE):
             hint = "take either side (`git checkout --ours`), and run `kbuild tune`"
             raise RecipeError("the lock has a merge conflict", error.where, hint) from None
-        raise _with_remedy(error) from None
+        raise _with_restore_hint(error) from None
     version = dict(document.items()).get("version")
     if version:
         refuse_newer("this lock", version.value, VERSION, version.where)
@@ -73,13 +73,13 @@ def read_lock(path: Path) -> list[LockEntry]:
         top = document.table(("version", "cards", "tuned"))
         if _need(top, "version").expect(int) < 1:
             raise top.children["version"].error("a lock's formats start at 1")
-        cards = {name: _card(name, node) for name, node in top.items("cards")}
-        return [_winner(node.table(_KEYS), cards) for node in top.many("tuned")]
+        cards = {name: _read_card(name, node) for name, node in top.items("cards")}
+        return [_read_entry(node.table(_KEYS), cards) for node in top.many("tuned")]
     except KbuildError as error:
-        raise _with_remedy(error) from None
+        raise _with_restore_hint(error) from None
 
 
-def _with_remedy(error: KbuildError) -> RecipeError:
+def _with_restore_hint(error: KbuildError) -> RecipeError:
     hint = "restore the lock from version control, or delete it and run `kbuild tune`"
     return RecipeError(error.message, error.where, hint)
 
@@ -90,20 +90,20 @@ def _need(table: Table, key: str) -> Node:
     return table.children[key]
 
 
-def _arch(table: Table) -> Arch:
+def _read_arch(table: Table) -> Arch:
     node = _need(table, "arch")
     return Arch.parse(node.text(), node.where)
 
 
-def _card(name: str, node: Node) -> Target:
+def _read_card(name: str, node: Node) -> Target:
     table = node.table(("arch", *_LIMITS))
     for key in _LIMITS:
         if not 0 < _need(table, key).expect(int) < 2**40:
             raise table.children[key].error(f"no card has this `{key}`")
-    return Target(name, _arch(table), **{key: table.children[key].value for key in _LIMITS})
+    return Target(name, _read_arch(table), **{key: table.children[key].value for key in _LIMITS})
 
 
-def _winner(table: Table, cards: Mapping[str, Target]) -> LockEntry:
+def _read_entry(table: Table, cards: Mapping[str, Target]) -> LockEntry:
     def values(key: str) -> dict[str, Value]:
         return {name: read_choice(node.value, node.where) for name, node in table.items(key)}
 
@@ -123,15 +123,19 @@ def _winner(table: Table, cards: Mapping[str, Target]) -> LockEntry:
         schedule=values("schedule"),
         unlisted=tuple(node.text() for node in table.many("unlisted")),
         median_us=_need(table, "median_us").expect(float),
-        arch=_arch(table),
+        arch=_read_arch(table),
         where=table.children["recipe"].where,
         **{key: text(key) for key in _TEXTS},
     )
 
 
+def _toml_key(key: str) -> str:
+    return key if key.isidentifier() else _toml(key)
+
+
 def _toml(value: object) -> str:
     if isinstance(value, Mapping):
-        pairs = (f"{k if k.isidentifier() else _toml(k)} = {_toml(v)}" for k, v in value.items())
+        pairs = (f"{_toml_key(key)} = {_toml(each)}" for key, each in value.items())
         return f"{{ {', '.join(pairs)} }}"
     if isinstance(value, tuple):
         return f"[{', '.join(map(_toml, value))}]"
@@ -139,21 +143,24 @@ def _toml(value: object) -> str:
     return json.dumps(plain, ensure_ascii=False, default=str).replace("\x7f", r"\u007f")
 
 
-def lock_text(winners: Iterable[LockEntry]) -> str:
-    ordered = sorted(winners, key=LockEntry.order)
+def lock_text(entries: Iterable[LockEntry]) -> str:
+    ordered = sorted(entries, key=LockEntry.sort_key)
     lines = [_HEADER, f"version = {VERSION}"]
-    for name, card in sorted({winner.card.name: winner.card for winner in ordered}.items()):
+    for name, card in sorted({entry.card.name: entry.card for entry in ordered}.items()):
         lines += ["", f"[cards.{_toml(name)}]"]
         lines += [f"{key} = {_toml(getattr(card, key))}" for key in ("arch", *_LIMITS)]
-    for winner in ordered:
-        present = [(key, getattr(winner, key)) for key in _KEYS]
+    for entry in ordered:
+        present = [(key, getattr(entry, key)) for key in _KEYS]
         lines += ["", "[[tuned]]"]
         lines += [f"{key} = {_toml(value)}" for key, value in present if value not in ("", (), {})]
     return "\n".join(lines) + "\n"
 
 
 def update_lock(path: Path, change: Callable[[list[LockEntry]], list[LockEntry]]) -> bool:
-    """Whether the file changed. Runs that tune at the same time keep each other's winners."""
+    """Apply `change` to the lock's entries, and return whether the file changed.
+
+    The folder is locked meanwhile, so runs that tune at the same time keep each other's entries.
+    """
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
@@ -168,19 +175,20 @@ def update_lock(path: Path, change: Callable[[list[LockEntry]], list[LockEntry]]
 
 
 def merge_locks(path: Path, others: Sequence[Path]) -> bool:
-    """Take what each of the `others`, which began as copies of this lock, has added or renewed."""
-    theirs = [winner for other in others for winner in read_lock(other)]
+    """Take the new and renewed entries of the `others`, which began as copies of this lock."""
+    theirs = [entry for other in others for entry in read_lock(other)]
 
-    def slot(winner: LockEntry) -> object:
-        sizes = sorted((name, size) for name, size in winner.case.items() if type(size) is int)
-        return winner.recipe, winner.file, winner.card.name, describe(winner.variants), *sizes
+    def slot(entry: LockEntry) -> object:
+        sizes = sorted((name, size) for name, size in entry.case.items() if type(size) is int)
+        return entry.recipe, entry.file, entry.card.name, describe(entry.variants), *sizes
 
     def merged(own: list[LockEntry]) -> list[LockEntry]:
-        kept = {slot(winner): winner for winner in own}
-        return list((kept | {slot(w): w for w in theirs if w != kept.get(slot(w))}).values())
+        ours = {slot(entry): entry for entry in own}
+        changed = {slot(entry): entry for entry in theirs if entry != ours.get(slot(entry))}
+        return list((ours | changed).values())
 
     return update_lock(path, merged)
 
 
 def remove_entries(path: Path, gone: Sequence[LockEntry]) -> None:
-    update_lock(path, lambda old: [winner for winner in old if winner not in gone])
+    update_lock(path, lambda old: [entry for entry in old if entry not in gone])

@@ -132,7 +132,9 @@ def infer(node: ast.expr, kinds: Callable[[str], Kind]) -> Kind:
 
     def widest(*operands: ast.expr) -> Kind:
         found = {infer(operand, kinds) for operand in operands}
-        return "str" if "str" in found else "float" if "float" in found else "int"
+        if "str" in found:
+            return "str"
+        return "float" if "float" in found else "int"
 
     match node:
         case ast.Constant(value=value):
