@@ -255,4 +255,7 @@ def _template_arg(arg: Word, scope: Scope, dtypes: Mapping[str, DType]) -> str:
         expr = parse(arg.text, arg.where)
     except RecipeError:
         return as_cpp
-    return cpp_text(evaluate(expr, scope.lookup), dtypes) if scope.knows(expr) else as_cpp
+    values = {**{name: name for name in dtypes}, **scope.values}
+    if not expr.names <= values.keys():
+        return as_cpp
+    return cpp_text(evaluate(expr, values.__getitem__), dtypes)

@@ -10,8 +10,9 @@ from dataclasses import replace
 from kbuild.base.errors import Location, RecipeError, suggest
 from kbuild.recipe.document import Node, Table
 from kbuild.recipe.expr import Expr, Value, parse
+from kbuild.recipe.expr.syntax import RESERVED_DTYPES
 from kbuild.recipe.model import Arg, KernelCall, Word
-from kbuild.runtime.dtypes import DTYPES, dtype_name
+from kbuild.runtime.dtypes import dtype_name
 
 RESERVED = ("device", "stream", "arch", "target", "cache_dir", "true", "false")
 IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]*"
@@ -28,7 +29,7 @@ _KERNEL = re.compile(rf"\s*((?:::)?{IDENTIFIER}(?:::{IDENTIFIER})*)\s*")
 def check_name(name: str, where: Location) -> str:
     if not re.fullmatch(IDENTIFIER, name):
         raise RecipeError(f"`{name}` is not a name", where, "use ASCII letters, digits and `_`")
-    if name in RESERVED or name in DTYPES or keyword.iskeyword(name):
+    if name in RESERVED or name in RESERVED_DTYPES or keyword.iskeyword(name):
         raise RecipeError(f"`{name}` is a reserved name", where, f"call it `{name}_`, for example")
     return name
 

@@ -21,7 +21,7 @@ from kbuild.recipe.document import Node, Table
 from kbuild.recipe.expr import Value
 from kbuild.recipe.launches import read_launches, read_structs, read_symbols, read_tensor_maps
 from kbuild.recipe.model import COMPILERS, Arg, Condition, PeerSpec, Project, Recipe, Tolerance
-from kbuild.recipe.names import check_names, find_dimensions
+from kbuild.recipe.names import check_names, find_dimensions, with_dtype_lets
 from kbuild.recipe.schedule import Schedule, Schedules
 
 # In these tables, each key declares a name that the recipe's expressions can use.
@@ -45,6 +45,7 @@ def load_recipe(path: Path, project: Project, schedules: Schedules) -> Recipe:
     declared = [
         (name, node.key_where) for key in _DECLARING_TABLES for name, node in top.items(key)
     ]
+    recipe = with_dtype_lets(recipe, [name for name, _ in declared])
     check_names(recipe, declared)
     return replace(
         recipe,

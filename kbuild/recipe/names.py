@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 
 from kbuild.base.errors import Location, RecipeError, suggest
 from kbuild.hardware.target import TARGET_NAMES
 from kbuild.recipe.declarations import check_name
-from kbuild.recipe.expr import Expr
+from kbuild.recipe.expr import Expr, parse
+from kbuild.recipe.expr.syntax import UNRESERVED_DTYPES
 from kbuild.recipe.model import Arg, Recipe, Word
 from kbuild.runtime.dtypes import AMBIGUOUS, DTYPES, dtype_name
 
@@ -21,9 +23,35 @@ def find_dimensions(args: Iterable[Arg], declared: Collection[str]) -> tuple[str
     for arg in args:
         for size in arg.shape or ():
             for use in size.uses():
+                if use.id in UNRESERVED_DTYPES and _is_used_as_dtype(use, size):
+                    continue
                 if use.id not in declared and "." not in use.id and use.id != "arch":
                     dimensions.append(check_name(use.id, size.locate(use)))
     return tuple(dict.fromkeys(dimensions))
+
+
+def _is_used_as_dtype(use: ast.Name, size: Expr) -> bool:
+    """Return whether this use of a name is within a `sizeof` or an `==`, and so is not a size."""
+    for node in ast.walk(size.tree):
+        match node:
+            case ast.Call(func=ast.Name(id="sizeof")) | ast.Compare(ops=[ast.Eq() | ast.NotEq()]):
+                if use in ast.walk(node):
+                    return True
+    return False
+
+
+def with_dtype_lets(recipe: Recipe, declared: Iterable[str]) -> Recipe:
+    """Add a let such as `f8e4m3 = "'f8e4m3'"` for each unreserved dtype that is used undeclared.
+
+    `declared` has each name that the recipe declares outside `args` and `scratch`.
+    """
+    expressions = [*planning_expressions(recipe), *recipe.formulas.values()]
+    used = {name for expr in expressions for name in expr.names & UNRESERVED_DTYPES}
+    if not used:
+        return recipe
+    free = sorted(used.difference(declared, value_names(recipe), recipe.buffers))
+    lets = {name: parse(repr(name), recipe.where, verbatim=False) for name in free}
+    return replace(recipe, lets={**lets, **recipe.lets})
 
 
 def value_names(recipe: Recipe) -> set[str]:

@@ -152,6 +152,48 @@ def test_a_recipe_that_declares_no_fp8_may_use_the_names_as_text(box, source, la
     assert (outcome.code, outcome.err) == (0, "")
 
 
+@pytest.mark.parametrize("name", FP8)
+@pytest.mark.parametrize(
+    "declaration",
+    [
+        'args = ["y: out i32[1]"]\nparams = { NAME = 7 }\ndefines = []\ncases = [{}]',
+        'args = ["y: out i32[1]"]\nlet = { NAME = "3 + 4" }\ncases = [{}]',
+        'args = ["y: out i32[cdiv(NAME, 8)]"]\ncases = [{ NAME = 7 }]',
+        'args = ["y: out i32[1]", "NAME: i32"]\ncases = [{ NAME = 7 }]',
+    ],
+    ids=["param", "let", "dimension", "argument"],
+)
+def test_a_recipe_may_declare_the_name_of_an_fp8_dtype(box, name, declaration):
+    recipe = f"""{declaration}
+require = ["NAME == 7"]
+compiler = "nvrtc"
+launch = {{ call = "k(y, 2 * NAME)", grid = 1, block = 1 }}
+reference = {{ y = "np.full(1, NAME + 7)" }}"""
+    box.kernel("__global__ void k(int* y, int a) { *y = a; }", recipe.replace("NAME", name))
+    assert box.json("verify", "k", "--device", "cpu", "--no-edges").only["status"] == "pass"
+
+
+def test_a_buffer_may_have_the_name_of_an_fp8_dtype(box):
+    box.kernel(
+        "__global__ void k(int* y) { *y = 7; }",
+        'args = ["f8e4m3: out i32[1]"]\ncases = [{}]\ncompiler = "nvrtc"\n'
+        'launch = { grid = 1, block = 1 }\nreference = { f8e4m3 = "np.full(1, 7)" }',
+    )
+    assert box.json("verify", "k", "--device", "cpu").only["status"] == "pass"
+
+
+@pytest.mark.parametrize(("dtype", "grid", "argument"), [("f8e4m3", 3, "true"), ("f16", 5, "false")])  # fmt: skip
+def test_an_undeclared_fp8_name_is_the_dtype(box, dtype, grid, argument):
+    box.kernel(
+        "template <bool B> __global__ void k(void* x, void* y) {}",
+        'args = ["x: f8e4m3[n]", "y: out T[n * sizeof(f8e5m2)]"]\n'
+        'variants = { T = ["f8e4m3", "f16"] }\nrequire = ["sizeof(f8e4m3) == 1"]\n'
+        'launch = { call = "k<T == f8e4m3>(x, y)", grid = "3 if T == f8e4m3 else 5", block = 1 }',
+    )
+    (launch,) = box.json("plan", "k", "--set", f"T={dtype}", "--set", "n=4").only["launches"]
+    assert (launch["kernel"], launch["grid"]) == (f"k<{argument}>", [grid, 1, 1])
+
+
 def test_init_drafts_fp8_arguments(box):
     box.write(
         "q.cu",

@@ -36,7 +36,11 @@ ELEMENT_FUNCTIONS: Functions = {
     **dict.fromkeys(("sqrt", "rsqrt", "exp", "log", "log1p", "tanh", "erf", "sin", "cos"), (1, 1)),
 }
 
-_WORDS: dict[str, bool | str] = {"true": True, "false": False, **{name: name for name in DTYPES}}
+# A recipe may declare these as names of its own. If it does not, they stand for the dtypes.
+UNRESERVED_DTYPES = frozenset(name for name, dtype in DTYPES.items() if dtype.is_storage_only)
+RESERVED_DTYPES = frozenset(DTYPES) - UNRESERVED_DTYPES
+
+_WORDS: dict[str, bool | str] = {"true": True, "false": False, **{n: n for n in RESERVED_DTYPES}}
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.Pow)
 _BITWISE = (ast.LShift, ast.RShift, ast.BitAnd, ast.BitOr)
 _C_HABITS = {
@@ -193,7 +197,7 @@ def _name_in_place_of(node: ast.expr, name: str) -> ast.Name:
 def _admit(node: ast.expr, functions: Functions, depth: int) -> ast.expr:
     """Check that all of `node` is allowed, and return it simplified.
 
-    A dotted name becomes one name, `true` and the dtypes become constants, and `in` becomes `==`.
+    A dotted name becomes one name, `true` and `f32` become constants, and `in` becomes `==`.
     """
     if depth > MAX_DEPTH:
         raise _refuse(node, "the expression is nested too deeply", "split it in [let]")
