@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from kbuild.base.errors import Location, RecipeError, suggest
-from kbuild.recipe.cases import describe
+from kbuild.recipe.cases import show
 from kbuild.recipe.expr import Expr, Kind, Value, evaluate, evaluate_int, infer, kind_of, parse
 from kbuild.recipe.model import Arg, Condition, Recipe, Word
 from kbuild.recipe.names import let_order
 from kbuild.runtime.dtypes import DTYPES, DType, dtype_name
 
-PLACEHOLDER = re.compile(r"\{([^{}]+)\}")  # an expression in a message
+_PLACEHOLDER = re.compile(r"\{([^{}]+)\}")  # an expression in a message
 
 
 class Unmet(RecipeError):
@@ -27,6 +27,22 @@ class Unmet(RecipeError):
             if name in names:
                 names |= recipe.lets[name].names
         return names
+
+
+def message_parts(message: str, where: Location) -> list[str | Expr]:
+    """Split a message into its plain text and its `{expression}`s."""
+    return [
+        parse(piece, where, verbatim=False) if position % 2 else piece
+        for position, piece in enumerate(_PLACEHOLDER.split(message))
+    ]
+
+
+def unmet_message(condition: Condition, known: Iterable[str], where: Location) -> list[str | Expr]:
+    """Return the parts of the message for a `require` that fails. It shows the `known` names."""
+    if condition.message:
+        return message_parts(condition.message, where)
+    shown = " ".join(f"{name}={{{name}}}" for name in sorted(known))
+    return [f"`{condition.test}` does not hold for ", *message_parts(shown, where)]
 
 
 def runtime_error(name: str, use: str, where: Location | None) -> RecipeError:
@@ -91,19 +107,17 @@ class Scope:
         test = condition.test
         if self.value(test):
             return
-        used = {name: self.values[name] for name in sorted(test.names & self.values.keys())}
-        message = self.fill(condition.message) or f"`{test}` does not hold for {describe(used)}"
-        error = Unmet(message, test.where)
+        parts = unmet_message(condition, test.names & self.values.keys(), self.recipe.where)
+        error = Unmet(self._join(parts), test.where)
         error.test = test
         raise error
 
     def fill(self, message: str) -> str:
         """Return `message` with each `{expression}` replaced by its value."""
+        return self._join(message_parts(message, self.recipe.where))
 
-        def value(match: re.Match[str]) -> str:
-            return str(self.value(parse(match[1], self.recipe.where, verbatim=False)))
-
-        return PLACEHOLDER.sub(value, message)
+    def _join(self, parts: Iterable[str | Expr]) -> str:
+        return "".join(part if isinstance(part, str) else show(self.value(part)) for part in parts)
 
     def dtype(self, arg: Arg) -> DType:
         return self.resolve_dtype(arg.dtype)

@@ -14,11 +14,11 @@ from kbuild.plan.planner.launches import plan_launch
 from kbuild.plan.planner.steps import Refusal
 from kbuild.plan.planner.tensor_maps import plan_tensor_map
 from kbuild.plan.planner.writer import StepWriter
-from kbuild.recipe.expr import Expr, Kind, parse
+from kbuild.recipe.expr import Expr, Kind
 from kbuild.recipe.expr.syntax import free_names
 from kbuild.recipe.model import Arg, Condition
 from kbuild.recipe.names import let_order
-from kbuild.recipe.scope import PLACEHOLDER, Unmet
+from kbuild.recipe.scope import Unmet, unmet_message
 from kbuild.runtime.dtypes import DType
 from kbuild.runtime.work import ALIGNMENT
 
@@ -84,33 +84,22 @@ class RecipePlanner:
                 self.writer.check_with(holds, self._unmet(condition))
 
     def _unmet(self, condition: Condition) -> Refusal:
-        test = condition.test
-        values: dict[str, Formula] = {}
+        known = condition.test.names.difference(self._lets_left)
+        parts = unmet_message(condition, known, self.config.recipe.where)
+        values = {
+            f"field{position}": part if isinstance(part, str) else self._shown(part)
+            for position, part in enumerate(parts)
+            if part != ""
+        }
+        message = "".join(f"{{{field}}}" for field in values)
+        return Refusal(message, condition.test.where, values, error_type=Unmet)
 
-        def field(value: Formula) -> str:
-            values[f"field{len(values)}"] = value
-            return f"{{field{len(values) - 1}}}"
-
-        if condition.message:
-            message = ""
-            for position, piece in enumerate(PLACEHOLDER.split(condition.message)):
-                if position % 2:
-                    placeholder = parse(piece, self.config.recipe.where, verbatim=False)
-                    self._define(placeholder.names)
-                    message += field(Term(placeholder.tree))
-                else:
-                    message += field(piece)
-        else:
-            names = [name for name in sorted(test.names) if name not in self._lets_left]
-            shown = " ".join(f"{name}={field(self._as_toml(name))}" for name in names)
-            message = f"`{field(test.text)}` does not hold for {shown}"
-        return Refusal(message, test.where, values, error_type=Unmet)
-
-    def _as_toml(self, name: str) -> Formula:
-        value = self.writer.lookup(name)
-        if self.writer.kind(ast.Name(name, ast.Load())) == "bool":
-            return select(value, "true", "false")
-        return value
+    def _shown(self, expr: Expr) -> Formula:
+        """Return the value of `expr` as a recipe spells it."""
+        self._define(expr.names)
+        tree = expr.tree
+        value = self.writer.lookup(tree.id) if isinstance(tree, ast.Name) else Term(tree)
+        return select(value, "true", "false") if self.writer.kind(tree) == "bool" else value
 
     def _buffer(self, arg: Arg) -> BufferFormula:
         writer = self.writer
