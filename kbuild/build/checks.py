@@ -10,7 +10,6 @@ from kbuild.plan.artifact import Artifact, CompiledKernel, Parameter
 from kbuild.plan.config import Config
 from kbuild.recipe.expr import Expr, Kind
 from kbuild.runtime.dtypes import DType
-from kbuild.runtime.work import TENSOR_MAP_BYTES
 
 _KIND_NAMES = {"int": "an integer", "float": "a float", "bool": "true or false", "str": "text"}
 
@@ -68,7 +67,7 @@ def _check_argument(config: Config, arg: Expr, parameter: Parameter, place: str)
     if arg.text in recipe.tensor_maps:
         what = "a tensor map"
         hint = "declare it `const __grid_constant__ kb::TensorMap`"
-        fits = parameter.element == "struct" and parameter.size == TENSOR_MAP_BYTES
+        fits = parameter.can_be_tensor_map
     elif arg.text in recipe.structs:
         what = "a struct"
         fits = not parameter.is_pointer

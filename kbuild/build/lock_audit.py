@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kbuild.base.errors import CannotRun, CheckFailed, KbuildError
+from kbuild.base.record import record
 from kbuild.build.builder import Builder
 from kbuild.build.cache.store import Cache
 from kbuild.build.render.memo import key_for
 from kbuild.build.results import Build, CompiledConfig
 from kbuild.hardware.target import Target
 from kbuild.plan.config import Config, code_of
-from kbuild.plan.lock.choose import file_of, tuned_config, why_unusable
+from kbuild.plan.lock.entries import file_of, tuned_config, why_unusable
 from kbuild.plan.lock.file import LockEntry
 from kbuild.recipe.cases import show
 from kbuild.recipe.model import Case, Data, Recipe
@@ -70,7 +71,7 @@ def make_entry(
     )
 
 
-@dataclass(frozen=True)
+@record
 class Outdated:
     entry: LockEntry
     reason: str

@@ -11,7 +11,7 @@ from kbuild.base.results import OPTIONAL, Bindings
 from kbuild.build.builder import Builder
 from kbuild.build.lock_audit import Outdated, audit
 from kbuild.build.results import Build
-from kbuild.plan.lock.choose import is_shipped, lock_path
+from kbuild.plan.lock.entries import is_shipped, lock_path
 from kbuild.plan.lock.file import LockEntry
 from kbuild.plan.selection import Selection
 from kbuild.recipe.model import Recipe

@@ -20,7 +20,8 @@ from kbuild.device.program import Program, bind
 from kbuild.hardware.detect import gpu_present
 from kbuild.hardware.target import Arch, Target, find_card
 from kbuild.plan.config import Config, configure
-from kbuild.plan.lock.choose import EntryUse, map_choices, tuned_choices, tuned_config
+from kbuild.plan.lock.choose import EntryUse, map_choices, tuned_choices
+from kbuild.plan.lock.entries import tuned_config
 from kbuild.plan.planner.artifact_planner import artifact_planner
 from kbuild.plan.planner.evaluate import image_for, make_plan
 from kbuild.plan.selection import Selection, select

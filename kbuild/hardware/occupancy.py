@@ -7,9 +7,10 @@ so those make their choices with `select`, `minimum` and `maximum`, and not with
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, cast
 
+from kbuild.base.record import record
 from kbuild.base.terms import Formula, maximum, minimum, product, select
 from kbuild.hardware.target import Target
 from kbuild.runtime.rounding import cdiv, round_up
@@ -47,7 +48,7 @@ def share_of(percent: int, target: Target) -> int:
     return percent * target.shared_per_sm // 100
 
 
-@dataclass(frozen=True)
+@record
 class BlockResources:
     """What one block needs."""
 
@@ -85,7 +86,7 @@ class BlockResources:
         return round_up(self.shared_bytes + RESERVED_SHARED, SHARED_UNIT)
 
 
-@dataclass(frozen=True)
+@record
 class Occupancy:
     resources: BlockResources
     target: Target
@@ -144,7 +145,7 @@ def launch_occupancy(launch: Launch, target: Target) -> Occupancy:
     return occupancy(BlockResources.of(launch.function, launch), target)
 
 
-@dataclass(frozen=True)
+@record
 class Waves:
     count: float  # the grid over what is resident at once
     last_blocks: int
@@ -158,7 +159,7 @@ def waves(found: Occupancy, grid: int, cluster: int = 1) -> Waves:
     return Waves(grid / resident, last, 1 - last / resident, max(found.target.sms - last, 0))
 
 
-@dataclass(frozen=True)
+@record
 class Advice:
     change: str
     effect: str

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from kbuild.base.record import record
 from kbuild.runtime.dtypes import DTYPES, DType
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ Place = tuple[tuple[str, int], ...]  # a file and line, then each call site that
 RESOURCES = ("registers", "spill_bytes", "stack_bytes", "shared_bytes")
 
 
-@dataclass(frozen=True)
+@record
 class Parameter:
     is_pointer: bool
     element: str  # a dtype's name; or "char", "void", "pointer" or "struct"
@@ -29,6 +29,10 @@ class Parameter:
         dtype = DTYPES.get("i8" if self.element == "char" else self.element)
         return dtype if dtype and (self.is_pointer or dtype.size == self.size) else None
 
+    @property
+    def can_be_tensor_map(self) -> bool:
+        return self.element == "struct" and self.size == 128  # sizeof(CUtensorMap)
+
     def __str__(self) -> str:
         spelled = self.dtype.ctype if self.dtype and self.element != "char" else self.element
         if self.is_pointer:
@@ -38,7 +42,7 @@ class Parameter:
         return f"`{self.declared}` ({spelled})" if self.declared else f"`{spelled}`"
 
 
-@dataclass(frozen=True)
+@record
 class CompiledKernel:
     name: str
     symbol: str
@@ -67,7 +71,7 @@ class CompiledKernel:
         )
 
 
-@dataclass(frozen=True)
+@record
 class MemberLayout:
     """The type and offset that the compiler gives a variable, or a member of a struct."""
 
@@ -78,7 +82,7 @@ class MemberLayout:
     symbol: str  # the variable's mangled name
 
 
-@dataclass(frozen=True)
+@record
 class Artifact:
     source: bytes
     ptx: str

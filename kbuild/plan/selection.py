@@ -4,30 +4,22 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from kbuild.base.errors import CannotRun, KbuildError, UsageError, suggest
+from kbuild.base.record import record
 from kbuild.hardware.detect import local_arch
 from kbuild.hardware.target import DEFAULT_ARCH, Arch, Target, default_target
 from kbuild.plan.config import Config, configurations
-from kbuild.plan.lock.choose import (
-    EntryUse,
-    Locks,
-    sizes,
-    tuned_choices,
-    tuned_config,
-    why_unusable,
-)
+from kbuild.plan.lock.entries import Locks, sizes, tuned_config, why_unusable
 from kbuild.plan.lock.file import LockEntry
 from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.cases import Settings, describe, is_asked, means, select_cases, settable
 from kbuild.recipe.expr import Value
 from kbuild.recipe.model import Case, Recipe
 from kbuild.recipe.project import find_project, select_recipes
-from kbuild.runtime import choice
-from kbuild.runtime.choice import TunedChoice
 
 if TYPE_CHECKING:
     from kbuild.plan.plan import Plan
@@ -35,7 +27,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@record
 class Selection:
     recipes: tuple[Recipe, ...]
     errors: tuple[KbuildError, ...]  # of the recipes that could not be loaded
@@ -132,8 +124,12 @@ class Selection:
 
         An entry for which `attempt` raises is passed over, and `default` comes last.
         """
+        # A cached `compile` does without these.
+        from kbuild.plan.lock.choose import EntryUse, tuned_choices
+        from kbuild.runtime import choice
+
         entries = tuned_choices(recipe, self.lock_entries(recipe), default.variants)
-        choices: list[TunedChoice[Any]] = choice.for_card(entries, target.card())
+        choices: list[choice.TunedChoice[Any]] = choice.for_card(entries, target.card())
         pinned = pinned_params(recipe, default, case) if choices else {}
 
         def attempt_use(use: EntryUse | None) -> T:

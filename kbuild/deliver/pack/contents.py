@@ -13,7 +13,8 @@ from kbuild.build.results import Build
 from kbuild.hardware.target import Arch
 from kbuild.measure.verify.verdicts import VerdictStore
 from kbuild.plan.config import Config
-from kbuild.plan.lock.choose import EntryUse, map_choices, tuned_choices, tuned_config
+from kbuild.plan.lock.choose import EntryUse, map_choices, tuned_choices
+from kbuild.plan.lock.entries import tuned_config
 from kbuild.plan.planner.artifact_planner import ArtifactPlanner
 from kbuild.plan.selection import Selection
 from kbuild.plan.signature import arguments_of

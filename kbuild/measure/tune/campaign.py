@@ -17,7 +17,7 @@ from kbuild.measure.tune.search import Progress
 from kbuild.measure.tune.tuner_pool import TunerPool
 from kbuild.measure.verify.trials import Trial
 from kbuild.plan.config_id import ConfigId
-from kbuild.plan.lock.choose import lock_path
+from kbuild.plan.lock.entries import lock_path
 from kbuild.plan.lock.file import LockEntry, merge_locks, remove_entries
 from kbuild.plan.selection import Selection
 

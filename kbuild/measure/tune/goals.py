@@ -9,7 +9,7 @@ from kbuild.build.lock_audit import audit
 from kbuild.hardware.target import Target
 from kbuild.measure.tune.space import Goal, explore, make_axes
 from kbuild.measure.verify.trials import Trial, list_cases
-from kbuild.plan.lock.choose import belongs_to, lock_path, sizes, slot
+from kbuild.plan.lock.entries import belongs_to, lock_path, sizes, slot
 from kbuild.plan.lock.file import LockEntry
 from kbuild.plan.selection import Selection, pinned_params
 from kbuild.recipe.cases import describe

@@ -30,7 +30,7 @@ from kbuild.measure.verify.run import edge_trials
 from kbuild.measure.verify.trials import Trial
 from kbuild.measure.verify.verdicts import VerdictStore
 from kbuild.plan.config import configure
-from kbuild.plan.lock.choose import lock_path
+from kbuild.plan.lock.entries import lock_path
 from kbuild.plan.lock.file import LockEntry, read_lock, update_lock
 from kbuild.plan.plan import Plan
 from kbuild.recipe.cases import describe, select_cases

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from kbuild.base.errors import KbuildError
-from kbuild.plan.lock.choose import Locks
+from kbuild.plan.lock.entries import Locks
 from kbuild.plan.selection import Selection
 
 

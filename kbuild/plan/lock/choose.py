@@ -1,146 +1,19 @@
-"""Find the lock's entries for a recipe, and turn them into configurations to choose from."""
+"""Put the lock's entries in the form that `kbuild.runtime.choice` chooses from."""
 
 from __future__ import annotations
 
 import contextlib
-import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
-from kbuild.base import shipped
 from kbuild.base.errors import KbuildError
-from kbuild.hardware.target import Arch
-from kbuild.plan.config import Config, configure
-from kbuild.plan.lock.file import LOCK_FILE, LockEntry, read_lock
-from kbuild.recipe.cases import describe, read_binding, show
+from kbuild.plan.lock.entries import sizes, why_unusable
+from kbuild.plan.lock.file import LockEntry
 from kbuild.recipe.expr import Value
-from kbuild.recipe.model import Case, Recipe
+from kbuild.recipe.model import Recipe
 from kbuild.runtime.choice import TunedChoice
 
 T = TypeVar("T")
-
-
-def is_shipped(recipe: Recipe) -> bool:
-    return recipe.path.parent == shipped.RECIPES
-
-
-def lock_path(recipe: Recipe) -> Path:
-    """Return the lock to which `kbuild tune` writes this recipe's entries."""
-    if recipe.project.file:
-        return recipe.project.file.with_name(LOCK_FILE)
-    return (Path.cwd() if is_shipped(recipe) else recipe.path.parent) / LOCK_FILE
-
-
-def file_of(recipe: Recipe, lock: Path) -> str:
-    """Return the `file` that this recipe's entries have in `lock`."""
-    if is_shipped(recipe) and os.path.realpath(lock) != str(shipped.LOCK):
-        return ""  # a user's lock must not depend on where kbuild is installed
-    return os.path.relpath(recipe.path, lock.parent)
-
-
-def belongs_to(entry: LockEntry, recipe: Recipe, lock: Path) -> bool:
-    """Two recipes may share a name, so the file must match too, unless the recipe has moved."""
-    if entry.recipe != recipe.name:
-        return False
-    file = file_of(recipe, lock)
-    if entry.file == file:
-        return True
-    return bool(file) and not os.path.exists(lock.parent / entry.file)
-
-
-@dataclass
-class Locks:
-    """The lock files that one command has read."""
-
-    _read: dict[Path, dict[str, list[LockEntry]]] = field(default_factory=dict)
-    _of_recipe: dict[Path, list[LockEntry]] = field(default_factory=dict)
-
-    def _by_name(self, lock: Path) -> dict[str, list[LockEntry]]:
-        if lock not in self._read:
-            named: dict[str, list[LockEntry]] = {}
-            for entry in read_lock(lock):
-                named.setdefault(entry.recipe, []).append(entry)
-            self._read[lock] = named
-        return self._read[lock]
-
-    def entries(self, recipe: Recipe) -> list[LockEntry]:
-        """Return the recipe's entries. For a shipped recipe, kbuild's own lock fills any gaps.
-
-        The answer is kept, so a loaded kernel keeps its entries when the working folder changes.
-        """
-        if recipe.path not in self._of_recipe:
-            locks = [lock_path(recipe)]
-            if is_shipped(recipe):
-                locks.append(shipped.LOCK)
-            found: dict[object, LockEntry] = {}
-            for lock in dict.fromkeys(locks):
-                for entry in self._by_name(lock).get(recipe.name, ()):
-                    if belongs_to(entry, recipe, lock):
-                        found.setdefault(slot(recipe, entry), entry)
-            self._of_recipe[recipe.path] = list(found.values())
-        return self._of_recipe[recipe.path]
-
-    def orphans(self, recipes: Sequence[Recipe]) -> list[LockEntry]:
-        """Return the entries for recipes that are gone. `recipes` must be all of the project's."""
-        lock = lock_path(recipes[0])
-        by_name = {recipe.name: recipe for recipe in recipes}
-        paths = {recipe.path for recipe in recipes}
-
-        def is_orphan(entry: LockEntry) -> bool:
-            if not entry.file:  # it is for a shipped recipe
-                return False
-            if entry.recipe in by_name and belongs_to(entry, by_name[entry.recipe], lock):
-                return False
-            file = lock.parent / entry.file
-            is_renamed = Path(os.path.normpath(file)) in paths
-            return is_renamed or not os.path.exists(file)
-
-        return [e for entries in self._by_name(lock).values() for e in entries if is_orphan(e)]
-
-
-def sizes(recipe: Recipe, case: Case) -> dict[str, int]:
-    """Return a case's shape: its dimensions, and any other integers that the caller passes."""
-    names = dict.fromkeys((*recipe.dimensions, *recipe.scalars))
-    return {name: value for name in names if type(value := case.get(name)) is int}
-
-
-def slot(recipe: Recipe, entry: LockEntry) -> tuple[str, ...]:
-    """Return the entry's card, variant and shape. A recipe has one entry for each such slot."""
-    return entry.card.name, describe(entry.variants), describe(sizes(recipe, entry.case))
-
-
-def why_unusable(recipe: Recipe, entry: LockEntry) -> str:
-    """Return why the recipe can no longer take this entry's choices, or "" if it can."""
-    for kind, chosen, known in (
-        ("variant", entry.variants, recipe.variants),
-        ("param", entry.params, recipe.params),
-    ):
-        for name, value in chosen.items():
-            if name not in known:
-                return f"the recipe no longer has the {kind} `{name}`"
-            if show(value) not in map(show, known[name]) and name not in entry.unlisted:
-                return f"the recipe no longer lists {name}={show(value)}"
-    if added := [name for name in recipe.variants if name not in entry.variants]:
-        return f"the recipe has a new variant, `{added[0]}`"
-    if fixed := [name for name in entry.schedule if name not in recipe.knobs]:
-        return f"the recipe no longer leaves `{fixed[0]}` open"
-    run_time_names = {*recipe.dimensions, *recipe.scalars}
-    if not set(recipe.dimensions) <= entry.case.keys() <= run_time_names:
-        return "the recipe's dimensions or scalars have changed"
-    try:
-        for name, value in {**entry.params, **entry.schedule, **entry.case}.items():
-            read_binding(recipe, name, value, entry.where or recipe.where)
-    except KbuildError as error:
-        return error.message
-    return ""
-
-
-def tuned_config(recipe: Recipe, entry: LockEntry, arch: Arch, with_schedule: bool) -> Config:
-    schedule = entry.schedule if with_schedule else {}
-    config = configure(recipe, {**entry.variants, **entry.params, **schedule}, arch)
-    return replace(config, tuned_as=entry.label)
 
 
 class EntryUse(NamedTuple):

@@ -7,11 +7,12 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import field, fields
 from pathlib import Path
 
 from kbuild.base.errors import KbuildError, Location, RecipeError, refuse_newer
 from kbuild.base.files import MOST_FILE_BYTES, read_text, replace_file
+from kbuild.base.record import record
 from kbuild.hardware.target import Arch, Target
 from kbuild.recipe.cases import describe, read_choice
 from kbuild.recipe.document import Node, Table
@@ -26,7 +27,7 @@ _TEXTS = ("compiler", "source", "launches", "cubin")
 _KEYS = ("recipe", "file", "card", *_TABLES, "unlisted", "median_us", "arch", *_TEXTS)
 
 
-@dataclass(frozen=True)
+@record
 class LockEntry:
     """The fastest verified choices for one recipe, card, variant and shape."""
 
