@@ -53,14 +53,14 @@ class Library:
         is_contiguous = tensor.is_contiguous()
         return View(self, address, shape, tensor.dtype(), is_contiguous, int(ordinal), capsule)
 
-    def maker(self, like: Any, shape: Shape, dtype: DType) -> Callable[[], Any]:
-        """Return a function that allocates an array on the device of `like`."""
+    def allocator(self, like: Any, dtype: DType, rank: int) -> Callable[..., Any]:
+        """Return a function that takes an array's sizes, and allocates it beside `like`."""
         if not hasattr(like, "__array_namespace__"):
             raise ArgumentError(f"a {type(like).__name__} cannot be allocated here: pass it")
         space = like.__array_namespace__()
-        return partial(
-            space.empty, shape, dtype=getattr(space, dtype.long_name), device=like.device
-        )
+        kind = getattr(space, dtype.long_name)
+        device = like.device
+        return lambda *shape: space.empty(shape, dtype=kind, device=device)
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
         """Return a quick test that other arrays have the shapes and traits of these, if any."""
@@ -89,11 +89,11 @@ class Torch(Library):
             self, array.data_ptr(), tuple(array.shape), dtype, array.is_contiguous(), device
         )
 
-    def maker(self, like: Any, shape: Shape, dtype: DType) -> Callable[[], Any]:
+    def allocator(self, like: Any, dtype: DType, rank: int) -> Callable[..., Any]:
         torch = sys.modules["torch"]
         kind = getattr(torch, dtype.long_name)
-        sizes = shape if shape else [()]  # torch reads separate sizes more quickly than a tuple
-        return partial(torch.empty, *sizes, dtype=kind, device=like.device)
+        empty = partial(torch.empty, dtype=kind, device=like.device)
+        return empty if rank else partial(empty, ())
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
         """Use the guards of torch.compile. They are private, so any version may lack them."""
@@ -126,16 +126,16 @@ class CuPy(Library):
         dtype = str(array.dtype)
         return View(self, array.data.ptr, array.shape, dtype, is_contiguous, array.device.id)
 
-    def maker(self, like: Any, shape: Shape, dtype: DType) -> Callable[[], Any]:
+    def allocator(self, like: Any, dtype: DType, rank: int) -> Callable[..., Any]:
         cupy = sys.modules["cupy"]
         ordinal = like.device.id
         kind = dtype.numpy
 
-        def make() -> Any:
+        def allocate(*shape: int) -> Any:
             with cupy.cuda.Device(ordinal):
                 return cupy.empty(shape, kind)
 
-        return make
+        return allocate
 
     def current_stream_getter(self, device: int) -> Callable[[], int]:
         current = sys.modules["cupy"].cuda.get_current_stream
@@ -153,10 +153,10 @@ class NumPy(Library):
         dense = array if array.flags.c_contiguous and array.flags.aligned else array.copy("C")
         return View(self, dense.ctypes.data, array.shape, str(array.dtype), True, None, dense)
 
-    def maker(self, like: Any, shape: Shape, dtype: DType) -> Callable[[], Any]:
+    def allocator(self, like: Any, dtype: DType, rank: int) -> Callable[..., Any]:
         import numpy
 
-        return partial(numpy.empty, shape, dtype.numpy)
+        return lambda *shape: numpy.empty(shape, dtype.numpy)
 
 
 NUMPY = NumPy()

@@ -1,4 +1,4 @@
-"""From the shapes of a call to its work and its launcher.
+"""From the shapes of a call to its work.
 
 A server meets a new shape at nearly every step. So all that does not depend on the shape is worked
 out once, in a Binding, and `plan` does as little as it can.
@@ -14,12 +14,12 @@ from . import arguments, driver
 from .dtypes import DTYPES
 from .errors import ArgumentError
 from .frame import CallSlots
-from .launcher import Launcher
 from .signature import PlanFunction, Signature, Values
 from .work import ALIGNMENT, Work
 
 _ADDRESS = DTYPES["u64"]
 _DIMENSION = DTYPES["i64"]
+_ALIGNMENT_OF = [math.gcd(ALIGNMENT, remainder) for remainder in range(ALIGNMENT)]
 
 
 class Binding:
@@ -44,7 +44,12 @@ class Binding:
         self.allocated = {b.name: DTYPES[b.dtype] for b in buffers if b.name not in positions}
         self.outputs = [buffer.name for buffer in buffers if buffer.is_output]
         self._array_checks = [
-            (declared[name], DTYPES[declared[name].dtype].size, f"{name}.alignment")
+            (
+                name,
+                len(declared[name].sizes),
+                DTYPES[declared[name].dtype].size,
+                f"{name}.alignment",
+            )
             for name in self.arrays
         ]
         self._alignments = {f"{name}.alignment": ALIGNMENT for name in self.allocated}
@@ -55,13 +60,13 @@ class Binding:
             if name in declared and not declared[name].is_buffer
         ]
         self._dimension_sources = [
-            (self.arrays.index(source.array), source)
+            (self.arrays.index(source.array), *source)
             for source in arguments.dimension_sources(signature, positions)
         ]
 
         slot_dtypes = dict.fromkeys((*positions, *self.allocated), _ADDRESS)
         slot_dtypes.update({scalar.name: DTYPES[scalar.dtype] for scalar, _ in self._scalars})
-        self.slots = CallSlots(slot_dtypes)
+        self.slots = CallSlots(slot_dtypes, self._module_for)
 
     def read_values(
         self, shapes: Sequence[Sequence[int]], addresses: Sequence[int], given: Sequence[Any]
@@ -72,18 +77,18 @@ class Binding:
         it is, since packing it into its slot checks it.
         """
         values: dict[str, Any] = self._alignments.copy()
-        for index, (argument, element_bytes, alignment_name) in enumerate(self._array_checks):
-            if len(shapes[index]) != len(argument.sizes):
-                raise arguments.wrong_rank(argument, shapes[index])
-            values[alignment_name] = alignment = math.gcd(ALIGNMENT, addresses[index])
+        for index, (name, rank, element_bytes, alignment_name) in enumerate(self._array_checks):
+            if len(shapes[index]) != rank:
+                raise arguments.wrong_rank(self.signature.argument(name), shapes[index])
+            values[alignment_name] = alignment = _ALIGNMENT_OF[addresses[index] % ALIGNMENT]
             if alignment < element_bytes:
                 problem = f"is off the {element_bytes}-byte alignment of its elements"
-                raise ArgumentError(f"`{argument.name}` {problem}")
+                raise ArgumentError(f"`{name}` {problem}")
         for name, position in self._given_dimensions.items():
             values[name] = arguments.read_scalar(name, _DIMENSION, given[position])
             if values[name] < 0:
                 raise ArgumentError(f"`{name}` cannot be negative")
-        for index, (dimension, _, axis, factor, offset) in self._dimension_sources:
+        for index, dimension, _, axis, factor, offset in self._dimension_sources:
             size = (shapes[index][axis] - offset) // factor
             values[dimension] = size if size > 0 else 0
         for scalar, position in self._scalars:
@@ -106,6 +111,6 @@ class Binding:
                 raise ArgumentError(problem)
         return work
 
-    def launcher(self, work: Work) -> Launcher:
+    def _module_for(self, image: bytes) -> driver.Module:
         assert self.device is not None
-        return Launcher(driver.gpu(self.device).module(work.image), work, self.slots)
+        return driver.gpu(self.device).module(image)

@@ -25,7 +25,7 @@ class PlannedShape:
 
     @cached_property
     def launcher(self) -> Launcher:
-        return self._binding.launcher(self.work)
+        return Launcher(self.work, self._binding.slots)
 
 
 def as_result(outputs: Sequence[Any]) -> Any:
@@ -41,7 +41,7 @@ class CheckedCall(NamedTuple):
     values: Values
     arrays: Mapping[str, Any]
     views: Mapping[str, View]
-    makers: Mapping[str, Callable[[], Any]]  # for the `out` buffers that were not passed
+    allocators: Mapping[str, Callable[..., Any]]  # for the `out` buffers that were not passed
     stream_handle: int
 
     def run(self, stream: Any) -> Any:
@@ -50,9 +50,11 @@ class CheckedCall(NamedTuple):
         with contextlib.ExitStack() as stack:
             if first and first.device is not None and stream is not None:
                 stack.enter_context(first.library.using(stream, first.device))
-            arrays = {**self.arrays, **{name: make() for name, make in self.makers.items()}}
+            arrays = dict(self.arrays)
+            for name, allocate in self.allocators.items():
+                arrays[name] = allocate(*self.shape.work.shapes[name])
         views = dict(self.views)
-        for name in self.makers:
+        for name in self.allocators:
             views[name] = arguments.view_of(name, arrays[name], self.stream_handle)
         addresses = {name: view.address for name, view in views.items()}
 

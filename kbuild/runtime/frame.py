@@ -30,8 +30,11 @@ SLOT_BYTES = 8
 class CallSlots:
     """The addresses and scalars that a call passes to one variant on one card, in their order."""
 
-    def __init__(self, dtypes: Mapping[str, DType]) -> None:
-        """An address is a u64."""
+    def __init__(
+        self, dtypes: Mapping[str, DType], module_for: Callable[[bytes], driver.Module]
+    ) -> None:
+        """An address is a u64. `module_for` loads an image on the card, or finds it loaded."""
+        self.module_for = module_for
         self.dtypes = dtypes
         self.frames: dict[object, Frame] = {}
         formats = [
@@ -67,9 +70,9 @@ class _LaunchLayout(NamedTuple):
 
 
 class Frame:
-    def __init__(self, module: driver.Module, work: Work, slots: CallSlots) -> None:
+    def __init__(self, work: Work, slots: CallSlots) -> None:
         """`work` is that of any shape that launches these kernels."""
-        self.module = module
+        self.module = slots.module_for(work.image)
         self.cuda = driver.library()
         self.lock = threading.Lock()
         self.holder: object = None  # the launcher whose shape it now holds
@@ -84,7 +87,9 @@ class Frame:
         layouts = [self._add_launch(launch.function) for launch in work.launches]
         self.symbol_offsets = [self._add_bytes(write.layout) for write in work.symbols]
         self._align()
-        self._pack_shape = struct.Struct("".join(self._formats)).pack_into
+        # This takes each launch's config and arguments, and then the variables' bytes.
+        self.pack_shape = struct.Struct("".join(self._formats)).pack
+        self._write_shape = struct.Struct(f"{self._end - self._shape_offset}s").pack_into
         # For each launch, the position and the offset of each parameter that may be a tensor map.
         self.wide_parameters = [
             [
@@ -101,9 +106,9 @@ class Frame:
         # For each launch: the word that holds its stream, and the arguments of cuLaunchKernelEx.
         self.launches = [self._add_pointers(layout) for layout in layouts]
 
-    def hold(self, launcher: object, fields: list[Any]) -> None:
-        """Write what a shape decides: each launch's config and arguments, then the variables."""
-        self._pack_shape(self.memory, self._shape_offset, *fields)
+    def hold(self, launcher: object, shape_bytes: bytes) -> None:
+        """Write the part that a shape decides, as `pack_shape` gave it."""
+        self._write_shape(self.memory, self._shape_offset, shape_bytes)
         self.holder = launcher
         self.scratch_blocks = (0, 0)  # the addresses that the scratch slots now point into
         self.mapped_addresses: dict[int, int] = {}  # each tensor map's buffer, by the map's offset

@@ -78,7 +78,9 @@ class Kernel:
             raise ArgumentError(f"{self.__name__}: {error}") from None
         views = call.views.values()
         if views and all(v.device is not None and v.library.has_streams for v in views):
-            self._shortcut_for(call, passed, keywords).learn(given, call.binding)
+            self._shortcut_for(call, passed, keywords).learn(
+                given, call.binding, list(call.allocators.values())
+            )
         return call.run(stream)
 
     def _check(self, passed: Mapping[str, Any], stream: Any) -> CheckedCall:
@@ -110,14 +112,14 @@ class Kernel:
 
         first = next(iter(views), None)
         library = NUMPY if first is None else views[first].library
-        makers = {}
+        allocators = {}
         for name, dtype in binding.allocated.items():
             like = None if first is None else arrays[first]
             try:
-                makers[name] = library.maker(like, shape.work.shapes[name], dtype)
+                allocators[name] = library.allocator(like, dtype, len(shape.work.shapes[name]))
             except ArgumentError as error:
                 raise ArgumentError(f"`{name}`: {error}") from None
-        return CheckedCall(binding, shape, values, arrays, views, makers, handle)
+        return CheckedCall(binding, shape, values, arrays, views, allocators, handle)
 
     def _binding_for(
         self, signature: Signature, passed: Mapping[str, Any], device: int | None
@@ -154,10 +156,10 @@ class Kernel:
                 for name, value in passed.items()
             ]
             # An `out` buffer that was passed as None is found where it is allocated.
-            positions = {name: at for at, name in enumerate((*passed, *call.makers))}
+            positions = {name: at for at, name in enumerate((*passed, *call.allocators))}
             self._shortcuts[form] = Shortcut(
                 described,
-                len(call.makers),
+                len(call.allocators),
                 [positions[name] for name in call.binding.outputs],
                 self._dispatch,
                 functools.partial(self._check_and_call, keywords),

@@ -28,22 +28,22 @@ class Launcher:
         "_clean_bytes",
         "_clears",
         "_dirty_bytes",
-        "_fields",
         "_is_one_plain_launch",
         "_maps",
         "_needs_set_up",
         "_scratch_places",
+        "_shape_bytes",
         "_symbols",
         "frame",
     )
 
-    def __init__(self, module: driver.Module, work: Work, slots: CallSlots) -> None:
+    def __init__(self, work: Work, slots: CallSlots) -> None:
         key: tuple[object, ...] = (work.image,)
         for launch in work.launches:
             key += (launch.function,)
-        frame = slots.frames.get(key) or slots.frames.setdefault(key, Frame(module, work, slots))
+        frame = slots.frames.get(key) or slots.frames.setdefault(key, Frame(work, slots))
         self.frame = frame
-        self._read_launches(work)
+        fields = self._read_launches(work)
         self._place_scratch(work)
         self._clears: tuple[tuple[int, int], ...] = ()  # each a slot, and a number of bytes
         for name in work.zeroed:
@@ -53,12 +53,14 @@ class Launcher:
         for write in work.symbols:
             nbytes = work.nbytes[write.buffer] if write.buffer else write.layout.size
             self._symbols += ((write, nbytes),)
-            self._fields.append(write.data)
+            fields.append(write.data)
+        self._shape_bytes = frame.pack_shape(*fields)
         self._needs_set_up = bool(frame.copies or self._maps or self._clears or self._symbols)
         is_plain = not self._needs_set_up and not self._scratch_places
         self._is_one_plain_launch = is_plain and len(work.launches) == 1
 
-    def _read_launches(self, work: Work) -> None:
+    def _read_launches(self, work: Work) -> list[Any]:
+        """Note the tensor maps, and return each launch's config and arguments for the frame."""
         frame = self.frame
         fields: list[Any] = []
         maps: list[tuple[tensor_maps.MapKey, int, int]] = []  # with a slot, and an offset
@@ -81,11 +83,12 @@ class Launcher:
             for position, offset in frame.wide_parameters[index]:
                 view = launch.arguments[position]
                 if type(view) is TensorMap:
-                    key = view.dtype.tma_code, view.dtype.size, view.shape, view.box, view.swizzle
+                    dtype = view.dtype
+                    key = (dtype.tma_code, dtype.size, view.swizzle, *view.shape, *view.box)
                     maps.append((key, frame.slot_of[view.buffer], offset))
                     fields[first_argument + position] = b""
-        self._fields = fields
         self._maps = tuple(maps)
+        return fields
 
     def _place_scratch(self, work: Work) -> None:
         """Place each scratch buffer in the dirty or the clean block. An empty one stays null."""
@@ -106,7 +109,7 @@ class Launcher:
     def enqueue(self, stream: int) -> None:
         frame = self.frame
         if frame.holder is not self:
-            frame.hold(self, self._fields)
+            frame.hold(self, self._shape_bytes)
         if self._is_one_plain_launch:
             # This does not ask which context is current, since the launch fails in any other.
             stream_word, config, function, parameters = frame.launches[0]

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 from .arrays import Library, handle_of
 from .binding import Binding
 from .errors import ArgumentError
-from .work import ALIGNMENT
+from .launcher import Launcher
+from .work import ALIGNMENT, Work
 
 MOST_SHAPES_KEPT = 2048
 _ABSENT = object()
@@ -31,21 +32,22 @@ def call({defaults}/, *more, stream=None, **named):
         exact = ({exact})
         found = last[0]
         if not (found and found.matches({arrays}) and found.exact == exact):
-            key = ({shapes}), ({traits}), exact
-            found = prepared.get(key)
+            target = targets[{traits}]
+            key = {shapes}exact
+            found = target.prepared.get(key)
             if found is None:
-                found = prepare(key, ({given}))
+                found = target.prepare(key, ({given}))
             else:
                 if found.matches is ABSENT:
                     found.matches = make_matcher(({arrays}))
                 last[0] = found.matches and found
     except (KeyError, RuntimeError, ArgumentError):
         return check_and_call(({given}), stream)  # which says what is wrong, if anything is
+    target = found.target
     if stream is not None and {allocates}:
-        with found.target.using(stream):
+        with target.using(stream):
             return call({given})
     {allocations}
-    target = found.target
     frame = found.frame
     handle = target.current_stream() if stream is None else handle_of(stream)
     try:
@@ -67,25 +69,38 @@ class PassedArgument(NamedTuple):
 class _CallTarget:
     """The variant and the GPU that arrays of some dtypes on some device lead to."""
 
-    def __init__(self, binding: Binding, library: Library) -> None:
+    def __init__(
+        self, binding: Binding, library: Library, allocators: Sequence[Callable[..., Any]]
+    ) -> None:
         assert binding.device is not None
         self.binding = binding
+        self.allocators = allocators
         self.pack = binding.slots.pack
         self.current_stream = library.current_stream_getter(binding.device)
         self.using = partial(library.using, device=binding.device)
+        self.prepared: dict[object, _PreparedCall] = {}
+
+    def prepare(self, key: tuple[Any, ...], given: Sequence[Any]) -> _PreparedCall:
+        """`key` has each array's shape, and then the alignments and scalars of `exact`."""
+        binding = self.binding
+        work = binding.plan(binding.read_values(key, key[-1], given), key)
+        if len(self.prepared) >= MOST_SHAPES_KEPT:
+            self.prepared.clear()
+        prepared = self.prepared[key] = _PreparedCall(self, key[-1], work)
+        return prepared
 
 
 class _PreparedCall:
     """All that the calls with one set of shapes, alignments and planned scalars need."""
 
-    __slots__ = ("exact", "frame", "launcher", "makers", "matches", "target")
+    __slots__ = ("exact", "frame", "launcher", "matches", "output_shapes", "target")
 
-    def __init__(self, target: _CallTarget, exact: object, launcher: Any, makers: Any) -> None:
+    def __init__(self, target: _CallTarget, exact: object, work: Work) -> None:
         self.target = target
         self.exact = exact
-        self.launcher = launcher
-        self.frame = launcher.frame
-        self.makers = makers
+        self.launcher = Launcher(work, target.binding.slots)
+        self.frame = self.launcher.frame
+        self.output_shapes = tuple(map(work.shapes.__getitem__, target.binding.allocated))
         self.matches = _ABSENT  # made at the second call, since many shapes come only once
 
 
@@ -103,9 +118,7 @@ class Shortcut:
         """`results` are positions among the arguments that are passed and then allocated."""
         libraries = [each.library for each in passed if each.library]
         self._library = libraries[0]
-        self._first_array = next(at for at, each in enumerate(passed) if each.library)
         self._targets: dict[object, _CallTarget] = {}
-        self._prepared: dict[object, _PreparedCall] = {}
         is_one_library = len(set(libraries)) == 1
         scope: dict[str, Any] = {
             **{f"type_a{position}": each.type for position, each in enumerate(passed)},
@@ -115,8 +128,7 @@ class Shortcut:
             "handle_of": handle_of,
             "make_matcher": self._library.matcher if is_one_library else lambda arrays: None,
             "last": [None],
-            "prepared": self._prepared,
-            "prepare": self._prepare,
+            "targets": self._targets,
             "dispatch": dispatch,
             "check_and_call": check_and_call,
         }
@@ -125,25 +137,12 @@ class Shortcut:
         self._traits_of = scope["traits_of"]
         self.call = scope["call"]
 
-    def learn(self, given: Sequence[Any], binding: Binding) -> None:
+    def learn(
+        self, given: Sequence[Any], binding: Binding, allocators: Sequence[Callable[..., Any]]
+    ) -> None:
         """Take note of a call that passed every check. Those like it need only their shapes'."""
-        self._targets[self._traits_of(*given)] = _CallTarget(binding, self._library)
-
-    def _prepare(self, key: tuple[Any, Any, Any], given: Sequence[Any]) -> _PreparedCall:
-        shapes, traits, exact = key
-        target = self._targets[traits]
-        binding = target.binding
-        work = binding.plan(binding.read_values(shapes, exact, given), shapes)
-        makers = []
-        for name, dtype in binding.allocated.items():
-            like = given[self._first_array]
-            makers.append(self._library.maker(like, work.shapes[name], dtype))
-        if len(self._prepared) >= MOST_SHAPES_KEPT:
-            self._prepared.clear()
-        prepared = self._prepared[key] = _PreparedCall(
-            target, exact, binding.launcher(work), tuple(makers)
-        )
-        return prepared
+        target = _CallTarget(binding, self._library, allocators)
+        self._targets.setdefault(self._traits_of(*given), target)
 
 
 def _source_parts(
@@ -179,7 +178,10 @@ def _source_parts(
         "traits": listed(library.traits_source.format(name) for name, library in arrays.items()),
         "exact": listed(exact),
         "allocates": bool(made),
-        "allocations": "; ".join(f"{name} = found.makers[{i}]()" for i, name in enumerate(made)),
+        "allocations": "; ".join(
+            f"{name} = target.allocators[{i}](*found.output_shapes[{i}])"
+            for i, name in enumerate(made)
+        ),
         "slot_values": listed(slot_values),
         "results": ", ".join(f"a{position}" for position in results) or None,
     }

@@ -17,7 +17,7 @@ _NO_INTERLEAVE = 0
 _L2_PROMOTION_256B = 3
 _OUT_OF_BOUNDS_READS_ZERO = 0
 _MOST_AXES = 5
-_MOST_KEPT = 4096
+_MOST_KEPT = 1024
 
 # The driver takes four arrays: the sizes, the strides in bytes, the box, and the steps between
 # elements. Each has room for the most axes here, so the arrays start at the same offsets always.
@@ -28,8 +28,8 @@ _ARRAYS = {
     for spare in [_MOST_AXES - rank]
 }
 
-# A tensor map less its address: the dtype's code and size, the shape, the box and the swizzle.
-MapKey = tuple[int, int, tuple[int, ...], tuple[int, ...], int]
+# A tensor map less its address: the dtype's code and size, the swizzle, the shape, and the box.
+MapKey = tuple[int, ...]
 
 
 class _Arguments(threading.local):
@@ -50,9 +50,11 @@ _arguments = _Arguments()
 @functools.lru_cache(maxsize=_MOST_KEPT)  # a model's weights come again at every new shape
 def encode(key: MapKey, address: int) -> bytes:
     """Return the CUtensorMap for the buffer at `address`."""
-    code, stride, shape, box, swizzle = key
-    rank = len(shape)
-    sizes = shape[::-1]  # the driver lists the contiguous axis first
+    code, stride, swizzle = key[:3]
+    rank = (len(key) - 3) // 2
+    # The driver lists the contiguous axis first.
+    sizes = key[2 + rank : 2 : -1]
+    box = key[: 2 + rank : -1]
     strides = []
     for size in sizes:
         stride *= size
@@ -60,7 +62,7 @@ def encode(key: MapKey, address: int) -> bytes:
     strides[-1] = 0  # no axis lies beyond the outermost
     memory = _arguments
     result = memory.result
-    _ARRAYS[rank].pack_into(memory.arrays, 0, *sizes, *strides, *box[::-1], *(1,) * rank)
+    _ARRAYS[rank].pack_into(memory.arrays, 0, *sizes, *strides, *box, *(1,) * rank)
     status = driver.library().cuTensorMapEncodeTiled(
         result,
         code,

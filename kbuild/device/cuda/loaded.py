@@ -48,5 +48,5 @@ class CudaProgram:
         work = self._work.with_extra_pointers(traces) if traces else self._work
         dtypes = dict.fromkeys((*work.nbytes, *traces), DTYPES["u64"])
         dtypes.update({name: dtype for name, (dtype, _) in self._scalars.items()})
-        slots = CallSlots(dtypes)
-        return slots, Launcher(self._module, work.part(launches), slots)
+        slots = CallSlots(dtypes, lambda image: self._module)
+        return slots, Launcher(work.part(launches), slots)
