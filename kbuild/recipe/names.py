@@ -75,7 +75,7 @@ def planning_expressions(recipe: Recipe) -> Iterable[Expr]:
         yield recipe.flops
     for launch in recipe.launches:
         yield from launch.expressions()
-    yield from (expr for expr in recipe.passed() if not isinstance(expr.tree, ast.Name))
+    yield from (expr for expr in recipe.passed() if expr.names != {expr.text})
     for tensor_map in recipe.tensor_maps.values():
         yield from tensor_map.box
         yield from tensor_map.shape or ()

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal
 if TYPE_CHECKING:
     import numpy as np
 
+_F32_EXPONENT_BITS = 8  # a float that has these takes any f32, and rounds the largest to infinity
+
 
 @dataclass(frozen=True)
 class DType:
@@ -104,7 +106,7 @@ class DType:
         exponent = math.frexp(max(magnitude, 2.0**self.least_exponent))[1] - 1
         significand = round(math.ldexp(magnitude, fraction_bits - exponent))
         bits = ((exponent - self.least_exponent) << fraction_bits) + significand
-        if bits >= first_special:
+        if bits >= first_special and exponent_bits < _F32_EXPONENT_BITS:
             raise OverflowError(f"{magnitude} is too large for {self.name}")
         return bits
 

@@ -91,13 +91,16 @@ class Launcher:
         return fields
 
     def _place_scratch(self, work: Work) -> None:
-        """Place each scratch buffer in the dirty or the clean block. An empty one stays null."""
+        """Place each scratch buffer in the dirty or the clean block.
+
+        If all are empty, they stay null.
+        """
         self._dirty_bytes = self._clean_bytes = 0
         self._scratch_places: tuple[tuple[int, bool, int], ...] = ()  # slot, is clean, offset
+        if not any(map(work.nbytes.__getitem__, self.frame.scratch)):
+            return
         for name in self.frame.scratch:
             nbytes = work.nbytes[name]
-            if not nbytes:
-                continue
             slot = self.frame.slot_of[name]
             if name in work.clean:
                 self._scratch_places += ((slot, True, self._clean_bytes),)

@@ -169,12 +169,27 @@ def test_shapes_that_take_turns_get_the_launches_that_they_get_alone(shared_cach
         assert launches(kernel, rows) == alone[rows]
 
 
+def test_a_scalar_in_parentheses_is_not_kept_from_an_earlier_call(box, recorded, recorder):
+    launch = 'launch = { call = "k(x, (a))", grid = 1, block = 1 }'
+    box.kernel("__global__ void k(float* x, float a) {}", f'args = ["x: inout f32[1]", "a: f32"]\n{launch}')  # fmt: skip
+    kernel = recorded("k.toml")
+    for a in (1.0, 2.0, 3.0):
+        kernel(Array([1]), a)
+        assert recorder.notes()[-1][-1] == struct.pack("<f", a).hex()
+
+
+def test_a_size_that_is_a_bool_allocates_as_an_integer(box, recorded):
+    box.kernel("__global__ void k(const float* x, float* y) {}", 'args = ["x: f32[n]", "y: out f32[max(n > 3, 1)]"]\nlaunch = { grid = 1, block = 1 }')  # fmt: skip
+    assert repr(recorded("k.toml")(Array([5])).shape) == "(1,)"
+
+
 def test_a_nan_stays_a_nan_as_a_bf16_scalar(box, device):
     source = "__global__ void k(float* y, __nv_bfloat16 a) { *y = __bfloat162float(a); }"
     box.kernel(source, 'args = ["y: out f32[1]", "a: bf16"]\nlaunch = { grid = 1, block = 1 }')
     kernel = kbuild.load("k.toml", device=device)
     for bits in (0x7FFFFFFF, 0xFFFFFFFF):
         assert np.isnan(kernel(np.uint32(bits).view(np.float32))[0])
+    assert kernel(np.finfo(np.float32).max).tolist() == [np.inf]
 
 
 def test_fp8_arrays_of_numpy_and_torch(box, device):

@@ -140,6 +140,17 @@ def test_an_expression_as_deep_as_a_recipe_may_have_can_be_printed(box, recorder
     assert answer(recorder, lambda: package.wheel.k(Array([5])))[0][4] == "54,1,1"
 
 
+def test_floats_and_values_of_either_kind_print_in_linear_size(box, recorder, monkeypatch):
+    polynomial, either = "0.5", "max(n / 2, 1)"
+    for _ in range(20):
+        polynomial, either = f"({polynomial}) * s + 0.25", f"max({either} + n, 1)"
+    launch = f'launch = {{ call = "k(x, {polynomial}, {either})", grid = 1, block = 1 }}'
+    box.kernel("__global__ void k(float* x, double a, double b) {}", f'args = ["x: inout f32[n]", "s: f64"]\n{launch}')  # fmt: skip
+    package = Package(box, recorder, monkeypatch, "linear", ["k.toml"])
+    arguments = ctypes.c_void_p(ADDRESS), ctypes.c_double(0.5), ctypes.c_int64(3)
+    assert answer(recorder, lambda: package.call_c("k", *arguments))[0][-2:] == [struct.pack("<d", v).hex() for v in (0.5, 61.5)]  # fmt: skip
+
+
 def test_narrow_floats_reach_the_kernel_as_ml_dtypes_rounds_them(box, recorder, monkeypatch):
     names = ("f16", "bf16", "f8e4m3", "f8e5m2")
     parameters = ", ".join(f"{DTYPES[name].ctype} v{i}" for i, name in enumerate(names))

@@ -98,6 +98,11 @@ def test_the_left_side_of_a_requirement_protects_a_let_on_its_right(config):
     assert refusal(made, {"n": 2}).message == "`n > 0 and per < 9` does not hold for n=2 per=32"
 
 
+def test_the_first_link_of_a_chain_protects_a_let_in_the_next(config):
+    made = config("grid = 1, block = 1", 'require = ["0 < n <= per"]\nlet = { per = "64 // n" }')
+    assert refusal(made, {"n": 0}).message == "`0 < n <= per` does not hold for n=0"
+
+
 def test_a_carveout_may_be_a_size_that_depends_on_the_case(config):
     made = config('grid = 1, block = 1, carveout = "size"', """let = { size = "'64KB' if n > 8 else n" }""")  # fmt: skip
     assert [work(made, {"n": n}).launches[0].carveout for n in (9, 8)] == [15, 8]

@@ -81,6 +81,8 @@ class PlannerPrinter:
                 return self.kinds(node.body) | self.kinds(node.orelse)
             case ast.BinOp(op=ast.Div()):
                 return FLOAT
+            case ast.BinOp(op=ast.BitAnd() | ast.BitOr() | ast.LShift() | ast.RShift()):
+                return INT
             case ast.BinOp():
                 left, right = self._as_number(node.left), self._as_number(node.right)
                 return FLOAT if FLOAT in (left, right) else left | right

@@ -1,7 +1,7 @@
 """A planner's steps and formulas as C, over the helpers of `pack/templates/arithmetic.c`.
 
-A value is an `int64_t`, or a `double` if it may be a float. Text is an index into the library's
-table of words. A value whose kind depends on the case has a second variable that holds its kind.
+A value is an `int64_t` or a `double`, and text is an index into the library's table of words. A
+value whose kind depends on the case is a `kb_any`, which holds its kind too.
 An operation that fails notes why in `failure`, and the next check returns that.
 """
 
@@ -12,16 +12,15 @@ import string
 from collections.abc import Iterator, Sequence
 from functools import reduce
 
-from kbuild.base.terms import Formula, Term
+from kbuild.base.terms import Formula, Term, node_of
 from kbuild.build.toolchain.cpp import c_string
 from kbuild.deliver.printers.base import FLOAT, INT, PlannerPrinter
 from kbuild.plan.planner.artifact_planner import ArtifactPlanner
 from kbuild.plan.planner.steps import Assign, Refusal, Step, When
-from kbuild.recipe.expr import Value
+from kbuild.recipe.expr import Value, kind_of
 from kbuild.recipe.expr.emit import INFIX
 
-_KIND_NAMES = {"int": "KB_INT", "float": "KB_FLOAT", "str": "KB_TEXT"}
-_UNARY_SIGNS = {ast.USub: "-", ast.UAdd: "+", ast.Not: "(int64_t)!"}
+_KIND_NAMES = {"bool": "KB_INT", "int": "KB_INT", "float": "KB_FLOAT", "str": "KB_TEXT"}
 _INDENT = "  "
 
 
@@ -32,32 +31,32 @@ class CPrinter(PlannerPrinter):
         self._words = words
 
     def type_of(self, variable: str) -> str:
-        return "double" if "float" in self.variables[variable] else "int64_t"
+        kinds = self.variables[variable]
+        if len(kinds) > 1:
+            return "kb_any"
+        return "double" if kinds == FLOAT else "int64_t"
 
     def body(self) -> list[str]:
         """Return the lines that declare the assigned variables and carry out the steps."""
-        lines = []
-        for name, kinds in self.variables.items():
-            if name not in self.inputs:
-                lines.append(f"KB_UNUSED {self.type_of(name)} {self.identifier(name)} = 0;")
-            if len(kinds) > 1:
-                lines.append(f"KB_UNUSED int {self.identifier(name)}_kind = KB_INT;")
+        assigned = (name for name in self.variables if name not in self.inputs)
+        lines = [
+            f"KB_UNUSED {self.type_of(name)} {self.identifier(name)} = {{0}};" for name in assigned
+        ]
         return [*lines, *self._steps(self.steps)]
+
+    def formula(self, formula: Formula) -> str:
+        return self._plain(node_of(formula))
 
     def _steps(self, steps: Sequence[Step]) -> Iterator[str]:
         for step in steps:
             if isinstance(step, Assign):
-                variable, node = self.identifier(step.name), step.expr.tree
-                yield f"{variable} = {self.expression(node)};"
-                if len(self.variables[step.name]) > 1:
-                    yield f"{variable}_kind = {self._kind(node)};"
+                yield f"{self.identifier(step.name)} = {self.expression(step.expr.tree)};"
             elif isinstance(step, When):
                 yield f"if ({self.identifier(step.test)}) {{"
                 yield from (_INDENT + line for line in self._steps(step.steps))
                 yield "}"
             else:
-                test = self.expression(step.test.tree)
-                yield f"KB_CHECK({test} != 0, {self._message(step.refusal)});"
+                yield f"KB_CHECK({self._truth(step.test.tree)}, {self._message(step.refusal)});"
 
     def _message(self, refusal: Refusal) -> str:
         """Return a format string for printf, and its arguments."""
@@ -79,7 +78,7 @@ class CPrinter(PlannerPrinter):
             if self.kinds(value.node) == INT:
                 arguments.append(f"(long long){text}")
                 return "%lld"
-            arguments.append(f"kb_show({text}, {self._kind(value.node)}, {int(is_quoted)}).text")
+            arguments.append(f"kb_show({self._any(value.node)}, {int(is_quoted)}).text")
             return "%s"
 
         format_string = ""
@@ -96,65 +95,58 @@ class CPrinter(PlannerPrinter):
             return f"({value.hex().replace('inf', 'INFINITY').replace('nan', 'NAN')})"
         return "INT64_MIN" if value == -(2**63) else f"((int64_t){int(value)})"
 
-    def _kind(self, node: ast.expr) -> str:
-        """Print the kind that the value of `node` has in the case at hand."""
-        kinds = self.kinds(node)
-        if len(kinds) == 1:
-            return _KIND_NAMES[next(iter(kinds))]
-        match node:
-            case ast.Name(id=name):
-                return f"{self.identifier(name)}_kind"
-            case ast.IfExp():
-                branches = f"{self._kind(node.body)} : {self._kind(node.orelse)}"
-                return f"({self.expression(node.test)} != 0 ? {branches})"
-            case ast.BinOp():  # a float on either side makes a float
-                return f"({self._kind(node.left)} | {self._kind(node.right)})"
-            case ast.UnaryOp():
-                return self._kind(node.operand)
-            case ast.Call(func=ast.Name(id="abs")):
-                return self._kind(node.args[0])
-            case ast.Call(func=ast.Name(id=name)):
-                # The result is the first of the arguments that has its value.
-                candidates = node.args
-                if name == "clamp":
-                    candidates = [node.args[1], node.args[0], node.args[2]]
-                result = self.expression(node)
-                tests = "".join(
-                    f"{self.expression(each)} == {result} ? {self._kind(each)} : "
-                    for each in candidates
-                )
-                return f"({tests}KB_FLOAT)"
-        raise AssertionError(node)
+    def expression(self, node: ast.expr) -> str:
+        value = self.constant(node)
+        if value is not None and self._is_mixed(node):  # as in `1 if true else 0.5`
+            return f"kb_as_any({self.literal(value)}, {_KIND_NAMES[kind_of(value)]})"
+        return super().expression(node)
+
+    def _is_mixed(self, node: ast.expr) -> bool:
+        return len(self.kinds(node)) > 1
+
+    def _any(self, node: ast.expr) -> str:
+        if self._is_mixed(node):
+            return self.expression(node)
+        (kind,) = self.kinds(node)
+        return f"kb_as_any({self.expression(node)}, {_KIND_NAMES[kind]})"
+
+    def _plain(self, node: ast.expr) -> str:
+        """Print a value without its kind."""
+        return f"{self.expression(node)}.value" if self._is_mixed(node) else self.expression(node)
+
+    def _truth(self, node: ast.expr) -> str:
+        return f"{self._plain(node)} != 0"
 
     def _number(self, node: ast.expr) -> str:
-        text = self.expression(node)
         if "str" in self.kinds(node):
-            return f"(kb_need_number(&failure, {self._kind(node)}), {text})"
-        return text
+            return f"kb_number(&failure, {self._any(node)})"
+        return self._plain(node)
 
     def _integer(self, node: ast.expr) -> str:
         if self.kinds(node) == INT:
             return self.expression(node)
-        return f"kb_integer(&failure, {self._number(node)}, {self._kind(node)})"
+        return f"kb_integer(&failure, {self._any(node)})"
 
     def operation(self, node: ast.expr) -> str:
         match node:
             case ast.Constant():
                 return "kb_fail(&failure, KB_OVERFLOW)"
+            case ast.BinOp(op=ast.BitAnd() | ast.BitOr()):
+                sign = INFIX[type(node.op)]
+                return f"({self._integer(node.left)} {sign} {self._integer(node.right)})"
             case ast.BinOp():
-                return self._arithmetic(node)
-            case ast.UnaryOp(op=ast.USub()) if self.kinds(node) == INT:
-                return f"kb_sub(&failure, 0, {self._number(node.operand)})"
+                return self._by_kind(node, type(node.op).__name__.lower(), node.left, node.right)
+            case ast.UnaryOp(op=ast.Not()):
+                return f"((int64_t)!{self._number(node.operand)})"
             case ast.UnaryOp():
-                return f"({_UNARY_SIGNS[type(node.op)]}{self._number(node.operand)})"
+                factor = ast.Constant(-1 if isinstance(node.op, ast.USub) else 1)
+                return self._by_kind(node, "mult", factor, node.operand)
             case ast.BoolOp():
                 sign = " && " if isinstance(node.op, ast.And) else " || "
-                return (
-                    f"((int64_t)({sign.join(f'{self.expression(v)} != 0' for v in node.values)}))"
-                )
+                return f"((int64_t)({sign.join(map(self._truth, node.values))}))"
             case ast.IfExp():
-                branches = f"{self.expression(node.body)} : {self.expression(node.orelse)}"
-                return f"({self.expression(node.test)} != 0 ? {branches})"
+                branch = self._any if self._is_mixed(node) else self.expression
+                return f"({self._truth(node.test)} ? {branch(node.body)} : {branch(node.orelse)})"
             case ast.Compare():
                 operands = [node.left, *node.comparators]
                 pairs = zip(operands, node.ops, node.comparators, strict=False)
@@ -163,43 +155,43 @@ class CPrinter(PlannerPrinter):
                 return self._call(name, node)
         raise AssertionError(node)
 
-    def _arithmetic(self, node: ast.BinOp) -> str:
-        name = type(node.op).__name__.lower()
-        left, right = self._integer(node.left), self._integer(node.right)
-        if isinstance(node.op, ast.BitAnd | ast.BitOr):
-            return f"({left} {INFIX[type(node.op)]} {right})"
-        on_integers = f"kb_{name}(&failure, {left}, {right})"
-        if self.kinds(node) == INT or isinstance(node.op, ast.LShift | ast.RShift):
-            return on_integers
-        on_floats = (
-            f"kb_float_{name}(&failure, {self._number(node.left)}, {self._number(node.right)})"
-        )
+    def _by_kind(self, node: ast.expr, name: str, left: ast.expr, right: ast.expr) -> str:
+        """Print an operation that has one helper for integers and another for floats."""
+        if self.kinds(node) == INT:
+            return f"kb_{name}(&failure, {self._integer(left)}, {self._integer(right)})"
         if self.kinds(node) == FLOAT:
-            return on_floats
-        return f"({self._kind(node)} == KB_INT ? (double){on_integers} : {on_floats})"
+            return f"kb_float_{name}(&failure, {self._number(left)}, {self._number(right)})"
+        operands = f"{self._any(left)}, {self._any(right)}"
+        return f"kb_any_apply(&failure, kb_{name}, kb_float_{name}, {operands})"
 
     def _comparison(self, left: ast.expr, operator: ast.cmpop, right: ast.expr) -> str:
         sign = INFIX[type(operator)]
         if "str" in self.kinds(left) | self.kinds(right) and sign in ("==", "!="):
-            sides = (f"{self.expression(side)}, {self._kind(side)}" for side in (left, right))
-            return f"kb_equal(&failure, {', '.join(sides)}) {sign} 1"
+            return f"kb_equal(&failure, {self._any(left)}, {self._any(right)}) {sign} 1"
         return f"{self._number(left)} {sign} {self._number(right)}"
 
     def _call(self, name: str, node: ast.Call) -> str:
         first = node.args[0]
         if name == "is_integer":
-            return f"((int64_t)({self._kind(first)} == KB_INT))"
+            return f"((int64_t)({self._any(first)}.kind == KB_INT))"
         if name == "as_integer":
             return self._integer(first)
         if name == "sizeof":
-            return f"kb_sizeof(&failure, {self.expression(first)}, {self._kind(first)})"
-        is_integer = self.kinds(node) == INT
-        if name in ("min", "max", "clamp"):
-            prefix = "kb_" if is_integer else "kb_float_"
-            texts = list(map(self._number, node.args))
-            if name == "clamp":
-                return f"{prefix}max({texts[1]}, {prefix}min({texts[0]}, {texts[2]}))"
-            return reduce(lambda a, b: f"{prefix}{name}({a}, {b})", texts)
-        if name == "abs" and not is_integer:
-            return f"fabs((double){self._number(first)})"
-        return f"kb_{name}(&failure, {', '.join(map(self._integer, node.args))})"
+            return f"kb_sizeof(&failure, {self._any(first)})"
+        if name not in ("min", "max", "clamp", "abs"):
+            return f"kb_{name}(&failure, {', '.join(map(self._integer, node.args))})"
+        if self.kinds(node) == INT:
+            prefix, operands = "kb_", list(map(self._integer, node.args))
+        elif self.kinds(node) == FLOAT:
+            prefix, operands = "kb_float_", list(map(self._number, node.args))
+        else:
+            prefix, operands = "kb_any_", list(map(self._any, node.args))
+
+        def apply(function: str, *arguments: str) -> str:
+            return f"{prefix}{function}(&failure, {', '.join(arguments)})"
+
+        if name == "abs":
+            return apply("abs", operands[0])
+        if name == "clamp":
+            return apply("max", operands[1], apply("min", operands[0], operands[2]))
+        return reduce(lambda a, b: apply(name, a, b), operands)

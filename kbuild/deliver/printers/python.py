@@ -141,7 +141,7 @@ class PythonPrinter(PlannerPrinter):
             yield f"if {self.formula(each.launch.is_on)}:"
             yield f"{_INDENT}launches.append({self._launch(each)})"
         buffers = self.planner.recipe_planner.buffers.items()
-        yield f"shapes = {{{', '.join(f'{n!r}: {self._numbers(b.shape)}' for n, b in buffers)}}}"
+        yield f"shapes = {{{', '.join(f'{n!r}: {self._shape(b.shape)}' for n, b in buffers)}}}"
         yield f"nbytes = {{{', '.join(f'{n!r}: {self.formula(b.nbytes)}' for n, b in buffers)}}}"
         writes = (
             f"SymbolWrite({each.symbol!r}, {each.buffer!r},"
@@ -149,6 +149,10 @@ class PythonPrinter(PlannerPrinter):
             for each in self.planner.symbols
         )
         yield f"symbols = {_tuple(writes)}"
+
+    def _shape(self, sizes: Iterable[Formula]) -> str:
+        """A size may be a bool, as that of `max(n > 3, 1)` is. A plus sign makes it an integer."""
+        return _tuple(f"+{self.formula(size)}" for size in sizes)
 
     def _numbers(self, formulas: Iterable[Formula]) -> str:
         return _tuple(map(self.formula, formulas))

@@ -73,10 +73,7 @@ class RecipePlanner:
     def _require(self, condition: Condition) -> None:
         """Check each side of an `and` by itself, since the left may protect a let on the right."""
         test = condition.test
-        parts = [test.tree]
-        if isinstance(test.tree, ast.BoolOp) and isinstance(test.tree.op, ast.And):
-            parts = test.tree.values
-        for node in parts:
+        for node in _conjuncts(test.tree):
             part = test if node is test.tree else replace(test, tree=node, names=free_names(node))
             self._define(part.names)
             holds = self.writer.value(part)
@@ -128,6 +125,16 @@ class RecipePlanner:
             buffer = self.buffers[spec.buffer.text]
             return plan_tensor_map(self.writer, spec, buffer, self.config.arch)
         return self.writer.value(expr)
+
+
+def _conjuncts(node: ast.expr) -> list[ast.expr]:
+    """Split `a and b`, and a chain such as `a < b < c`, into the tests that must all hold."""
+    if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And):
+        return [part for value in node.values for part in _conjuncts(value)]
+    if isinstance(node, ast.Compare) and len(node.ops) > 1:
+        links = zip([node.left, *node.comparators], node.ops, node.comparators, strict=False)
+        return [ast.copy_location(ast.Compare(a, [op], [b]), node) for a, op, b in links]
+    return [node]
 
 
 def does_not_fit(scalar: Arg, dtype: DType, value: Formula) -> Refusal:

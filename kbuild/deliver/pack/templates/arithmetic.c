@@ -6,7 +6,7 @@
 #define KB_UNUSED __attribute__((unused))
 #define KB_HELPER KB_UNUSED static
 
-enum { KB_INT = 0, KB_FLOAT = 1, KB_TEXT = 2 }; /* the kinds of value */
+enum { KB_INT, KB_FLOAT, KB_TEXT }; /* the kinds of value */
 #define KB_OVERFLOW {{ failures.overflow | string }}
 #define KB_DIVISION_BY_ZERO {{ failures.division | string }}
 #define KB_NOT_INTEGERS {{ failures.integers | string }}
@@ -28,26 +28,34 @@ KB_HELPER int64_t kb_fail(kb_failure* failure, const char* why) {
   return 0;
 }
 
-KB_HELPER void kb_need_number(kb_failure* failure, int kind) {
-  if (kind & KB_TEXT) kb_fail(failure, "this is text, and a number is needed here");
+/* A value whose kind depends on the case. */
+typedef struct {
+  double value;
+  int kind;
+} kb_any;
+
+KB_HELPER kb_any kb_as_any(double value, int kind) { return (kb_any){value, kind}; }
+
+KB_HELPER double kb_number(kb_failure* failure, kb_any a) {
+  return a.kind == KB_TEXT ? kb_fail(failure, "this is text, and a number is needed here") : a.value;
 }
 
-KB_HELPER int64_t kb_integer(kb_failure* failure, double a, int kind) {
-  if (kind != KB_INT) return kb_fail(failure, KB_NOT_INTEGERS);
-  return a >= -0x1p63 && a < 0x1p63 ? (int64_t)a : kb_fail(failure, KB_OVERFLOW);
+KB_HELPER int64_t kb_integer(kb_failure* failure, kb_any a) {
+  const double value = kb_number(failure, a);
+  if (a.kind != KB_INT) return kb_fail(failure, KB_NOT_INTEGERS);
+  return value >= -0x1p63 && value < 0x1p63 ? (int64_t)value : kb_fail(failure, KB_OVERFLOW);
 }
 
-KB_HELPER int kb_equal(kb_failure* failure, double a, int a_kind, double b, int b_kind) {
-  if (a_kind != KB_TEXT || b_kind != KB_TEXT) {
-    kb_need_number(failure, a_kind | b_kind);
-    return a == b;
-  }
-  const int a_dtype = kb_words[(int)a].dtype, b_dtype = kb_words[(int)b].dtype;
-  return a == b || (a_dtype && a_dtype == b_dtype && (a == a_dtype || b == b_dtype));
+/* A dtype equals each of its spellings. */
+KB_HELPER int kb_equal(kb_failure* failure, kb_any a, kb_any b) {
+  if (a.kind != KB_TEXT || b.kind != KB_TEXT) return kb_number(failure, a) == kb_number(failure, b);
+  const int left = (int)a.value, right = (int)b.value;
+  return left == right || (left && kb_words[right].dtype == left) ||
+         (right && kb_words[left].dtype == right);
 }
 
-KB_HELPER int64_t kb_sizeof(kb_failure* failure, double word, int kind) {
-  const int bytes = kind == KB_TEXT ? kb_words[(int)word].dtype_bytes : 0;
+KB_HELPER int64_t kb_sizeof(kb_failure* failure, kb_any a) {
+  const int bytes = a.kind == KB_TEXT ? kb_words[(int)a.value].dtype_bytes : 0;
   return bytes ? bytes : kb_fail(failure, "`sizeof` takes a dtype");
 }
 
@@ -56,11 +64,12 @@ typedef struct {
   char text[64];
 } kb_shown;
 
-KB_HELPER kb_shown kb_show(double a, int kind, int is_quoted) {
+KB_HELPER kb_shown kb_show(kb_any any, int is_quoted) {
+  const double a = any.value;
   kb_shown shown;
-  if (kind == KB_TEXT) {
+  if (any.kind == KB_TEXT) {
     snprintf(shown.text, sizeof shown.text, is_quoted ? "'%.60s'" : "%.60s", kb_words[(int)a].text);
-  } else if (kind == KB_INT) {
+  } else if (any.kind == KB_INT) {
     snprintf(shown.text, sizeof shown.text, "%.0f", a);
   } else {
     snprintf(shown.text, sizeof shown.text, a == floor(a) && fabs(a) < 1e16 ? "%.1f" : "%.15g", a);
@@ -68,10 +77,32 @@ KB_HELPER kb_shown kb_show(double a, int kind, int is_quoted) {
   return shown;
 }
 
-KB_HELPER int64_t kb_min(int64_t a, int64_t b) { return b < a ? b : a; }
-KB_HELPER int64_t kb_max(int64_t a, int64_t b) { return b > a ? b : a; }
-KB_HELPER double kb_float_min(double a, double b) { return b < a ? b : a; }
-KB_HELPER double kb_float_max(double a, double b) { return b > a ? b : a; }
+/* Of equal values, these give the first, as Python does. */
+#define KB_MIN(a, b) ((b) < (a) ? (b) : (a))
+#define KB_MAX(a, b) ((b) > (a) ? (b) : (a))
+KB_HELPER int64_t kb_min(KB_UNUSED kb_failure* failure, int64_t a, int64_t b) { return KB_MIN(a, b); }
+KB_HELPER int64_t kb_max(KB_UNUSED kb_failure* failure, int64_t a, int64_t b) { return KB_MAX(a, b); }
+KB_HELPER double kb_float_min(KB_UNUSED kb_failure* failure, double a, double b) { return KB_MIN(a, b); }
+KB_HELPER double kb_float_max(KB_UNUSED kb_failure* failure, double a, double b) { return KB_MAX(a, b); }
+
+KB_HELPER kb_any kb_any_min(kb_failure* failure, kb_any a, kb_any b) {
+  return kb_number(failure, b) < kb_number(failure, a) ? b : a;
+}
+
+KB_HELPER kb_any kb_any_max(kb_failure* failure, kb_any a, kb_any b) {
+  return kb_number(failure, b) > kb_number(failure, a) ? b : a;
+}
+
+KB_HELPER kb_any kb_any_abs(kb_failure* failure, kb_any a) {
+  return kb_as_any(fabs(kb_number(failure, a)), a.kind);
+}
+
+KB_HELPER kb_any kb_any_apply(kb_failure* failure, int64_t on_integers(kb_failure*, int64_t, int64_t),
+                              double on_floats(kb_failure*, double, double), kb_any a, kb_any b) {
+  if (a.kind == KB_INT && b.kind == KB_INT)
+    return kb_as_any(on_integers(failure, kb_integer(failure, a), kb_integer(failure, b)), KB_INT);
+  return kb_as_any(on_floats(failure, kb_number(failure, a), kb_number(failure, b)), KB_FLOAT);
+}
 
 KB_HELPER int64_t kb_add(kb_failure* failure, int64_t a, int64_t b) {
   int64_t sum;
@@ -123,16 +154,16 @@ KB_HELPER int64_t kb_pow(kb_failure* failure, int64_t a, int64_t b) {
 
 KB_HELPER int64_t kb_lshift(kb_failure* failure, int64_t a, int64_t b) {
   if (b < 0) return kb_fail(failure, "negative shift count");
-  for (b = kb_min(b, 65); b > 0; --b) a = kb_mult(failure, a, 2);
+  for (b = KB_MIN(b, 65); b > 0; --b) a = kb_mult(failure, a, 2);
   return a;
 }
 
 KB_HELPER int64_t kb_rshift(kb_failure* failure, int64_t a, int64_t b) {
-  return b < 0 ? kb_fail(failure, "negative shift count") : a >> kb_min(b, 63);
+  return b < 0 ? kb_fail(failure, "negative shift count") : a >> KB_MIN(b, 63);
 }
 
 KB_HELPER int64_t kb_prev_pow2(KB_UNUSED kb_failure* failure, int64_t a) {
-  return INT64_C(1) << (63 - __builtin_clzll((uint64_t)kb_max(a, 1)));
+  return INT64_C(1) << (63 - __builtin_clzll((uint64_t)KB_MAX(a, 1)));
 }
 
 KB_HELPER int64_t kb_next_pow2(kb_failure* failure, int64_t a) {
@@ -143,6 +174,7 @@ KB_HELPER int64_t kb_gcd(kb_failure* failure, int64_t a, int64_t b) {
   return b ? kb_gcd(failure, b, kb_mod(failure, a, b)) : kb_abs(failure, a);
 }
 
+KB_HELPER double kb_float_abs(KB_UNUSED kb_failure* failure, double a) { return fabs(a); }
 KB_HELPER double kb_float_add(KB_UNUSED kb_failure* failure, double a, double b) { return a + b; }
 KB_HELPER double kb_float_sub(KB_UNUSED kb_failure* failure, double a, double b) { return a - b; }
 KB_HELPER double kb_float_mult(KB_UNUSED kb_failure* failure, double a, double b) { return a * b; }
@@ -185,9 +217,9 @@ KB_HELPER void kb_put_float(unsigned char* to, int size, int precision, int has_
   int64_t bits = isnan(a) ? not_a_number : too_large;
   if (isfinite(a)) {
     const int least_exponent = 2 - (1 << (exponent_bits - 1));
-    const int exponent = ilogb(kb_float_max(fabs(a), ldexp(1, least_exponent)));
+    const int exponent = ilogb(fmax(fabs(a), ldexp(1, least_exponent)));
     const int64_t significand = (int64_t)nearbyint(ldexp(fabs(a), fraction_bits - exponent));
-    bits = kb_min((exponent - least_exponent) * one + significand, too_large);
+    bits = KB_MIN((exponent - least_exponent) * one + significand, too_large);
   }
   if (signbit(a)) bits |= INT64_C(1) << (8 * size - 1);
   kb_put_int(to, size, bits);

@@ -32,11 +32,11 @@ static kb_distance kb_distance_to(const kb_call* call, const kb_planner* entry) 
   kb_distance distance = {1, 1};
   for (const kb_tuned_size* size = entry->sizes; size->position >= 0; ++size) {
     const kb_value value = call->values[size->position];
-    const double own = kb_float_max(size->is_real ? value.real : (double)value.integer, 1);
-    const double tuned = kb_float_max(size->size, 1);
+    const double own = fmax(size->is_real ? value.real : (double)value.integer, 1);
+    const double tuned = fmax(size->size, 1);
     const double factor = own > tuned ? own / tuned : tuned / own;
     distance.product *= factor;
-    distance.largest = kb_float_max(distance.largest, factor);
+    distance.largest = fmax(distance.largest, factor);
   }
   return distance;
 }
