@@ -23,6 +23,7 @@ import kbuild
 CALLS = 400  # in one timing: so few that the driver's queue never fills
 NEW_SHAPES = 100  # in one timing
 ROUNDS = 41
+MOST_TOKENS = (1 + ROUNDS) * NEW_SHAPES
 MOST_FOR_REPEATED = 0.5
 MOST_FOR_NEW_SHAPE = 4.0
 RECIPES = ("saxpy", "rmsnorm", "softmax", "row_max", "row_sum", "gemm_bf16")
@@ -74,8 +75,10 @@ def repeated_calls(wheel):
 
 def arguments_by_tokens():
     """Return, for each recipe, what gives its inputs for a number of tokens."""
-    most = (1 + ROUNDS) * NEW_SHAPES
-    x, y = torch.randn(most, 1024, device="cuda"), torch.randn(most, 1024, device="cuda")
+    x, y = (
+        torch.randn(MOST_TOKENS, 1024, device="cuda"),
+        torch.randn(MOST_TOKENS, 1024, device="cuda"),
+    )
     weight = torch.randn(1024, device="cuda")
     a, b = x.bfloat16(), y[:1024].bfloat16()
     return {
@@ -89,13 +92,10 @@ def arguments_by_tokens():
 
 def new_shape_timer(function, arguments):
     """Return what times calls at token counts that `function` has never been given."""
-    token_counts = itertools.count(1)
-
-    def timer():
-        counts = itertools.islice(token_counts, NEW_SHAPES)
-        return host_us([partial(function, *arguments(tokens)) for tokens in counts])
-
-    return timer
+    # The arguments are all made ahead, so the garbage collector has only the calls' work to do.
+    calls = [partial(function, *arguments(tokens)) for tokens in range(1, MOST_TOKENS + 1)]
+    unused = iter(calls)
+    return lambda: host_us(list(itertools.islice(unused, NEW_SHAPES)))
 
 
 def main(folder):

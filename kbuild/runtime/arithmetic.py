@@ -80,6 +80,12 @@ def prev_pow2(value: Any) -> int:
     return 1 << (value.bit_length() - 1) if value > 1 else 1
 
 
+def byte_count(*factors: int) -> int:
+    """Return the product of an element's bytes and some sizes, or -1 if that needs over 63 bits."""
+    product = math.prod(factors)
+    return product if product < 2**63 else -1
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "min": min,
     "max": max,
@@ -91,7 +97,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "prev_pow2": prev_pow2,
     "gcd": math.gcd,
     "sizeof": sizeof,
-    # The planner's own checks use these two. A recipe cannot call them.
+    # The planner's own checks use these. A recipe cannot call them.
+    "byte_count": byte_count,
     "is_integer": lambda value: isinstance(value, int),
     "as_integer": operator.index,
 }

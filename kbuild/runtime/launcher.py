@@ -28,7 +28,7 @@ class Launcher:
         "_clean_bytes",
         "_clears",
         "_dirty_bytes",
-        "_is_one_plain_launch",
+        "_is_only_a_launch",
         "_maps",
         "_needs_set_up",
         "_scratch_places",
@@ -56,8 +56,8 @@ class Launcher:
             fields.append(write.data)
         self._shape_bytes = frame.pack_shape(*fields)
         self._needs_set_up = bool(frame.copies or self._maps or self._clears or self._symbols)
-        is_plain = not self._needs_set_up and not self._scratch_places
-        self._is_one_plain_launch = is_plain and len(work.launches) == 1
+        has_other_work = self._clears or self._symbols or self._scratch_places
+        self._is_only_a_launch = len(work.launches) == 1 and not has_other_work
 
     def _read_launches(self, work: Work) -> list[Any]:
         """Note the tensor maps, and return each launch's config and arguments for the frame."""
@@ -113,12 +113,17 @@ class Launcher:
         frame = self.frame
         if frame.holder is not self:
             frame.hold(self, self._shape_bytes)
-        if self._is_one_plain_launch:
-            # This does not ask which context is current, since the launch fails in any other.
-            stream_word, config, function, parameters = frame.launches[0]
-            frame.memory[stream_word] = stream
-            if not frame.cuda.cuLaunchKernelEx(config, function, parameters, None):
-                return
+        if self._is_only_a_launch:
+            # This does not ask which context is current. In any other, it fails with no effect.
+            try:
+                if self._needs_set_up:
+                    self._set_up(stream)
+                stream_word, config, function, parameters = frame.launches[0]
+                frame.memory[stream_word] = stream
+                if not frame.cuda.cuLaunchKernelEx(config, function, parameters, None):
+                    return
+            except driver.DriverError:
+                pass
         has_state = self._scratch_places or self._symbols
         run = self._enqueue_with_state if has_state else self._enqueue_all
         gpu = frame.module.gpu

@@ -23,7 +23,7 @@ _MOST_KEPT = 1024
 # elements. Each has room for the most axes here, so the arrays start at the same offsets always.
 _ARRAY_OFFSETS = (0, 8 * _MOST_AXES, 16 * _MOST_AXES, 20 * _MOST_AXES)
 _ARRAYS = {
-    rank: struct.Struct("<" + f"{rank}Q{8 * spare}x" * 2 + f"{rank}I{4 * spare}x" * 2)
+    rank: struct.Struct("<" + f"{rank}Q{8 * spare}x" * 2 + f"{rank}I")
     for rank in range(1, _MOST_AXES + 1)
     for spare in [_MOST_AXES - rank]
 }
@@ -39,7 +39,8 @@ class _Arguments(threading.local):
         self._room = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
         aligned = round_up(ctypes.addressof(self._room), TENSOR_MAP_BYTES)
         self.result = (ctypes.c_char * TENSOR_MAP_BYTES).from_address(aligned)
-        self.arrays = ctypes.create_string_buffer(_ARRAYS[1].size)
+        steps = struct.pack("<I", 1) * _MOST_AXES  # these never change
+        self.arrays = ctypes.create_string_buffer(bytes(_ARRAY_OFFSETS[3]) + steps)
         start = ctypes.addressof(self.arrays)
         self.pointers = [c_void_p.from_param(start + offset) for offset in _ARRAY_OFFSETS]
 
@@ -62,7 +63,7 @@ def encode(key: MapKey, address: int) -> bytes:
     strides[-1] = 0  # no axis lies beyond the outermost
     memory = _arguments
     result = memory.result
-    _ARRAYS[rank].pack_into(memory.arrays, 0, *sizes, *strides, *box, *(1,) * rank)
+    _ARRAYS[rank].pack_into(memory.arrays, 0, *sizes, *strides, *box)
     status = driver.library().cuTensorMapEncodeTiled(
         result,
         code,

@@ -350,6 +350,14 @@ def test_a_call_finds_its_context_whichever_is_current(box, shared_cache, torch)
     driver.cuCtxDestroy(other)
     assert y.tolist() == [5] * 99
 
+    gemm, a = kbuild.load("gemm_bf16"), torch.ones(512, 64, device="cuda", dtype=torch.bfloat16)
+    c = torch.zeros(512, 512, device="cuda", dtype=torch.bfloat16)
+    gemm(a[:128], a, a[0, :0], c[:128])
+    arguments = a, a, a[0, :0], c
+    with ThreadPoolExecutor(1) as pool:  # it has new tensor maps to encode, with no context
+        pool.submit(gemm, *arguments).result()
+    assert c.unique().tolist() == [64]
+
 
 @pytest.mark.gpu
 def test_cupy_and_jax_arrays(box, shared_cache, monkeypatch):

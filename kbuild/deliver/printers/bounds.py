@@ -126,8 +126,11 @@ def _apply(operation: str, operands: list[Bounds]) -> Bounds:
     if operation == "Mult":
         products = [a * b for a in first for b in last]
         return Bounds(min(products), max(products))
-    if first.low < 0 or last.low < 0:  # sizes are what matters, and they are never negative
+    if any(each.low < 0 for each in operands):  # sizes are what matters, and none is negative
         return UNKNOWN
+    if operation == "byte_count":
+        most = math.prod(each.high for each in operands)
+        return Bounds(0, most) if most <= INT64.high else Bounds(-1, INT64.high)
     least_divisor = max(last.low, 1)  # a division by zero has no value
     by_operation = {
         "FloorDiv": first.high // least_divisor,

@@ -176,6 +176,8 @@ class CPrinter(PlannerPrinter):
             return f"((int64_t)({self._any(first)}.kind == KB_INT))"
         if name == "as_integer":
             return self._integer(first)
+        if name == "byte_count":
+            return reduce(lambda a, b: f"kb_byte_count({a}, {b})", map(self._integer, node.args))
         if name == "sizeof":
             return f"kb_sizeof(&failure, {self._any(first)})"
         if name not in ("min", "max", "clamp", "abs"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from kbuild.base.terms import Formula, Term, is_known
 from kbuild.deliver.printers.base import INT, PlannerPrinter
@@ -101,12 +101,12 @@ class PythonPrinter(PlannerPrinter):
         return bounds
 
     def _steps(self, steps: Sequence[Step]) -> Iterator[str]:
-        tests: dict[str, ast.expr] = {}  # a `require` is assigned first, and then checked
+        assigned: dict[str, ast.expr] = {}
         for step in steps:
             if isinstance(step, Assign):
                 yield f"{self.identifier(step.name)} = {self.expression(step.expr.tree)}"
                 self._bounds.assign(step.name, step.expr.tree)
-                tests[step.name] = step.expr.tree
+                assigned[step.name] = step.expr.tree
             elif isinstance(step, When):
                 outer = self._bounds
                 self._bounds = outer.copy()
@@ -115,12 +115,10 @@ class PythonPrinter(PlannerPrinter):
                 if lines:
                     yield f"if {self.identifier(step.test)}:"
                     yield from lines
-            elif not self._bounds.proves(test := step.test.tree):
-                yield f"if not {self._test(test)}:"
+            elif not self._bounds.proves(test := _definition(step.test.tree, assigned)):
+                yield f"if not {self._test(step.test.tree)}:"
                 yield f"{_INDENT}raise ArgumentError({self._message(step.refusal)})"
-                self._bounds.assume(
-                    tests.get(test.id, test) if isinstance(test, ast.Name) else test
-                )
+                self._bounds.assume(test)
 
     def _message(self, refusal: Refusal) -> str:
         def shown(value: Formula) -> str:
@@ -276,6 +274,11 @@ class PythonPrinter(PlannerPrinter):
         if name in TEXT_FUNCTIONS:
             return f"{function}({self.expression(nodes[0])})"
         arguments = list(map(self._number, nodes))
+        if name == "byte_count":
+            product = " * ".join(arguments)
+            if self._bounds.of(node).low >= 0:
+                return f"({product})"
+            return f"(t if (t := {product}) <= {INT64.high} else -1)"
         if name in ("cdiv", "round_up") and all(self.kinds(each) == INT for each in nodes):
             quotient = f"(-(-{arguments[0]} // {arguments[1]}))"
             if name == "cdiv":
@@ -302,6 +305,11 @@ class PythonPrinter(PlannerPrinter):
             return f"fit({text})"
         # Python compares small integers much more quickly than it calls a function.
         return f"(t if {-_SMALL} < (t := {text}) < {_SMALL} else fit(t))"
+
+
+def _definition(test: ast.expr, assigned: Mapping[str, ast.expr]) -> ast.expr:
+    """A `require` is assigned first and then checked. Return what the variable stands for."""
+    return assigned.get(test.id, test) if isinstance(test, ast.Name) else test
 
 
 def _from_card(variable: str) -> str:

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterable
 from dataclasses import replace
 
-from kbuild.base.terms import Formula, Term, is_known, product, select
+from kbuild.base.terms import Formula, Term, call, is_known, select
 from kbuild.plan.config import Config
 from kbuild.plan.planner.formulas import CARD_KINDS, BufferFormula, StructFormula, any_card
 from kbuild.plan.planner.launches import plan_launch
@@ -19,6 +19,7 @@ from kbuild.recipe.expr.syntax import free_names
 from kbuild.recipe.model import Arg, Condition
 from kbuild.recipe.names import let_order
 from kbuild.recipe.scope import Unmet, unmet_message
+from kbuild.runtime.arithmetic import byte_count
 from kbuild.runtime.dtypes import DType
 from kbuild.runtime.work import ALIGNMENT
 
@@ -102,16 +103,13 @@ class RecipePlanner:
         writer = self.writer
         dtype = self.config.dtype(arg)
         shape = tuple(writer.integer(size, f"a size of `{arg.name}`") for size in arg.shape or ())
-        estimate = writer.store(product(float(dtype.size), *shape))  # a float cannot overflow
+        factors = (dtype.size, *shape)
+        nbytes = byte_count(*factors) if is_known(*factors) else call("byte_count", *factors)
+        nbytes = writer.store(nbytes)
         message = "`{name}` is {dtype}{shape}, over 2**63 bytes"
-        writer.check(
-            estimate < 2.0**63, message, arg.where, name=arg.name, dtype=dtype, shape=list(shape)
-        )
-        nbytes = product(dtype.size, *shape)
-        if len(shape) > 1:  # an empty buffer may have other sizes whose product would overflow
-            nbytes = select(estimate == 0, 0, nbytes)
+        writer.check(nbytes >= 0, message, arg.where, name=arg.name, dtype=dtype, shape=list(shape))
         alignment = ALIGNMENT if arg.role == "scratch" else Term.variable(f"{arg.name}.alignment")
-        return BufferFormula(arg, dtype, shape, writer.store(nbytes, arg.where), alignment)
+        return BufferFormula(arg, dtype, shape, nbytes, alignment)
 
     def _argument(self, expr: Expr) -> Formula:
         """Plan what a kernel's parameter, a struct's member or a variable is given."""

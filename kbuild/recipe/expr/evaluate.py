@@ -46,7 +46,16 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
-_INTEGER_FUNCTIONS = ("cdiv", "round_up", "next_pow2", "prev_pow2", "gcd", "sizeof", "as_integer")
+_INTEGER_FUNCTIONS = (
+    "cdiv",
+    "round_up",
+    "next_pow2",
+    "prev_pow2",
+    "gcd",
+    "sizeof",
+    "as_integer",
+    "byte_count",
+)
 
 NOT_AN_INTEGER = "{what} must be an integer, and is {value!r}"
 TOO_SMALL = "{what} must be at least {least}, and is {value}"

@@ -119,6 +119,13 @@ KB_HELPER int64_t kb_mult(kb_failure* failure, int64_t a, int64_t b) {
   return __builtin_mul_overflow(a, b, &product) ? kb_fail(failure, KB_OVERFLOW) : product;
 }
 
+/* A product of sizes. -1 stands for one that is too large, until a size of 0 empties it. */
+KB_HELPER int64_t kb_byte_count(int64_t bytes, int64_t size) {
+  int64_t product;
+  if (size == 0) return 0;
+  return bytes < 0 || __builtin_mul_overflow(bytes, size, &product) ? -1 : product;
+}
+
 KB_HELPER int64_t kb_abs(kb_failure* failure, int64_t a) { return a < 0 ? kb_sub(failure, 0, a) : a; }
 
 /* As in Python, a quotient rounds down, and a remainder has the sign of the divisor. */
