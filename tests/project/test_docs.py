@@ -1,6 +1,7 @@
 import re
 
 import pytest
+import tomli
 from conftest import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,3 +33,19 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [
             re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings
         ]
+
+
+def test_the_architecture_page_lists_the_packages_in_the_order_of_the_import_contract():
+    page = (ROOT / "docs/architecture.md").read_text()
+    listed = re.findall(r"^(\w+)/ ", page, re.MULTILINE)
+    contracts = tomli.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    assert listed == contracts["contracts"][0]["layers"][::-1]
+    assert set(listed) == {path.parent.name for path in ROOT.glob("kbuild/*/__init__.py")}
+
+
+def test_the_architecture_page_names_files_that_exist():
+    page = (ROOT / "docs/architecture.md").read_text()
+    paths = re.findall(r"`(\w+/[\w/.]*)`", page)
+    assert paths
+    for path in paths:
+        assert (ROOT / path).exists() or (ROOT / "kbuild" / path).exists(), path
