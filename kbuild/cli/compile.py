@@ -50,7 +50,7 @@ def compile_recipes(
             result = CompileResult.of(build)
             if out and build.built and not build.error:
                 artifact = build.built.artifact
-                write_config_file(out, build.config, ".ptx", artifact.ptx.encode())
+                write_config_file(out, build.config, ".ptx", artifact.ptx_bytes)
                 cubin = write_config_file(out, build.config, ".cubin", artifact.cubin)
                 result = replace(result, cubin=cubin.absolute())
             results.append(result)

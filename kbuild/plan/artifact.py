@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from kbuild.base.record import record
@@ -85,16 +85,17 @@ class MemberLayout:
 @record
 class Artifact:
     source: bytes
-    ptx: str
+    ptx_bytes: bytes
     cubin: bytes
+    cubin_digest: str  # its SHA-256
     kernels: tuple[CompiledKernel, ...]  # in the order of the configuration's kernels
     commands: tuple[tuple[str, ...], ...]
     log: str  # the compilers' warnings
     layouts: tuple[MemberLayout, ...] = ()
 
-    @property
-    def cubin_digest(self) -> str:
-        return hashlib.sha256(self.cubin).hexdigest()
+    @cached_property
+    def ptx(self) -> str:
+        return self.ptx_bytes.decode()
 
     def layout(self, owner: str, member: str = "") -> MemberLayout:
         return next(each for each in self.layouts if (each.owner, each.member) == (owner, member))

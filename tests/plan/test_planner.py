@@ -32,7 +32,7 @@ def config(tmp_path):
 
 
 def work(config, case, **kernel):
-    artifact = Artifact(b"", "", b"cubin", (replace(KERNEL, **kernel),), (), "")
+    artifact = Artifact(b"", b"", b"cubin", "", (replace(KERNEL, **kernel),), (), "")
     return make_work(make_plan(config, case, CARDS["H100"]), artifact)
 
 

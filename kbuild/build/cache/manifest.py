@@ -41,7 +41,7 @@ def make_key(recipe: str, version: str, inputs: Mapping[str, Any]) -> str:
 def encode(config: Config, inputs: Mapping[str, Any], artifact: Artifact) -> dict[str, bytes]:
     """Return an entry's files. They hold no time and no path, so equal inputs give equal bytes."""
     recipe, version = config.recipe.name, config.recipe.version
-    files = {SOURCE: artifact.source, PTX: artifact.ptx.encode(), CUBIN: artifact.cubin}
+    files = {SOURCE: artifact.source, PTX: artifact.ptx_bytes, CUBIN: artifact.cubin}
     manifest = {
         "format": FORMAT,
         "key": make_key(recipe, version, inputs),
@@ -85,6 +85,8 @@ def decode(manifest: Manifest, files: Mapping[str, bytes]) -> Artifact:
     # Checksums catch accidents, but do not show that kbuild wrote the entry. So check its values.
     try:
         artifact, inputs = _artifact(manifest, files), manifest["inputs"]
+        if not artifact.ptx_bytes.isascii():  # it must be UTF-8, and this test is the quicker
+            artifact.ptx_bytes.decode()
         layout_queries = inputs.get("questions", [])
         if (
             all(map(_is_valid_kernel, artifact.kernels))
@@ -148,8 +150,9 @@ def _layout(stored: Mapping[str, Any]) -> MemberLayout:
 def _artifact(manifest: Manifest, files: Mapping[str, bytes]) -> Artifact:
     return Artifact(
         source=files[SOURCE],
-        ptx=files[PTX].decode(),
+        ptx_bytes=files[PTX],
         cubin=files[CUBIN],
+        cubin_digest=manifest["files"][CUBIN],
         kernels=tuple(map(_kernel, manifest["kernels"])),
         commands=tuple(map(tuple, manifest["commands"])),
         log=manifest["warnings"],

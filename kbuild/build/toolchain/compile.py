@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import importlib
 import os
 import re
@@ -109,8 +110,9 @@ def _compile(job: CompileJob, folder: Path) -> Artifact | CompileFailure:
     warnings = (front_end.log + _ptxas_warnings(ptxas.log)).strip()
     return Artifact(
         source=source,
-        ptx=ptx,
+        ptx_bytes=ptx.encode(),
         cubin=ptxas.output,
+        cubin_digest=hashlib.sha256(ptxas.output).hexdigest(),
         kernels=kernels,
         commands=(front_end.command, ptxas.command),
         log=portable_text(warnings, compiler.system_folders, folder),

@@ -46,7 +46,7 @@ class Image:
         artifact = self.build.need().artifact
         files = {"cubin": artifact.cubin}
         if not self.build.config.arch.suffix:
-            files["ptx"] = artifact.ptx.encode()
+            files["ptx"] = artifact.ptx_bytes
         return files
 
 

@@ -188,7 +188,7 @@ def _flops(scope: Scope) -> float | None:
 
 def image_for(config: Config, artifact: Artifact, target: Target) -> bytes:
     """Return the cubin if the card runs it, and otherwise the PTX, for the driver to compile."""
-    return artifact.cubin if config.arch.runs_on(target.arch) else artifact.ptx.encode()
+    return artifact.cubin if config.arch.runs_on(target.arch) else artifact.ptx_bytes
 
 
 def make_work(plan: Plan, artifact: Artifact, checks_resources: bool = True) -> Work:
