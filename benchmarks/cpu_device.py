@@ -111,8 +111,8 @@ def main():
         library = f"{folder}/loops.so"
         command = ["gcc", "-O2", "-shared", "-fPIC", "-xc", "-", "-o", library]
         subprocess.run(command, input=LOOPS, text=True, check=True)
-        runtime_s = seconds(lambda: load_machine(cache))
-        print(f"building the runtime, once for each cache: {runtime_s:.1f} s\n")
+        library_s = seconds(lambda: load_machine(cache))
+        print(f"building the emulator's library, once for each cache: {library_s:.1f} s\n")
         titles = ["Work", "translation", "CPU device", "C loop", "ratio", "memory"]
         print_header([*titles, "at 10x: time", "memory"])
         for name, path in WORK.items():
