@@ -13,7 +13,7 @@ class Card(NamedTuple):
 
 
 def cubin_runs_on(arch: int, suffix: str, chip: int) -> bool:
-    """Return whether a GPU of compute capability `chip` runs a cubin built for sm_{arch}{suffix}."""
+    """Return whether a GPU of compute capability `chip` runs a cubin for sm_{arch}{suffix}."""
     if suffix == "a":
         return arch == chip
     return arch // 10 == chip // 10 and arch <= chip
