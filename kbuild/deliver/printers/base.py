@@ -12,12 +12,11 @@ from kbuild.base.terms import Formula, is_known, node_of
 from kbuild.plan.planner.artifact_planner import ArtifactPlanner
 from kbuild.plan.planner.steps import Assign, Step, When, as_expr
 from kbuild.recipe.expr import Kind, Value, evaluate, infer, kind_of
-from kbuild.recipe.expr.syntax import free_names
+from kbuild.recipe.expr.syntax import KIND_KEEPING_FUNCTIONS, free_names
 
 Kinds = frozenset[Kind]
 INT: Kinds = frozenset({"int"})
 FLOAT: Kinds = frozenset({"float"})
-_CHOOSING_FUNCTIONS = ("min", "max", "clamp", "abs")  # their result has an argument's kind
 
 
 class PlannerPrinter:
@@ -41,10 +40,7 @@ class PlannerPrinter:
         self.variables = {name: _as_kinds(kind) for name, kind in self.inputs.items()}
         self._add_variables(self.steps)
         self._identifiers = {
-            name: f"v{number}_{re.sub(r'[^A-Za-z0-9]+', '_', name.lstrip('%0123456789'))}".rstrip(
-                "_"
-            )
-            for number, name in enumerate(self.variables)
+            name: _numbered_identifier(number, name) for number, name in enumerate(self.variables)
         }
         self.used: set[str] = set()  # the variables that have been printed so far
 
@@ -88,7 +84,7 @@ class PlannerPrinter:
                 return FLOAT if FLOAT in (left, right) else left | right
             case ast.UnaryOp(op=ast.USub() | ast.UAdd()):
                 return self._as_number(node.operand)
-            case ast.Call(func=ast.Name(id=name)) if name in _CHOOSING_FUNCTIONS:
+            case ast.Call(func=ast.Name(id=name)) if name in KIND_KEEPING_FUNCTIONS:
                 return frozenset().union(*map(self._as_number, node.args))
         return _as_kinds(infer(node, lambda name: "int"))  # the operands do not matter here
 
@@ -112,6 +108,12 @@ class PlannerPrinter:
     def operation(self, node: ast.expr) -> str:
         """Print any node but a name or a valid constant. An integer constant may be too large."""
         raise NotImplementedError
+
+
+def _numbered_identifier(number: int, variable: str) -> str:
+    """The number makes it unique. What can be kept of the variable's name is for the reader."""
+    readable = re.sub(r"[^A-Za-z0-9]+", "_", variable.lstrip("%0123456789"))
+    return f"v{number}_{readable}".rstrip("_")
 
 
 def _as_kinds(kind: Kind) -> Kinds:

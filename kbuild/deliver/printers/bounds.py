@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from kbuild.recipe.expr import Value
+from kbuild.recipe.expr.syntax import comparison_links
 
 
 class Bounds(NamedTuple):
@@ -83,8 +84,7 @@ class KnownBounds:
             for part in test.values:
                 self.assume(part)
         elif isinstance(test, ast.Compare):
-            lefts = [test.left, *test.comparators]
-            for left, op, right in zip(lefts, test.ops, test.comparators, strict=False):
+            for left, op, right in comparison_links(test):
                 if type(op) in _MIRRORED:
                     self._narrow(left, self._allowed_by(type(op), right))
                     self._narrow(right, self._allowed_by(_MIRRORED[type(op)], left))

@@ -19,6 +19,7 @@ from kbuild.plan.planner.artifact_planner import ArtifactPlanner
 from kbuild.plan.planner.steps import Assign, Refusal, Step, When
 from kbuild.recipe.expr import Value, kind_of
 from kbuild.recipe.expr.emit import INFIX
+from kbuild.recipe.expr.syntax import KIND_KEEPING_FUNCTIONS, comparison_links
 
 _KIND_NAMES = {"bool": "KB_INT", "int": "KB_INT", "float": "KB_FLOAT", "str": "KB_TEXT"}
 _INDENT = "  "
@@ -148,9 +149,8 @@ class CPrinter(PlannerPrinter):
                 branch = self._any if self._is_mixed(node) else self.expression
                 return f"({self._truth(node.test)} ? {branch(node.body)} : {branch(node.orelse)})"
             case ast.Compare():
-                operands = [node.left, *node.comparators]
-                pairs = zip(operands, node.ops, node.comparators, strict=False)
-                return f"((int64_t)({' && '.join(self._comparison(*pair) for pair in pairs)}))"
+                tests = [self._comparison(*link) for link in comparison_links(node)]
+                return f"((int64_t)({' && '.join(tests)}))"
             case ast.Call(func=ast.Name(id=name)):
                 return self._call(name, node)
         raise AssertionError(node)
@@ -180,7 +180,7 @@ class CPrinter(PlannerPrinter):
             return reduce(lambda a, b: f"kb_byte_count({a}, {b})", map(self._integer, node.args))
         if name == "sizeof":
             return f"kb_sizeof(&failure, {self._any(first)})"
-        if name not in ("min", "max", "clamp", "abs"):
+        if name not in KIND_KEEPING_FUNCTIONS:
             return f"kb_{name}(&failure, {', '.join(map(self._integer, node.args))})"
         if self.kinds(node) == INT:
             prefix, operands = "kb_", list(map(self._integer, node.args))

@@ -14,6 +14,7 @@ from kbuild.plan.planner.formulas import CARD_KINDS, TensorMapFormula
 from kbuild.plan.planner.steps import Assign, Refusal, Step, When
 from kbuild.recipe.expr import Value
 from kbuild.recipe.expr.emit import INFIX
+from kbuild.recipe.expr.syntax import comparison_links
 from kbuild.runtime.arithmetic import TEXT_FUNCTIONS
 from kbuild.runtime.dtypes import DTYPES, dtype_name
 from kbuild.runtime.work import ALIGNMENT
@@ -221,9 +222,8 @@ class PythonPrinter(PlannerPrinter):
                 chosen, other = self.expression(node.body), self.expression(node.orelse)
                 return f"({chosen} if {self._test(node.test)} else {other})"
             case ast.Compare():
-                operands = [node.left, *node.comparators]
-                pairs = zip(operands, node.ops, node.comparators, strict=False)
-                return f"({' and '.join(self._comparison(*pair) for pair in pairs)})"
+                tests = [self._comparison(*link) for link in comparison_links(node)]
+                return f"({' and '.join(tests)})"
             case ast.Call(func=ast.Name(id=name)):
                 return self._call(name, node)
         raise AssertionError(node)

@@ -15,7 +15,7 @@ from kbuild.plan.planner.steps import Refusal
 from kbuild.plan.planner.tensor_maps import plan_tensor_map
 from kbuild.plan.planner.writer import StepWriter
 from kbuild.recipe.expr import Expr, Kind
-from kbuild.recipe.expr.syntax import free_names
+from kbuild.recipe.expr.syntax import comparison_links, free_names
 from kbuild.recipe.model import Arg, Condition
 from kbuild.recipe.names import let_order
 from kbuild.recipe.scope import Unmet, unmet_message
@@ -130,7 +130,7 @@ def _conjuncts(node: ast.expr) -> list[ast.expr]:
     if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And):
         return [part for value in node.values for part in _conjuncts(value)]
     if isinstance(node, ast.Compare) and len(node.ops) > 1:
-        links = zip([node.left, *node.comparators], node.ops, node.comparators, strict=False)
+        links = comparison_links(node)
         return [ast.copy_location(ast.Compare(a, [op], [b]), node) for a, op, b in links]
     return [node]
 

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, cast
 
-from kbuild.recipe.expr.syntax import Expr
+from kbuild.recipe.expr.syntax import KIND_KEEPING_FUNCTIONS, Expr
 from kbuild.runtime.arithmetic import (
     FAILURES,
     FUNCTIONS,
@@ -156,7 +156,7 @@ def infer(node: ast.expr, kinds: Callable[[str], Kind]) -> Kind:
             return widest(node.operand)
         case ast.IfExp():
             return widest(node.body, node.orelse)
-        case ast.Call(func=ast.Name(id="min" | "max" | "abs" | "clamp")):
+        case ast.Call(func=ast.Name(id=name)) if name in KIND_KEEPING_FUNCTIONS:
             return widest(*node.args)
         case ast.Call(func=ast.Name(id="is_integer")):
             return "bool"

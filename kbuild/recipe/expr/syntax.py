@@ -19,6 +19,8 @@ MAX_NODES = 100_000
 
 # Each function's least and greatest number of arguments.
 Functions = Mapping[str, tuple[int, int]]
+# The result of each of these is a float only if an argument is.
+KIND_KEEPING_FUNCTIONS = ("min", "max", "abs", "clamp")
 PLANNING_FUNCTIONS: Functions = {
     "min": (2, 99),
     "max": (2, 99),
@@ -32,7 +34,7 @@ PLANNING_FUNCTIONS: Functions = {
     "sizeof": (1, 1),
 }
 ELEMENT_FUNCTIONS: Functions = {
-    **{name: PLANNING_FUNCTIONS[name] for name in ("min", "max", "abs", "clamp")},
+    **{name: PLANNING_FUNCTIONS[name] for name in KIND_KEEPING_FUNCTIONS},
     **dict.fromkeys(("sqrt", "rsqrt", "exp", "log", "log1p", "tanh", "erf", "sin", "cos"), (1, 1)),
 }
 
@@ -116,6 +118,12 @@ def _operands(node: ast.expr) -> list[ast.expr]:
 
 def free_names(tree: ast.expr) -> frozenset[str]:
     return frozenset([node.id for node in _uses(tree)])
+
+
+def comparison_links(node: ast.Compare) -> list[tuple[ast.expr, ast.cmpop, ast.expr]]:
+    """Split a chain such as `a < b <= c` into `(a, <, b)` and `(b, <=, c)`."""
+    lefts = [node.left, *node.comparators[:-1]]
+    return list(zip(lefts, node.ops, node.comparators, strict=True))
 
 
 def constant(value: bool | int | float, where: Location) -> Expr:
