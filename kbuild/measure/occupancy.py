@@ -63,7 +63,6 @@ class OccupancyResult:
 @dataclass(frozen=True)
 class LaunchOccupancy:
     kernel: str
-    block: BlockResources
     grid_blocks: int
     cluster_blocks: int
     per_sm: Occupancy
@@ -81,7 +80,7 @@ class LaunchOccupancy:
             warps_per_sm=per_sm.warps,
             occupancy=per_sm.share,
             limits=per_sm.limits,
-            block=self.block,
+            block=per_sm.resources,
             carveout_step_bytes=per_sm.step,
             grid_blocks=self.grid_blocks,
             waves=self.waves.count,
@@ -110,9 +109,7 @@ def plan_occupancy(plan: Plan, build: Build) -> OccupancyOutcome:
             for launch in make_work(plan, build.built.artifact, checks_resources=False).launches:
                 per_sm = launch_occupancy(launch, plan.target)
                 sizes = math.prod(launch.grid), math.prod(launch.cluster)
-                launches.append(
-                    LaunchOccupancy(launch.function.name, per_sm.resources, *sizes, per_sm)
-                )
+                launches.append(LaunchOccupancy(launch.function.name, *sizes, per_sm))
             make_work(plan, build.built.artifact)
     except KbuildError as refusal:
         error = error or refusal

@@ -99,7 +99,7 @@ class Tuner:
         for build in tool_builds:
             build.wait()
 
-        runner = self._make_runner(goal, search.plan, tool_builder)
+        runner = self._make_runner(goal, search.plan)
         preferred = [each for each in search.candidates if old_entry and _matches(each, old_entry)]
         preferred.append(search.candidates[0])  # the default
         try:
@@ -120,13 +120,13 @@ class Tuner:
         entry = make_entry(program.plan, goal.case, program.built, winner.final.median_us, lock)
         outcome.lock_changed = update_lock(lock, partial(_with_entry, goal, entry))
 
-    def _make_runner(self, goal: Goal, plan: Plan, tool_builder: Builder) -> CandidateRunner:
+    def _make_runner(self, goal: Goal, plan: Plan) -> CandidateRunner:
         project = goal.recipe.project
         if self._ceilings is None:
-            self._ceilings = Ceilings(self._worker, tool_builder, goal.target, project)
+            self._ceilings = Ceilings(self._worker, self._builder, goal.target, project)
         options = self._options
         method = TimingMethod(self._ceilings.sweep, False, options.max_seconds, options.time_limit)
-        fingerprint = internal_program(FINGERPRINT, tool_builder, project, goal.target, {"n": 1})
+        fingerprint = internal_program(FINGERPRINT, self._builder, project, goal.target, {"n": 1})
         return CandidateRunner(self._worker, RunnerSetup(plan, method, fingerprint))
 
     def _flag_suspects(self, plan: Plan, candidates: list[Candidate]) -> None:

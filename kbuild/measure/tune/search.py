@@ -44,8 +44,7 @@ class TuneOptions:
 
 
 def _arguments(plan: Plan) -> list[str]:
-    buffers = plan.buffers.values()
-    return [f"{buffer.name}: {buffer}" for buffer in buffers if buffer.arg.role != "scratch"]
+    return [f"{buffer.name}: {buffer}" for buffer in plan.arguments]
 
 
 class Search:
