@@ -12,7 +12,7 @@ from typing import ClassVar
 from kbuild.base.errors import CannotRun
 from kbuild.base.record import record
 from kbuild.build.toolchain.flags import Flags
-from kbuild.build.toolchain.locate import CompilerMemo
+from kbuild.build.toolchain.locate import CompilerMemo, release_in
 from kbuild.build.toolchain.source_tree import SourceTree
 from kbuild.hardware.target import Arch
 
@@ -37,6 +37,11 @@ class Compiler(ABC):
     versions: Mapping[str, str]  # of every tool that shapes the result
     arches: tuple[int, ...]
     system_folders: tuple[Path, ...]
+
+    @property
+    def cuda_version(self) -> int:
+        """The release of the tool that writes the PTX, as a number such as 12080 for CUDA 12.8."""
+        return release_in(self.versions.get("nvvm") or self.versions["nvrtc"])
 
     @classmethod
     @abstractmethod

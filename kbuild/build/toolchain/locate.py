@@ -69,6 +69,14 @@ def version_in(text: str) -> str:
     return "; ".join(found) or " ".join(text.split())
 
 
+def release_in(version: str) -> int:
+    """Return the CUDA release that `version_in` found, as a number: V12.8.93 is 12080."""
+    found = re.search(r"V(\d+)\.(\d+)", version)
+    if found is None:
+        raise CannotRun(f"`{version}` is not a version of CUDA", hint="see `kbuild doctor`")
+    return 1000 * int(found[1]) + 10 * int(found[2])
+
+
 def _stamp(path: str) -> list[int]:
     # The change time is the field that no tool can set back.
     try:

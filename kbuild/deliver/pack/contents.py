@@ -49,6 +49,19 @@ class Image:
             files["ptx"] = artifact.ptx_bytes
         return files
 
+    @property
+    def cubin_needs(self) -> int:
+        """The CUDA version that a driver must support to run the cubin, such as 13000.
+
+        A cubin runs on every driver of its compiler's major version.
+        """
+        return self.build.need().job.compiler.cuda_version // 1000 * 1000
+
+    @property
+    def ptx_needs(self) -> int:
+        """The CUDA version that a driver must support to compile the PTX, such as 12080."""
+        return self.build.need().job.compiler.cuda_version
+
 
 @dataclass(frozen=True)
 class VariantForArch:
