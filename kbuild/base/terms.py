@@ -50,6 +50,7 @@ class Term:
 
     __add__ = _binary(ast.Add())
     __radd__ = _binary(ast.Add(), is_reflected=True)
+    __sub__ = _binary(ast.Sub())
     __mul__ = _binary(ast.Mult())
     __rmul__ = _binary(ast.Mult(), is_reflected=True)
     __truediv__ = _binary(ast.Div())

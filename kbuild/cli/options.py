@@ -171,13 +171,20 @@ def make_selection(
     all_params: bool = False,
     no_lock: bool = False,
     shard: str | None = None,
+    with_backwards: bool = False,
 ) -> Selection:
     """Load the recipes, and report those that are broken or left out."""
     parsed_arches = parse_arches(arches)
     target = find_card(card) if card else None
     parsed_settings = parse_settings(settings or ())
     selection = select(
-        recipes or (), parsed_settings, parsed_arches, target, all_params, not no_lock
+        recipes or (),
+        parsed_settings,
+        parsed_arches,
+        target,
+        all_params,
+        not no_lock,
+        with_backwards,
     )
     if shard is not None:
         selection = replace(selection, shard=_parse_shard(shard))

@@ -114,13 +114,16 @@ class CpuSession:
 
     def _run(self, limits: Limits) -> None:
         work = self._program.work
-        for name in work.zeroed:
+        for name in self._buffers.keys() & work.zeroed:
             self._fill(name, 0, is_defined=True)
         memory = [*self._variables, *self._buffers.values()]
         patches = self._program.scalar_bytes()
+        patches.update(dict.fromkeys(work.nbytes, bytes(POINTER_BYTES)))  # null unless it is given
         for index, name in enumerate(self._buffers, len(self._variables)):
             patches[name] = address_of(memory, index).to_bytes(POINTER_BYTES, "little")
         for write in work.symbols:
+            if write.buffer and write.buffer not in self._buffers:
+                continue
             if write.buffer:
                 data = self._buffers[write.buffer].data
             else:

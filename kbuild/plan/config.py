@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
+import struct
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +13,7 @@ from functools import cached_property
 from kbuild.base.errors import RecipeError
 from kbuild.hardware.occupancy import BlockResources, occupancy
 from kbuild.hardware.target import Arch, default_target
-from kbuild.recipe.cases import Settings, describe, multiply, read_settings
+from kbuild.recipe.cases import Settings, describe, multiply, read_settings, show
 from kbuild.recipe.declarations import IDENTIFIER
 from kbuild.recipe.expr import Expr, Kind, Value, evaluate, parse
 from kbuild.recipe.model import Arg, Case, Data, LaunchSpec, Recipe, Word
@@ -117,6 +118,8 @@ def configure(recipe: Recipe, choices: Mapping[str, Value], arch: Arch) -> Confi
         if arg.name in recipe.dimensions and dtype.kind != "int":
             message = f"`{arg.name}` is a dimension, so it must be an integer"
             raise RecipeError(message, arg.dtype.where)
+        if arg.default is not None:
+            _check_default(arg, dtype)
     dtypes = _known_dtypes(scope)
     launches = tuple(
         (_kernel_name(launch, scope, dtypes), launch)
@@ -125,6 +128,17 @@ def configure(recipe: Recipe, choices: Mapping[str, Value], arch: Arch) -> Confi
     )
     bounds = _bounds_by_kernel(launches, scope, arch)
     return Config(recipe, variants, params, arch, scope.values, launches, bounds, knobs)
+
+
+def _check_default(arg: Arg, dtype: DType) -> None:
+    try:
+        dtype.encode_in_range(arg.default)
+        fits = dtype.kind != "bool" or arg.default in (0, 1)
+    except (OverflowError, struct.error):
+        fits = False
+    if not fits:
+        message = f"the default of `{arg.name}`, {show(arg.default)}, does not fit {dtype}"
+        raise RecipeError(message, arg.where)
 
 
 def _may_run(launch: LaunchSpec, constants: Scope) -> bool:

@@ -22,6 +22,8 @@ def plan_digest(plan: Plan) -> str:
 
 def _buffer(buffer: Buffer) -> tuple[str, str, str, str]:
     shape = ", ".join(str(size) for size in buffer.shape)
+    if buffer.strides:  # a tensor map of this buffer has them too
+        shape += f"; strides {buffer.strides}"
     return buffer.name, f"{buffer.dtype.name}[{shape}]", buffer.arg.role, buffer.arg.clear
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from kbuild.runtime.dtypes import DType
@@ -16,11 +16,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class BufferLayout:
-    """Dense and row-major."""
+    """Row-major, and dense unless it has `strides`."""
 
     dtype: DType
     shape: tuple[int, ...]
     offset_bytes: int  # how far past a 256-byte boundary the buffer starts
+    strides: tuple[int, ...] | None = field(default=None, kw_only=True)  # in elements
 
     @property
     def size(self) -> int:
@@ -28,7 +29,11 @@ class BufferLayout:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.size
+        """The bytes from the start of the first element to the end of the last."""
+        if self.strides is None or self.size == 0:
+            return self.size * self.dtype.size
+        axes = zip(self.shape, self.strides, strict=True)
+        return (1 + sum((length - 1) * stride for length, stride in axes)) * self.dtype.size
 
     @property
     def row_bytes(self) -> int:
@@ -39,11 +44,22 @@ class BufferLayout:
         """Return the bytes that hold `array`, which may have any strides of its own."""
         if array.dtype != self.dtype.numpy or array.shape != self.shape:
             raise ValueError(f"expected {self}, got {array.dtype}{list(array.shape)}")
-        return array.ravel().view("uint8")
+        if self.strides is None:
+            return array.ravel().view("uint8")
+        import numpy as np
+
+        data = np.zeros(self.nbytes, np.uint8)
+        self.from_bytes(data)[...] = array
+        return data
 
     def from_bytes(self, data: Array) -> Array:
         """Return the array that these bytes hold, as a view of them."""
-        return data.view(self.dtype.numpy).reshape(self.shape)
+        if self.strides is None:
+            return data.view(self.dtype.numpy).reshape(self.shape)
+        import numpy as np
+
+        strides = [stride * self.dtype.size for stride in self.strides]
+        return np.ndarray(self.shape, self.dtype.numpy, data, strides=strides)
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"

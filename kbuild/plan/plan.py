@@ -26,10 +26,10 @@ class Buffer(BufferLayout):
 @dataclass(frozen=True)
 class Struct:
     name: str
-    members: Mapping[str, Buffer | Value]
+    members: Mapping[str, Buffer | Value | None]
 
 
-# None stands for a tensor map whose `when` does not hold.
+# None stands for an optional buffer that is not given, or a tensor map whose `when` does not hold.
 KernelArgument = Buffer | TensorMap | Struct | Value | None
 
 
@@ -48,7 +48,7 @@ class Plan:
     seed: int
     values: Mapping[str, Value]  # of every name that a recipe can use
     temporaries: Mapping[str, Value]  # the planner's other variables, which its later steps need
-    buffers: Mapping[str, Buffer]
+    buffers: Mapping[str, Buffer]  # without the optional ones that are not given
     launches: tuple[PlannedLaunch, ...]
     symbols: Mapping[str, KernelArgument]
     notes: tuple[str, ...]

@@ -16,6 +16,7 @@ from kbuild.plan.config import Config, configurations
 from kbuild.plan.lock.entries import Locks, sizes, tuned_config, why_unusable
 from kbuild.plan.lock.file import LockEntry
 from kbuild.plan.schedule import SCHEDULES
+from kbuild.recipe import backward
 from kbuild.recipe.cases import Settings, describe, is_asked, means, select_cases, settable
 from kbuild.recipe.expr import Value
 from kbuild.recipe.model import Case, Recipe
@@ -217,8 +218,11 @@ def select(
     target: Target | None = None,
     all_params: bool = False,
     use_lock: bool = True,
+    with_backwards: bool = False,
 ) -> Selection:
+    """`with_backwards` adds the backward of each recipe that has one."""
     found = select_recipes(names, find_project(Path()), SCHEDULES)
+    found = backward.with_backwards(found, SCHEDULES, adds_missing=with_backwards)
     recipes = list({r.path: r for r in found if isinstance(r, Recipe)}.values())
     errors = tuple(error for error in found if isinstance(error, KbuildError))
     known = {name for recipe in recipes for name in settable(recipe)}

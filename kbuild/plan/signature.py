@@ -10,7 +10,6 @@ from kbuild.plan.config import Config
 from kbuild.plan.lock.file import LockEntry
 from kbuild.recipe.expr import Expr, evaluate
 from kbuild.recipe.expr.syntax import free_names
-from kbuild.recipe.names import planning_expressions
 from kbuild.runtime.signature import Argument, Size
 
 
@@ -52,7 +51,7 @@ def _combine(operator: ast.operator, left: Size, right: Size) -> Size:
 def arguments_of(config: Config, entries: Sequence[LockEntry]) -> tuple[Argument, ...]:
     """`entries` are the lock's for this variant."""
     recipe = config.recipe
-    exprs = (expr for expr in planning_expressions(recipe) if expr is not recipe.flops)
+    exprs = (expr for expr in recipe.planning_expressions() if expr is not recipe.flops)
     planned = {name for expr in exprs for name in expr.names}
     # Where the lock has a choice to make, it counts integer scalars as a part of the shape.
     lock_has_choice = len(entries) > 1 or any(entry.schedule for entry in entries)

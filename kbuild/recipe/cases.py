@@ -23,7 +23,7 @@ def bindable(recipe: Recipe) -> list[str]:
     """Return the names to which a case may give a value."""
     buffers = [arg.name for arg in recipe.args if arg.shape is not None]
     names = [*recipe.variants, *recipe.params, *recipe.dimensions, *recipe.scalars, *buffers]
-    return list(dict.fromkeys(names))
+    return list(dict.fromkeys((*names, *recipe.layout_names)))
 
 
 def settable(recipe: Recipe) -> list[str]:
@@ -56,11 +56,15 @@ def read_binding(recipe: Recipe, name: str, raw: object, where: Location) -> Val
         raw = read_number(raw, where)
     if not isinstance(raw, int | float):
         raise RecipeError(f"`{name}` takes a number, or an expression in quotes", where)
-    if name in recipe.dimensions:
+    if name.endswith(".given"):
+        if type(raw) is not bool:
+            raise RecipeError(f"`{name}` is true or false, not {raw}", where)
+    elif name in recipe.dimensions or name in recipe.layout_names:
         if isinstance(raw, float) and raw.is_integer():
             raw = int(raw)
         if type(raw) is not int or not 0 <= raw < 2**63:
-            raise RecipeError(f"the dimension `{name}` must be a whole number, not {raw}", where)
+            what = "the dimension" if name in recipe.dimensions else "the stride"
+            raise RecipeError(f"{what} `{name}` must be a whole number, not {raw}", where)
     return raw
 
 
@@ -104,6 +108,8 @@ def read_number(text: str, where: Location) -> Value:
 def _data(recipe: Recipe, name: str, raw: object, where: Location) -> Data:
     if not isinstance(raw, str):
         hint = 'write a distribution such as "normal", or a NumPy expression in quotes'
+        if isinstance(raw, dict):  # TOML reads `bias.given = false` as a table
+            hint = f'put a name with a dot in quotes, as in "{name}.{next(iter(raw), "given")}"'
         raise RecipeError(f"`{name}` is a buffer, so its binding selects data", where, hint)
     source = raw
     offset = 0
@@ -114,6 +120,25 @@ def _data(recipe: Recipe, name: str, raw: object, where: Location) -> Data:
         hint = 'an output takes only an offset, such as "@1"'
         raise RecipeError(f"`{name}` is an output, so it has no data", where, hint)
     return Data(Word(source, where.within(0, len(source))), offset)
+
+
+def read_data(recipe: Recipe, node: Node | None, top_keys: Collection[str]) -> dict[str, Data]:
+    """Read the recipe's `data`, which fills a buffer in each case that names none."""
+    if node is None:
+        return {}
+    inputs = [name for name, arg in recipe.buffers.items() if arg.is_input]
+    children = node.table(inputs, top_keys).children
+    return {name: _data(recipe, name, each.value, each.where) for name, each in children.items()}
+
+
+def data_of(recipe: Recipe, case: Case) -> dict[str, Data]:
+    """Return the data of each buffer for which the case, or else the recipe, names any."""
+    data = dict(recipe.data)
+    for name, own in case.items():
+        if isinstance(own, Data):
+            is_only_an_offset = own.source.text == "auto" and name in data
+            data[name] = Data(data[name].source, own.offset) if is_only_an_offset else own
+    return data
 
 
 def multiply(options: Mapping[str, Sequence[Value | Data]]) -> list[Case]:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from kbuild.base.errors import Location, RecipeError, suggest
+from kbuild.recipe.cases import read_number
 from kbuild.recipe.document import Node, Table
 from kbuild.recipe.expr import Expr, Value, parse
 from kbuild.recipe.expr.syntax import RESERVED_DTYPES
@@ -19,10 +20,11 @@ IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]*"
 
 _ARG = re.compile(
     r"\s*(?P<name>[^:\s]+)\s*:\s*(?P<marks>(?:\w+\s+)*)"
-    r"(?P<dtype>[\w.]+)\s*(?:\[(?P<sizes>.*)\])?\s*",
+    r"(?P<dtype>[\w.]+)\s*(?:\[\s*(?P<star>\*)?(?P<sizes>.*)\])?\s*(?:=(?P<default>.*))?",
     re.DOTALL,
 )
 _ROLES = ("in", "out", "inout")
+_OPTIONAL = "optional"
 _KERNEL = re.compile(rf"\s*((?:::)?{IDENTIFIER}(?:::{IDENTIFIER})*)\s*")
 
 
@@ -37,7 +39,7 @@ def check_name(name: str, where: Location) -> str:
 def parse_arg(node: Node, scratch: bool) -> Arg:
     match = _ARG.fullmatch(node.text())
     if not match:
-        hint = "write `x: f32[n]`, `y: out T[m, n]` or `a: f32`"
+        hint = "write `x: f32[n]`, `y: out T[m, n]`, `bias: optional T[n]` or `a: f32 = 1`"
         raise node.error("cannot read this declaration", hint)
     where = node.where
 
@@ -50,24 +52,53 @@ def parse_arg(node: Node, scratch: bool) -> Arg:
     while marks and marks[-1] in ("unsigned", "signed", "long"):  # a C++ type of several words
         dtype = f"{marks.pop()} {dtype}"
     role, clear = _role_and_clear(marks, scratch, span("marks"))
-    if match["sizes"] is not None:
-        shape = parse_list(Word(match["sizes"], span("sizes")))
-    elif role == "in":
-        shape = None
-    else:
-        hint = f"give it a shape, such as `{match['dtype']}[1]`"
-        raise RecipeError(f"`{name}` is written to, so it must be a buffer", span("dtype"), hint)
-    return Arg(name, Word(dtype, span("dtype")), shape, role, clear, span("name"))
+    arg = Arg(name, Word(dtype, span("dtype")), None, role, clear, span("name"))
+    if match["sizes"] is None:
+        if role != "in":
+            hint = f"give it a shape, such as `{match['dtype']}[1]`"
+            message = f"`{name}` is written to, so it must be a buffer"
+            raise RecipeError(message, span("dtype"), hint)
+        if _OPTIONAL in marks:
+            hint = f"give it a default, such as `{name}: {dtype} = 1`"
+            raise RecipeError("only a buffer can be `optional`", span("marks"), hint)
+        if match["default"] is None:
+            return arg
+        return replace(arg, default=_default(Word(match["default"], span("default"))))
+    if match["default"] is not None:
+        hint = f"a buffer that may be left out is `{name}: optional {dtype}[...]`"
+        raise RecipeError("only a scalar can have a default", span("default"), hint)
+    shape = _shape(Word(match["sizes"], span("sizes")))
+    if match["star"] and (scratch or not shape):
+        hint = "write `x: T[*rows, cols]` for an argument, and `rows` alone in scratch"
+        raise RecipeError("this cannot have leading axes", span("star"), hint)
+    has_leading_axes = bool(match["star"])
+    is_optional = _OPTIONAL in marks
+    return replace(arg, shape=shape, has_leading_axes=has_leading_axes, is_optional=is_optional)
+
+
+def _default(written: Word) -> int | float:
+    value = read_number(written.text.strip(), written.where)
+    if isinstance(value, str):
+        raise RecipeError("a default is a number, true or false", written.where)
+    return value
+
+
+def _shape(sizes: Word) -> tuple[Expr, ...]:
+    for size in _split(sizes, "([", ")]"):
+        if size.text.lstrip().startswith("*"):
+            hint = "it stands for any number of leading axes, as in `T[*rows, cols]`"
+            raise RecipeError("only the first size can have a `*`", size.where, hint)
+    return parse_list(sizes)
 
 
 def _role_and_clear(marks: list[str], scratch: bool, where: Location) -> tuple[str, str]:
-    allowed = ("zero", "clean") if scratch else (*_ROLES, "zero")
+    allowed = ("zero", "clean") if scratch else (*_ROLES, "zero", _OPTIONAL)
     for mark in marks:
         if mark not in allowed:
             place = "scratch" if scratch else "an argument"
             raise RecipeError(f"`{mark}` cannot mark {place}", where, suggest(mark, allowed))
     roles = [mark for mark in marks if mark in _ROLES]
-    clears = [mark for mark in marks if mark not in _ROLES]
+    clears = [mark for mark in marks if mark not in (*_ROLES, _OPTIONAL)]
     clears_an_input = clears and roles not in ([], ["out"])
     if len(roles) > 1 or len(clears) > 1 or clears_an_input:
         raise RecipeError(f"`{' '.join(marks)}` do not go together", where, "keep one of them")

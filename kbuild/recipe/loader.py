@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kbuild.base.errors import Location, RecipeError, suggest
 from kbuild.recipe import keys, values
-from kbuild.recipe.cases import read_cases, read_choice
+from kbuild.recipe.cases import read_cases, read_choice, read_data
 from kbuild.recipe.declarations import (
     check_name,
     normalise_arg_dtypes,
@@ -20,14 +20,23 @@ from kbuild.recipe.declarations import (
 from kbuild.recipe.document import Node, Table
 from kbuild.recipe.expr import Value
 from kbuild.recipe.launches import read_launches, read_structs, read_symbols, read_tensor_maps
-from kbuild.recipe.model import COMPILERS, Arg, Condition, PeerSpec, Project, Recipe, Tolerance
+from kbuild.recipe.model import (
+    COMPILERS,
+    Arg,
+    Condition,
+    PeerSpec,
+    Project,
+    Recipe,
+    Tolerance,
+    Word,
+)
 from kbuild.recipe.names import check_names, find_dimensions, with_dtype_lets
 from kbuild.recipe.schedule import Schedule, Schedules
 
 # In these tables, each key declares a name that the recipe's expressions can use.
 _DECLARING_TABLES = ("variants", "params", "let", "formulas", "tensor_maps", "structs")
 # These are keys of a recipe, and a variant, param or let may also have them as its name.
-_ALSO_VALID_NAMES = ("structs", "symbols", "overrides")
+_ALSO_VALID_NAMES = ("structs", "symbols", "overrides", "data", "backward")
 # Beside `source` and `launch`, these are of use only to a hand-written kernel.
 _KERNEL_INPUT_KEYS = ("tensor_maps", "formulas", "structs", "symbols")
 
@@ -51,6 +60,7 @@ def load_recipe(path: Path, project: Project, schedules: Schedules) -> Recipe:
         recipe,
         cases=read_cases(recipe, top.many("cases"), top_keys),
         bench=read_cases(recipe, top.many("bench"), top_keys),
+        data=read_data(recipe, top.get("data"), top_keys),
     )
 
 
@@ -102,7 +112,8 @@ def _read(
         },
         defines=top.optional("defines", values.words),
         budget={name: values.expression(node) for name, node in children("budget", keys.BUDGET)},
-        reference={name: values.word(node) for name, node in children("reference", outputs)},
+        reference=_references(top.get("reference"), outputs, top_keys),
+        backward=top.optional("backward", values.word),
         tolerance={name: _tolerance(node) for name, node in children("tolerance", outputs)},
         peers=tuple(_peer(name, node) for name, node in top.items("peers")),
         flops=top.optional("flops", values.expression),
@@ -203,6 +214,27 @@ def _choices(top: Table, key: str) -> dict[str, tuple[Value, ...]]:
         distinct = dict.fromkeys(read_choice(item.value, item.where) for item in items)
         choices[check_name(name, node.key_where)] = tuple(distinct)
     return choices
+
+
+def _references(
+    node: Node | None, outputs: list[str], top_keys: Collection[str]
+) -> dict[str, Word]:
+    """One reference serves all the outputs, or those that a key such as "values, indices" lists."""
+    if node is None:
+        return {}
+    if isinstance(node.value, str):
+        return dict.fromkeys(outputs, values.word(node))
+    lists = [key for key, _ in node.items() if "," in key]
+    references: dict[str, Word] = {}
+    for key, child in node.table([*outputs, *lists], top_keys).children.items():
+        for name in map(str.strip, key.split(",")):
+            if name not in outputs:
+                message = f"`{name}` is not an output"
+                raise RecipeError(message, child.key_where, suggest(name, outputs))
+            if name in references:
+                raise RecipeError(f"`{name}` has two references", child.key_where, "keep one")
+            references[name] = values.word(child)
+    return references
 
 
 def _tolerance(node: Node) -> Tolerance:

@@ -6,7 +6,7 @@ A new field of `Recipe`, or of one of its parts, also goes in `measure/verify/ve
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import field, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ from kbuild.base.record import record
 from kbuild.hardware.target import Arch
 from kbuild.recipe.expr import Expr, Value
 from kbuild.recipe.schedule import Schedule
+from kbuild.runtime.strides import stride_name
 
 COMPILERS = ("nvrtc", "nvcc", "pycuda")
 
@@ -70,6 +71,18 @@ class Arg:
     role: str  # "in", "out", "inout" or "scratch"
     clear: str  # "zero", "clean" or ""
     where: Location
+    has_leading_axes: bool = False  # its first size is written `*rows`
+    is_optional: bool = False
+    default: int | float | None = None  # a scalar's
+
+    @property
+    def stride_names(self) -> list[str]:
+        return [stride_name(self.name, axis) for axis in range(len(self.shape or ()))]
+
+    @property
+    def given_name(self) -> str:
+        """The name that says, in an expression, whether this optional buffer was passed."""
+        return f"{self.name}.given"
 
     @property
     def is_input(self) -> bool:
@@ -187,6 +200,8 @@ class Recipe:
     overrides: tuple[Word, ...]  # macros that replace the source's own #define
     cases: tuple[Case, ...] = ()
     bench: tuple[Case, ...] = ()
+    data: Mapping[str, Data] = field(default_factory=dict)  # for each case that names none
+    backward: Word | None = None  # the recipe that gives the gradients
     # The contents of the Python files that it names, for a machine that cannot read them.
     carried: Mapping[Path, bytes] = field(default_factory=dict, compare=False)
 
@@ -207,6 +222,51 @@ class Recipe:
         members = (expr for struct in self.structs.values() for expr in struct.values())
         args = (arg for launch in self.launches for arg in launch.call.args)
         return [*args, *members, *self.symbols.values()]
+
+    def planning_expressions(self) -> Iterator[Expr]:
+        """Yield every expression that stands for a number or a condition, and not for a buffer."""
+        for buffer in self.buffers.values():
+            yield from buffer.shape or ()
+        yield from self.lets.values()
+        yield from (condition.test for condition in self.require)
+        yield from self.budget.values()
+        if self.flops:
+            yield self.flops
+        for launch in self.launches:
+            yield from launch.expressions()
+        yield from (expr for expr in self.passed() if expr.names != {expr.text})
+        for tensor_map in self.tensor_maps.values():
+            yield from tensor_map.box
+            yield from tensor_map.shape or ()
+            yield from filter(None, (tensor_map.swizzle, tensor_map.when))
+        if self.schedule:
+            yield from self.schedule.expressions()
+
+    @cached_property
+    def strided_axes(self) -> dict[str, tuple[int, ...]]:
+        """For each buffer that has any, the axes whose strides the recipe reads."""
+        expressions = (*self.planning_expressions(), *self.passed())
+        used = {name for expr in expressions for name in expr.names}
+        read = {
+            arg.name: tuple(axis for axis, name in enumerate(arg.stride_names) if name in used)
+            for arg in self.args
+        }
+        return {name: axes for name, axes in read.items() if axes}
+
+    @property
+    def layout_names(self) -> list[str]:
+        """The names of the arguments' strides, and of whether each optional one is given."""
+        strides = [name for arg in self.args for name in arg.stride_names]
+        return strides + [arg.given_name for arg in self.args if arg.is_optional]
+
+    @property
+    def reference_groups(self) -> list[tuple[Word, tuple[str, ...]]]:
+        """Each reference, with the outputs that it returns, in order."""
+        groups: dict[int, tuple[Word, tuple[str, ...]]] = {}
+        for name, code in self.reference.items():
+            _, names = groups.get(code.where.offset, (code, ()))
+            groups[code.where.offset] = code, (*names, name)
+        return list(groups.values())
 
     @property
     def knobs(self) -> dict[str, tuple[Value, ...]]:

@@ -45,7 +45,7 @@ def with_dtype_lets(recipe: Recipe, declared: Iterable[str]) -> Recipe:
 
     `declared` has each name that the recipe declares outside `args` and `scratch`.
     """
-    expressions = [*planning_expressions(recipe), *recipe.formulas.values()]
+    expressions = [*recipe.planning_expressions(), *recipe.formulas.values()]
     used = {name for expr in expressions for name in expr.names & UNRESERVED_DTYPES}
     if not used:
         return recipe
@@ -58,30 +58,11 @@ def value_names(recipe: Recipe) -> set[str]:
     """Return every name that a planning expression may use."""
     names = {*recipe.variants, *recipe.params, *recipe.lets, *recipe.dimensions, *recipe.scalars}
     names.update(f"{arg.name}.alignment" for arg in recipe.args if arg.shape is not None)
+    names.update(recipe.layout_names)
     names.update(("arch", *TARGET_NAMES))
     if recipe.schedule:
         names.update(recipe.schedule.names)
     return names
-
-
-def planning_expressions(recipe: Recipe) -> Iterable[Expr]:
-    """Yield every expression that stands for a number or a condition, and not for a buffer."""
-    for buffer in recipe.buffers.values():
-        yield from buffer.shape or ()
-    yield from recipe.lets.values()
-    yield from (condition.test for condition in recipe.require)
-    yield from recipe.budget.values()
-    if recipe.flops:
-        yield recipe.flops
-    for launch in recipe.launches:
-        yield from launch.expressions()
-    yield from (expr for expr in recipe.passed() if expr.names != {expr.text})
-    for tensor_map in recipe.tensor_maps.values():
-        yield from tensor_map.box
-        yield from tensor_map.shape or ()
-        yield from filter(None, (tensor_map.swizzle, tensor_map.when))
-    if recipe.schedule:
-        yield from recipe.schedule.expressions()
 
 
 def let_order(recipe: Recipe) -> list[str]:
@@ -121,6 +102,7 @@ def check_names(recipe: Recipe, declared: list[tuple[str, Location]]) -> None:
     _check_expressions(recipe, known)
     _check_structs_and_tensor_maps(recipe)
     _check_let_chains(recipe)
+    _check_arguments(recipe)
 
     constants = {*recipe.variants, *recipe.params, *recipe.lets}
     for arg in (*recipe.args, *recipe.scratch):
@@ -149,7 +131,9 @@ def _check_expressions(recipe: Recipe, known: set[str]) -> None:
         **dict.fromkeys(recipe.tensor_maps, "tensor map"),
         **dict.fromkeys(recipe.structs, "struct"),
     }
-    for expr in planning_expressions(recipe):
+    for expr in (*recipe.planning_expressions(), *recipe.passed()):
+        _check_layout_names(recipe, expr, known)
+    for expr in recipe.planning_expressions():
         if not expr.names.isdisjoint(not_numbers):
             use = next(use for use in expr.uses() if use.id in not_numbers)
             message = f"`{use.id}` is a {not_numbers[use.id]}, and a number is needed here"
@@ -158,6 +142,36 @@ def _check_expressions(recipe: Recipe, known: set[str]) -> None:
     passable = known | not_numbers.keys()
     for expr in recipe.passed():
         expr.check_names(passable)
+
+
+def _check_layout_names(recipe: Recipe, expr: Expr, known: set[str]) -> None:
+    """Say why a buffer has no such stride, or no `given`."""
+    for name in expr.names - known:
+        owner, _, part = name.partition(".")
+        arg = recipe.buffers.get(owner)
+        if arg is None or not (part == "given" or part.startswith("stride")):
+            continue
+        if arg.role == "scratch":
+            message, hint = f"`{owner}` is scratch, which is always there, and dense", ""
+        elif part == "given":
+            message, hint = f"`{owner}` is not optional", f"declare it as `{owner}: optional ...`"
+        else:
+            message = f"`{owner}` has no `{part}`"
+            hint = f"it has {', '.join(f'`{each}`' for each in arg.stride_names) or 'no axes'}"
+        raise expr.error(next(use for use in expr.uses() if use.id == name), message, hint)
+
+
+def _check_arguments(recipe: Recipe) -> None:
+    for arg in recipe.args:
+        if arg.has_leading_axes and arg.shape and arg.shape[0].text not in recipe.dimensions:
+            hint = "write a name that nothing else defines, such as `*rows`"
+            raise RecipeError("only a dimension can follow `*`", arg.shape[0].where, hint)
+        if arg.default is not None and arg.name in recipe.dimensions:
+            message = f"`{arg.name}` is a dimension, so it cannot have a default"
+            raise RecipeError(message, arg.where, "a call takes it from the arrays' shapes")
+        if arg.clear and arg.name in recipe.strided_axes:
+            message = f"`{arg.name}` is cleared as one block, so it cannot have strides"
+            raise RecipeError(message, arg.where, "remove `zero`, and clear it in a launch")
 
 
 def _check_structs_and_tensor_maps(recipe: Recipe) -> None:

@@ -57,7 +57,7 @@ def _load_project(file: Path) -> Project:
     )
 
 
-def _recipe_files(folders: Iterable[Path]) -> list[Path]:
+def recipe_files(folders: Iterable[Path]) -> list[Path]:
     return [
         file
         for folder in folders
@@ -80,7 +80,7 @@ def recipe_names(project: Project) -> list[str]:
 
 def _files_by_name(folders: tuple[Path, ...]) -> dict[str, list[Path]]:
     named: dict[str, list[Path]] = {}
-    for file in _recipe_files(folders):
+    for file in recipe_files(folders):
         named.setdefault(_declared_name(file), []).append(file)
     return named
 
@@ -109,7 +109,7 @@ def find_recipe(
     is_path = name.lower().endswith(".toml") or os.sep in name or name in (".", "..")
     if is_path:
         if not os.path.exists(path):
-            files = _recipe_files([path.parent])
+            files = recipe_files([path.parent])
             siblings = [str(Path(name).with_name(file.name)) for file in files]
             return [UsageError(f"there is no file `{name}`", hint=suggest(name, siblings))]
     else:
@@ -133,7 +133,7 @@ def _load_folder(folder: Path, schedules: Schedules) -> list[Recipe | KbuildErro
     """Load the recipes in `folder`. A project's top folder stands for all the project's recipes."""
     project = find_project(folder)
     is_top = project.file is not None and project.file.parent.samefile(folder)
-    return _load_all(_recipe_files(project.recipes if is_top else [folder]), project, schedules)
+    return _load_all(recipe_files(project.recipes if is_top else [folder]), project, schedules)
 
 
 def _load_all(
@@ -168,7 +168,7 @@ def select_recipes(
     if project.file is None:
         hint = "name a recipe (see `kbuild list`), or start a project with `kbuild init`"
         raise UsageError(f"there is no {PROJECT_FILE} here or above", hint=hint)
-    files = _recipe_files(project.recipes)
+    files = recipe_files(project.recipes)
     if not files:
         folders = ", ".join(map(display_path, project.recipes))
         raise UsageError("the project has no recipes", hint=f"put a .toml recipe in {folders}")
@@ -177,7 +177,7 @@ def select_recipes(
 
 def available_recipes(project: Project, schedules: Schedules) -> list[Recipe | KbuildError]:
     """Load the project's recipes, then the shipped recipes whose names it does not use."""
-    own = _load_all(_recipe_files(project.recipes), project, schedules)
+    own = _load_all(recipe_files(project.recipes), project, schedules)
     taken = {recipe.name for recipe in own if isinstance(recipe, Recipe)}
-    others = [file for file in _recipe_files([shipped.RECIPES]) if file.stem not in taken]
+    others = [file for file in recipe_files([shipped.RECIPES]) if file.stem not in taken]
     return own + _load_all(others, project, schedules)

@@ -161,5 +161,7 @@ class Scope:
             if name not in self._kinds:
                 self._infer_let(name)
             return self._kinds[name]
+        if name.endswith(".given"):
+            return "bool"
         scalar = self.recipe.scalars.get(name)
         return self.dtype(scalar).kind if scalar else "int"

@@ -84,7 +84,8 @@ class Launcher:
                 view = launch.arguments[position]
                 if type(view) is TensorMap:
                     dtype = view.dtype
-                    key = (dtype.tma_code, dtype.size, view.swizzle, *view.shape, *view.box)
+                    axes = view.shape, view.element_strides, view.box
+                    key = (dtype.tma_code, dtype.size, view.swizzle, *axes)
                     maps.append((key, frame.slot_of[view.buffer], offset))
                     fields[first_argument + position] = b""
         self._maps = tuple(maps)

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from .card import Card
 from .work import Work
 
+GRADIENT = "grad_"  # in a backward, this and a buffer's name are the name of its gradient
+
 Values = Mapping[str, Any]  # a call's dimensions and scalars, and each `BUFFER.alignment`
 PlanFunction = Callable[[Values], Work]  # raises ArgumentError for values that the recipe refuses
 

@@ -28,8 +28,9 @@ _ARRAYS = {
     for spare in [_MOST_AXES - rank]
 }
 
-# A tensor map less its address: the dtype's code and size, the swizzle, the shape, and the box.
-MapKey = tuple[int, ...]
+# A tensor map less its address: the dtype's code and size, the swizzle, the shape, the strides in
+# elements or None, and the box.
+MapKey = tuple[int, int, int, tuple[int, ...], tuple[int, ...] | None, tuple[int, ...]]
 
 
 class _Arguments(threading.local):
@@ -51,19 +52,21 @@ _arguments = _Arguments()
 @functools.lru_cache(maxsize=_MOST_KEPT)  # a model's weights come again at every new shape
 def encode(key: MapKey, address: int) -> bytes:
     """Return the CUtensorMap for the buffer at `address`."""
-    code, stride, swizzle = key[:3]
-    rank = (len(key) - 3) // 2
-    # The driver lists the contiguous axis first.
-    sizes = key[2 + rank : 2 : -1]
-    box = key[: 2 + rank : -1]
-    strides = []
-    for size in sizes:
-        stride *= size
-        strides.append(stride)
-    strides[-1] = 0  # no axis lies beyond the outermost
+    code, element_bytes, swizzle, shape, element_strides, box = key
+    rank = len(shape)
+    # The driver lists the contiguous axis first, and takes no stride for that one.
+    sizes = shape[::-1]
+    if element_strides:
+        strides = [stride * element_bytes for stride in element_strides[-2::-1]]
+    else:
+        strides = []
+        stride = element_bytes
+        for size in sizes[:-1]:
+            stride *= size
+            strides.append(stride)
     memory = _arguments
     result = memory.result
-    _ARRAYS[rank].pack_into(memory.arrays, 0, *sizes, *strides, *box)
+    _ARRAYS[rank].pack_into(memory.arrays, 0, *sizes, *strides, 0, *box[::-1])
     status = driver.library().cuTensorMapEncodeTiled(
         result,
         code,

@@ -69,10 +69,13 @@ class TensorMap:
     shape: tuple[int, ...]
     box: tuple[int, ...]
     swizzle: int
+    element_strides: tuple[int, ...] | None = None  # None if the view is dense
 
     @property
     def strides(self) -> tuple[int, ...]:
         """The stride of each axis, in bytes."""
+        if self.element_strides:
+            return tuple(stride * self.dtype.size for stride in self.element_strides)
         axes = range(len(self.shape))
         return tuple(math.prod(self.shape[axis + 1 :]) * self.dtype.size for axis in axes)
 
@@ -96,7 +99,7 @@ class SymbolWrite(NamedTuple):
 class Work:
     image: bytes  # a cubin, or PTX
     shapes: Mapping[str, tuple[int, ...]]  # of each buffer: the arguments, and then the scratch
-    nbytes: Mapping[str, int]
+    nbytes: Mapping[str, int]  # of its elements, without any gaps; 0 for one that is not given
     zeroed: Sequence[str]  # the buffers that are cleared before each call
     clean: Sequence[str]  # the scratch that must start as zeros, and that each call leaves so
     symbols: Sequence[SymbolWrite]

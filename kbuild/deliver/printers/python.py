@@ -17,6 +17,7 @@ from kbuild.recipe.expr.emit import INFIX
 from kbuild.recipe.expr.syntax import comparison_links
 from kbuild.runtime.arithmetic import TEXT_FUNCTIONS
 from kbuild.runtime.dtypes import DTYPES, dtype_name
+from kbuild.runtime.strides import DENSE
 from kbuild.runtime.work import ALIGNMENT
 
 _SIGNS = {**INFIX, ast.FloorDiv: "//", ast.Mod: "%"}
@@ -95,6 +96,8 @@ class PythonPrinter(PlannerPrinter):
                 bounds[name] = Bounds(1, ALIGNMENT)
             elif name in CARD_KINDS and kind == "int":
                 bounds[name] = Bounds(0, 2**31 - 1)
+            elif kind == "int" and name not in config.recipe.scalars:  # a stride
+                bounds[name] = Bounds(DENSE, INT64.high)
             elif kind == "int":
                 own = Bounds(*config.dtype(config.recipe.scalars[name]).limits)
                 if own.within(INT64):
@@ -183,7 +186,11 @@ class PythonPrinter(PlannerPrinter):
         dtype = self._share(f"DTYPES[{view.buffer.dtype.name!r}]")
         names = f"{view.name!r}, {view.buffer.arg.name!r}, {dtype}"
         sizes = f"{self._numbers(view.shape)}, {self._numbers(view.box)}"
-        made = f"TensorMap({names}, {sizes}, {self.formula(view.swizzle)})"
+        strides = "None"
+        if view.strides:
+            is_strided = self.formula(view.buffer.is_strided)
+            strides = f"{self._shape(view.strides)} if {is_strided} else None"
+        made = f"TensorMap({names}, {sizes}, {self.formula(view.swizzle)}, {strides})"
         return f"({made} if {self.formula(view.is_on)} else b'')"
 
     def _bytes(self, parameter: ParameterFormula) -> str:

@@ -37,7 +37,8 @@ class CudaProgram:
         if key not in self._launchers:
             self._launchers[key] = self._prepare(launches, len(trace_records))
         slots, launcher = self._launchers[key]
-        pointers = [addresses[name] for name in self._work.nbytes]
+        # An optional buffer that is not given has no address.
+        pointers = [addresses.get(name, 0) for name in self._work.nbytes]
         scalars = [word for _, word in self._scalars.values()]
         slots.pack(launcher.frame.memory, 0, *pointers, *trace_records, *scalars)
         launcher.enqueue(self._own_stream if stream is None else stream)

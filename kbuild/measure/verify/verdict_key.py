@@ -32,6 +32,7 @@ IRRELEVANT_FIELDS: Mapping[type, tuple[str, ...]] = {
     Recipe: (
         # These change neither what runs nor what it is compared with.
         *("path", "version", "description", "bench", "peers", "flops", "budget", "notes"),
+        "backward",
         # What these change shows in the cubin or in the configuration's label.
         *("project", "arch", "include", "variants", "params"),
         # The references' files are hashed themselves.
@@ -39,6 +40,7 @@ IRRELEVANT_FIELDS: Mapping[type, tuple[str, ...]] = {
         # Only knobs fill this, and a verdict is stored for the configuration with no knobs.
         "runtime_lets",
     ),
+    Arg: ("has_leading_axes",),  # the kernel and the reference see one axis either way
     Expr: ("tree", "names", "verbatim"),  # these follow from how the text is written
 }
 
@@ -80,7 +82,13 @@ def _fields(part: object) -> KeyFields:
             return KeyFields(text=part.text)
         case Arg():
             return KeyFields(
-                name=part.name, dtype=part.dtype, shape=part.shape, role=part.role, clear=part.clear
+                name=part.name,
+                dtype=part.dtype,
+                shape=part.shape,
+                role=part.role,
+                clear=part.clear,
+                is_optional=part.is_optional or None,
+                default=part.default,
             )
         case Condition():
             return KeyFields(test=part.test, message=part.message)
@@ -143,5 +151,6 @@ def _recipe_fields(recipe: Recipe) -> KeyFields:
         symbols=recipe.symbols,
         overrides=recipe.overrides,
         cases=recipe.cases,
+        data=recipe.data,
     )
     return fields

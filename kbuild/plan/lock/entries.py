@@ -120,7 +120,7 @@ def why_unusable(recipe: Recipe, entry: LockEntry) -> str:
         return f"the recipe has a new variant, `{added[0]}`"
     if fixed := [name for name in entry.schedule if name not in recipe.knobs]:
         return f"the recipe no longer leaves `{fixed[0]}` open"
-    run_time_names = {*recipe.dimensions, *recipe.scalars}
+    run_time_names = {*recipe.dimensions, *recipe.scalars, *recipe.layout_names}
     if not set(recipe.dimensions) <= entry.case.keys() <= run_time_names:
         return "the recipe's dimensions or scalars have changed"
     try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from kbuild.base.terms import Formula, all_of
+from kbuild.base.terms import Formula, all_of, negate
 from kbuild.plan.artifact import Artifact, CompiledKernel, Parameter
 from kbuild.plan.config import Config
 from kbuild.plan.planner.formulas import (
@@ -110,6 +110,10 @@ class ArtifactPlanner:
             shape=list(value.shape),
             variable=name,
             size=variable.type.size,
+        )
+        message = "`{buffer}` is copied to `{variable}`, so it must be contiguous"
+        self._writer.check(
+            negate(value.is_strided), message, expr.where, buffer=value.arg.name, variable=name
         )
         nothing = ParameterFormula(ParameterLayout(0), ())
         return SymbolFormula(variable.symbol, value.arg.name, nothing)

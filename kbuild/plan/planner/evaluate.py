@@ -24,10 +24,12 @@ from kbuild.plan.planner.formulas import (
 from kbuild.plan.planner.recipe_planner import does_not_fit, recipe_planner
 from kbuild.plan.planner.steps import Step, run, value_of
 from kbuild.plan.planner.writer import is_temporary
+from kbuild.recipe.cases import data_of
 from kbuild.recipe.expr import Value
-from kbuild.recipe.model import Case, Data
+from kbuild.recipe.model import Case, Data, Recipe
 from kbuild.recipe.scope import Scope
 from kbuild.runtime.dtypes import DType
+from kbuild.runtime.strides import DENSE, passed_stride_name
 from kbuild.runtime.work import (
     ALIGNMENT,
     Launch,
@@ -71,7 +73,14 @@ class _Variables:
         shape, box = self.integers(view.shape), self.integers(view.box)
         buffer = view.buffer
         swizzle = int(self.of(view.swizzle))
-        return TensorMap(view.name, buffer.arg.name, buffer.dtype, shape, box, swizzle)
+        strides = self.strides(buffer)
+        return TensorMap(view.name, buffer.arg.name, buffer.dtype, shape, box, swizzle, strides)
+
+    def strides(self, buffer: BufferFormula) -> Formula:
+        """Return the buffer's strides, or None if they are dense."""
+        if buffer.strides and self.of(buffer.is_strided):
+            return self.integers(buffer.strides)
+        return None
 
     def packed(self, parameter: ParameterFormula) -> bytes:
         fields = [(field.offset, field.dtype, self.of(field.value)) for field in parameter.fields]
@@ -83,12 +92,12 @@ def make_plan(config: Config, case: Case, target: Target, seed: int = 0) -> Plan
     recipe = config.recipe
     planner = recipe_planner(config)
     numbers = _numbers(config, case, seed)
-    data = {name: value for name, value in case.items() if isinstance(value, Data)}
+    data = data_of(recipe, case)
     offsets = {
         name: data[name].offset * buffer.dtype.size if name in data else 0
         for name, buffer in planner.buffers.items()
     }
-    inputs = {**config.constants, **numbers, **card_variables(target)}
+    inputs = {**config.constants, **numbers, **_layouts(recipe, case), **card_variables(target)}
     for arg in recipe.args:
         if arg.shape is not None:
             inputs[f"{arg.name}.alignment"] = math.gcd(ALIGNMENT, offsets[arg.name])
@@ -101,13 +110,15 @@ def make_plan(config: Config, case: Case, target: Target, seed: int = 0) -> Plan
             offsets[name],
             buffer.arg,
             data.get(name),
+            strides=variables.strides(buffer),
         )
         for name, buffer in planner.buffers.items()
+        if variables.of(buffer.is_given)
     }
 
     def argument(formula: Formula) -> Formula:
         if isinstance(formula, BufferFormula):
-            return buffers[formula.arg.name]
+            return buffers.get(formula.arg.name)
         if isinstance(formula, StructFormula):
             return Struct(formula.name, {n: argument(m) for n, m in formula.members.items()})
         if isinstance(formula, TensorMapFormula):
@@ -131,10 +142,11 @@ def make_plan(config: Config, case: Case, target: Target, seed: int = 0) -> Plan
         is_internal = is_temporary(name) or name in _NOT_FOR_RECIPES
         (temporaries if is_internal else values)[name] = value
     scope = config.scope(values)
+    of_buffers = {*recipe.buffers, *recipe.layout_names}
     return Plan(
         config=config,
         target=target,
-        case={**numbers, **data},
+        case={**numbers, **{name: v for name, v in case.items() if name in of_buffers}},
         seed=seed,
         values=values,
         temporaries=temporaries,
@@ -146,14 +158,35 @@ def make_plan(config: Config, case: Case, target: Target, seed: int = 0) -> Plan
     )
 
 
+def _layouts(recipe: Recipe, case: Case) -> dict[str, Value]:
+    """Return the strides that a case passes, and which optional buffers it gives."""
+    inputs: dict[str, Value] = {}
+    for arg in recipe.args:
+        is_given = bool(case.get(arg.given_name, True))
+        if arg.is_optional:
+            inputs[arg.given_name] = is_given
+        for axis, name in enumerate(arg.stride_names):
+            stride = case.get(name, DENSE)
+            assert isinstance(stride, int)
+            if axis in recipe.strided_axes.get(arg.name, ()):
+                inputs[passed_stride_name(arg.name, axis)] = stride if is_given else DENSE
+            elif name in case:
+                hint = "pass it to the kernel, or leave it out of the case"
+                raise RecipeError(f"the recipe does not read `{name}`", arg.where, hint)
+    return inputs
+
+
 def _numbers(config: Config, case: Case, seed: int) -> dict[str, Value]:
-    """Return each dimension and scalar of the case. A float that it leaves out is drawn."""
+    """Return each dimension and scalar of the case.
+
+    A scalar that it leaves out has its default. A float with no default is drawn.
+    """
     recipe = config.recipe
     numbers: dict[str, Value] = {}
     for name in dict.fromkeys((*recipe.dimensions, *recipe.scalars)):
         scalar = recipe.scalars.get(name)
         dtype = config.dtype(scalar) if scalar else None
-        value = case.get(name)
+        value = case.get(name, scalar.default if scalar else None)
         if value is None and dtype and dtype.kind == "float":
             value = _draw_float(dtype, random.Random(f"{seed} {name}"))
         if value is None or isinstance(value, Data):
@@ -213,10 +246,11 @@ def make_work(plan: Plan, artifact: Artifact, checks_resources: bool = True) -> 
         SymbolWrite(each.symbol, each.buffer, each.value.layout, variables.packed(each.value))
         for each in planner.symbols
     ]
+    buffers = planner.recipe_planner.buffers
     return Work(
         image=image_for(plan.config, artifact, plan.target),
-        shapes={name: buffer.shape for name, buffer in plan.buffers.items()},
-        nbytes={name: buffer.nbytes for name, buffer in plan.buffers.items()},
+        shapes={name: variables.integers(buffer.shape) for name, buffer in buffers.items()},
+        nbytes={name: variables.of(buffer.nbytes) for name, buffer in buffers.items()},
         zeroed=planner.buffers_cleared_as("zero"),
         clean=planner.buffers_cleared_as("clean"),
         symbols=symbols,

@@ -35,8 +35,11 @@ class BufferFormula(NamedTuple):
     arg: Arg
     dtype: DType
     shape: tuple[Formula, ...]
-    nbytes: Formula
+    nbytes: Formula  # of its elements, without any gaps; 0 if it is not given
     alignment: Formula  # of its address, in bytes
+    is_given: Formula = True
+    is_strided: Formula = False  # whether its strides differ from dense ones
+    strides: tuple[Formula, ...] | None = None  # in elements; None if the recipe reads none
 
 
 class TensorMapFormula(NamedTuple):
@@ -46,6 +49,7 @@ class TensorMapFormula(NamedTuple):
     shape: tuple[Formula, ...] = ()
     box: tuple[Formula, ...] = ()
     swizzle: Formula = 0
+    strides: tuple[Formula, ...] | None = None  # in elements; they apply if `buffer.is_strided`
 
 
 class StructFormula(NamedTuple):

@@ -12,6 +12,7 @@ from kbuild.plan.config import Config
 from kbuild.plan.planner.formulas import CARD_KINDS, BufferFormula, StructFormula, any_card
 from kbuild.plan.planner.launches import plan_launch
 from kbuild.plan.planner.steps import Refusal
+from kbuild.plan.planner.strides import plan_strides, stride_lets
 from kbuild.plan.planner.tensor_maps import plan_tensor_map
 from kbuild.plan.planner.writer import StepWriter
 from kbuild.recipe.expr import Expr, Kind
@@ -21,6 +22,7 @@ from kbuild.recipe.names import let_order
 from kbuild.recipe.scope import Unmet, unmet_message
 from kbuild.runtime.arithmetic import byte_count
 from kbuild.runtime.dtypes import DType
+from kbuild.runtime.strides import passed_stride_name
 from kbuild.runtime.work import ALIGNMENT
 
 
@@ -34,17 +36,25 @@ class RecipePlanner:
             **dict.fromkeys(recipe.dimensions, "int"),
             **{name: config.dtype(arg).kind for name, arg in recipe.scalars.items()},
             **{f"{arg.name}.alignment": "int" for arg in recipe.args if arg.shape is not None},
+            **{arg.given_name: "bool" for arg in recipe.args if arg.is_optional},
+            **{
+                passed_stride_name(name, axis): "int"
+                for name, axes in recipe.strided_axes.items()
+                for axis in axes
+            },
             **CARD_KINDS,
         }
         self.writer = StepWriter(config.constants, self.inputs, recipe.where)
-        self._lets_left = [name for name in let_order(recipe) if name not in config.constants]
+        self._lets = {**stride_lets(recipe), **recipe.lets}
+        order = let_order(replace(recipe, lets=self._lets))
+        self._lets_left = [name for name in order if name not in config.constants]
 
         for name in recipe.dimensions:
             if name in recipe.scalars:
                 self._check_dimension_fits(recipe.scalars[name])
         for condition in recipe.require:
             self._require(condition)
-        self._define(recipe.lets)
+        self._define(self._lets)
         self.buffers = {name: self._buffer(arg) for name, arg in recipe.buffers.items()}
         card = any_card()
         self.launches = [
@@ -55,7 +65,7 @@ class RecipePlanner:
 
     def _define(self, names: Iterable[str]) -> None:
         """Assign the lets that `names` need, unless earlier steps have done so."""
-        lets = self.config.recipe.lets
+        lets = self._lets
         needed = set(names)
         for name in reversed(self._lets_left):
             if name in needed:
@@ -109,7 +119,15 @@ class RecipePlanner:
         message = "`{name}` is {dtype}{shape}, over 2**63 bytes"
         writer.check(nbytes >= 0, message, arg.where, name=arg.name, dtype=dtype, shape=list(shape))
         alignment = ALIGNMENT if arg.role == "scratch" else Term.variable(f"{arg.name}.alignment")
-        return BufferFormula(arg, dtype, shape, nbytes, alignment)
+        buffer = BufferFormula(arg, dtype, shape, nbytes, alignment)
+        if arg.is_optional:
+            is_given = Term.variable(arg.given_name)
+            nbytes = writer.store(select(is_given, nbytes, 0))
+            buffer = buffer._replace(nbytes=nbytes, is_given=is_given)
+        if read := self.config.recipe.strided_axes.get(arg.name):
+            strides, is_strided = plan_strides(writer, arg, shape, read)
+            buffer = buffer._replace(strides=strides, is_strided=is_strided)
+        return buffer
 
     def _argument(self, expr: Expr) -> Formula:
         """Plan what a kernel's parameter, a struct's member or a variable is given."""

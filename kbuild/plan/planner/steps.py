@@ -53,9 +53,9 @@ class When(NamedTuple):
 Step = Assign | Check | When
 
 
-def as_expr(node: ast.expr, where: Location) -> Expr:
+def as_expr(node: ast.expr, where: Location, names: frozenset[str] = frozenset()) -> Expr:
     """Return a formula of the planner's own as an expression, whose errors point at `where`."""
-    return Expr("", node, frozenset(), where, verbatim=False)
+    return Expr("", node, names, where, verbatim=False)
 
 
 def value_of(formula: Formula, variables: Mapping[str, Value], where: Location) -> Formula:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kbuild.base.terms import Formula, all_of, any_of, product
+from kbuild.base.terms import Formula, all_of, any_of, negate, product
 from kbuild.hardware.target import Arch
 from kbuild.plan.planner.formulas import BufferFormula, TensorMapFormula
 from kbuild.plan.planner.writer import StepWriter
@@ -26,11 +26,14 @@ def plan_tensor_map(
     message = f"{arch} has no tensor maps"
     writer.check(arch.number >= 90, message, spec.where, "they need sm_90 or later")
     is_on = writer.flag(spec.when, default=True)
+    if buffer.arg.is_optional:
+        is_on = writer.store(all_of(buffer.is_given, is_on))
     with writer.when(is_on):
         shape = buffer.shape if spec.shape is None else sizes(spec.shape)
         box = sizes(spec.box)
         swizzle = writer.integer(spec.swizzle, "`swizzle`") if spec.swizzle else 0
-        view = TensorMapFormula(spec.name, buffer, is_on, shape, box, swizzle)
+        strides = buffer.strides if spec.shape is None else None
+        view = TensorMapFormula(spec.name, buffer, is_on, shape, box, swizzle, strides)
         if len(box) != len(shape) or len(shape) > _MOST_AXES:
             message = f"`{spec.name}` has {len(shape)} axes, and its box has {len(box)}"
             hint = f"both need the same number of axes, up to {_MOST_AXES}"
@@ -75,6 +78,20 @@ def _check_view(writer: StepWriter, spec: TensorMapSpec, view: TensorMapFormula)
         held = buffer.nbytes // element_bytes
         message = f"`{spec.name}` views {{viewed}} elements, and `{name}` has {{held}}"
         writer.check(viewed <= held, message, spec.where, viewed=viewed, held=held)
+        need(negate(buffer.is_strided), "a map with a `shape` of its own needs a contiguous buffer")
+    if view.strides:
+        with writer.when(buffer.is_strided):
+            *outer, last = view.strides
+            need(
+                all_of(
+                    last == 1,
+                    *(stride < 2**40 // element_bytes for stride in outer),
+                    *(stride % (_UNIT_BYTES // element_bytes) == 0 for stride in outer),
+                ),
+                "its strides are {strides}, and TMA needs a last one of 1, and others that are"
+                f" multiples of {_UNIT_BYTES} bytes below 2**40",
+                strides=list(view.strides),
+            )
     need(
         all_of(
             *(size >= 1 for size in shape),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
+import re
 from collections.abc import Mapping
 from functools import reduce
 
@@ -32,7 +33,7 @@ _HELPERS: dict[type[ast.AST], str] = {ast.FloorDiv: "floor_div", ast.Mod: "mod",
 def variable(name: str) -> str:
     """Return the C++ variable for `name`. Its prefix keeps it clear of keywords and macros."""
     if "." in name:
-        return "t_" + name.replace(".", "_").removeprefix("target_")
+        return "t_" + re.sub(r"\W", "_", name.removesuffix(")")).removeprefix("target_")
     return f"v_{name}"
 
 

@@ -12,6 +12,7 @@ from functools import lru_cache
 from kbuild.base.errors import Location, RecipeError, suggest
 from kbuild.base.record import record
 from kbuild.runtime.dtypes import DTYPES
+from kbuild.runtime.strides import stride_name
 
 MAX_DEPTH = 100
 MAX_LENGTH = 10_000
@@ -205,7 +206,8 @@ def _name_in_place_of(node: ast.expr, name: str) -> ast.Name:
 def _admit(node: ast.expr, functions: Functions, depth: int) -> ast.expr:
     """Check that all of `node` is allowed, and return it simplified.
 
-    A dotted name becomes one name, `true` and `f32` become constants, and `in` becomes `==`.
+    A dotted name or `x.stride(0)` becomes one name, `true` and `f32` become constants, and `in`
+    becomes `==`.
     """
     if depth > MAX_DEPTH:
         raise _refuse(node, "the expression is nested too deeply", "split it in [let]")
@@ -251,6 +253,12 @@ def _admit(node: ast.expr, functions: Functions, depth: int) -> ast.expr:
         ):
             node.left = admit(node.left)
             node.comparators = [admit(operand) for operand in node.comparators]
+        case ast.Call(func=ast.Attribute(value=ast.Name(id=buffer), attr="stride"), keywords=[]):
+            match node.args:
+                case [ast.Constant(value=axis)] if type(axis) is int:
+                    return _name_in_place_of(node, stride_name(buffer, axis))
+            hint = f"write `{stride_name(buffer, 0)}` for the first of the declared axes"
+            raise _refuse(node, "`stride` takes the number of an axis, counted from 0", hint)
         case ast.Call(func=ast.Name(id=name), keywords=[]):
             if name not in functions:
                 raise _refuse(node.func, f"unknown function `{name}`", suggest(name, functions))
