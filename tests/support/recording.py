@@ -46,6 +46,7 @@ class Recorder:
         self.path, self.cuda, self._monkeypatch = path, ctypes.CDLL(str(path)), monkeypatch
         self.cuda.take_notes.restype = ctypes.c_char_p
         self.cuda.set_capturing(0)
+        self.cuda.set_driver_version(99000)
         self.stream, self.ordinal, self._ordinals = 0, 0, itertools.count()
         addresses = itertools.count(1 << 50, 1 << 44)
         cuda = SimpleNamespace(

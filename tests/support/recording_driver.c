@@ -5,7 +5,7 @@
 #include <string.h>
 
 static char book[1 << 16], card[256], symbols[256][512];
-static int used, attributes[256], sizes[256][64], capturing;
+static int driver_version = 99000, used, attributes[256], sizes[256][64], capturing;
 static CUdeviceptr next = 1ULL << 60;
 #define NOTE(...) (used += snprintf(book + used, sizeof book - used, __VA_ARGS__), CUDA_SUCCESS)
 
@@ -19,15 +19,22 @@ const char* take_notes(void) { return book[used] = 0, used = 0, book; }
 void set_name(const char* name) { strcpy(card, name); }
 void set_attribute(int key, int value) { attributes[key] = value; }
 void set_size(const char* symbol, int index, int size) { sizes[number(symbol)][index] = size; }
+void set_driver_version(int value) { driver_version = value; }
 void set_capturing(int value) { capturing = value; }
 
 CUresult cuInit(unsigned flags) { return 0; }
+CUresult cuDriverGetVersion(int* to) { return *to = driver_version, 0; }
 CUresult cuGetErrorString(CUresult error, const char** text) { return *text = "refused", 0; }
 CUresult cuGetErrorName(CUresult error, const char** text) { return *text = "REFUSED", 0; }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = ordinal, 0; }
 CUresult cuDeviceGetName(char* name, int size, CUdevice device) { return strcpy(name, card), 0; }
 CUresult cuDeviceGetAttribute(int* to, CUdevice_attribute key, CUdevice d) { return *to = attributes[key], 0; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* to, CUdevice d) { return *to = (CUcontext)(1L + d), 0; }
+CUresult cuDevicePrimaryCtxRelease(CUdevice d) { return 0; }
+CUresult cuDevicePrimaryCtxGetState(CUdevice d, unsigned* flags, int* is_active) { return *is_active = 1, 0; }
+CUresult cuPointerGetAttributes(unsigned n, CUpointer_attribute* keys, void** to, CUdeviceptr at) { return 0; }
+CUresult cuStreamGetCtx(CUstream s, CUcontext* to) { return *to = (CUcontext)1, 0; }
+CUresult cuCtxGetId(CUcontext context, unsigned long long* to) { return *to = 1, 0; }
 CUresult cuCtxGetCurrent(CUcontext* to) { return *to = (CUcontext)1, 0; }
 CUresult cuCtxGetDevice(CUdevice* to) { return *to = attributes[0], 0; }
 CUresult cuCtxPushCurrent(CUcontext context) { return 0; }
@@ -64,7 +71,9 @@ CUresult cuLibraryGetGlobal(CUdeviceptr* to, size_t* size, CUlibrary l, const ch
   return cuModuleGetGlobal(to, size, 0, symbol);
 }
 CUresult cuFuncSetAttribute(CUfunction f, CUfunction_attribute key, int value) { return 0; }
-CUresult cuKernelSetAttribute(CUfunction_attribute key, int value, CUkernel k, CUdevice d) { return 0; }
+CUresult cuKernelSetAttribute(CUfunction_attribute key, int value, CUkernel k, CUdevice d) {
+  return key == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT ? NOTE("carveout %d\n", value) : 0;
+}
 
 CUresult cuMemAllocAsync(CUdeviceptr* to, size_t size, CUstream s) {
   return *to = next, next += size, NOTE("allocate %ld %llu %zu\n", (long)s, *to, size);

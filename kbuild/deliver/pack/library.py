@@ -2,50 +2,27 @@
 
 from __future__ import annotations
 
+import ast
 import re
 import struct
 import textwrap
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from kbuild.base.errors import RecipeError
+from kbuild.base.terms import node_of
 from kbuild.build.toolchain.cpp import c_string
-from kbuild.deliver.pack.contents import Contents, Variant
-from kbuild.deliver.pack.names import fill, identifier
+from kbuild.deliver.pack.c_functions import CFunction, c_functions, c_type
+from kbuild.deliver.pack.contents import Contents
+from kbuild.deliver.pack.names import fill
 from kbuild.deliver.printers.c import CPrinter
 from kbuild.hardware.target import TARGET_NAMES
-from kbuild.plan.planner.artifact_planner import ArtifactPlanner
-from kbuild.recipe.cases import show
-from kbuild.recipe.model import Arg, Recipe
+from kbuild.plan.planner.steps import Assign
+from kbuild.recipe.expr.syntax import free_names
 from kbuild.runtime.arithmetic import explain
 from kbuild.runtime.choice import SCHEDULE_REACH
+from kbuild.runtime.driver_version import too_old_parts
 from kbuild.runtime.dtypes import DTYPES, DType, dtype_name
-
-
-@dataclass(frozen=True)
-class _CParameter:
-    name: str
-    type: str
-    member: str  # of the union `kb_value`: "address", "integer" or "real"
-    remark: str = ""
-
-    @property
-    def is_float(self) -> bool:
-        return self.member == "real"
-
-
-@dataclass(frozen=True)
-class _CFunction:
-    recipe: Recipe
-    name: str
-    variants: Sequence[Variant]
-    enums: Mapping[str, Mapping[str, int]]
-    parameters: Sequence[_CParameter]
-
-    @property
-    def positions(self) -> dict[str, int]:
-        return {parameter.name: position for position, parameter in enumerate(self.parameters)}
+from kbuild.runtime.strides import passed_stride_name
 
 
 class _Word(NamedTuple):
@@ -54,51 +31,6 @@ class _Word(NamedTuple):
     text: str
     dtype: int
     dtype_bytes: int
-
-
-def _c_type(dtype: DType) -> str | None:
-    """Return the type as C spells it, or None if C has no such type."""
-    if dtype.kind == "int":
-        return f"{dtype.long_name}_t"
-    return None if dtype.header else dtype.ctype
-
-
-def _parameter(arg: Arg, dtypes: set[DType]) -> _CParameter:
-    """`dtypes` are those that the argument has in the variants that are packed."""
-    exact = _c_type(next(iter(dtypes))) if len(dtypes) == 1 else None
-    if arg.shape is not None:
-        qualifier = "const " if arg.role == "in" else ""
-        remark = f"{arg.role} {arg.dtype.text}[{', '.join(map(str, arg.shape))}]"
-        return _CParameter(arg.name, f"{qualifier}{exact or 'void'}*", "address", remark)
-    if any(dtype.kind == "float" for dtype in dtypes):
-        fits_float = all(dtype.kind == "float" and dtype.size <= 4 for dtype in dtypes)
-        return _CParameter(arg.name, "float" if fits_float else "double", "real")
-    return _CParameter(arg.name, exact or "int64_t", "integer")
-
-
-def _parameters(recipe: Recipe, variants: Sequence[Variant]) -> list[_CParameter]:
-    """Return the recipe's arguments, and then those of its dimensions that are not among them."""
-    found = {}
-    for arg in recipe.args:
-        own = (each for variant in variants for each in variant.arguments if each.name == arg.name)
-        dtypes = {DTYPES[each.dtype] for each in own}
-        found[arg.name] = _parameter(arg, dtypes or {DTYPES["i64"]})  # a dimension has 64 bits
-    for name in recipe.dimensions:
-        found.setdefault(name, _CParameter(name, "int64_t", "integer"))
-    return list(found.values())
-
-
-def _enums(package: str, recipe: Recipe, variants: Sequence[Variant]) -> dict[str, dict[str, int]]:
-    """Return each variant's constants. A value keeps its number whichever others are packed."""
-    enums = {}
-    for name, values in recipe.variants.items():
-        packed = [value for value in values if any(v.choices[name] == value for v in variants)]
-        prefix = f"{package}_{recipe.name}_{name}_"
-        enums[name] = {identifier(prefix + show(v)).upper(): values.index(v) for v in packed}
-        if len(enums[name]) < len(packed):
-            message = f"two values of `{name}` would have the same name in C"
-            raise RecipeError(message, recipe.where, "make them differ in letters or digits")
-    return enums
 
 
 def _as_uint64(data: bytes) -> str:
@@ -112,23 +44,105 @@ def _comment(text: str) -> str:
     return re.sub(r"[^ -~]|\\|(?<=\*)/|(?<=/)\*|(?<=\?)\?", " ", text)
 
 
-_FILTERS: dict[str, object] = {"string": c_string, "as_uint64": _as_uint64, "comment": _comment}
+def _float_format(dtype: DType) -> str:
+    fields = (dtype.size, dtype.precision, dtype.has_infinity, not dtype.struct_code)
+    return f"(kb_float_format){{{', '.join(str(int(field)) for field in fields)}}}"
 
 
-def _inputs(planner: ArtifactPlanner, function: _CFunction) -> dict[str, str]:
+_FILTERS: dict[str, object] = {
+    "string": c_string,
+    "as_uint64": _as_uint64,
+    "comment": _comment,
+    "float_format": _float_format,
+}
+
+
+def _scalar_checks(c: CPrinter, function: CFunction) -> Iterator[str]:
+    """Yield a call that checks each scalar whose C type holds more than its dtype does."""
+    config = c.planner.config
+    for name, arg in config.recipe.scalars.items():
+        dtype, position = config.dtype(arg), function.positions[name]
+        parameter = function.parameters[position]
+        if name in config.recipe.dimensions or parameter.type == c_type(dtype):
+            continue
+        if dtype.name == "u64" and not parameter.is_float:
+            continue  # an int64_t carries its bits
+        names = f"{c_string(name)}, {c_string(dtype.name)}"
+        value = f"call->values[{position}].{parameter.member}"
+        if dtype.kind == "float":
+            yield f"kb_check_float({names}, {_float_format(dtype)}, {value})"
+        else:
+            check = "kb_check_whole" if parameter.is_float else "kb_check_integer"
+            least, most = (c.literal(min(limit, 2**63 - 1)) for limit in dtype.limits)
+            yield f"{check}({names}, {least}, {most}, {value})"
+
+
+def _inputs(function: CFunction) -> dict[str, str]:
     """Return the C expression for each value that the planner starts from."""
-    positions = function.positions
     inputs = {}
-    for name in planner.recipe_planner.inputs:
-        if name in positions:
-            member = function.parameters[positions[name]].member
-            inputs[name] = f"call->values[{positions[name]}].{member}"
-        elif name.endswith(".alignment"):
-            position = positions[name.removesuffix(".alignment")]
-            inputs[name] = f"kb_alignment(call->values[{position}].address)"
-        elif name != "target.name":  # only messages use that, and they read it from the card
-            inputs[name] = f"call->card.{name.removeprefix('target.')}"
+    for position, parameter in enumerate(function.parameters):
+        name, value = parameter.name, f"call->values[{position}].{parameter.member}"
+        if not parameter.is_buffer:
+            inputs[name] = value
+            continue
+        inputs[f"{name}.alignment"] = f"kb_alignment({value})"
+        if name in function.optional_buffers:
+            number = function.optional_buffers.index(name)
+            inputs[function.recipe.buffers[name].given_name] = (
+                f"kb_is_given(call, {value}, {number})"
+            )
+        for axis in function.recipe.strided_axes.get(name, ()):
+            inputs[passed_stride_name(name, axis)] = "KB_DENSE"  # until the strides are read
+    for name in (*TARGET_NAMES, "target.arch"):
+        inputs[name] = f"call->card.{name.removeprefix('target.')}"
     return inputs
+
+
+def _stride_reads(c: CPrinter, function: CFunction) -> Iterator[str]:
+    """Yield the lines that read each buffer's strides into the planner's inputs.
+
+    That takes the buffer's shape, and must precede the planner's checks, which may test a stride.
+    So the few assignments that the shape needs are made here too, ahead of their turn.
+    """
+    recipe, buffers = function.recipe, c.planner.recipe_planner.buffers
+    assignments = {step.name: step for step in c.steps if isinstance(step, Assign)}
+    stride_owners = {
+        passed_stride_name(name, axis): name
+        for name, axes in recipe.strided_axes.items()
+        for axis in axes
+    }
+    numbers = {parameter.name: number for number, parameter in enumerate(function.buffers)}
+    assigned, read = set(), set()
+
+    def prepare(node: ast.expr) -> Iterator[str]:
+        for variable in sorted(free_names(node)):
+            if variable in stride_owners:  # one buffer's size may be another's stride
+                yield from read_strides(stride_owners[variable])
+            elif variable in assignments and variable not in assigned:
+                assigned.add(variable)
+                yield from prepare(assignments[variable].expr.tree)
+                yield c.assignment(assignments[variable])
+
+    def read_strides(name: str) -> Iterator[str]:
+        shape = buffers[name].shape
+        if name in read or not shape:
+            return
+        read.add(name)
+        for size in shape:
+            yield from prepare(node_of(size))
+        sizes = ", ".join(map(c.formula, shape))
+        passed = (passed_stride_name(name, axis) for axis in range(len(shape)))
+        inputs = ", ".join(
+            f"&{c.identifier(each)}" if each in c.inputs else "NULL" for each in passed
+        )
+        yield (
+            f"if ({c.formula(buffers[name].is_given)}) KB_TRY(kb_read_strides(&failure,"
+            f" {c_string(name)}, {len(shape)}, (const int64_t[]){{{sizes}}},"
+            f" call->strides[{numbers[name]}], (int64_t* const[]){{{inputs}}}));"
+        )
+
+    for name in numbers:
+        yield from read_strides(name)
 
 
 def _word_table(words: Mapping[str, int]) -> list[_Word]:
@@ -140,28 +154,24 @@ def _word_table(words: Mapping[str, int]) -> list[_Word]:
 
 
 def library_files(contents: Contents) -> dict[str, bytes]:
-    functions = {
-        recipe.name: _CFunction(
-            recipe,
-            f"{contents.name}_{identifier(recipe.name)}",
-            variants,
-            _enums(contents.name, recipe, variants),
-            _parameters(recipe, variants),
-        )
-        for recipe, variants in contents.functions
-    }
+    functions = {function.recipe.name: function for function in c_functions(contents)}
     words = {text: index for index, text in enumerate(("", *DTYPES))}
     planners = []
     for number, planner in enumerate(contents.planners):
         config = planner.config
         function = functions[config.recipe.name]
+        printer = CPrinter(planner, words)
         source = fill(
             "planner.c.j2",
             _FILTERS,
-            c=CPrinter(planner, words),
+            c=printer,
             number=number,
             image=contents.image_of(config),
-            inputs=_inputs(planner, function),
+            inputs=_inputs(function),
+            scalar_checks=_scalar_checks(printer, function),
+            stride_reads=list(_stride_reads(printer, function))
+            if function.has_strided_pair
+            else [],
             positions=function.positions,
             scalars={name: config.dtype(arg) for name, arg in config.recipe.scalars.items()},
         )
@@ -176,6 +186,7 @@ def library_files(contents: Contents) -> dict[str, bytes]:
             "division": explain(ZeroDivisionError())[0],
             "integers": explain(TypeError())[0],
         },
+        "too_old_parts": too_old_parts,
         "schedule_reach": SCHEDULE_REACH,
         "limits": [name.removeprefix("target.") for name in TARGET_NAMES],
     }

@@ -37,13 +37,18 @@ class CPrinter(PlannerPrinter):
             return "kb_any"
         return "double" if kinds == FLOAT else "int64_t"
 
-    def body(self) -> list[str]:
-        """Return the lines that declare the assigned variables and carry out the steps."""
+    def declarations(self) -> list[str]:
+        """Return the lines that declare the variables which the steps assign."""
         assigned = (name for name in self.variables if name not in self.inputs)
-        lines = [
+        return [
             f"KB_UNUSED {self.type_of(name)} {self.identifier(name)} = {{0}};" for name in assigned
         ]
-        return [*lines, *self._steps(self.steps)]
+
+    def body(self) -> list[str]:
+        return list(self._steps(self.steps))
+
+    def assignment(self, step: Assign) -> str:
+        return f"{self.identifier(step.name)} = {self.expression(step.expr.tree)};"
 
     def formula(self, formula: Formula) -> str:
         return self._plain(node_of(formula))
@@ -51,7 +56,7 @@ class CPrinter(PlannerPrinter):
     def _steps(self, steps: Sequence[Step]) -> Iterator[str]:
         for step in steps:
             if isinstance(step, Assign):
-                yield f"{self.identifier(step.name)} = {self.expression(step.expr.tree)};"
+                yield self.assignment(step)
             elif isinstance(step, When):
                 yield f"if ({self.identifier(step.test)}) {{"
                 yield from (_INDENT + line for line in self._steps(step.steps))

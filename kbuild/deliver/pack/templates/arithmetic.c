@@ -1,6 +1,7 @@
 /* The operations of planning expressions. One that fails notes why in `*failure`, and gives 0. */
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define KB_UNUSED __attribute__((unused))
@@ -71,8 +72,15 @@ KB_HELPER kb_shown kb_show(kb_any any, int is_quoted) {
     snprintf(shown.text, sizeof shown.text, is_quoted ? "'%.60s'" : "%.60s", kb_words[(int)a].text);
   } else if (any.kind == KB_INT) {
     snprintf(shown.text, sizeof shown.text, "%.0f", a);
-  } else {
-    snprintf(shown.text, sizeof shown.text, a == floor(a) && fabs(a) < 1e16 ? "%.1f" : "%.15g", a);
+  } else if (isnan(a)) {
+    strcpy(shown.text, "nan");
+  } else if (a == floor(a) && fabs(a) < 1e16) {
+    snprintf(shown.text, sizeof shown.text, "%.1f", a);
+  } else { /* Python prints the fewest digits that give the number back */
+    for (int digits = 0; digits <= 17; ++digits) {
+      snprintf(shown.text, sizeof shown.text, fabs(a) < 1e16 ? "%.*g" : "%.*e", digits, a);
+      if (strtod(shown.text, NULL) == a) break;
+    }
   }
   return shown;
 }
@@ -205,29 +213,4 @@ KB_HELPER double kb_float_pow(kb_failure* failure, double a, double b) {
   const double power = pow(a, b);
   if (isfinite(power) || !isfinite(a) || !isfinite(b)) return power;
   return kb_fail(failure, isnan(power) || a == 0 ? "math domain error" : KB_OVERFLOW);
-}
-
-/* These store a value as a kernel takes it. Every host that CUDA supports is little-endian. */
-KB_HELPER void kb_put_int(unsigned char* to, size_t size, int64_t a) { memcpy(to, &a, size); }
-
-/* `precision` counts the significand's bits. Rounds to nearest, with ties to even. */
-KB_HELPER void kb_put_float(unsigned char* to, int size, int precision, int has_infinity, double a) {
-  if (size == 8) {
-    memcpy(to, &a, 8);
-    return;
-  }
-  const int fraction_bits = precision - 1, exponent_bits = 8 * size - precision;
-  const int64_t top_exponent = ((INT64_C(1) << exponent_bits) - 1) << fraction_bits;
-  const int64_t one = INT64_C(1) << fraction_bits;
-  const int64_t not_a_number = top_exponent | (has_infinity ? one / 2 : one - 1);
-  const int64_t too_large = has_infinity ? top_exponent : not_a_number;
-  int64_t bits = isnan(a) ? not_a_number : too_large;
-  if (isfinite(a)) {
-    const int least_exponent = 2 - (1 << (exponent_bits - 1));
-    const int exponent = ilogb(fmax(fabs(a), ldexp(1, least_exponent)));
-    const int64_t significand = (int64_t)nearbyint(ldexp(fabs(a), fraction_bits - exponent));
-    bits = KB_MIN((exponent - least_exponent) * one + significand, too_large);
-  }
-  if (signbit(a)) bits |= INT64_C(1) << (8 * size - 1);
-  kb_put_int(to, size, bits);
 }

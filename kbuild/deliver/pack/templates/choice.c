@@ -1,5 +1,4 @@
 /* Chooses the planner for the card and the shape, by the same rule as the Python package. */
-#include <stdlib.h>
 
 /* A tuned schedule suits only shapes within this factor of its own, in every size. */
 enum { KB_SCHEDULE_REACH = {{ schedule_reach }} };

@@ -1,23 +1,10 @@
 /* Carries out what a planner has planned, as the launcher of the Python package does. */
 #include <pthread.h>
-#include <stdarg.h>
 
-#define KB_TRY(...)                        \
-  do {                                     \
-    const CUresult status = (__VA_ARGS__); \
-    if (status) return status;             \
-  } while (0)
-#define KB_DRIVER(function, ...) KB_TRY(kb_checked(#function, function(__VA_ARGS__)))
+enum { KB_ALIGNMENT = 256, KB_MOST_ASSUMED = 12, KB_MOST_DEVICES = 64, KB_SMEM_WITHOUT_OPT_IN = 48 << 10 };
 
-/* A planner's check. An operation that has failed comes first, since it spoils the test. */
-#define KB_CHECK(test, ...)                       \
-  do {                                            \
-    const int holds = (test);                     \
-    if (failure) return kb_refuse("%s", failure); \
-    if (!holds) return kb_refuse(__VA_ARGS__);    \
-  } while (0)
-
-enum { KB_ALIGNMENT = 256, KB_MOST_DEVICES = 64, KB_SMEM_WITHOUT_OPT_IN = 48 << 10 };
+/* CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, and the first CUDA whose cuda.h and driver have it. */
+enum { KB_LAUNCH_CARVEOUT = 14, KB_LAUNCH_CARVEOUT_SINCE = 12050 };
 
 typedef union {
   CUdeviceptr address;
@@ -27,11 +14,16 @@ typedef union {
 
 typedef struct {
   char name[256];
+  int driver; /* the latest CUDA that the driver supports, such as 12080 */
   int arch, {{ limits | join(", ") }};
 } kb_card;
 
 typedef struct {
   const kb_value* values; /* the function's arguments, in order */
+  const void* const* addresses; /* the buffers among them */
+  const int64_t* const* strides; /* each buffer's, or null if all are dense */
+  int address_count;
+  unsigned assumed_given; /* a bit for each optional buffer that counts as given though it is null */
   CUdeviceptr scratch;
   size_t scratch_bytes;
   size_t* scratch_needed; /* not null if only the size of the scratch is asked for */
@@ -42,10 +34,25 @@ typedef struct {
   int is_planned; /* from then on, a failure is no reason to try another planner */
 } kb_call;
 
+/* A cubin, or PTX. A CUlibrary serves every context, those of the future too. */
 typedef struct {
-  const void* code[2]; /* the cubin and the PTX */
-  CUlibrary loaded[2];
-  CUevent idle[KB_MOST_DEVICES]; /* marks the end of the last call that set its variables */
+  const void* bytes;
+  int needs; /* the CUDA that the driver must support */
+  const char* too_old[2]; /* the words around an older driver's version */
+  CUlibrary loaded;
+} kb_code;
+
+/* An event that marks the end of the last call that set an image's variables in one context. */
+typedef struct kb_idle {
+  CUcontext context;
+  unsigned long long context_id; /* a handle is used again after its context is gone, and an id never */
+  CUevent event;
+  struct kb_idle* next;
+} kb_idle;
+
+typedef struct {
+  kb_code code[2]; /* the cubin and the PTX */
+  kb_idle* idle;
 } kb_image;
 
 typedef struct {
@@ -76,34 +83,22 @@ typedef struct {
   const kb_launch* launches;
 } kb_work;
 
-static _Thread_local char kb_problem[512];
 static pthread_mutex_t kb_mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_mutex_t kb_turn = PTHREAD_MUTEX_INITIALIZER;
-
-__attribute__((format(printf, 1, 2))) static CUresult kb_refuse(const char* format, ...) {
-  va_list arguments;
-  va_start(arguments, format);
-  vsnprintf(kb_problem, sizeof kb_problem, format, arguments);
-  va_end(arguments);
-  return CUDA_ERROR_INVALID_VALUE;
-}
-
-static CUresult kb_checked(const char* function, CUresult status) {
-  if (status) {
-    const char* text = NULL;
-    cuGetErrorString(status, &text);
-    kb_refuse("`%s` %s", function, text ? text : "failed");
-  }
-  return status;
-}
 
 KB_HELPER int64_t kb_alignment(CUdeviceptr address) {
   return INT64_C(1) << __builtin_ctzll(address | KB_ALIGNMENT);
 }
 
+/* `number` counts the function's optional buffers. Those beyond KB_MOST_ASSUMED share bits. */
+KB_HELPER int64_t kb_is_given(const kb_call* call, CUdeviceptr address, int number) {
+  return address || (call->assumed_given >> number % KB_MOST_ASSUMED & 1);
+}
+
 static CUresult kb_describe(kb_card* card, CUdevice device) {
   int major, minor, has_clusters;
 #define KB_ASK(to, name) KB_DRIVER(cuDeviceGetAttribute, to, CU_DEVICE_ATTRIBUTE_##name, device)
+  KB_DRIVER(cuDriverGetVersion, &card->driver);
   KB_DRIVER(cuDeviceGetName, card->name, sizeof card->name, device);
   KB_ASK(&card->sms, MULTIPROCESSOR_COUNT);
   KB_ASK(&card->threads_per_sm, MAX_THREADS_PER_MULTIPROCESSOR);
@@ -124,7 +119,6 @@ static CUresult kb_describe(kb_card* card, CUdevice device) {
 
 static CUresult kb_find_card(kb_call* call) {
   static kb_card cards[KB_MOST_DEVICES];
-  KB_DRIVER(cuCtxGetDevice, &call->device);
   if (call->device >= KB_MOST_DEVICES) return kb_refuse("only the first 64 devices can be used");
   pthread_mutex_lock(&kb_mutex);
   kb_card* card = cards + call->device;
@@ -159,22 +153,42 @@ static CUresult kb_place_buffers(kb_call* call, kb_buffer* buffers) {
   return CUDA_SUCCESS;
 }
 
+static CUresult kb_check_driver(const kb_call* call, const kb_image* image) {
+  const kb_code* code = image->code + call->needs_ptx;
+  const int driver = call->card.driver;
+  if (driver >= code->needs) return CUDA_SUCCESS;
+  kb_refuse("%s%d.%d%s", code->too_old[0], driver / 1000, driver % 1000 / 10, code->too_old[1]);
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
+
+/* `element_strides` is null if the view is dense. */
 KB_HELPER CUresult kb_encode_tensor_map(CUtensorMap* map, const kb_buffer* buffer, int type,
-                                        int rank, const int64_t* shape, const int64_t* box,
-                                        int64_t swizzle) {
+                                        int rank, const int64_t* shape, const int64_t* element_strides,
+                                        const int64_t* box, int64_t swizzle) {
   cuuint64_t sizes[5], strides[5], stride = buffer->element_bytes;
   cuuint32_t sides[5], ones[5] = {1, 1, 1, 1, 1};
   for (int axis = 0; axis < rank; ++axis) { /* the driver lists the contiguous axis first */
     sizes[axis] = shape[rank - 1 - axis];
     sides[axis] = box[rank - 1 - axis];
     stride *= sizes[axis];
-    strides[axis] = stride;
+    strides[axis] = stride; /* that of the next axis: the driver takes none for the contiguous one */
+    if (element_strides && axis + 1 < rank) strides[axis] = element_strides[rank - 2 - axis] * buffer->element_bytes;
   }
   KB_DRIVER(cuTensorMapEncodeTiled, map, (CUtensorMapDataType)type, rank, (void*)buffer->address,
             sizes, strides, sides, ones, CU_TENSOR_MAP_INTERLEAVE_NONE,
             (CUtensorMapSwizzle)(swizzle == 128 ? 3 : swizzle / 32),
             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return CUDA_SUCCESS;
+}
+
+/* On an older driver the carveout is the kernel's, so it is set for this launch and then unset. */
+static CUresult kb_launch_with_kernel_carveout(const kb_call* call, const CUlaunchConfig* config,
+                                               CUkernel kernel, const kb_launch* launch) {
+  const CUfunction_attribute key = CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+  KB_DRIVER(cuKernelSetAttribute, key, launch->carveout, kernel, call->device);
+  const CUresult status = cuLaunchKernelEx(config, (CUfunction)kernel, launch->parameters, NULL);
+  cuKernelSetAttribute(key, CU_SHAREDMEM_CARVEOUT_DEFAULT, kernel, call->device);
+  return kb_checked("cuLaunchKernelEx", status);
 }
 
 static CUresult kb_launch_one(const kb_call* call, CUlibrary library, const kb_launch* launch,
@@ -197,8 +211,13 @@ static CUresult kb_launch_one(const kb_call* call, CUlibrary library, const kb_l
   /* The first launch never overlaps, since the work ahead of it is the caller's. */
   if (launch->overlap && !is_first)
     KB_ADD(PROGRAMMATIC_STREAM_SERIALIZATION, .programmaticStreamSerializationAllowed = 1);
-  if (launch->carveout >= 0)
-    KB_ADD(PREFERRED_SHARED_MEMORY_CARVEOUT, .sharedMemCarveout = launch->carveout);
+  if (launch->carveout >= 0) {
+    if (call->card.driver < KB_LAUNCH_CARVEOUT_SINCE)
+      return kb_launch_with_kernel_carveout(call, &config, kernel, launch);
+    CUlaunchAttribute* carveout = attributes + config.numAttrs++;
+    *carveout = (CUlaunchAttribute){.id = (CUlaunchAttributeID)KB_LAUNCH_CARVEOUT};
+    kb_put_int((unsigned char*)&carveout->value, sizeof(unsigned), launch->carveout);
+  }
   KB_DRIVER(cuLaunchKernelEx, &config, (CUfunction)kernel, launch->parameters, NULL);
   return CUDA_SUCCESS;
 }
@@ -237,27 +256,47 @@ static CUresult kb_enqueue(const kb_call* call, CUlibrary library, const kb_work
   return CUDA_SUCCESS;
 }
 
-/* A device has one copy of an image's variables, so a call waits for the call before it. */
+/* Gives the image's event for the current context. A destroyed context took its event with it. */
+static CUresult kb_idle_event(kb_image* image, CUevent* event) {
+  CUcontext context;
+  unsigned long long id;
+  KB_DRIVER(cuCtxGetCurrent, &context);
+  KB_DRIVER(cuCtxGetId, context, &id);
+  kb_idle** link = &image->idle;
+  while (*link && (*link)->context != context) link = &(*link)->next;
+  if (!*link && !(*link = calloc(1, sizeof **link))) return kb_checked("calloc", CUDA_ERROR_OUT_OF_MEMORY);
+  kb_idle* idle = *link;
+  if (!idle->context || idle->context_id != id) {
+    KB_DRIVER(cuEventCreate, &idle->event, CU_EVENT_DISABLE_TIMING);
+    idle->context = context;
+    idle->context_id = id;
+  }
+  *event = idle->event;
+  return CUDA_SUCCESS;
+}
+
+/* A context has one copy of an image's variables, so a call waits for the call before it. */
 static CUresult kb_enqueue_in_turn(const kb_call* call, kb_image* image, const kb_work* work) {
-  CUevent* idle = image->idle + call->device;
+  const CUlibrary library = image->code[call->needs_ptx].loaded;
   CUstreamCaptureStatus capture;
+  CUevent idle = NULL;
   KB_DRIVER(cuStreamIsCapturing, call->stream, &capture);
-  if (!capture && !*idle) KB_DRIVER(cuEventCreate, idle, CU_EVENT_DISABLE_TIMING);
-  if (!capture) KB_DRIVER(cuStreamWaitEvent, call->stream, *idle, 0);
-  KB_TRY(kb_enqueue(call, image->loaded[call->needs_ptx], work));
-  if (!capture) KB_DRIVER(cuEventRecord, *idle, call->stream);
+  if (capture) return kb_enqueue(call, library, work);
+  KB_TRY(kb_idle_event(image, &idle));
+  KB_DRIVER(cuStreamWaitEvent, call->stream, idle, 0);
+  KB_TRY(kb_enqueue(call, library, work));
+  KB_DRIVER(cuEventRecord, idle, call->stream);
   return CUDA_SUCCESS;
 }
 
 static CUresult kb_run(const kb_call* call, kb_image* image, const kb_work* work) {
-  CUlibrary* library = image->loaded + call->needs_ptx;
+  kb_code* code = image->code + call->needs_ptx;
   CUresult status = CUDA_SUCCESS;
   pthread_mutex_lock(&kb_mutex);
-  if (!*library)
-    status = cuLibraryLoadData(library, image->code[call->needs_ptx], NULL, NULL, 0, NULL, NULL, 0);
+  if (!code->loaded) status = cuLibraryLoadData(&code->loaded, code->bytes, NULL, NULL, 0, NULL, NULL, 0);
   pthread_mutex_unlock(&kb_mutex);
   if (status) return kb_checked("cuLibraryLoadData", status);
-  if (!work->symbols->symbol) return kb_enqueue(call, *library, work);
+  if (!work->symbols->symbol) return kb_enqueue(call, code->loaded, work);
   pthread_mutex_lock(&kb_turn);
   status = kb_enqueue_in_turn(call, image, work);
   pthread_mutex_unlock(&kb_turn);
