@@ -103,7 +103,7 @@ def recorded(box, recorder):
         ({"x": Array([2, 4])}, "`x` has 2 axes, and needs 1"),
         ({"x": Array([9])}, "`x` has the shape [9], and needs [8] for n=4"),
         ({"y": Array([6])}, "`y` has the shape [6], and needs [8] for n=4"),
-        ({"x": Array([8], is_contiguous=False)}, "`x` has strides that are not contiguous"),
+        ({"x": Array([8], strides=[2])}, "`x` has strides that are not contiguous"),
         ({"x": Array([8], address=1028)}, "`x` is only aligned to 4 bytes"),
         ({"x": Array([8], address=1026)}, "`x` is off the 4-byte alignment of its elements"),
         ({"y": Array([8], device=1)}, "`y` is on cuda:1, and `x` is on cuda:0"),

@@ -1,19 +1,17 @@
 """The planner gives one answer, whether it is evaluated, printed as Python, or printed as C."""
 
 import ctypes
-import importlib
 import os
 import random
 import re
 import struct
-import subprocess
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
 import random_recipes
-from recording import INCLUDE, SCRATCH, Array
+from recording import SCRATCH, Array
+from recording_package import Package, answer
 
 import kbuild
 from kbuild.build.builder import Builder
@@ -32,45 +30,6 @@ from kbuild.runtime.dtypes import DTYPES
 ADDRESS = 1 << 44
 # Where several operations of one expression fail, C may report any of them.
 ARITHMETIC = "64 bits|by zero|needs integers|is text|sizeof|negative (shift|power)|math domain"
-
-
-class Package:
-    """The recipes in the working folder as a wheel and a C library, on the recording driver."""
-
-    def __init__(self, box, recorder, monkeypatch, name, files):
-        made = box.json("pack", *files, "--name", name, "--version", "1", "--allow-unverified")
-        assert made.code == 0, made.err
-        recorder.become(CARDS["H100"])
-        recorder.learn(box.entries())
-        monkeypatch.syspath_prepend(made.json["wheel"])
-        self.wheel = importlib.import_module(name)
-        recorder.serve(f"{name}._kbuild")
-        gcc = ["gcc", "-std=c11", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", f"-isystem{INCLUDE}"]  # fmt: skip
-        gcc += [
-            "-Wno-tautological-compare",
-            "-Wno-bool-compare",
-        ]  # a random recipe may say `n == n`
-        source = Path(made.json["library"], f"{name}.c")
-        subprocess.run([*gcc, source, recorder.path, "-lm", "-o", f"{name}.so"], check=True)
-        self._name = name
-        self._library = ctypes.CDLL(os.path.abspath(f"{name}.so"))
-
-    def call_c(self, recipe, *arguments):
-        scratch = ctypes.c_void_p(SCRATCH), ctypes.c_size_t(2**59), None
-        if getattr(self._library, f"{self._name}_{recipe}")(*arguments, *scratch):
-            error = getattr(self._library, f"{self._name}_error")
-            error.restype = ctypes.c_char_p
-            raise ValueError(f"{recipe}: {error().decode()}")
-
-
-def answer(recorder, call):
-    """The launches that reach the driver, with scratch at no address; or else the refusal."""
-    try:
-        call()
-    except ValueError as refusal:
-        return str(refusal)
-    launches = (note for note in recorder.notes() if note[0] == "launch")
-    return [[re.sub(r"^(\w{14}1\w|0{16})$", "scratch", word) for word in note] for note in launches]
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FUZZ", 1))))

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import math
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -34,11 +35,18 @@ def build_driver(folder):
 class Array:
     """As much of a CuPy array as kbuild uses."""
 
-    def __init__(self, shape, dtype="f32", address=1 << 44, device=0, is_contiguous=True):
-        self.shape, self.strides = tuple(shape), is_contiguous
+    def __init__(self, shape, dtype="f32", address=1 << 44, device=0, strides=None):
+        """`strides` are in elements, and dense if they are left out. The attribute is in bytes."""
+        self.shape, self.ndim = tuple(shape), len(shape)
         self.dtype = DTYPES[dtype].numpy if isinstance(dtype, str) else np.dtype(dtype)
+        self.itemsize = self.dtype.itemsize
+        dense = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        strides = strides or dense
+        self.strides = tuple(stride * self.itemsize for stride in strides)
+        axes = zip(shape, strides, dense, strict=True)
+        is_dense = 0 in shape or all(size == 1 or own == usual for size, own, usual in axes)
         self.data = SimpleNamespace(ptr=address, device_id=device)
-        self.device, self.flags = SimpleNamespace(id=device), SimpleNamespace(c_contiguous=is_contiguous)  # fmt: skip
+        self.device, self.flags = SimpleNamespace(id=device), SimpleNamespace(c_contiguous=is_dense)
 
 
 class Recorder:
