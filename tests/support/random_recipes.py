@@ -93,3 +93,62 @@ def case(draw):
         "r": draw.randrange(-64, 64) / 8,
     }
     return numbers, draw.choice([0, 0, 0, 0, 0, 0, 1, 4])
+
+
+# Recipes for a second kernel, whose buffers may be views or absent.
+
+VIEWS_SOURCE = """
+struct alignas(64) Map { char bytes[128]; };
+__global__ void k(const float* x, const float* b, float* y, long long s0, long long s1, long long s2,
+                  long long s3, int given, float gain, const __grid_constant__ Map map) {}
+"""
+_SIZES = ["n", "m", "1", "2", "n + 1", "twice"]
+
+
+def views_recipe(draw):
+    """Return its text. `x` tells both dimensions, so that no call has to pass them."""
+    x = [draw.choice(["n", "*n"]), *draw.sample(_SIZES, draw.randrange(2)), "4 * m"]
+    shapes = {"x": x, **{name: draw.choices(_SIZES, k=draw.randrange(1, 4)) for name in "by"}}
+    strides = [f"{name}.stride({axis})" for name in shapes for axis in range(len(shapes[name]))]
+    read = [draw.choice(["x.stride(0)", "0"]), *draw.sample(strides, 3)]
+    if draw.random() < 0.2:
+        shapes["b"][0] = "x.stride(0) % 5"
+    optional = [name for name in "by" if draw.random() < 0.6]
+    marks = {"x": "", "b": "", "y": draw.choice(["inout ", "inout ", "out "])}
+    args = [
+        f"{name}: {'optional ' if name in optional else ''}{marks[name]}f32[{', '.join(shape)}]"
+        for name, shape in shapes.items()
+    ]
+    given = " + ".join(["0", *(f"({2**i} if {n}.given else 0)" for i, n in enumerate(optional))])
+    require = draw.choice(["true", "true", f"{read[1]} % 3 != 2", f"{read[2]} < 40"])
+    mapped = draw.choice("xxxb")
+    tensor_map = {
+        "buffer": mapped,
+        "box": ["1"] * (len(shapes[mapped]) - 1) + ["4"],
+        "when": draw.choice(["false", "n > 0 and m > 0", "m % 2 == 1"]),
+    }
+    if draw.random() < 0.2:
+        tensor_map |= {"shape": ["4"], "box": ["4"]}
+    lines = [
+        'source = "views.cu"',
+        f"args = {[*args, f'gain: f32 = {draw.randrange(-9, 9) / 10}']}",
+        f'require = ["{require}"]',
+        'let = { half = "6 // (4 - n)", twice = "2 * abs(half)" }',
+        f'launch = {{ call = "k(x, b, y, {", ".join(read)}, {given}, gain, map)", grid = "n", block = 1 }}',
+        "[tensor_maps.map]",
+        *(f"{key} = {_toml(value)}" for key, value in tensor_map.items()),
+    ]  # fmt: skip
+    return "\n".join(lines)
+
+
+def strides_for(draw, shape, read):
+    """Mostly strides that a recipe which reads the axes in `read` accepts, and else any."""
+    strides, nested = [], 1
+    for axis in reversed(range(len(shape))):
+        stride = nested
+        if draw.random() < (0.6 if axis in read or shape[axis] == 1 else 0.04):
+            stride = draw.choice([nested + 4, nested + 4, 2 * nested, 8 * nested, nested + 1, 0, 1, -nested])  # fmt: skip
+        strides.insert(0, stride)
+        if shape[axis] != 1:
+            nested = stride * shape[axis]
+    return strides

@@ -24,11 +24,10 @@ class Package:
         monkeypatch.syspath_prepend(made.json["wheel"])
         self.wheel = importlib.import_module(name)
         recorder.serve(f"{name}._kbuild")
-        self.source = Path(made.json["library"], f"{name}.c")
-        self.header = self.source.with_suffix(".h").read_text()
+        source = Path(made.json["library"], f"{name}.c")
         gcc = [*GCC, "-shared", "-fPIC", f"-isystem{INCLUDE}", "-Wl,-Bsymbolic"]
         gcc += ["-Wno-tautological-compare", "-Wno-bool-compare"]  # a recipe may say `n == n`
-        inputs = [self.source, *link, recorder.path, "-lm"]
+        inputs = [source, *link, recorder.path, "-lm"]
         subprocess.run([*gcc, *inputs, "-o", f"{name}.so"], check=True)
         self._name = name
         self.library = ctypes.CDLL(os.path.abspath(f"{name}.so"))
