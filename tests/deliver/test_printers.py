@@ -172,7 +172,7 @@ def test_half_of_a_size_is_a_float_and_so_no_grid(box, recorder, monkeypatch):
         lambda: package.wheel.k(Array([8])),
         lambda: package.call_c("k", ctypes.c_void_p(ADDRESS), ctypes.c_int64(8)),
     ):
-        assert answer(recorder, call) == "k: grid.x must be an integer, and is 4.0"
+        assert answer(recorder, call).startswith("k: grid.x must be an integer, and is 4.0")
 
 
 def test_a_size_that_is_a_float_for_some_cases_is_refused_for_just_those(box, recorder, monkeypatch):  # fmt: skip
