@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import ctypes
+import hashlib
 import os
 import re
 import threading
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import kbuild
+from kbuild.base import shipped
 from kbuild.base.errors import CannotRun, CheckFailed, RecipeError, UsageError, suggest
 from kbuild.build.builder import Builder
 from kbuild.build.cache.store import Cache
@@ -21,20 +24,25 @@ from kbuild.hardware.detect import gpu_present
 from kbuild.hardware.target import Arch, Target, find_card
 from kbuild.plan.config import Config, configure
 from kbuild.plan.lock.choose import EntryUse, map_choices, tuned_choices
-from kbuild.plan.lock.entries import tuned_config
+from kbuild.plan.lock.entries import is_shipped, tuned_config
+from kbuild.plan.plan import Buffer
 from kbuild.plan.planner.artifact_planner import artifact_planner
 from kbuild.plan.planner.evaluate import image_for, make_plan
+from kbuild.plan.schedule import SCHEDULES
 from kbuild.plan.selection import Selection, select
 from kbuild.plan.signature import arguments_of
+from kbuild.recipe.backward import backward_of
 from kbuild.recipe.cases import parse_settings, show
 from kbuild.recipe.expr import Value
 from kbuild.recipe.model import Case, Data, Word
 from kbuild.runtime import driver
 from kbuild.runtime.card import Card
 from kbuild.runtime.choice import planning_with_lock
+from kbuild.runtime.driver_version import for_cubins
 from kbuild.runtime.errors import ArgumentError, DeviceError
 from kbuild.runtime.kernel import Kernel
 from kbuild.runtime.signature import PlanFunction, Signature, Values
+from kbuild.runtime.strides import DENSE, passed_stride_name
 from kbuild.runtime.work import ALIGNMENT, Work
 
 if TYPE_CHECKING:
@@ -46,7 +54,10 @@ _CPU_TIME_LIMIT = 30  # seconds, for one block
 class _LoadedRecipe:
     """One recipe. Each artifact is built when a call first needs it."""
 
-    def __init__(self, selection: Selection, builder: Builder) -> None:
+    def __init__(
+        self, selection: Selection, builder: Builder, load_other: Callable[..., Kernel]
+    ) -> None:
+        """`load_other` loads another recipe for the same device and cache."""
         (self.recipe,) = selection.recipes
         self._selection = selection
         self._builder = builder
@@ -54,6 +65,8 @@ class _LoadedRecipe:
         self._built: dict[object, CompiledConfig] = {}
         self._entries = selection.lock_entries(self.recipe)
         self._cpu: CpuDevice | None = None
+        self._load_other = load_other
+        self.backward = backward_of(self.recipe, SCHEDULES)
 
     def build(self, config: Config) -> CompiledConfig:
         with self._lock:
@@ -70,7 +83,13 @@ class _LoadedRecipe:
             self.recipe.dimensions,
             partial(self._planner_for, config),
             partial(self._emulate, config),
+            cache(partial(self._load_backward, config)) if self.backward else None,
         )
+
+    def _load_backward(self, config: Config) -> Kernel:
+        assert self.backward
+        shared = {n: value for n, value in config.variants.items() if n in self.backward.variants}
+        return self._load_other(self.backward.path, **shared)
 
     def _planner_for(self, default: Config, card: Card | None) -> PlanFunction:
         """A GPU gets the planner as a wheel has it, since evaluating its steps takes far longer."""
@@ -95,7 +114,12 @@ class _LoadedRecipe:
         )
 
     def _printed_planner(self, config: Config, target: Target) -> PlanFunction:
-        artifact = self.build(config).artifact
+        built = self.build(config)
+        artifact = built.artifact
+        needed = built.job.compiler.cuda_version
+        if config.arch.runs_on(target.arch):
+            needed = for_cubins(needed)
+        driver.require_version(needed, f"`{self.recipe.name}`")
         source = PythonPrinter(artifact_planner(config, artifact)).function("planner")
         scope: dict[str, Any] = {}
         exec(compile(preamble("kbuild.runtime") + source, "<kbuild planner>", "exec"), scope)
@@ -131,6 +155,11 @@ class _LoadedRecipe:
             if arg.shape is not None:
                 offset = values[f"{arg.name}.alignment"] % ALIGNMENT // config.dtype(arg).size
                 case[arg.name] = Data(Word("auto", arg.where), offset)
+            if arg.is_optional:
+                case[arg.given_name] = values[arg.given_name]
+            for axis, name in enumerate(arg.stride_names):
+                if (stride := values.get(passed_stride_name(arg.name, axis), DENSE)) != DENSE:
+                    case[name] = stride
         return case
 
     def _program(self, config: Config, values: Values, target: Target) -> Program:
@@ -157,28 +186,33 @@ class _LoadedRecipe:
 
         from kbuild.device.cpu import CpuDevice
 
+        def callers_array(buffer: Buffer) -> Any:
+            memory = (ctypes.c_uint8 * buffer.nbytes).from_address(addresses[buffer.name])
+            return buffer.from_bytes(np.ctypeslib.as_array(memory))
+
         program = self._program_on_cpu(config, values)
         with self._lock:
             self._cpu = self._cpu or CpuDevice()
             with self._cpu.open(program) as session:
                 for buffer in program.plan.inputs:
                     if buffer.nbytes:
-                        data = ctypes.string_at(addresses[buffer.name], buffer.nbytes)
-                        session.write(buffer.name, buffer.from_bytes(np.frombuffer(data, np.uint8)))
+                        session.write(buffer.name, callers_array(buffer))
                 session.run(_CPU_TIME_LIMIT)
                 for buffer in program.plan.outputs:
                     if buffer.nbytes:
-                        data = buffer.to_bytes(session.read(buffer.name)).tobytes()
-                        ctypes.memmove(addresses[buffer.name], data, buffer.nbytes)
+                        callers_array(buffer)[...] = session.read(buffer.name)
 
 
 def _refuse_all(values: Values) -> Work:
     raise ArgumentError("this entry of the lock no longer builds")
 
 
-def _as_setting(name: str, value: object) -> str:
-    spelled = value.__name__ if isinstance(value, type) else show(value)  # such as numpy.float32
-    return f"{name}={spelled}"
+def _spelled(value: object) -> str:
+    return value.__name__ if isinstance(value, type) else show(value)  # such as numpy.float32
+
+
+def _load_shipped(file_name: str, /, **options: Any) -> Kernel:
+    return load(shipped.RECIPES / file_name, **options)
 
 
 def load(
@@ -201,7 +235,8 @@ def load(
         raise UsageError(f"unknown device `{device}`", hint="choose auto, cpu, cuda or cuda:N")
     on_cpu = place[0] == "cpu" or (place[0] == "auto" and not gpu_present())
     ordinal = int(place[1]) if place[1] else None
-    settings = parse_settings(_as_setting(name, value) for name, value in choices.items())
+    spelled = {name: _spelled(value) for name, value in choices.items()}
+    settings = parse_settings(f"{name}={value}" for name, value in spelled.items())
     arches = [Arch.parse(arch)] if arch else []
     card = find_card(target) if target else None
     selection = select([os.fspath(recipe)], settings, arches, card if on_cpu else None)
@@ -209,8 +244,10 @@ def load(
         raise selection.errors[0]
     if len(selection.recipes) != 1:
         raise UsageError(f"`{recipe}` holds {len(selection.recipes)} recipes", hint="name one")
-    cache = Cache.choose(Path(cache_dir) if cache_dir else None, selection.recipes[0].project)
-    loaded = _LoadedRecipe(selection, Builder(lambda config: cache))
+    store = Cache.choose(Path(cache_dir) if cache_dir else None, selection.recipes[0].project)
+    options: dict[str, Any] = {"device": device, "arch": arch, "target": target}
+    options["cache_dir"] = os.path.abspath(cache_dir) if cache_dir else None
+    loaded = _LoadedRecipe(selection, Builder(lambda config: store), partial(load, **options))
     known = [*loaded.recipe.variants, *loaded.recipe.params, *loaded.recipe.knobs]
     for name in choices:
         if name not in known:
@@ -221,8 +258,16 @@ def load(
     else:
         chosen = selection.arch_to_run(loaded.recipe, _describe_gpu(ordinal))
     configs = selection.configs(loaded.recipe, [chosen])
-    loaded.build(configs[0])  # so that an error in the source shows now, and not at the first call
-    return Kernel(list(map(loaded.signature, configs)), ordinal, on_cpu)
+    built = loaded.build(configs[0])  # so that an error in the source shows now, not at a call
+    texts = [each.where.text for each in (loaded.recipe, loaded.backward) if each]
+    described = repr((kbuild.__version__, built.entry.key, texts, spelled, on_cpu, ordinal))
+    path = loaded.recipe.path
+    if is_shipped(loaded.recipe):  # a pickle must not depend on where kbuild is installed
+        load_again = partial(_load_shipped, path.name, **options, **spelled)
+    else:
+        load_again = partial(load, str(path), **options, **spelled)
+    identity = hashlib.sha256(described.encode()).hexdigest()
+    return Kernel(list(map(loaded.signature, configs)), identity, load_again, ordinal, on_cpu)
 
 
 def _describe_gpu(ordinal: int | None) -> Target:

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 
 from kbuild.base.errors import RecipeError
 from kbuild.plan.config import Config
 from kbuild.plan.lock.file import LockEntry
 from kbuild.recipe.expr import Expr, evaluate
 from kbuild.recipe.expr.syntax import free_names
-from kbuild.runtime.signature import Argument, Size
+from kbuild.recipe.model import Arg
+from kbuild.runtime.signature import Argument, Size, SizeFormula
+
+_MOST_FORMULA_NODES = 200  # lets that use each other can make a formula of any size
+
+
+class _NoFormula(Exception):
+    """A size needs more than torch's symbolic integers can do."""
 
 
 def _linear(config: Config, expr: Expr, node: ast.expr) -> Size | None:
@@ -48,6 +56,54 @@ def _combine(operator: ast.operator, left: Size, right: Size) -> Size:
     return Size((left.dimension or right.dimension) if factor else "", factor, offset)
 
 
+def _formula(config: Config, expr: Expr, node: ast.expr, budget: Iterator[int]) -> SizeFormula:
+    def part(child: ast.expr) -> SizeFormula:
+        return _formula(config, expr, child, budget)
+
+    if next(budget, None) is None:
+        raise _NoFormula
+    recipe = config.recipe
+    if free_names(node) <= config.constants.keys() and (size := _linear(config, expr, node)):
+        return size.offset
+    match node:
+        case ast.Name(id=name) if name in recipe.dimensions:
+            return name
+        case ast.Name(id=name) if name in recipe.scalars:
+            if config.dtype(recipe.scalars[name]).kind == "int":
+                return name
+        case ast.Name(id=name) if let := recipe.lets.get(name):
+            return _formula(config, let, let.tree, budget)
+        case ast.IfExp() if isinstance(test := part(node.test), int):
+            return part(node.body if test else node.orelse)
+        case ast.BinOp(op=ast.Add() | ast.Sub() | ast.Mult() | ast.FloorDiv() | ast.Mod()):
+            return type(node.op).__name__, part(node.left), part(node.right)
+        case ast.Call(func=ast.Name(id="cdiv" | "round_up" | "min" | "max" as name)):
+            return functools.reduce(lambda a, b: (name, a, b), map(part, node.args))
+    raise _NoFormula
+
+
+def _formulas(config: Config, arg: Arg) -> tuple[SizeFormula, ...] | None:
+    budget = iter(range(_MOST_FORMULA_NODES))
+    try:
+        return tuple(_formula(config, size, size.tree, budget) for size in arg.shape or ())
+    except _NoFormula:
+        return None
+
+
+def _buffer(config: Config, arg: Arg) -> Argument:
+    shape = arg.shape or ()
+    return Argument(
+        arg.name,
+        config.dtype(arg).name,
+        arg.role,
+        sizes=tuple(_linear(config, size, size.tree) for size in shape),
+        is_optional=arg.is_optional,
+        leading=shape[0].text if arg.has_leading_axes else "",
+        strided_axes=config.recipe.strided_axes.get(arg.name, ()),
+        formulas=_formulas(config, arg) if arg.role == "out" else None,
+    )
+
+
 def arguments_of(config: Config, entries: Sequence[LockEntry]) -> tuple[Argument, ...]:
     """`entries` are the lock's for this variant."""
     recipe = config.recipe
@@ -59,9 +115,10 @@ def arguments_of(config: Config, entries: Sequence[LockEntry]) -> tuple[Argument
     for arg in recipe.args:
         dtype = config.dtype(arg)
         if arg.shape is not None:
-            sizes = tuple(_linear(config, size, size.tree) for size in arg.shape)
-            arguments.append(Argument(arg.name, dtype.name, arg.role, sizes))
+            arguments.append(_buffer(config, arg))
         elif arg.name not in recipe.dimensions:
             affects_plan = arg.name in planned or (lock_has_choice and dtype.kind == "int")
-            arguments.append(Argument(arg.name, dtype.name, "scalar", (), affects_plan))
+            arguments.append(
+                Argument(arg.name, dtype.name, "scalar", (), affects_plan, arg.default)
+            )
     return tuple(arguments)

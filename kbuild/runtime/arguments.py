@@ -5,26 +5,31 @@ from __future__ import annotations
 import numbers
 import operator
 import struct
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from .arrays import NUMPY, View, library_of
+from .arrays import View, library_of
 from .dtypes import DTYPES, DType
 from .errors import ArgumentError
 from .signature import Argument, Signature
 
 
 def name_arguments(
-    signature: Signature, positional: Sequence[Any], named: Mapping[str, Any]
+    signature: Signature, given: Sequence[Any], keywords: Sequence[str]
 ) -> dict[str, Any]:
     """Return what was passed, by name and in the caller's order.
 
+    The last of `given` were passed by `keywords`.
     Positional arguments fill the inputs in order. If there are more of them than inputs left to
     fill, they fill all the arguments in order, the `out` buffers included.
     """
+    positional = given[: len(given) - len(keywords)]
+    named = dict(zip(keywords, given[len(positional) :], strict=True))
     names = [argument.name for argument in signature.arguments]
     inputs = [argument.name for argument in signature.arguments if argument.role != "out"]
     for name in named:
+        if keywords.count(name) > 1:
+            raise ArgumentError(f"`{name}` is given twice")
         if name not in names and name not in signature.dimensions:
             raise ArgumentError(f"it has no argument `{name}`; it takes {', '.join(names)}")
     if len(positional) > len(names):
@@ -36,10 +41,37 @@ def name_arguments(
         if name in named:
             raise ArgumentError(f"`{name}` is given twice")
     passed.update(named)
-    for name in inputs:
-        if passed.get(name) is None:
-            raise ArgumentError(f"`{name}` is missing")
+    for argument in signature.arguments:
+        if argument.is_required and passed.get(argument.name) is None:
+            raise ArgumentError(f"`{argument.name}` is missing")
     return passed
+
+
+def present(signature: Signature, passed: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arrays and numbers among what was passed.
+
+    None leaves an argument out. True or False only says whether an `out` buffer is wanted.
+    """
+    outs = {argument.name for argument in signature.arguments if argument.role == "out"}
+    return {
+        name: value
+        for name, value in passed.items()
+        if value is not None and not (name in outs and isinstance(value, bool))
+    }
+
+
+def to_allocate(signature: Signature, passed: Mapping[str, Any]) -> list[Argument]:
+    """Return the `out` buffers that the call makes. It makes an optional one only for True."""
+    allocated = []
+    for argument in signature.arguments:
+        value = passed.get(argument.name)
+        if argument.role != "out":
+            continue
+        if value is False and not argument.is_optional:
+            raise ArgumentError(f"`{argument.name}` is not optional, so it cannot be False")
+        if value is True or (value is None and not argument.is_optional):
+            allocated.append(argument)
+    return allocated
 
 
 def view_of(name: str, array: Any, stream: int) -> View:
@@ -48,7 +80,7 @@ def view_of(name: str, array: Any, stream: int) -> View:
         raise ArgumentError(f"`{name}` must be an array, and is a {type(array).__name__}")
     try:
         return library.view(array, stream)
-    except (ArgumentError, RuntimeError, BufferError) as error:
+    except (TypeError, RuntimeError, AttributeError, BufferError) as error:
         raise ArgumentError(f"`{name}` cannot be used: {error}") from None
 
 
@@ -62,40 +94,6 @@ def choose_variant(signatures: Sequence[Signature], dtypes: Mapping[str, str]) -
             raise ArgumentError(f"`{name}` is {dtype}, and must be {choices}")
         left = [signature for signature, own in zip(left, accepted, strict=True) if own == dtype]
     return left[0]
-
-
-class DimensionSource(NamedTuple):
-    """The axis that a dimension is read from. Its length is `factor * dimension + offset`."""
-
-    dimension: str
-    array: str
-    axis: int
-    factor: int
-    offset: int
-
-
-def dimension_sources(signature: Signature, passed: Collection[str]) -> list[DimensionSource]:
-    """Find the first axis that gives each dimension which was not `passed` itself.
-
-    Inputs come before `out` buffers. The plan's shapes later check all the other axes.
-    """
-    sources: dict[str, DimensionSource] = {}
-    arrays = [argument for argument in signature.arguments if argument.name in passed]
-    for argument in sorted(arrays, key=lambda argument: argument.role == "out"):
-        for axis, size in enumerate(argument.sizes):
-            if size and size.dimension and size.dimension not in passed:
-                found = DimensionSource(size.dimension, argument.name, axis, *size[1:])
-                sources.setdefault(size.dimension, found)
-    for name in signature.dimensions:
-        if name not in sources and name not in passed:
-            raise ArgumentError(f"cannot infer `{name}` from the arrays' shapes; pass `{name}=`")
-    return list(sources.values())
-
-
-def wrong_rank(argument: Argument, shape: Sequence[Any]) -> ArgumentError:
-    return ArgumentError(
-        f"`{argument.name}` has {len(shape)} axes, and needs {len(argument.sizes)}"
-    )
 
 
 def read_scalar(name: str, dtype: DType, value: Any) -> Any:
@@ -114,11 +112,9 @@ def read_scalar(name: str, dtype: DType, value: Any) -> Any:
     return bool(plain) if dtype.kind == "bool" else plain
 
 
-def check_array(argument: Argument, array: Any, view: View) -> None:
-    if not view.is_contiguous:
-        raise ArgumentError(f"`{argument.name}` has strides that are not contiguous and row-major")
-    if view.library is NUMPY and argument.is_output and not array.flags.writeable:
-        raise ArgumentError(f"`{argument.name}` is written to, and is read-only")
+def check_writable(argument: Argument, array: Any, view: View) -> None:
+    if reason := view.library.why_not_writable(array, is_read_too=argument.role == "inout"):
+        raise ArgumentError(f"`{argument.name}` is written to, and {reason}")
 
 
 def place_of(device: int | None) -> str:

@@ -1,4 +1,4 @@
-"""The arrays of torch, CuPy, NumPy and DLPack: their memory, their streams, and allocating more.
+"""The arrays of torch, CuPy, NumPy, JAX and DLPack: their memory, streams and allocators.
 
 A caller who passes a library's array has already imported it, so it is taken from `sys.modules`.
 """
@@ -14,8 +14,11 @@ from typing import Any, NamedTuple
 
 from .dtypes import DTYPES, DType
 from .errors import ArgumentError
+from .work import ALIGNMENT
 
 Shape = tuple[int, ...]
+
+NO_MEMORY = -ALIGNMENT  # stands for the low byte of an address that cannot be a GPU's
 
 _DLPACK_CUDA = (2, 13)  # kDLCUDA and kDLCUDAManaged
 _DLPACK_DTYPES = {(dtype.dlpack_code, 8 * dtype.size): dtype.long_name for dtype in DTYPES.values()}
@@ -28,7 +31,7 @@ class View(NamedTuple):
     address: int
     shape: Shape
     dtype: str  # as NumPy spells it
-    is_contiguous: bool
+    strides: Shape | None  # in elements; None if it is contiguous
     device: int | None  # None for the host
     owner: object = None  # the object that keeps the address valid
 
@@ -37,10 +40,20 @@ class Library:
     """Any library that exports DLPack. Its streams are unknown, so a call waits for its own end."""
 
     has_streams = False
-    # A shortcut reads an array `{0}` with these pieces of Python source. The traits are all that a
-    # call's checks rest on, except for the shape and the address.
+    # A shortcut handles an array `{0}` with these pieces of Python source. The traits and the
+    # context are all that a call's checks rest on, except for the shape, strides and address.
     address_source = ""
+    low_byte_source = f"{{0}} & {ALIGNMENT - 1}"  # here `{0}` is the address
+    strides_source = ""
     traits_source = ""
+    context_source = ""
+    is_watched_source = ""  # if this holds, the call gets every check
+    allocation_source = "{0}({1})"  # here `{0}` is an allocator, and `{1}` a shape
+    write_source = ""  # does what `note_write` does
+
+    def source_names(self) -> dict[str, Any]:
+        """Return the names that those pieces use."""
+        return {}
 
     def view(self, array: Any, stream: int) -> View:
         kind, ordinal = array.__dlpack_device__()
@@ -50,17 +63,24 @@ class Library:
         tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
         shape = tuple(tensor.shape[: tensor.ndim])
         address = (tensor.data or 0) + tensor.byte_offset
-        is_contiguous = tensor.is_contiguous()
-        return View(self, address, shape, tensor.dtype(), is_contiguous, int(ordinal), capsule)
+        strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None
+        return View(self, address, shape, tensor.dtype(), strides, int(ordinal), capsule)
 
-    def allocator(self, like: Any, dtype: DType, rank: int) -> Callable[..., Any]:
-        """Return a function that takes an array's sizes, and allocates it beside `like`."""
+    def why_not_writable(self, array: Any, is_read_too: bool) -> str:
+        """Return the reason, to follow the array's name, or "" if a kernel may write to it."""
+        return ""
+
+    def note_write(self, array: Any) -> None:
+        """Tell the library that a kernel has written to an array."""
+
+    def allocator(self, like: Any, dtype: DType) -> Callable[..., Any]:
+        """Return a function that takes a shape, and allocates it beside `like`."""
         if not hasattr(like, "__array_namespace__"):
             raise ArgumentError(f"a {type(like).__name__} cannot be allocated here: pass it")
         space = like.__array_namespace__()
         kind = getattr(space, dtype.long_name)
         device = like.device
-        return lambda *shape: space.empty(shape, dtype=kind, device=device)
+        return lambda shape: space.empty(shape, dtype=kind, device=device)
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
         """Return a quick test that other arrays have the shapes and traits of these, if any."""
@@ -78,22 +98,60 @@ class Library:
 class Torch(Library):
     has_streams = True
     address_source = "{0}.data_ptr()"
-    traits_source = "{0}.dtype, {0}.is_contiguous(), {0}.get_device()"
+    # A tensor whose storage has been freed gives its offset as its address.
+    low_byte_source = f"({{0}} & {ALIGNMENT - 1} if {{0}} > {2**32} else {NO_MEMORY})"
+    strides_source = "None if {0}.is_contiguous() else {0}.stride()"
+    traits_source = "{0}.dtype, {0}.get_device(), {0}.requires_grad, {0}.is_neg()"
+    context_source = "is_jit_tracing()"
+    is_watched_source = "count_dispatch_modes() or forward_ad._current_level >= 0"
+    allocation_source = "{0}(*{1} or [()])"  # torch parses separate sizes more quickly
+    write_source = "increment_version({0})"
+
+    def source_names(self) -> dict[str, Any]:
+        torch = sys.modules["torch"]
+        return {
+            "count_dispatch_modes": torch._C._len_torch_dispatch_stack,
+            "forward_ad": torch.autograd.forward_ad,
+            "increment_version": torch.autograd.graph.increment_version,
+            "is_grad_enabled": torch.is_grad_enabled,
+            "is_jit_tracing": torch._C._is_tracing,
+        }
+
+    def is_tracing(self, tensors: Sequence[Any]) -> bool:
+        """Return whether torch is following each operation, as it does to make a graph."""
+        torch = sys.modules["torch"]
+        if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+            return True
+        return any(isinstance(tensor, torch._subclasses.FakeTensor) for tensor in tensors)
 
     def view(self, array: Any, stream: int) -> View:
+        torch = sys.modules["torch"]
         if array.device.type not in ("cuda", "cpu"):
             raise ArgumentError(f"it is on {array.device}")
+        if array.is_nested or array.layout != torch.strided:
+            raise ArgumentError("it is sparse or nested, and a kernel needs a strided tensor")
+        if not _has_storage(array):
+            raise ArgumentError(
+                f"this {type(array).__name__} has no storage of its own. Pass a plain tensor, such"
+                " as a DTensor's `to_local()`, and call outside torch.func's transforms"
+            )
+        if array.is_neg() or array.is_conj():
+            fix = "resolve_neg" if array.is_neg() else "resolve_conj"
+            raise ArgumentError(f"its memory holds the opposite sign. Pass its `{fix}()`")
+        if torch.autograd.forward_ad.unpack_dual(array).tangent is not None:
+            raise ArgumentError("it has a tangent, and a kernel has no forward-mode derivative")
         dtype = str(array.dtype).removeprefix("torch.")
         device = array.device.index if array.is_cuda else None
-        return View(
-            self, array.data_ptr(), tuple(array.shape), dtype, array.is_contiguous(), device
-        )
+        strides = None if array.is_contiguous() else array.stride()
+        return View(self, array.data_ptr(), tuple(array.shape), dtype, strides, device)
 
-    def allocator(self, like: Any, dtype: DType, rank: int) -> Callable[..., Any]:
+    def note_write(self, array: Any) -> None:
+        sys.modules["torch"].autograd.graph.increment_version(array)
+
+    def allocator(self, like: Any, dtype: DType) -> Callable[..., Any]:
         torch = sys.modules["torch"]
         kind = getattr(torch, dtype.long_name)
-        empty = partial(torch.empty, dtype=kind, device=like.device)
-        return empty if rank else partial(empty, ())
+        return partial(torch.empty, dtype=kind, device=like.device)
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
         """Use the guards of torch.compile. They are private, so any version may lack them."""
@@ -116,22 +174,33 @@ class Torch(Library):
         return cuda.stream(stream)
 
 
+def _has_storage(tensor: Any) -> bool:
+    try:
+        storage = tensor.untyped_storage()
+        return bool(storage.data_ptr() and storage.nbytes()) or tensor.numel() == 0
+    except RuntimeError:
+        return False
+
+
 class CuPy(Library):
     has_streams = True
     address_source = "{0}.data.ptr"
-    traits_source = "{0}.dtype, {0}.flags.c_contiguous, {0}.data.device_id"
+    strides_source = "None if {0}.flags.c_contiguous else strides_in_elements({0})"
+    traits_source = "{0}.dtype, {0}.data.device_id"
+
+    def source_names(self) -> dict[str, Any]:
+        return {"strides_in_elements": _strides_in_elements}
 
     def view(self, array: Any, stream: int) -> View:
-        is_contiguous = array.flags.c_contiguous
-        dtype = str(array.dtype)
-        return View(self, array.data.ptr, array.shape, dtype, is_contiguous, array.device.id)
+        strides = None if array.flags.c_contiguous else _strides_in_elements(array)
+        return View(self, array.data.ptr, array.shape, str(array.dtype), strides, array.device.id)
 
-    def allocator(self, like: Any, dtype: DType, rank: int) -> Callable[..., Any]:
+    def allocator(self, like: Any, dtype: DType) -> Callable[..., Any]:
         cupy = sys.modules["cupy"]
         ordinal = like.device.id
         kind = dtype.numpy
 
-        def allocate(*shape: int) -> Any:
+        def allocate(shape: Shape) -> Any:
             with cupy.cuda.Device(ordinal):
                 return cupy.empty(shape, kind)
 
@@ -146,22 +215,57 @@ class CuPy(Library):
         return stream if hasattr(stream, "ptr") else cuda.ExternalStream(handle_of(stream), device)
 
 
+def _strides_in_elements(array: Any) -> Shape:
+    size = array.dtype.itemsize
+    if any(stride % size for stride in array.strides):
+        raise ArgumentError(f"its strides, {list(array.strides)} bytes, are not whole elements")
+    return tuple(stride // size for stride in array.strides)
+
+
+class Jax(Library):
+    """JAX takes an array never to change, and keeps a copy of each one that the host has read."""
+
+    def why_not_writable(self, array: Any, is_read_too: bool) -> str:
+        if is_read_too:
+            return "a JAX array cannot be changed. Pass another library's array"
+        if getattr(array, "_npy_value", None) is not None:
+            return "JAX would keep its old contents. Leave it out, and use the call's result"
+        return ""
+
+
 class NumPy(Library):
     """Its arrays are copied in any case, so any strides will do."""
 
     def view(self, array: Any, stream: int) -> View:
         dense = array if array.flags.c_contiguous and array.flags.aligned else array.copy("C")
-        return View(self, dense.ctypes.data, array.shape, str(array.dtype), True, None, dense)
+        return View(self, dense.ctypes.data, array.shape, str(array.dtype), None, None, dense)
 
-    def allocator(self, like: Any, dtype: DType, rank: int) -> Callable[..., Any]:
+    def why_not_writable(self, array: Any, is_read_too: bool) -> str:
+        if not array.flags.writeable:
+            return "is read-only"
+        axes = sorted(zip(map(abs, array.strides), array.shape, strict=True))
+        reach = array.itemsize
+        for stride, length in axes:
+            if array.size and length > 1 and stride < reach:
+                return "overlaps itself. Pass an array whose elements each have memory of their own"
+            reach += stride * (length - 1)
+        return ""
+
+    def allocator(self, like: Any, dtype: DType) -> Callable[..., Any]:
         import numpy
 
-        return lambda *shape: numpy.empty(shape, dtype.numpy)
+        return lambda shape: numpy.empty(shape, dtype.numpy)
 
 
 NUMPY = NumPy()
+TORCH = Torch()
 _DLPACK = Library()
-_KNOWN = (("torch", "Tensor", Torch()), ("cupy", "ndarray", CuPy()), ("numpy", "ndarray", NUMPY))
+_KNOWN = (
+    ("torch", "Tensor", TORCH),
+    ("cupy", "ndarray", CuPy()),
+    ("numpy", "ndarray", NUMPY),
+    ("jax", "Array", Jax()),
+)
 
 
 def library_of(array: object) -> Library | None:
@@ -200,17 +304,6 @@ class _DLTensor(ctypes.Structure):
         if name is None:
             name = f"{'complex' if self.code == _DLPACK_COMPLEX else 'unknown'}{self.bits}"
         return name if self.lanes == 1 else f"{name}x{self.lanes}"
-
-    def is_contiguous(self) -> bool:
-        shape = self.shape[: self.ndim]
-        if not self.strides or 0 in shape:
-            return True
-        dense_stride = 1
-        for axis in reversed(range(self.ndim)):
-            if shape[axis] != 1 and self.strides[axis] != dense_stride:
-                return False
-            dense_stride *= shape[axis]
-        return True
 
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(

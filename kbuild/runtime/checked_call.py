@@ -9,8 +9,9 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from . import arguments, driver
-from .arrays import NUMPY, View
+from .arrays import NUMPY, Shape, View
 from .binding import Binding
+from .errors import ArgumentError
 from .launcher import Launcher
 from .signature import Values
 from .work import Work
@@ -42,6 +43,7 @@ class CheckedCall(NamedTuple):
     arrays: Mapping[str, Any]
     views: Mapping[str, View]
     allocators: Mapping[str, Callable[..., Any]]  # for the `out` buffers that were not passed
+    output_shapes: Sequence[Shape]  # of those
     stream_handle: int
 
     def run(self, stream: Any) -> Any:
@@ -51,11 +53,16 @@ class CheckedCall(NamedTuple):
             if first and first.device is not None and stream is not None:
                 stack.enter_context(first.library.using(stream, first.device))
             arrays = dict(self.arrays)
-            for name, allocate in self.allocators.items():
-                arrays[name] = allocate(*self.shape.work.shapes[name])
+            for name, shape in zip(self.allocators, self.output_shapes, strict=True):
+                arrays[name] = self.allocators[name](shape)
         views = dict(self.views)
-        for name in self.allocators:
-            views[name] = arguments.view_of(name, arrays[name], self.stream_handle)
+        for name, dtype in self.binding.allocated.items():
+            view = views[name] = arguments.view_of(name, arrays[name], self.stream_handle)
+            if view.dtype != dtype.long_name:
+                raise ArgumentError(
+                    f"`{name}` must be {dtype.long_name}, and its library allocates {view.dtype}."
+                    " Pass it, or in JAX set jax_enable_x64"
+                )
         addresses = {name: view.address for name, view in views.items()}
 
         device = self.binding.device
@@ -70,14 +77,15 @@ class CheckedCall(NamedTuple):
                 with driver.gpu(device).current():
                     driver.call("cuStreamSynchronize", c_void_p(self.stream_handle))
 
-        for name in self.binding.outputs:
+        for name in self.binding.written:
             view = views[name]
+            view.library.note_write(arrays[name])
             if view.library is NUMPY and view.owner is not arrays[name]:  # it was a dense copy
                 arrays[name][...] = view.owner
-        return as_result([arrays[name] for name in self.binding.outputs])
+        return as_result([arrays.get(name) for name in self.binding.outputs])
 
     def _launch(self, addresses: Mapping[str, int]) -> None:
-        values = {**self.values, **addresses}
+        values = {**self.values, **self.binding.left_out, **addresses}
         slots = self.binding.slots
         launcher = self.shape.launcher
         with launcher.frame.lock:
@@ -86,7 +94,7 @@ class CheckedCall(NamedTuple):
 
     def _launch_with_copies(self, device: int, on_host: Mapping[str, int]) -> None:
         """Copy the inputs to the GPU, launch, copy the outputs back, and wait."""
-        buffers = [each for each in self.binding.signature.arguments if each.is_buffer]
+        buffers = [each for each in self.binding.signature.arguments if each.name in on_host]
         nbytes = self.shape.work.nbytes
         stream = c_void_p(self.stream_handle)
         on_gpu = {}

@@ -12,6 +12,7 @@ from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from .card import Card
+from .driver_version import too_old
 from .errors import DeviceError
 from .work import KernelFunction
 
@@ -90,6 +91,13 @@ def ask(ctype: Any, function: str, *args: object) -> int:
     return int(answer.value or 0)
 
 
+def require_version(needed: int, user: str) -> None:
+    """Refuse a driver that does not support CUDA version `needed`, such as 12080."""
+    found = ask(c_int, "cuDriverGetVersion")
+    if found < needed:
+        raise DeviceError(too_old(user, needed, found))
+
+
 def describe(ordinal: int) -> Card:
     device = ask(c_int, "cuDeviceGet", ordinal)
     name = ctypes.create_string_buffer(256)
@@ -128,6 +136,17 @@ def launch_attributes(
     return ctypes.addressof(array), len(attributes)
 
 
+@contextlib.contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """Let this thread allocate and load while it, or any other thread, is capturing a graph."""
+    mode = c_int(CAPTURE_MODE_RELAXED)
+    call("cuThreadExchangeStreamCaptureMode", byref(mode))
+    try:
+        yield
+    finally:
+        call("cuThreadExchangeStreamCaptureMode", byref(mode))
+
+
 class Gpu:
     """One card, in the primary context that torch, CuPy, JAX and pycuda share."""
 
@@ -139,13 +158,11 @@ class Gpu:
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
         """Make the context current. Even a thread that is capturing a graph may then load."""
-        mode = c_int(CAPTURE_MODE_RELAXED)
         call("cuCtxPushCurrent_v2", c_void_p(self.context))
-        call("cuThreadExchangeStreamCaptureMode", byref(mode))
         try:
-            yield
+            with relaxed_capture():
+                yield
         finally:
-            call("cuThreadExchangeStreamCaptureMode", byref(mode))
             ask(c_void_p, "cuCtxPopCurrent_v2")
 
     def module(self, image: bytes) -> Module:

@@ -27,6 +27,11 @@ def dotted(version: int) -> str:
     return f"{version // 1000}.{version % 1000 // 10}"
 
 
+def for_cubins(compiler_version: int) -> int:
+    """Return the version that a compiler's cubins need, which is the first of its major version."""
+    return compiler_version // 1000 * 1000
+
+
 def first_driver(version: int) -> int | None:
     """Return the first driver release that supports this CUDA version, such as 580, if known."""
     return _FIRST_DRIVERS.get(version)

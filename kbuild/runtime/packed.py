@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
+from . import driver
 from .card import Card, cubin_runs_on
 from .choice import TunedChoice, planning_with_lock
 from .errors import ArgumentError, DeviceError
@@ -22,10 +24,12 @@ class PackedFile(NamedTuple):
     package: str
     path: str
     checksum: str
+    needs: int  # the CUDA version that the driver must support
 
 
 @functools.cache
 def _read(file: PackedFile) -> bytes:
+    driver.require_version(file.needs, file.package)
     data = pkgutil.get_data(file.package, file.path) or b""
     if hashlib.sha256(data).hexdigest() != file.checksum:
         raise DeviceError(f"{file.path} does not match its checksum: install {file.package} again")
@@ -63,28 +67,39 @@ def planner_for(name: str, arches: Sequence[PackedArch], card: Card | None) -> P
     return planning_with_lock(usable[0].tuned, usable[0].default, card, plan_function)
 
 
-class Kernels(dict[tuple[object, ...], Kernel]):
-    """A package's kernels, by a recipe's name and then a value for each of its variants.
+class Package:
+    """A package's kernels."""
 
-    None in place of a value leaves that variant to follow the arrays.
-    """
-
-    def __init__(self, signatures: Sequence[Signature]) -> None:
+    def __init__(
+        self,
+        signatures: Sequence[Signature],
+        backwards: Mapping[str, str],
+        digest: str,
+        load: Callable[..., Kernel],
+    ) -> None:
+        """`backwards` names each recipe's backward. `load` is the package's own function."""
         self._signatures = signatures
+        # A key is a recipe's name and then a value for each of its variants. None in place of a
+        # value leaves that variant to follow the arrays. Dynamo can trace a lookup in a plain dict.
+        self.kernels: dict[tuple[object, ...], Kernel] = {}
+        matching: dict[tuple[object, ...], list[Signature]] = {}
+        for signature in signatures:
+            if backward := backwards.get(signature.name):
+                find = functools.partial(self._backward, backward, signature.variants)
+                signature = signature._replace(backward=functools.cache(find))
+            choices = ((value, None) for value in signature.variants.values())
+            for asked in itertools.product(*choices):
+                matching.setdefault((signature.name, *asked), []).append(signature)
+        for key, own in matching.items():
+            name, *values = key
+            variants = dict(zip(own[0].variants, values, strict=True))
+            load_again = functools.partial(load, name, **variants)
+            self.kernels[key] = Kernel(own, repr((digest, key)), load_again)
 
-    def __missing__(self, key: tuple[object, ...]) -> Kernel:
-        name, *asked = key
-
-        def is_asked(signature: Signature) -> bool:
-            pairs = zip(asked, signature.variants.values(), strict=True)
-            return all(wanted is None or wanted == value for wanted, value in pairs)
-
-        variants = [signature for signature in self._signatures if signature.name == name]
-        matching = list(filter(is_asked, variants))
-        if not matching:
-            choices = ", ".join(str(dict(signature.variants)) for signature in variants)
-            raise ArgumentError(f"{name}: that variant is not in the package, which has {choices}")
-        return self.setdefault(key, Kernel(matching))
+    def refuse(self, name: str) -> NoReturn:
+        variants = (each.variants for each in self._signatures if each.name == name)
+        choices = ", ".join(str(dict(each)) for each in variants)
+        raise ArgumentError(f"{name}: that variant is not in the package, which has {choices}")
 
     def find(self, name: str, variants: Mapping[str, object]) -> Kernel:
         known = {signature.name: signature.variants for signature in self._signatures}
@@ -92,4 +107,8 @@ class Kernels(dict[tuple[object, ...], Kernel]):
             raise ArgumentError(f"the package has no `{name}`; it has {', '.join(known)}")
         if unknown := variants.keys() - known[name]:
             raise ArgumentError(f"{name}: it has no variant `{min(unknown)}`")
-        return self[(name, *map(variants.get, known[name]))]
+        return self.kernels.get((name, *map(variants.get, known[name]))) or self.refuse(name)
+
+    def _backward(self, name: str, variants: Mapping[str, object]) -> Kernel:
+        own = next(each.variants for each in self._signatures if each.name == name)
+        return self.find(name, {key: value for key, value in variants.items() if key in own})

@@ -29,7 +29,9 @@ class Scratch:
         dirty_bytes = max(dirty_bytes, self._dirty_bytes)
         clean_bytes = max(clean_bytes, self._clean_bytes)
         self.release(stream)
-        start = driver.ask(c_uint64, "cuMemAllocAsync", c_size_t(dirty_bytes + clean_bytes), stream)
+        with driver.relaxed_capture():
+            nbytes = c_size_t(dirty_bytes + clean_bytes)
+            start = driver.ask(c_uint64, "cuMemAllocAsync", nbytes, stream)
         if clean_bytes:
             driver.fill(start + dirty_bytes, clean_bytes, 0, stream)
         self.dirty_address = start
@@ -41,7 +43,8 @@ class Scratch:
         start = self.dirty_address
         self.dirty_address = self.clean_address = self._dirty_bytes = self._clean_bytes = 0
         if start:
-            driver.call("cuMemFreeAsync", c_uint64(start), stream)
+            with driver.relaxed_capture():
+                driver.call("cuMemFreeAsync", c_uint64(start), stream)
 
 
 _KEPT: dict[tuple[int, int], Scratch] = {}

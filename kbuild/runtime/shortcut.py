@@ -7,46 +7,58 @@ would double its time. The text holds only numbered variables, and nothing of a 
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .arrays import Library, handle_of
+from .arrays import NO_MEMORY, Library, handle_of
 from .binding import Binding
 from .errors import ArgumentError
 from .launcher import Launcher
-from .work import ALIGNMENT, Work
+
+if TYPE_CHECKING:
+    from .torch_autograd import Recorder
+
+# A call takes its arguments' values, the keywords of the last of those, and a stream or None.
+Call = Callable[[tuple[Any, ...], tuple[str, ...], Any], Any]
 
 MOST_SHAPES_KEPT = 2048
-_ABSENT = object()
+_NOT_MADE = object()
 _SOURCE = """
 def traits_of({given}):
     return ({traits})
 
-def call({defaults}/, *more, stream=None, **named):
-    if more or named{type_differs}:
-        given = [each for each in ({given}) if each is not ABSENT]
-        return dispatch(*given, *more, stream=stream, **named)
+def call(given, keywords, stream):
+    try:
+        {given} = given
+    except ValueError:
+        return dispatch(given, keywords, stream)
+    if keywords != own_keywords{form_differs}:
+        return dispatch(given, keywords, stream)
+    if {is_watched}:
+        return check_and_call(given, keywords, stream)
     try:
         {read_addresses}
         exact = ({exact})
         found = last[0]
         if not (found and found.matches({arrays}) and found.exact == exact):
             target = targets[{traits}]
-            key = {shapes}exact
+            key = ({shapes}), ({strides}), exact
             found = target.prepared.get(key)
             if found is None:
-                found = target.prepare(key, ({given}))
+                found = target.prepare(key, given)
             else:
-                if found.matches is ABSENT:
+                if found.matches is NOT_MADE:
                     found.matches = make_matcher(({arrays}))
                 last[0] = found.matches and found
     except (KeyError, RuntimeError, ArgumentError):
-        return check_and_call(({given}), stream)  # which says what is wrong, if anything is
+        return check_and_call(given, keywords, stream)  # which says what is wrong, if anything is
     target = found.target
+    if target.recorder and is_grad_enabled():
+        return target.recorder.record(partial(call, given, keywords, stream), given)
     if stream is not None and {allocates}:
         with target.using(stream):
-            return call({given})
+            return call(given, keywords, None)
     {allocations}
     frame = found.frame
     handle = target.current_stream() if stream is None else handle_of(stream)
@@ -55,13 +67,23 @@ def call({defaults}/, *more, stream=None, **named):
             target.pack(frame.memory, 0, {slot_values})
             found.launcher.enqueue(handle)
     except (struct_error, OverflowError):
-        return check_and_call(({given}), stream)  # which names the scalar that does not fit
+        return check_and_call(given, keywords, stream)  # which names the scalar that does not fit
+    {note_writes}
     return {results}
 """
 
 
+def form_of(given: Iterable[Any], keywords: Sequence[str]) -> tuple[object, ...]:
+    """Return what the calls of one shortcut share.
+
+    False counts apart from True, since it leaves out an optional output that True asks for.
+    """
+    return (*[False if value is False else type(value) for value in given], *keywords)
+
+
 class PassedArgument(NamedTuple):
-    type: type
+    name: str
+    value: Any  # in any one call of this form
     library: Library | None  # None unless it is an array
     affects_plan: bool
 
@@ -70,38 +92,56 @@ class _CallTarget:
     """The variant and the GPU that arrays of some dtypes on some device lead to."""
 
     def __init__(
-        self, binding: Binding, library: Library, allocators: Sequence[Callable[..., Any]]
+        self,
+        binding: Binding,
+        library: Library,
+        allocators: Sequence[Callable[..., Any]],
+        recorder: Recorder | None,
     ) -> None:
         assert binding.device is not None
         self.binding = binding
         self.allocators = allocators
+        self.recorder = recorder  # None unless an array requires a gradient
+        self.left_out = list(binding.left_out.values())
         self.pack = binding.slots.pack
         self.current_stream = library.current_stream_getter(binding.device)
         self.using = partial(library.using, device=binding.device)
         self.prepared: dict[object, _PreparedCall] = {}
 
-    def prepare(self, key: tuple[Any, ...], given: Sequence[Any]) -> _PreparedCall:
-        """`key` has each array's shape, and then the alignments and scalars of `exact`."""
+    def prepare(self, key: tuple[Any, Any, Any], given: Sequence[Any]) -> _PreparedCall:
+        shapes, strides, exact = key  # `exact` has each address's low byte, and then some scalars
+        if NO_MEMORY in exact:
+            for shape, low_byte in zip(shapes, exact, strict=False):
+                if low_byte == NO_MEMORY and 0 not in shape:
+                    raise ArgumentError("an array may have no memory")
         binding = self.binding
-        work = binding.plan(binding.read_values(key, key[-1], given), key)
+        declared_shapes, leading = binding.declared_shapes(shapes)
+        values = binding.read_values(declared_shapes, exact, given)
+        if any(strides):
+            binding.add_strides(values, shapes, strides)
+        work = binding.plan(values, declared_shapes)
         if len(self.prepared) >= MOST_SHAPES_KEPT:
             self.prepared.clear()
-        prepared = self.prepared[key] = _PreparedCall(self, key[-1], work)
+        launcher = Launcher(work, binding.slots)
+        output_shapes = binding.shapes_to_allocate(work, leading)
+        prepared = self.prepared[key] = _PreparedCall(self, exact, launcher, output_shapes)
         return prepared
 
 
 class _PreparedCall:
-    """All that the calls with one set of shapes, alignments and planned scalars need."""
+    """All that the calls with one set of shapes, strides, alignments and planned scalars need."""
 
     __slots__ = ("exact", "frame", "launcher", "matches", "output_shapes", "target")
 
-    def __init__(self, target: _CallTarget, exact: object, work: Work) -> None:
+    def __init__(
+        self, target: _CallTarget, exact: object, launcher: Launcher, output_shapes: object
+    ) -> None:
         self.target = target
         self.exact = exact
-        self.launcher = Launcher(work, target.binding.slots)
-        self.frame = self.launcher.frame
-        self.output_shapes = tuple(map(work.shapes.__getitem__, target.binding.allocated))
-        self.matches = _ABSENT  # made at the second call, since many shapes come only once
+        self.launcher = launcher
+        self.frame = launcher.frame
+        self.output_shapes = output_shapes
+        self.matches = _NOT_MADE  # made at the second call, since many shapes come only once
 
 
 class Shortcut:
@@ -110,78 +150,98 @@ class Shortcut:
     def __init__(
         self,
         passed: Sequence[PassedArgument],
-        allocated: int,
-        results: Sequence[int],
-        dispatch: Callable[..., Any],
-        check_and_call: Callable[[tuple[Any, ...], Any], Any],
+        keywords: tuple[str, ...],
+        binding: Binding,
+        dispatch: Call,
+        check_and_call: Call,
     ) -> None:
-        """`results` are positions among the arguments that are passed and then allocated."""
-        libraries = [each.library for each in passed if each.library]
+        """`binding` is that of any one call of this form."""
+        libraries = list(dict.fromkeys(each.library for each in passed if each.library))
         self._library = libraries[0]
         self._targets: dict[object, _CallTarget] = {}
-        is_one_library = len(set(libraries)) == 1
         scope: dict[str, Any] = {
-            **{f"type_a{position}": each.type for position, each in enumerate(passed)},
-            "ABSENT": _ABSENT,
+            **{f"type_a{position}": type(each.value) for position, each in enumerate(passed)},
+            **{name: used for each in libraries for name, used in each.source_names().items()},
+            "NOT_MADE": _NOT_MADE,
             "ArgumentError": ArgumentError,
             "struct_error": struct.error,
+            "partial": partial,
             "handle_of": handle_of,
-            "make_matcher": self._library.matcher if is_one_library else lambda arrays: None,
+            "make_matcher": self._library.matcher if len(libraries) == 1 else lambda arrays: None,
+            "own_keywords": keywords,
             "last": [None],
             "targets": self._targets,
             "dispatch": dispatch,
             "check_and_call": check_and_call,
         }
-        source = _SOURCE.format_map(_source_parts(passed, allocated, results, self._library))
+        source = _SOURCE.format_map(_source_parts(passed, binding, libraries))
         exec(compile(source, "<kbuild call>", "exec"), scope)
         self._traits_of = scope["traits_of"]
-        self.call = scope["call"]
+        self.call: Call = scope["call"]
 
     def learn(
-        self, given: Sequence[Any], binding: Binding, allocators: Sequence[Callable[..., Any]]
+        self,
+        given: Sequence[Any],
+        binding: Binding,
+        allocators: Sequence[Callable[..., Any]],
+        recorder: Recorder | None,
     ) -> None:
         """Take note of a call that passed every check. Those like it need only their shapes'."""
-        target = _CallTarget(binding, self._library, allocators)
+        target = _CallTarget(binding, self._library, allocators, recorder)
         self._targets.setdefault(self._traits_of(*given), target)
 
 
+def _form_differs(variable: str, value: object) -> str:
+    if value is None or isinstance(value, bool):
+        return f" or {variable} is not {value}"
+    return f" or type({variable}) is not type_{variable}"
+
+
+def _listed(items: Iterable[str]) -> str:
+    return "".join(f"{item}, " for item in items)
+
+
 def _source_parts(
-    passed: Sequence[PassedArgument], allocated: int, results: Sequence[int], allocator: Library
+    passed: Sequence[PassedArgument], binding: Binding, libraries: Sequence[Library]
 ) -> Mapping[str, object]:
     """Return the pieces of `_SOURCE`. The arguments are a0, a1 and so on, and then the outputs."""
     named = {f"a{position}": each for position, each in enumerate(passed)}
-    arrays = {name: each.library for name, each in named.items() if each.library}
-    made = [f"a{len(passed) + index}" for index in range(allocated)]
-    slot_values = [
-        f"address_{name}" if name in arrays else name
-        for name, each in named.items()
-        if each.type is not type(None)
-    ]
-    slot_values += [allocator.address_source.format(name) for name in made]
-    # Beside the shapes and the traits, a plan rests on these: the alignments, then some scalars.
-    exact = [f"address_{name} & {ALIGNMENT - 1}" for name in arrays]
-    exact += [name for name, each in named.items() if each.affects_plan]
+    arrays = {variable: each.library for variable, each in named.items() if each.library}
+    made = {name: f"a{len(passed) + index}" for index, name in enumerate(binding.allocated)}
+    # The source of what each argument's slot gets, and of what the call returns for each output.
+    slots = {each.name: variable for variable, each in named.items()}
+    slots |= {named[variable].name: f"address_{variable}" for variable in arrays}
+    slots |= {name: libraries[0].address_source.format(made[name]) for name in made}
+    slots |= {name: f"target.left_out[{index}]" for index, name in enumerate(binding.left_out)}
+    results = {named[variable].name: variable for variable in arrays} | made
 
-    def listed(items: Any) -> str:
-        return "".join(f"{item}, " for item in items)
-
+    # Beside the shapes, strides and traits, a plan rests on the alignments and on some scalars.
+    exact = [library.low_byte_source.format(f"address_{v}") for v, library in arrays.items()]
+    exact += [variable for variable, each in named.items() if each.affects_plan]
+    traits = [library.traits_source.format(variable) for variable, library in arrays.items()]
+    traits += filter(None, (library.context_source for library in libraries))
+    watched = filter(None, (library.is_watched_source for library in libraries))
+    writes = (arrays[results[name]].write_source.format(results[name]) for name in binding.written)
+    allocate = libraries[0].allocation_source.format
     return {
-        "given": listed(named),
-        "defaults": listed(f"{name}=ABSENT" for name in named),
-        "type_differs": "".join(f" or type({name}) is not type_{name}" for name in named),
+        "given": _listed(named),
+        "form_differs": "".join(_form_differs(v, each.value) for v, each in named.items()),
+        "is_watched": " or ".join(watched) or False,
         "read_addresses": "; ".join(
-            f"address_{name} = {library.address_source.format(name)}"
-            for name, library in arrays.items()
+            f"address_{variable} = {library.address_source.format(variable)}"
+            for variable, library in arrays.items()
         ),
-        "arrays": listed(arrays),
-        "shapes": listed(f"{name}.shape" for name in arrays),
-        "traits": listed(library.traits_source.format(name) for name, library in arrays.items()),
-        "exact": listed(exact),
+        "arrays": _listed(arrays),
+        "shapes": _listed(f"{variable}.shape" for variable in arrays),
+        "strides": _listed(library.strides_source.format(v) for v, library in arrays.items()),
+        "traits": _listed(traits),
+        "exact": _listed(exact),
         "allocates": bool(made),
         "allocations": "; ".join(
-            f"{name} = target.allocators[{i}](*found.output_shapes[{i}])"
-            for i, name in enumerate(made)
+            f"{variable} = {allocate(f'target.allocators[{i}]', f'found.output_shapes[{i}]')}"
+            for i, variable in enumerate(made.values())
         ),
-        "slot_values": listed(slot_values),
-        "results": ", ".join(f"a{position}" for position in results) or None,
+        "slot_values": _listed(slots[name] for name in binding.slots.dtypes),
+        "note_writes": "; ".join(filter(None, writes)),
+        "results": ", ".join(results.get(name, "None") for name in binding.outputs) or None,
     }

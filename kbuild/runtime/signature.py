@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .card import Card
 from .work import Work
 
+if TYPE_CHECKING:
+    from .kernel import Kernel
+
 GRADIENT = "grad_"  # in a backward, this and a buffer's name are the name of its gradient
 
-Values = Mapping[str, Any]  # a call's dimensions and scalars, and each `BUFFER.alignment`
+# A call's dimensions and scalars, each `BUFFER.alignment` and `BUFFER.given`, and its strides.
+Values = Mapping[str, Any]
 PlanFunction = Callable[[Values], Work]  # raises ArgumentError for values that the recipe refuses
+# A number, the name of a dimension or a scalar, or an operation's name and then its operands.
+SizeFormula = int | str | tuple[Any, ...]
 
 
 class Size(NamedTuple):
@@ -28,6 +34,11 @@ class Argument(NamedTuple):
     role: str  # "in", "out" or "inout" for a buffer, and "scalar" for a scalar
     sizes: tuple[Size | None, ...] = ()  # None for an axis whose length is no such formula
     affects_plan: bool = False  # whether another value of this scalar needs another plan
+    default: int | float | None = None  # a scalar's
+    is_optional: bool = False
+    leading: str = ""  # the dimension that stands for any number of leading axes, if one does
+    strided_axes: tuple[int, ...] = ()  # the declared axes whose strides the recipe reads
+    formulas: tuple[SizeFormula, ...] | None = None  # an `out` buffer's shape, if it is that simple
 
     @property
     def is_buffer(self) -> bool:
@@ -36,6 +47,10 @@ class Argument(NamedTuple):
     @property
     def is_output(self) -> bool:
         return self.role in ("out", "inout")
+
+    @property
+    def is_required(self) -> bool:
+        return self.role != "out" and not self.is_optional and self.default is None
 
 
 class Signature(NamedTuple):
@@ -48,6 +63,18 @@ class Signature(NamedTuple):
     planner_for: Callable[[Card | None], PlanFunction]  # None stands for the CPU device
     # Runs a call on the CPU device, given the address of each buffer in host memory.
     emulate: Callable[[Values, Mapping[str, int]], None] | None = None
+    backward: Callable[[], Kernel] | None = None  # gives the backward's matching variant
 
     def argument(self, name: str) -> Argument:
         return next(argument for argument in self.arguments if argument.name == name)
+
+    @property
+    def dimensions_to_pass(self) -> list[str]:
+        return dimensions_to_pass(self.dimensions, self.arguments)
+
+
+def dimensions_to_pass(dimensions: Iterable[str], arguments: Iterable[Argument]) -> list[str]:
+    """Return the dimensions that a call's required inputs do not give."""
+    required = (argument for argument in arguments if argument.is_required)
+    inferred = {size.dimension for argument in required for size in argument.sizes if size}
+    return [name for name in dimensions if name not in inferred]

@@ -22,6 +22,7 @@ from kbuild.recipe.cases import describe
 from kbuild.recipe.expr import Value
 from kbuild.recipe.model import Recipe
 from kbuild.runtime.choice import TunedChoice
+from kbuild.runtime.driver_version import for_cubins
 from kbuild.runtime.signature import Argument
 
 FORMAT = 1
@@ -55,7 +56,7 @@ class Image:
 
         A cubin runs on every driver of its compiler's major version.
         """
-        return self.build.need().job.compiler.cuda_version // 1000 * 1000
+        return for_cubins(self.ptx_needs)
 
     @property
     def ptx_needs(self) -> int:

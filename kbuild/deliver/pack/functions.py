@@ -2,43 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from kbuild.deliver.pack.contents import Variant
+import kbuild
+from kbuild.deliver.pack.contents import Contents, Variant, checksum
+from kbuild.plan.schedule import SCHEDULES
+from kbuild.recipe.backward import backward_of
 from kbuild.recipe.model import Recipe
 from kbuild.runtime.dtypes import DTYPES
+from kbuild.runtime.signature import Argument, dimensions_to_pass
 
 
 @dataclass(frozen=True)
 class PythonFunction:
     recipe: Recipe
     parameters: Sequence[str]
-    call: str
+    key: str  # of its kernel in the package
+    call: str  # the arguments of `Kernel.call_with`
     returns: str
 
 
 def _dimensions_to_pass(recipe: Recipe, variants: Sequence[Variant]) -> list[str]:
     """Return the dimensions that, in some variant, cannot be inferred from the inputs' shapes."""
-    inferred = set(recipe.dimensions)
-    for variant in variants:
-        inputs = (argument for argument in variant.arguments if argument.role != "out")
-        inferred &= {size.dimension for argument in inputs for size in argument.sizes if size}
-    return [name for name in recipe.dimensions if name not in inferred]
+    needed = {n for each in variants for n in dimensions_to_pass(recipe.dimensions, each.arguments)}
+    return [name for name in recipe.dimensions if name in needed]
+
+
+def _input(argument: Argument, kinds: str, follows_a_default: bool) -> str:
+    if argument.is_optional:
+        return f"{argument.name}: _Array | None = None"
+    parameter = f"{argument.name}: {'_Array' if argument.is_buffer else kinds}"
+    if argument.default is None:
+        return f"{parameter} = _REQUIRED" if follows_a_default else parameter
+    if not math.isfinite(argument.default):  # Python has no literal for it, and None gives it
+        return f"{parameter} | None = None"
+    return f"{parameter} = {bool(argument.default) if kinds == 'bool' else argument.default!r}"
 
 
 def _parameters(recipe: Recipe, variants: Sequence[Variant]) -> list[str]:
     arguments = variants[0].arguments
     inputs = []
     outputs = []
+    has_had_a_default = False
     for position, argument in enumerate(arguments):
         if argument.role == "out":
-            outputs.append(f"{argument.name}: _Array | None = None")
-        elif argument.is_buffer:
-            inputs.append(f"{argument.name}: _Array")
+            kind = "_Array | bool" if argument.is_optional else "_Array"
+            outputs.append(f"{argument.name}: {kind} | None = None")
         else:
             kinds = {DTYPES[variant.arguments[position].dtype].kind for variant in variants}
-            inputs.append(f"{argument.name}: {' | '.join(sorted(kinds))}")
+            inputs.append(_input(argument, " | ".join(sorted(kinds)), has_had_a_default))
+            has_had_a_default |= not argument.is_required
     keywords = [f"{name}: int | None = None" for name in _dimensions_to_pass(recipe, variants)]
     for name in recipe.variants:
         values = dict.fromkeys(variant.choices[name] for variant in variants)
@@ -52,12 +68,35 @@ def _parameters(recipe: Recipe, variants: Sequence[Variant]) -> list[str]:
     return [*inputs, "*", *outputs, *keywords]
 
 
+def _tuple(items: Sequence[str]) -> str:
+    return f"({', '.join(items)}{',' if len(items) == 1 else ''})"
+
+
 def python_function(recipe: Recipe, variants: Sequence[Variant]) -> PythonFunction:
     arguments = variants[0].arguments
-    passed = [argument.name for argument in arguments]
-    passed += [f"{name}={name}" for name in (*_dimensions_to_pass(recipe, variants), "stream")]
-    key = "".join(f"{name}, " for name in (repr(recipe.name), *recipe.variants))
-    results = ["_Array" for argument in arguments if argument.is_output]
-    returns = f"tuple[{', '.join(results)}]" if len(results) > 1 else "".join(results) or "None"
-    call = f"[{key}].call({', '.join(passed)})"
-    return PythonFunction(recipe, _parameters(recipe, variants), call, returns)
+    dimensions = _dimensions_to_pass(recipe, variants)
+    given = _tuple([*(argument.name for argument in arguments), *dimensions])
+    results = [f"_Array{' | None' if a.is_optional else ''}" for a in arguments if a.is_output]
+    return PythonFunction(
+        recipe,
+        _parameters(recipe, variants),
+        key=_tuple([repr(recipe.name), *recipe.variants]),
+        call=f"{given}, {tuple(dimensions)!r}, stream",
+        returns=f"tuple[{', '.join(results)}]" if len(results) > 1 else "".join(results) or "None",
+    )
+
+
+def _backwards(functions: Sequence[PythonFunction]) -> dict[str, str]:
+    found = {each.recipe.name: backward_of(each.recipe, SCHEDULES) for each in functions}
+    return {name: backward.name for name, backward in found.items() if backward}
+
+
+def _digest(contents: Contents) -> str:
+    """Return what tells this package's kernels from any other's, in the names of torch's ops."""
+    recipes = [recipe.where.text for recipe, _ in contents.functions]
+    cubins = [checksum(image.files["cubin"]) for image in contents.images]
+    described = kbuild.__version__, contents.name, contents.version, recipes, cubins
+    return checksum(repr(described).encode())
+
+
+INIT_FILTERS: dict[str, Callable[..., Any]] = {"backwards": _backwards, "digest": _digest}

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import kbuild
 from kbuild.deliver.pack.contents import Contents, checksum
-from kbuild.deliver.pack.functions import python_function
+from kbuild.deliver.pack.functions import INIT_FILTERS, python_function
 from kbuild.deliver.pack.names import fill
 from kbuild.deliver.printers.python import PythonPrinter, preamble
 
@@ -48,7 +48,7 @@ def package_files(contents: Contents) -> dict[str, bytes]:
     )
     functions = [python_function(recipe, variants) for recipe, variants in contents.functions]
     files[f"{name}/__init__.py"] = fill(
-        "init.py.j2", filters, package=contents, functions=functions
+        "init.py.j2", filters | INIT_FILTERS, package=contents, functions=functions
     )
     return {**files, f"{name}/py.typed": b""}
 
