@@ -38,7 +38,7 @@ def compile_recipes(
     """Compile every variant into the cache."""
     with Output(as_json) as output, devices.open_cluster(ray) as cluster:
         selection = opt.make_selection(
-            output, recipes, settings, arch, target, all_params, no_lock, shard
+            output, recipes, settings, arch, target, all_params, no_lock, shard, with_backwards=True
         )
         builder = opt.make_builder(cache_dir, compiler, jobs, explain, cluster)
         configs, failures = configs_to_compile(selection)

@@ -197,9 +197,9 @@ def make_selection(
 
 def for_cluster(selection: Selection) -> Selection:
     """Return the selection with its recipes' Python files embedded, since a node may lack them."""
-    from kbuild.measure.verify.python import with_python
+    from kbuild.measure.verify.forward import for_other_machine
 
-    return replace(selection, recipes=tuple(map(with_python, selection.recipes)))
+    return replace(selection, recipes=tuple(map(for_other_machine, selection.recipes)))
 
 
 def make_builder(

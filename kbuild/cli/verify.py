@@ -64,7 +64,7 @@ def verify(
         if sanitize and cluster:
             raise UsageError("--sanitize runs on this machine, so it cannot be combined with --ray")
         selection = opt.make_selection(
-            output, recipes, settings, arch, target, all_params, no_lock, shard
+            output, recipes, settings, arch, target, all_params, no_lock, shard, with_backwards=True
         )
         if cluster:
             selection = opt.for_cluster(selection)

@@ -36,6 +36,18 @@ class BufferLayout:
         return (1 + sum((length - 1) * stride for length, stride in axes)) * self.dtype.size
 
     @property
+    def may_overlap(self) -> bool:
+        """Whether some axis steps by less than the span of those with smaller strides."""
+        if self.strides is None or self.size == 0:
+            return False
+        span = 1
+        for stride, length in sorted(zip(self.strides, self.shape, strict=True)):
+            if length > 1 and stride < span:
+                return True
+            span += (length - 1) * stride
+        return False
+
+    @property
     def row_bytes(self) -> int:
         """The distance between two elements along the first axis; 0 for an empty buffer."""
         return self.nbytes // self.shape[0] if self.nbytes and self.shape else 0

@@ -8,7 +8,7 @@ from kbuild.base.shipped import RECIPES
 from kbuild.hardware.target import CARDS, Arch
 from kbuild.measure.verify.compare import compare, relative_tolerance
 from kbuild.measure.verify.data import DISTRIBUTIONS, make_inputs
-from kbuild.measure.verify.reference import Reference
+from kbuild.measure.verify.reference import Reference, written_references
 from kbuild.plan.config import configure
 from kbuild.plan.planner.evaluate import make_plan
 from kbuild.plan.schedule import SCHEDULES
@@ -31,14 +31,14 @@ def judge(box):
         config = configure(load_recipe(box.folder / "k.toml", Project(), SCHEDULES), {}, Arch(90))
         plan = make_plan(config, config.recipe.cases[0], CARDS["H100"], seed)
         inputs, (output,) = make_inputs(plan, 0, "normal"), plan.outputs
-        wanted = Reference(plan, output, inputs)
+        (reference,) = written_references(plan, inputs)
         with np.errstate(all="ignore"):
             got = (
                 np.asarray(kernel(inputs["x"].copy()))
                 .astype(output.dtype.numpy)
                 .reshape(output.shape)
             )
-        return compare(got, wanted.evaluate(), wanted, 0xFF)
+        return compare(got, output, reference, 0xFF)
 
     return run
 
@@ -146,7 +146,7 @@ def test_weak_first_probes_do_not_fail_a_result_that_is_nearly_within(
     """One element in a million of a right GEMM has them. A result that is far off gets no more."""
     asked = []
 
-    def sensitivity(self, probe, places, wanted):
+    def sensitivity(self, name, probe, places):
         asked.append(probe)
         return np.full(places.size, 0.2 if probe < 9 else 1.0)
 

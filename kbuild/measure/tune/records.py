@@ -15,7 +15,7 @@ from kbuild.base.errors import CannotRun, refuse_newer
 from kbuild.base.files import replace_file
 from kbuild.build.cache.store import Cache
 from kbuild.measure.tune.space import Goal
-from kbuild.measure.verify.verdict_key import reference_files, short_digest
+from kbuild.measure.verify.verdict_key import other_sources, reference_files, short_digest
 from kbuild.recipe.cases import describe
 from kbuild.recipe.expr import Value
 from kbuild.recipe.model import Recipe
@@ -50,6 +50,8 @@ def verification_digest(recipe: Recipe) -> str:
     )
     cases = [describe(case) for case in recipe.cases]
     text = f"({{{references}}}, {reference_files(recipe)!a}, {{{tolerances}}}, {cases!a})"
+    if others := [*map(describe, filter(None, [recipe.data])), *other_sources(recipe)]:
+        text += ascii(others)
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 

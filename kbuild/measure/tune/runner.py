@@ -23,6 +23,7 @@ from kbuild.measure.bench.peers import BENCH_ROUNDS
 from kbuild.measure.bench.stats import Timing
 from kbuild.measure.bench.timing import TimingBuffers, TimingMethod, program_operation
 from kbuild.measure.verify.check import Round
+from kbuild.measure.verify.forward import forward_plans
 from kbuild.plan.plan import Plan
 from kbuild.plan.planner.evaluate import make_plan
 
@@ -51,7 +52,10 @@ class _SearchState:
         plan = setup.plan
         self.scope = ExitStack()
         self._device = device
-        self._rounds = [Round(plan, i, BENCH_ROUNDS, is_reused=True) for i in range(BENCH_ROUNDS)]
+        forward = next(iter(forward_plans(plan)), None)
+        self._rounds = [
+            Round(plan, forward, i, BENCH_ROUNDS, is_reused=True) for i in range(BENCH_ROUNDS)
+        ]
         self._timing = TimingBuffers(device, self.scope, plan, self._rounds[0].inputs, setup.method)
         self._hashes = device.allocate(self.scope, _HASH_BYTES * len(plan.arguments))
         self._hashers = {}
@@ -84,7 +88,8 @@ class _SearchState:
                         session.run(time_limit)
                         hashes = self._hash(session.buffers.addresses)
                         seen = {(round_.index, name, value) for name, value in hashes.items()}
-                        round_.judge(session, plan, {name for _, name, _ in seen & self._passed})
+                        settled = {name for _, name, _ in seen & self._passed}
+                        round_.judge(session, plan, time_limit, settled)
                     self._passed |= seen
         except CheckFailed as failure:
             if not isinstance(failure, DeviceLost):

@@ -10,6 +10,7 @@ import numpy as np
 
 from kbuild.device.protocol import Array
 from kbuild.measure.verify.data import is_whole
+from kbuild.measure.verify.leeway import Leeway
 from kbuild.measure.verify.reference import Reference
 from kbuild.plan.plan import Buffer, Plan
 from kbuild.runtime.dtypes import DTYPES, DType
@@ -81,14 +82,16 @@ def _absolute_tolerance(dtype: DType) -> float:
     return 2.0 ** (dtype.least_exponent - dtype.precision + 1)
 
 
-def compare(got: Array, wanted: Array, reference: Reference, poison: int) -> str:
+def compare(
+    got: Array, output: Buffer, reference: Reference, poison: int, leeway: Leeway | None = None
+) -> str:
     """Describe what is wrong with `got`. Return an empty string if nothing is."""
-    output = reference.output
+    wanted = leeway.wanted(output) if leeway else reference.wanted[output.name]
     is_float = output.dtype.kind == "float"
     with np.errstate(all="ignore"):
         if is_float:
             wanted = wanted.astype(np.float64, copy=False)
-            wrong = _float_mismatches(got, wanted, reference)
+            wrong = _float_mismatches(got, wanted, output, reference, leeway)
         else:
             wrong = _integer_mismatches(got, wanted)
     if not wrong.places.size:
@@ -123,8 +126,10 @@ def _inexact_places(got: Array, wanted: Array, dtype: DType) -> Array:
     return np.flatnonzero(differs)
 
 
-def _float_mismatches(got: Array, wanted: Array, reference: Reference) -> _Mismatches:
-    plan, output = reference.plan, reference.output
+def _float_mismatches(
+    got: Array, wanted: Array, output: Buffer, reference: Reference, leeway: Leeway | None
+) -> _Mismatches:
+    plan = reference.plan
     dtype = output.dtype
     flat = got.reshape(-1).astype(np.float64)
     places = _inexact_places(flat, wanted.reshape(-1), dtype)
@@ -142,8 +147,15 @@ def _float_mismatches(got: Array, wanted: Array, reference: Reference) -> _Misma
     else:
         fixed = np.full(places.size, _absolute_tolerance(dtype))
         relative = relative_tolerance(plan, output)
+    if leeway and places.size:
+        fixed += _arithmetic_tolerance(plan, output) * leeway.typical_size(output)
     cap = np.full(places.size, np.inf)
-    if places.size and is_whole(wanted) and all(map(is_whole, reference.inputs.values())):
+    if (
+        places.size
+        and not leeway
+        and is_whole(wanted)
+        and all(map(is_whole, reference.inputs.values()))
+    ):
         cap[magnitude < 2.0**dtype.precision] = _WHOLE_NUMBER_SLACK
 
     from_recipe = np.zeros(places.size)
@@ -152,8 +164,10 @@ def _float_mismatches(got: Array, wanted: Array, reference: Reference) -> _Misma
         from_recipe = tolerance.atol + tolerance.rtol * magnitude
 
     scale = magnitude
-    for probes_done in itertools.count():
-        allowed = np.maximum(np.minimum(relative * scale + fixed, cap), from_recipe)
+    extra = np.zeros(places.size)
+    head_start = leeway.head_start if leeway else 0
+    for probes_done in itertools.count(-head_start):
+        allowed = np.maximum(np.minimum(relative * scale + fixed, cap), from_recipe) + extra
         wrong = ~(error <= allowed)
         # Probing costs evaluations of the reference, so it stops once it cannot change the verdict.
         # Among millions of elements, some respond weakly to the first probes by chance. So those
@@ -162,8 +176,11 @@ def _float_mismatches(got: Array, wanted: Array, reference: Reference) -> _Misma
         is_close = np.all(error[wrong] <= _CLOSE * allowed[wrong])
         if not may_still_pass or probes_done >= (_MOST_PROBES if is_close else _PROBES):
             break
-        places, error, fixed, cap, from_recipe = (
-            each[wrong] for each in (places, error, fixed, cap, from_recipe)
+        places, error, fixed, cap, from_recipe, scale, extra, allowed = (
+            each[wrong] for each in (places, error, fixed, cap, from_recipe, scale, extra, allowed)
         )
-        scale = np.fmax(scale[wrong], reference.sensitivity(probes_done, places, wanted))
+        if leeway:
+            extra = np.fmax(extra, leeway.probe(output, head_start + probes_done, places, allowed))
+        if probes_done >= 0:
+            scale = np.fmax(scale, reference.sensitivity(output.name, probes_done, places))
     return _Mismatches(places[wrong], (error / allowed)[wrong], allowed[wrong])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from kbuild.base.errors import RecipeError, suggest
 from kbuild.base.host_memory import require_memory
 from kbuild.device.protocol import Array
+from kbuild.measure.verify.libraries import LIBRARIES
 from kbuild.measure.verify.python import plan_values, run_python
 from kbuild.plan.plan import Buffer, Plan
 from kbuild.runtime.dtypes import DType
@@ -67,23 +68,41 @@ def is_whole(array: Array) -> bool:
     return all(not np.any(np.abs(piece - np.rint(piece)) > 0) for piece in pieces)
 
 
-def make_inputs(plan: Plan, round_: int, default: str) -> dict[str, Array]:
-    """Make every input, from its case's data or else from the `default` distribution."""
+def make_inputs(
+    plan: Plan, round_: int, default: str, given: Mapping[str, Array] | None = None
+) -> dict[str, Array]:
+    """Make every input that is not `given`."""
     # A check holds at least the inputs, each output as it is read back, and its reference.
-    needed = sum(buffer.nbytes for buffer in plan.inputs)
+    needed = sum(max(buffer.nbytes, buffer.size * buffer.dtype.size) for buffer in plan.inputs)
     for buffer in plan.outputs:
         reference_size = 8 if buffer.dtype.kind == "float" else 1
         needed += buffer.nbytes + buffer.size * reference_size
     require_memory(needed)
     inputs: dict[str, Array] = {}
     for buffer in plan.inputs:
-        entropy = [plan.seed, round_, zlib.crc32(buffer.name.encode())]
-        source = source_of(buffer, default)
-        if source in DISTRIBUTIONS:
-            inputs[buffer.name] = _draw(source, buffer, entropy)
+        if given and buffer.name in given:
+            inputs[buffer.name] = given[buffer.name]
         else:
-            inputs[buffer.name] = _compute(plan, buffer, entropy, inputs)
+            inputs[buffer.name] = make_input(plan, buffer, round_, default, inputs)
     return inputs
+
+
+def make_input(
+    plan: Plan, buffer: Buffer, round_: int, default: str, earlier: Mapping[str, Array]
+) -> Array:
+    """Make an input, from its case's data or else from the `default` distribution."""
+    entropy = [plan.seed, round_, zlib.crc32(buffer.name.encode())]
+    source = source_of(buffer, default)
+    if source in DISTRIBUTIONS:
+        return as_stored(buffer, _draw(source, buffer, entropy))
+    return as_stored(buffer, _compute(plan, buffer, entropy, earlier))
+
+
+def as_stored(buffer: Buffer, array: Array) -> Array:
+    """Return `array` as the kernel sees it, in which elements that share memory are equal."""
+    if not buffer.may_overlap or array.shape != buffer.shape:
+        return array
+    return buffer.from_bytes(buffer.to_bytes(array.astype(buffer.dtype.numpy))).copy()
 
 
 def _convert(values: Array, dtype: DType) -> Array:
@@ -138,7 +157,7 @@ def _draw(name: str, buffer: Buffer, entropy: list[int]) -> Array:
     return flat.reshape(buffer.shape)
 
 
-def _compute(plan: Plan, buffer: Buffer, entropy: list[int], earlier: dict[str, Array]) -> Array:
+def _compute(plan: Plan, buffer: Buffer, entropy: list[int], earlier: Mapping[str, Array]) -> Array:
     """Run the Python that a case gives as a buffer's data. It may use the `earlier` inputs."""
     assert buffer.data
     code = buffer.data.source
@@ -148,8 +167,11 @@ def _compute(plan: Plan, buffer: Buffer, entropy: list[int], earlier: dict[str, 
         )
     suppliers = {name: array.copy for name, array in earlier.items()}
     extras = {"rng": lambda: np.random.default_rng(entropy), "shape": lambda: buffer.shape}
-    made = run_python(code, plan, {**extras, **suppliers}, f"the data of `{buffer.name}`")
+    what = f"the data of `{buffer.name}`"
+    seed = zlib.crc32(str(entropy).encode())
+    made, library = run_python(code, plan, {**extras, **suppliers}, what, LIBRARIES, seed)
     try:
+        made = library.result(made)
         with np.errstate(all="ignore"):
             if not buffer.dtype.has_infinity:  # Overflow would give NaN, which checks nothing.
                 made = np.clip(np.asarray(made, np.float64), *_extremes(buffer.dtype))

@@ -1,36 +1,48 @@
-"""Run a recipe's Python: a NumPy expression, or "file.py:function"."""
+"""Run a recipe's Python: an expression, or "file.py:function"."""
 
 from __future__ import annotations
 
+import ast
+import builtins
 import inspect
-import math
 import os
 import re
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from kbuild.base.errors import Location, RecipeError, display_path, suggest
+from kbuild.base.errors import CannotRun, Location, RecipeError, display_path, suggest
 from kbuild.base.files import read_bytes, read_text
+from kbuild.measure.verify.libraries import (
+    TORCH_NAMES,
+    NumpyArrays,
+    file_takes_tensors,
+)
 from kbuild.plan.plan import Plan
-from kbuild.recipe.model import Data, Recipe, Word
+from kbuild.recipe.model import Case, Data, Recipe, Word
 
 Suppliers = Mapping[str, Callable[[], Any]]  # a value is made only if the code asks for it
+Library = TypeVar("Library", bound=NumpyArrays)
 
 
 def plan_values(plan: Plan) -> dict[str, Any]:
-    """Return the plan's named values, with each float scalar rounded as the kernel receives it."""
+    """Return the plan's named values, with each float scalar rounded as the kernel receives it.
+
+    An optional input that is not given is among them, as None.
+    """
     values: dict[str, Any] = {name: value for name, value in plan.values.items() if "." not in name}
     for name, arg in plan.config.recipe.scalars.items():
         if (dtype := plan.config.dtype(arg)).kind == "float":
             values[name] = float(np.frombuffer(dtype.encode(values[name]), dtype.numpy)[0])
+    for name, arg in plan.config.recipe.buffers.items():
+        if arg.is_input and name not in plan.buffers:
+            values[name] = None
     return values
 
 
@@ -58,24 +70,26 @@ def _source(path: Path) -> bytes:
 
 
 @cache
-def _module(path: Path, text: bytes | None) -> dict[str, Any]:
-    """Run a file, and return its globals. A Ray node may lack the file, and is given its `text`."""
+def _module(path: Path, text: bytes, importer: Callable[..., Any]) -> dict[str, Any]:
+    """Run a file, and return its globals."""
     module = sys.modules["<recipe>"] = types.ModuleType("<recipe>")
     module.__file__ = str(path)
-    if text is None:
-        text = _source(path)
+    vars(module)["__builtins__"] = {**vars(builtins), "__import__": importer}
     exec(compile(text, path, "exec", dont_inherit=True), vars(module))
     return vars(module)
 
 
-def with_python(recipe: Recipe) -> Recipe:
-    """Return `recipe` with the text of the Python files that its references and its data name."""
-    codes = list(recipe.reference.values())
-    for case in (*recipe.cases, *recipe.bench):
-        codes += [value.source for value in case.values() if isinstance(value, Data)]
+def data_codes(recipe: Recipe, cases: Sequence[Case] = ()) -> list[Word]:
+    """Return the sources of the recipe's own `data`, and of the data that `cases` name."""
+    values = (value for case in (recipe.data, *cases) for value in case.values())
+    return [value.source for value in values if isinstance(value, Data)]
+
+
+def python_texts(recipe: Recipe) -> dict[Path, bytes]:
+    """Return the text of the Python files that a recipe's references and its data name."""
+    codes = [*recipe.reference.values(), *data_codes(recipe, (*recipe.cases, *recipe.bench))]
     files = {function_file(code, recipe) for code in codes}
-    texts = {path: _source(path) for path in files if path and path.is_file()}
-    return replace(recipe, carried=texts)
+    return {path: _source(path) for path in files if path and path.is_file()}
 
 
 def function_file(code: Word, recipe: Recipe) -> Path | None:
@@ -84,29 +98,76 @@ def function_file(code: Word, recipe: Recipe) -> Path | None:
     return recipe.path.parent / named[1] if named else None
 
 
-def run_python(code: Word, plan: Plan, arrays: Suppliers, what: str) -> Any:
-    """Return the value of `code`, which messages call `what`. Any failure is a RecipeError."""
-    values = {"np": np, "math": math, **plan_values(plan)}
-    known = {*values, *arrays}
+def run_python(
+    code: Word,
+    plan: Plan,
+    arrays: Suppliers,
+    what: str,
+    libraries: Sequence[Callable[[], Library]],
+    seed: int = 0,
+) -> tuple[Any, Library]:
+    """Return the value of `code`, which messages call `what`, and the library that it ran with.
 
-    def gather(names: set[str]) -> dict[str, Any]:
-        return {n: arrays[n]() if n in arrays else values[n] for n in names & known}
-
-    path = function_file(code, plan.config.recipe)
+    That is the first of `libraries` if it takes NumPy arrays, and the second if it takes tensors.
+    """
+    values = plan_values(plan)
+    known = {"np", "math", *values, *arrays}
+    recipe = plan.config.recipe
+    path = function_file(code, recipe)
     if path or re.search("""['"]""", code.text):
         import ml_dtypes  # noqa: F401  (so that NumPy knows names such as "bfloat16")
-    try:
-        with np.errstate(all="ignore"):
+    text = _file_text(path, recipe, code.where) if path else b""
+    name = code.text.strip().rpartition(":")[2]
+
+    def run(library: Library) -> Any:
+        def gather(names: set[str]) -> dict[str, Any]:
+            found = {n: value for n, value in {**library.modules, **values}.items() if n in names}
+            for each in names & arrays.keys():
+                made = arrays[each]()
+                found[each] = library.argument(each, made) if isinstance(made, np.ndarray) else made
+            return found
+
+        with library.running(seed):
             if path is None:
                 compiled = compile_expression(code)
                 return eval(compiled, gather(set(_names(compiled))))
-            name = code.text.strip().rpartition(":")[2]
-            function = _function(path, plan.config.recipe.carried.get(path), name, code.where)
+            function = _function(_module(path, text, library.importer), path, name, code.where)
             return function(**gather(_wanted_names(function, name, known, code.where)))
-    except (RecipeError, MemoryError):
-        raise
-    except (Exception, SystemExit) as error:
-        raise _located(error, code, path, what, known) from None
+
+    errors: list[BaseException] = []
+    for takes_tensors in file_takes_tensors(text, name) if path else [_names_torch(code, known)]:
+        try:
+            library = libraries[takes_tensors]()
+            return run(library), library
+        except (RecipeError, MemoryError):
+            raise
+        except (Exception, SystemExit) as error:
+            errors.append(error)
+    raise _located(errors[0], code, path, what, known) from None
+
+
+def _file_text(path: Path, recipe: Recipe, where: Location) -> bytes:
+    """A Ray node may lack the file, and so the recipe carries it there."""
+    if path in recipe.carried:
+        return recipe.carried[path]
+    if not os.path.isfile(path):
+        hint = "it is looked for beside the recipe"
+        raise RecipeError(f"there is no file {display_path(path)}", where, hint)
+    return _source(path)
+
+
+def _names_torch(code: Word, known: set[str]) -> bool:
+    """Return whether an expression uses `torch` or `F`, and neither it nor the recipe sets it."""
+    names = set(TORCH_NAMES.intersection(_names(compile_expression(code))) - known)
+    used = set()
+    for node in ast.walk(ast.parse(code.text.replace("\n", " ").lstrip(), mode="eval")):
+        if isinstance(node, ast.arg):
+            names.discard(node.arg)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.discard(node.id)
+        elif isinstance(node, ast.Name):
+            used.add(node.id)
+    return bool(names & used)
 
 
 def _wanted_names(
@@ -125,7 +186,7 @@ def _wanted_names(
 
 def _located(
     error: BaseException, code: Word, path: Path | None, what: str, known: set[str]
-) -> RecipeError:
+) -> RecipeError | CannotRun:
     """Place `error` at the innermost line of the user's file, or else in the recipe."""
     frames = traceback.walk_tb(error.__traceback__)
     lines = [line for frame, line in frames if frame.f_code.co_filename == str(path)]
@@ -138,15 +199,16 @@ def _located(
         where = where.within(max(code.text.find(error.name), 0), len(error.name))
         message = f"unknown name `{error.name}` in {what}"
         return RecipeError(message, where, suggest(error.name, known))
+    if isinstance(error, ModuleNotFoundError) and error.name == "torch":
+        hint = "install torch, for which a CPU build is enough, or write it in NumPy"
+        return CannotRun(f"{what} uses torch, which is not installed", where, hint)
     return RecipeError(f"{what} failed: {type(error).__name__}: {error}", where)
 
 
-def _function(path: Path, text: bytes | None, name: str, where: Location) -> Callable[..., Any]:
-    if text is None and not os.path.isfile(path):
-        raise RecipeError(
-            f"there is no file {display_path(path)}", where, "it is looked for beside the recipe"
-        )
-    functions = {key: value for key, value in _module(path, text).items() if callable(value)}
+def _function(
+    module: Mapping[str, Any], path: Path, name: str, where: Location
+) -> Callable[..., Any]:
+    functions = {key: value for key, value in module.items() if callable(value)}
     if name not in functions:
         raise RecipeError(
             f"{display_path(path)} has no function `{name}`", where, suggest(name, functions)

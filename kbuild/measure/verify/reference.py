@@ -1,81 +1,197 @@
-"""What an output should hold, and how strongly that depends on rounding in its inputs."""
+"""What the outputs should hold, and how strongly that depends on rounding in the inputs."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
 from kbuild.base.errors import RecipeError
 from kbuild.device.protocol import Array
 from kbuild.measure.verify.data import in_pieces
-from kbuild.measure.verify.python import run_python
+from kbuild.measure.verify.libraries import LIBRARIES, NumpyArrays
+from kbuild.measure.verify.python import Suppliers, run_python
 from kbuild.plan.plan import Buffer, Plan
+from kbuild.recipe.model import Word
 
 _NUDGE = 2.0**-32  # the relative size of the random change to each input
 _KEPT_BYTES = 1 << 30  # the most memory for the results of probes
+_TINY = 2.0**-60  # what a nudge that moves zeros is relative to, for them
 
 
 @dataclass(frozen=True)
-class Reference:
-    plan: Plan
-    output: Buffer
-    inputs: Mapping[str, Array]
-    keeps_probes: bool = False  # saves work when many results are compared with this reference
-    _probes: dict[int, Array] = field(default_factory=dict)
+class Nudge:
+    """A small random change to values. Nudges with the same `probe` have the same direction."""
 
-    def evaluate(self, probe: int = 0, nudge: float = 0.0) -> Array:
-        """Run the reference. With a `nudge`, the inputs change at random, seeded by `probe`."""
-        code = self.plan.config.recipe.reference[self.output.name]
-        suppliers = {name: partial(self._widen, name, probe, nudge) for name in self.inputs}
-        what = f"the reference of `{self.output.name}`"
-        made = run_python(code, self.plan, suppliers, what)
-        try:
-            wanted = np.asarray(made)
-            if wanted.dtype.kind not in "iub":
-                wanted = wanted.astype(np.float64, casting="same_kind", copy=False)
-        except (TypeError, ValueError):
-            raise RecipeError(f"{what} is not an array of real numbers", code.where) from None
-        if [n for n in wanted.shape if n != 1] != [n for n in self.output.shape if n != 1]:
-            message = f"{what} has the shape {list(wanted.shape)}, and the buffer is {self.output}"
-            raise RecipeError(message, code.where)
-        return wanted.reshape(self.output.shape)
+    probe: int = 0
+    size: float = 0.0
+    moves_zeros: bool = False
 
-    def _widen(self, name: str, probe: int, nudge: float) -> Array:
-        """Return a copy of an input for the reference to use, with floats widened to f64."""
-        if self.plan.buffers[name].dtype.kind != "float":
-            return self.inputs[name].copy()
-        flat = self.inputs[name].reshape(-1)
+    def apply(self, array: Array, stream: int) -> Array:
+        """Return a nudged copy of `array` in f64. Each `stream` has its own direction."""
+        flat = array.reshape(-1)
         wide = np.empty(flat.size, np.float64)
 
         def fill(part: slice) -> None:
             wide[part] = flat[part]
-            if nudge:
-                rng = np.random.default_rng([probe, list(self.inputs).index(name), part.start])
+            if self.size:
+                rng = np.random.default_rng([self.probe, stream, part.start])
                 noise = rng.standard_normal(wide[part].size, np.float32)
-                wide[part] += nudge * wide[part] * noise
+                scale = wide[part]
+                if self.moves_zeros:
+                    scale = np.where(scale == 0, _TINY, scale)
+                with np.errstate(all="ignore"):
+                    wide[part] += self.size * scale * noise
 
         in_pieces(flat.size, fill)
-        return wide.reshape(self.inputs[name].shape)
+        return wide.reshape(array.shape)
 
-    def sensitivity(self, probe: int, places: Array, wanted: Array) -> Array:
+
+class Reference:
+    """The wanted values of some outputs, which one evaluation gives together."""
+
+    def __init__(
+        self, plan: Plan, outputs: Sequence[Buffer], inputs: Mapping[str, Array], is_reused: bool
+    ) -> None:
+        self.plan = plan
+        self.outputs = outputs
+        self.inputs = inputs
+        # Keeping the probes saves work when several results are compared with this reference.
+        self._keeps_probes = is_reused or len(outputs) > 1
+        self._probes: dict[int, dict[str, Array]] = {}
+
+    def evaluate(self, nudge: Nudge) -> dict[str, Array]:
+        raise NotImplementedError
+
+    @cached_property
+    def wanted(self) -> dict[str, Array]:
+        return self.evaluate(Nudge())
+
+    def changes(self, nudge: Nudge) -> dict[str, Array]:
+        """Return how far a nudge moves each element of each float output."""
+        moved = self.evaluate(nudge)
+        names = [output.name for output in self.outputs if output.dtype.kind == "float"]
+        return {name: np.subtract(moved[name], self.wanted[name], dtype=float) for name in names}
+
+    def sensitivity(self, name: str, probe: int, places: Array) -> Array:
         """Estimate, at random, the size of the terms that the elements at `places` were made from.
 
         Where terms cancel, rounding errors follow the terms and not the result. Nudging the inputs
         at random measures them for any reference. A response that does not shrink with the nudge
         is a jump, such as a comparison that flips, and counts as nothing.
         """
-        if self.keeps_probes and probe not in self._probes and probe * wanted.nbytes < _KEPT_BYTES:
-            self._probes[probe] = self._response(probe, slice(None), wanted)
         if probe in self._probes:
-            return self._probes[probe].take(places)
-        return self._response(probe, places, wanted)
+            return self._probes[probe][name].take(places)
+        coarse, fine = (self.changes(Nudge(probe, size)) for size in (_NUDGE, _NUDGE / 16))
+        nbytes = sum(change.nbytes for change in coarse.values())
+        if self._keeps_probes and probe * nbytes < _KEPT_BYTES:
+            self._probes[probe] = {each: _slope(coarse[each], fine[each]) for each in coarse}
+        return _slope(coarse[name].take(places), fine[name].take(places))
 
-    def _response(self, probe: int, places: Array | slice, wanted: Array) -> Array:
-        coarse, fine = (
-            (self.evaluate(probe, nudge).reshape(-1)[places] - wanted.reshape(-1)[places]) / nudge
-            for nudge in (_NUDGE, _NUDGE / 16)
+
+def _slope(coarse: Array, fine: Array) -> Array:
+    is_linear = np.abs(coarse - 16 * fine) <= np.abs(coarse) / 4
+    return np.where(is_linear, np.abs(coarse) / _NUDGE, 0.0)
+
+
+class WrittenReference(Reference):
+    """A reference that the recipe spells out, for the outputs in `names` that the plan has."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        code: Word,
+        names: Sequence[str],
+        inputs: Mapping[str, Array],
+        is_reused: bool = False,
+    ) -> None:
+        outputs = [plan.buffers[name] for name in names if name in plan.buffers]
+        super().__init__(plan, outputs, inputs, is_reused)
+        self.code = code
+        self._names = names
+        self.title = f"the reference of {_listed(names)}"
+
+    def evaluate(self, nudge: Nudge) -> dict[str, Array]:
+        made, library = run_python(
+            self.code, self.plan, self.suppliers(nudge), self.title, LIBRARIES
         )
-        return np.where(np.abs(coarse - fine) <= np.abs(coarse) / 4, np.abs(coarse), 0.0)
+        return self.arrays(self.split(made), library)
+
+    def suppliers(self, nudge: Nudge) -> Suppliers:
+        return {name: partial(self._widen, name, nudge) for name in self.inputs}
+
+    def _widen(self, name: str, nudge: Nudge) -> Array:
+        """Return a copy of an input for the reference to use, with floats widened to f64."""
+        if self.plan.buffers[name].dtype.kind != "float":
+            return self.inputs[name].copy()
+        return nudge.apply(self.inputs[name], list(self.inputs).index(name))
+
+    def split(self, made: Any) -> dict[str, Any]:
+        """Return the part of the code's result that is meant for each output."""
+        present = [output.name for output in self.outputs]
+        # A named tuple has these, and so has the result of a torch function such as `topk`.
+        fields = getattr(made, "__match_args__", ()) if isinstance(made, tuple) else ()
+        if set(fields) >= set(present):
+            made = dict(zip(fields, made, strict=False))
+        if isinstance(made, Mapping):
+            if missing := [name for name in present if name not in made]:
+                message = f"{self.title} returns a dict with no `{missing[0]}`"
+                raise RecipeError(message, self.code.where, f"it has {_listed(list(made))}")
+            return {name: made[name] for name in present}
+        is_sequence = isinstance(made, tuple | list)
+        if len(self._names) == 1:
+            if isinstance(made, tuple) and len(made) > 1 and not _fits(made, self.outputs[0]):
+                hint = 'one reference for several outputs is written "a, b" = "..."'
+                message = f"{self.title} returns {len(made)} values, for one output"
+                raise RecipeError(message, self.code.where, hint)
+            return {present[0]: made}
+        for names in (self._names, present):  # it may leave out the outputs that are not given
+            if is_sequence and len(made) == len(names):
+                return {n: part for n, part in zip(names, made, strict=True) if n in present}
+        if not is_sequence and len(present) == 1:
+            return {present[0]: made}
+        count = f"{len(made) if is_sequence else 1} value(s), for {len(self._names)} outputs"
+        hint = "return a tuple in that order, or a dict by name"
+        raise RecipeError(f"{self.title} returns {count}", self.code.where, hint)
+
+    def arrays(self, parts: Mapping[str, Any], library: NumpyArrays) -> dict[str, Array]:
+        return {each.name: self._array(each, parts[each.name], library) for each in self.outputs}
+
+    def _array(self, output: Buffer, part: Any, library: NumpyArrays) -> Array:
+        what = f"the reference of `{output.name}`"
+        try:
+            wanted = np.asarray(library.result(part))
+            if wanted.dtype.kind not in "iub":
+                wanted = wanted.astype(np.float64, casting="same_kind", copy=False)
+        except (TypeError, ValueError):
+            raise RecipeError(f"{what} is not an array of real numbers", self.code.where) from None
+        if _long_axes(wanted.shape) != _long_axes(output.shape):
+            message = f"{what} has the shape {list(wanted.shape)}, and the buffer is {output}"
+            raise RecipeError(message, self.code.where)
+        return wanted.reshape(output.shape)
+
+
+def _listed(names: Sequence[object]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _long_axes(shape: Sequence[int]) -> list[int]:
+    return [length for length in shape if length != 1]
+
+
+def _fits(items: tuple[Any, ...], output: Buffer) -> bool:
+    """Return whether a tuple can be the rows of one output, as `(x.min(), x.max())` can."""
+    return _long_axes(output.shape)[:1] == [len(items)]
+
+
+def written_references(
+    plan: Plan, inputs: Mapping[str, Array], is_reused: bool = False
+) -> list[WrittenReference]:
+    references = (
+        WrittenReference(plan, code, names, inputs, is_reused)
+        for code, names in plan.config.recipe.reference_groups
+    )
+    return [reference for reference in references if reference.outputs]

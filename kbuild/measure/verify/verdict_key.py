@@ -7,10 +7,11 @@ names or the order of any class's fields. A schedule spells its own part, in `ke
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from kbuild.build.render.memo import digest
-from kbuild.measure.verify.python import function_file
+from kbuild.measure.verify.forward import find_forward
+from kbuild.measure.verify.python import data_codes, function_file
 from kbuild.plan.config import Config
 from kbuild.recipe.expr import Expr
 from kbuild.recipe.model import (
@@ -53,12 +54,29 @@ def short_digest(*parts: object) -> str:
 def verdict_key(config: Config, cubin_digest: str) -> str:
     """Return a digest of an artifact with its recipe's launches, cases and references."""
     recipe = config.recipe
-    return short_digest(cubin_digest, config.label, (serialise(recipe), reference_files(recipe)))
+    own = (serialise(recipe), reference_files(recipe))
+    return short_digest(cubin_digest, config.label, own, *other_sources(recipe))
+
+
+def other_sources(recipe: Recipe) -> list[object]:
+    """Return what else the wanted values rest on: the files of `data`, and a backward's forward.
+
+    It is empty for a recipe that has neither, so that such a recipe keeps its key.
+    """
+    sources: list[object] = [*_files(recipe, data_codes(recipe))]
+    if forward := find_forward(recipe):
+        sources += [serialise(forward), serialise(forward.variants), serialise(forward.params)]
+        sources += reference_files(forward) + _files(forward, data_codes(forward, forward.cases))
+    return sources
 
 
 def reference_files(recipe: Recipe) -> list[str]:
     """Return a digest of each Python file that a reference names."""
-    files = (function_file(code, recipe) for code in recipe.reference.values())
+    return _files(recipe, recipe.reference.values())
+
+
+def _files(recipe: Recipe, codes: Iterable[Word]) -> list[str]:
+    files = (function_file(code, recipe) for code in codes)
     return [digest(file) for file in files if file]
 
 

@@ -1,0 +1,114 @@
+"""Differentiate one run of a reference, on NumPy arrays or on tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kbuild.device.protocol import Array
+from kbuild.measure.verify.autodiff.namespace import MATH, NUMPY, import_traced
+from kbuild.measure.verify.autodiff.tape import Elements, NotDifferentiable, Tape
+from kbuild.measure.verify.autodiff.traced import TAPE, Traced, elements_of
+from kbuild.measure.verify.libraries import NumpyArrays, TorchArrays
+
+Disturb = Callable[[Array], Array]  # changes an intermediate gradient as rounding would
+
+# The operations of torch that round, and that the gradient of any other is made of.
+_ARITHMETIC = ("add", "sub", "mul", "div", "neg", "sum", "mean", "mm", "bmm")
+_FUSED = ("norm_backward", "softmax_backward_data")  # Terms cancel inside these.
+
+
+class NumpyRecorder(NumpyArrays):
+    importer = staticmethod(import_traced)
+
+    def __init__(self, variables: Collection[str], disturb: Disturb | None) -> None:
+        self._names = variables
+        self._variables: dict[str, Elements] = {}
+        self._tape = Tape(disturb or (lambda gradient: gradient))
+        TAPE.set(self._tape)
+
+    @property
+    def modules(self) -> Mapping[str, Any]:
+        return {"np": NUMPY, "math": MATH}
+
+    def argument(self, name: str, array: Array) -> Any:
+        if array.dtype != np.float64:
+            return array
+        if name not in self._names:
+            return Traced(elements_of(array))
+        self._variables[name] = self._tape.variable(array)
+        return Traced(self._variables[name])
+
+    def result(self, made: Any) -> Any:
+        return elements_of(made).values
+
+    def gradients(self, outputs: Sequence[tuple[Any, Array]]) -> dict[str, Array]:
+        """Take each output with its gradient, and return that of each variable that was used."""
+        seeds = [(elements_of(output), gradient) for output, gradient in outputs]
+        with np.errstate(all="ignore"):
+            found = self._tape.walk_back(seeds, list(self._variables.values()))
+        return dict(zip(self._variables, found, strict=True))
+
+
+class TorchRecorder(TorchArrays):
+    def __init__(self, variables: Collection[str], disturb: Disturb | None) -> None:
+        self._names = variables
+        self._disturb = disturb
+        self._variables: dict[str, Any] = {}
+
+    def argument(self, name: str, array: Array) -> Any:
+        tensor = super().argument(name, array)
+        if name not in self._names:
+            return tensor
+        self._variables[name] = tensor.requires_grad_()
+        return tensor.clone()  # which, unlike a leaf, may be changed in place
+
+    def gradients(self, outputs: Sequence[tuple[Any, Array]]) -> dict[str, Array]:
+        import torch
+
+        if not all(torch.is_tensor(output) for output, _ in outputs):
+            raise NotDifferentiable("it does not return tensors")
+        seeds = {
+            output: torch.from_numpy(gradient).reshape(output.shape).to(output.dtype)
+            for output, gradient in outputs
+            if output.requires_grad
+        }
+        if not self._variables:
+            return {}
+        if not seeds:
+            raise NotDifferentiable("its result is detached from its inputs")
+        arguments = list(seeds), list(self._variables.values()), list(seeds.values())
+        try:
+            if self._disturb:
+                with _disturbing_mode(self._disturb):
+                    found = torch.autograd.grad(*arguments, allow_unused=True)
+            else:
+                found = torch.autograd.grad(*arguments, allow_unused=True)
+        except RuntimeError as error:
+            raise NotDifferentiable(str(error).partition("\n")[0]) from None
+        pairs = zip(self._variables, found, strict=True)
+        return {name: self.result(gradient) for name, gradient in pairs if gradient is not None}
+
+
+def _disturbing_mode(disturb: Disturb) -> Any:
+    """Return a context in which torch's arithmetic is disturbed, even within a fused backward."""
+    import torch
+    from torch._decomp import decomposition_table
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Disturbing(TorchDispatchMode):  # type: ignore[misc]
+        def __torch_dispatch__(
+            self, op: Any, types: Any, args: Any = (), options: Mapping[str, Any] | None = None
+        ) -> Any:
+            name = op.overloadpacket.__name__
+            if name.endswith(_FUSED) and op in decomposition_table:
+                with self:
+                    return decomposition_table[op](*args, **(options or {}))
+            result = op(*args, **(options or {}))
+            if name in _ARITHMETIC and result.dtype == torch.float64:
+                return torch.from_numpy(np.asarray(disturb(result.detach().numpy())))
+            return result
+
+    return Disturbing()
