@@ -203,7 +203,7 @@ def box(request, tmp_path, monkeypatch, capfd, starting_cache, run_folder):
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setenv("KBUILD_CACHE_DIR", str(cache))
-    for name in ("KBUILD_REMOTE", "KBUILD_REMOTE_WRITE", "KBUILD_CACHE_LIMIT"):
+    for name in ("KBUILD_REMOTE", "KBUILD_REMOTE_WRITE", "KBUILD_CACHE_LIMIT", "KBUILD_CUDA"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr("kbuild.plan.selection.local_arch", lambda: None)
     return Sandbox(tmp_path / "work", capfd)

@@ -26,6 +26,7 @@ from kbuild.plan.artifact import Artifact
 from kbuild.plan.config import Config
 from kbuild.recipe.caches import limit_of, remote_of
 from kbuild.recipe.model import RemoteCacheSettings
+from kbuild.recipe.project import cuda_of
 
 # What only a miss or a failure needs is imported where it is used, so that a hit stays quick.
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ class Builder:
     progress: CompileProgress = _silent
     warn: Callable[[str], None] = warn
     cluster: RayCluster | None = None
-    _toolchains: dict[str, tuple[Compiler, SystemHeaders] | KbuildError] = field(
+    _toolchains: dict[tuple[str, int | None], tuple[Compiler, SystemHeaders] | KbuildError] = field(
         default_factory=dict
     )
     _remotes: dict[RemoteCacheSettings, RemoteCache] = field(default_factory=dict)
@@ -146,13 +147,14 @@ class Builder:
 
     def _toolchain(self, config: Config, cache: Cache) -> tuple[Compiler, SystemHeaders]:
         name = self.compiler or config.recipe.compiler
-        if name not in self._toolchains:
+        major = cuda_of(config.recipe.project)
+        if (name, major) not in self._toolchains:
             try:
-                compiler = find_compiler(name, cache.memo)
-                self._toolchains[name] = compiler, SystemHeaders(compiler.system_folders)
+                compiler = find_compiler(name, cache.memo, major)
+                self._toolchains[name, major] = compiler, SystemHeaders(compiler.system_folders)
             except KbuildError as error:
-                self._toolchains[name] = error
-        toolchain = self._toolchains[name]
+                self._toolchains[name, major] = error
+        toolchain = self._toolchains[name, major]
         if isinstance(toolchain, KbuildError):
             raise toolchain
         compiler, system_headers = toolchain

@@ -11,7 +11,7 @@ from kbuild.base.errors import KbuildError
 from kbuild.build.cache.store import Cache
 from kbuild.cli import options as opt
 from kbuild.cli.output import INDENT, Output
-from kbuild.recipe.project import find_project
+from kbuild.recipe.project import cuda_of, find_project
 
 
 def doctor(
@@ -31,9 +31,10 @@ def doctor(
     with Output(as_json) as output:
         if install_pycuda:
             output.note("building pycuda, which takes a few minutes")
-            machine.install_pycuda()
+            machine.install_pycuda(cuda_of(find_project(Path())))
         try:
-            prerequisites = machine.examine(Cache.choose(cache_dir, find_project(Path())))
+            project = find_project(Path())
+            prerequisites = machine.examine(Cache.choose(cache_dir, project), cuda_of(project))
         except (KbuildError, OSError):
             output.attach(Diagnosis(findings=[]))
             raise

@@ -19,13 +19,15 @@ from pathlib import Path
 from kbuild.base.errors import CannotRun, KbuildError
 from kbuild.build.cache.store import Cache
 from kbuild.build.toolchain import find_compiler
-from kbuild.build.toolchain.locate import INSTALL_HINT, cuda_roots
+from kbuild.build.toolchain.locate import DEFAULT_MAJOR, find_toolkits, install_hint
 from kbuild.build.toolchain.pycuda import PYCUDA_HINT
 from kbuild.build.toolchain.sass import find_disassembler
 from kbuild.device.emulator.host_libraries import host_compiler
 from kbuild.device.worker import DeviceWorker
 from kbuild.hardware.detect import gpu_present
+from kbuild.recipe.model import CUDA_MAJORS
 from kbuild.runtime import driver
+from kbuild.runtime.driver_version import dotted, first_driver
 from kbuild.runtime.errors import DeviceError
 
 _PYCUDA = "pycuda>=2025.1.2"
@@ -42,9 +44,11 @@ class Prerequisite:
     essential: bool = False
 
 
-def examine(cache: Cache) -> list[Prerequisite]:
+def examine(cache: Cache, major: int | None) -> list[Prerequisite]:
+    """`major` is the version of CUDA that the project asks for, if any."""
+
     def compiler(name: str) -> str:
-        found = find_compiler(name, cache.memo)
+        found = find_compiler(name, cache.memo, major)
         return f"{found.versions[name].partition(';')[0]} at {found.path}"
 
     def python() -> str:
@@ -63,7 +67,7 @@ def examine(cache: Cache) -> list[Prerequisite]:
         _check("nvcc", "compiling plain .cu files", lambda: compiler("nvcc")),
         _check("nvdisasm", "`inspect`", lambda: str(find_disassembler())),
         _check("c++", "running on the CPU device", _host_compiler, essential=not has_gpu),
-        _check("driver", on_gpu, _driver, essential=has_gpu),
+        _check("driver", on_gpu, lambda: _driver(major or DEFAULT_MAJOR), essential=has_gpu),
         _check("pycuda", on_gpu, lambda: _package("pycuda", PYCUDA_HINT), essential=has_gpu),
         _check("gpu", on_gpu, _gpu, essential=has_gpu),
         _check("torch", "torch peers in `bench`", lambda: _package("torch", "pip install torch")),
@@ -92,15 +96,18 @@ def _package(name: str, fix: str) -> str:
         raise CannotRun("not installed", hint=fix) from None
 
 
-def _driver() -> str:
-    fix = "install NVIDIA's driver, 580 or later; in a container, pass the GPU through"
+def _driver(major: int) -> str:
+    needed = 1000 * major
+    fix = f"install NVIDIA's driver, {first_driver(needed)} or later"
     try:
         version = driver.ask(ctypes.c_int, "cuDriverGetVersion")
     except DeviceError as error:
-        raise CannotRun(str(error), hint=fix) from None
-    supports = f"supports CUDA {version // 1000}.{version % 1000 // 10}"
-    if version < 13000:
-        raise CannotRun(f"it {supports}, and kbuild needs 13.0", hint=fix)
+        raise CannotRun(str(error), hint=f"{fix}; in a container, pass the GPU through") from None
+    supports = f"supports CUDA {dotted(version)}"
+    if version < needed:
+        if version // 1000 in CUDA_MAJORS:
+            fix += f", or set cuda = {version // 1000} in kbuild.toml"
+        raise CannotRun(f"it {supports}, and kbuild builds with CUDA {major}", hint=fix)
     return supports
 
 
@@ -111,7 +118,7 @@ def _gpu() -> str:
     return f"{target.name}, {target.arch}, {target.sms} SMs"
 
 
-def install_pycuda() -> None:
+def install_pycuda(major: int | None) -> None:
     """Build pycuda with no toolkit: against the wheels' headers, and without cuRAND."""
     if not shutil.which("g++"):
         raise CannotRun("building pycuda needs g++", hint="install it, as with `apt install g++`")
@@ -120,9 +127,11 @@ def install_pycuda() -> None:
             "building pycuda needs Python's headers",
             hint="install them, as with `apt install python3-dev`",
         )
-    root = next((root for root in cuda_roots() if (root / "include/cuda.h").exists()), None)
-    if root is None:
-        raise CannotRun("building pycuda needs cuda.h, which was not found", hint=INSTALL_HINT)
+    major = major or DEFAULT_MAJOR
+    include = next((toolkit.include for toolkit in find_toolkits(major) if toolkit.include), None)
+    if include is None:
+        message = f"building pycuda needs the headers of CUDA {major}, which were not found"
+        raise CannotRun(message, hint=install_hint(major))
     with tempfile.TemporaryDirectory(prefix="kbuild-") as name:
         work = Path(name)
         pip = [sys.executable, "-m", "pip", "--quiet"]
@@ -135,8 +144,8 @@ def install_pycuda() -> None:
         stub = work / "libcuda.so"
         _step(["g++", "-shared", "-Wl,-soname,libcuda.so.1", "-xc++", "/dev/null", "-o", stub])
         settings = {
-            "CUDA_ROOT": str(root),
-            "CUDA_INC_DIR": [str(root / "include"), str(work / "headers/nvidia/cu13/include")],
+            "CUDA_ROOT": str(include[0].parent),
+            "CUDA_INC_DIR": [*map(str, include), str(work / "headers/nvidia/cu13/include")],
             "CUDA_ENABLE_CURAND": False,
             "CUDADRV_LIB_DIR": [str(work)],
             "CXXFLAGS": ["-O1", "-g0"],

@@ -50,7 +50,7 @@ def read_remote(node: Node, base: Path) -> RemoteCacheSettings:
     return remote
 
 
-def _from_environment(name: str) -> tuple[str, Location]:
+def from_environment(name: str) -> tuple[str, Location]:
     text = os.environ.get(name, "")
     return text, Location(None, f"{name}={text}", len(name) + 1, len(text))
 
@@ -58,12 +58,12 @@ def _from_environment(name: str) -> tuple[str, Location]:
 def remote_of(project: Project) -> RemoteCacheSettings | None:
     """Return the project's remote cache, as KBUILD_REMOTE and KBUILD_REMOTE_WRITE change it."""
     remote = project.remote
-    url, where = _from_environment("KBUILD_REMOTE")
+    url, where = from_environment("KBUILD_REMOTE")
     if url == "off":
         return None
     if url:
         remote = replace(remote or RemoteCacheSettings(""), url=_url(url, Path.cwd(), where))
-    write, where = _from_environment("KBUILD_REMOTE_WRITE")
+    write, where = from_environment("KBUILD_REMOTE_WRITE")
     if write.lower() not in ("", "0", "1", "true", "false"):
         raise UsageError("KBUILD_REMOTE_WRITE is 1 or 0", where)
     if remote and write:
@@ -73,5 +73,5 @@ def remote_of(project: Project) -> RemoteCacheSettings | None:
 
 def limit_of(project: Project) -> int:
     """Return the local cache's limit in bytes. KBUILD_CACHE_LIMIT replaces the project's."""
-    text, where = _from_environment("KBUILD_CACHE_LIMIT")
+    text, where = from_environment("KBUILD_CACHE_LIMIT")
     return read_size(text, where) if text else project.cache_limit

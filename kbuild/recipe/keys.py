@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from kbuild.recipe.model import COMPILERS
+from kbuild.recipe.model import COMPILERS, CUDA_MAJORS
 from kbuild.recipe.schedule import Schedules
 
 Schema = dict[str, Any]
@@ -123,6 +123,10 @@ REMOTE = described(
 PROJECT = _BUILDING | described(
     name=(TEXT, "The package's"),
     version=(TEXT, "The package's"),
+    license=(TEXT, "The package's, such as MIT"),
+    modules=(one_or_many(TEXT), "Python files and folders to add to the package"),
+    requires=(one_or_many(TEXT), "What the package's modules need, such as torch>=2.8"),
+    cuda=({"enum": list(CUDA_MAJORS)}, "The major version of CUDA to build with"),
     recipes=(one_or_many(TEXT), "Folders of recipes"),
     templates=(one_or_many(TEXT), "Folders of templates"),
     cache=(TEXT, "The local cache's folder"),

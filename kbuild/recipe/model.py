@@ -18,6 +18,7 @@ from kbuild.recipe.expr import Expr, Value
 from kbuild.recipe.schedule import Schedule
 from kbuild.runtime.strides import stride_name
 
+CUDA_MAJORS = (12, 13)
 COMPILERS = ("nvrtc", "nvcc", "pycuda")
 
 
@@ -46,11 +47,22 @@ class Project:
     cache: Path | None = None
     name: str = ""  # the name of the package that `kbuild pack` makes
     version: str = ""
+    license: str = ""
+    modules: tuple[Word, ...] = ()  # the package's own Python files and folders
+    requires: tuple[Word, ...] = ()  # what those need installed
+    cuda: int | None = None  # the major version of CUDA to build with
     cache_limit: int = 10 << 30
     remote: RemoteCacheSettings | None = None
 
     def with_caches_of(self, other: Project) -> Project:
-        return replace(self, cache=other.cache, cache_limit=other.cache_limit, remote=other.remote)
+        """Return this project with the other's caches, and the CUDA version that fills them."""
+        return replace(
+            self,
+            cache=other.cache,
+            cache_limit=other.cache_limit,
+            remote=other.remote,
+            cuda=other.cuda,
+        )
 
 
 @record

@@ -13,10 +13,10 @@ from kbuild.base import shipped
 from kbuild.base.errors import KbuildError, Location, RecipeError, UsageError, display_path, suggest
 from kbuild.base.files import read_text
 from kbuild.recipe import keys, values
-from kbuild.recipe.caches import read_remote, read_size
+from kbuild.recipe.caches import from_environment, read_remote, read_size
 from kbuild.recipe.document import MOST_BYTES, Node
 from kbuild.recipe.loader import load_recipe
-from kbuild.recipe.model import Project, Recipe
+from kbuild.recipe.model import CUDA_MAJORS, Project, Recipe
 from kbuild.recipe.schedule import Schedules
 
 PROJECT_FILE = "kbuild.toml"
@@ -52,9 +52,26 @@ def _load_project(file: Path) -> Project:
         cache=table.optional("cache", lambda node: values.path_from(root, node)),
         name=table.text("name"),
         version=table.text("version"),
+        license=" ".join(table.text("license").split()),
+        modules=tuple(map(values.word, table.many("modules"))),
+        requires=tuple(map(values.word, table.many("requires"))),
+        cuda=table.optional("cuda", lambda node: _read_cuda(str(node.value), node.where)),
         cache_limit=read_size(str(limit.value), limit.where) if limit else Project.cache_limit,
         remote=table.optional("remote", lambda node: read_remote(node, root)),
     )
+
+
+def _read_cuda(text: str, where: Location) -> int:
+    if text not in map(str, CUDA_MAJORS):
+        hint = f"write {' or '.join(map(str, CUDA_MAJORS))}; CUDA_HOME chooses among toolkits"
+        raise RecipeError(f"`{text}` is not a major version of CUDA that kbuild uses", where, hint)
+    return int(text)
+
+
+def cuda_of(project: Project) -> int | None:
+    """Return the major version of CUDA that is asked for. KBUILD_CUDA replaces the project's."""
+    text, where = from_environment("KBUILD_CUDA")
+    return _read_cuda(text, where) if text else project.cuda
 
 
 def recipe_files(folders: Iterable[Path]) -> list[Path]:

@@ -44,7 +44,7 @@ def too_old_parts(package: str, needed: int) -> tuple[str, str]:
     if needed % 1000:  # A cubin runs on every driver of its major version. PTX does not.
         other_fix = "pack it for this GPU's architecture"
     elif needed > 12000:
-        other_fix = "pack it with `--cuda 12`"
+        other_fix = "pack it with `cuda = 12` in kbuild.toml"
     else:
         other_fix = ""
     before = f"{package} needs {driver} (CUDA {dotted(needed)}), and this driver supports CUDA "

@@ -4,17 +4,17 @@ from kbuild.build.toolchain.base import Compiler
 from kbuild.build.toolchain.locate import CompilerMemo
 
 
-def find_compiler(name: str, memo: CompilerMemo) -> Compiler:
+def find_compiler(name: str, memo: CompilerMemo, major: int | None = None) -> Compiler:
     """Find "nvrtc", "nvcc" or "pycuda". Only the one that is asked for is imported."""
     if name == "nvrtc":
         from kbuild.build.toolchain.nvrtc import Nvrtc
 
-        return Nvrtc.find(memo)
+        return Nvrtc.find(memo, major)
     if name == "nvcc":
         from kbuild.build.toolchain.nvcc import Nvcc
 
-        return Nvcc.find(memo)
+        return Nvcc.find(memo, major)
     assert name == "pycuda"
     from kbuild.build.toolchain.pycuda import PyCuda
 
-    return PyCuda.find(memo)
+    return PyCuda.find(memo, major)

@@ -45,8 +45,11 @@ class Compiler(ABC):
 
     @classmethod
     @abstractmethod
-    def find(cls, memo: CompilerMemo) -> Compiler:
-        """Find the installed compiler. It is started only if `memo` does not know it."""
+    def find(cls, memo: CompilerMemo, major: int | None) -> Compiler:
+        """Find the installed compiler, of this major version of CUDA if one is asked for.
+
+        It is started only if `memo` does not know it.
+        """
 
     @abstractmethod
     def to_ptx(self, folder: Path, tree: SourceTree, arch: Arch, flags: Flags) -> ToolResult:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
-import importlib
 import os
 import re
 import tempfile
@@ -33,9 +31,7 @@ class CompileFailure:
 
 
 def preload() -> None:
-    """Import NVRTC's bindings ahead of a worker's first compile."""
-    with contextlib.suppress(ImportError):
-        importlib.import_module("cuda.bindings.nvrtc")
+    """Do nothing. A worker that is sent this has imported the module ahead of its first compile."""
 
 
 def run(job: CompileJob) -> Artifact | CompileFailure:
@@ -57,7 +53,7 @@ def run(job: CompileJob) -> Artifact | CompileFailure:
 def run_on_node(job: CompileJob, memo: CompilerMemo) -> Artifact | CompileFailure:
     """Compile `job` on a Ray node, if its compiler and headers are those that the key names."""
     here = f"on the node {os.uname().nodename}"
-    local = find_compiler(job.compiler.name, memo)
+    local = find_compiler(job.compiler.name, memo, job.compiler.cuda_version // 1000)
     if dict(local.versions) != dict(job.compiler.versions):
         raise CannotRun(f"{here}, {local.name} is {local.versions}, not {job.compiler.versions}")
     for path, digest in job.tree.uncopied.items():

@@ -13,10 +13,13 @@ from kbuild.base.errors import CannotRun
 from kbuild.build.toolchain.base import Compiler, ToolResult, common_options, run_tool
 from kbuild.build.toolchain.flags import FOLDER_VARIABLES, PROFILE_VARIABLES, Flags
 from kbuild.build.toolchain.locate import (
+    DEFAULT_MAJOR,
     INSTALL_HINT,
     CompilerInfo,
     CompilerMemo,
     find_program,
+    find_programs,
+    release_in,
     tool_output,
     version_in,
 )
@@ -35,8 +38,8 @@ class Nvcc(Compiler):
     implicit_headers = ("cuda_runtime.h",)
 
     @classmethod
-    def find(cls, memo: CompilerMemo) -> Compiler:
-        nvcc = find_program("nvcc")
+    def find(cls, memo: CompilerMemo, major: int | None) -> Compiler:
+        nvcc = _find_version(memo, major) if major else find_program("nvcc")
         if nvcc is None:
             raise CannotRun("nvcc was not found", hint=INSTALL_HINT)
         wanted = os.environ.get("NVCC_CCBIN") or "gcc"
@@ -87,6 +90,26 @@ def launchable(nvcc: Path, folder: Path) -> Path:
     if not (folder / "toolkit").exists():
         (folder / "toolkit").symlink_to(real.parent.parent)
     return Path("toolkit", real.parent.name, real.name)
+
+
+def _find_version(memo: CompilerMemo, major: int) -> Path:
+    for nvcc in find_programs("nvcc", major):
+        if _release(memo, nvcc) // 1000 == major:
+            return nvcc
+    hint = (
+        f"set CUDA_HOME to a CUDA {major} toolkit, since NVIDIA's wheels for it have no nvcc;"
+        ' or use NVRTC, with --compiler nvrtc or compiler = "nvrtc" in the recipe'
+    )
+    raise CannotRun(
+        f"nvcc of CUDA {major} was not found", hint=INSTALL_HINT if major == DEFAULT_MAJOR else hint
+    )
+
+
+def _release(memo: CompilerMemo, nvcc: Path) -> int:
+    def query() -> tuple[CompilerInfo, list[Path]]:
+        return {"version": version_in(tool_output([nvcc, "--version"]))}, [nvcc]
+
+    return release_in(memo.recall(["release", nvcc, *_wrapper_settings(nvcc)], query)["version"])
 
 
 def _wrapper_settings(nvcc: Path) -> list[str]:

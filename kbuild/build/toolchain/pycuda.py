@@ -25,7 +25,7 @@ class PyCuda(Nvcc):
     flag_variables = (*Nvcc.flag_variables, "PYCUDA_DEFAULT_NVCC_FLAGS")
 
     @classmethod
-    def find(cls, memo: CompilerMemo) -> Compiler:
+    def find(cls, memo: CompilerMemo, major: int | None) -> Compiler:
         spec = importlib.util.find_spec("pycuda")
         if spec is None or spec.origin is None:
             raise CannotRun(
@@ -33,7 +33,7 @@ class PyCuda(Nvcc):
             )
         import pycuda  # unlike its submodules, this needs no driver
 
-        nvcc = super().find(memo)
+        nvcc = super().find(memo, major)
         return replace(
             nvcc,
             versions={**nvcc.versions, "pycuda": pycuda.VERSION_TEXT},
