@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +15,11 @@ from kbuild.cli.output import Output
 from kbuild.cli.printers.lock import print_lock_check
 
 
+class Format(str, Enum):
+    wheel = "wheel"
+    kernels = "kernels"
+
+
 def pack(
     recipes: opt.Recipes = None,
     name: Annotated[str | None, typer.Option(help="The package's name.")] = None,
@@ -21,6 +27,13 @@ def pack(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write the package.")] = Path(
         "dist"
     ),
+    package_format: Annotated[
+        Format,
+        typer.Option(
+            "--format",
+            help="A wheel with a C library, or a repository for Hugging Face's `kernels`.",
+        ),
+    ] = Format.wheel,
     allow_unverified: Annotated[
         bool, typer.Option("--allow-unverified", help="Also pack what has not passed `verify`.")
     ] = False,
@@ -38,16 +51,18 @@ def pack(
     from kbuild.deliver.pack.release import Release, check_request
 
     with Output(as_json) as output:
-        selection = opt.make_selection(output, recipes, settings, arch, target, no_lock=no_lock)
+        selection = opt.make_selection(
+            output, recipes, settings, arch, target, no_lock=no_lock, with_backwards=True
+        )
         if selection.errors:
             return
-        name, version = check_request(selection, name, version)
+        request = check_request(selection, name, version, package_format is Format.kernels)
         builder = opt.make_builder(cache_dir, compiler, jobs)
         lock = check_lock(selection, builder, locked, not recipes)
         print_lock_check(output, lock)
         if lock.errors:
             return
-        release = Release(name, version, selection, builder, lock.summary, allow_unverified)
+        release = Release(request, builder, lock.summary, allow_unverified)
         output.warn(*release.warnings)
         output.fail(*release.errors)
         published = release.publish(out)
@@ -59,5 +74,6 @@ def pack(
             output.status(result.status, f"{config.label}  {verdict}")
         if published:
             output.attach(release.summary(published))
-            paths = f"{display_path(published.wheel)} and {display_path(published.folder)}"
-            output.say(f"wrote {paths}" if published.is_new else f"{paths} are up to date")
+            paths = " and ".join(map(display_path, published.paths))
+            verb = "is" if len(published.paths) == 1 else "are"
+            output.say(f"wrote {paths}" if published.is_new else f"{paths} {verb} up to date")

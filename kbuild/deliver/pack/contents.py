@@ -10,6 +10,7 @@ from typing import Any
 import kbuild
 from kbuild.build.builder import Builder
 from kbuild.build.results import Build
+from kbuild.deliver.pack.modules import Modules
 from kbuild.hardware.target import Arch
 from kbuild.measure.verify.verdicts import VerdictStore
 from kbuild.plan.config import Config
@@ -22,7 +23,7 @@ from kbuild.recipe.cases import describe
 from kbuild.recipe.expr import Value
 from kbuild.recipe.model import Recipe
 from kbuild.runtime.choice import TunedChoice
-from kbuild.runtime.driver_version import for_cubins
+from kbuild.runtime.driver_version import dotted, first_driver, for_cubins
 from kbuild.runtime.signature import Argument
 
 FORMAT = 1
@@ -81,9 +82,13 @@ class Variant:
 
 
 class Contents:
-    def __init__(self, name: str, version: str, selection: Selection, builder: Builder) -> None:
+    def __init__(
+        self, name: str, version: str, modules: Modules, selection: Selection, builder: Builder
+    ) -> None:
         self.name = name
         self.version = version
+        self.license = selection.recipes[0].project.license
+        self.modules = modules
         self._selection = selection
         self.images: list[Image] = []
         self.planners: list[ArtifactPlanner] = []
@@ -156,6 +161,7 @@ class Contents:
         artifacts = []
         for image in self.images:
             config, built = image.build.config, image.build.need()
+            needs = {"cubin": image.cubin_needs, "ptx": image.ptx_needs}
             artifacts.append(
                 {
                     "recipe": image.recipe.name,
@@ -165,13 +171,25 @@ class Contents:
                     "arch": str(config.arch),
                     "compiler": {"name": built.job.compiler.name, **built.job.compiler.versions},
                     "sha256": {kind: checksum(data) for kind, data in image.files.items()},
+                    "driver": {kind: _driver(needs[kind]) for kind in image.files},
                     "verified_on": [] if image.failures else image.devices,
                 }
             )
-        return {
+        manifest = {
             "format": FORMAT,
             "name": self.name,
             "version": self.version,
             "kbuild": kbuild.__version__,
+            "driver": _driver(max(image.cubin_needs for image in self.images)),
             "artifacts": artifacts,
         }
+        # These two go into a wheel's metadata. With them here, a change to one is other content.
+        if self.license:
+            manifest["license"] = self.license
+        if self.modules.requires:
+            manifest["requires"] = list(self.modules.requires)
+        return manifest
+
+
+def _driver(cuda_version: int) -> dict[str, Any]:
+    return {"release": first_driver(cuda_version), "cuda": dotted(cuda_version)}

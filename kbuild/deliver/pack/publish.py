@@ -13,6 +13,7 @@ from typing import Any
 from kbuild.base.errors import CannotRun, CheckFailed, UsageError, display_path, refuse_newer
 from kbuild.base.files import read_text, replace_file
 from kbuild.deliver.pack.contents import FORMAT, Contents, checksum
+from kbuild.deliver.pack.hugging_face import VARIANT, metadata
 from kbuild.deliver.pack.library import library_files
 from kbuild.deliver.pack.wheel import make_wheel, package_files, wheel_name
 
@@ -21,8 +22,7 @@ MANIFEST = "manifest.json"
 
 @dataclass(frozen=True)
 class Published:
-    wheel: Path
-    folder: Path
+    paths: tuple[Path, ...]  # a wheel and a C library's folder, or a repository's folder
     is_new: bool
 
 
@@ -52,38 +52,60 @@ def _read_wheel(path: Path) -> dict[str, bytes] | None:
 
 
 def _version_taken(
-    path: Path, contents: Contents, old_manifest: str | None, manifest: dict[str, Any]
+    path: Path, contents: Contents, old_manifest: str | None, manifest: bytes
 ) -> CheckFailed:
     name = display_path(path)
     what = "other content"
-    if old_manifest is not None and read_manifest(old_manifest, name)["files"] == manifest["files"]:
-        what = "the same kernels, but other verdicts or changed files"
+    files = json.loads(manifest)["files"]
+    if old_manifest is not None and read_manifest(old_manifest, name)["files"] == files:
+        what = "the same kernels, but other verdicts, other metadata or changed files"
     message = f"{name} already holds {contents.name} {contents.version}, with {what}"
     return CheckFailed(message, hint="raise the version, or remove that if it was never released")
 
 
-def _folder_holds(folder: Path, files: dict[str, bytes]) -> bool:
-    return all(
-        (folder / name).is_file() and (folder / name).read_bytes() == data
-        for name, data in files.items()
-    )
+def _has_folder(
+    folder: Path, files: dict[str, bytes], manifest_path: str, contents: Contents
+) -> bool:
+    """Return whether the folder is there with these files. Raise if it is there with others."""
+    if not os.path.lexists(folder):
+        return False
+    for name, data in files.items():
+        if not (folder / name).is_file() or (folder / name).read_bytes() != data:
+            old = read_text(folder / manifest_path) if (folder / manifest_path).is_file() else None
+            raise _version_taken(folder, contents, old, files[manifest_path])
+    return True
 
 
-def publish(contents: Contents, out: Path) -> Published:
+def _manifest(contents: Contents, files: dict[str, bytes]) -> bytes:
+    manifest = contents.manifest()
+    manifest["files"] = {name: checksum(data) for name, data in sorted(files.items())}
+    return f"{json.dumps(manifest, indent=1)}\n".encode()
+
+
+def publish_repository(contents: Contents, out: Path) -> Published:
+    """Write the package in the layout of Hugging Face's `kernels` library."""
+    package = package_files(contents)
+    files = {path.removeprefix(f"{contents.name}/"): data for path, data in package.items()}
+    files[MANIFEST] = _manifest(contents, files)
+    files["metadata.json"] = metadata(contents, files)
+    files = {f"{VARIANT}/{path}": data for path, data in files.items()}
+
+    folder = out / f"{contents.name}-{contents.version}-kernels"
+    has_folder = _has_folder(folder, files, f"{VARIANT}/{MANIFEST}", contents)
+    if not has_folder:
+        _write_folder(folder, files)
+    return Published((folder,), is_new=not has_folder)
+
+
+def publish_wheel_and_library(contents: Contents, out: Path) -> Published:
     python_files = package_files(contents)
     c_files = library_files(contents)
-    manifest = contents.manifest()
-    all_files = sorted({**python_files, **c_files}.items())
-    manifest["files"] = {name: checksum(data) for name, data in all_files}
+    manifest = _manifest(contents, {**python_files, **c_files})
     manifest_in_wheel = f"{contents.name}/{MANIFEST}"
-    c_files[MANIFEST] = f"{json.dumps(manifest, indent=1)}\n".encode()
-    python_files[manifest_in_wheel] = c_files[MANIFEST]
+    c_files[MANIFEST] = python_files[manifest_in_wheel] = manifest
 
     folder = out / f"{contents.name}-{contents.version}"
-    has_folder = os.path.lexists(folder)
-    if has_folder and not _folder_holds(folder, c_files):
-        old = read_text(folder / MANIFEST) if (folder / MANIFEST).is_file() else None
-        raise _version_taken(folder, contents, old, manifest)
+    has_folder = _has_folder(folder, c_files, MANIFEST, contents)
     wheel = out / wheel_name(contents)
     has_wheel = os.path.lexists(wheel)
     if has_wheel and (old_files := _read_wheel(wheel)) != python_files:
@@ -95,7 +117,7 @@ def publish(contents: Contents, out: Path) -> Published:
         _write_folder(folder, c_files)
     if not has_wheel:
         replace_file(wheel, make_wheel(contents, python_files))
-    return Published(wheel, folder, is_new=not (has_folder and has_wheel))
+    return Published((wheel, folder), is_new=not (has_folder and has_wheel))
 
 
 def _write_folder(folder: Path, files: dict[str, bytes]) -> None:
@@ -108,6 +130,7 @@ def _write_folder(folder: Path, files: dict[str, bytes]) -> None:
             staged = Path(temporary, "staged")
             staged.mkdir()
             for name, data in files.items():
+                (staged / name).parent.mkdir(parents=True, exist_ok=True)
                 (staged / name).write_bytes(data)
             staged.rename(folder)
     except OSError as error:

@@ -11,11 +11,15 @@ from kbuild.base.results import INLINE
 from kbuild.build.builder import Builder
 from kbuild.build.lock_check import LockSummary
 from kbuild.deliver.pack.contents import Contents, Image
-from kbuild.deliver.pack.names import check_functions, check_package
-from kbuild.deliver.pack.publish import Published, publish
+from kbuild.deliver.pack.hugging_face import check_repository
+from kbuild.deliver.pack.modules import Modules, read_modules
+from kbuild.deliver.pack.names import check_functions, check_package, identifier
+from kbuild.deliver.pack.publish import Published, publish_repository, publish_wheel_and_library
 from kbuild.plan.config import Config
 from kbuild.plan.config_id import ConfigId
+from kbuild.plan.schedule import SCHEDULES
 from kbuild.plan.selection import Selection
+from kbuild.recipe.backward import backward_of
 
 
 @dataclass(frozen=True)
@@ -34,14 +38,37 @@ class PackSummary:
     library: Path
 
 
-def check_request(selection: Selection, name: str | None, version: str | None) -> tuple[str, str]:
-    """Refuse a selection that cannot be a package, and return the package's name and version.
+@dataclass(frozen=True)
+class RepositorySummary:
+    name: str
+    version: str
+    repository: Path
 
-    They come from the options, else kbuild.toml, else the only recipe. A package of several
-    recipes is named after the project's folder.
+
+@dataclass(frozen=True)
+class Request:
+    """What to pack, as far as it can be checked before anything is compiled."""
+
+    selection: Selection
+    name: str
+    version: str
+    modules: Modules
+    is_repository: bool  # for Hugging Face's `kernels`, in place of a wheel and a C library
+
+
+def check_request(
+    selection: Selection, name: str | None, version: str | None, is_repository: bool
+) -> Request:
+    """Refuse a selection that cannot be a package.
+
+    The name and the version come from the options, else kbuild.toml, else the only recipe, whose
+    backward does not count. A package of several recipes is named after the project's folder.
     """
     _check_settings(selection)
-    first, *others = selection.recipes
+    backwards = filter(None, (backward_of(recipe, SCHEDULES) for recipe in selection.recipes))
+    brought_along = {backward.path for backward in backwards}
+    forwards = [recipe for recipe in selection.recipes if recipe.path not in brought_along]
+    first, *others = forwards or selection.recipes
     project = first.project
     if others and not (version or project.version):
         hint = 'pass --version, or add version = "0.1.0" to kbuild.toml'
@@ -51,7 +78,14 @@ def check_request(selection: Selection, name: str | None, version: str | None) -
         name or project.name or default_name, version or project.version or first.version
     )
     check_functions(selection.recipes)
-    return name, version
+    modules = read_modules(project, _function_names(selection))
+    if is_repository:
+        check_repository(name, modules)
+    return Request(selection, name, version, modules, is_repository)
+
+
+def _function_names(selection: Selection) -> list[str]:
+    return [identifier(recipe.name) for recipe in selection.recipes]
 
 
 def _check_settings(selection: Selection) -> None:
@@ -67,27 +101,29 @@ class Release:
     """A package that has been built but not yet written, and the reasons not to write it."""
 
     def __init__(
-        self,
-        name: str,
-        version: str,
-        selection: Selection,
-        builder: Builder,
-        lock: LockSummary,
-        allow_unverified: bool,
+        self, request: Request, builder: Builder, lock: LockSummary, allow_unverified: bool
     ) -> None:
         if lock.outdated:
             raise CheckFailed(
                 "the lock is outdated, so the package would not hold the bytes that were timed",
                 hint="run `kbuild tune`, or pass --no-lock",
             )
-        self._contents = Contents(name, version, selection, builder)
+        name, modules, selection = request.name, request.modules, request.selection
+        self._is_repository = request.is_repository
+        self._contents = Contents(name, request.version, modules, selection, builder)
         unverified = list(filter(None, map(_verification_problem, self._contents.images)))
         self.errors = [] if allow_unverified else unverified
         self.warnings = [problem.message for problem in unverified] if allow_unverified else []
+        self.warnings += modules.missing_imports(name, _function_names(selection))
+        self.warnings += _mixed_toolkits(self._contents.images)
 
     def publish(self, folder: Path) -> Published | None:
         """Write the package, unless there are errors."""
-        return None if self.errors else publish(self._contents, folder)
+        if self.errors:
+            return None
+        if self._is_repository:
+            return publish_repository(self._contents, folder)
+        return publish_wheel_and_library(self._contents, folder)
 
     def results(self) -> list[tuple[Config, PackResult]]:
         results = []
@@ -105,9 +141,26 @@ class Release:
             results.append((config, result))
         return results
 
-    def summary(self, published: Published) -> PackSummary:
+    def summary(self, published: Published) -> PackSummary | RepositorySummary:
         name, version = self._contents.name, self._contents.version
-        return PackSummary(name, version, published.wheel.absolute(), published.folder.absolute())
+        paths = [path.absolute() for path in published.paths]
+        if self._is_repository:
+            return RepositorySummary(name, version, *paths)
+        return PackSummary(name, version, *paths)
+
+
+def _mixed_toolkits(images: Sequence[Image]) -> list[str]:
+    """Return a warning if the images were built with different major versions of CUDA."""
+    oldest = min(images, key=lambda image: image.cubin_needs)
+    newest = max(images, key=lambda image: image.cubin_needs)
+    old, new = oldest.cubin_needs // 1000, newest.cubin_needs // 1000
+    if old == new:
+        return []
+    return [
+        f"`{oldest.recipe.name}` was built with CUDA {old} and `{newest.recipe.name}` with CUDA"
+        f" {new}, so the package needs a driver for CUDA {new};"
+        " set `cuda` in kbuild.toml to build every recipe with the same version"
+    ]
 
 
 def _verification_problem(image: Image) -> CheckFailed | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import csv
 import hashlib
 import io
 import zipfile
@@ -50,6 +51,9 @@ def package_files(contents: Contents) -> dict[str, bytes]:
     files[f"{name}/__init__.py"] = fill(
         "init.py.j2", filters | INIT_FILTERS, package=contents, functions=functions
     )
+    if modules := contents.modules.names:
+        files[f"{name}/__init__.py"] += fill("modules.py.j2", filters, names=modules)
+    files |= {f"{name}/{path}": data for path, data in contents.modules.files.items()}
     return {**files, f"{name}/py.typed": b""}
 
 
@@ -60,28 +64,26 @@ def wheel_name(contents: Contents) -> str:
 def make_wheel(contents: Contents, package: Mapping[str, bytes]) -> bytes:
     """The archive holds no timestamps, so equal contents give equal bytes."""
     info, files = f"{contents.name}-{contents.version}.dist-info", dict(sorted(package.items()))
-    headers = {
-        "METADATA": {
-            "Metadata-Version": "2.1",
-            "Name": contents.name,
-            "Version": contents.version,
-            "Summary": "CUDA kernels",
-            "Requires-Python": ">=3.10",
-        },
-        "WHEEL": {
-            "Wheel-Version": "1.0",
-            "Generator": "kbuild",
-            "Root-Is-Purelib": "true",
-            "Tag": _TAG,
-        },
-    }
-    for file, fields in headers.items():
-        files[f"{info}/{file}"] = "".join(f"{k}: {v}\n" for k, v in fields.items()).encode()
-    record = ""
+    metadata = [
+        "Metadata-Version: 2.1",
+        f"Name: {contents.name}",
+        f"Version: {contents.version}",
+        "Summary: CUDA kernels",
+        "Requires-Python: >=3.10",
+        *(f"Requires-Dist: {requirement}" for requirement in contents.modules.requires),
+    ]
+    if contents.license:
+        metadata.append(f"License: {contents.license}")
+    about = ["Wheel-Version: 1.0", "Generator: kbuild", "Root-Is-Purelib: true", f"Tag: {_TAG}"]
+    for file, lines in (("METADATA", metadata), ("WHEEL", about)):
+        files[f"{info}/{file}"] = "".join(f"{line}\n" for line in lines).encode()
+    record = io.StringIO()
+    writer = csv.writer(record, lineterminator="\n")
     for path, data in files.items():
         digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
-        record += f"{path},sha256={digest},{len(data)}\n"
-    files[f"{info}/RECORD"] = f"{record}{info}/RECORD,,\n".encode()
+        writer.writerow((path, f"sha256={digest}", len(data)))
+    writer.writerow((f"{info}/RECORD", "", ""))
+    files[f"{info}/RECORD"] = record.getvalue().encode()
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as wheel:
         for path, data in files.items():
