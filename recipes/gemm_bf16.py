@@ -3,7 +3,7 @@ import numpy as np
 
 def reference(a, b, bias, EPILOGUE):
     x = a @ b.T
-    if EPILOGUE != "none":
+    if EPILOGUE != "none" and bias is not None:
         x += bias
     if EPILOGUE == "bias_gelu":
         # This equals x / 2 * (1 + tanh(y)), which would lose its precision for negative x.

@@ -90,8 +90,16 @@ class SimtGemm {
                                            ? Traits::blocks_per_sm
                                            : Traits::blocks_per_sm * 3 / 4;
 
+  // This overload is for dense matrices.
   __device__ __forceinline__ static void run(int m, int n, int k, float alpha, const float* a,
                                              const float* b, float beta, float* c) {
+    run(m, n, k, alpha, a, b, beta, c, k, n, n);
+  }
+
+  // As in BLAS, lda, ldb and ldc are the distances between rows, in elements.
+  __device__ __forceinline__ static void run(int m, int n, int k, float alpha, const float* a,
+                                             const float* b, float beta, float* c, long long lda,
+                                             long long ldb, long long ldc) {
     // The block computes the tile at (top, left), and stores the part from `origin` on.
     const auto origin = Grid<M, N>::origin(m, n);
     const int top = FullTiles ? min(int(origin[0]), m - M::block()) : origin[0];
@@ -99,7 +107,7 @@ class SimtGemm {
 
     // The prologue fills all stages but one. The first takes the remainder of k, so that every
     // later step is whole.
-    Loader loader{window(a, m, k, top, 0), window(b, k, n, 0, left), k};
+    Loader loader{window(a, m, k, top, 0, lda), window(b, k, n, 0, left, ldb), k};
     if (FullTiles) {
       loader.a.rows = M::block();
       loader.b.cols = N::block();
@@ -141,7 +149,7 @@ class SimtGemm {
     wait_for_copies<0>();
 
     // The epilogue goes a row at a time. A shifted tile skips what its neighbours store.
-    const auto c_tile = window(c, m, n, top, left);
+    const auto c_tile = window(c, m, n, top, left, ldc);
 #pragma unroll
     for (int i = 0; i < M::thread; ++i) {
       const bool owns_row = M::at(i) >= origin[0] - top && M::at(i) < c_tile.rows;

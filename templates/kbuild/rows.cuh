@@ -99,9 +99,11 @@ class RowMerger {
 };
 
 // `Fits` promises that the row's threads can hold all of it at once. Otherwise it is read twice.
+// The strides are the distances between rows, in elements.
 template <class Cols, bool Fits, class Op, class Element>
 __device__ __forceinline__ void rescale_rows(const Op& op, const Element* x, Element* y,
-                                             long long rows, long long cols, int parts) {
+                                             long long rows, long long cols, int parts,
+                                             long long x_stride, long long y_stride) {
   // The loops over a longer row need registers of their own, so a thread then holds fewer items.
   constexpr int max_items_in_loop = 16;
   constexpr int items =
@@ -115,8 +117,8 @@ __device__ __forceinline__ void rescale_rows(const Op& op, const Element* x, Ele
   const long long row = static_cast<long long>(cluster) * blockDim.y + threadIdx.y;
   const long long size = row < rows ? cols : 0;
   const long long step = parts * Tile::Cols::block();
-  x += row * cols;
-  y += row * cols;
+  x += row * x_stride;
+  y += row * y_stride;
   // Tiles start up to a vector before the row, so that its vectors are aligned wherever it lies.
   const int misalignment = -elements_to_alignment<Tile::vector>(x) % Tile::vector;
   const long long first = static_cast<int>(part * Tile::Cols::block()) - misalignment;
@@ -152,6 +154,13 @@ __device__ __forceinline__ void rescale_rows(const Op& op, const Element* x, Ele
     const State all = merger.merge(own);
     for (long long start = first; start < size; start += step) finish(start, absorb(start), all);
   }
+}
+
+// This overload is for dense rows.
+template <class Cols, bool Fits, class Op, class Element>
+__device__ __forceinline__ void rescale_rows(const Op& op, const Element* x, Element* y,
+                                             long long rows, long long cols, int parts) {
+  rescale_rows<Cols, Fits>(op, x, y, rows, cols, parts, cols, cols);
 }
 
 }  // namespace kb

@@ -123,11 +123,20 @@ __device__ __forceinline__ int clamp_to_tile(long long count) {
   return max(0ll, min(count, larger_than_any_tile));
 }
 
-// Returns the window of a rows x cols matrix whose corner is at (row, col).
+// Returns the window of a rows x cols matrix whose corner is at (row, col). The matrix's rows start
+// `stride` elements apart.
+template <class Element>
+__device__ Window<Element> window(Element* matrix, long long rows, long long cols, long long row,
+                                  long long col, long long stride) {
+  return {matrix + row * stride + col, stride, clamp_to_tile(rows - row), clamp_to_tile(cols - col),
+          0};
+}
+
+// Returns the same window of a dense matrix.
 template <class Element>
 __device__ Window<Element> window(Element* matrix, long long rows, long long cols, long long row,
                                   long long col) {
-  return {matrix + row * cols + col, cols, clamp_to_tile(rows - row), clamp_to_tile(cols - col), 0};
+  return window(matrix, rows, cols, row, col, cols);
 }
 
 // Returns the one-row window of a vector from element `start` on, which may be negative.

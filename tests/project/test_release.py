@@ -81,7 +81,9 @@ def test_a_wrong_digest_in_the_released_lock_would_be_noticed(box, copied):
 @each_recipe
 def test_a_shipped_recipe_keeps_its_args_variants_and_params(name):
     before, now = release.read_recipe(name), release.read_recipe(name, ROOT)
-    assert now["args"][: len(before["args"])] == before["args"]
+    # An argument may come to accept more: leading axes, None, or no value at all.
+    args = [re.sub(r"(?<=\[)\*|optional | = .*", "", arg) for arg in now["args"]]
+    assert args[: len(before["args"])] == before["args"]
     for kind in ("variants", "params"):
         for key, values in before.get(kind, {}).items():
             assert set(values) <= set(now[kind][key]), key

@@ -6,13 +6,14 @@ messages included, so a change to one makes users verify their reductions again.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from kbuild.base.errors import Location, RecipeError
 from kbuild.plan.schedule.reduction import split
 from kbuild.plan.schedule.reduction.problem import Problem, Shape
+from kbuild.plan.schedule.reduction.strides import Strides, read_strides
 from kbuild.plan.schedule.shorthand import Shorthand, product
 from kbuild.recipe.expr import Expr, Value
 from kbuild.recipe.model import Arg, Condition, KernelCall, LaunchSpec, Recipe, Word
@@ -22,6 +23,13 @@ if TYPE_CHECKING:
     from kbuild.plan.schedule.reduction.schedule import Reduction
 
 _TEMPLATE = "kbuild/reduction.cu.j2"
+_STRIDED_TEMPLATE = "kbuild/reduction_strided.cu.j2"
+_STRIDED_KERNELS = {
+    "reduce_short_rows": "strided_short_rows",
+    "reduce_rows": "strided_rows",
+    "reduce_columns": "strided_columns",
+    "merge_partials": "strided_merge",
+}
 _MAX_UNROLL = 16
 _SHORTHAND = Shorthand("reduction")
 _expr = _SHORTHAND.expr
@@ -56,15 +64,21 @@ def lower_reduction(reduction: Reduction, constants: Scope, knobs: Mapping[str, 
     notes = [*split_notes, *rules.notes, *split.FINISH_NOTES]
 
     scratch = _scratch(problem, where)
+    template = _TEMPLATE
+    launches = _launches(problem, scratch, where)
+    if strides := read_strides(problem, recipe):
+        template = _STRIDED_TEMPLATE
+        lets["reduction.strided"] = _expr(strides.any_differs, where)
+        launches = tuple(_with_strided_launches(problem, launches, strides, where))
     return replace(
         recipe,
-        source=Word(_TEMPLATE, where),
+        source=Word(template, where),
         lets={**recipe.lets, **lets, **tuned_lets},
         # As constants these would rule kernels out, and a knob must not change the artifact.
         runtime_lets=frozenset(tuned_lets),
         require=(*recipe.require, *conditions),
         scratch=(*recipe.scratch, *scratch),
-        launches=_launches(problem, scratch, where),
+        launches=launches,
         notes=tuple(_condition(test, where, message) for test, message in notes),
         # Fused multiply-adds could differ between the aligned and the unaligned path.
         flags=("--fmad=false", *recipe.flags),
@@ -171,8 +185,7 @@ def _scratch(problem: Problem, where: Location) -> list[Arg]:
 
 
 def _launches(problem: Problem, scratch: list[Arg], where: Location) -> tuple[LaunchSpec, ...]:
-    outputs = [operand for operand in (problem.value, problem.index) if operand]
-    operands = (*problem.inputs, *problem.late_inputs, *problem.scalars, *outputs)
+    operands = (*problem.inputs, *problem.late_inputs, *problem.scalars, *problem.outputs)
     common_args = [operand.name for operand in operands]
     common_args += [buffer.name for buffer in scratch]
     common_args += ["$outer", "$length", "$inner", "$chunk", "$splits"]
@@ -206,3 +219,22 @@ def _launches(problem: Problem, scratch: list[Arg], where: Location) -> tuple[La
         return by_blocks, merge
     by_warps = LaunchSpec(call("reduce_short_rows", "$lanes"), grid, block, when=expr("$per_warp"))
     return by_warps, by_blocks, merge
+
+
+def _with_strided_launches(
+    problem: Problem, launches: Iterable[LaunchSpec], strides: Strides, where: Location
+) -> Iterator[LaunchSpec]:
+    """Follow each launch with the one that replaces it when a buffer is not dense.
+
+    Dense buffers keep kernels of their own, so they pay nothing for strides.
+    """
+    stride_args = tuple(_expr(text, where) for text in strides.arguments)
+    for launch in launches:
+        call = launch.call
+        if problem.inner and call.kernel == "merge_partials":
+            yield launch  # it reads only scratch, and the results of columns are dense
+            continue
+        also = f" and {launch.when}" if launch.when else ""
+        yield replace(launch, when=_expr(f"not $strided{also}", where))
+        call = replace(call, kernel=_STRIDED_KERNELS[call.kernel], args=call.args + stride_args)
+        yield replace(launch, call=call, when=_expr(f"$strided{also}", where))

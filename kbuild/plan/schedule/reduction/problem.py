@@ -80,6 +80,7 @@ class Problem:
             raise RecipeError(message, after.where)
         # These have the result's shape, and `after` reads them.
         self.late_inputs = _late_inputs(after, scope, result_shape)
+        _refuse_optional_buffers(scope, (*self.inputs, *self.late_inputs, *self.outputs))
         known = value_names(scope.recipe)
         self._check_names(before, after, known, scope)
 
@@ -131,6 +132,10 @@ class Problem:
         return DTYPES["i32" if is_plain_i32 and self.op in ("min", "max") else "i64"]
 
     @property
+    def outputs(self) -> list[ReductionOperand]:
+        return [operand for operand in (self.value, self.index) if operand]
+
+    @property
     def width(self) -> int:
         """The elements in one vector load."""
         if self.inner:
@@ -158,9 +163,14 @@ class Problem:
         return self.accumulator if self.op == "logsumexp" else None
 
 
+def significant_axes(shape: Shape) -> list[int]:
+    """Return the positions of the axes whose size is not a literal 1."""
+    return [axis for axis, size in enumerate(shape) if _spelling(size) != "1"]
+
+
 def _sizes(shape: Shape) -> list[str]:
-    """Return the sizes in one spelling, to compare shapes. A literal 1 is left out."""
-    return [text for size in shape if (text := _spelling(size)) != "1"]
+    """Return the significant sizes in one spelling, to compare shapes."""
+    return [_spelling(shape[axis]) for axis in significant_axes(shape)]
 
 
 def _spelling(size: Expr) -> str:
@@ -183,6 +193,14 @@ def _input_buffer(scope: Scope, word: Word) -> Arg:
     if arg.is_output:
         raise RecipeError(f"a reduction cannot overwrite its input `{word.text}`", word.where)
     return arg
+
+
+def _refuse_optional_buffers(scope: Scope, operands: Sequence[ReductionOperand]) -> None:
+    for operand in operands:
+        arg = scope.recipe.buffers[operand.name]
+        if arg.is_optional:
+            message = f"a reduction always uses `{arg.name}`, so it cannot be optional"
+            raise RecipeError(message, arg.where, "remove `optional`")
 
 
 def _group_axes(arg: Arg, over: Shape) -> AxisGroups:
