@@ -53,7 +53,7 @@ def reduce(box, device):
     with closing(DeviceWorker.first(device)) as remote:
         target = remote.info().target or CARDS["H100"]
 
-        def run(op, x, axis, split, finish):
+        def run(op, x, axis, split, finish, strides=()):
             dtype, kept = {"float32": "f32", "float16": "f16"}[x.dtype.name], "ba"[axis]
             outputs = [f"v: out f32[{kept}]", f"i: out i64[{kept}]"][
                 : 2 if op in ("min", "max") else 1
@@ -70,7 +70,7 @@ def reduce(box, device):
                 finish=finish,
             )
             config = configure(load_recipe(path, Project(), SCHEDULES), {}, target.arch)
-            plan = make_plan(config, dict(zip("ab", x.shape, strict=True)), target)
+            plan = make_plan(config, dict(zip("ab", x.shape, strict=True)) | dict(strides), target)
             return remote.call(
                 run_once, bind(plan, Builder(lambda _: Cache(box.cache)).build_one(config)), x
             )
@@ -118,6 +118,67 @@ def test_a_fixed_split_gives_the_same_bits_alone_and_among_64(reduce, op, axis):
         for row in (1, 2, 63):
             (alone,) = reduce(op, along(axis, rows[row : row + 1]), axis, *schedule)
             assert alone.tobytes() == together[row].tobytes()
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_fixed_split_gives_the_same_bits_at_any_stride(reduce, axis):
+    for length, schedule in [(40, (1, "auto")), *((5000, s) for s in SPLITS[2:])]:
+        x = along(axis, np.random.default_rng(0).standard_normal((8, length)))
+        (dense,) = reduce("sum", x, axis, *schedule)
+        for gap in (3, 8):  # only the second keeps the rows aligned
+            strides = {"x.stride(0)": x.shape[1] + gap} | ({"v.stride(0)": gap} if axis else {})
+            assert reduce("sum", x, axis, *schedule, strides)[0].tobytes() == dense.tobytes()
+        repeated = np.broadcast_to(x[:1], x.shape)
+        (copied,) = reduce("sum", repeated, axis, *schedule)
+        (expanded,) = reduce("sum", repeated, axis, *schedule, {"x.stride(0)": 0})
+        assert expanded.tobytes() == copied.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("args", "over", "reference", "strides"),
+    [
+        (["x: f32[a, b, c]", "y: f16[a, c]", "r: out f32[a, c]"], "b", "(x * y[:, None]).sum(1)", {"x.stride(0)": 999, "x.stride(1)": [12, 13], "y.stride(0)": 20}),
+        (["x: f32[a, b, c]", "y: f32[a, b]", "r: out f32[a, c]"], "b", "(x * y[..., None]).sum(1)", {"x.stride(1)": 12, "y.stride(0)": [70, 77]}),
+        (["x: f32[*a, 1, b, c]", "y: f32[b, c]", "r: out f32[*a, 1]"], ["b", "c"], "(x * y).sum((2, 3))", {"x.stride(0)": [601, 604], "r.stride(0)": 2}),
+        (["x: f32[a, b, c]", "y: f32[a, b]", "r: out f32[a, b]"], "c", "x.sum(2) * y", {"x.stride(1)": 11, "r.stride(1)": 3}),
+    ],
+    ids=["no-reduced-axis", "no-inner-axis", "no-outer-axis", "two-outer-axes"],
+)  # fmt: skip
+def test_each_input_has_its_own_strides(box, device, args, over, reference, strides):
+    bound = ", ".join(f'"{name}" = {value}' for name, value in strides.items())
+    cases = [f"{{ a = 3, b = 70, c = 8, {bound} }}"]
+    keys = {"op": "sum", "input": ["x", "y"], "over": over, "before": "x * y", "outputs": "r"}
+    write_reduction(box, args, {"r": reference}, cases, **keys)
+    outcome = box.run("verify", "k.toml", "--no-edges", "--device", device)
+    assert (outcome.code, outcome.err) == (0, ""), outcome.out
+
+
+def test_only_a_strided_buffer_takes_the_strided_kernels(box):
+    def kernels(name, setting):
+        plan = box.json("plan", name, "--set=rows=16", "--set=cols=2**20", "--set", setting).only
+        return [launch["kernel"] for launch in plan["launches"]]
+
+    assert kernels("row_sum", "x.stride(0)=2**20") == ["reduce_rows", "merge_partials"]
+    assert kernels("row_sum", "x.stride(0)=2**21") == ["strided_rows", "strided_merge"]
+    assert kernels("row_sum", "sums.stride(0)=2") == ["strided_rows", "strided_merge"]
+    assert kernels("col_sum", "x.stride(0)=0") == ["strided_columns"]
+
+
+def test_a_reduction_of_a_whole_array_reads_no_stride(box):
+    args = ["x: f32[m, n]", "r: out f32[1]"]
+    cases = ['{ m = 2, n = 3, "x.stride(0)" = 4 }']
+    write_reduction(box, args, cases=cases, op="sum", input="x", over=["m", "n"], outputs="r")
+    outcome = box.run("plan", "k.toml")
+    assert (outcome.code, "does not read `x.stride(0)`" in outcome.err) == (2, True), outcome.err
+
+
+@pytest.mark.parametrize("name", ["x", "b", "r"])
+def test_a_reduction_has_no_optional_buffers(box, name):
+    args = ["x: f32[m, n]", "b: f32[m]", "r: out f32[m]"]
+    write_reduction(box, args, op="sum", input="x", over="n", after="value + b", outputs="r")
+    box.edit("k.toml", f'"{name}: ', f'"{name}: optional ')
+    outcome = box.run("compile", "k.toml")
+    assert (outcome.code, f"always uses `{name}`" in outcome.err) == (2, True), outcome.err
 
 
 LSE = "np.logaddexp.reduce(x.astype(float), axis={0})"
