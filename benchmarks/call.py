@@ -1,7 +1,6 @@
 """The host's time for one call on torch tensors, against a warm Triton launch of saxpy.
 
-Needs a GPU, torch and Triton. Exits 1 if a repeated call costs more than half of Triton's launch,
-or the first call at a new shape more than four times as much.
+Needs a GPU, torch and Triton. Exits 1 if a call costs more than its limit below.
 """
 
 import importlib
@@ -24,8 +23,12 @@ CALLS = 400  # in one timing: so few that the driver's queue never fills
 NEW_SHAPES = 100  # in one timing
 ROUNDS = 41
 MOST_TOKENS = (1 + ROUNDS) * NEW_SHAPES
-MOST_FOR_REPEATED = 0.5
+# These are multiples of Triton's launch.
+MOST_FOR_PLAIN = 0.5
+MOST_FOR_VIEW_OR_KEYWORDS = 0.7
 MOST_FOR_NEW_SHAPE = 4.0
+TRITON = "Triton, saxpy"
+TRITON_WITH_GRADIENT = "Triton, rmsnorm, in an autograd.Function"  # the limit for a recorded call
 RECIPES = ("saxpy", "rmsnorm", "softmax", "row_max", "row_sum", "gemm_bf16")
 
 
@@ -33,6 +36,27 @@ RECIPES = ("saxpy", "rmsnorm", "softmax", "row_max", "row_sum", "gemm_bf16")
 def saxpy(a, x, y, n, BLOCK: tl.constexpr):
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(y + i, a * tl.load(x + i, i < n) + tl.load(y + i, i < n), i < n)
+
+
+@triton.jit
+def rmsnorm(x, weight, eps, y, cols, BLOCK: tl.constexpr):
+    i = tl.arange(0, BLOCK)
+    row = tl.program_id(0) * cols
+    values = tl.load(x + row + i, i < cols, 0)
+    scale = tl.rsqrt(tl.sum(values * values) / cols + eps)
+    tl.store(y + row + i, values * scale * tl.load(weight + i, i < cols), i < cols)
+
+
+class TritonRmsNorm(torch.autograd.Function):
+    """Only its forward is timed, so it has no backward."""
+
+    @staticmethod
+    def forward(ctx, x, weight, eps):
+        y = torch.empty_like(x)
+        rmsnorm[(x.shape[0],)](x, weight, eps, y, x.shape[1], BLOCK=1024)
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        return y
 
 
 def packed(folder):
@@ -52,24 +76,38 @@ def host_us(calls):
     return (time.perf_counter() - started) / len(calls) * 1e6
 
 
-def repeated_calls(wheel):
+def limited_calls(way, saxpy, rmsnorm):
+    """Return the calls that have a limit, each with that limit."""
+    x, y = torch.randn(1024, device="cuda"), torch.randn(1024, device="cuda")
+    view, out = torch.randn(2, 4, 3072, device="cuda")[..., :1024], x.new_empty(2, 4, 1024)
+    rows, weight = torch.randn(8, 1024, device="cuda", requires_grad=True), x.clone()
+    weight.requires_grad_()
+    calls = {
+        "saxpy": (lambda: saxpy(0.5, x, y), MOST_FOR_PLAIN),
+        "saxpy, with keywords": (lambda: saxpy(a=0.5, x=x, y=y), MOST_FOR_VIEW_OR_KEYWORDS),
+        "rmsnorm, on a 3-D view": (lambda: rmsnorm(view, x, 1e-5, out), MOST_FOR_VIEW_OR_KEYWORDS),
+        "rmsnorm, on a 3-D view, allocating": (lambda: rmsnorm(view, x), None),
+        "rmsnorm, recording a gradient": (lambda: rmsnorm(rows, weight), TRITON_WITH_GRADIENT),
+    }
+    return {f"{way}, {name}": each for name, each in calls.items()}
+
+
+def other_calls():
     x, y = torch.randn(1024, device="cuda"), torch.randn(1024, device="cuda")
     short_row, long_row = x[None], torch.randn(1, 2**17, device="cuda")
     total = torch.empty(1, device="cuda")
-    loaded, row_sum = kbuild.load("saxpy", T="f32"), kbuild.load("row_sum")
+    rows = torch.randn(8, 1024, device="cuda", requires_grad=True)
+    weight = x.clone().requires_grad_()
+    row_sum, op = kbuild.load("row_sum"), kbuild.load("saxpy").torch_op()
     gemm, a = kbuild.load("gemm_bf16"), torch.randn(1024, 1024, device="cuda").bfloat16()
-    no_bias = a[0, :0]
-    op = loaded.torch_op()
     return {
-        "Triton, saxpy": lambda: saxpy[(1,)](0.5, x, y, 1024, BLOCK=1024),
-        "kbuild.load, saxpy": lambda: loaded(0.5, x, y),
-        "a wheel, saxpy": lambda: wheel.saxpy(0.5, x, y),
+        TRITON: lambda: saxpy[(1,)](0.5, x, y, 1024, BLOCK=1024),
+        TRITON_WITH_GRADIENT: lambda: TritonRmsNorm.apply(rows, weight, 1e-6),
         "torch's own add_": lambda: y.add_(x, alpha=0.5),
-        "kbuild.load, saxpy, with a keyword": lambda: loaded(0.5, x, y=y),
         "a custom op, outside torch.compile": lambda: op(0.5, x, y),
         "row_sum, allocating its output": lambda: row_sum(short_row),
         "row_sum, with two launches and scratch": lambda: row_sum(long_row, total),
-        "gemm_bf16, with tensor maps, allocating its output": lambda: gemm(a, a, no_bias),
+        "gemm_bf16, with tensor maps, allocating its output": lambda: gemm(a, a),
     }
 
 
@@ -86,7 +124,7 @@ def arguments_by_tokens():
         "rmsnorm": lambda tokens: (x[:tokens], weight, 1e-5),
         "softmax": lambda tokens: (x[:tokens],),
         "row_max": lambda tokens: (x[:tokens],),
-        "gemm_bf16": lambda tokens: (a[:tokens], b, b[0, :0]),
+        "gemm_bf16": lambda tokens: (a[:tokens], b),
     }
 
 
@@ -100,30 +138,30 @@ def new_shape_timer(function, arguments):
 
 def main(folder):
     wheel = packed(folder)
-    timers = {
-        name: partial(host_us, [call] * CALLS) for name, call in repeated_calls(wheel).items()
-    }
-    new_shapes = {}
+    calls = {name: (call, None) for name, call in other_calls().items()}
+    calls |= limited_calls("kbuild.load", kbuild.load("saxpy"), kbuild.load("rmsnorm"))
+    calls |= limited_calls("a wheel", wheel.saxpy, wheel.rmsnorm)
+    timers = {name: partial(host_us, [call] * CALLS) for name, (call, _) in calls.items()}
+    limits = {name: limit for name, (_, limit) in calls.items()}
     for name, arguments in arguments_by_tokens().items():
-        new_shapes[f"a new shape, kbuild.load, {name}"] = new_shape_timer(
-            kbuild.load(name), arguments
-        )
-        new_shapes[f"a new shape, a wheel, {name}"] = new_shape_timer(
-            getattr(wheel, name), arguments
-        )
-    timers |= new_shapes
+        for way, function in (
+            ("kbuild.load", kbuild.load(name)),
+            ("a wheel", getattr(wheel, name)),
+        ):
+            timers[f"a new shape, {way}, {name}"] = new_shape_timer(function, arguments)
+            limits[f"a new shape, {way}, {name}"] = MOST_FOR_NEW_SHAPE
     rounds = [{name: timer() for name, timer in timers.items()} for _ in range(1 + ROUNDS)]
     medians = {name: statistics.median(each[name] for each in rounds[1:]) for name in timers}
-    ratios = {name: us / medians["Triton, saxpy"] for name, us in medians.items()}
+    ratios = {name: us / medians[TRITON] for name, us in medians.items()}
+    limits = {name: ratios.get(limit, limit) for name, limit in limits.items() if limit}
 
     versions = f"torch {torch.__version__}, Triton {triton.__version__}"
     print(f"{torch.cuda.get_device_name()}, {versions}\n")
-    print("| Call | µs | of Triton's |\n|---|--:|--:|")
+    print("| Call | µs | of Triton's | Limit |\n|---|--:|--:|--:|")
     for name, us in medians.items():
-        print(f"| {name} | {us:.2f} | {ratios[name]:.2f} |")
-    repeated = max(ratios["kbuild.load, saxpy"], ratios["a wheel, saxpy"])
-    new_shape = max(ratios[name] for name in new_shapes)
-    return repeated > MOST_FOR_REPEATED or new_shape > MOST_FOR_NEW_SHAPE
+        limit = f"{limits[name]:.2f}" if name in limits else ""
+        print(f"| {name} | {us:.2f} | {ratios[name]:.2f} | {limit} |")
+    return any(ratios[name] > limit for name, limit in limits.items())
 
 
 if __name__ == "__main__":

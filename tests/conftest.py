@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 from simulated import SimulatedGpu
+from tensors import load, place, randn, torch, way  # noqa: F401  (fixtures)
 
 from kbuild.build.cache.store import Cache
 from kbuild.build.toolchain import find_compiler

@@ -257,11 +257,6 @@ def test_any_dlpack_array_is_taken_without_a_copy(scale, recorded, recorder):
         kernel(Foreign(x), 1)
 
 
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
-
-
 def test_torch_compile_traces_the_op_without_a_break(scale, shared_cache, device, torch):
     row_max, saxpy = (kbuild.load(name, device=device).torch_op() for name in ("row_max", "saxpy"))
 
@@ -371,3 +366,73 @@ def test_cupy_and_jax_arrays(box, shared_cache, monkeypatch):
     values = jnp.zeros(3, jnp.float32)
     assert kernel(jnp.asarray(x), values, cupy.empty(3, "int64"))[0].tolist() == [1] * 3
     assert kbuild.load("row_sum")(jnp.asarray(x)).tolist() == [1] * 3
+    for _ in range(3):
+        view = cupy.asarray(x)[:, 5:300]
+        assert kernel(view)[1].tolist() == [2, 3, 4]
+    with pytest.raises(kbuild.ArgumentError, match="`x` has a negative stride"):
+        kernel(view[::-1])
+
+
+@pytest.mark.gpu
+def test_jax_arrays_are_never_written_wrongly(box, shared_cache, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax, jnp = pytest.importorskip("jax"), pytest.importorskip("jax.numpy")
+    row_max, saxpy, x = kbuild.load("row_max"), kbuild.load("saxpy"), jnp.eye(1000, 1024, 7)
+    with pytest.raises(kbuild.ArgumentError, match=r"`indices` must be int64.*jax_enable_x64"):
+        row_max(x)
+    with jax.enable_x64():
+        assert row_max(x)[1].tolist() == list(range(7, 1007))
+    with pytest.raises(kbuild.ArgumentError, match="`y` is written to, and a JAX array cannot"):
+        saxpy(2.0, x[0], x[1])
+    sums = jnp.zeros(1000)
+    assert not np.asarray(sums).any()
+    with pytest.raises(kbuild.ArgumentError, match="`sums` is written to, and JAX would keep"):
+        kbuild.load("row_sum")(x, sums)
+    with pytest.raises(kbuild.ArgumentError, match="`x` cannot be used"):
+        jax.jit(lambda x: row_max(x))(x)
+
+
+@pytest.mark.gpu
+def test_a_dtensor_is_refused_by_name(box, shared_cache, torch):
+    from torch.distributed.tensor import DTensor, Replicate, init_device_mesh
+
+    store = torch.distributed.FileStore("store", 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        row_sum, local = kbuild.load("row_sum"), torch.ones(4, 8, device="cuda")
+        x = DTensor.from_local(local, init_device_mesh("cuda", (1,)), [Replicate()])
+        for _ in range(3):
+            assert row_sum(x.to_local()).tolist() == [8] * 4
+            with pytest.raises(
+                kbuild.ArgumentError, match="`x` cannot be used: this DTensor has no"
+            ):
+                row_sum(x)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.gpu
+def test_calls_with_scratch_go_on_while_another_thread_captures(box, shared_cache, torch):
+    row_sum = kbuild.load("row_sum", T="f32", **{"reduction.finish": "last-block"})
+    x, sums = torch.ones(64, 2**18, device="cuda"), torch.zeros(3, 64, device="cuda")
+    side, graph, counter = (
+        torch.cuda.Stream(),
+        torch.cuda.CUDAGraph(),
+        torch.zeros(1, device="cuda"),
+    )
+    parts = [(x[:2], sums[0, :2]), (x, sums[1])]  # the second needs more scratch than the first
+    torch.cuda.synchronize()
+
+    def call():
+        for part in parts:
+            row_sum(*part, stream=side)
+        row_sum(*parts[1], stream=0)
+        return row_sum(np.ones((2, 2**18), np.float32), stream=side).tolist()
+
+    with ThreadPoolExecutor(1) as pool, torch.cuda.graph(graph):
+        counter += 1
+        assert pool.submit(call).result() == [2**18] * 2
+        row_sum(x, sums[2])
+    graph.replay()
+    torch.cuda.synchronize()
+    assert (counter.item(), sums.sum(1).tolist()) == (1, [2**19, 2**24, 2**24])
