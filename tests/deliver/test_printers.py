@@ -92,7 +92,7 @@ def test_random_recipes_get_one_answer(box, recorder, monkeypatch, seed):
 
 def draw_views(draw, recipe):
     """Return a case, its arrays, and the refusal of the first whose strides cannot be passed."""
-    case = {"n": draw.choice([0, 1, 1, 2, 2, 3, 3, 5, 7]), "m": draw.choice([0, 1, 1, 2, 3, 3])}
+    case = {"n": draw.choice([0, 1, 1, 2, 2, 3, 3, 5, 6]), "m": draw.choice([0, 1, 1, 2, 3, 3])}
     values = {**case, "twice": 2 * abs(6 // (4 - case["n"]))}
     arrays, refusal = {}, None
     for number, arg in enumerate(recipe.buffers.values()):
@@ -114,15 +114,28 @@ def draw_views(draw, recipe):
     return case, arrays, refusal
 
 
+def with_other_leading_axes(draw, array):
+    """Return the same elements, with the first axis split in two, or dropped if it can be."""
+    rows, *inner = array.shape
+    pitch, *strides = (stride // array.itemsize for stride in array.strides)
+    choices = [([1, rows], [77, pitch]), ([rows, 1], [pitch, 77])]
+    if rows == 1:
+        choices.append(([], []))
+    if rows % 2 == 0:
+        choices.append(([rows // 2, 2], [2 * pitch, pitch]))
+    lengths, pitches = draw.choice(choices)
+    return Array(lengths + inner, address=array.data.ptr, strides=pitches + strides)
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_views_and_optional_buffers_get_one_answer(box, recorder, monkeypatch, seed):
     box.write("views.cu", random_recipes.VIEWS_SOURCE)
     draw = random.Random(seed)
-    configs = draw_recipes(box, draw, random_recipes.views_recipe, 16)
+    configs = draw_recipes(box, draw, random_recipes.views_recipe, 12)
     package = Package(box, recorder, monkeypatch, f"views{seed}", [f"{n}.toml" for n in configs])
     outcomes = Counter()
 
-    def compare(name, config, built):
+    def compare(name, config, built, loaded):
         case, arrays, wanted = draw_views(draw, config.recipe)
         gain = draw.choice([{}, {"gain": 0.5}])
         addresses = {key: array.data.ptr for key, array in arrays.items()}
@@ -140,6 +153,17 @@ def test_random_views_and_optional_buffers_get_one_answer(box, recorder, monkeyp
         for call in calls:
             assert answer(recorder, call) == wanted, context
 
+        named = arrays | gain
+        if "y" not in arrays and config.recipe.buffers["y"].role == "out":
+            named["y"] = False  # so that it is not allocated
+        if config.recipe.buffers["x"].has_leading_axes and not isinstance(wanted, str):
+            named["x"] = with_other_leading_axes(draw, arrays["x"])
+        for function in (loaded, getattr(package.wheel, name)) * 2:  # a second call is cached
+            got = answer(recorder, lambda: function(**named))  # noqa: B023
+            if isinstance(got, str):  # `load` adds where the recipe says so
+                got = re.sub(r" \(r\d+\.toml:\d+:\d+\)$", "", got)
+            assert got == wanted, context
+
         if isinstance(wanted, str):
             outcomes.update(kind for kind in VIEW_REFUSALS if kind in wanted)
         elif wanted:
@@ -148,8 +172,9 @@ def test_random_views_and_optional_buffers_get_one_answer(box, recorder, monkeyp
             outcomes["map of a view"] += "x.stride(0)" in case and wanted[0][-1].strip("0") != ""
 
     for name, (config, built) in configs.items():
-        for _ in range(100):
-            compare(name, config, built)
+        loaded = kbuild.load(f"{name}.toml", device="cuda")
+        for _ in range(70):
+            compare(name, config, built, loaded)
     kinds = (*VIEW_REFUSALS, "view", "dense", "absent", "map of a view")
     assert min(outcomes[kind] for kind in kinds) >= 2, outcomes
 
