@@ -22,16 +22,23 @@ def list_recipes(recipes: opt.Recipes = None, as_json: opt.Json = False) -> None
         else:
             listed = available_recipes(project, SCHEDULES)
         rows = [("NAME", "VERSION", "VARIANTS", "FROM", "DESCRIPTION")]
+        details = []
         for recipe in listed:
             if isinstance(recipe, KbuildError):
                 output.fail(recipe)
                 continue
-            output.add(ListResult.of(recipe))
+            result = ListResult.of(recipe)
+            output.add(result)
             variants = {
                 name: ",".join(map(show, values)) for name, values in recipe.variants.items()
             }
             is_shipped = not recipes and recipe.path.parent not in project.recipes
             origin = "kbuild" if is_shipped else display_path(recipe.path)
             description = " ".join(recipe.description.split())
+            if features := result.call.rows():
+                description += f" [{', '.join(title for title, _ in features)}]"
+                details.append(f"{recipe.name}\n{table(features, '  ')}")
             rows.append((recipe.name, recipe.version, describe(variants), origin, description))
         output.say(table(rows))
+        if recipes and details:
+            output.say("\n" + "\n".join(details))

@@ -6,6 +6,7 @@ from kbuild.base.errors import KbuildError
 from kbuild.cli import options as opt
 from kbuild.cli.output import Output, size_text, table
 from kbuild.plan.config import Config
+from kbuild.plan.listing import CallFeatures
 from kbuild.plan.plan import PlannedLaunch
 from kbuild.plan.summary import PlanFailure, PlanSummary, name_or_value, summarise
 from kbuild.recipe.cases import describe, show
@@ -54,10 +55,13 @@ def _tables(summary: PlanSummary) -> dict[str, Rows]:
     plan = summary.plan
     tables: dict[str, Rows] = {}
     tables["values"] = [(name, show(value)) for name, value in summary.listed_values]
-    tables["buffers"] = [
+    given = [
         (buffer.name, f"{buffer.arg.role} {buffer.arg.clear}", buffer, size_text(buffer.nbytes))
         for buffer in plan.buffers.values()
     ]
+    tables["buffers"] = [*given, *((arg.name, arg.role, "not given", "") for arg in summary.absent)]
+    if features := CallFeatures.of(plan.config.recipe).rows():
+        tables["calls"] = features
     if schedule := plan.config.recipe.schedule:
         tables.update(schedule.plan_tables(plan.config.scope(plan.values), size_text))
     if summary.tensor_maps:

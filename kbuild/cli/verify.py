@@ -33,7 +33,9 @@ def verify(
     edges: Annotated[
         bool,
         typer.Option(
-            "--edges/--no-edges", help="Also check sizes around the recipe's tile and block sizes."
+            "--edges/--no-edges",
+            help="Also check sizes around the recipe's tile and block sizes, and other"
+            " strides, optional buffers and scalars than its cases have.",
         ),
     ] = True,
     sanitize: Annotated[

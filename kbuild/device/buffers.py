@@ -20,12 +20,12 @@ class BufferSet:
         self.buffers = buffers
         self.addresses = addresses
 
-    def write(self, name: str, array: Array) -> None:
-        self._device.upload(self.addresses[name], self.buffers[name].to_bytes(array))
+    def write(self, name: str, array: Array, gap_byte: int = 0) -> None:
+        self._device.upload(self.addresses[name], self.buffers[name].to_bytes(array, gap_byte))
 
-    def write_all(self, arrays: Mapping[str, Array]) -> None:
+    def write_all(self, arrays: Mapping[str, Array], gap_byte: int = 0) -> None:
         for name, array in arrays.items():
-            self.write(name, array)
+            self.write(name, array, gap_byte)
 
     def read(self, name: str) -> Array:
         buffer = self.buffers[name]

@@ -14,6 +14,7 @@ from kbuild.base.host_memory import require_memory
 from kbuild.build.ptx.syntax import Instruction
 from kbuild.device.emulator.abi import LaunchStatus
 from kbuild.device.emulator.execute import (
+    GAP,
     INPUT,
     WRITABLE,
     Counts,
@@ -59,12 +60,17 @@ class CpuDevice:
 
 def _allocate(buffer: Buffer) -> Memory:
     is_undefined = not buffer.arg.is_input and buffer.arg.clear != "clean"
+    written = None
+    if is_undefined or (buffer.arg.is_output and buffer.has_gaps):
+        written = np.full(buffer.nbytes, not is_undefined, np.uint8)
+        if buffer.has_gaps:
+            written[buffer.gaps()] = GAP
     return Memory(
         f"`{buffer.name}` ({buffer})",
         np.zeros(buffer.nbytes, np.uint8),
         buffer.dtype.size,
         INPUT if buffer.arg.role == "in" else WRITABLE,
-        np.zeros(buffer.nbytes, np.uint8) if is_undefined else None,
+        written,
         buffer.offset_bytes,
     )
 
@@ -82,19 +88,21 @@ class CpuSession:
         self._executable = executable
         self._program = program
         self._workers = workers
+        self._poison = 0xFF
         self._buffers = {name: _allocate(buffer) for name, buffer in program.plan.buffers.items()}
         self._variable_by_symbol = executable.variables()
         self._variables = list(self._variable_by_symbol.values())
 
     def write(self, name: str, array: Array) -> None:
         buffer = self._program.plan.buffers[name]
-        self._fill(name, buffer.to_bytes(array), is_defined=True)
+        self._fill(name, buffer.to_bytes(array, self._poison), is_defined=True)
 
     def read(self, name: str) -> Array:
         buffer = self._program.plan.buffers[name]
         return buffer.from_bytes(self._buffers[name].data.copy())
 
     def poison(self, names: Sequence[str], byte: int) -> None:
+        self._poison = byte
         for name in names:
             self._fill(name, byte, is_defined=False)
 
@@ -102,7 +110,7 @@ class CpuSession:
         memory = self._buffers[name]
         memory.data[:] = data
         if memory.written is not None:
-            memory.written[:] = is_defined
+            np.copyto(memory.written, is_defined, where=memory.written != GAP)
 
     def run(self, time_limit: float) -> None:
         self._run(Limits(time_limit, self._workers))
@@ -163,6 +171,10 @@ class CpuSession:
             message = f"in `{kernel}`, {stop.message}"
             if other_access := self._locate(stop.other):
                 message += f"\nthe other is at {other_access}"
+            plan = self._program.plan
+            absent = [f"`{name}`" for name in self._program.work.nbytes if name not in plan.buffers]
+            if absent and "may be null" in message:
+                message += f"\nthis case passes a null pointer for {', '.join(absent)}"
             return KernelFault(message, where)
         if stop.ending == LaunchStatus.TIME_LIMIT:
             message = (

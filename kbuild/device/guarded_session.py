@@ -31,7 +31,7 @@ class _GuardBand(NamedTuple):
 
 
 class GuardedSession:
-    """Each buffer lies between two guard bands, which must come through a run unchanged."""
+    """Each buffer lies between two guard bands. A run must change neither them nor its gaps."""
 
     def __init__(
         self, device: TimingDevice, scope: contextlib.ExitStack, program: Program, is_guarded: bool
@@ -46,10 +46,11 @@ class GuardedSession:
             for buffer in buffers
             for offset in (-margin(buffer), buffer.nbytes)
         ]
+        self._with_gaps = [buffer for buffer in buffers if is_guarded and buffer.has_gaps]
         self.poison([], 0xFF)
 
     def write(self, name: str, array: Array) -> None:
-        self.buffers.write(name, array)
+        self.buffers.write(name, array, self._poison)
 
     def read(self, name: str) -> Array:
         return self.buffers.read(name)
@@ -61,7 +62,7 @@ class GuardedSession:
         self._poison = byte
         for band in self._bands:
             self._device.fill(self._address_of(band), band.nbytes, byte)
-        self.buffers.fill(names, byte)
+        self.buffers.fill({*names, *(buffer.name for buffer in self._with_gaps)}, byte)
 
     def run(self, time_limit: float) -> None:
         self._loaded.enqueue(self.buffers.addresses)
@@ -77,6 +78,14 @@ class GuardedSession:
                 side = "past the end" if is_after else "before the start"
                 raise KernelFault(
                     f"the kernel wrote {side} of `{buffer.name}` ({buffer}), at element {element}"
+                )
+        for buffer in self._with_gaps:
+            data = self._device.download(self.buffers.addresses[buffer.name], buffer.nbytes)
+            changed = np.flatnonzero((data != self._poison) & buffer.gaps())
+            if changed.size:
+                raise KernelFault(
+                    f"the kernel wrote into a gap between the elements of `{buffer.name}`"
+                    f" ({buffer}), at element {changed[0] // buffer.dtype.size}"
                 )
 
 

@@ -50,7 +50,10 @@ class Session(Protocol):
     def read(self, name: str) -> Array: ...
 
     def poison(self, names: Sequence[str], byte: int) -> None:
-        """Fill these buffers, and the memory around every buffer, with `byte`."""
+        """Fill these buffers, and the memory around and between any elements, with `byte`.
+
+        Inputs are written after this.
+        """
 
     def run(self, time_limit: float) -> None:
         """Do the program's work, and wait for it. Raise KernelFault if a kernel misbehaves."""

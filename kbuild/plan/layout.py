@@ -36,23 +36,46 @@ class BufferLayout:
         return (1 + sum((length - 1) * stride for length, stride in axes)) * self.dtype.size
 
     @property
+    def element_strides(self) -> tuple[int, ...]:
+        dense = (math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+        return self.strides or tuple(dense)
+
+    @property
+    def used_bytes(self) -> int:
+        """The bytes that hold elements, without gaps or repeats: what a kernel has to move."""
+        count = 1
+        for stride, length in sorted(zip(self.element_strides, self.shape, strict=True)):
+            count += (length - 1) * min(stride, count)
+        return count * self.dtype.size if self.size else 0
+
+    @property
     def may_overlap(self) -> bool:
         """Whether some axis steps by less than the span of those with smaller strides."""
-        if self.strides is None or self.size == 0:
-            return False
         span = 1
-        for stride, length in sorted(zip(self.strides, self.shape, strict=True)):
+        for stride, length in sorted(zip(self.element_strides, self.shape, strict=True)):
             if length > 1 and stride < span:
-                return True
+                return self.size > 0
             span += (length - 1) * stride
         return False
+
+    @property
+    def has_gaps(self) -> bool:
+        return self.used_bytes < self.nbytes
+
+    def gaps(self) -> Array:
+        """Return, for each byte, whether it lies between elements."""
+        import numpy as np
+
+        is_gap = np.ones(self.nbytes // self.dtype.size, bool)
+        np.ndarray(self.shape, bool, is_gap, strides=self.element_strides)[...] = False
+        return is_gap.repeat(self.dtype.size)
 
     @property
     def row_bytes(self) -> int:
         """The distance between two elements along the first axis; 0 for an empty buffer."""
         return self.nbytes // self.shape[0] if self.nbytes and self.shape else 0
 
-    def to_bytes(self, array: Array) -> Array:
+    def to_bytes(self, array: Array, gap_byte: int = 0) -> Array:
         """Return the bytes that hold `array`, which may have any strides of its own."""
         if array.dtype != self.dtype.numpy or array.shape != self.shape:
             raise ValueError(f"expected {self}, got {array.dtype}{list(array.shape)}")
@@ -60,7 +83,7 @@ class BufferLayout:
             return array.ravel().view("uint8")
         import numpy as np
 
-        data = np.zeros(self.nbytes, np.uint8)
+        data = np.full(self.nbytes, gap_byte, np.uint8)
         self.from_bytes(data)[...] = array
         return data
 
@@ -74,4 +97,5 @@ class BufferLayout:
         return np.ndarray(self.shape, self.dtype.numpy, data, strides=strides)
 
     def __str__(self) -> str:
-        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+        text = f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+        return f"{text} with strides {list(self.strides)}" if self.strides else text

@@ -73,4 +73,4 @@ class Plan:
     @property
     def bytes_moved(self) -> int:
         """The least traffic: each input read once, and each output written once."""
-        return sum(buffer.nbytes for buffer in (*self.inputs, *self.outputs))
+        return sum(buffer.used_bytes for buffer in (*self.inputs, *self.outputs))

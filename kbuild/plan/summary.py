@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kbuild.base.errors import KbuildError
-from kbuild.base.results import INLINE, Bindings, status_of
+from kbuild.base.results import INLINE, OPTIONAL, Bindings, status_of
 from kbuild.plan.config_id import ConfigId
+from kbuild.plan.listing import CallFeatures
 from kbuild.plan.plan import Buffer, KernelArgument, Plan, PlannedLaunch, Struct
 from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.expr import Value
-from kbuild.recipe.model import Recipe
+from kbuild.recipe.model import Arg, Recipe
 from kbuild.runtime.work import TensorMap
 
 
@@ -22,7 +23,9 @@ class BufferResult:
     clear: str | None
     dtype: str
     shape: Sequence[int]
-    bytes: int
+    bytes: int  # from its first element to its last
+    strides: Sequence[int] | None = field(default=None, metadata=OPTIONAL)  # unless it is dense
+    optional: bool | None = field(default=None, metadata=OPTIONAL)
 
     @classmethod
     def of(cls, buffer: Buffer) -> BufferResult:
@@ -33,6 +36,8 @@ class BufferResult:
             dtype=buffer.dtype.name,
             shape=buffer.shape,
             bytes=buffer.nbytes,
+            strides=buffer.strides,
+            optional=buffer.arg.is_optional or None,
         )
 
 
@@ -91,6 +96,8 @@ class PlanResult:
     tensor_maps: Sequence[TensorMapResult]
     structs: Mapping[str, Bindings]
     symbols: Bindings
+    absent: Sequence[str] | None = field(metadata=OPTIONAL)  # the optional buffers not given
+    call: CallFeatures = field(metadata=INLINE)
 
 
 @dataclass(frozen=True)
@@ -113,6 +120,11 @@ class PlanSummary:
     symbols: Mapping[str, Value | None]
     schedule_fields: Mapping[str, object]
 
+    @property
+    def absent(self) -> list[Arg]:
+        buffers = self.plan.config.recipe.buffers
+        return [arg for name, arg in buffers.items() if name not in self.plan.buffers]
+
     def result(self) -> PlanResult:
         plan = self.plan
         return PlanResult(
@@ -128,6 +140,8 @@ class PlanSummary:
             tensor_maps=[TensorMapResult.of(tensor_map) for tensor_map in self.tensor_maps],
             structs=self.structs,
             symbols=self.symbols,
+            absent=[arg.name for arg in self.absent] or None,
+            call=CallFeatures.of(plan.config.recipe),
         )
 
 
@@ -150,7 +164,7 @@ def summarise(plan: Plan) -> PlanSummary:
 
 
 def name_or_value(arg: KernelArgument) -> Value | None:
-    """Return a buffer's, struct's or tensor map's name. None is a tensor map that is not made."""
+    """Return a buffer's, struct's or tensor map's name. None is one that the case lacks."""
     return arg.name if isinstance(arg, Buffer | Struct | TensorMap) else arg
 
 
@@ -164,8 +178,9 @@ def _listed_values(plan: Plan) -> list[tuple[str, Value]]:
     card_names = {name for expr in expressions for name in expr.names if name.startswith("target.")}
     unlisted = recipe.schedule.unlisted_lets if recipe.schedule else ()
     lets = [name for name in recipe.lets if name not in unlisted]
-    names = [*config.variants, *config.params, *plan.case, *sorted(card_names), *lets]
-    return [(name, plan.values[name]) for name in names if name in plan.values]
+    names = [*config.variants, *config.params, *plan.case, *recipe.layout_names]
+    names += [*sorted(card_names), *lets]
+    return [(name, plan.values[name]) for name in dict.fromkeys(names) if name in plan.values]
 
 
 def _schedule_fields(plan: Plan) -> dict[str, object]:

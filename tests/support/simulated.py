@@ -142,7 +142,7 @@ class SimulatedGpu:
             except KernelFault as fault:
                 raise DeviceLost(fault.message) from None
             for name, view in views.items():
-                view[:] = buffers[name].to_bytes(session.read(name))
+                buffers[name].from_bytes(view)[...] = session.read(name)
 
     def capture(self, scope, enqueue):
         self._captured = []

@@ -51,8 +51,8 @@ def print_verification(
             if verbose or trial.case is None or (is_own_failure and shown < _MOST_SHOWN):
                 shown += 1
                 title = f"{name}  {describe(result.case)}"
-                if result.edge:
-                    title += "  (an edge size)"
+                if trial.added_for:
+                    title += f"  ({trial.added_for})"
                 print_case(output, title, trial, result)
             else:
                 not_shown[result.status] += 1

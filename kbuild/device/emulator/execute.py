@@ -25,6 +25,7 @@ Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 Axes = tuple[int, int, int]
 Counts = dict[Place, Counter[str]]
 WRITABLE, INPUT, CONSTANT = range(3)  # Protection, in machine/request.hpp
+GAP = 2  # in `written`, for a byte between the elements of a strided buffer
 
 
 @dataclass(frozen=True)

@@ -92,8 +92,8 @@ class Ceilings:
         return self.rates[name]
 
     def floor(self, plan: Plan) -> Floor:
-        read = sum(buffer.nbytes for buffer in plan.inputs)
-        written = sum(buffer.nbytes for buffer in plan.outputs)
+        read = sum(buffer.used_bytes for buffer in plan.inputs)
+        written = sum(buffer.used_bytes for buffer in plan.outputs)
         # A byte read and a byte written pair up, and move at the rate of a copy. That rate is not
         # worth measuring if the pairs are under 1% of the traffic.
         paired = 2 * min(read, written)

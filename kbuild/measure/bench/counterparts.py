@@ -30,6 +30,7 @@ def counterpart(
         read_binding(recipe, name, value, where)  # raises if the recipe lacks this variant
     numbers = {n: plan.values[n] for n in (*recipe.dimensions, *recipe.scalars) if n in plan.values}
     case = {**numbers, **{n: v for n, v in plan.case.items() if isinstance(v, Data)}}
+    case.update(_same_layouts(recipe, plan))
     config = configure(recipe, {**variants, **params}, selection.arch_to_run(recipe, plan.target))
     trial = best_trial(
         selection, builder, ConfigCases(recipe, config, [case]), plan.target, plan.seed
@@ -37,6 +38,32 @@ def counterpart(
     if trial.error:
         raise trial.error
     return trial
+
+
+def _same_layouts(recipe: Recipe, plan: Plan) -> Case:
+    """Return the bindings that give `recipe` the strides of `plan`, and leave out what it does."""
+    own = plan.config.recipe
+    bindings: dict[str, Value] = {}
+    for is_output in (False, True):
+        theirs, ours = (
+            [arg for arg in each.args if arg.shape is not None and arg.is_output == is_output]
+            for each in (recipe, own)
+        )
+        # Buffers are matched by position, once the optional ones that have no match are set aside.
+        if len(theirs) != len(ours):
+            ours = [arg for arg in ours if arg.name in plan.buffers]
+        if len(theirs) > len(ours):
+            extra = [arg for arg in theirs if arg.is_optional and arg.name not in plan.buffers]
+            bindings.update({arg.given_name: False for arg in extra})
+            theirs = [arg for arg in theirs if arg not in extra]
+        for arg, match in zip(theirs, ours, strict=False):
+            buffer = plan.buffers.get(match.name)
+            if buffer is None and arg.is_optional:
+                bindings[arg.given_name] = False
+            elif buffer and buffer.strides:
+                strides = zip(arg.stride_names, match.stride_names, strict=False)
+                bindings.update({new: plan.values[old] for new, old in strides if old in plan.case})
+    return bindings
 
 
 def earlier_version(recipe: Recipe, plan: Plan, selection: Selection, builder: Builder) -> Trial:

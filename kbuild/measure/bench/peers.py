@@ -30,9 +30,9 @@ class Peer(Protocol):
 
 
 def _buffer_types(plan: Plan) -> list[list[tuple[object, ...]]]:
-    """Return the role, dtype and size of each input, and of each output."""
+    """Return the role, dtype, size and strides of each input, and of each output."""
     return [
-        [(buffer.arg.role, buffer.dtype, buffer.size) for buffer in buffers]
+        [(buffer.arg.role, buffer.dtype, buffer.size, buffer.strides) for buffer in buffers]
         for buffers in (plan.inputs, plan.outputs)
     ]
 
@@ -51,7 +51,7 @@ class RecipePeer:
         if _buffer_types(self.program.plan) != _buffer_types(buffers.plan):
             hint = (
                 "a peer's inputs and outputs are matched by position,"
-                " and need the same dtypes and sizes"
+                " and need the same dtypes, sizes and strides"
             )
             raise RecipeError(
                 f"the buffers of `{self.code.text}` differ from this recipe's",
@@ -106,7 +106,7 @@ class _TorchOperation:
         # The array interface has no bf16 or fp8, so the bits are passed as integers.
         size = buffer.dtype.size
         interface = {
-            "shape": buffer.shape,
+            "shape": (buffer.nbytes // size,),
             "typestr": "|i1" if size == 1 else f"<i{size}",
             "data": (address, False),
             "version": 2,
@@ -114,15 +114,20 @@ class _TorchOperation:
         bits = self._torch.as_tensor(
             SimpleNamespace(__cuda_array_interface__=interface), device="cuda"
         )
-        return bits.view(getattr(self._torch, buffer.dtype.long_name))
+        flat = bits.view(getattr(self._torch, buffer.dtype.long_name))
+        return flat.as_strided(buffer.shape, buffer.element_strides)
 
     def results(self) -> list[Array]:
-        torch = self._torch
+        torch, plan = self._torch, self._buffers.plan
         self._buffers.restore()
         try:
             with torch.cuda.stream(self._stream):
                 returned = self._function(*self._tensors[0])
                 tensors = [returned] if torch.is_tensor(returned) else list(returned)
+                declared = [arg for arg in plan.config.recipe.args if arg.is_output]
+                if len(tensors) == len(declared):  # an output that is not given is not compared
+                    pairs = zip(declared, tensors, strict=True)
+                    tensors = [tensor for arg, tensor in pairs if arg.name in plan.buffers]
                 return [(t.double() if t.is_floating_point() else t).cpu().numpy() for t in tensors]
         except Exception as error:
             reason = f"{type(error).__name__}: {_first_line(str(error).strip())}"

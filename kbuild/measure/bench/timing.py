@@ -66,10 +66,13 @@ class TimingBuffers:
         self.plan = plan
         self.method = method
         set_bytes = max(1, sum(buffer.nbytes for buffer in plan.arguments))
-        needed = L2_MULTIPLE * device.target.l2_bytes // set_bytes + 1
+        used_bytes = max(1, sum(buffer.used_bytes for buffer in plan.arguments))
+        needed = L2_MULTIPLE * device.target.l2_bytes // used_bytes + 1
         if 4 * set_bytes < device.free_bytes():
             needed = max(needed, 2)
         count = 1 if method.warm else min(needed, _MOST_CALLS)
+        if used_bytes < set_bytes:  # gaps take memory, and do nothing to flush the cache
+            count = max(1, min(count, device.free_bytes() // (2 * set_bytes)))
         # If the sets are too few to flush each other, only the first pass after a sweep is cold.
         self._most_passes = _MOST_CALLS // count if method.warm or count == needed else 1
 

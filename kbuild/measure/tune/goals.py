@@ -78,7 +78,9 @@ def _can_plan(goal: Goal) -> bool:
     return (
         goal.variants.keys() == recipe.variants.keys()
         and all(value in recipe.variants[name] for name, value in goal.variants.items())
-        and set(recipe.dimensions) <= goal.case.keys() <= {*recipe.dimensions, *recipe.scalars}
+        and set(recipe.dimensions)
+        <= goal.case.keys()
+        <= {*recipe.dimensions, *recipe.scalars, *recipe.layout_names}
         and any(point.plan for point in explore(goal, 0))
     )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -25,8 +26,8 @@ from kbuild.measure.tune.result import MISBEHAVED, Candidate, TuneOutcome
 from kbuild.measure.tune.runner import CandidateRunner, RunnerSetup
 from kbuild.measure.tune.search import Progress, Search, TuneOptions
 from kbuild.measure.tune.space import Goal
+from kbuild.measure.verify.added import run_added_trials
 from kbuild.measure.verify.check import check, require_reference
-from kbuild.measure.verify.run import edge_trials
 from kbuild.measure.verify.trials import Trial
 from kbuild.measure.verify.verdicts import VerdictStore
 from kbuild.plan.config import configure
@@ -139,7 +140,7 @@ class Tuner:
                 candidate.is_suspect = us is not None and floor.makes_suspect(us)
 
     def _check_cases(self, recipe: Recipe, program: Program) -> None:
-        """Verify a winner on `cases` and their edge sizes, since it also serves untuned shapes."""
+        """Verify a winner on `cases` and the added ones, since it also serves untuned shapes."""
         plan = program.plan
         config = configure(recipe, {**plan.config.variants, **plan.config.params}, plan.config.arch)
         key = (program.built.entry.key, config.label)
@@ -148,15 +149,20 @@ class Tuner:
         cases = select_cases(recipe, recipe.cases, {}, config.choices, all_params=True)
         without_case = Trial(recipe, config, build=Build(config, program.built))
         trials = [without_case.with_case(case, plan.target, plan.seed) for case in cases]
-        for trial in (*trials, *edge_trials(trials, ())):
+
+        def run(trial: Trial) -> Trial:
             try:
                 if trial.program:
                     self._worker.call(check, trial.program, self._options.time_limit)
-            except RecipeError:
-                if not trial.is_edge:  # A reference need not accept a size that kbuild made up.
-                    raise
             except CheckFailed as error:
                 raise type(error)(f"for {describe(trial.case or {})}, {error.message}") from None
+            except RecipeError as error:
+                return replace(trial, error=error)
+            return trial
+
+        for trial in itertools.chain(map(run, trials), run_added_trials(trials, (), run)):
+            if trial.program and trial.error:
+                raise trial.error
         self._cases_passed.add(key)
         if trials and all(trial.program for trial in trials):
             VerdictStore(recipe, config, program.built).note_pass(self._worker.name)

@@ -69,7 +69,7 @@ class _SearchState:
 
     def _upload_inputs(self) -> None:
         for round_, originals in zip(self._rounds, self._originals, strict=True):
-            originals.write_all(round_.inputs)
+            originals.write_all(round_.inputs, round_.poison_byte)
 
     def _hash(self, addresses: Addresses) -> dict[str, int]:
         for index, (name, hasher) in enumerate(self._hashers.items()):

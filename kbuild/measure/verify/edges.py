@@ -9,6 +9,8 @@ from functools import cache
 from kbuild.plan.plan import Plan
 from kbuild.recipe.model import Case, Data
 
+EDGE_SIZE = "an edge size"
+
 _WARP = 32
 _LARGEST_TILE = 1 << 16
 _MAX_GUESSES = 8
@@ -27,16 +29,20 @@ def edge_cases(
     if not plans:
         return []
     base = min(plans, key=_rank_as_base)
+    # A stride is written for its case's own sizes.
+    dense = {
+        name: value for name, value in base.case.items() if name in fixed or not is_stride(name)
+    }
     # An added case must be quick to run, or at least not much larger than the recipe's own.
-    max_elements = max(_MAX_ELEMENTS, 2 * _largest_buffer(base))
+    max_elements = max(_MAX_ELEMENTS, 2 * largest_buffer(base))
     max_threads = max(_MAX_THREADS, 2 * _largest_launch(base))
 
     @cache
     def is_usable(dimension: str, size: int) -> bool:
-        plan = plan_for({**base.case, dimension: size}) if size > 0 else None
+        plan = plan_for({**dense, dimension: size}) if size > 0 else None
         if plan is None:
             return False
-        return _largest_buffer(plan) <= max_elements and _largest_launch(plan) <= max_threads
+        return largest_buffer(plan) <= max_elements and _largest_launch(plan) <= max_threads
 
     def candidates(dimension: str) -> Iterator[int]:
         """Yield each tile size, and the nearest usable size on either side or else its double."""
@@ -52,21 +58,25 @@ def edge_cases(
         if dimension in fixed:
             continue
         for size in sorted(set(candidates(dimension))):
-            case = {**base.case, dimension: size}
+            case = {**dense, dimension: size}
             if is_usable(dimension, size) and case not in own_cases and case not in added:
                 added.append(case)
     return added
 
 
-def _rank_as_base(plan: Plan) -> tuple[bool, int, int]:
-    """Prefer a case with default data, then one with no size of 0 or 1, then a small one."""
+def is_stride(name: str) -> bool:
+    return ".stride(" in name
+
+
+def _rank_as_base(plan: Plan) -> tuple[bool, int, int, int]:
+    """Prefer default data, then no size of 0 or 1, then many buffers given, then a small case."""
     has_own_data = any(isinstance(value, Data) for value in plan.case.values())
     sizes = [int(plan.values[name]) for name in plan.config.recipe.dimensions]
     least_size = min([2, *sizes])
-    return has_own_data, -least_size, plan.bytes_moved
+    return has_own_data, -least_size, -len(plan.buffers), plan.bytes_moved
 
 
-def _largest_buffer(plan: Plan) -> int:
+def largest_buffer(plan: Plan) -> int:
     return max((buffer.size for buffer in plan.buffers.values()), default=0)
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from kbuild.base.errors import KbuildError, RecipeError
+from kbuild.measure.verify.edges import is_stride
 from kbuild.measure.verify.python import python_texts
 from kbuild.measure.verify.variations import other_values
 from kbuild.plan.config import Config, configure
@@ -114,7 +115,7 @@ def _without_layout(case: Case) -> Case:
     return {
         name: Data(value.source) if isinstance(value, Data) else value
         for name, value in case.items()
-        if ".stride(" not in name and not (isinstance(value, Data) and value.source.text == "auto")
+        if not is_stride(name) and not (isinstance(value, Data) and value.source.text == "auto")
     }
 
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from kbuild.base.results import INLINE, OPTIONAL, Bindings, Unbounded, status_of
 from kbuild.device.worker import DeviceWorker
+from kbuild.measure.verify.edges import EDGE_SIZE
 from kbuild.measure.verify.trials import Trial
 from kbuild.plan.config_id import ConfigId
 from kbuild.recipe.cases import describe
@@ -52,7 +53,8 @@ class ShrunkCase:
 @dataclass(frozen=True)
 class VerifyResult(CaseResult):
     seed: Unbounded = 0
-    edge: bool = False  # whether kbuild added this size
+    edge: bool = False  # whether kbuild added this case
+    added_for: str | None = field(default=None, metadata=OPTIONAL)  # unless it is for its size
     shrunk: ShrunkCase | None = field(default=None, metadata=OPTIONAL)
 
 
@@ -69,7 +71,9 @@ class VerifyOutcome:
         if trial.shrunk:
             shrunk = ShrunkCase(trial.shrunk.case or {}, trial.shrunk.replay(replay))
         result = VerifyResult.of(trial, status_of(trial.error, "pass", "fail"), worker, replay)
-        return cls(trial, replace(result, seed=seed, edge=trial.is_edge, shrunk=shrunk))
+        added_for = None if trial.added_for in ("", EDGE_SIZE) else trial.added_for
+        edge = bool(trial.added_for)
+        return cls(trial, replace(result, seed=seed, edge=edge, added_for=added_for, shrunk=shrunk))
 
 
 def trial_warnings(trial: Trial, device: str) -> list[str]:

@@ -6,22 +6,20 @@ import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from kbuild.base.errors import CannotRun, KbuildError, RecipeError
+from kbuild.base.errors import CannotRun, KbuildError
 from kbuild.build.builder import Builder
 from kbuild.device.pool import DevicePool, spread
 from kbuild.device.protocol import TimedOut
 from kbuild.device.worker import DeviceWorker
+from kbuild.measure.verify.added import run_added_trials
 from kbuild.measure.verify.check import check
-from kbuild.measure.verify.edges import edge_cases
 from kbuild.measure.verify.result import VerifyOutcome
 from kbuild.measure.verify.sanitize import sanitize
 from kbuild.measure.verify.shrink import shrink
 from kbuild.measure.verify.trials import Trial, make_trials
 from kbuild.measure.verify.verdicts import VerdictStore
-from kbuild.plan.plan import Plan
 from kbuild.plan.selection import Selection
 from kbuild.recipe.cases import bindable
-from kbuild.recipe.model import Case
 
 
 @dataclass(frozen=True)
@@ -51,8 +49,7 @@ def verify(
     by_config = [list(group) for _, group in itertools.groupby(trials, _config_of)]
 
     def work(listed: list[Trial], worker: DeviceWorker) -> list[Trial]:
-        edges = edge_trials(listed, selection.settings) if options.edges else []
-        done = list(_verify_config(listed + edges, worker, options))
+        done = _verify_config(listed, selection.settings, worker, options)
         if options.sanitize:
             done = _sanitize_passed(done, worker, options)
         _store_verdicts(done, selection, worker, options)
@@ -101,22 +98,9 @@ def _config_of(trial: Trial) -> object:
     return trial.recipe.path, trial.config and trial.config.label
 
 
-def edge_trials(listed: list[Trial], fixed: Collection[str]) -> list[Trial]:
-    """Return trials at sizes around the tile and block sizes. Dimensions in `fixed` do not vary."""
-    ready = [trial for trial in listed if trial.program]
-    plans = [trial.program.plan for trial in ready if trial.program]
-
-    def plan_for(case: Case) -> Plan | None:
-        program = ready[0].vary(case).program
-        return program.plan if program else None
-
-    cases = edge_cases(plans, fixed, plan_for)
-    return [replace(ready[0].vary(case), is_edge=True) for case in cases]
-
-
 def _verify_config(
-    trials: list[Trial], worker: DeviceWorker, options: VerifyOptions
-) -> Iterator[Trial]:
+    listed: list[Trial], fixed: Collection[str], worker: DeviceWorker, options: VerifyOptions
+) -> list[Trial]:
     """Run the trials of one configuration, and shrink the first that gives a wrong result."""
 
     def run(trial: Trial) -> Trial:
@@ -127,19 +111,13 @@ def _verify_config(
             return replace(trial, error=error)
         return trial
 
-    has_failed = has_hung = False
-    for trial in trials:
-        if trial.is_edge and has_hung:
-            return  # each of the rest could cost the whole time limit, and the verdict is known
-        trial = run(trial)
-        if trial.is_edge and isinstance(trial.error, RecipeError):
-            continue  # the recipe's data or reference is written for its own sizes only
-        if isinstance(trial.error, TimedOut):
-            has_hung = True
-        if trial.is_wrong and not has_failed and not has_hung:
-            has_failed = True
-            trial = replace(trial, shrunk=shrink(trial, run))
-        yield trial
+    done = list(map(run, listed))
+    if options.edges:
+        done += list(run_added_trials(done, fixed, run))
+    first = next((index for index, trial in enumerate(done) if trial.is_wrong), None)
+    if first is not None and not isinstance(done[first].error, TimedOut):
+        done[first] = replace(done[first], shrunk=shrink(done[first], run))
+    return done
 
 
 def _sanitize_passed(

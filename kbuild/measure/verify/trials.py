@@ -18,6 +18,7 @@ from kbuild.plan.planner.evaluate import make_plan
 from kbuild.plan.selection import Selection
 from kbuild.recipe.cases import describe, select_cases, show
 from kbuild.recipe.model import Case, Recipe
+from kbuild.runtime.signature import GRADIENT
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Trial:
     build: Build | None = None
     program: Program | None = None
     error: KbuildError | None = None
-    is_edge: bool = False  # kbuild added this case to test an edge size
+    added_for: str = ""  # what this case tests, if kbuild added it
     shrunk: Trial | None = None  # a smaller case that fails too
 
     @property
@@ -46,7 +47,7 @@ class Trial:
     def with_case(self, case: Case, target: Target, seed: int) -> Trial:
         assert self.config and self.build and self.build.built
         try:
-            plan = make_plan(self.config, case, target, seed)
+            plan = make_plan(self.config, _without_stray_gradients(self.recipe, case), target, seed)
             return replace(self, case=plan.case, program=bind(plan, self.build.built), error=None)
         except KbuildError as error:
             return replace(self, case=case, program=None, error=error)
@@ -55,8 +56,12 @@ class Trial:
         """Return the command that verifies this case alone."""
         assert self.program
         plan = self.program.plan
-        pinned = {name for case in self.recipe.cases for name in case if name in plan.buffers}
-        bindings = {**plan.config.choices, **dict.fromkeys(sorted(pinned), "auto"), **plan.case}
+        # What any of the recipe's cases says about a buffer must not reach this one.
+        named = sorted({name for case in self.recipe.cases for name in case})
+        pinned: dict[str, object] = {name: "auto" for name in named if name in self.recipe.buffers}
+        layouts = plan.values.keys() & self.recipe.layout_names
+        pinned.update({name: plan.values[name] for name in named if name in layouts})
+        bindings = {**plan.config.choices, **pinned, **plan.case}
         words = [
             "kbuild",
             "verify",
@@ -67,6 +72,13 @@ class Trial:
         for name, value in bindings.items():
             words += ["--set", f"{name}={show(value)}"]
         return shlex.join([*words, "--seed", str(plan.seed), *options])
+
+
+def _without_stray_gradients(recipe: Recipe, case: Case) -> Case:
+    """A backward is never asked for the gradient of a buffer that is not given, nor handed one."""
+    optional = {arg.given_name for arg in recipe.args if arg.is_optional}
+    absent = (GRADIENT + name for name in case if name in optional and not case[name])
+    return {**case, **{name: case.get(name, False) for name in absent if name in optional}}
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,211 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
+from kbuild.measure.verify.edges import largest_buffer
 from kbuild.plan.config import Config
+from kbuild.plan.plan import Buffer, Plan
+from kbuild.recipe.cases import describe
 from kbuild.recipe.expr import Value
-from kbuild.recipe.model import Arg
+from kbuild.recipe.model import Arg, Case, Data
+from kbuild.runtime.rounding import round_up
+from kbuild.runtime.strides import stride_name
 
-_SMALL = 1 / 16  # a default below this, such as an epsilon, has too little effect to be seen
+PADDED = "padded strides"
+MISALIGNED = "misaligned strides"
+TRANSPOSED = "transposed strides"
+ZERO = "zero strides"
+ABSENT = "absent buffers"
+GIVEN = "given buffers"
+OTHER_VALUE = "other values than the defaults"
+
+_VECTOR_BYTES = 16
+_ALIGNMENTS = (_VECTOR_BYTES, 256)  # of a padded stride; the second is for a stricter `require`
+_SMALL_ELEMENTS = 1 << 16  # A case with no larger buffer is quick enough to be varied in all ways.
+_MOST_ELEMENTS = 1 << 20
+_MOST_BASES = 5
+_SMALL_DEFAULT = 1 / 16  # One below this, such as an epsilon, has too little effect to be seen.
 _VISIBLE = 0.1875
+
+Item = TypeVar("Item")
+PlanFor = Callable[[Case], Plan | None]  # gives None for a case that the recipe does not allow
+MayRepeat = Callable[[Plan], Collection[str]]  # gives the buffers that can have a stride of 0
+
+
+class Variation(NamedTuple):
+    kind: str  # one of the names above
+    case: Case
+
+
+class _Stride(NamedTuple):
+    buffer: str
+    axis: int
+
+    @property
+    def name(self) -> str:
+        return stride_name(self.buffer, self.axis)
+
+
+def variations(
+    plans: Sequence[Plan], fixed: Collection[str], plan_for: PlanFor, may_repeat: MayRepeat
+) -> list[Variation]:
+    """Vary some of `plans`, which have passed, in all that is not `fixed`.
+
+    The first gets each change alone. The others, which take other paths, get them all at once.
+    """
+    seen = {describe(plan.case) for plan in plans}
+    found = []
+    for position, base in enumerate(_bases(plans)):
+        varier = _Varier(base, fixed, plan_for)
+        for kind, plan in varier.all(may_repeat(base), is_thorough=position == 0):
+            if plan is not base and describe(plan.case) not in seen:
+                seen.add(describe(plan.case))
+                found.append(Variation(kind, plan.case))
+    return found
+
+
+def _bases(plans: Sequence[Plan]) -> list[Plan]:
+    """Choose a few small plans which together take as many of the kernels' paths as can be seen."""
+
+    def rank(plan: Plan) -> tuple[bool, bool, int]:
+        sizes = [int(plan.values[name]) for name in plan.config.recipe.dimensions]
+        has_strides = any(buffer.strides for buffer in plan.arguments)
+        has_own_data = any(isinstance(value, Data) for value in plan.case.values())
+        return min(sizes, default=2) < 2, has_strides or has_own_data, largest_buffer(plan)
+
+    ranked = sorted((plan for plan in plans if plan.launches), key=rank)
+    bases: list[Plan] = []
+    covered: set[object] = set()
+    for limit in (_SMALL_ELEMENTS, _MOST_ELEMENTS):
+        pool = [plan for plan in ranked if rank(plan)[:2] == rank(ranked[0])[:2]]
+        pool = [plan for plan in pool if largest_buffer(plan) <= limit]
+        while pool and len(bases) < _MOST_BASES - (limit == _SMALL_ELEMENTS):
+            # A large case is worth its time only for a kernel or a cluster that is new.
+            traits = _traits if limit == _SMALL_ELEMENTS else _launch_traits
+            best = max(pool, key=lambda plan: len(traits(plan) - covered))
+            if traits(best) <= covered:
+                break
+            covered |= _traits(best)
+            bases.append(best)
+    return bases or ranked[:1]
+
+
+def _launch_traits(plan: Plan) -> set[object]:
+    launches = {(launch.kernel, launch.spec.call.where) for launch in plan.launches}
+    return {*launches, any(math.prod(launch.cluster) > 1 for launch in plan.launches)}
+
+
+def _traits(plan: Plan) -> set[object]:
+    """Return the facts about a plan on which a kernel may branch."""
+    traits = _launch_traits(plan)
+    traits.update(item for item in plan.values.items() if type(item[1]) is bool)
+    threads = max(math.prod(launch.block) for launch in plan.launches)
+    for launch in plan.launches:
+        traits.update((launch.kernel, axis) for axis, size in enumerate(launch.grid) if size > 1)
+    for buffer in (each for each in plan.arguments if each.shape):
+        row = buffer.shape[-1]
+        has_whole_vectors = row * buffer.dtype.size % _VECTOR_BYTES == 0
+        traits.add((buffer.name, has_whole_vectors, "short"))
+        if row > threads:  # which also tries all that a short row does
+            traits.add((buffer.name, has_whole_vectors, "long"))
+    return traits
+
+
+class _Varier:
+    def __init__(self, base: Plan, fixed: Collection[str], plan_for: PlanFor) -> None:
+        self._base = base
+        self._plan_for = plan_for
+        recipe = base.config.recipe
+        strides = (
+            _Stride(name, axis)
+            for name, axes in recipe.strided_axes.items()
+            for axis in reversed(axes)  # an outer stride is padded from the inner ones
+            if name in base.buffers
+        )
+        self._strides = [stride for stride in strides if stride.name not in fixed]
+        optional = (arg.given_name for arg in recipe.args if arg.is_optional)
+        self._optional = [name for name in optional if name not in fixed]
+        self._defaults = {
+            name: values
+            for name, arg in recipe.scalars.items()
+            if name not in fixed and (values := other_values(arg, base.config))
+        }
+
+    def all(self, repeating: Collection[str], is_thorough: bool) -> Iterator[tuple[str, Plan]]:
+        """Yield each variation. One that the recipe does not allow comes as the base itself."""
+
+        def subsets(items: Sequence[Item]) -> list[Sequence[Item]]:
+            return [*([item] for item in items if is_thorough), items]
+
+        for strides in subsets(self._strides):
+            yield PADDED, self._padded(strides, excess=0)
+            yield MISALIGNED, self._padded(strides, excess=1)
+        if largest_buffer(self._base) <= _SMALL_ELEMENTS or is_thorough:
+            repeatable = [s for s in self._strides if s.buffer in repeating]
+            for strides in subsets(repeatable):
+                yield ZERO, self._with({stride.name: [0] for stride in strides})
+            for names in subsets(list(dict.fromkeys(s.buffer for s in self._strides))):
+                yield TRANSPOSED, self._transposed(names)
+        for names in subsets(self._optional):
+            yield ABSENT, self._with_given(names, False)
+        yield GIVEN, self._with_given(self._optional, True)
+        for names in subsets(list(self._defaults)):
+            yield OTHER_VALUE, self._with({name: self._defaults[name] for name in names})
+
+    def _with(self, options: Mapping[str, Sequence[Value]], plan: Plan | None = None) -> Plan:
+        """Bind each name to the first of its options that the recipe allows, if there is one."""
+        plan = plan or self._base
+        first_choices = {name: values[0] for name, values in options.items()}
+        if at_once := self._plan_for({**plan.case, **first_choices}):
+            return at_once
+        for name, values in options.items():
+            case = plan.case
+            plan = next(filter(None, (self._plan_for({**case, name: v}) for v in values)), plan)
+        return plan
+
+    def _with_given(self, names: Sequence[str], is_given: bool) -> Plan:
+        changed = [name for name in names if self._base.values[name] != is_given]
+        return self._with({name: [is_given] for name in changed})
+
+    def _padded(self, strides: Sequence[_Stride], excess: int) -> Plan:
+        """Make each stride `excess` elements over a multiple of 16 bytes, and unlike the others."""
+        plan = self._base
+        taken: list[int] = []
+        for stride in strides:
+            options = _padded_strides(plan.buffers[stride.buffer], stride.axis, excess, taken)
+            plan = self._with({stride.name: options}, plan)
+            taken.append(int(plan.values[stride.name]))
+        if plan is self._base and strides:  # `require` may insist that they are all equal
+            buffer = plan.buffers[strides[0].buffer]
+            common = _padded_strides(buffer, strides[0].axis, excess, [])[0]
+            return self._plan_for({**plan.case, **{s.name: common for s in strides}}) or plan
+        return plan
+
+    def _transposed(self, names: Sequence[str]) -> Plan:
+        """Lay out each buffer with the axes whose strides are read in the opposite order."""
+        bindings = {}
+        for name in names:
+            shape = self._base.buffers[name].shape
+            axes = sorted(stride.axis for stride in self._strides if stride.buffer == name)
+            inner = math.prod(shape[axes[-1] + 1 :])
+            for before, axis in zip([-1, *axes], axes if len(axes) > 1 else (), strict=False):
+                bindings[stride_name(name, axis)] = inner * math.prod(shape[: before + 1])
+        return self._plan_for({**self._base.case, **bindings}) or self._base
+
+
+def _padded_strides(buffer: Buffer, axis: int, excess: int, taken: Collection[int]) -> list[int]:
+    inner = zip(buffer.shape[axis + 1 :], buffer.element_strides[axis + 1 :], strict=True)
+    least = max((length * stride for length, stride in inner), default=1) + 1
+    options = []
+    for alignment in _ALIGNMENTS:
+        step = alignment // buffer.dtype.size
+        stride = round_up(least, step) + excess
+        while stride in taken:
+            stride += step
+        options.append(stride)
+    return options
 
 
 def other_values(scalar: Arg, config: Config) -> list[Value]:
@@ -28,4 +226,4 @@ def other_values(scalar: Arg, config: Config) -> list[Value]:
     if not math.isfinite(default):
         return [math.copysign(0.75, default)]
     near: list[Value] = [0.75 * default, 1.5 * default] if default else []
-    return [math.copysign(_VISIBLE, default), *near] if abs(default) < _SMALL else near
+    return [math.copysign(_VISIBLE, default), *near] if abs(default) < _SMALL_DEFAULT else near

@@ -115,6 +115,8 @@ void access_fault(const Access& access, const std::string& why, u32 other_site) 
 
 void out_of_bounds(const Access& access) {
   const MemoryRange* range = nearest_range(access);
+  if (!range && access.region() == 0)
+    access_fault(access, "which is out of bounds: it is in no buffer, and its pointer may be null");
   if (!range) access_fault(access, "which is out of bounds: it is in no buffer");
   const bool is_before = u64(offset_for_range(access)) < range->start;
   access_fault(access, format_text("which is out of bounds: %s of %s",

@@ -10,6 +10,10 @@ bool is_silent_store(const void* value, const u8* data, u32 size) {
   return value && std::memcmp(value, data, size) == 0;
 }
 
+bool touches_gap(const MemoryRange& buffer, u64 at, u32 size) {
+  return buffer.written && std::memchr(buffer.written + at, gap_flag, size);
+}
+
 // Returns the shadow cell of a granule, which is counted from the start of the buffer's region.
 ShadowCell& buffer_cell(const Launch& launch, u64 buffer_index, u64 granule) {
   const u64 first_granule = launch.buffers[buffer_index].start >> launch.global_granule_shift;
@@ -59,6 +63,8 @@ u8* check_buffer_access(const Access& access, const void* value) {
     return data;
   }
 
+  if ((access.kind & writes) && touches_gap(buffer, at, access.size))
+    access_fault(access, "and so into a gap between its elements");
   const bool is_defined = !buffer.written || !std::memchr(buffer.written + at, 0, access.size);
   const Epoch epoch = epoch_of(access);
   const u64 first = access.offset() >> launch.global_granule_shift;
@@ -157,6 +163,7 @@ KB_INLINE u8* try_fast_access(Lane& lane, u32 site, u64 address, u32 size, bool 
 
   if (size > (1u << launch.global_granule_shift) || launch.host_threads > 1) return nullptr;
   if (buffer.written && std::memchr(buffer.written + at, 0, size)) return nullptr;
+  if (is_write && touches_gap(buffer, at, size)) return nullptr;
   ShadowCell& cell = buffer_cell(launch, index, offset >> launch.global_granule_shift);
   const Epoch mine{lane.cluster->id, lane.index, weak, is_write, lane.cluster->time};
   for (const Epoch other : cell.epochs) {

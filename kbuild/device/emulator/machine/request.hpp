@@ -5,6 +5,9 @@
 
 enum class Protection : u32 { writable, input, constant };
 
+// In `written`, this marks a byte between the elements of a strided buffer.
+constexpr u8 gap_flag = 2;
+
 // A buffer, a variable, or one array in shared memory.
 struct MemoryRange {
   const char* name;  // As a fault's message shows it.
