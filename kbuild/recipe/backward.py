@@ -6,7 +6,8 @@ import contextlib
 from collections.abc import Iterable
 from dataclasses import replace
 
-from kbuild.base.errors import KbuildError, RecipeError, suggest
+from kbuild.base import shipped
+from kbuild.base.errors import KbuildError, RecipeError, display_path, suggest
 from kbuild.base.files import read_text
 from kbuild.recipe.cases import bindable, describe, show
 from kbuild.recipe.loader import load_recipe
@@ -59,10 +60,11 @@ def with_backwards(
 ) -> list[Recipe | KbuildError]:
     """Check each recipe against its backward, and give a backward with no cases its forward's.
 
-    With `adds_missing`, the backwards that are not among the recipes are added after them.
+    With `adds_missing`, the backwards that are not among the recipes are added after them. A
+    shipped one gives way to a user's recipe of the same name.
     """
     result = list(found)
-    paths = {recipe.path for recipe in result if isinstance(recipe, Recipe)}
+    paths = {recipe.name: recipe.path for recipe in result if isinstance(recipe, Recipe)}
     for position, recipe in enumerate(result):  # a backward that is added may have one too
         if isinstance(recipe, KbuildError):
             continue
@@ -73,9 +75,14 @@ def with_backwards(
             continue
         if not recipe.cases and (forward := forward_of(recipe, schedules)):
             result[position] = _with_cases_of(forward, recipe)
-        if backward and adds_missing and backward.path not in paths:
-            paths.add(backward.path)
+        if backward is None or not adds_missing:
+            continue
+        if backward.name not in paths:
+            paths[backward.name] = backward.path
             result.append(backward)
+        elif paths[backward.name] != backward.path and backward.path.parent != shipped.RECIPES:
+            message = f"{display_path(paths[backward.name])} is also named `{backward.name}`"
+            result.append(RecipeError(message, backward.where, "rename one of them"))
     return result
 
 

@@ -36,6 +36,8 @@ _LAUNCH_CLUSTER_DIMENSION = 4
 _LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _LAUNCH_PREFERRED_CARVEOUT = 14
 _FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8
+FUNCTION_PREFERRED_CARVEOUT = 9
+LAUNCH_CARVEOUT_SINCE = 12050  # before this CUDA version, only a function has a carveout
 CAPTURE_MODE_RELAXED = 2
 _EVENT_DISABLE_TIMING = 2
 
@@ -91,11 +93,15 @@ def ask(ctype: Any, function: str, *args: object) -> int:
     return int(answer.value or 0)
 
 
+def version() -> int:
+    """Return the latest CUDA version that the driver supports, such as 12080."""
+    return ask(c_int, "cuDriverGetVersion")
+
+
 def require_version(needed: int, user: str) -> None:
-    """Refuse a driver that does not support CUDA version `needed`, such as 12080."""
-    found = ask(c_int, "cuDriverGetVersion")
-    if found < needed:
-        raise DeviceError(too_old(user, needed, found))
+    """Refuse a driver that does not support CUDA version `needed`."""
+    if version() < needed:
+        raise DeviceError(too_old(user, needed, version()))
 
 
 def describe(ordinal: int) -> Card:
@@ -152,6 +158,7 @@ class Gpu:
 
     def __init__(self, ordinal: int) -> None:
         self.card = describe(ordinal)
+        self.driver_version = version()
         self.context = ask(c_void_p, "cuDevicePrimaryCtxRetain", ask(c_int, "cuDeviceGet", ordinal))
         self._modules: dict[bytes, Module] = {}
 

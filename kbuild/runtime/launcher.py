@@ -25,6 +25,7 @@ class Launcher:
     """
 
     __slots__ = (
+        "_carveouts",
         "_clean_bytes",
         "_clears",
         "_dirty_bytes",
@@ -55,7 +56,9 @@ class Launcher:
             self._symbols += ((write, nbytes),)
             fields.append(write.data)
         self._shape_bytes = frame.pack_shape(*fields)
-        self._needs_set_up = bool(frame.copies or self._maps or self._clears or self._symbols)
+        self._needs_set_up = bool(
+            frame.copies or self._maps or self._clears or self._symbols or self._carveouts
+        )
         has_other_work = self._clears or self._symbols or self._scratch_places
         self._is_only_a_launch = len(work.launches) == 1 and not has_other_work
 
@@ -64,8 +67,16 @@ class Launcher:
         frame = self.frame
         fields: list[Any] = []
         maps: list[tuple[tensor_maps.MapKey, int, int]] = []  # with a slot, and an offset
+        self._carveouts: tuple[tuple[int, int], ...] = ()  # each a launch's index, and a percentage
         for index, launch in enumerate(work.launches):
             function = launch.function
+            carveout = launch.carveout
+            if (
+                carveout is not None
+                and frame.module.gpu.driver_version < driver.LAUNCH_CARVEOUT_SINCE
+            ):
+                self._carveouts += ((index, carveout),)
+                carveout = None
             if launch.smem + function.static_smem > driver.SHARED_BYTES_WITHOUT_OPT_IN:
                 frame.module.opt_in_to_shared_memory(function)
             fields += launch.grid
@@ -76,7 +87,7 @@ class Launcher:
                 launch.cooperative,
                 # The first launch never overlaps, since the work ahead of it is the caller's.
                 launch.overlap and index > 0,
-                launch.carveout,
+                carveout,
             )
             first_argument = len(fields)
             fields += launch.arguments
@@ -191,7 +202,7 @@ class Launcher:
                 raise driver.failure("cuLaunchKernelEx", status)
 
     def _set_up(self, stream: int) -> None:
-        """Finish the structs and tensor maps, clear the `zero` buffers, and set the variables."""
+        """Do all that comes before the launches, such as encoding maps and clearing buffers."""
         frame = self.frame
         memory = frame.memory
         for destination, source, nbytes in frame.copies:
@@ -201,6 +212,9 @@ class Launcher:
             if address != frame.mapped_addresses.get(offset):
                 tensor_maps.write_into(memory, offset, tensor_maps.encode(key, address))
                 frame.mapped_addresses[offset] = address
+        for index, percent in self._carveouts:
+            function = frame.launches[index][2]
+            driver.call("cuFuncSetAttribute", function, driver.FUNCTION_PREFERRED_CARVEOUT, percent)
         for slot, nbytes in self._clears:
             driver.fill(memory[slot], nbytes, 0, c_void_p(stream))
         if self._symbols:

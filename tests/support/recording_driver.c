@@ -70,9 +70,11 @@ CUresult cuModuleGetGlobal(CUdeviceptr* to, size_t* size, CUmodule m, const char
 CUresult cuLibraryGetGlobal(CUdeviceptr* to, size_t* size, CUlibrary l, const char* symbol) {
   return cuModuleGetGlobal(to, size, 0, symbol);
 }
-CUresult cuFuncSetAttribute(CUfunction f, CUfunction_attribute key, int value) { return 0; }
-CUresult cuKernelSetAttribute(CUfunction_attribute key, int value, CUkernel k, CUdevice d) {
+CUresult cuFuncSetAttribute(CUfunction f, CUfunction_attribute key, int value) {
   return key == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT ? NOTE("carveout %d\n", value) : 0;
+}
+CUresult cuKernelSetAttribute(CUfunction_attribute key, int value, CUkernel k, CUdevice d) {
+  return cuFuncSetAttribute(NULL, key, value);
 }
 
 CUresult cuMemAllocAsync(CUdeviceptr* to, size_t size, CUstream s) {

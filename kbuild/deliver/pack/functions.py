@@ -88,7 +88,8 @@ def python_function(recipe: Recipe, variants: Sequence[Variant]) -> PythonFuncti
 
 def _backwards(functions: Sequence[PythonFunction]) -> dict[str, str]:
     found = {each.recipe.name: backward_of(each.recipe, SCHEDULES) for each in functions}
-    return {name: backward.name for name, backward in found.items() if backward}
+    packed = {each.recipe.path for each in functions}
+    return {name: other.name for name, other in found.items() if other and other.path in packed}
 
 
 def _digest(contents: Contents) -> str:
