@@ -115,6 +115,17 @@ def test_a_ptxas_older_than_nvrtc_is_refused_with_both_versions(box, monkeypatch
     assert outcome.code == 3 and "(V12.9.86) is too old for the PTX of" in outcome.err
 
 
+def test_nvcc_tells_cccl_to_accept_runtime_headers_of_another_minor_version(box):
+    source = """
+        #ifndef CCCL_DISABLE_CTK_COMPATIBILITY_CHECK
+        #error CCCL would refuse the headers of torch beside a later nvcc
+        #endif
+    """
+    box.kernel(source + SOURCE, RECIPE)
+    outcome = box.run("compile", "k.toml", "--compiler", "nvcc")
+    assert outcome.code == 0, outcome.err
+
+
 @pytest.mark.parametrize("value", ["11", "12.8", "true", "[12]"])
 def test_a_version_that_kbuild_does_not_use_is_refused(box, monkeypatch, value):
     box.kernel(SOURCE, RECIPE)

@@ -64,7 +64,10 @@ class Nvcc(Compiler):
         # nvcc has ptxas check the PTX, and drops it on an error. Asking ptxas for its version
         # skips that, so that the error comes when the PTX is assembled, and can be located.
         arch_option = f"-arch=compute_{arch.number}{arch.suffix}"
-        return [arch_option, "-Xptxas=--version", *common_options(tree, flags)]
+        # Beside torch, the runtime's headers are torch's, and may be of an earlier minor version
+        # than nvcc. They serve device code, but CCCL's headers would stop at the difference.
+        any_minor_version = "-DCCCL_DISABLE_CTK_COMPATIBILITY_CHECK"
+        return [arch_option, "-Xptxas=--version", any_minor_version, *common_options(tree, flags)]
 
 
 def without_banner(result: ToolResult) -> ToolResult:
