@@ -13,7 +13,8 @@ def assert_verifies(box, device, recipe, *settings):
 
 
 def copy_shipped_recipe(box, name, dtype):
-    box.write(f"{name}.toml", (ROOT / f"recipes/{name}.toml").read_text())
+    text = (ROOT / f"recipes/{name}.toml").read_text()
+    box.write(f"{name}.toml", text.replace(f'backward = "{name}_backward"', ""))  # it has no fp8
     box.edit(f"{name}.toml", 'T = ["f32"', f'T = ["{dtype}", "f32"')
     return f"{name}.toml"
 
@@ -50,6 +51,7 @@ def test_narrow_overflows_as_numpy_does(box, device, dtype):
         """,
         f"""
         args = ["x: f32[10]", "bits: out u8[10]", "larger: out f32[10]"]
+        scratch = ["unused: T[1]"]  # C++ gets an fp8 type only if a buffer has one
         variants = {{ T = ["{dtype}"] }}
         launch = {{ grid = 1, block = 10 }}
         reference = {{ bits = "reference.py:bits", larger = "reference.py:larger" }}

@@ -172,6 +172,17 @@ def test_a_reduction_of_a_whole_array_reads_no_stride(box):
     assert (outcome.code, "does not read `x.stride(0)`" in outcome.err) == (2, True), outcome.err
 
 
+def test_strides_work_with_a_projects_copy_of_the_dense_template(box, device):
+    """`bench --against` builds with such a copy, when it takes a revision's templates."""
+    dense = (ROOT / "templates/kbuild/reduction.cu.j2").read_text()
+    box.write("kbuild/reduction.cu.j2", dense.replace("{{ problem.before }}", "2 * v_x"))
+    cases = ['{ m = 3, n = 70, "x.stride(0)" = [70, 75] }']
+    args, reference = ["x: f32[m, n]", "r: out f32[m]"], {"r": "2 * x.sum(1)"}
+    write_reduction(box, args, reference, cases, op="sum", input="x", over="n", outputs="r")
+    outcome = box.run("verify", "k.toml", "--no-edges", "--device", device)
+    assert (outcome.code, outcome.err) == (0, ""), outcome.out
+
+
 @pytest.mark.parametrize("name", ["x", "b", "r"])
 def test_a_reduction_has_no_optional_buffers(box, name):
     args = ["x: f32[m, n]", "b: f32[m]", "r: out f32[m]"]

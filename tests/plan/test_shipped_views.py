@@ -1,4 +1,4 @@
-"""The shipped recipes on views that `verify` does not make: overlapping rows, and huge strides."""
+"""The shipped recipes on views: the paths that they take, overlapping rows and huge strides."""
 
 from contextlib import closing
 
@@ -61,6 +61,22 @@ def test_gemm_bf16_copies_only_the_views_that_tma_cannot_take(box, setting, kern
     settings = ["EPILOGUE=none", "m=16", "n=32", "k=64", setting]
     plan = box.json("plan", "gemm_bf16", *(f"--set={each}" for each in settings)).only
     assert [launch["kernel"] for launch in plan["launches"]] == kernels
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "kernel"),
+    [
+        ("sgemm", "m=70 n=132 k=20 a.stride(0)=23 b.stride(0)=136 c.stride(0)=140", "sgemm<true>"),
+        ("sgemm", "m=70 n=132 k=20 b.stride(0)=133", "sgemm<false>"),
+        ("gemm_bf16", "EPILOGUE=none m=9 n=16 k=24 a.stride(0)=72 b.stride(0)=32 c.stride(0)=24", "gemm"),
+    ],
+)  # fmt: skip
+def test_the_gemms_on_padded_rows(box, device, name, settings, kernel):
+    options = [f"--set={each}" for each in f"{settings} a=auto b=auto c=auto".split()]
+    plan = box.json("plan", name, "--no-lock", *options).only
+    assert [launch["kernel"] for launch in plan["launches"]] == [kernel]
+    outcome = box.json("verify", name, "--no-lock", "--no-edges", "--device", device, *options)
+    assert set(outcome.statuses) == {"pass"}, outcome.out
 
 
 def test_gemm_bf16_needs_a_bias_only_if_it_adds_one(box):

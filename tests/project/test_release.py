@@ -103,7 +103,8 @@ def test_a_package_of_a_shipped_recipe_keeps_its_signatures(box, name):
     for function, signature in before["python"].items():
         old_positional, old_keywords, old_returns = parameters(signature)
         positional, keywords, returns = parameters(now["python"][function])
-        assert positional[: len(old_positional)] == old_positional
+        for old, new in zip(old_positional, positional[: len(old_positional)], strict=True):
+            assert new == old or new.startswith(f"{old}=")  # a parameter may gain a default
         assert old_keywords - {""} <= keywords
         assert returns == old_returns
         added = [*positional[len(old_positional) :], *(keywords - old_keywords)]
