@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 
 from kbuild.base import shipped
 from kbuild.base.errors import KbuildError, RecipeError, display_path, suggest
@@ -27,7 +28,7 @@ def backward_of(recipe: Recipe, schedules: Schedules) -> Recipe | None:
     if backward is None:
         return None
     _check_pair(recipe, backward)
-    return _with_cases_of(recipe, backward)
+    return _completed(backward, recipe)
 
 
 def _load_backward(recipe: Recipe, schedules: Schedules) -> Recipe | None:
@@ -58,13 +59,14 @@ def forward_of(recipe: Recipe, schedules: Schedules) -> Recipe | None:
 def with_backwards(
     found: Iterable[Recipe | KbuildError], schedules: Schedules, adds_missing: bool
 ) -> list[Recipe | KbuildError]:
-    """Check each recipe against its backward, and give a backward with no cases its forward's.
+    """Check each recipe against its backward, and complete each backward from its forward.
 
     With `adds_missing`, the backwards that are not among the recipes are added after them. A
     shipped one gives way to a user's recipe of the same name.
     """
     result = list(found)
     paths = {recipe.name: recipe.path for recipe in result if isinstance(recipe, Recipe)}
+    completed: dict[Path, Recipe] = {}
     for position, recipe in enumerate(result):  # a backward that is added may have one too
         if isinstance(recipe, KbuildError):
             continue
@@ -73,8 +75,12 @@ def with_backwards(
         except KbuildError as error:
             result[position] = error
             continue
-        if not recipe.cases and (forward := forward_of(recipe, schedules)):
-            result[position] = _with_cases_of(forward, recipe)
+        if backward:
+            completed.setdefault(backward.path, backward)
+        if recipe.path in completed:
+            result[position] = completed[recipe.path]
+        elif forward := forward_of(recipe, schedules):
+            result[position] = _completed(recipe, forward)
         if backward is None or not adds_missing:
             continue
         if backward.name not in paths:
@@ -86,7 +92,14 @@ def with_backwards(
     return result
 
 
-def _with_cases_of(forward: Recipe, backward: Recipe) -> Recipe:
+def _completed(backward: Recipe, forward: Recipe) -> Recipe:
+    """Return a backward with its forward's defaults and cases, where it has none of its own."""
+    defaults = {name: scalar.default for name, scalar in forward.scalars.items()}
+    args = (
+        replace(arg, default=defaults.get(arg.name)) if arg.default is None else arg
+        for arg in backward.args
+    )
+    backward = replace(backward, args=tuple(args))
     if backward.cases:
         return backward
     # The forward's params and strides are its own, and only what it reads can be given data.

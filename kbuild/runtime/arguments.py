@@ -8,7 +8,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .arrays import View, library_of
+from .arrays import NUMPY, View, library_of
 from .dtypes import DTYPES, DType
 from .errors import ArgumentError
 from .signature import Argument, Signature
@@ -99,7 +99,9 @@ def choose_variant(signatures: Sequence[Signature], dtypes: Mapping[str, str]) -
 def read_scalar(name: str, dtype: DType, value: Any) -> Any:
     """Return `value` as a Python number, if it is one that fits `dtype`."""
     plain = value
-    if hasattr(value, "item") and library_of(value) is None:  # such as a NumPy scalar
+    library = library_of(value)
+    # This is a NumPy scalar, for example. torch.compile turns one into an array with no axes.
+    if hasattr(value, "item") and (library is None or (library is NUMPY and value.ndim == 0)):
         plain = value.item()
     try:
         if not isinstance(plain, int | float | numbers.Real):

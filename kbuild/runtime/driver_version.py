@@ -42,9 +42,9 @@ def too_old_parts(package: str, needed: int) -> tuple[str, str]:
     release = first_driver(needed)
     driver = f"NVIDIA driver {release} or later" if release else "a later NVIDIA driver"
     if needed % 1000:  # A cubin runs on every driver of its major version. PTX does not.
-        other_fix = "pack it for this GPU's architecture"
+        other_fix = "build it for this GPU's architecture"
     elif needed > 12000:
-        other_fix = "pack it with `cuda = 12` in kbuild.toml"
+        other_fix = "build it with `cuda = 12` in kbuild.toml"
     else:
         other_fix = ""
     before = f"{package} needs {driver} (CUDA {dotted(needed)}), and this driver supports CUDA "

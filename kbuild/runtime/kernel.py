@@ -114,9 +114,7 @@ class Kernel:
             passed = arguments.name_arguments(self.signatures[0], given, keywords)
             call = self._check(passed, stream)
             recorder = _recorder_for(call, passed, tensors)
-            views = call.views.values()
-            has_streams = all(v.device is not None and v.library.has_streams for v in views)
-            if views and has_streams and not is_traced:
+            if _suits_a_shortcut(call, given) and not is_traced:
                 shortcut = self._shortcut_for(call, passed, keywords)
                 shortcut.learn(given, call.binding, list(call.allocators.values()), recorder)
             if not (recorder and modules["torch"].is_grad_enabled()):
@@ -206,6 +204,12 @@ class Kernel:
                 described, keywords, call.binding, self._dispatch, self._check_and_call
             )
         return self._shortcuts[form]
+
+
+def _suits_a_shortcut(call: CheckedCall, given: Sequence[Any]) -> bool:
+    libraries = list(filter(None, map(library_of, given)))
+    on_a_gpu = all(view.device is not None for view in call.views.values())
+    return bool(libraries) and on_a_gpu and all(library.has_streams for library in libraries)
 
 
 def _recorder_for(

@@ -152,8 +152,8 @@ def test_doctor_judges_the_driver_by_the_project_s_cuda(box, monkeypatch, cuda, 
     [
         (12000, 11080, "driver 525 or later (CUDA 12.0), and this driver supports CUDA 11.8"),
         (13000, 12040, "driver 580 or later (CUDA 13.0), and this driver supports CUDA 12.4"),
-        (13000, 12040, "pack it with `cuda = 12`"),
-        (12080, 12020, "pack it for this GPU's architecture"),
+        (13000, 12040, "build it with `cuda = 12`"),
+        (12080, 12020, "build it for this GPU's architecture"),
         (13990, 13000, "a later NVIDIA driver (CUDA 13.99)"),
     ],
 )

@@ -13,10 +13,11 @@ from pathlib import Path
 
 import pytest
 from conftest import EXAMPLES, ROOT
-from recording import INCLUDE
+from recording import INCLUDE, Array
 from recording_package import GCC, Package, answer, c_strides
 from tunable import STRUCTS, STRUCTS_RECIPE
 
+import kbuild
 from kbuild.build.toolchain.locate import find_program
 from kbuild.hardware.target import CARDS
 from kbuild.runtime.arguments import read_scalar
@@ -175,6 +176,19 @@ def test_a_driver_before_12_5_gets_the_carveout_as_the_kernel_s_attribute(record
     on_driver(recorder, 12050)
     carving.call_c("k", ADDRESS)
     assert [note[7] for note in recorder.notes()] == ["14=25,0,0;"]
+
+
+def test_a_wheel_serves_older_drivers_in_the_same_way(recorder, carving):
+    on_driver(recorder, 11080)
+    with pytest.raises(carving.wheel.DeviceError) as refusal:
+        carving.wheel.k(Array([4], device=recorder.ordinal))
+    assert str(refusal.value) == too_old("carving", 12000, 11080)
+    on_driver(recorder, 12040)
+    carving.wheel.k(Array([4], device=recorder.ordinal))
+    before, launch = recorder.notes()
+    assert (before, launch[7]) == (["carveout", "25"], "")
+    with pytest.raises(kbuild.DeviceError, match="`k` needs NVIDIA driver 580 or later"):
+        kbuild.load("k.toml", device="cuda")(Array([4], device=recorder.ordinal))
 
 
 def driver_functions(box, include):

@@ -35,7 +35,12 @@ def scale(box):
 
 def test_numpy_arrays_in_every_form_of_call(scale, device):
     kernel, x = kbuild.load(scale, device=device), np.arange(200, dtype=np.float32)
-    for y, count in (kernel(x, 2), kernel(a=np.float64(2), x=x), kernel(None, x, 2.0, n=100)):
+    for y, count in (
+        kernel(x, 2),
+        kernel(a=np.float64(2), x=x),
+        kernel(x, np.array(2.0)),
+        kernel(None, x, 2.0, n=100),
+    ):
         assert (y.tolist(), count.tolist()) == ((2 * x).tolist(), [100])
     whole = np.zeros(400, np.float32)
     assert kernel(strided := whole[::2], x[::-1], a=1)[0] is strided

@@ -68,6 +68,7 @@ def test_a_backward_comes_along_with_its_forward_s_cases(box, recipes):
     (alone,) = select(["affine_backward.toml"], {}).recipes
     assert (forward.name, len(forward.cases), backward.name) == ("affine", 2, "affine_backward")
     for recipe in (backward, alone):
+        assert recipe.scalars["gain"].default == 1.5
         assert [{n: str(v) for n, v in case.items()} for case in recipe.cases] == [{"rows": "3", "x": "auto@1", "cols": "5"}]  # fmt: skip
 
 
