@@ -119,6 +119,15 @@ class Gradient(Reference):
         self.call = call
         require_memory(8 * _COPIES * max(buffer.size for buffer in forward.arguments))
 
+    def reweighted(self) -> Gradient:
+        """Return this with the outputs' gradients scaled at random, so that no two terms cancel."""
+        rng = np.random.default_rng(0)
+        inputs = dict(self.inputs)
+        for name in (GRADIENT + output.name for output in self.call.plan.outputs):
+            if name in inputs:
+                inputs[name] = inputs[name].astype(float) * rng.uniform(1, 2, inputs[name].shape)
+        return Gradient(self.plan, inputs, self.call, is_reused=False)
+
     def evaluate(self, nudge: Nudge) -> dict[str, Array]:
         totals = {output.name: np.zeros(output.shape) for output in self.outputs}
         streams = itertools.count(len(self.call.inputs))

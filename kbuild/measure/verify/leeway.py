@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 
 import numpy as np
 
@@ -19,10 +20,12 @@ Rerun = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 _F32 = DTYPES["f32"]
 _HEAD_START = 6
 _ROUNDING_FACTOR = 2  # a random choice of roundings may cancel where the real one does not
-_MOST_AMPLIFICATION = 256  # of a saved output's roundoff, relative to the largest gradient
-_LARGEST_SHARE = 1 / 8  # of the largest gradient, that rounding can ever excuse
+_MOST_AMPLIFICATION = 1024  # of a saved output's roundoff, relative to the largest gradient
+_REORDERING = 2.0**-16  # of the largest result: how much the order of atomic additions may matter
 _FIRST_KINK_PROBE = 2
-_KINK_ROUNDOFFS = 16  # a kink this near to the inputs may lie on either side for the kernel
+# A kink this near to the inputs, relatively, may lie on either side of them for the kernel.
+_KINK_DISTANCE = 2.0**-20
+_KINK_DISTANCE_F64 = 2.0**-40
 
 
 def _finite_magnitudes(array: Array) -> Array:
@@ -77,7 +80,7 @@ class Leeway:
     def probe(self, output: Buffer, number: int, places: Array, allowed: Array) -> Array:
         """Return a further error that the elements at `places` may have. Each `number` is a try."""
         extra = np.zeros(places.size)
-        if self._saved:
+        if self._saved and self._is_repeatable:
             extra = self._rounding_effect(output, number, places)
         if (kink_probe := number - self.head_start - _FIRST_KINK_PROBE) >= 0:
             extra[self._is_at_kink(output, kink_probe, places, allowed)] = np.inf
@@ -107,22 +110,39 @@ class Leeway:
         effect = np.nan_to_num(np.abs(again - first), nan=0, posinf=0)
         return np.array(np.minimum(_ROUNDING_FACTOR * effect, self._most_effect(output)))
 
-    def _most_effect(self, output: Buffer) -> float:
+    @cached_property
+    def _is_repeatable(self) -> bool:
         """A kernel whose results change from run to run must not excuse itself by that."""
+        again = self._rerun({})
+        for output in (each for each in self._gradient.outputs if each.name in self._got):
+            first = self._got[output.name].astype(np.float64)
+            change = _finite_magnitudes(again[output.name].astype(np.float64) - first)
+            share = _REORDERING + 2 * 2.0**-output.dtype.precision
+            if change.max(initial=0) > share * _finite_magnitudes(first).max(initial=0):
+                return False
+        return True
+
+    def _most_effect(self, output: Buffer) -> float:
         gradient = self._gradient
         seeds = [array for name, array in gradient.inputs.items() if name.startswith(GRADIENT)]
         arrays = (gradient.wanted[output.name], *seeds)
         largest = max(float(_finite_magnitudes(array).max(initial=0)) for array in arrays)
-        return largest * min(_MOST_AMPLIFICATION * 2.0**-self._saved_precision, _LARGEST_SHARE)
+        return largest * min(_MOST_AMPLIFICATION * 2.0**-self._saved_precision, 1)
+
+    @cached_property
+    def _reweighted(self) -> Gradient:
+        return self._gradient.reweighted()
 
     def _is_at_kink(self, output: Buffer, number: int, places: Array, allowed: Array) -> Array:
         """Return where the derivative jumps, as it does for a ReLU at 0 or a tie for a maximum."""
-        roundoff = 2.0 ** -max(output.dtype.precision, _F32.precision)
-        size = (-1) ** number * _KINK_ROUNDOFFS * roundoff  # each direction is tried both ways
+        precision = output.dtype.precision
+        distance = _KINK_DISTANCE_F64 if precision > _F32.precision else _KINK_DISTANCE
+        size = (-1) ** number * distance  # each direction is tried both ways
+        least_jump = allowed * 2.0 ** min(precision - _F32.precision, 0)
         whole, half = (
-            self._gradient.changes(Nudge(number // 2, each, moves_zeros=True))[output.name]
+            self._reweighted.changes(Nudge(number // 2, each, moves_zeros=True))[output.name]
             for each in (size, size / 2)
         )
         whole, half = whole.take(places), half.take(places)
-        is_kink: Array = np.abs(whole - 2 * half) > np.maximum(np.abs(whole) / 4, allowed)
+        is_kink: Array = np.abs(whole - 2 * half) > np.maximum(np.abs(whole) / 4, least_jump)
         return is_kink

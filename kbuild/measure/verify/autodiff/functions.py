@@ -15,6 +15,7 @@ from kbuild.device.protocol import Array
 from kbuild.measure.verify.autodiff.tape import Elements, NotDifferentiable
 from kbuild.measure.verify.autodiff.traced import (
     RULES,
+    TAPE,
     Traced,
     elements_of,
     record,
@@ -177,7 +178,8 @@ def _sum(
 ) -> Any:
     if where is not True:
         a = _where(where, a, 0)
-    total = record(values_of(a).sum(axis, keepdims=True), (a, partial(_spread, a.shape)))
+    values = TAPE.get().disturb(values_of(a).sum(axis, keepdims=True))
+    total = record(values, (a, partial(_spread, a.shape)))
     return _finish(total if initial is None else total + initial, axis, keepdims)
 
 

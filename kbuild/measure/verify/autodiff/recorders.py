@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,9 @@ from kbuild.measure.verify.libraries import NumpyArrays, TorchArrays
 
 Disturb = Callable[[Array], Array]  # changes an intermediate gradient as rounding would
 
-# The operations of torch that round, and that the gradient of any other is made of.
-_ARITHMETIC = ("add", "sub", "mul", "div", "neg", "sum", "mean", "mm", "bmm")
+# These operations of torch are disturbed: in the reference itself its sums, and then all of them.
+_SUMS = ("sum", "mean")
+_ARITHMETIC = (*_SUMS, "add", "sub", "mul", "div", "neg", "mm", "bmm")
 _FUSED = ("norm_backward", "softmax_backward_data")  # Terms cancel inside these.
 
 
@@ -58,6 +60,11 @@ class TorchRecorder(TorchArrays):
         self._disturb = disturb
         self._variables: dict[str, Any] = {}
 
+    @contextlib.contextmanager
+    def running(self, seed: int) -> Iterator[None]:
+        with super().running(seed), _disturbing(self._disturb, _SUMS):
+            yield
+
     def argument(self, name: str, array: Array) -> Any:
         tensor = super().argument(name, array)
         if name not in self._names:
@@ -81,10 +88,7 @@ class TorchRecorder(TorchArrays):
             raise NotDifferentiable("its result is detached from its inputs")
         arguments = list(seeds), list(self._variables.values()), list(seeds.values())
         try:
-            if self._disturb:
-                with _disturbing_mode(self._disturb):
-                    found = torch.autograd.grad(*arguments, allow_unused=True)
-            else:
+            with _disturbing(self._disturb, _ARITHMETIC):
                 found = torch.autograd.grad(*arguments, allow_unused=True)
         except RuntimeError as error:
             raise NotDifferentiable(str(error).partition("\n")[0]) from None
@@ -92,11 +96,18 @@ class TorchRecorder(TorchArrays):
         return {name: self.result(gradient) for name, gradient in pairs if gradient is not None}
 
 
-def _disturbing_mode(disturb: Disturb) -> Any:
-    """Return a context in which torch's arithmetic is disturbed, even within a fused backward."""
+def _disturbing(disturb: Disturb | None, operations: Collection[str]) -> Any:
+    """Return a context in which these operations are disturbed, even within a fused backward."""
+    if disturb is None:
+        return contextlib.nullcontext()
     import torch
     from torch._decomp import decomposition_table
     from torch.utils._python_dispatch import TorchDispatchMode
+
+    def disturbed(value: Any) -> Any:
+        if not torch.is_tensor(value) or value.dtype != torch.float64:
+            return value
+        return torch.from_numpy(np.asarray(disturb(value.numpy(force=True))))
 
     class Disturbing(TorchDispatchMode):  # type: ignore[misc]
         def __torch_dispatch__(
@@ -104,11 +115,10 @@ def _disturbing_mode(disturb: Disturb) -> Any:
         ) -> Any:
             name = op.overloadpacket.__name__
             if name.endswith(_FUSED) and op in decomposition_table:
+                args = [disturbed(arg) for arg in args]
                 with self:
                     return decomposition_table[op](*args, **(options or {}))
             result = op(*args, **(options or {}))
-            if name in _ARITHMETIC and result.dtype == torch.float64:
-                return torch.from_numpy(np.asarray(disturb(result.detach().numpy())))
-            return result
+            return disturbed(result) if name in operations else result
 
     return Disturbing()

@@ -63,7 +63,7 @@ class Elements:
 
 class Tape:
     def __init__(self, disturb: Callable[[Array], Array]) -> None:
-        self._disturb = disturb  # is applied to the gradient that each operation passes back
+        self.disturb = disturb  # changes an intermediate result, as rounding would
         self._slot_count = CONSTANT + 1
         self._steps: list[Callable[[Array], None]] = []
 
@@ -83,9 +83,9 @@ class Tape:
         result = self.variable(values)
 
         def step(gradients: Array) -> None:
-            gradient = result.gradient_in(gradients)
+            gradient = self.disturb(result.gradient_in(gradients))
             for operand, pullback in operands:
-                operand.add_to(gradients, self._disturb(pullback(gradient)))
+                operand.add_to(gradients, pullback(gradient))
 
         self._steps.append(step)
         return result
