@@ -46,7 +46,7 @@ def _print_plan(output: Output, summary: PlanSummary) -> None:
         output.say(f"  {title}\n{table(rows, '    ')}")
     output.say("  launches" if plan.launches else "  no launches: there is nothing to do")
     for launch in plan.launches:
-        output.say(f"    {_call_text(launch)}\n      {_launch_text(launch, config)}")
+        output.say(f"    {_call_text(launch, config)}\n      {_launch_text(launch, config)}")
     if plan.notes:
         output.say("\n    ".join(["  why", *plan.notes]))
 
@@ -82,8 +82,11 @@ def _tables(summary: PlanSummary) -> dict[str, Rows]:
     return tables
 
 
-def _call_text(launch: PlannedLaunch) -> str:
-    args = ("<unset>" if arg is None else show(name_or_value(arg)) for arg in launch.args)
+def _call_text(launch: PlannedLaunch, config: Config) -> str:
+    args = []
+    for written, arg in zip(launch.spec.call.args, launch.args, strict=True):
+        missing = "nullptr" if written.text in config.recipe.buffers else "<unset>"
+        args.append(missing if arg is None else show(name_or_value(arg)))
     return f"{launch.kernel or '<the only kernel>'}({', '.join(args)})"
 
 

@@ -38,6 +38,9 @@ def verify(
             " strides, optional buffers and scalars than its cases have.",
         ),
     ] = True,
+    backward: Annotated[
+        bool, typer.Option("--backward/--no-backward", help="Also check each recipe's backward.")
+    ] = True,
     sanitize: Annotated[
         bool, typer.Option("--sanitize", help="Also run NVIDIA's compute-sanitizer.")
     ] = False,
@@ -66,7 +69,15 @@ def verify(
         if sanitize and cluster:
             raise UsageError("--sanitize runs on this machine, so it cannot be combined with --ray")
         selection = opt.make_selection(
-            output, recipes, settings, arch, target, all_params, no_lock, shard, with_backwards=True
+            output,
+            recipes,
+            settings,
+            arch,
+            target,
+            all_params,
+            no_lock,
+            shard,
+            with_backwards=backward,
         )
         if cluster:
             selection = opt.for_cluster(selection)

@@ -76,6 +76,8 @@ CODE = [
     "np.vectorize(lambda v: v * v if v > 0 else math.sin(v))(x)",
     "np.array([np.asarray(row, np.float64) @ w for row in x]) + sum(x.T) + max(w)",
     "2**x + abs(x) ** w + x % 0.7 - (x > 0) * x + x.astype(float) + np.full(4, w[0])",
+    "np.apply_along_axis(np.cumsum, 0, x) + np.apply_along_axis(np.sum, 0, m) + np.polyval(w, x)",
+    "np.mean([x, x * x], axis=0) + np.max([w[0], w[1], 0.0])",
     "y = x * x\ny += w\ny *= y\nx /= 2\nreturn y + x",
     "y = np.exp(x)\nfor row in y:\n  row /= row.sum()\nreturn y",
     "y = np.zeros((3, 4))\nh = 0\nfor t in range(4):\n  h = w[t] * h + x[:, t]\n  y[:, t] = h\nreturn y",
@@ -90,6 +92,13 @@ CODE = [
 @pytest.mark.parametrize("code", CODE)
 def test_ordinary_code(code):
     assert_matches_finite_differences(code)
+
+
+def test_scipys_softmax_and_its_relatives():
+    pytest.importorskip("scipy.special")
+    imports = "import scipy.special\nfrom scipy import special\nfrom scipy.special import softmax\n"
+    code = "softmax(x, axis=1) + special.logsumexp(m, 0) * scipy.special.log_softmax(w)"
+    assert_matches_finite_differences(f"{imports}return {code}")
 
 
 @pytest.mark.parametrize("name", sorted(DERIVATIVES.keys() - {"ldexp"}))

@@ -4,13 +4,17 @@ import pickle
 import re
 import shlex
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+from kbuild.base.errors import CheckFailed
 from kbuild.hardware.target import CARDS, Arch
 from kbuild.measure.tune.records import verification_digest
-from kbuild.measure.verify.check import first_inputs
+from kbuild.measure.verify.check import check, first_inputs
 from kbuild.measure.verify.forward import for_other_machine
 from kbuild.measure.verify.verdict_key import verdict_key
 from kbuild.plan.config import configure
@@ -121,6 +125,60 @@ def test_a_forward_whose_reference_is_in_torch(box, kernel, reference):
     assert "`grad_x` differs" in verify(box, "cpu", "--set", "T=f32").results[0]["message"]
 
 
+def judge_on_host(kernel, rows, cols, dtype="f32"):
+    """Check a Python function in place of the backward's kernel, which has one output."""
+    config = configure(backward_config().recipe, {"T": dtype}, Arch(90))
+    plan = make_plan(config, {"rows": rows, "cols": cols}, CARDS["H100"])
+    memory = {}
+
+    def run(time_limit):
+        inputs = {each.name: memory[each.name].astype(np.float32) for each in plan.inputs}
+        memory["grad_x"] = kernel(**inputs).astype(plan.outputs[0].dtype.numpy)
+
+    session = SimpleNamespace(
+        write=memory.__setitem__, read=memory.get, poison=lambda *_: 0, run=run
+    )
+    check(SimpleNamespace(open=lambda _: nullcontext(session)), SimpleNamespace(plan=plan), 1)
+
+
+def test_a_result_that_changes_from_run_to_run_is_not_put_down_to_rounding(box):
+    write_pair(box, "sigmoid")
+    rng = np.random.default_rng(0)
+    judge_on_host(lambda y, grad_y: grad_y * y * (1 - y), 9, 9, "bf16")
+    with pytest.raises(CheckFailed, match="`grad_x` differs"):
+        judge_on_host(
+            lambda y, grad_y: grad_y * y * (1 - y) * rng.normal(1, 0.1, y.shape), 9, 9, "bf16"
+        )
+
+
+def test_any_element_of_a_tie_may_get_a_maximums_gradient(box):
+    def to_the_last(x, grad_y):
+        last = x.shape[1] - 1 - x[:, ::-1].argmax(1)
+        return (np.arange(x.shape[1]) == last[:, None]) * grad_y.sum(1, keepdims=True)
+
+    write_pair(box, "clip", reference="x.max(1, keepdims=True) + 0 * x")
+    judge_on_host(to_the_last, 9, 50)
+    with pytest.raises(CheckFailed, match="`grad_x` differs"):
+        judge_on_host(lambda x, grad_y: to_the_last(-x, grad_y), 9, 50)
+
+
+def test_a_forgotten_epsilon_fails_once_it_is_made_large(box):
+    write_pair(box, "norm", 1, cases="[{ rows = 2, cols = 90 }]")
+    results = box.json("verify", "b.toml", "--device=cpu", "--set=T=bf16", "--set=cols=90").results
+    assert results[0]["status"] == "pass"
+    assert results[-1]["case"]["eps"] == 0.1875 and "`grad_x` differs" in results[-1]["message"]
+
+
+def test_tune_and_bench_check_a_backward(box, any_gpu):
+    box.write("kbuild.toml", 'recipes = ["."]')
+    timed = 'params = { UNUSED = [1, 2] }\nbench = [{ T = "bf16", rows = 4, cols = 30 }]'
+    for bug, code in ((0, 0), (1, 1)):
+        write_pair(box, "softmax", bug, cases="[{ rows = 2, cols = 3 }]", backward=timed)
+        for command in ("bench", "tune"):
+            outcome = box.run(command, "b")
+            assert (outcome.code, "`grad_x` differs" in outcome.out + outcome.err) == (code, bug)
+
+
 def test_an_input_that_the_backward_lacks_gets_the_forwards_data(box):
     """The mutant's derivative is right where the softmax is flat, since y is then all but 0."""
     cases = '[{ rows = 2, cols = 9 }, { rows = 2, cols = 9, x = "normal" }]'
@@ -163,6 +221,9 @@ def test_verify_and_compile_take_a_recipes_backward_along(box):
     write_pair(box, "clip", cases="[{ rows = 2, cols = 3 }]")
     for command in (["compile"], ["verify", "--device", "cpu", "--no-edges"]):
         assert {result["recipe"] for result in box.json(*command, "f.toml").results} == {"f", "b"}
+    box.edit("f.toml", "np.clip", "1 + np.clip")
+    replay = box.json("verify", "f.toml", "--device", "cpu", "--no-edges").results[0]["replay"]
+    assert box.json(*shlex.split(replay)[1:]).only["recipe"] == "f"
 
 
 def backward_config():

@@ -71,6 +71,8 @@ class Trial:
         ]
         for name, value in bindings.items():
             words += ["--set", f"{name}={show(value)}"]
+        if self.recipe.backward:
+            words.append("--no-backward")
         return shlex.join([*words, "--seed", str(plan.seed), *options])
 
 

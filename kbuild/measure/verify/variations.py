@@ -28,6 +28,7 @@ _ALIGNMENTS = (_VECTOR_BYTES, 256)  # of a padded stride; the second is for a st
 _SMALL_ELEMENTS = 1 << 16  # A case with no larger buffer is quick enough to be varied in all ways.
 _MOST_ELEMENTS = 1 << 20
 _MOST_BASES = 5
+_LENGTHS = (2, 129)  # of an axis: its stride then matters, and then it is likely to span two tiles
 _SMALL_DEFAULT = 1 / 16  # One below this, such as an epsilon, has too little effect to be seen.
 _VISIBLE = 0.1875
 
@@ -57,15 +58,22 @@ def variations(
 
     The first gets each change alone. The others, which take other paths, get them all at once.
     """
-    seen = {describe(plan.case) for plan in plans}
+    seen = set(map(_identity, plans))
     found = []
     for position, base in enumerate(_bases(plans)):
         varier = _Varier(base, fixed, plan_for)
         for kind, plan in varier.all(may_repeat(base), is_thorough=position == 0):
-            if plan is not base and describe(plan.case) not in seen:
-                seen.add(describe(plan.case))
+            if _identity(plan) not in seen:
+                seen.add(_identity(plan))
                 found.append(Variation(kind, plan.case))
     return found
+
+
+def _identity(plan: Plan) -> object:
+    """It is equal for cases that give the same call, as any strides of an axis of length 1 do."""
+    layout_names = plan.config.recipe.layout_names
+    others = {name: value for name, value in plan.case.items() if name not in layout_names}
+    return describe(others), *((buffer.name, buffer.strides) for buffer in plan.arguments)
 
 
 def _bases(plans: Sequence[Plan]) -> list[Plan]:
@@ -107,6 +115,9 @@ def _traits(plan: Plan) -> set[object]:
     for launch in plan.launches:
         traits.update((launch.kernel, axis) for axis, size in enumerate(launch.grid) if size > 1)
     for buffer in (each for each in plan.arguments if each.shape):
+        for axis in plan.config.recipe.strided_axes.get(buffer.name, ()):
+            length = buffer.shape[axis]
+            traits.update((buffer.name, axis, least) for least in _LENGTHS if length >= least)
         row = buffer.shape[-1]
         has_whole_vectors = row * buffer.dtype.size % _VECTOR_BYTES == 0
         traits.add((buffer.name, has_whole_vectors, "short"))

@@ -355,6 +355,26 @@ def _bincount(x: Any, weights: Any, minlength: int = 0) -> Any:
     return record(np.bincount(x, values_of(weights), minlength), (weights, lambda g: g[x]))
 
 
+@rule("apply_along_axis")
+def _apply_along_axis(func1d: Any, axis: int, arr: Any, *args: Any, **options: Any) -> Any:
+    lines = np.moveaxis(arr, axis, -1)
+    outer = lines.shape[:-1]
+    results = traced([func1d(lines[index], *args, **options) for index in np.ndindex(outer)])
+    added = range(results.ndim - 1)  # the axes of one result take the place of `axis`
+    results = results.reshape(outer + results.shape[1:])
+    return np.moveaxis(
+        results, [len(outer) + i for i in added], [axis % arr.ndim + i for i in added]
+    )
+
+
+@rule("polyval")
+def _polyval(p: Any, x: Any) -> Any:
+    total = np.zeros_like(traced(x))
+    for coefficient in p:
+        total = total * x + coefficient
+    return total
+
+
 # Products.
 
 

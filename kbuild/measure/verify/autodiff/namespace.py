@@ -16,7 +16,13 @@ import numpy as np
 
 from kbuild.measure.verify.autodiff.elementwise import DERIVATIVES
 from kbuild.measure.verify.autodiff.functions import traced
-from kbuild.measure.verify.autodiff.traced import Traced, elementwise, is_floating, traced_in
+from kbuild.measure.verify.autodiff.traced import (
+    Traced,
+    elementwise,
+    is_floating,
+    traced_in,
+    values_of,
+)
 
 
 class _Overlay(ModuleType):
@@ -79,6 +85,29 @@ def _vectorize(function: Callable[..., Any], *args: Any, **options: Any) -> Call
     return vectorized
 
 
+def _on_list(function: Callable[..., Any], array: Any, *args: Any, **options: Any) -> Any:
+    """NumPy does not look into a list for traced arrays."""
+    return function(traced(array) if traced_in(array) else array, *args, **options)
+
+
+def _log_sum_exp(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    a = traced(a)
+    largest = np.nan_to_num(values_of(a).max(axis, keepdims=True, initial=-np.inf), neginf=0)
+    kept = largest + np.log(np.exp(a - largest).sum(axis, keepdims=True))
+    return kept if keepdims else kept.squeeze(axis)
+
+
+def _log_softmax(x: Any, axis: Any = None) -> Any:
+    return x - _log_sum_exp(x, axis, keepdims=True)
+
+
+# SciPy's elementwise functions hand their calls to a traced array, and these do not.
+_SCIPY_SPECIAL = {
+    "logsumexp": _log_sum_exp,
+    "log_softmax": _log_softmax,
+    "softmax": lambda x, axis=None: np.exp(_log_softmax(x, axis)),
+}
+_REDUCTIONS = ("sum", "mean", "prod", "max", "min")
 _MAKERS = ("zeros", "ones", "empty", "eye", "identity")
 _MAKERS_LIKE = ("zeros_like", "ones_like", "empty_like", "full_like")
 _CONVERTERS = ("array", "asarray", "asanyarray", "ascontiguousarray")
@@ -87,6 +116,7 @@ NUMPY = _Overlay(
     {
         **{name: partial(_make, getattr(np, name)) for name in _MAKERS + _MAKERS_LIKE},
         **{name: partial(_convert, getattr(np, name)) for name in _CONVERTERS},
+        **{name: partial(_on_list, getattr(np, name)) for name in _REDUCTIONS},
         "full": _full,
         "vectorize": _vectorize,
     },
@@ -95,6 +125,10 @@ MATH = _Overlay(math, {name: _MathFunction(name) for name in DERIVATIVES if hasa
 
 
 def import_traced(*args: Any, **options: Any) -> Any:
-    """Stand in for `__import__`, so that a reference's file gets those two as well."""
+    """Stand in for `__import__`, so that a reference's file gets these modules as well."""
     module = __import__(*args, **options)
+    if module.__name__ == "scipy.special":
+        return _Overlay(module, _SCIPY_SPECIAL)
+    if module.__name__ == "scipy":
+        return _Overlay(module, {"special": import_traced("scipy.special", fromlist=["softmax"])})
     return {np: NUMPY, math: MATH}.get(module, module)

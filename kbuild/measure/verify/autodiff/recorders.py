@@ -77,19 +77,20 @@ class TorchRecorder(TorchArrays):
 
         if not all(torch.is_tensor(output) for output, _ in outputs):
             raise NotDifferentiable("it does not return tensors")
-        seeds = {
-            output: torch.from_numpy(gradient).reshape(output.shape).to(output.dtype)
-            for output, gradient in outputs
-            if output.requires_grad
-        }
         if not self._variables:
             return {}
-        if not seeds:
+        attached = [output for output, _ in outputs if output.requires_grad]
+        if not attached:
             raise NotDifferentiable("its result is detached from its inputs")
-        arguments = list(seeds), list(self._variables.values()), list(seeds.values())
+        seeds = [
+            torch.from_numpy(gradient).reshape(output.shape).to(output.dtype)
+            for output, gradient in outputs
+            if output.requires_grad
+        ]
+        variables = list(self._variables.values())
         try:
             with _disturbing(self._disturb, _ARITHMETIC):
-                found = torch.autograd.grad(*arguments, allow_unused=True)
+                found = torch.autograd.grad(attached, variables, seeds, allow_unused=True)
         except RuntimeError as error:
             raise NotDifferentiable(str(error).partition("\n")[0]) from None
         pairs = zip(self._variables, found, strict=True)
