@@ -58,13 +58,20 @@ def _call_outside_graph(
     return kernel.call_eagerly(given, keywords, stream)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _refuse_outside_graph(problem: str) -> None:
+    raise ArgumentError(problem)
+
+
 def _call_op(identity: str, given: tuple[Any, ...], keywords: tuple[str, ...], named: str) -> Any:
     kinds = tuple([_kind(value) for value in given])
     tensors = [value for value in given if isinstance(value, torch.Tensor)]
     records = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])  # noqa: C419
     problem, namespace, name, sources, places = _route(identity, kinds, keywords, records, named)
     if problem:
-        raise ArgumentError(problem)
+        # If Dynamo saw the error, it would give up on the callers, and trace all that they call.
+        torch._dynamo.graph_break(msg=problem)
+        _refuse_outside_graph(problem)
     op = getattr(getattr(torch.ops, namespace), name)
     results = op(*[default if at is None else given[at] for at, default in sources])
     if isinstance(results, torch.Tensor):

@@ -189,6 +189,8 @@ def test_a_wrong_call_is_named_under_torch_compile_too(box, torch):
     torch.compiler.reset()
     with pytest.raises(kbuild.ArgumentError, match="affine: `w` is missing"):
         torch.compile(lambda x: affine(x), backend="eager")(x)
+    with pytest.raises(RuntimeError, match="affine: `w` is missing"):
+        torch.compile(lambda x: affine(x), backend="eager", fullgraph=True)(x)
     with pytest.raises(kbuild.ArgumentError, match=r"`w` has the shape \[2\]"):
         torch.compile(lambda x: affine(x, x[:2]), backend="eager", fullgraph=True)(x)
 
