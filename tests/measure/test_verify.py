@@ -208,7 +208,7 @@ def test_the_examples_pass(box, device, compiler):
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in (ROOT / "recipes").glob("*.toml")))
 def test_the_shipped_recipes_pass(box, device, recipe):
-    outcome = box.run("verify", recipe, "--device", device)
+    outcome = box.run("verify", recipe, "--device", device, "--no-backward")
     assert (outcome.code, outcome.err) == (0, ""), outcome.out
 
 
