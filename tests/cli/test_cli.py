@@ -16,7 +16,7 @@ def test_list_shows_the_project_and_then_what_is_shipped(box):
     box.examples()
     box.write("kbuild.toml", "")
     listed = box.json("list").results
-    own = ["dot", "row_max", "saxpy"]
+    own = ["dot", "row_max", "saxpy", "scale_rows"]
     assert [r["recipe"] for r in listed] == own + [name for name in SHIPPED if name not in own]
     assert listed[1]["variants"] == {"T": ["f32", "f16", "bf16"]}
 
@@ -177,7 +177,7 @@ def test_a_cached_compile_starts_no_process_and_loads_no_compiler(box):
         capture_output=True,
         text=True,
     )
-    assert (done.returncode, done.stderr, done.stdout.splitlines()[-1]) == (0, "", "5 cached")
+    assert (done.returncode, done.stderr, done.stdout.splitlines()[-1]) == (0, "", "7 cached")
 
 
 @pytest.mark.own_cache
