@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -48,8 +49,10 @@ class Library:
     traits_source = ""
     context_source = ""
     is_watched_source = ""  # if this holds, the call gets every check
-    allocation_source = "{0}({1})"  # here `{0}` is an allocator, and `{1}` a shape
     write_source = ""  # does what `note_write` does
+
+    def has_shortcuts(self) -> bool:
+        return self.has_streams
 
     def source_names(self) -> dict[str, Any]:
         """Return the names that those pieces use."""
@@ -82,6 +85,10 @@ class Library:
         device = like.device
         return lambda shape: space.empty(shape, dtype=kind, device=device)
 
+    def quick_allocator(self, allocator: Any, shape: Shape) -> Callable[[], Any]:
+        """Return what allocates this shape again and again. It may take longer to prepare."""
+        return partial(allocator, shape)
+
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
         """Return a quick test that other arrays have the shapes and traits of these, if any."""
         return None
@@ -104,15 +111,18 @@ class Torch(Library):
     traits_source = "{0}.dtype, {0}.get_device(), {0}.requires_grad, {0}.is_neg()"
     context_source = "is_jit_tracing()"
     is_watched_source = "count_dispatch_modes() or forward_ad._current_level >= 0"
-    allocation_source = "{0}(*{1} or [()])"  # torch parses separate sizes more quickly
-    write_source = "increment_version({0})"
+    write_source = "increment_versions(({0},))"
+
+    def has_shortcuts(self) -> bool:
+        """A shortcut uses private functions that earlier versions lack."""
+        return bool(sys.modules["torch"].__version__ >= "2.8.0a0")
 
     def source_names(self) -> dict[str, Any]:
         torch = sys.modules["torch"]
         return {
             "count_dispatch_modes": torch._C._len_torch_dispatch_stack,
             "forward_ad": torch.autograd.forward_ad,
-            "increment_version": torch.autograd.graph.increment_version,
+            "increment_versions": torch._C._increment_version,
             "is_grad_enabled": torch.is_grad_enabled,
             "is_jit_tracing": torch._C._is_tracing,
         }
@@ -152,6 +162,21 @@ class Torch(Library):
         torch = sys.modules["torch"]
         kind = getattr(torch, dtype.long_name)
         return partial(torch.empty, dtype=kind, device=like.device)
+
+    def quick_allocator(self, allocator: Any, shape: Shape) -> Callable[[], Any]:
+        """Allocate as Inductor's code does, in half the time. That uses the current device."""
+        torch = sys.modules["torch"]
+        dtype, device = allocator.keywords["dtype"], allocator.keywords["device"].index
+        empty_strided = torch._C._dynamo.guards._empty_strided_cuda
+        current_device = torch._C._cuda_getDevice
+        strides = tuple(math.prod(shape[axis + 1 :]) or 1 for axis in range(len(shape)))
+
+        def allocate() -> Any:
+            if current_device() == device:
+                return empty_strided(shape, strides, dtype)
+            return allocator(shape)
+
+        return allocate
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
         """Use the guards of torch.compile. They are private, so any version may lack them."""

@@ -74,6 +74,7 @@ class Frame:
         """`work` is that of any shape that launches these kernels."""
         self.module = slots.module_for(work.image)
         self.cuda = driver.library()
+        self.launch_kernel = self.cuda.cuLaunchKernelEx
         self.lock = threading.Lock()
         self.holder: object = None  # the launcher whose shape it now holds
         self.scratch = [name for name in work.nbytes if name not in slots.dtypes]

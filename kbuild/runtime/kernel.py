@@ -66,9 +66,10 @@ class Kernel:
         return self
 
     def __call__(self, /, *args: Any, stream: Any = None, **named: Any) -> Any:
-        if named:
+        torch = modules.get("torch")
+        if named or (torch is not None and torch.compiler.is_dynamo_compiling()):
             return self.call_with((*args, *named.values()), tuple(named), stream)
-        return self.call_with(args, (), stream)
+        return self.call_eagerly(args, (), stream)  # as `call_with` would, with one frame less
 
     def call_with(self, given: tuple[Any, ...], keywords: tuple[str, ...], stream: Any) -> Any:
         """Make a call, of which the last arguments were passed by `keywords`."""
@@ -209,7 +210,7 @@ class Kernel:
 def _suits_a_shortcut(call: CheckedCall, given: Sequence[Any]) -> bool:
     libraries = list(filter(None, map(library_of, given)))
     on_a_gpu = all(view.device is not None for view in call.views.values())
-    return bool(libraries) and on_a_gpu and all(library.has_streams for library in libraries)
+    return bool(libraries) and on_a_gpu and all(each.has_shortcuts() for each in libraries)
 
 
 def _recorder_for(

@@ -132,7 +132,7 @@ class Launcher:
                     self._set_up(stream)
                 stream_word, config, function, parameters = frame.launches[0]
                 frame.memory[stream_word] = stream
-                if not frame.cuda.cuLaunchKernelEx(config, function, parameters, None):
+                if not frame.launch_kernel(config, function, parameters, None):
                     return
             except driver.DriverError:
                 pass
@@ -195,10 +195,9 @@ class Launcher:
         if self._needs_set_up:
             self._set_up(stream)
         frame = self.frame
-        launch_kernel = frame.cuda.cuLaunchKernelEx
         for stream_word, config, function, parameters in frame.launches:
             frame.memory[stream_word] = stream
-            if status := launch_kernel(config, function, parameters, None):
+            if status := frame.launch_kernel(config, function, parameters, None):
                 raise driver.failure("cuLaunchKernelEx", status)
 
     def _set_up(self, stream: int) -> None:

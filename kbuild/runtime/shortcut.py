@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .arrays import NO_MEMORY, Library, handle_of
+from .arrays import NO_MEMORY, Library, Shape, handle_of
 from .binding import Binding
 from .errors import ArgumentError
 from .launcher import Launcher
@@ -33,7 +33,7 @@ def call(given, keywords, stream):
         {given} = given
     except ValueError:
         return dispatch(given, keywords, stream)
-    if keywords != own_keywords{form_differs}:
+    if {keywords_differ}{form_differs}:
         return dispatch(given, keywords, stream)
     if {is_watched}:
         return check_and_call(given, keywords, stream)
@@ -49,7 +49,7 @@ def call(given, keywords, stream):
                 found = target.prepare(key, given)
             else:
                 if found.matches is NOT_MADE:
-                    found.matches = make_matcher(({arrays}))
+                    found.prepare_to_repeat(make_matcher(({arrays})))
                 last[0] = found.matches and found
     except (KeyError, RuntimeError, ArgumentError):
         return check_and_call(given, keywords, stream)  # which says what is wrong, if anything is
@@ -62,10 +62,14 @@ def call(given, keywords, stream):
     {allocations}
     frame = found.frame
     handle = target.current_stream() if stream is None else handle_of(stream)
+    lock = frame.lock
     try:
-        with frame.lock:
+        lock.acquire()  # which takes half as long as `with`
+        try:
             target.pack(frame.memory, 0, {slot_values})
             found.launcher.enqueue(handle)
+        finally:
+            lock.release()
     except (struct_error, OverflowError):
         return check_and_call(given, keywords, stream)  # which names the scalar that does not fit
     {note_writes}
@@ -100,6 +104,7 @@ class _CallTarget:
     ) -> None:
         assert binding.device is not None
         self.binding = binding
+        self.library = library
         self.allocators = allocators
         self.recorder = recorder  # None unless an array requires a gradient
         self.left_out = list(binding.left_out.values())
@@ -131,17 +136,24 @@ class _CallTarget:
 class _PreparedCall:
     """All that the calls with one set of shapes, strides, alignments and planned scalars need."""
 
-    __slots__ = ("exact", "frame", "launcher", "matches", "output_shapes", "target")
+    __slots__ = ("allocators", "exact", "frame", "launcher", "matches", "output_shapes", "target")
 
     def __init__(
-        self, target: _CallTarget, exact: object, launcher: Launcher, output_shapes: object
+        self, target: _CallTarget, exact: object, launcher: Launcher, output_shapes: Sequence[Shape]
     ) -> None:
         self.target = target
         self.exact = exact
         self.launcher = launcher
         self.frame = launcher.frame
         self.output_shapes = output_shapes
-        self.matches = _NOT_MADE  # made at the second call, since many shapes come only once
+        self.allocators: Sequence[Callable[[], Any]] = ()
+        self.matches = _NOT_MADE
+
+    def prepare_to_repeat(self, matches: object) -> None:
+        """This waits for the second call, since many shapes come only once."""
+        quick_allocator = self.target.library.quick_allocator
+        self.allocators = list(map(quick_allocator, self.target.allocators, self.output_shapes))
+        self.matches = matches
 
 
 class Shortcut:
@@ -174,7 +186,7 @@ class Shortcut:
             "dispatch": dispatch,
             "check_and_call": check_and_call,
         }
-        source = _SOURCE.format_map(_source_parts(passed, binding, libraries))
+        source = _SOURCE.format_map(_source_parts(passed, keywords, binding, libraries))
         exec(compile(source, "<kbuild call>", "exec"), scope)
         self._traits_of = scope["traits_of"]
         self.call: Call = scope["call"]
@@ -202,7 +214,10 @@ def _listed(items: Iterable[str]) -> str:
 
 
 def _source_parts(
-    passed: Sequence[PassedArgument], binding: Binding, libraries: Sequence[Library]
+    passed: Sequence[PassedArgument],
+    keywords: Sequence[str],
+    binding: Binding,
+    libraries: Sequence[Library],
 ) -> Mapping[str, object]:
     """Return the pieces of `_SOURCE`. The arguments are a0, a1 and so on, and then the outputs."""
     named = {f"a{position}": each for position, each in enumerate(passed)}
@@ -222,9 +237,9 @@ def _source_parts(
     traits += filter(None, (library.context_source for library in libraries))
     watched = filter(None, (library.is_watched_source for library in libraries))
     writes = (arrays[results[name]].write_source.format(results[name]) for name in binding.written)
-    allocate = libraries[0].allocation_source.format
     return {
         "given": _listed(named),
+        "keywords_differ": "keywords != own_keywords" if keywords else "keywords",
         "form_differs": "".join(_form_differs(v, each.value) for v, each in named.items()),
         "is_watched": " or ".join(watched) or False,
         "read_addresses": "; ".join(
@@ -238,7 +253,8 @@ def _source_parts(
         "exact": _listed(exact),
         "allocates": bool(made),
         "allocations": "; ".join(
-            f"{variable} = {allocate(f'target.allocators[{i}]', f'found.output_shapes[{i}]')}"
+            f"{variable} = found.allocators[{i}]() if found.allocators"
+            f" else target.allocators[{i}](found.output_shapes[{i}])"
             for i, variable in enumerate(made.values())
         ),
         "slot_values": _listed(slots[name] for name in binding.slots.dtypes),

@@ -6,6 +6,7 @@ takes as a constant, so that it has little to trace and to guard.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 import re
@@ -91,6 +92,13 @@ def _call_op(identity: str, given: tuple[Any, ...], keywords: tuple[str, ...], n
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _route(
+    identity: str, kinds: tuple[Any, ...], keywords: tuple[str, ...], records: bool, named: str
+) -> tuple[Any, ...]:
+    return _cached_route(identity, kinds, keywords, records, named)
+
+
+@functools.cache
+def _cached_route(
     identity: str, kinds: tuple[Any, ...], keywords: tuple[str, ...], records: bool, named: str
 ) -> tuple[Any, ...]:
     """Register the op for a call if it is new, and say how to call it.

@@ -108,8 +108,7 @@ class KernelOp:
         if self._form.is_functional:
             passed |= {name: self._fresh(name, passed[name]) for name in self._written}
         passed |= dict.fromkeys(self._form.allocated, True)
-        with torch.no_grad():  # the op has its own node in autograd's graph
-            results = KERNELS[self._identity].call_eagerly((*passed.values(),), (*passed,), None)
+        results = KERNELS[self._identity].call_eagerly((*passed.values(),), (*passed,), None)
         outputs = results if type(results) is tuple else (results,)
         by_name = dict(zip(self._outputs, outputs, strict=False))
         return as_result([by_name[name] for name in self._results])
@@ -224,8 +223,7 @@ class KernelOp:
             return call, _not_none(self._results, grads), wanted
 
         def run(*args: Any) -> list[Any]:
-            with torch.no_grad():
-                return traced_gradients(*read(args))
+            return traced_gradients(*read(args))
 
         def run_fake(*args: Any) -> list[Any]:
             call, arrived, wanted = read(args)

@@ -133,7 +133,7 @@ def test_on_a_gpu_a_runtime_api_program_calls_from_any_thread_and_context(box):
     subprocess.run([*GCC, "-O2", f"-isystem{INCLUDE}", "-c", f"{library}/demo.c"], check=True)
     inputs = [ROOT / "tests/deliver/packed/threads.cu", "demo.o", f"-L{INCLUDE.parent}/lib"]
     subprocess.run([nvcc, f"-I{library}", *inputs, "-lcuda", "-o", "threads"], check=True)
-    subprocess.run(["./threads"], check=True)
+    subprocess.run(["./threads"], check=True, timeout=120)
 
 
 # CUDA 12

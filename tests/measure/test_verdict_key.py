@@ -49,13 +49,24 @@ def configured(path, arch=90):
     return configure(load_recipe(path, Project(), SCHEDULES), {}, Arch(arch))
 
 
+@pytest.fixture
+def dense_reductions(monkeypatch):
+    """The release had no kernels for views. They are more code to verify, so they change the key."""
+    monkeypatch.setattr("kbuild.plan.schedule.reduction.lowering.read_strides", lambda *_: None)
+
+
+def test_a_reduction_s_kernels_for_views_are_in_its_key():
+    key = verdict_key(configured(SAMPLES / "fused_reduction.toml"), "cubin")
+    assert key != RELEASED["fused_reduction", 90]
+
+
 @pytest.mark.parametrize(("name", "arch"), RELEASED)
-def test_a_recipe_has_its_released_key(name, arch):
+def test_a_recipe_has_its_released_key(dense_reductions, name, arch):
     assert verdict_key(configured(SAMPLES / f"{name}.toml", arch), "cubin") == RELEASED[name, arch]
 
 
 @pytest.mark.parametrize(("op", "over"), RELEASED_REDUCTIONS)
-def test_a_reduction_has_its_released_key(tmp_path, op, over):
+def test_a_reduction_has_its_released_key(dense_reductions, tmp_path, op, over):
     output = f"{'i64' if op.startswith('arg') else 'f32'}[{'m' if over == 'n' else 'n'}]"
     (tmp_path / "r.toml").write_text(
         f'args = ["x: f16[m, n]", "y: out {output}"]\n'

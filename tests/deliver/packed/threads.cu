@@ -130,7 +130,7 @@ static void use_a_view() {
   for (int i = 0; i < 8; ++i) MUST(found[i] == wanted[i]);
 }
 
-#define STEP(...) (step = #__VA_ARGS__, __VA_ARGS__)
+#define STEP(...) (std::fprintf(stderr, "%s\n", step = #__VA_ARGS__), __VA_ARGS__)
 
 int main() {
   size_t bytes;
