@@ -49,6 +49,7 @@ class Library:
     traits_source = ""
     context_source = ""
     is_watched_source = ""  # if this holds, the call gets every check
+    allocation_source = "{0}({1})"  # here `{0}` is an allocator, and `{1}` a shape
     write_source = ""  # does what `note_write` does
 
     def has_shortcuts(self) -> bool:
@@ -111,6 +112,7 @@ class Torch(Library):
     traits_source = "{0}.dtype, {0}.get_device(), {0}.requires_grad, {0}.is_neg()"
     context_source = "is_jit_tracing()"
     is_watched_source = "count_dispatch_modes() or forward_ad._current_level >= 0"
+    allocation_source = "{0}(*{1} or [()])"  # torch parses separate sizes more quickly
     write_source = "increment_versions(({0},))"
 
     def has_shortcuts(self) -> bool:

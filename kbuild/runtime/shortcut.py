@@ -237,6 +237,7 @@ def _source_parts(
     traits += filter(None, (library.context_source for library in libraries))
     watched = filter(None, (library.is_watched_source for library in libraries))
     writes = (arrays[results[name]].write_source.format(results[name]) for name in binding.written)
+    allocate = libraries[0].allocation_source.format
     return {
         "given": _listed(named),
         "keywords_differ": "keywords != own_keywords" if keywords else "keywords",
@@ -254,7 +255,7 @@ def _source_parts(
         "allocates": bool(made),
         "allocations": "; ".join(
             f"{variable} = found.allocators[{i}]() if found.allocators"
-            f" else target.allocators[{i}](found.output_shapes[{i}])"
+            f" else {allocate(f'target.allocators[{i}]', f'found.output_shapes[{i}]')}"
             for i, variable in enumerate(made.values())
         ),
         "slot_values": _listed(slots[name] for name in binding.slots.dtypes),

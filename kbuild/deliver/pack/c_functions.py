@@ -53,6 +53,14 @@ class CFunction:
         return [parameter for parameter in self.parameters if parameter.is_buffer]
 
     @property
+    def strided_axes(self) -> dict[str, list[int]]:
+        """The strides that any variant reads, whether the recipe or its schedule does so."""
+        read: dict[str, set[int]] = {}
+        for argument in (each for variant in self.variants for each in variant.arguments):
+            read.setdefault(argument.name, set()).update(argument.strided_axes)
+        return {name: sorted(axes) for name, axes in read.items() if axes}
+
+    @property
     def optional_buffers(self) -> list[str]:
         return [arg.name for arg in self.recipe.args if arg.is_optional]
 
@@ -138,8 +146,8 @@ def _with_strided_pair(function: CFunction, owners: Mapping[str, Recipe]) -> CFu
     for needed in (f"{function.name}_strided", f"{function.name}_strided_scratch"):
         if needed not in owners:
             continue
-        # A shipped recipe gained its strides later, so a package that had the name keeps it.
-        if recipe.path.is_relative_to(shipped.RECIPES):
+        # Where it is kbuild that reads the strides, a package that had the name keeps it.
+        if recipe.path.is_relative_to(shipped.RECIPES) or not recipe.strided_axes:
             return function
         message = (
             f"`{recipe.name}` reads strides, so it needs the name `{needed}` in C, and so does"
@@ -174,5 +182,7 @@ def c_functions(contents: Contents) -> list[CFunction]:
             _defaults(name, recipe, parameters, constants),
             forwards.get(recipe.name, ()),
         )
-        functions.append(_with_strided_pair(function, owners) if recipe.strided_axes else function)
+        functions.append(
+            _with_strided_pair(function, owners) if function.strided_axes else function
+        )
     return functions

@@ -91,7 +91,7 @@ def _inputs(function: CFunction) -> dict[str, str]:
             inputs[function.recipe.buffers[name].given_name] = (
                 f"kb_is_given(call, {value}, {number})"
             )
-        for axis in function.recipe.strided_axes.get(name, ()):
+        for axis in function.strided_axes.get(name, ()):
             inputs[passed_stride_name(name, axis)] = "KB_DENSE"  # until the strides are read
     for name in (*TARGET_NAMES, "target.arch"):
         inputs[name] = f"call->card.{name.removeprefix('target.')}"
@@ -104,7 +104,7 @@ def _stride_reads(c: CPrinter, function: CFunction) -> Iterator[str]:
     That takes the buffer's shape, and must precede the planner's checks, which may test a stride.
     So the few assignments that the shape needs are made here too, ahead of their turn.
     """
-    recipe, buffers = function.recipe, c.planner.recipe_planner.buffers
+    recipe, buffers = c.planner.config.recipe, c.planner.recipe_planner.buffers
     assignments = {step.name: step for step in c.steps if isinstance(step, Assign)}
     stride_owners = {
         passed_stride_name(name, axis): name
