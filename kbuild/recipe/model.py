@@ -216,6 +216,7 @@ class Recipe:
     backward: Word | None = None  # the recipe that gives the gradients
     # The contents of the Python files that it names, for a machine that cannot read them.
     carried: Mapping[Path, bytes] = field(default_factory=dict, compare=False)
+    carried_forward: Recipe | None = field(default=None, compare=False)  # a backward's, likewise
 
     # A schedule fills these in when it is lowered.
     notes: tuple[Condition, ...] = ()  # `kbuild plan` shows each message whose test holds

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -23,21 +22,15 @@ from kbuild.runtime.signature import GRADIENT
 
 
 def for_other_machine(recipe: Recipe) -> Recipe:
-    """Return `recipe` with all that checking it would read from files.
-
-    That is the Python of its references and its data, and under its own path, its forward.
-    """
-    carried = python_texts(recipe)
-    if forward := find_forward(recipe):
-        carried[recipe.path] = pickle.dumps(replace(forward, carried=python_texts(forward)))
-    return replace(recipe, carried=carried)
+    """Return `recipe` with all that checking it would read from files."""
+    forward = find_forward(recipe)
+    if forward:
+        forward = replace(forward, carried=python_texts(forward))
+    return replace(recipe, carried=python_texts(recipe), carried_forward=forward)
 
 
 def find_forward(recipe: Recipe) -> Recipe | None:
-    if recipe.path in recipe.carried:
-        forward: Recipe = pickle.loads(recipe.carried[recipe.path])
-        return forward
-    return forward_of(recipe, SCHEDULES)
+    return recipe.carried_forward or forward_of(recipe, SCHEDULES)
 
 
 @lru_cache(maxsize=4)

@@ -37,7 +37,7 @@ IRRELEVANT_FIELDS: Mapping[type, tuple[str, ...]] = {
         # What these change shows in the cubin or in the configuration's label.
         *("project", "arch", "include", "variants", "params"),
         # The references' files are hashed themselves.
-        "carried",
+        *("carried", "carried_forward"),
         # Only knobs fill this, and a verdict is stored for the configuration with no knobs.
         "runtime_lets",
     ),
