@@ -15,11 +15,8 @@ from typing import Any, NamedTuple
 
 from .dtypes import DTYPES, DType
 from .errors import ArgumentError
-from .work import ALIGNMENT
 
 Shape = tuple[int, ...]
-
-NO_MEMORY = -ALIGNMENT  # stands for the low byte of an address that cannot be a GPU's
 
 _DLPACK_CUDA = (2, 13)  # kDLCUDA and kDLCUDAManaged
 _DLPACK_DTYPES = {(dtype.dlpack_code, 8 * dtype.size): dtype.long_name for dtype in DTYPES.values()}
@@ -44,7 +41,7 @@ class Library:
     # A shortcut handles an array `{0}` with these pieces of Python source. The traits and the
     # context are all that a call's checks rest on, except for the shape, strides and address.
     address_source = ""
-    low_byte_source = f"{{0}} & {ALIGNMENT - 1}"  # here `{0}` is the address
+    least_address = 0  # an array that has elements, and is not above this, gets every check
     strides_source = ""
     traits_source = ""
     context_source = ""
@@ -106,12 +103,11 @@ class Library:
 class Torch(Library):
     has_streams = True
     address_source = "{0}.data_ptr()"
-    # A tensor whose storage has been freed gives its offset as its address.
-    low_byte_source = f"({{0}} & {ALIGNMENT - 1} if {{0}} > {2**32} else {NO_MEMORY})"
+    least_address = 2**32  # a tensor whose storage has been freed gives its offset as its address
     strides_source = "None if {0}.is_contiguous() else {0}.stride()"
     traits_source = "{0}.dtype, {0}.get_device(), {0}.requires_grad, {0}.is_neg()"
-    context_source = "is_jit_tracing()"
-    is_watched_source = "count_dispatch_modes() or forward_ad._current_level >= 0"
+    context_source = "count_dispatch_modes(), is_jit_tracing()"  # a matcher sees these too
+    is_watched_source = "forward_ad._current_level >= 0"
     allocation_source = "{0}(*{1} or [()])"  # torch parses separate sizes more quickly
     write_source = "increment_versions(({0},))"
 

@@ -17,6 +17,7 @@ import struct
 import threading
 from collections.abc import Callable, Mapping
 from ctypes import c_uint64, c_void_p
+from functools import partial
 from typing import Any, NamedTuple
 
 from . import driver
@@ -77,6 +78,9 @@ class Frame:
         self.launch_kernel = self.cuda.cuLaunchKernelEx
         self.lock = threading.Lock()
         self.holder: object = None  # the launcher whose shape it now holds
+        # Another call of the launcher `repeater` on `stream` needs only `launch_again()`.
+        self.repeater: object = None
+        self.stream = 0
         self.scratch = [name for name in work.nbytes if name not in slots.dtypes]
         self.slot_of = {name: index for index, name in enumerate((*slots.dtypes, *self.scratch))}
         self.copies: list[SlotCopy] = []
@@ -106,6 +110,8 @@ class Frame:
         self.address = ctypes.addressof(self.memory)
         # For each launch: the word that holds its stream, and the arguments of cuLaunchKernelEx.
         self.launches = [self._add_pointers(layout) for layout in layouts]
+        if self.launches:
+            self.launch_again = partial(self.launch_kernel, *self.launches[0][1:], None)
 
     def hold(self, launcher: object, shape_bytes: bytes) -> None:
         """Write the part that a shape decides, as `pack_shape` gave it."""

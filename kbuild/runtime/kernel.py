@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from sys import modules
 from typing import TYPE_CHECKING, Any
 
-from . import arguments, driver
+from . import arguments, driver, dynamo
 from .arrays import NUMPY, TORCH, View, handle_of, library_of
 from .binding import Binding
 from .checked_call import CheckedCall, PlannedShape
@@ -66,15 +66,13 @@ class Kernel:
         return self
 
     def __call__(self, /, *args: Any, stream: Any = None, **named: Any) -> Any:
-        torch = modules.get("torch")
-        if named or (torch is not None and torch.compiler.is_dynamo_compiling()):
+        if named or (dynamo.has_torch() and dynamo.is_compiling()):
             return self.call_with((*args, *named.values()), tuple(named), stream)
         return self.call_eagerly(args, (), stream)  # as `call_with` would, with one frame less
 
     def call_with(self, given: tuple[Any, ...], keywords: tuple[str, ...], stream: Any) -> Any:
         """Make a call, of which the last arguments were passed by `keywords`."""
-        torch = modules.get("torch")
-        if torch is not None and torch.compiler.is_dynamo_compiling():
+        if dynamo.has_torch() and dynamo.is_compiling():
             from .torch_calls import call_traced
 
             return call_traced(self, given, keywords, stream)
@@ -118,7 +116,7 @@ class Kernel:
             if _suits_a_shortcut(call, given) and not is_traced:
                 shortcut = self._shortcut_for(call, passed, keywords)
                 shortcut.learn(given, call.binding, list(call.allocators.values()), recorder)
-            if not (recorder and modules["torch"].is_grad_enabled()):
+            if not (recorder and sys.modules["torch"].is_grad_enabled()):
                 return call.run(stream)
         except ArgumentError as error:
             raise ArgumentError(f"{self.__name__}: {error}") from None

@@ -123,6 +123,7 @@ class Launcher:
 
     def enqueue(self, stream: int) -> None:
         frame = self.frame
+        frame.repeater = None
         if frame.holder is not self:
             frame.hold(self, self._shape_bytes)
         if self._is_only_a_launch:
@@ -130,9 +131,9 @@ class Launcher:
             try:
                 if self._needs_set_up:
                     self._set_up(stream)
-                stream_word, config, function, parameters = frame.launches[0]
-                frame.memory[stream_word] = stream
-                if not frame.launch_kernel(config, function, parameters, None):
+                frame.memory[frame.launches[0][0]] = frame.stream = stream
+                if not frame.launch_again():
+                    frame.repeater = None if self._needs_set_up else self
                     return
             except driver.DriverError:
                 pass

@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .arrays import NO_MEMORY, Library, Shape, handle_of
+from .arrays import Library, Shape, handle_of
 from .binding import Binding
 from .errors import ArgumentError
 from .launcher import Launcher
+from .work import ALIGNMENT
 
 if TYPE_CHECKING:
     from .torch_autograd import Recorder
@@ -24,6 +25,7 @@ Call = Callable[[tuple[Any, ...], tuple[str, ...], Any], Any]
 
 MOST_SHAPES_KEPT = 2048
 _NOT_MADE = object()
+_NO_MEMORY = -ALIGNMENT  # in place of the low byte of an address that cannot be a GPU's
 _SOURCE = """
 def traits_of({given}):
     return ({traits})
@@ -39,7 +41,10 @@ def call(given, keywords, stream):
         return check_and_call(given, keywords, stream)
     try:
         {read_addresses}
-        exact = ({exact})
+        if {all_aligned}:
+            exact = ({aligned_exact})
+        else:
+            exact = ({exact})
         found = last[0]
         if not (found and found.matches({arrays}) and found.exact == exact):
             target = targets[{traits}]
@@ -67,7 +72,9 @@ def call(given, keywords, stream):
         lock.acquire()  # which takes half as long as `with`
         try:
             target.pack(frame.memory, 0, {slot_values})
-            found.launcher.enqueue(handle)
+            launcher = found.launcher
+            if frame.repeater is not launcher or frame.stream != handle or frame.launch_again():
+                launcher.enqueue(handle)
         finally:
             lock.release()
     except (struct_error, OverflowError):
@@ -115,9 +122,9 @@ class _CallTarget:
 
     def prepare(self, key: tuple[Any, Any, Any], given: Sequence[Any]) -> _PreparedCall:
         shapes, strides, exact = key  # `exact` has each address's low byte, and then some scalars
-        if NO_MEMORY in exact:
+        if _NO_MEMORY in exact:
             for shape, low_byte in zip(shapes, exact, strict=False):
-                if low_byte == NO_MEMORY and 0 not in shape:
+                if low_byte == _NO_MEMORY and 0 not in shape:
                     raise ArgumentError("an array may have no memory")
         binding = self.binding
         declared_shapes, leading = binding.declared_shapes(shapes)
@@ -231,8 +238,12 @@ def _source_parts(
     results = {named[variable].name: variable for variable in arrays} | made
 
     # Beside the shapes, strides and traits, a plan rests on the alignments and on some scalars.
-    exact = [library.low_byte_source.format(f"address_{v}") for v, library in arrays.items()]
-    exact += [variable for variable, each in named.items() if each.affects_plan]
+    has_memory = {v: f"address_{v} > {library.least_address}" for v, library in arrays.items()}
+    low_bytes = [
+        f"address_{v} & {ALIGNMENT - 1} if {has_memory[v]} else {_NO_MEMORY}" for v in arrays
+    ]
+    any_low_bit = f"({' | '.join(f'address_{v}' for v in arrays)}) & {ALIGNMENT - 1}"
+    scalars = [variable for variable, each in named.items() if each.affects_plan]
     traits = [library.traits_source.format(variable) for variable, library in arrays.items()]
     traits += filter(None, (library.context_source for library in libraries))
     watched = filter(None, (library.is_watched_source for library in libraries))
@@ -251,7 +262,9 @@ def _source_parts(
         "shapes": _listed(f"{variable}.shape" for variable in arrays),
         "strides": _listed(library.strides_source.format(v) for v, library in arrays.items()),
         "traits": _listed(traits),
-        "exact": _listed(exact),
+        "all_aligned": " and ".join([f"not {any_low_bit}", *has_memory.values()]),
+        "aligned_exact": _listed(["0"] * len(arrays) + scalars),
+        "exact": _listed(low_bytes + scalars),
         "allocates": bool(made),
         "allocations": "; ".join(
             f"{variable} = found.allocators[{i}]() if found.allocators"

@@ -123,7 +123,7 @@ def test_a_context_that_is_destroyed_or_reset_leaves_nothing_stale(contexts):
     assert cuda.is_alive(2)  # the library started it, and the launch may still be running
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(alone=True)  # creating a context takes many seconds on a busy card
 def test_on_a_gpu_a_runtime_api_program_calls_from_any_thread_and_context(box):
     box.kernel(STRUCTS, STRUCTS_RECIPE)
     recipes = ["k.toml", EXAMPLES / "scale_rows.toml", "--set=T=f32"]

@@ -25,7 +25,8 @@ def test_noisier_samples_take_longer_to_settle():
 @gpu
 @pytest.mark.parametrize("compiler", ["nvrtc", "pycuda"])
 def test_the_examples_are_measured(box, compiler):
-    outcome = box.json("bench", EXAMPLES, "--compiler", compiler, "--max-time", 0.1)
+    recipes = [EXAMPLES / f"{name}.toml" for name in ("dot", "row_max", "saxpy")]
+    outcome = box.json("bench", *recipes, "--compiler", compiler, "--max-time", 0.1)
     assert (outcome.code, outcome.statuses) == (0, ["measured"] * 5), outcome.err
     for result in outcome.results:
         assert (result["device"], result["peers"], result["bound"]) == ("cuda", [], "memory")

@@ -66,8 +66,8 @@ def test_gemm_bf16_copies_only_the_views_that_tma_cannot_take(box, setting, kern
 @pytest.mark.parametrize(
     ("name", "settings", "kernel"),
     [
-        ("sgemm", "m=70 n=132 k=20 a.stride(0)=23 b.stride(0)=136 c.stride(0)=140", "sgemm<true>"),
-        ("sgemm", "m=70 n=132 k=20 b.stride(0)=133", "sgemm<false>"),
+        ("sgemm", "m=70 n=132 k=20 a.stride(0)=23 b.stride(0)=136 c.stride(0)=140", "strided_sgemm<true>"),
+        ("sgemm", "m=70 n=132 k=20 b.stride(0)=133", "strided_sgemm<false>"),
         ("gemm_bf16", "EPILOGUE=none m=9 n=16 k=24 a.stride(0)=72 b.stride(0)=32 c.stride(0)=24", "gemm"),
     ],
 )  # fmt: skip

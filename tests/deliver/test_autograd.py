@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 
 import pytest
 from tensors import RECIPES, REPEATS
@@ -203,3 +205,18 @@ def test_opcheck_passes(load, torch, randn):
     torch.library.opcheck(columns.op, (x,))
     for other in (copy.deepcopy(columns), pickle.loads(pickle.dumps(columns))):
         assert_same_gradients(torch, other, lambda x: x.sum((0, 1)), x)
+
+
+@pytest.mark.slow
+def test_a_kernel_that_was_loaded_before_torch_compiles_once(box, torch):
+    script = f"""
+import kbuild
+evens = kbuild.load({str(RECIPES / "evens.toml")!r}, device="cpu")
+import torch
+compiled, x = torch.compile(lambda x: evens(x), fullgraph=True, backend="eager"), torch.arange(4.0).double()
+assert compiled(x).tolist() == evens(x).tolist() == [0, 2]
+import colorsys
+with torch.compiler.set_stance("fail_on_recompile"):
+    compiled(x)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
