@@ -42,6 +42,7 @@ class Library:
     # context are all that a call's checks rest on, except for the shape, strides and address.
     address_source = ""
     least_address = 0  # an array that has elements, and is not above this, gets every check
+    is_dense_source = ""
     strides_source = ""
     traits_source = ""
     context_source = ""
@@ -104,10 +105,11 @@ class Torch(Library):
     has_streams = True
     address_source = "{0}.data_ptr()"
     least_address = 2**32  # a tensor whose storage has been freed gives its offset as its address
-    strides_source = "None if {0}.is_contiguous() else {0}.stride()"
+    is_dense_source = "{0}.is_contiguous()"
+    strides_source = "{0}.stride()"
     traits_source = "{0}.dtype, {0}.get_device(), {0}.requires_grad, {0}.is_neg()"
-    context_source = "count_dispatch_modes(), is_jit_tracing()"  # a matcher sees these too
-    is_watched_source = "forward_ad._current_level >= 0"
+    context_source = "is_jit_tracing()"  # which a matcher sees too, unlike a dispatch mode
+    is_watched_source = "count_dispatch_modes() or forward_ad._current_level >= 0"
     allocation_source = "{0}(*{1} or [()])"  # torch parses separate sizes more quickly
     write_source = "increment_versions(({0},))"
 
@@ -208,7 +210,8 @@ def _has_storage(tensor: Any) -> bool:
 class CuPy(Library):
     has_streams = True
     address_source = "{0}.data.ptr"
-    strides_source = "None if {0}.flags.c_contiguous else strides_in_elements({0})"
+    is_dense_source = "{0}.flags.c_contiguous"
+    strides_source = "strides_in_elements({0})"
     traits_source = "{0}.dtype, {0}.data.device_id"
 
     def source_names(self) -> dict[str, Any]:

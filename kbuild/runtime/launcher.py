@@ -67,6 +67,7 @@ class Launcher:
         frame = self.frame
         fields: list[Any] = []
         maps: list[tuple[tensor_maps.MapKey, int, int]] = []  # with a slot, and an offset
+        key: tensor_maps.MapKey
         self._carveouts: tuple[tuple[int, int], ...] = ()  # each a launch's index, and a percentage
         for index, launch in enumerate(work.launches):
             function = launch.function
@@ -95,8 +96,8 @@ class Launcher:
                 view = launch.arguments[position]
                 if type(view) is TensorMap:
                     dtype = view.dtype
-                    axes = view.shape, view.element_strides, view.box
-                    key = (dtype.tma_code, dtype.size, view.swizzle, *axes)
+                    key = (dtype.tma_code, dtype.size, view.swizzle, view.element_strides)
+                    key += view.shape + view.box
                     maps.append((key, frame.slot_of[view.buffer], offset))
                     fields[first_argument + position] = b""
         self._maps = tuple(maps)

@@ -48,7 +48,7 @@ def call(given, keywords, stream):
         found = last[0]
         if not (found and found.matches({arrays}) and found.exact == exact):
             target = targets[{traits}]
-            key = ({shapes}), ({strides}), exact
+            key = ({shapes}), {strides}, exact
             found = target.prepared.get(key)
             if found is None:
                 found = target.prepare(key, given)
@@ -129,7 +129,7 @@ class _CallTarget:
         binding = self.binding
         declared_shapes, leading = binding.declared_shapes(shapes)
         values = binding.read_values(declared_shapes, exact, given)
-        if any(strides):
+        if strides:
             binding.add_strides(values, shapes, strides)
         work = binding.plan(values, declared_shapes)
         if len(self.prepared) >= MOST_SHAPES_KEPT:
@@ -244,6 +244,8 @@ def _source_parts(
     ]
     any_low_bit = f"({' | '.join(f'address_{v}' for v in arrays)}) & {ALIGNMENT - 1}"
     scalars = [variable for variable, each in named.items() if each.affects_plan]
+    is_dense = [library.is_dense_source.format(v) for v, library in arrays.items()]
+    strides = [library.strides_source.format(v) for v, library in arrays.items()]
     traits = [library.traits_source.format(variable) for variable, library in arrays.items()]
     traits += filter(None, (library.context_source for library in libraries))
     watched = filter(None, (library.is_watched_source for library in libraries))
@@ -260,7 +262,7 @@ def _source_parts(
         ),
         "arrays": _listed(arrays),
         "shapes": _listed(f"{variable}.shape" for variable in arrays),
-        "strides": _listed(library.strides_source.format(v) for v, library in arrays.items()),
+        "strides": f"None if {' and '.join(is_dense)} else ({_listed(strides)})",
         "traits": _listed(traits),
         "all_aligned": " and ".join([f"not {any_low_bit}", *has_memory.values()]),
         "aligned_exact": _listed(["0"] * len(arrays) + scalars),

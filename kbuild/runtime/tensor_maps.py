@@ -7,6 +7,7 @@ import functools
 import struct
 import threading
 from ctypes import c_void_p
+from typing import Any
 
 from . import driver
 from .rounding import round_up
@@ -28,9 +29,9 @@ _ARRAYS = {
     for spare in [_MOST_AXES - rank]
 }
 
-# A tensor map less its address: the dtype's code and size, the swizzle, the shape, the strides in
-# elements or None, and the box.
-MapKey = tuple[int, int, int, tuple[int, ...], tuple[int, ...] | None, tuple[int, ...]]
+# A tensor map less its address: the dtype's code and size, the swizzle, the strides in elements or
+# None, each size of the shape, and each of the box. One flat tuple is the quickest to hash.
+MapKey = tuple[Any, ...]
 
 
 class _Arguments(threading.local):
@@ -52,21 +53,21 @@ _arguments = _Arguments()
 @functools.lru_cache(maxsize=_MOST_KEPT)  # a model's weights come again at every new shape
 def encode(key: MapKey, address: int) -> bytes:
     """Return the CUtensorMap for the buffer at `address`."""
-    code, element_bytes, swizzle, shape, element_strides, box = key
-    rank = len(shape)
+    code, stride, swizzle, element_strides = key[:4]
+    rank = len(key) // 2 - 2
     # The driver lists the contiguous axis first, and takes no stride for that one.
-    sizes = shape[::-1]
+    sizes = key[3 + rank : 3 : -1]
+    box = key[: 3 + rank : -1]
     if element_strides:
-        strides = [stride * element_bytes for stride in element_strides[-2::-1]]
+        strides = [stride * each for each in element_strides[-2::-1]]
     else:
         strides = []
-        stride = element_bytes
         for size in sizes[:-1]:
             stride *= size
             strides.append(stride)
     memory = _arguments
     result = memory.result
-    _ARRAYS[rank].pack_into(memory.arrays, 0, *sizes, *strides, 0, *box[::-1])
+    _ARRAYS[rank].pack_into(memory.arrays, 0, *sizes, *strides, 0, *box)
     status = driver.library().cuTensorMapEncodeTiled(
         result,
         code,
