@@ -10,7 +10,7 @@ import ctypes
 import math
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from .dtypes import DTYPES, DType
@@ -47,7 +47,6 @@ class Library:
     traits_source = ""
     context_source = ""
     is_watched_source = ""  # if this holds, the call gets every check
-    allocation_source = "{0}({1})"  # here `{0}` is an allocator, and `{1}` a shape
     write_source = ""  # does what `note_write` does
 
     def has_shortcuts(self) -> bool:
@@ -84,9 +83,9 @@ class Library:
         device = like.device
         return lambda shape: space.empty(shape, dtype=kind, device=device)
 
-    def quick_allocator(self, allocator: Any, shape: Shape) -> Callable[[], Any]:
-        """Return what allocates this shape again and again. It may take longer to prepare."""
-        return partial(allocator, shape)
+    def quick_allocator(self, allocator: Any) -> Any:
+        """Return what a shortcut uses in place of an allocator."""
+        return allocator
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
         """Return a quick test that other arrays have the shapes and traits of these, if any."""
@@ -110,7 +109,6 @@ class Torch(Library):
     traits_source = "{0}.dtype, {0}.get_device(), {0}.requires_grad, {0}.is_neg()"
     context_source = "is_jit_tracing()"  # which a matcher sees too, unlike a dispatch mode
     is_watched_source = "count_dispatch_modes() or forward_ad._current_level >= 0"
-    allocation_source = "{0}(*{1} or [()])"  # torch parses separate sizes more quickly
     write_source = "increment_versions(({0},))"
 
     def has_shortcuts(self) -> bool:
@@ -163,17 +161,16 @@ class Torch(Library):
         kind = getattr(torch, dtype.long_name)
         return partial(torch.empty, dtype=kind, device=like.device)
 
-    def quick_allocator(self, allocator: Any, shape: Shape) -> Callable[[], Any]:
+    def quick_allocator(self, allocator: Any) -> Any:
         """Allocate as Inductor's code does, in half the time. That uses the current device."""
         torch = sys.modules["torch"]
         dtype, device = allocator.keywords["dtype"], allocator.keywords["device"].index
         empty_strided = torch._C._dynamo.guards._empty_strided_cuda
         current_device = torch._C._cuda_getDevice
-        strides = tuple(math.prod(shape[axis + 1 :]) or 1 for axis in range(len(shape)))
 
-        def allocate() -> Any:
-            if current_device() == device:
-                return empty_strided(shape, strides, dtype)
+        def allocate(shape: Shape) -> Any:
+            if shape and current_device() == device:
+                return empty_strided(shape, _dense_strides(shape[1:]), dtype)
             return allocator(shape)
 
         return allocate
@@ -197,6 +194,12 @@ class Torch(Library):
             handle = handle_of(stream)
             stream = cuda.ExternalStream(handle, device) if handle else cuda.default_stream(device)
         return cuda.stream(stream)
+
+
+@lru_cache(maxsize=1024)  # a new shape mostly differs in its first size alone
+def _dense_strides(inner_sizes: Shape) -> Shape:
+    axes = range(len(inner_sizes) + 1)
+    return tuple(math.prod(size or 1 for size in inner_sizes[axis:]) for axis in axes)
 
 
 def _has_storage(tensor: Any) -> bool:

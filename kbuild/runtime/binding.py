@@ -98,7 +98,7 @@ class Binding:
         self, shapes: Sequence[Shape]
     ) -> tuple[Sequence[Shape], Mapping[str, Shape]]:
         """Return the arrays' shapes over their declared axes, and what each `*rows` stands for."""
-        if list(map(len, shapes)) == self._ranks:
+        if [*map(len, shapes)] == self._ranks:
             return shapes, _NO_LEADING_AXES
         by_name = dict(zip(self.arrays, shapes, strict=True))
         merged, leading = merge_leading_axes(self._inputs_first, by_name)

@@ -54,7 +54,7 @@ def call(given, keywords, stream):
                 found = target.prepare(key, given)
             else:
                 if found.matches is NOT_MADE:
-                    found.prepare_to_repeat(make_matcher(({arrays})))
+                    found.matches = make_matcher(({arrays}))
                 last[0] = found.matches and found
     except (KeyError, RuntimeError, ArgumentError):
         return check_and_call(given, keywords, stream)  # which says what is wrong, if anything is
@@ -111,8 +111,7 @@ class _CallTarget:
     ) -> None:
         assert binding.device is not None
         self.binding = binding
-        self.library = library
-        self.allocators = allocators
+        self.allocators = list(map(library.quick_allocator, allocators))
         self.recorder = recorder  # None unless an array requires a gradient
         self.left_out = list(binding.left_out.values())
         self.pack = binding.slots.pack
@@ -143,7 +142,7 @@ class _CallTarget:
 class _PreparedCall:
     """All that the calls with one set of shapes, strides, alignments and planned scalars need."""
 
-    __slots__ = ("allocators", "exact", "frame", "launcher", "matches", "output_shapes", "target")
+    __slots__ = ("exact", "frame", "launcher", "matches", "output_shapes", "target")
 
     def __init__(
         self, target: _CallTarget, exact: object, launcher: Launcher, output_shapes: Sequence[Shape]
@@ -153,14 +152,7 @@ class _PreparedCall:
         self.launcher = launcher
         self.frame = launcher.frame
         self.output_shapes = output_shapes
-        self.allocators: Sequence[Callable[[], Any]] = ()
-        self.matches = _NOT_MADE
-
-    def prepare_to_repeat(self, matches: object) -> None:
-        """This waits for the second call, since many shapes come only once."""
-        quick_allocator = self.target.library.quick_allocator
-        self.allocators = list(map(quick_allocator, self.target.allocators, self.output_shapes))
-        self.matches = matches
+        self.matches = _NOT_MADE  # made at the second call, since many shapes come only once
 
 
 class Shortcut:
@@ -250,7 +242,6 @@ def _source_parts(
     traits += filter(None, (library.context_source for library in libraries))
     watched = filter(None, (library.is_watched_source for library in libraries))
     writes = (arrays[results[name]].write_source.format(results[name]) for name in binding.written)
-    allocate = libraries[0].allocation_source.format
     return {
         "given": _listed(named),
         "keywords_differ": "keywords != own_keywords" if keywords else "keywords",
@@ -269,8 +260,7 @@ def _source_parts(
         "exact": _listed(low_bytes + scalars),
         "allocates": bool(made),
         "allocations": "; ".join(
-            f"{variable} = found.allocators[{i}]() if found.allocators"
-            f" else {allocate(f'target.allocators[{i}]', f'found.output_shapes[{i}]')}"
+            f"{variable} = target.allocators[{i}](found.output_shapes[{i}])"
             for i, variable in enumerate(made.values())
         ),
         "slot_values": _listed(slots[name] for name in binding.slots.dtypes),

@@ -44,7 +44,8 @@ class _Arguments(threading.local):
         steps = struct.pack("<I", 1) * _MOST_AXES  # these never change
         self.arrays = ctypes.create_string_buffer(bytes(_ARRAY_OFFSETS[3]) + steps)
         start = ctypes.addressof(self.arrays)
-        self.pointers = [c_void_p.from_param(start + offset) for offset in _ARRAY_OFFSETS]
+        pointers = (c_void_p.from_param(start + offset) for offset in _ARRAY_OFFSETS)
+        self.all: tuple[Any, ...] = (self.result, self.arrays, *pointers)  # one lookup, not six
 
 
 _arguments = _Arguments()
@@ -65,15 +66,17 @@ def encode(key: MapKey, address: int) -> bytes:
         for size in sizes[:-1]:
             stride *= size
             strides.append(stride)
-    memory = _arguments
-    result = memory.result
-    _ARRAYS[rank].pack_into(memory.arrays, 0, *sizes, *strides, 0, *box)
+    result, arrays, sizes_at, strides_at, box_at, steps_at = _arguments.all
+    _ARRAYS[rank].pack_into(arrays, 0, *sizes, *strides, 0, *box)
     status = driver.library().cuTensorMapEncodeTiled(
         result,
         code,
         rank,
         c_void_p.from_param(address),
-        *memory.pointers,
+        sizes_at,
+        strides_at,
+        box_at,
+        steps_at,
         _NO_INTERLEAVE,
         _SWIZZLE_MODES[swizzle],
         _L2_PROMOTION_256B,
@@ -81,7 +84,8 @@ def encode(key: MapKey, address: int) -> bytes:
     )
     if status:
         raise driver.failure("cuTensorMapEncodeTiled", status)
-    return result.raw
+    encoded: bytes = result.raw
+    return encoded
 
 
 write_into = struct.Struct(f"{TENSOR_MAP_BYTES}s").pack_into
