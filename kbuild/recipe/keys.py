@@ -74,6 +74,11 @@ TOLERANCE = described(
     rtol=({"type": "number", "minimum": 0}, "Relative"),
     atol=({"type": "number", "minimum": 0}, "Absolute"),
 )
+WAIVER = described(
+    finding=(TEXT, "Its kind, as the message gives it, such as race"),
+    at=(TEXT, "The source line, such as kernel.cu:12"),
+    reason=(TEXT, "Why it is harmless"),
+)
 PEER = described(torch=(TEXT, "A torch expression"), recipe=(TEXT, "Another recipe"))
 _BUILDING = described(
     arch=(one_or_many({"type": ["string", "number"]}), "Architectures, such as sm_90a"),
@@ -107,6 +112,7 @@ _AFTER_SCHEDULES = described(
     reference=(text_or(by_name(TEXT)), "For the outputs: NumPy, torch or file.py:function"),
     backward=(TEXT, "The recipe that gives the gradients"),
     data=(by_name(TEXT), "For an input, its data in every case that names none"),
+    waive=(one_or_many(table_of(WAIVER, *WAIVER)), "Findings of the CPU device to accept"),
     tolerance=(by_name(table_of(TOLERANCE)), "For each output"),
     cases=(one_or_many(by_name(one_or_many(EXPRESSION))), "Bindings to verify. Lists multiply."),
     bench=(one_or_many(by_name(one_or_many(EXPRESSION))), "Bindings to time and to tune"),

@@ -32,11 +32,12 @@ from kbuild.recipe.model import (
 )
 from kbuild.recipe.names import check_names, find_dimensions, with_dtype_lets
 from kbuild.recipe.schedule import Schedule, Schedules
+from kbuild.recipe.waivers import read_waivers
 
 # In these tables, each key declares a name that the recipe's expressions can use.
 _DECLARING_TABLES = ("variants", "params", "let", "formulas", "tensor_maps", "structs")
 # These are keys of a recipe, and a variant, param or let may also have them as its name.
-_ALSO_VALID_NAMES = ("structs", "symbols", "overrides", "data", "backward")
+_ALSO_VALID_NAMES = ("structs", "symbols", "overrides", "data", "backward", "waive")
 # Beside `source` and `launch`, these are of use only to a hand-written kernel.
 _KERNEL_INPUT_KEYS = ("tensor_maps", "formulas", "structs", "symbols")
 
@@ -113,6 +114,7 @@ def _read(
         defines=top.optional("defines", values.words),
         budget={name: values.expression(node) for name, node in children("budget", keys.BUDGET)},
         reference=_references(top.get("reference"), outputs, top_keys),
+        waivers=read_waivers(top.many("waive"), top_keys),
         backward=top.optional("backward", values.word),
         tolerance={name: _tolerance(node) for name, node in children("tolerance", outputs)},
         peers=tuple(_peer(name, node) for name, node in top.items("peers")),

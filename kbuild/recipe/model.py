@@ -157,6 +157,23 @@ class Tolerance:
 
 
 @record
+class Waiver:
+    """A finding that the recipe accepts on one source line."""
+
+    finding: str
+    file: str  # the last parts of the file's path
+    line: int
+    reason: str
+    where: Location
+
+    def covers(self, finding: str, place: Location | None) -> bool:
+        if finding != self.finding or place is None or place.path is None:
+            return False
+        parts = Path(self.file).parts
+        return place.line == self.line and place.path.parts[-len(parts) :] == parts
+
+
+@record
 class PeerSpec:
     name: str
     kind: str  # "torch" or "recipe"
@@ -214,6 +231,7 @@ class Recipe:
     bench: tuple[Case, ...] = ()
     data: Mapping[str, Data] = field(default_factory=dict)  # for each case that names none
     backward: Word | None = None  # the recipe that gives the gradients
+    waivers: tuple[Waiver, ...] = ()
     # The contents of the Python files that it names, for a machine that cannot read them.
     carried: Mapping[Path, bytes] = field(default_factory=dict, compare=False)
     carried_forward: Recipe | None = field(default=None, compare=False)  # a backward's, likewise

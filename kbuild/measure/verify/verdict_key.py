@@ -23,6 +23,7 @@ from kbuild.recipe.model import (
     Recipe,
     TensorMapSpec,
     Tolerance,
+    Waiver,
     Word,
 )
 from kbuild.recipe.schedule import KeyFields
@@ -42,6 +43,7 @@ IRRELEVANT_FIELDS: Mapping[type, tuple[str, ...]] = {
         "runtime_lets",
     ),
     Arg: ("has_leading_axes",),  # the kernel and the reference see one axis either way
+    Waiver: ("reason",),
     Expr: ("tree", "names", "verbatim"),  # these follow from how the text is written
 }
 
@@ -137,6 +139,8 @@ def _fields(part: object) -> KeyFields:
             )
         case Tolerance():
             return KeyFields(rtol=part.rtol, atol=part.atol)
+        case Waiver():
+            return KeyFields(finding=part.finding, file=part.file, line=part.line)
         case Data():
             return KeyFields(source=part.source, offset=part.offset)
         case Recipe():
@@ -170,5 +174,6 @@ def _recipe_fields(recipe: Recipe) -> KeyFields:
         overrides=recipe.overrides,
         cases=recipe.cases,
         data=recipe.data,
+        waivers=recipe.waivers,
     )
     return fields
