@@ -76,7 +76,14 @@ class Selection:
         return max(native or from_ptx, default=card.arch)
 
     def target_for(self, arch: Arch) -> Target:
-        return self.target or default_target(arch)
+        """Return the card that the CPU device stands in for, and that plans are made for."""
+        if self.target is None:
+            return default_target(arch)
+        card = self.target
+        if not arch.runs_on(card.arch) and (arch.suffix or arch.number > card.arch.number):
+            hint = "name a card that can with --target, or another --arch"
+            raise UsageError(f"{card.name} is {card.arch}, and cannot run {arch}", hint=hint)
+        return card
 
     def configs(
         self, recipe: Recipe, arches: Sequence[Arch], cases: Sequence[Case] = ()

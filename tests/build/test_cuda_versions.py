@@ -36,7 +36,7 @@ def test_a_package_is_verified_and_packed_with_the_cuda_that_is_asked_for(
 ):
     box.kernel(SOURCE, RECIPE)
     box.write("kbuild.toml", "cuda = 12")
-    assert box.run("verify", "--device", "cpu", "--no-edges").code == 0
+    assert box.run("verify", "--device", "cpu").code == 0
     manifest = manifest_of(box.json("pack"))
     (artifact,) = manifest["artifacts"]
     assert manifest["driver"] == artifact["driver"]["cubin"] == {"release": 525, "cuda": "12.0"}

@@ -75,7 +75,8 @@ def verified(box):
 
 def test_only_what_has_passed_as_it_is_now_is_packed(box):
     box.kernel(SOURCE, RECIPE)
-    verify = ("verify", "k.toml", "--device", "cpu", "--no-edges")
+    verify = ("verify", "k.toml", "--device", "cpu")
+    box.run(*verify, "--no-edges")
     box.run(*verify, "--set", "n=1")
     refused = pack(box)
     assert (refused.code, refused.statuses, Path("dist").exists()) == (1, ["failed"], False)
@@ -356,7 +357,7 @@ def test_on_a_gpu_the_wheel_runs_on_torch_and_the_library_from_c(box, shared_cac
     torch = pytest.importorskip("torch")
     box.kernel(STRUCTS, STRUCTS_RECIPE)
     recipes = ["row_max", "gemm_bf16", "k.toml", "--set", "T=f32", "--set", "EPILOGUE=none"]
-    assert box.run("verify", *recipes, "--no-edges", "--device", "cuda").code == 0
+    assert box.run("verify", *recipes, "--device", "cuda").code == 0
     made = box.json("pack", *recipes, "--name", "demo", "--version", "1.0").json
     python = install(box, made["wheel"])
     script = ROOT / "tests/deliver/packed/use.py"

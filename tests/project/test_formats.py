@@ -38,7 +38,9 @@ def sample_ledger():
 
 
 def test_a_verdict_of_format_1_is_still_found():
-    assert sample_ledger().devices() == ["the CPU device"]
+    standing = sample_ledger().standing()
+    assert standing.outdated == ["its pass on the CPU device is from a kbuild that checked less"]
+    assert (standing.devices, standing.damaged_passes) == ([], [])
 
 
 @pytest.mark.own_cache
@@ -46,7 +48,7 @@ def test_a_verdict_of_format_1_is_still_found():
     ("pattern", "command"),
     [
         ("cache/v1/artifacts/k/*/manifest.json", ["compile"]),
-        ("cache/v1/verdicts/k/*/*.json", ["verify", "--no-edges"]),
+        ("cache/v1/verdicts/k/*/*.json", ["verify"]),
         ("cache/v1/tuning/k/*.jsonl", ["tune"]),
         ("work/saved.json", ["bench", "--against", "saved.json"]),
         ("work/saved.json", ["bench", "--save", "saved.json"]),

@@ -12,7 +12,7 @@ from kbuild.build.builder import Builder
 from kbuild.build.results import Build
 from kbuild.deliver.pack.modules import Modules
 from kbuild.hardware.target import Arch
-from kbuild.measure.verify.verdicts import VerdictStore
+from kbuild.measure.verify.verdicts import Standing, VerdictStore
 from kbuild.plan.config import Config
 from kbuild.plan.lock.choose import EntryUse, map_choices, tuned_choices
 from kbuild.plan.lock.entries import tuned_config
@@ -39,8 +39,7 @@ class Image:
 
     recipe: Recipe
     build: Build
-    devices: Sequence[str]  # the devices that verified it
-    failures: Sequence[str]
+    verdicts: Standing
 
     @property
     def files(self) -> dict[str, bytes]:
@@ -103,8 +102,8 @@ class Contents:
         wanted = [(recipe, config) for recipe in recipes for config in self._configs(recipe)]
         builds = builder.build([config for _, config in wanted])
         for (recipe, config), build in zip(wanted, builds, strict=True):
-            verdicts = VerdictStore(recipe, config, build.need())
-            self.images.append(Image(recipe, build, verdicts.devices(), verdicts.failures()))
+            verdicts = VerdictStore(recipe, config, build.need()).standing()
+            self.images.append(Image(recipe, build, verdicts))
         self._image_positions = {each.build.config.code: i for i, each in enumerate(self.images)}
         self.functions = [(recipe, list(self._variants(recipe))) for recipe in recipes]
 
@@ -172,7 +171,8 @@ class Contents:
                     "compiler": {"name": built.job.compiler.name, **built.job.compiler.versions},
                     "sha256": {kind: checksum(data) for kind, data in image.files.items()},
                     "driver": {kind: _driver(needs[kind]) for kind in image.files},
-                    "verified_on": [] if image.failures else image.devices,
+                    "verified_on": image.verdicts.verified_on,
+                    **_waivers(image.recipe),
                 }
             )
         manifest = {
@@ -189,6 +189,14 @@ class Contents:
         if self.modules.requires:
             manifest["requires"] = list(self.modules.requires)
         return manifest
+
+
+def _waivers(recipe: Recipe) -> dict[str, object]:
+    waivers = [
+        {"finding": each.finding, "at": f"{each.file}:{each.line}", "reason": each.reason}
+        for each in recipe.waivers
+    ]
+    return {"waivers": waivers} if waivers else {}
 
 
 def _driver(cuda_version: int) -> dict[str, Any]:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kbuild.base.errors import CheckFailed, UsageError
+from kbuild.base.errors import CheckFailed, UsageError, display_path, suggest
 from kbuild.base.results import INLINE
 from kbuild.build.builder import Builder
 from kbuild.build.lock_check import LockSummary
@@ -101,19 +101,32 @@ class Release:
     """A package that has been built but not yet written, and the reasons not to write it."""
 
     def __init__(
-        self, request: Request, builder: Builder, lock: LockSummary, allow_unverified: bool
+        self,
+        request: Request,
+        builder: Builder,
+        lock: LockSummary,
+        allow_unverified: bool | Collection[str],
     ) -> None:
+        """`allow_unverified` may name the recipes that it holds for."""
         if lock.outdated:
             raise CheckFailed(
                 "the lock is outdated, so the package would not hold the bytes that were timed",
                 hint="run `kbuild tune`, or pass --no-lock",
             )
         name, modules, selection = request.name, request.modules, request.selection
+        allowed = _allowed_recipes(selection, allow_unverified)
         self._is_repository = request.is_repository
         self._contents = Contents(name, request.version, modules, selection, builder)
-        unverified = list(filter(None, map(_verification_problem, self._contents.images)))
-        self.errors = [] if allow_unverified else unverified
-        self.warnings = [problem.message for problem in unverified] if allow_unverified else []
+        self.errors: list[CheckFailed] = []
+        self.warnings: list[str] = []
+        for image in self._contents.images:
+            damaged = (*image.verdicts.damaged_passes, *image.verdicts.damaged_failures)
+            self.warnings += (f"the verdict {display_path(path)} is damaged" for path in damaged)
+            if problem := _verification_problem(image):
+                if image.recipe.name in allowed:
+                    self.warnings.append(problem.message)
+                else:
+                    self.errors.append(problem)
         self.warnings += modules.missing_imports(name, _function_names(selection))
         self.warnings += _mixed_toolkits(self._contents.images)
 
@@ -131,11 +144,11 @@ class Release:
             config, problem = image.build.config, _verification_problem(image)
             status = "packed"
             if self.errors:
-                status = "failed" if problem else "not_run"
+                status = "failed" if problem else "verified"
             result = PackResult(
                 config=ConfigId.of(image.recipe, config),
                 status=status,
-                verified_on=[] if problem else image.devices,
+                verified_on=image.verdicts.verified_on,
                 message=problem.message if problem else "",
             )
             results.append((config, result))
@@ -147,6 +160,17 @@ class Release:
         if self._is_repository:
             return RepositorySummary(name, version, *paths)
         return PackSummary(name, version, *paths)
+
+
+def _allowed_recipes(selection: Selection, allow_unverified: bool | Collection[str]) -> set[str]:
+    packed = {recipe.name for recipe in selection.recipes}
+    if isinstance(allow_unverified, bool):
+        return packed if allow_unverified else set()
+    for name in allow_unverified:
+        if name not in packed:
+            message = f"--allow-unverified names `{name}`, which is not in the package"
+            raise UsageError(message, hint=suggest(name, packed))
+    return set(allow_unverified)
 
 
 def _mixed_toolkits(images: Sequence[Image]) -> list[str]:
@@ -164,14 +188,21 @@ def _mixed_toolkits(images: Sequence[Image]) -> list[str]:
 
 
 def _verification_problem(image: Image) -> CheckFailed | None:
-    config = image.build.config
-    if image.failures:
-        hint = f"see `{image.failures[0]}`"
+    config, verdicts = image.build.config, image.verdicts
+    if verdicts.failures:
+        hint = f"see `{verdicts.failures[0]}`"
         return CheckFailed(f"{config.label} has failed verification", hint=hint)
-    if not image.devices:
+    if verdicts.damaged_failures:
+        path = display_path(verdicts.damaged_failures[0])
+        hint = f"verify the case that failed again, or delete {path} if you know that it is mended"
+        return CheckFailed(f"{config.label} has a failure whose record is damaged", hint=hint)
+    if not verdicts.devices:
+        message = ": ".join(
+            [f"{config.label} has not been verified as it is now", *verdicts.outdated[:1]]
+        )
         hint = (
             f"run `kbuild verify` on this recipe with --arch {config.arch} and the same cache,"
-            " or pass --allow-unverified"
+            " without --no-edges, or pass --allow-unverified"
         )
-        return CheckFailed(f"{config.label} has not been verified as it is now", hint=hint)
+        return CheckFailed(message, hint=hint)
     return None

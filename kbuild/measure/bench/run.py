@@ -9,7 +9,7 @@ from kbuild.base.errors import CannotRun, KbuildError
 from kbuild.base.results import status_of
 from kbuild.build.builder import Builder
 from kbuild.device.cpu import OverBudget
-from kbuild.device.protocol import TimingDevice
+from kbuild.device.protocol import TimedOut, TimingDevice
 from kbuild.device.worker import DeviceWorker
 from kbuild.measure.bench import gate
 from kbuild.measure.bench.baseline import Baseline, SavedBaseline
@@ -30,6 +30,7 @@ from kbuild.measure.bench.result import (
 )
 from kbuild.measure.bench.revision import GitRevision
 from kbuild.measure.bench.timing import TimingMethod
+from kbuild.measure.verify.recorder import VerdictRecorder
 from kbuild.measure.verify.trials import ConfigCases, Trial, best_trial, make_trials
 from kbuild.plan.config import configure
 from kbuild.plan.plan import Plan
@@ -68,6 +69,7 @@ class Bench:
         self._worker = worker
         self._options = options
         self._ceilings: Ceilings | None = None
+        self._recorder = VerdictRecorder(worker, builder.warn)
         self.results: list[BenchResult] = []  # of the cases that have run so far
 
     def run(self, selection: Selection) -> Iterator[BenchOutcome]:
@@ -75,6 +77,9 @@ class Bench:
         seed = self._options.seed
         for trial in make_trials(selection, self._builder, self._worker, "bench", seed):
             for outcome in self._run_case(trial, selection):
+                # A kernel may be only slow at this size, so running out of time is no verdict.
+                if outcome.trial.is_wrong and not isinstance(outcome.trial.error, TimedOut):
+                    self._recorder.record([outcome.trial], is_complete=False)
                 self.results.append(outcome.result)
                 yield outcome
 

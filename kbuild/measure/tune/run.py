@@ -28,8 +28,8 @@ from kbuild.measure.tune.search import Progress, Search, TuneOptions
 from kbuild.measure.tune.space import Goal
 from kbuild.measure.verify.added import run_added_trials
 from kbuild.measure.verify.check import check, require_reference
+from kbuild.measure.verify.recorder import VerdictRecorder
 from kbuild.measure.verify.trials import Trial
-from kbuild.measure.verify.verdicts import VerdictStore
 from kbuild.plan.config import configure
 from kbuild.plan.lock.entries import lock_path
 from kbuild.plan.lock.file import LockEntry, read_lock, update_lock
@@ -47,6 +47,7 @@ class Tuner:
     ) -> None:
         self._builder = builder
         self._worker = worker
+        self._recorder = VerdictRecorder(worker, builder.warn)
         self._pool = pool
         self._options = options
         self._ceilings: Ceilings | None = None
@@ -106,6 +107,7 @@ class Tuner:
         try:
             runner.set_up()
             search.run(runner, preferred, progress)
+            self._record_wrong_results(recipe, search.candidates)
             winner = choose_winner(search, runner, preferred, partial(self._check_cases, recipe))
         except KbuildError:
             runner.take_down()
@@ -155,17 +157,28 @@ class Tuner:
                 if trial.program:
                     self._worker.call(check, trial.program, self._options.time_limit)
             except CheckFailed as error:
+                self._recorder.record([replace(trial, error=error)], is_complete=False)
                 raise type(error)(f"for {describe(trial.case or {})}, {error.message}") from None
             except RecipeError as error:
                 return replace(trial, error=error)
             return trial
 
+        self._recorder.watch()
         for trial in itertools.chain(map(run, trials), run_added_trials(trials, (), run)):
             if trial.program and trial.error:
                 raise trial.error
         self._cases_passed.add(key)
         if trials and all(trial.program for trial in trials):
-            VerdictStore(recipe, config, program.built).note_pass(self._worker.name)
+            self._recorder.record(trials, is_complete=True)
+
+    def _record_wrong_results(self, recipe: Recipe, candidates: list[Candidate]) -> None:
+        for candidate in candidates:
+            program = candidate.program
+            if program and candidate.status in ("wrong", "fault"):
+                plan, error = program.plan, CheckFailed(candidate.reason)
+                build = Build(plan.config, program.built)
+                trial = Trial(recipe, plan.config, plan.case, build, program, error)
+                self._recorder.record([trial], is_complete=False)
 
 
 def _matches(candidate: Candidate, entry: LockEntry) -> bool:

@@ -13,13 +13,12 @@ from kbuild.device.protocol import TimedOut
 from kbuild.device.worker import DeviceWorker
 from kbuild.measure.verify.added import run_added_trials
 from kbuild.measure.verify.check import check
+from kbuild.measure.verify.recorder import VerdictRecorder, runs_own_cases
 from kbuild.measure.verify.result import VerifyOutcome
 from kbuild.measure.verify.sanitize import sanitize
 from kbuild.measure.verify.shrink import shrink
 from kbuild.measure.verify.trials import Trial, make_trials
-from kbuild.measure.verify.verdicts import VerdictStore
 from kbuild.plan.selection import Selection
-from kbuild.recipe.cases import bindable
 
 
 @dataclass(frozen=True)
@@ -45,14 +44,18 @@ def verify(
     selection: Selection, builder: Builder, workers: Sequence[DeviceWorker], options: VerifyOptions
 ) -> Iterator[VerifyOutcome]:
     """Verify each case on one of `workers`, which are devices of one model."""
+    recorders = {each: VerdictRecorder(each, builder.warn, options.sanitize) for each in workers}
     trials = make_trials(selection, builder, workers[0], "cases", options.seed)
     by_config = [list(group) for _, group in itertools.groupby(trials, _config_of)]
 
     def work(listed: list[Trial], worker: DeviceWorker) -> list[Trial]:
+        is_complete = options.edges and runs_own_cases(listed[0], selection)
+        if is_complete and listed[0].program:
+            recorders[worker].watch()
         done = _verify_config(listed, selection.settings, worker, options)
         if options.sanitize:
             done = _sanitize_passed(done, worker, options)
-        _store_verdicts(done, selection, worker, options)
+        recorders[worker].record(done, is_complete)
         return done
 
     def give_up(listed: list[Trial], error: KbuildError) -> list[Trial]:
@@ -61,37 +64,6 @@ def verify(
     for done in spread(by_config, workers, work, give_up):
         for trial in done:
             yield VerifyOutcome.of(trial, workers[0], options.seed, options.replay)
-
-
-def _store_verdicts(
-    trials: list[Trial], selection: Selection, worker: DeviceWorker, options: VerifyOptions
-) -> None:
-    """Record in the cache how one configuration fared, for `kbuild pack`."""
-    first = trials[0]
-    recipe, config = first.recipe, first.config
-    if not (config and first.build and first.build.built):
-        return
-    verdicts = VerdictStore(recipe, config, first.build.built)
-    device = worker.name
-    plans = [trial.program.plan for trial in trials if trial.program]
-    if plans and not config.arch.runs_on(plans[0].target.arch):
-        device += ", from its PTX"
-
-    # A stored failure is identified by the command that repeats it.
-    replay = ["--device", worker.kind]
-    if options.sanitize:
-        replay.append("--sanitize")
-    passed = (trial for trial in trials if trial.program and not trial.error)
-    verdicts.clear_failures(device, (trial.replay(replay) for trial in passed))
-    for trial in trials:
-        if trial.is_wrong:
-            verdicts.note_failure(device, trial.replay(replay))
-
-    # A pass counts only if --set has left the recipe's cases and its schedule as they are.
-    overridden = selection.settings.keys() & {*bindable(recipe), *recipe.knobs}
-    ran_own_cases = overridden <= {*recipe.variants, *recipe.params} and not config.knobs
-    if ran_own_cases and not any(trial.error for trial in trials):
-        verdicts.note_pass(device)
 
 
 def _config_of(trial: Trial) -> object:

@@ -1,0 +1,85 @@
+"""Record verdicts: which runs count as a pass, and which as a failure."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from kbuild.base.errors import CannotRun, display_path
+from kbuild.device.worker import DeviceWorker
+from kbuild.measure.verify import opened_files
+from kbuild.measure.verify.forward import find_forward
+from kbuild.measure.verify.python import python_texts
+from kbuild.measure.verify.trials import Trial
+from kbuild.measure.verify.verdicts import VerdictStore
+from kbuild.plan.selection import Selection
+from kbuild.recipe.cases import bindable
+
+Warn = Callable[[str], None]
+
+
+def runs_own_cases(trial: Trial, selection: Selection) -> bool:
+    """Return whether --set has left the recipe's cases and its schedule as they are."""
+    recipe = trial.recipe
+    overridden = selection.settings.keys() & {*bindable(recipe), *recipe.knobs}
+    has_knobs = bool(trial.config and trial.config.knobs)
+    return overridden <= {*recipe.variants, *recipe.params} and not has_knobs
+
+
+class VerdictRecorder:
+    """Records how configurations fare on one device. Make it before any of them runs there."""
+
+    def __init__(self, worker: DeviceWorker, warn: Warn, is_sanitized: bool = False) -> None:
+        self._worker = worker
+        self._warn = warn
+        self._started_ns = time.time_ns()
+        # A stored failure is identified by the command that repeats it.
+        self._replay = ["--device", worker.kind, *(["--sanitize"] if is_sanitized else [])]
+
+    def watch(self) -> None:
+        """Call this before each configuration that may pass, since a fault restarts the process."""
+        self._worker.call(opened_files.watch)
+
+    def record(self, trials: Sequence[Trial], is_complete: bool) -> None:
+        """`is_complete` says that these are all of one configuration's cases, added ones too."""
+        first = trials[0]
+        if not (first.config and first.build and first.build.built):
+            return
+        store = VerdictStore(first.recipe, first.config, first.build.built)
+        device = self._worker.name
+        plans = [trial.program.plan for trial in trials if trial.program]
+        if plans and not first.config.arch.runs_on(plans[0].target.arch):
+            device += ", from its PTX"
+
+        passed = (trial for trial in trials if trial.program and not trial.error)
+        store.clear_failures(device, (trial.replay(self._replay) for trial in passed))
+        try:
+            for trial in trials:
+                if trial.program and trial.is_wrong:
+                    store.note_failure(device, trial.replay(self._replay), trial.program.plan)
+        except CannotRun as error:
+            self._warn(f"the failure of {first.config.label} could not be stored: {error.message}")
+        if is_complete and not any(trial.error for trial in trials):
+            self._note_pass(store, device, first)
+
+    def _note_pass(self, store: VerdictStore, device: str, first: Trial) -> None:
+        opened = list(map(Path, self._worker.call(opened_files.opened_files)))
+        forward = find_forward(first.recipe)
+        files = [*opened, *python_texts(first.recipe), *(python_texts(forward) if forward else ())]
+        for path in [*files, forward.path] if forward else files:
+            if self._has_changed(path):
+                self._warn(
+                    f"{display_path(path)} changed while `{first.recipe.name}` was being verified,"
+                    " so this pass does not count for `pack`"
+                )
+                return
+        store.note_pass(device, files)
+
+    def _has_changed(self, path: Path) -> bool:
+        """A time in the future is another machine's clock, and no sign of a change."""
+        try:
+            return self._started_ns <= os.stat(path).st_ctime_ns <= time.time_ns()
+        except OSError:
+            return True
