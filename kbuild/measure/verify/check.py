@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Container, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from kbuild.device.program import Program
 from kbuild.device.protocol import Array, Device, Session
 from kbuild.measure.verify.compare import compare
 from kbuild.measure.verify.data import make_inputs, source_of
+from kbuild.measure.verify.dump import save_arrays
 from kbuild.measure.verify.forward import forward_configs, forward_plans
 from kbuild.measure.verify.gradient import (
     Gradient,
@@ -105,10 +107,19 @@ class Round:
         session.run(time_limit)
 
     def judge(
-        self, session: Session, plan: Plan, time_limit: float, settled: Container[str] = ()
+        self,
+        session: Session,
+        plan: Plan,
+        time_limit: float,
+        settled: Container[str] = (),
+        got: dict[str, Array] | None = None,
     ) -> None:
-        """Raise CheckFailed unless each buffer is right. The `settled` ones are known to be."""
-        got = {b.name: session.read(b.name) for b in plan.outputs if b.name not in settled}
+        """Raise CheckFailed unless each buffer is right. The `settled` ones are known to be.
+
+        The outputs are read into `got`, if that is given.
+        """
+        got = {} if got is None else got
+        got.update({b.name: session.read(b.name) for b in plan.outputs if b.name not in settled})
         side_effects = _side_effects(plan, session, self.inputs, settled)
 
         def rerun(changed: Mapping[str, Array]) -> dict[str, Array]:
@@ -124,6 +135,10 @@ class Round:
         messages = [*filter(None, map(problems.get, got)), *side_effects]
         if messages:
             raise CheckFailed("\n".join(messages))
+
+    def save(self, path: Path, got: Mapping[str, Array]) -> None:
+        wanted = {name: want for each in self._references for name, want in each.wanted.items()}
+        save_arrays(path, {"input": self.inputs, "got": got, "wanted": wanted})
 
     @contextlib.contextmanager
     def explained(self, plan: Plan) -> Iterator[None]:
@@ -150,8 +165,17 @@ class Round:
         return context
 
 
-def check(device: Device, program: Program, time_limit: float, rounds: int = len(ROUNDS)) -> None:
-    """Raise CheckFailed unless the program gives the right results in every round."""
+def check(
+    device: Device,
+    program: Program,
+    time_limit: float,
+    rounds: int = len(ROUNDS),
+    dump: Path | None = None,
+) -> None:
+    """Raise CheckFailed unless the program gives the right results in every round.
+
+    `dump` gets the arrays of the round that fails, or else those of the first.
+    """
     plan = program.plan
     require_reference(plan)
     forwards: Sequence[Plan | None] = forward_plans(plan)
@@ -160,12 +184,20 @@ def check(device: Device, program: Program, time_limit: float, rounds: int = len
     if rounds == len(ROUNDS):  # a full check follows each other call of the forward once
         schedule += [(forward, 0, 1) for forward in others]
     with device.open(program) as session:
-        for forward, index, count in schedule:
+        for number, (forward, index, count) in enumerate(schedule):
             round_ = Round(plan, forward, index, count)
-            with round_.explained(plan):
-                round_.run(session, plan, time_limit, round_.inputs)
-                round_.judge(session, plan, time_limit)
-            del round_  # so that two rounds' data are never held at once
+            got: dict[str, Array] = {}
+            try:
+                with round_.explained(plan):
+                    round_.run(session, plan, time_limit, round_.inputs)
+                    round_.judge(session, plan, time_limit, got=got)
+            except CheckFailed:
+                if dump:
+                    round_.save(dump, got)
+                raise
+            if dump and number == 0:
+                round_.save(dump, got)
+            del round_, got  # so that two rounds' data are never held at once
 
 
 def _side_effects(
