@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -100,6 +101,60 @@ def test_a_header_counts_however_it_is_named(box, include):
     box.write("h.cuh", "#define VALUE 2\n")
     after = box.json("compile", "k.toml").only
     assert files_of(after)["kernel.cubin"] != files_of(before)["kernel.cubin"]
+
+
+def stored_number(result):
+    return re.findall(r"0f[0-9A-F]{8}|\b1[01]\d{8}\b", Path(result["cubin"]).with_suffix(".ptx").read_text())  # fmt: skip
+
+
+def assert_follows(box, header, *options):
+    """The kernel stores NUMBER, which `header` must be what defines."""
+    for number, bits in ((3, 0x40400000), (5, 0x40A00000)):
+        box.write(header, f"#pragma once\n#define NUMBER {number}\n")
+        (stored,) = stored_number(compile_k(box, *options))
+        assert stored in (str(bits), f"0f{bits:08X}")
+
+
+KERNEL = "\n__global__ void k(float* x) { *x = NUMBER; }\n"
+
+
+@pytest.mark.parametrize(
+    ("flag", "source"),
+    [
+        ('-DCONFIG="{0}/far/config.h"', "#include CONFIG"),
+        ("-DCONFIG=<{0}/far/config.h>", "#include CONFIG"),
+        ("-DFOLDER={0}/far", "#define S(x) #x\n#define T(x) S(x)\n#include T(FOLDER/config.h)"),
+        ("-DUNUSED", '#define CONFIG \\\n "{0}/far/config.h"\n#include CONFIG'),
+        ('-DCONFIG="../../far/config.h"', "#include CONFIG"),
+    ],
+)
+def test_a_header_that_a_macro_names_counts_wherever_it_is(project, flag, source):
+    project.write("p/src/k.cu.j2", source.format(project.folder) + KERNEL)
+    project.edit(
+        "p/src/k.toml", "include =", f"flags = ['{flag.format(project.folder)}']\ninclude ="
+    )
+    assert_follows(project, "far/config.h")
+
+
+@pytest.mark.parametrize("compiler", ["nvrtc", "nvcc"])
+@pytest.mark.parametrize(("link", "name"), [("p/lib", "api.h"), ("p/lib/vendor", "vendor/api.h")])
+def test_two_dots_lead_out_of_a_linked_folder_as_they_do_for_gcc(project, compiler, link, name):
+    project.write("library/include/api.h", '#pragma once\n#include "../common.h"\n')
+    shutil.rmtree(link, ignore_errors=True)
+    Path(link).symlink_to(project.folder / "library/include")
+    project.write(Path(link).parent / "common.h", "#define NUMBER 7\n")
+    project.write("p/src/k.cu.j2", f"#include <{name}>" + KERNEL)
+    assert_follows(project, "library/common.h", "--compiler", compiler)
+
+
+@pytest.mark.parametrize(
+    "flag",
+    ["-Xptxas=--options-file=F", "-Xptxas -O2,-optf,F", "--ptxas-options=-optf=F", "-optf F"],
+)
+def test_flags_in_a_file_are_refused(project, flag):
+    project.edit("p/src/k.toml", "include =", f"flags = ['{flag}']\ninclude =")
+    outcome = project.run("compile", "p/src/k.toml")
+    assert outcome.code == 2 and "list its flags instead" in outcome.err
 
 
 def test_a_new_header_that_hides_another_is_noticed(project):

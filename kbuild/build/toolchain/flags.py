@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,6 +13,8 @@ from kbuild.base.record import record
 
 _FOLDER = ("-I", "--include-path", "-isystem", "--system-include")
 _PRE_INCLUDE = ("-include", "--pre-include")
+_DEFINE = ("-D", "--define-macro")
+_OPTIONS_FILE = ("-optf", "--options-file")
 _PTXAS = ("-Xptxas", "--ptxas-options")
 _MAX_REGISTERS = ("-maxrregcount", "--maxrregcount")
 _FMAD = ("-fmad", "--fmad")
@@ -28,7 +31,7 @@ _REFUSED = {
         ("-arch", "--gpu-architecture", "-gencode", "--generate-code"), "use `arch` or --arch"
     ),
     **dict.fromkeys(("-code", "--gpu-code"), "use `arch` or --arch"),
-    **dict.fromkeys(("-optf", "--options-file"), "list its flags instead: the key must see them"),
+    **dict.fromkeys(_OPTIONS_FILE, "list its flags instead: the key must see them"),
     **dict.fromkeys(
         ("-ccbin", "--compiler-bindir"), "set NVCC_CCBIN: the key must see its version"
     ),
@@ -68,6 +71,10 @@ class Flags:
 
     def spelled(self) -> list[str]:
         return [_spell(name, value) for name, value in self.options]
+
+    def definitions(self) -> list[str]:
+        """Return each `NAME=value` of the flags that define macros."""
+        return [value for name, value in self.options if value and name in _DEFINE]
 
     def for_front_end(self) -> list[str]:
         names = [name for name, _ in self.options]
@@ -149,6 +156,9 @@ def _names_and_values(words: Iterable[str]) -> Iterator[tuple[str, str | None]]:
 def _refuse_if_hidden_from_key(name: str, value: str) -> None:
     if name in _REFUSED:
         raise UsageError(f"kbuild cannot take the flag `{name}`", hint=_REFUSED[name])
-    host_flags = value.replace(",", " ").split()
-    if name in _HOST and any(flag.startswith(("-I", "-i", "@")) for flag in host_flags):
+    passed_on = re.split(r"""[\s,"']+""", value)
+    is_for_a_tool = name.startswith("-X") or name.endswith("-options")
+    if is_for_a_tool and any(flag.startswith(_OPTIONS_FILE) for flag in passed_on):
+        raise UsageError(f"kbuild cannot take the flag `{name} {value}`", hint=_REFUSED["-optf"])
+    if name in _HOST and any(flag.startswith(("-I", "-i", "@")) for flag in passed_on):
         raise UsageError(f"`{name} {value}` hides headers from the cache key", hint="use `include`")

@@ -23,6 +23,9 @@ INCLUDE = re.compile(
     % (_SPACE_OR_COMMENTS, _SPACE_OR_COMMENTS, _HEADER_NAME)
 )
 _HAS_INCLUDE = re.compile(rb"__has_include(?:_next)?\s*\(\s*" + _HEADER_NAME)
+_DEFINITION = re.compile(rb"#[ \t]*define[ \t]+\w+((?:\\\n|[^\n])*)")
+# A name in quotes or angle brackets, or a bare absolute path, which another macro may quote.
+_NAME_IN_DEFINITION = re.compile(rb"\"([^\"\n]+)\"|<([^<>\s]+)>|(?<![\w./)])(/[\w.+@-][\w./+@-]*)")
 _HEADER_SUFFIXES = (
     *(".h", ".hh", ".hpp", ".hxx", ".cuh", ".cu"),
     *(".inc", ".inl", ".ipp", ".def", ".tcc"),
@@ -47,6 +50,13 @@ def included_names(data: bytes) -> Sequence[tuple[str, bool]]:
             quoted, bracketed, _ = match.groups()
             found.append((os.fsdecode(quoted or bracketed or b""), bool(quoted)))
     return found
+
+
+def _names_in_definitions(data: bytes) -> Iterator[str]:
+    """Yield all that the macros in `data` could give to an `#include`."""
+    for definition in _DEFINITION.findall(data):
+        for groups in _NAME_IN_DEFINITION.findall(definition):
+            yield os.fsdecode(b"".join(groups))
 
 
 def _read_users_header(path: str) -> bytes:
@@ -102,8 +112,18 @@ class IncludeScan:
     include folders, in the order in which they are searched.
     """
 
-    def __init__(self, roots: Sequence[Path], user: UserHeaders, system: SystemHeaders) -> None:
-        self.roots = [str(root) for root in roots]
+    def __init__(
+        self,
+        roots: Sequence[Path],
+        user: UserHeaders,
+        system: SystemHeaders,
+        followed: frozenset[str] = frozenset(),
+    ) -> None:
+        """A path is taken as it is spelled, except through the symbolic links in `followed`."""
+        self._followed = followed
+        self.escaped: set[str] = set()  # the links to folders that a `..` has led out of
+        self.links_of: dict[int, dict[str, str]] = {}  # each followed link below a root
+        self.roots = [self._resolve(str(root), None) for root in roots]
         self.user = user
         self.system = system
         self.contents: dict[str, bytes] = {}  # of the user's headers, by path
@@ -113,23 +133,63 @@ class IncludeScan:
         self.system_digests: dict[str, str] = {}
         self.system_names: set[str] = set()  # the toolkit's headers that the user's files name
         self._pending: list[tuple[bytes, str, int | None]] = []  # a file's text, folder and root
+        self._computed_at: set[tuple[str, int | None]] = set()  # where a macro names a header
 
-    def run(self, source: bytes, implicit_headers: Sequence[str]) -> None:
+    def run(self, source: bytes, definitions: bytes, implicit_headers: Sequence[str]) -> None:
+        """`definitions` has a `#define` for each macro that the flags set."""
         self._pending.append((source, self.roots[0], 0))
         self._follow_system(implicit_headers)
+        texts = [definitions]
         while self._pending:
             data, folder, root = self._pending.pop()
+            texts.append(data)
             has_include_next = b"include_next" in data
             for name, quoted in included_names(data):
                 if not name:
+                    self._computed_at.add((folder, root))
                     self._add_every_header(folder, root)
-                elif os.path.isabs(name):
-                    self._add(name, None)
-                elif quoted and self.user.exists(beside := os.path.join(folder, name)):
-                    self._add(beside, root)
-                elif not self._search(name, every=has_include_next) or has_include_next:
-                    self.system_names.add(name)
-                    self._follow_system([name])
+                else:
+                    self._include(name, folder if quoted else "", root, has_include_next)
+            if self._computed_at and not self._pending:
+                self._add_defined_headers(texts)
+
+    def _include(self, name: str, folder: str, root: int | None, every: bool = False) -> None:
+        """`folder` is searched first, unless it is empty."""
+        if os.path.isabs(name):
+            self._add(name, None)
+        elif folder and self.user.exists(beside := os.path.join(folder, name)):
+            self._add(beside, root)
+        elif not self._search(name, every) or every:
+            self.system_names.add(name)
+            self._follow_system([name])
+
+    def _add_defined_headers(self, texts: Sequence[bytes]) -> None:
+        """A macro may name a header anywhere, or a folder to which another macro adds a name."""
+        for name in sorted({name for data in texts for name in _names_in_definitions(data)}):
+            if os.path.isabs(name) and os.path.isdir(name) and name.strip("/"):
+                for path in _headers_below(name):
+                    self._add(path, None)
+            elif "\0" not in name:
+                for folder, root in sorted(self._computed_at, key=str):
+                    self._include(name, folder, root)
+
+    def _resolve(self, spelled: str, root: int | None) -> str:
+        """Return a path with no `..` in it, noting each link that one leads out of."""
+        if ".." not in spelled and not self._followed:
+            return os.path.normpath(spelled)
+        path = os.sep
+        for part in Path(spelled).parts[1:]:
+            if part == "..":
+                if os.path.islink(path):
+                    self.escaped.add(path)
+                path = os.path.dirname(path)
+                continue
+            path = os.path.join(path, part)
+            if path in self._followed:
+                if root is not None:
+                    self.links_of.setdefault(root, {})[path] = os.path.realpath(path)
+                path = os.path.realpath(path)
+        return path
 
     def _search(self, name: str, every: bool = False) -> bool:
         """Add the first header of this name in the include folders, or `every` one."""
@@ -146,7 +206,7 @@ class IncludeScan:
 
     def _add(self, spelled: str, root: int | None) -> None:
         """Add a user's header. It has no `root` if an absolute path led to it."""
-        path = os.path.normpath(spelled)
+        path = self._resolve(spelled, root)
         if root is None:
             if path in self.absolute_digests or not self.user.exists(spelled):
                 return
@@ -180,6 +240,24 @@ class IncludeScan:
                     self.system_digests[path], included = self.system.read(path)
                     pending += set(included) - seen
                     seen.update(included)
+
+
+def scan_includes(
+    source: bytes,
+    definitions: bytes,
+    roots: Sequence[Path],
+    user: UserHeaders,
+    system: SystemHeaders,
+    implicit_headers: Sequence[str],
+) -> IncludeScan:
+    """Follow a link only if a `..` leads out of it, since its target is a path of this machine."""
+    followed: frozenset[str] = frozenset()
+    while True:
+        scan = IncludeScan(roots, user, system, followed)
+        scan.run(source, definitions, implicit_headers)
+        if scan.escaped <= followed:
+            return scan
+        followed |= scan.escaped
 
 
 def _headers_below(top: str) -> Iterator[str]:

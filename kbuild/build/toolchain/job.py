@@ -95,7 +95,7 @@ def prepare(
         user,
         system,
         compiler.implicit_headers,
-        Macros(source.defines, [word.text for word in recipe.overrides]),
+        Macros(source.defines, [word.text for word in recipe.overrides], flags.definitions()),
     )
     # A template is written for kbuild, so its recipe can name an `overload` where it needs one.
     declared = [] if recipe.is_template else _declarations(tree)

@@ -20,6 +20,7 @@ from kbuild.build.toolchain.headers import (
     SystemHeaders,
     UserHeaders,
     included_names,
+    scan_includes,
 )
 
 MAIN = "src/kbuild_unit.cu"
@@ -39,6 +40,7 @@ class Macros:
 
     defines: Mapping[str, str]
     overrides: Sequence[str] = ()  # those whose definitions in the source are dropped
+    from_flags: Sequence[str] = ()  # each as `-D` has it, such as NAME=value
 
 
 @record
@@ -46,7 +48,7 @@ class SourceTree:
     """The files of one compile, by their paths in the build folder."""
 
     files: Mapping[str, bytes]
-    links: Mapping[str, str]  # short plain names for folders, whatever the real ones are called
+    links: Mapping[str, str]  # short plain names for folders, and the user's own links
     include: tuple[str, ...]  # the links that are include folders
     origins: Mapping[str, Path]  # where each header came from
     digests: Mapping[str, str]  # for the key: of the headers that are not copied, with no path
@@ -55,7 +57,8 @@ class SourceTree:
     def write(self, folder: Path) -> None:
         for link, target in self.links.items():
             (folder / target).mkdir(parents=True, exist_ok=True)
-            (folder / link).symlink_to(target)
+            (folder / link).parent.mkdir(parents=True, exist_ok=True)
+            (folder / link).symlink_to(os.path.relpath(target, os.path.dirname(link) or "."))
         for name, data in self.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(data)
@@ -70,14 +73,18 @@ def gather(
     macros: Macros,
 ) -> SourceTree:
     """Return the tree of a source. `roots` holds the source's folder, then the include folders."""
-    scan = IncludeScan(roots, user, system)
-    scan.run("\n".join(part.text for part in parts).encode(), implicit_headers)
+    source = "\n".join(part.text for part in parts).encode()
+    definitions = "".join(f"#define {each.replace('=', ' ', 1)}\n" for each in macros.from_flags)
+    scan = scan_includes(source, os.fsencode(definitions), roots, user, system, implicit_headers)
     include = {root: f"include{index}" for index, root in enumerate(sorted(scan.used_roots))}
     files, links, origins = {}, {}, {}
     for number, group in enumerate(_root_groups(scan)):
         paths = sorted({path for root in group for path in scan.headers_of[root]})
         folders = [*(scan.roots[root] for root in group), *map(os.path.dirname, paths)]
-        top = os.path.commonpath(folders)
+        followed = dict(link for root in group for link in scan.links_of.get(root, {}).items())
+        top = os.path.commonpath([*folders, *map(os.path.dirname, followed), *followed.values()])
+        for link, real in sorted(followed.items()):
+            links[_copied_path(link, top, number)] = _copied_path(real, top, number)
         for root in group:
             link = "src" if root == 0 else include[root]
             links[link] = _copied_path(scan.roots[root], top, number)
