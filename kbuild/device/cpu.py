@@ -27,6 +27,8 @@ from kbuild.device.emulator.execute import (
     tensor_map_bytes,
 )
 from kbuild.device.emulator.host_libraries import host_compiler
+from kbuild.device.emulator.waivers import SiteWaivers, how_to_waive
+from kbuild.device.observations import KernelWarning, Observations
 from kbuild.device.program import Program
 from kbuild.device.protocol import Array, DeviceInfo, KernelFault, TimedOut
 from kbuild.hardware.occupancy import launch_occupancy
@@ -92,6 +94,10 @@ class CpuSession:
         self._buffers = {name: _allocate(buffer) for name, buffer in program.plan.buffers.items()}
         self._variable_by_symbol = executable.variables()
         self._variables = list(self._variable_by_symbol.values())
+        self._log = executable.new_log()
+        waivers = program.plan.config.recipe.waivers
+        self._waivers = SiteWaivers(waivers, program.built, executable.sites, self._log)
+        self._warnings: list[KernelWarning] = []
 
     def write(self, name: str, array: Array) -> None:
         buffer = self._program.plan.buffers[name]
@@ -114,6 +120,24 @@ class CpuSession:
 
     def run(self, time_limit: float) -> None:
         self._run(Limits(time_limit, self._workers))
+
+    def observations(self) -> Observations:
+        observed = Observations(
+            used_waivers=self._waivers.used(),
+            basic_blocks=self._executable.basic_blocks(self._log),
+            branch_ways=self._executable.branch_ways(self._log),
+        )
+        for warning in self._warnings:
+            observed.warn(warning)
+        return observed
+
+    def unwritten(self, name: str) -> Array:
+        buffer = self._program.plan.buffers[name]
+        written = self._buffers[name].written
+        if written is None:
+            return np.zeros(buffer.shape, bool)
+        flags = buffer.from_bytes((written == 0).view(np.uint8))
+        return np.asarray(flags.view(f"u{buffer.dtype.size}") != 0)
 
     def count(self, time_limit: float, instruction_budget: int) -> Counts:
         counts: Counts = {}
@@ -148,9 +172,27 @@ class CpuSession:
             arguments = list(_argument_bytes(launch, patches))
             shape = self._shape(launch, workspace)
             try:
-                self._executable.launch(launch.function.symbol, arguments, reachable, shape, limits)
+                symbol = launch.function.symbol
+                self._executable.launch(symbol, arguments, reachable, shape, limits, self._log)
             except Stopped as stop:
                 raise self._explain(stop, launch, limits) from None
+            finally:
+                self._take_warnings(launch)
+
+    def _take_warnings(self, launch: Launch) -> None:
+        for warning in self._log.warnings:
+            assert warning.finding
+            where = self._locate(warning.instruction)
+            hint = how_to_waive(warning.finding, where)
+            message = self._message(warning, launch)
+            self._warnings.append(KernelWarning(warning.finding, message, where, hint))
+        self._log.warnings.clear()
+
+    def _message(self, stop: Stopped, launch: Launch) -> str:
+        message = f"in `{launch.function.name}`, {stop.message}"
+        if other_access := self._locate(stop.other):
+            message += f"\nthe other is at {other_access}"
+        return message
 
     def _shape(self, launch: Launch, workspace: int) -> Shape:
         target = self._program.plan.target
@@ -168,14 +210,12 @@ class CpuSession:
         where = self._locate(stop.instruction)
         kernel = launch.function.name
         if stop.ending == LaunchStatus.FAULT:
-            message = f"in `{kernel}`, {stop.message}"
-            if other_access := self._locate(stop.other):
-                message += f"\nthe other is at {other_access}"
+            message = self._message(stop, launch)
             plan = self._program.plan
             absent = [f"`{name}`" for name in self._program.work.nbytes if name not in plan.buffers]
             if absent and "may be null" in message:
                 message += f"\nthis case passes a null pointer for {', '.join(absent)}"
-            return KernelFault(message, where)
+            return KernelFault(message, where, how_to_waive(stop.finding, where))
         if stop.ending == LaunchStatus.TIME_LIMIT:
             message = (
                 f"`{kernel}` did not end within {limits.time_limit:g} s for one block:"

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kbuild.device.buffers import allocate_sets
+from kbuild.device.observations import Observations
 from kbuild.device.program import Program
 from kbuild.device.protocol import Array, KernelFault, TimingDevice
 from kbuild.plan.plan import Buffer
@@ -54,6 +55,12 @@ class GuardedSession:
 
     def read(self, name: str) -> Array:
         return self.buffers.read(name)
+
+    def observations(self) -> Observations:
+        return Observations()
+
+    def unwritten(self, name: str) -> None:
+        return None
 
     def _address_of(self, band: _GuardBand) -> int:
         return self.buffers.addresses[band.buffer.name] + band.offset

@@ -12,6 +12,7 @@ import numpy as np
 
 from kbuild.base.errors import CheckFailed
 from kbuild.device.monitor import Clocks
+from kbuild.device.observations import Observations
 from kbuild.device.program import Program
 from kbuild.hardware.target import Target
 from kbuild.plan.artifact import Place
@@ -57,6 +58,15 @@ class Session(Protocol):
 
     def run(self, time_limit: float) -> None:
         """Do the program's work, and wait for it. Raise KernelFault if a kernel misbehaves."""
+
+    def observations(self) -> Observations:
+        """Return what the runs so far have shown, including a run that faulted."""
+
+    def unwritten(self, name: str) -> Array | None:
+        """Return, for each element, whether any of its bytes has not been written since `poison`.
+
+        A device that cannot tell returns None.
+        """
 
 
 class Device(Protocol):

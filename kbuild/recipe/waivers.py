@@ -10,7 +10,7 @@ from kbuild.recipe.document import Node
 from kbuild.recipe.model import Waiver
 
 # The kinds of finding, as messages and `waive` spell them. A wrong result can never be waived.
-FINDINGS = ("race", "undefined-value", "barrier", "warp-mask", "proxy")
+FINDINGS = ("race", "undefined-value", "barrier", "warp-mask", "proxy", "non-coherent-load")
 
 
 def read_waivers(nodes: list[Node], top_keys: Collection[str]) -> tuple[Waiver, ...]:

@@ -2,7 +2,17 @@
 
 from __future__ import annotations
 
-from ctypes import Structure, c_char, c_char_p, c_double, c_uint32, c_uint64, c_void_p
+from ctypes import (
+    CFUNCTYPE,
+    POINTER,
+    Structure,
+    c_char,
+    c_char_p,
+    c_double,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
 from enum import IntEnum
 
 NO_SITE = 2**32 - 1
@@ -16,6 +26,7 @@ SITE_COUNTS = (
     "bank_conflicts",
     "barriers",
 )
+WAIVED, USED_WAIVERS, WARNED = range(3)  # The fields of SiteFindings.
 
 
 class MemoryRange(Structure):
@@ -27,34 +38,6 @@ class MemoryRange(Structure):
         ("size", c_uint64),
         ("element_size", c_uint32),
         ("protection", c_uint32),
-    )
-
-
-class LaunchRequest(Structure):
-    _fields_ = (
-        ("kernel", c_void_p),
-        ("params", c_void_p),
-        ("buffers", c_void_p),
-        ("shared_arrays", c_void_p),
-        ("basic_block_hits", c_void_p),
-        ("basic_block_sizes", c_void_p),
-        ("site_counts", c_void_p),
-        ("instruction_budget", c_uint64),
-        ("workspace", c_uint64),
-        ("time_limit", c_double),
-        ("grid", c_uint32 * 3),
-        ("block", c_uint32 * 3),
-        ("cluster", c_uint32 * 3),
-        ("param_bytes", c_uint32),
-        ("buffer_count", c_uint32),
-        ("shared_array_count", c_uint32),
-        ("basic_block_count", c_uint32),
-        ("dynamic_shared_bytes", c_uint32),
-        ("global_granule_shift", c_uint32),
-        ("shared_granule_shift", c_uint32),
-        ("host_threads", c_uint32),
-        ("sms", c_uint32),
-        ("max_resident_clusters", c_uint32),
     )
 
 
@@ -73,4 +56,40 @@ class LaunchResult(Structure):
         ("site", c_uint32),
         ("other_site", c_uint32),
         ("message", c_char * 1024),
+        ("finding", c_uint32),
+    )
+
+
+Warn = CFUNCTYPE(None, POINTER(LaunchResult))
+
+
+class LaunchRequest(Structure):
+    _fields_ = (
+        ("kernel", c_void_p),
+        ("params", c_void_p),
+        ("buffers", c_void_p),
+        ("shared_arrays", c_void_p),
+        ("basic_block_hits", c_void_p),
+        ("basic_block_sizes", c_void_p),
+        ("branch_ways", c_void_p),
+        ("site_findings", c_void_p),
+        ("warn", Warn),
+        ("site_counts", c_void_p),
+        ("instruction_budget", c_uint64),
+        ("workspace", c_uint64),
+        ("time_limit", c_double),
+        ("grid", c_uint32 * 3),
+        ("block", c_uint32 * 3),
+        ("cluster", c_uint32 * 3),
+        ("param_bytes", c_uint32),
+        ("buffer_count", c_uint32),
+        ("shared_array_count", c_uint32),
+        ("basic_block_count", c_uint32),
+        ("branch_way_count", c_uint32),
+        ("dynamic_shared_bytes", c_uint32),
+        ("global_granule_shift", c_uint32),
+        ("shared_granule_shift", c_uint32),
+        ("host_threads", c_uint32),
+        ("sms", c_uint32),
+        ("max_resident_clusters", c_uint32),
     )

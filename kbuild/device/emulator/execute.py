@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import hashlib
 import struct
 from collections import Counter
 from collections.abc import Sequence
@@ -18,7 +19,9 @@ from kbuild.build.toolchain.cpp import variable_name
 from kbuild.device.emulator import abi, host_libraries
 from kbuild.device.emulator.address_map import BUFFER_START, buffer_address
 from kbuild.device.emulator.translate import TranslatedKernel, translate
+from kbuild.device.observations import BasicBlock, BranchWay
 from kbuild.plan.artifact import Place
+from kbuild.recipe.waivers import FINDINGS
 from kbuild.runtime.work import TensorMap
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
@@ -96,12 +99,23 @@ class Limits:
 
 @dataclass
 class Stopped(Exception):
-    """A launch did not run to its end."""
+    """A launch did not run to its end. With the ending DONE, this is a warning."""
 
     ending: abi.LaunchStatus
     message: str
     instruction: Instruction | None
     other: Instruction | None  # the second one involved, such as a race's other access
+    finding: str | None  # its kind, if a recipe can waive it
+
+
+@dataclass
+class Log:
+    """What the launches of one session have met."""
+
+    basic_block_hits: np.ndarray[Any, np.dtype[np.uint64]]
+    branch_ways: Bytes
+    site_findings: Bytes  # a SiteFindings for each site
+    warnings: list[Stopped] = field(default_factory=list)  # those that the session has not taken
 
 
 class Executable:
@@ -113,6 +127,32 @@ class Executable:
         self._machine = host_libraries.load_machine(store)
         sizes = [places.total() for places in self._translation.basic_blocks]
         self._basic_block_sizes = np.array(sizes, np.uint32)
+        self._digest = hashlib.sha256(ptx.encode()).hexdigest()[:16]
+        self.sites = self._translation.sites
+
+    def new_log(self) -> Log:
+        return Log(
+            np.zeros(len(self._translation.basic_blocks), np.uint64),
+            np.zeros(2 * len(self._translation.guarded), np.uint8),
+            np.zeros((len(self.sites), 3), np.uint8),
+        )
+
+    def basic_blocks(self, log: Log) -> dict[BasicBlock, bool]:
+        functions = self._translation.basic_block_functions
+        hits = log.basic_block_hits.tolist()
+        return {
+            BasicBlock(self._digest, i, functions[i], tuple(places)): hits[i] > 0
+            for i, places in enumerate(self._translation.basic_blocks)
+        }
+
+    def branch_ways(self, log: Log) -> dict[BranchWay, bool]:
+        flags = log.branch_ways.tolist()
+        ways = {}
+        for i, (function, guarded) in enumerate(self._translation.guarded):
+            for is_taken in (False, True):
+                way = BranchWay(self._digest, i, function, guarded.place, guarded.opcode, is_taken)
+                ways[way] = bool(flags[2 * i + is_taken])
+        return ways
 
     def variables(self) -> dict[str, Memory]:
         """Return the module's variables at their initial values. A launch takes them first."""
@@ -134,6 +174,7 @@ class Executable:
         memory: Sequence[Memory],
         shape: Shape,
         limits: Limits,
+        log: Log,
     ) -> None:
         """Run a kernel to its end, or raise Stopped."""
         translated = self._translation.kernels[kernel]
@@ -156,6 +197,10 @@ class Executable:
             basic_block_hits=hits.ctypes.data,
             basic_block_sizes=self._basic_block_sizes.ctypes.data,
             basic_block_count=hits.size,
+            branch_ways=log.branch_ways.ctypes.data,
+            branch_way_count=log.branch_ways.size,
+            site_findings=log.site_findings.ctypes.data,
+            warn=abi.Warn(lambda warning: log.warnings.append(self._stopped(warning.contents))),
             site_counts=site_counts.ctypes.data if is_counting else None,
             global_granule_shift=translated.global_granule.bit_length() - 1,
             shared_granule_shift=translated.shared_granule.bit_length() - 1,
@@ -173,15 +218,20 @@ class Executable:
         )
         result = abi.LaunchResult()
         self._machine.kb_launch(ctypes.byref(request), ctypes.byref(result))
+        log.basic_block_hits += hits
         if result.status != abi.LaunchStatus.DONE:
-            raise Stopped(
-                abi.LaunchStatus(result.status),
-                result.message.decode("utf-8", "replace"),
-                self._instruction_at(result.site),
-                self._instruction_at(result.other_site),
-            )
+            raise self._stopped(result)
         if limits.counts is not None:
             self._add_counts(limits.counts, hits.tolist(), site_counts.tolist())
+
+    def _stopped(self, result: abi.LaunchResult) -> Stopped:
+        return Stopped(
+            abi.LaunchStatus(result.status),
+            result.message.decode("utf-8", "replace"),
+            self._instruction_at(result.site),
+            self._instruction_at(result.other_site),
+            FINDINGS[result.finding] if result.finding < len(FINDINGS) else None,
+        )
 
     def _shared_ranges(self, kernel: TranslatedKernel, dynamic_bytes: int) -> list[abi.MemoryRange]:
         """Return the kernel's shared arrays in order of address. The dynamic ones count as one."""

@@ -59,6 +59,9 @@ class Translation:
     sites: list[Instruction] = field(default_factory=list)
     # For each basic block, how many of its instructions come from each place in the source.
     basic_blocks: list[Counter[Place]] = field(default_factory=list)
+    basic_block_functions: list[str] = field(default_factory=list)
+    # The guarded instructions, each with the name of its function.
+    guarded: list[tuple[str, Instruction]] = field(default_factory=list)
 
 
 def translate(module: PtxModule, kernels: Sequence[str]) -> Translation:
@@ -220,6 +223,7 @@ class _FunctionTranslator:
                 if starts_basic_block:
                     yield f"++t.basic_block_hits[{len(basic_blocks)}];"
                     basic_blocks.append(Counter())
+                    self._translation.basic_block_functions.append(self._function.name)
                 basic_blocks[-1][statement.place] += 1
                 starts_basic_block = statement.opcode.partition(".")[0] in control.TERMINATORS
                 yield self._statement(statement)
@@ -231,7 +235,7 @@ class _FunctionTranslator:
         condition = ""
         try:
             if instruction.guard:
-                condition = self._condition(instruction.guard)
+                condition = self._condition(instruction, instruction.guard)
             op = Op(instruction, self._scope, site)
             code = _run_handler(op)
         except Unsupported:
@@ -243,11 +247,15 @@ class _FunctionTranslator:
             self.memory_writes.append(op.memory_write)
         return f"{condition}{{{code}}}"
 
-    def _condition(self, guard: Name) -> str:
+    def _condition(self, instruction: Instruction, guard: Name) -> str:
+        """Return the `if` of a guarded instruction, which also records the way that it goes."""
         if guard.text not in self._scope.registers:
             raise Unsupported
         register = self._scope.registers[guard.text]
-        return f"if (!{register}) " if guard.negated else f"if ({register}) "
+        holds = f"!{register}" if guard.negated else f"bool({register})"
+        guarded = self._translation.guarded
+        guarded.append((self._function.name, instruction))
+        return f"t.branch_ways[{2 * (len(guarded) - 1)} + {holds}] = 1; if ({holds}) "
 
 
 def _run_handler(op: Op) -> str:

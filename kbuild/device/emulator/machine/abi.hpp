@@ -86,6 +86,7 @@ struct Thread {
   u32 shared_window;         // The address at which this block's shared memory starts.
   s32 branches_left;         // The thread yields after this many more backward branches.
   u64* basic_block_hits;     // How often each basic block has been executed.
+  u8* branch_ways;           // Two flags for each guarded instruction: skipped, and executed.
   const u8* params;          // The kernel's parameters.
   const u32 (*geometry)[3];  // Indexed by Special, then by axis.
 };

@@ -27,11 +27,11 @@ void check_warp_is_converged(const Barrier& barrier, Lane& lane, u32 site) {
   if (previous.warp != lane.warp || previous.site == site) return;
   const std::string other =
       describe_thread(*lane.cluster->launch, lane.cluster->id, previous.index);
-  fault(lane, site,
-        format_text("waits at a barrier that not all threads reach: %s of the same warp waits at "
-                    "another one",
-                    other.c_str()),
-        previous.site);
+  report(lane, Finding::barrier, site,
+         format_text("waits at a barrier that not all threads reach: %s of the same warp waits at "
+                     "another one",
+                     other.c_str()),
+         previous.site);
 }
 
 void complete_block_barrier(Barrier& barrier, Lane& last, u32 site) {
@@ -39,7 +39,8 @@ void complete_block_barrier(Barrier& barrier, Lane& last, u32 site) {
   Launch& launch = *last.cluster->launch;
   const u32 now = tick(last);
   const VectorClock* clock = barrier.clock;
-  if (barrier.waiters.size() == launch.block_threads)
+  if (barrier.waiters.size() ==
+      (barrier.is_for_whole_block ? block.live_threads : launch.block_threads))
     block.sync_time = now;
   else
     clock = after_barrier(*last.cluster, clock, block.lanes->index, barrier.arrival_times);
@@ -52,6 +53,40 @@ void complete_block_barrier(Barrier& barrier, Lane& last, u32 site) {
   }
   if (launch.site_counts) ++launch.site_counts[site].barriers;
   start_next_phase(barrier);
+}
+
+// A GPU completes a barrier of the whole block without the threads that have exited. One with a
+// thread count still counts whole warps, so it does without exited lanes of the warps that arrive.
+bool release_if_abandoned(Barrier& barrier, Block& block) {
+  if (barrier.waiters.empty()) return false;
+  Lane& waiter = *barrier.waiters.front();
+  Cluster& cluster = *waiter.cluster;
+  const Lane* exited = nullptr;
+  const VectorClock* clock = barrier.clock;
+  u32 arrivals = 0;
+  for (u32 first = 0; first < cluster.launch->block_threads; first += 32) {
+    const Warp& warp = *block.lanes[first].warp;
+    const u32 lanes = __builtin_popcount(warp.lane_mask);
+    bool has_arrived = warp.live_mask || barrier.is_for_whole_block;
+    for (u32 i = 0; i < lanes; ++i)
+      if (warp.lanes[i].state != LaneState::exited && !barrier.arrival_times[first + i])
+        has_arrived = false;
+    if (!has_arrived) continue;
+    arrivals += 32;
+    for (u32 i = 0; i < lanes; ++i) {
+      if (warp.lanes[i].state != LaneState::exited) continue;
+      if (!exited) exited = &warp.lanes[i];
+      clock = join(cluster, clock, warp.lanes[i].clock);
+    }
+  }
+  if (!exited || arrivals < barrier.expected) return false;
+  warn(waiter, Finding::barrier, waiter.site,
+       format_text("waits at a barrier that not all threads reach: %s has ended. CUDA leaves that "
+                   "undefined, though a GPU does not wait for such a thread",
+                   describe_thread(*cluster.launch, cluster.id, exited->index).c_str()));
+  barrier.clock = clock;
+  complete_block_barrier(barrier, waiter, waiter.site);
+  return true;
 }
 
 void try_complete_cluster_barrier(Cluster& cluster) {
@@ -85,6 +120,7 @@ u32 kb_barrier(Thread& thread, u32 site, u32 id, u32 count, bool waits, bool is_
   if (is_aligned) check_warp_is_converged(barrier, lane, site);
 
   barrier.expected = expected;
+  barrier.is_for_whole_block = !count;
   ++barrier.arrivals;
   // A warp counts as 32 threads even if it has fewer, so lane 0 arrives for the missing ones.
   if (lane.laneid == 0) barrier.arrivals += 32 - __builtin_popcount(lane.warp->lane_mask);
@@ -98,6 +134,15 @@ u32 kb_barrier(Thread& thread, u32 site, u32 id, u32 count, bool waits, bool is_
   if (waits) suspend(lane, site, LaneState::at_barrier);
   *waiters = lane.barrier_waiters;
   return lane.barrier_votes;
+}
+
+bool release_abandoned_barriers(Cluster& cluster) {
+  for (Block& block : cluster.blocks) {
+    if (block.live_threads == cluster.launch->block_threads) continue;
+    for (Barrier& barrier : block.barriers)
+      if (release_if_abandoned(barrier, block)) return true;
+  }
+  return false;
 }
 
 void kb_cluster_arrive(Thread& thread, u32 site, bool is_relaxed) {

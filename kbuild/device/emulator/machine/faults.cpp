@@ -91,10 +91,10 @@ std::string describe_thread(const Launch& launch, u32 cluster_id, u32 thread) {
 }
 
 void abort_launch(Launch& launch, LaunchStatus status, u32 site, const std::string& message,
-                  u32 other_site) {
+                  u32 other_site, Finding finding) {
   const bool is_first = !launch.is_aborted.exchange(true);
   if (is_first) {
-    *launch.result = {status, site, other_site, {}};
+    *launch.result = {status, site, other_site, {}, finding};
     message.copy(launch.result->message, sizeof(LaunchResult::message) - 1);
   }
   throw LaunchAborted();
@@ -106,11 +106,47 @@ void fault(Lane& lane, u32 site, const std::string& what, u32 other_site) {
                describe_thread(launch, lane.cluster->id, lane.index) + " " + what, other_site);
 }
 
+std::string describe_access(const Access& access) {
+  return format_text("%s %u byte(s) at %s, ", verb_of(access), access.size,
+                     describe_address(access).c_str());
+}
+
 void access_fault(const Access& access, const std::string& why, u32 other_site) {
-  fault(access.lane, access.site,
-        format_text("%s %u byte(s) at %s, %s", verb_of(access), access.size,
-                    describe_address(access).c_str(), why.c_str()),
-        other_site);
+  fault(access.lane, access.site, describe_access(access) + why, other_site);
+}
+
+bool is_waived(Launch& launch, Finding finding, u32 site, u32 other_site) {
+  const u8 bit = 1 << u32(finding);
+  bool is_found = false;
+  for (const u32 each : {site, other_site}) {
+    if (each == no_site || !(launch.site_findings[each].waived & bit)) continue;
+    __atomic_fetch_or(&launch.site_findings[each].used_waivers, bit, __ATOMIC_RELAXED);
+    is_found = true;
+  }
+  return is_found;
+}
+
+void report(Lane& lane, Finding finding, u32 site, const std::string& what, u32 other_site) {
+  Launch& launch = *lane.cluster->launch;
+  if (is_waived(launch, finding, site, other_site)) return;
+  abort_launch(launch, LaunchStatus::fault, site,
+               describe_thread(launch, lane.cluster->id, lane.index) + " " + what, other_site,
+               finding);
+}
+
+void report(const Access& access, Finding finding, const std::string& why, u32 other_site) {
+  report(access.lane, finding, access.site, describe_access(access) + why, other_site);
+}
+
+void warn(Lane& lane, Finding finding, u32 site, const std::string& what, u32 other_site) {
+  Launch& launch = *lane.cluster->launch;
+  if (is_waived(launch, finding, site, other_site)) return;
+  const u8 bit = 1 << u32(finding);
+  if (__atomic_fetch_or(&launch.site_findings[site].warned, bit, __ATOMIC_RELAXED) & bit) return;
+  LaunchResult warning{LaunchStatus::done, site, other_site, {}, finding};
+  const std::string message = describe_thread(launch, lane.cluster->id, lane.index) + " " + what;
+  message.copy(warning.message, sizeof warning.message - 1);
+  launch.warn(&warning);
 }
 
 void out_of_bounds(const Access& access) {

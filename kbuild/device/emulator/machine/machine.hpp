@@ -76,6 +76,7 @@ struct Barrier {
   u32 arrivals = 0;
   u32 votes = 0;  // How many threads brought a true predicate to bar.red.
   u32 expected = 0;
+  bool is_for_whole_block = false;  // Its instructions give no thread count.
   std::vector<Lane*> waiters;
   std::vector<u32> arrival_times;
   const VectorClock* clock = nullptr;  // The join of the clocks of the threads that have arrived.
@@ -180,6 +181,7 @@ struct HostThread {
   FiberPool fibers;
   Lane* current_lane;
   std::vector<u64> basic_block_hits;
+  std::vector<u8> branch_ways;
   u64 clock_register = 0;  // The value of %clock and %globaltimer.
 };
 
@@ -339,11 +341,20 @@ void check_copies_at_exit(Lane&);
 std::string format_text(const char* format, ...) __attribute__((format(printf, 1, 2)));
 std::string describe_thread(const Launch&, u32 cluster_id, u32 thread);
 [[noreturn]] void abort_launch(Launch&, LaunchStatus, u32 site, const std::string& message,
-                               u32 other_site = no_site);
+                               u32 other_site = no_site, Finding = Finding::none);
 // `what` continues a sentence whose subject is the thread.
 [[noreturn]] void fault(Lane&, u32 site, const std::string& what, u32 other_site = no_site);
 // `why` continues a sentence such as "thread ... reads 4 byte(s) at element 3 of `x`, ".
 [[noreturn]] void access_fault(const Access&, const std::string& why, u32 other_site = no_site);
+// Returns "reads 4 byte(s) at element 3 of `x`, ", or the like.
+std::string describe_access(const Access&);
+// Returns whether the recipe waives the finding at either site, and notes that waiver as used.
+bool is_waived(Launch&, Finding, u32 site, u32 other_site = no_site);
+// These two are `fault` and `access_fault` for what a recipe can waive. They return if it does.
+void report(Lane&, Finding, u32 site, const std::string& what, u32 other_site = no_site);
+void report(const Access&, Finding, const std::string& why, u32 other_site = no_site);
+// Reports what CUDA leaves undefined but the hardware lets pass, once for each site.
+void warn(Lane&, Finding, u32 site, const std::string& what, u32 other_site = no_site);
 [[noreturn]] void out_of_bounds(const Access&);
 [[noreturn]] void report_deadlock(Cluster&);
 
@@ -362,6 +373,8 @@ void compute_geometry(const Launch&, u32 cluster_index, u32 rank, u32 (*geometry
 
 void leave_warp_syncs(Lane&);
 void leave_cluster_barrier(Lane&);
+// Completes the block barriers that wait only for exited threads. Returns whether there was one.
+bool release_abandoned_barriers(Cluster&);
 
 // counts.cpp
 

@@ -76,8 +76,8 @@ u8* check_buffer_access(const Access& access, const void* value) {
     if (value && granule == last) std::memcpy(data, value, access.size);
   }
   if (!is_defined) {
-    if (access.kind & reads) access_fault(access, "which nothing has written");
-    std::memset(buffer.written + at, 1, access.size);
+    if (access.kind & reads) report(access, Finding::undefined_value, "which nothing has written");
+    if (access.kind & writes) std::memset(buffer.written + at, 1, access.size);
   }
   return data;
 }
@@ -97,8 +97,8 @@ bool refresh_shared_cell(ShadowCell& cell, const Cluster& cluster) {
 void check_proxy_fence(const Access& access, const ShadowCell& cell) {
   const Epoch write = cell.epochs[ShadowCell::last_write];
   if (write.order != async_order && write.time >= access.lane.cluster->proxy_fence_time)
-    access_fault(access, "with no fence.proxy.async since it was written",
-                 cell.sites[ShadowCell::last_write]);
+    report(access, Finding::proxy, "with no fence.proxy.async since it was written",
+           cell.sites[ShadowCell::last_write]);
 }
 
 u8* check_shared_access(const Access& access, const void* value) {
@@ -130,8 +130,8 @@ u8* check_shared_access(const Access& access, const void* value) {
     ShadowCell& cell = block.shadow[granule];
     const bool is_defined = refresh_shared_cell(cell, cluster);
     if (!is_defined && (access.kind & reads))
-      access_fault(access,
-                   "which nothing has written yet: a write is missing, or a barrier after it");
+      report(access, Finding::undefined_value,
+             "which nothing has written yet: a write is missing, or a barrier after it");
     check_and_record(access, cell, epoch, is_defined && is_silent_store(value, data, access.size));
     if (access.async_op && access.kind == reads) check_proxy_fence(access, cell);
   }

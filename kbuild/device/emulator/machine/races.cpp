@@ -21,23 +21,24 @@ bool are_morally_strong(const Lane& lane, Epoch mine, Epoch other) {
   return !((mine.order | other.order) & block_scope) || distance(lane, other) <= same_block;
 }
 
-[[noreturn]] void report_race(const Access& access, Epoch other, u32 other_site) {
+void report_race(const Access& access, Epoch other, u32 other_site) {
   Cluster& cluster = *access.lane.cluster;
   if (other.time == in_flight)
-    access_fault(access, "while a cp.async to it has not been waited for", other_site);
+    return report(access, Finding::race, "while a cp.async to it has not been waited for",
+                  other_site);
   if (other.order == async_order)
-    access_fault(
-        access,
+    return report(
+        access, Finding::race,
         format_text("in a race with %s that %s it: no wait orders the two accesses",
                     cluster.async_op(other.time).description, other.is_write ? "writes" : "reads"),
         other_site);
   const bool is_same_block = distance(access.lane, other) <= same_block;
-  access_fault(access,
-               format_text("in a race with a %s by %s: no %s orders the two accesses",
-                           other.is_write ? "write" : "read",
-                           describe_thread(*cluster.launch, other.cluster, other.thread).c_str(),
-                           is_same_block ? "barrier" : "fence and atomic"),
-               other_site);
+  report(access, Finding::race,
+         format_text("in a race with a %s by %s: no %s orders the two accesses",
+                     other.is_write ? "write" : "read",
+                     describe_thread(*cluster.launch, other.cluster, other.thread).c_str(),
+                     is_same_block ? "barrier" : "fence and atomic"),
+         other_site);
 }
 
 // Decides whether the cell's latest access, which `mine` is about to replace, should be kept in

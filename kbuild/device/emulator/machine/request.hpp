@@ -30,6 +30,36 @@ struct SiteCounts {
   u64 barriers;
 };
 
+// The kinds of finding that a recipe can waive, in the order of FINDINGS in recipe/waivers.py.
+enum class Finding : u32 {
+  race,
+  undefined_value,
+  barrier,
+  warp_mask,
+  proxy,
+  non_coherent_load,
+  none
+};
+
+// Each field has one bit for each kind of Finding.
+struct SiteFindings {
+  u8 waived;        // The recipe waives these here.
+  u8 used_waivers;  // The machine sets these two.
+  u8 warned;
+};
+
+enum class LaunchStatus : u32 { done, fault, unsupported, over_budget, too_large, time_limit };
+constexpr u32 no_site = ~0u;
+
+// Why a launch stopped, or a warning.
+struct LaunchResult {
+  LaunchStatus status;
+  u32 site;
+  u32 other_site;  // The second instruction that a fault involves, such as a race's other access.
+  char message[1024];
+  Finding finding = Finding::none;
+};
+
 struct LaunchRequest {
   Kernel kernel;
   const u8* params;
@@ -37,10 +67,13 @@ struct LaunchRequest {
   const MemoryRange* shared_arrays;
   u64* basic_block_hits;         // Receives how often each basic block was executed.
   const u32* basic_block_sizes;  // The number of instructions in each.
-  SiteCounts* site_counts;       // Null unless the launch counts.
-  u64 instruction_budget;        // 0 means no limit.
-  u64 workspace;                 // The address of a cooperative launch's grid barrier.
-  double time_limit;             // The most seconds that may pass with no cluster ending.
+  u8* branch_ways;               // Receives Thread::branch_ways.
+  SiteFindings* site_findings;
+  void (*warn)(const LaunchResult*);
+  SiteCounts* site_counts;  // Null unless the launch counts.
+  u64 instruction_budget;   // 0 means no limit.
+  u64 workspace;            // The address of a cooperative launch's grid barrier.
+  double time_limit;        // The most seconds that may pass with no cluster ending.
   u32 grid[3];
   u32 block[3];
   u32 cluster[3];
@@ -48,6 +81,7 @@ struct LaunchRequest {
   u32 buffer_count;
   u32 shared_array_count;
   u32 basic_block_count;
+  u32 branch_way_count;
   u32 dynamic_shared_bytes;
   // Races are tracked for each granule of memory, which is as large as the kernel's smallest
   // write. These are the base-2 logarithms of the granules' sizes.
@@ -56,16 +90,6 @@ struct LaunchRequest {
   u32 host_threads;
   u32 sms;
   u32 max_resident_clusters;
-};
-
-enum class LaunchStatus : u32 { done, fault, unsupported, over_budget, too_large, time_limit };
-constexpr u32 no_site = ~0u;
-
-struct LaunchResult {
-  LaunchStatus status;
-  u32 site;
-  u32 other_site;  // The second instruction that a fault involves, such as a race's other access.
-  char message[1024];
 };
 
 extern "C" void kb_launch(const LaunchRequest*, LaunchResult*);

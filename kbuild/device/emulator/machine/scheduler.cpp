@@ -55,6 +55,7 @@ std::unique_ptr<Cluster> make_cluster(Launch& launch, HostThread& host) {
       lane.laneid = n % 32;
       lane.shared_window = rank << window_shift;
       lane.basic_block_hits = host.basic_block_hits.data();
+      lane.branch_ways = host.branch_ways.data();
       lane.params = launch.params;
       lane.geometry = block.geometry;
       lane.cluster = cluster.get();
@@ -186,10 +187,13 @@ bool resume_cluster(Cluster& cluster) {
       lane = &cluster.lanes[cluster.started_threads++];
       lane->fiber = host.fibers.take(fiber_main);
     } else if (cluster.yielded.empty()) {
-      if (!time_out_waits(cluster)) report_deadlock(cluster);
+      if (!release_abandoned_barriers(cluster) && !time_out_waits(cluster))
+        report_deadlock(cluster);
       continue;
     } else if (cluster.polls > 4 * cluster.yielded.size()) {
-      return false;
+      if (!release_abandoned_barriers(cluster)) return false;
+      cluster.polls = 0;
+      continue;
     } else {
       lane = cluster.yielded.front();
       cluster.yielded.pop_front();
@@ -264,6 +268,7 @@ void host_main(Launch& launch, HostThread& host) {
   this_host = &host;
   host.fibers.reclaim_all();
   host.basic_block_hits.assign(launch.basic_block_count, 0);
+  host.branch_ways.assign(launch.branch_way_count, 0);
   host.clock_register = 0;
   try {
     run_clusters(launch, host);
@@ -273,6 +278,7 @@ void host_main(Launch& launch, HostThread& host) {
   const std::lock_guard guard(launch.mutex);
   for (u32 i = 0; i < launch.basic_block_count; ++i)
     launch.basic_block_hits[i] += host.basic_block_hits[i];
+  for (u32 i = 0; i < launch.branch_way_count; ++i) launch.branch_ways[i] |= host.branch_ways[i];
 }
 
 void compute_sizes(Launch& launch) {

@@ -62,9 +62,11 @@ void kb_warp_sync(Thread& thread, u32 site, u32 mask, WarpSync kind, WarpOperati
                   void* record) {
   Lane& lane = lane_of(thread);
   Warp& warp = *lane.warp;
-  if (!((mask >> lane.laneid) & 1))
-    fault(lane, site,
-          format_text("is not in the mask 0x%08x of the warp instruction that it executes", mask));
+  if (!((mask >> lane.laneid) & 1)) {
+    report(lane, Finding::warp_mask, site,
+           format_text("is not in the mask 0x%08x of the warp instruction that it executes", mask));
+    mask = 1u << lane.laneid;  // With a waiver, it executes the instruction alone.
+  }
   lane.sync_mask = mask;
   lane.operation = operation;
   lane.site = site;
