@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import random
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -91,6 +92,7 @@ class CpuSession:
         self._program = program
         self._workers = workers
         self._poison = 0xFF
+        self._runs = 0
         self._buffers = {name: _allocate(buffer) for name, buffer in program.plan.buffers.items()}
         self._variable_by_symbol = executable.variables()
         self._variables = list(self._variable_by_symbol.values())
@@ -163,17 +165,21 @@ class CpuSession:
             # The compiler leaves out a variable that no kernel uses.
             if variable := self._variable_by_symbol.get(write.symbol):
                 variable.data[: data.size] = data
-        for launch in work.launches:
+        history = self._executable.new_history()
+        self._runs += 1
+        for index, launch in enumerate(work.launches):
             reachable = memory
             workspace = 0
             if launch.cooperative:  # the driver gives it zeroed memory for its grid's barrier
                 reachable = [*memory, Memory("the grid's barrier", np.zeros(8, np.uint8), 4)]
                 workspace = address_of(reachable, len(memory))
             arguments = list(_argument_bytes(launch, patches))
-            shape = self._shape(launch, workspace)
+            shape = self._shape(index, workspace, limits)
             try:
                 symbol = launch.function.symbol
-                self._executable.launch(symbol, arguments, reachable, shape, limits, self._log)
+                self._executable.launch(
+                    symbol, arguments, reachable, shape, limits, self._log, history
+                )
             except Stopped as stop:
                 raise self._explain(stop, launch, limits) from None
             finally:
@@ -194,14 +200,31 @@ class CpuSession:
             message += f"\nthe other is at {other_access}"
         return message
 
-    def _shape(self, launch: Launch, workspace: int) -> Shape:
+    def _shape(self, index: int, workspace: int, limits: Limits) -> Shape:
+        launch, *later = self._program.launches[index:]
         target = self._program.plan.target
         cluster = math.prod(launch.cluster)
         resident_blocks = launch_occupancy(launch, target).resident(cluster)
         resident = max(1, resident_blocks // cluster)  # in clusters
         return Shape(
-            launch.grid, launch.block, launch.cluster, launch.smem, target.sms, resident, workspace
+            launch.grid,
+            launch.block,
+            launch.cluster,
+            launch.smem,
+            target.sms,
+            resident,
+            workspace,
+            order_seed=0 if limits.counts is not None else self._order_seed(index),
+            overlaps=bool(launch.overlap),
+            keeps_shadows=bool(later and later[0].overlap),
         )
+
+    def _order_seed(self, launch_index: int) -> int:
+        """Give each run an order of its own. The first run of seed 0 has the ascending one."""
+        seed = self._program.plan.seed
+        if (seed, self._runs) == (0, 1):
+            return 0
+        return random.Random(f"{seed} {self._runs} {launch_index}").getrandbits(64)
 
     def _locate(self, instruction: Instruction | None) -> Location | None:
         return self._program.built.locate(instruction.place) if instruction else None

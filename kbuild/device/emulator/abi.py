@@ -65,6 +65,7 @@ Warn = CFUNCTYPE(None, POINTER(LaunchResult))
 
 class LaunchRequest(Structure):
     _fields_ = (
+        ("history", c_void_p),
         ("kernel", c_void_p),
         ("params", c_void_p),
         ("buffers", c_void_p),
@@ -77,6 +78,7 @@ class LaunchRequest(Structure):
         ("site_counts", c_void_p),
         ("instruction_budget", c_uint64),
         ("workspace", c_uint64),
+        ("order_seed", c_uint64),
         ("time_limit", c_double),
         ("grid", c_uint32 * 3),
         ("block", c_uint32 * 3),
@@ -92,4 +94,6 @@ class LaunchRequest(Structure):
         ("host_threads", c_uint32),
         ("sms", c_uint32),
         ("max_resident_clusters", c_uint32),
+        ("overlaps", c_uint32),
+        ("keeps_shadows", c_uint32),
     )

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
+import math
 import struct
+import weakref
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -28,6 +30,8 @@ Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 Axes = tuple[int, int, int]
 Counts = dict[Place, Counter[str]]
 WRITABLE, INPUT, CONSTANT = range(3)  # Protection, in machine/request.hpp
+# Up to this many threads, a kernel with atomics runs on one core, so that a seed repeats its order.
+_MOST_THREADS_IN_ORDER = 1 << 18
 GAP = 2  # in `written`, for a byte between the elements of a strided buffer
 
 
@@ -87,6 +91,9 @@ class Shape:
     sms: int
     resident_clusters: int
     workspace: int  # the address of a cooperative launch's grid barrier, or 0
+    order_seed: int = 0  # with 0, blocks and warps run in ascending order
+    overlaps: bool = False  # it may start before the launch ahead of it has ended
+    keeps_shadows: bool = False  # for the next launch, which overlaps it, or for `find_writer`
 
 
 @dataclass
@@ -118,6 +125,15 @@ class Log:
     warnings: list[Stopped] = field(default_factory=list)  # those that the session has not taken
 
 
+class History:
+    """The machine's record of the launches of one run."""
+
+    def __init__(self, machine: ctypes.CDLL) -> None:
+        machine.kb_new_history.restype = ctypes.c_void_p
+        self.pointer = ctypes.c_void_p(machine.kb_new_history())
+        weakref.finalize(self, machine.kb_delete_history, self.pointer)
+
+
 class Executable:
     """Some kernels of a PTX module, ready to run."""
 
@@ -136,6 +152,17 @@ class Executable:
             np.zeros(2 * len(self._translation.guarded), np.uint8),
             np.zeros((len(self.sites), 3), np.uint8),
         )
+
+    def new_history(self) -> History:
+        return History(self._machine)
+
+    def find_writer(self, history: History, address: int) -> tuple[int, Stopped] | None:
+        """Return the number of the last launch that wrote there, and its thread and instruction."""
+        result = abi.LaunchResult()
+        number = self._machine.kb_find_writer(
+            history.pointer, ctypes.c_uint64(address), ctypes.byref(result)
+        )
+        return None if number < 0 else (number, self._stopped(result))
 
     def basic_blocks(self, log: Log) -> dict[BasicBlock, bool]:
         functions = self._translation.basic_block_functions
@@ -175,6 +202,7 @@ class Executable:
         shape: Shape,
         limits: Limits,
         log: Log,
+        history: History,
     ) -> None:
         """Run a kernel to its end, or raise Stopped."""
         translated = self._translation.kernels[kernel]
@@ -186,7 +214,11 @@ class Executable:
         hits = np.zeros(len(self._translation.basic_blocks), np.uint64)
         site_counts = np.zeros((len(self._translation.sites), len(abi.SITE_COUNTS)), np.uint64)
         is_counting = limits.counts is not None
+        threads = math.prod((*shape.grid, *shape.block))
+        # Counts and the order of atomics repeat exactly only on one host thread.
+        is_serial = is_counting or (translated.has_atomics and threads <= _MOST_THREADS_IN_ORDER)
         request = abi.LaunchRequest(
+            history=history.pointer,
             kernel=ctypes.cast(self._library[translated.symbol], ctypes.c_void_p),
             params=params.ctypes.data,
             param_bytes=translated.parameter_bytes,
@@ -206,8 +238,7 @@ class Executable:
             shared_granule_shift=translated.shared_granule.bit_length() - 1,
             instruction_budget=limits.instruction_budget,
             time_limit=limits.time_limit,
-            # Counts repeat exactly only on one host thread.
-            host_threads=1 if is_counting else limits.workers,
+            host_threads=1 if is_serial else limits.workers,
             grid=shape.grid,
             block=shape.block,
             cluster=shape.cluster,
@@ -215,6 +246,9 @@ class Executable:
             sms=shape.sms,
             max_resident_clusters=shape.resident_clusters,
             workspace=shape.workspace,
+            order_seed=shape.order_seed,
+            overlaps=shape.overlaps,
+            keeps_shadows=shape.keeps_shadows,
         )
         result = abi.LaunchResult()
         self._machine.kb_launch(ctypes.byref(request), ctypes.byref(result))

@@ -48,6 +48,7 @@ class TranslatedKernel:
     # The size of its smallest write to each kind of memory. Races are tracked in units of that.
     global_granule: int
     shared_granule: int
+    has_atomics: bool  # If so, its results may depend on the order in which its blocks run.
 
 
 @dataclass
@@ -103,6 +104,12 @@ def translate(module: PtxModule, kernels: Sequence[str]) -> Translation:
             shared_arrays=tuple(array for array in arrays if array.partition("/")[0] in reached),
             global_granule=_granule(own_writes, "global"),
             shared_granule=_granule(own_writes, "shared"),
+            has_atomics=any(
+                instruction.opcode.startswith(("atom", "red."))
+                and ".shared" not in instruction.opcode
+                for callee in reached & functions.keys()
+                for instruction in functions[callee].instructions()
+            ),
         )
     return translation
 

@@ -19,12 +19,21 @@ from kbuild.device.emulator.operands import (
 
 _SPACES = (*SHARED_SPACES, "global", "local", "const", "param", "param::entry", "param::func")
 _ATOMIC_OPS = ("add", "min", "max", "and", "or", "xor", "inc", "dec", "exch", "cas")
+_SCOPE_FLAGS = {"cta": " | block_scope", "cluster": " | cluster_scope"}
+ORDER_FLAGS = {
+    "volatile": "strong",
+    "relaxed": "strong",
+    "acquire": "strong | acquires",
+    "release": "strong | releases",
+    "acq_rel": "strong | acquires | releases",
+    "sc": "strong | acquires | releases | sequential",
+}
 
 
 def with_scope(op: Op, order: str) -> str:
     """Take the instruction's scope, and add it to a memory order of machine/abi.hpp."""
     scope = op.take("cta", "cluster", "gpu", "sys", "gl")
-    return f"{order} | block_scope" if scope == "cta" else order
+    return order + _SCOPE_FLAGS.get(scope, "")
 
 
 def _memory_order(op: Op, space: str, default: str) -> str:
@@ -33,9 +42,7 @@ def _memory_order(op: Op, space: str, default: str) -> str:
         # With no fence, this is not a signal between threads. It is code that counts on a warp
         # running in lockstep, and its races should be reported.
         return default
-    if semantics in ("release", "acq_rel"):
-        return with_scope(op, "strong | releases")
-    return with_scope(op, "strong" if semantics else default)
+    return with_scope(op, ORDER_FLAGS.get(semantics, default))
 
 
 def _parameter_pointer(op: Op, operand: Operand, space: str) -> str:
@@ -54,6 +61,11 @@ def _data_address(op: Op, operand: Operand, space: str) -> str:
 
 
 def _load(op: Op) -> str:
+    weak_order = "weak"
+    if op.take("nc"):
+        weak_order = "non_coherent"
+    elif op.take("cg", "cv"):
+        weak_order = "bypasses_l1"
     op.drop_cache_hints()
     result, source = op.expect_operands(2)
     space = op.take(*_SPACES)
@@ -62,7 +74,7 @@ def _load(op: Op) -> str:
         load = f"__builtin_memcpy(v, {pointer}, sizeof v)"
     else:
         starts_cas_loop = op.scope.cas_expectations.intersection(names_in(result))
-        order = _memory_order(op, space, "strong" if starts_cas_loop else "weak")
+        order = _memory_order(op, space, "strong" if starts_cas_loop else weak_order)
         load = op.call("kb_load", _data_address(op, source, space), "v", "sizeof v", order)
     code = f"{value_type(op.type)} v[{length}];{load};"
     return code + op.write_each(op.vector(result, length), "v")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from kbuild.build.ptx.syntax import Operand
-from kbuild.device.emulator.handlers.memory import with_scope
+from kbuild.device.emulator.handlers.memory import ORDER_FLAGS, with_scope
 from kbuild.device.emulator.operands import Op, Unsupported, cpp_bool, value_type
 
 _BARRIER_REDUCTIONS = {"popc": "votes", "and": "votes == waiters", "or": "votes > 0"}
@@ -51,11 +51,15 @@ def _fence(op: Op) -> str:
         op.modifiers.clear()
         return "kb_proxy_fence(t);" if is_checked else ""
     op.take("mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster")
-    semantics = op.take("sc", "acq_rel", "release", "acquire")
-    order = with_scope(op, "strong")
-    if semantics == "acquire":
-        return ""  # Every strong read acquires here, with or without a fence.
-    return f"kb_fence(t, {order});"
+    default = "sc" if op.name == "membar" else "acq_rel"
+    semantics = op.take("sc", "acq_rel", "release", "acquire") or default
+    return f"kb_fence(t, {with_scope(op, ORDER_FLAGS[semantics])});"
+
+
+def _grid_dependency(op: Op) -> str:
+    if op.need("wait", "launch_dependents") == "wait":
+        return "kb_wait_for_previous_grid(t);"
+    return "kb_launch_dependents(t);"
 
 
 def _write_exchange(op: Op, call: str) -> str:
@@ -104,7 +108,7 @@ def _elect(op: Op) -> str:
 
 
 def _no_effect(op: Op) -> str:
-    """Ignore the instruction: here, launches never overlap and there is no register file."""
+    """Ignore the instruction: here, there is no register file and no profiler."""
     op.modifiers.clear()
     return ""
 
@@ -112,7 +116,8 @@ def _no_effect(op: Op) -> str:
 HANDLERS: dict[str, Callable[[Op], str]] = {
     **dict.fromkeys(("bar", "barrier"), _barrier),
     **dict.fromkeys(("fence", "membar"), _fence),
-    **dict.fromkeys(("griddepcontrol", "setmaxnreg", "pmevent"), _no_effect),
+    **dict.fromkeys(("setmaxnreg", "pmevent"), _no_effect),
+    "griddepcontrol": _grid_dependency,
     "shfl": _shuffle,
     "vote": _vote,
     "match": _match,

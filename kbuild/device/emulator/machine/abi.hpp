@@ -52,9 +52,14 @@ constexpr int window_shift = 24;
 // The memory order of an access or a fence is a combination of these flags.
 enum : u32 {
   weak = 0,
-  strong = 1,       // The access is atomic or volatile.
-  block_scope = 2,  // With `strong`: the scope is .cta.
-  releases = 4,     // A fence comes before the access.
+  strong = 1,         // The access is atomic or volatile.
+  block_scope = 2,    // With `strong`: the scope is .cta.
+  cluster_scope = 4,  // With `strong`: the scope is .cluster. With neither, it is .gpu or .sys.
+  releases = 8,
+  acquires = 16,
+  sequential = 32,    // The fence is a membar or a fence.sc, as __threadfence() is.
+  non_coherent = 64,  // The load is an ld.global.nc.
+  bypasses_l1 = 128,  // The load is an ld.cg or an ld.cv.
 };
 
 // The special registers. The first seven have x, y and z, and are read from Thread::geometry.
@@ -144,6 +149,10 @@ void kb_pop_frame(Thread&, u32 previous_top);
 
 // happens_before.cpp
 void kb_fence(Thread&, u32 order);
+
+// overlap.cpp
+void kb_wait_for_previous_grid(Thread&);
+void kb_launch_dependents(Thread&);
 
 // async_copies.cpp
 void kb_cp_async(Thread&, u32 site, u64 to, u64 from, u32 size, u32 source_size);

@@ -17,12 +17,12 @@
 struct Epoch {
   u64 cluster : 24;  // Clusters count from 1, so an epoch of all zeros means "no access".
   u64 thread : 13;   // The thread's index in its cluster.
-  u64 order : 2;     // weak, strong, strong | block_scope, or async_order.
+  u64 order : 3;     // weak, strong with its scope, or async_order.
   u64 is_write : 1;
-  u64 time : 24;
+  u64 time : 23;
 };
 // The `time` of a copy's write that its thread has not yet waited for. Nothing is ordered after it.
-constexpr u32 in_flight = (1 << 24) - 1;
+constexpr u32 in_flight = (1 << 23) - 1;
 // The `order` of an access by an AsyncOp. The epoch's `time` then holds the operation's id.
 constexpr u32 async_order = 2;
 
@@ -54,56 +54,103 @@ struct ShadowCell {
   std::atomic<bool> is_locked;
 };
 
-struct FenceLog;
+// The threads that a fence or a strong access can synchronise with. There is one GPU, so .sys is
+// the same as .gpu.
+enum class Scope : u8 { none, block, cluster, device };
+
+inline Scope scope_of(u32 order) {
+  if (order & block_scope) return Scope::block;
+  return order & cluster_scope ? Scope::cluster : Scope::device;
+}
+
 struct ReleaseLog;
 
 // The set of accesses that happen before some point in a thread.
 //
 // A flat vector with a time for every thread of the grid would be too large to copy. So a clock is
 // a node in a graph: it covers all that its parents cover, and what its own fields add. A node is
-// never changed once another thread can see it.
+// never changed once another thread can see it, apart from the marks of a search.
 struct VectorClock {
+  enum Kind : u8 { join, barrier, fence, observation };
+  Kind kind = join;
+  Scope acquire_scope = Scope::none;  // Of a fence, or of the read that made an observation.
+  Scope release_scope = Scope::none;  // Of a fence.
+  bool is_sequential = false;
+  bool can_release = false;  // It or an ancestor has something for a strong write to publish.
+  mutable u16 visited_states = 0;
+  mutable u64 last_search = 0;
   const VectorClock* parents[2] = {};
 
-  // An acquire adds the first `release_count` releases at one address.
-  const ReleaseLog* release_log = nullptr;
-  u32 release_count = 0;
-
-  // A barrier adds what thread `first_thread + i` of `cluster` did before `times[i]`.
+  // Where and when it was made. It cannot cover an access that is later than that.
   u32 cluster = 0;
-  u32 first_thread = 0;
-  std::vector<u32> times;
+  u32 time = 0;
+  u64 earlier_releases = 0;  // In the whole launch.
 
-  // An mbarrier also adds the AsyncOps that complete with its first `completed_phases` phases.
+  // A barrier adds what thread `thread + i` did before `times[i]`. An mbarrier also adds the
+  // AsyncOps that complete with its first `completed_phases` phases.
+  u32 thread = 0;
+  std::vector<u32> times;
   u32 mbarrier = 0;
   u32 completed_phases = 0;
+
+  // A fence adds what `thread` did before `time`, and what its warp and its block did before they
+  // last synchronised.
+  u32 warp_sync_time = 0;
+  u32 block_sync_time = 0;
+
+  // An observation is a strong read by `thread`. It adds the write whose value it got. Once it is
+  // acquired, it also adds what the releases from `first_release` to `end_release` publish.
+  u64 address = 0;
+  Epoch observed_write = {};
+  const ReleaseLog* release_log = nullptr;
+  u32 first_release = 0;
+  u32 end_release = 0;
 };
 
-// What a thread was ordered after when it executed a fence.
-struct Fence {
-  u32 thread;
-  u32 time;
-  u32 warp_sync_time;
-  u32 block_sync_time;
-  bool is_device_scope;  // Other clusters can synchronise with it.
+// The nodes that one cluster has made. They outlive it if threads of later clusters may reach them.
+struct ClockStore {
+  std::deque<VectorClock> clocks;
+  bool is_published = false;
+};
+
+// A strong write. It publishes what came before each release fence in its thread's clock.
+struct Release {
   const VectorClock* clock;
-};
-
-// The fences of one cluster, in order. The log outlives its cluster, because threads of later
-// clusters may acquire them.
-struct FenceLog {
   u32 cluster;
-  std::deque<Fence> fences;
-  std::deque<VectorClock> clocks;  // All of the cluster's nodes, since a fence may point to any.
+  u32 thread;
+  u64 number;  // Among all the releases of the launch.
 };
 
-// The strong writes to one address, in order.
+// The releases at one address, in order.
 struct ReleaseLog {
-  // A strong write publishes all the fences that its cluster has executed so far.
-  struct Release {
-    const FenceLog* fence_log;
-    u32 fence_count;
-  };
   std::vector<Release> releases;
   std::unordered_map<u32, std::vector<u32>> indices_by_cluster;
+  // A read observes those from here on: atomics continue a release sequence, and a store ends it.
+  u32 sequence_start = 0;
+  // The search that last followed these, and the range that it followed.
+  mutable u64 last_search = 0;
+  mutable u32 searched[2] = {};
+};
+
+// When a cluster made one of its releases.
+struct ReleaseTime {
+  u32 time;
+  u64 number;
+};
+
+// A node that a search has reached, and how.
+struct SearchStep {
+  const VectorClock* node;
+  Scope acquired = Scope::none;  // The widest acquire fence since the path last crossed a release.
+  Scope needed = Scope::none;    // After it has crossed one, the release fence that it looks for.
+  bool is_unacquired = false;    // It crossed that release with no acquire.
+  bool is_after_threadfence = true;  // These two are those of an UnacquiredOrder.
+  u32 read_time = 0;
+};
+
+// How an access is ordered before a thread, if a relaxed read is allowed to stand for an acquire.
+struct UnacquiredOrder {
+  bool exists = false;
+  bool is_after_threadfence = true;  // Each release that is not acquired had a `sequential` fence.
+  u32 read_time = 0;                 // Of the relaxed read, if the thread's own cluster made it.
 };

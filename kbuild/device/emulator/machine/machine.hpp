@@ -65,6 +65,7 @@ struct Warp {
   u32 lane_mask;      // The lanes that exist. A block's last warp may have fewer than 32.
   u32 live_mask;      // Those that have not exited.
   u32 waiting_mask;   // Those that wait at a warp instruction.
+  u32 turn;           // Of the warps that can run, the one with the lowest turn runs first.
   u32 sync_time;      // When all live lanes last executed a warp instruction together.
   void* records[32];  // See WarpOperation.
   std::unordered_map<u32, PendingAccesses> pending_accesses;  // See count_access.
@@ -102,7 +103,8 @@ struct Block {
   u32 geometry[geometry_registers][3];
   u32 rank;  // Within its cluster.
   u32 live_threads;
-  u32 sync_time;  // When all of its threads last waited at a barrier together.
+  u32 sync_time;          // When all of its threads last waited at a barrier together.
+  u32 device_fence_time;  // When a fence of one of its threads last emptied its SM's L1 cache.
   Barrier barriers[16];
   std::vector<u8> shared;
   std::unique_ptr<ShadowCell[]> shadow;
@@ -156,6 +158,8 @@ struct Lane : Thread {
   u64 proved_epochs[2];  // The last two epochs that a search found to happen before this thread.
   u64 recent_polls[2];   // Hashes of the address and the value of its last two strong reads.
 
+  bool may_overlap;  // The launch ahead may still be running, as far as this thread knows.
+
   // The warp instruction that it is executing.
   u32 sync_mask;
   WarpOperation operation;
@@ -182,6 +186,7 @@ struct HostThread {
   Lane* current_lane;
   std::vector<u64> basic_block_hits;
   std::vector<u8> branch_ways;
+  std::vector<SearchStep> search_queue;
   u64 clock_register = 0;  // The value of %clock and %globaltimer.
 };
 
@@ -196,6 +201,7 @@ struct Cluster {
   std::vector<Lane> lanes;
   std::vector<Warp> warps;
   std::vector<Block> blocks;
+  std::vector<Lane*> start_order;
   std::vector<Lane*> woken;   // These run next, last in first out.
   std::deque<Lane*> yielded;  // These run when nothing else can.
 
@@ -207,7 +213,8 @@ struct Cluster {
   u32 last_mbarrier_id;
   u32 timeouts;  // How often try_wait has timed out since any mbarrier completed a phase.
 
-  std::unique_ptr<FenceLog> fence_log;
+  std::unique_ptr<ClockStore> clock_store;
+  std::vector<Epoch> grid_waits;  // Each griddepcontrol.wait of its threads.
   std::vector<AsyncOp> async_ops;
   u32 proxy_fence_time;  // When any of its threads last executed fence.proxy.async.
 
@@ -220,7 +227,11 @@ struct Launch : LaunchRequest {
   u32 block_threads;
   u32 cluster_blocks;
   u32 cluster_count;
-  std::vector<ShadowCell*> shadows;     // For each buffer. A read-only one has null.
+  std::vector<ShadowCell*> shadows;  // For each buffer. A read-only one has null.
+  std::deque<LazyMemory> shadow_memory;
+  std::vector<u64> first_granules;  // The granule of each buffer's first cell, within its region.
+  std::vector<const Launch*> launches_ahead;  // Those that may still run when this one starts.
+  std::atomic<bool> triggers_early{false};    // See kb_launch_dependents.
   std::vector<u8> is_shared_allocated;  // For each byte of a shared window: is it in an array?
 
   std::atomic<u32> next_cluster{0};
@@ -232,8 +243,21 @@ struct Launch : LaunchRequest {
   // Strong accesses hold this mutex, and it guards the members below.
   std::recursive_mutex mutex;
   std::unordered_map<u64, ReleaseLog> release_logs;
-  std::vector<std::unique_ptr<FenceLog>> retired_fence_logs;
+  std::unordered_map<u32, std::vector<ReleaseTime>> release_times;  // By cluster.
+  std::atomic<u64> release_count{0};
+  u64 search_count = 0;
+  std::vector<std::unique_ptr<ClockStore>> retired_clock_stores;
 };
+
+// The launches of one run, in order.
+struct History {
+  std::vector<std::unique_ptr<Launch>> launches;
+};
+
+// Returns the shadow cell of a granule, which is counted from the start of the buffer's region.
+inline ShadowCell& buffer_cell(const Launch& launch, u64 buffer_index, u64 granule) {
+  return launch.shadows[buffer_index][granule - launch.first_granules[buffer_index]];
+}
 
 // Thrown to unwind a lane's fiber, once the launch's result has been recorded.
 struct LaunchAborted {};
@@ -290,6 +314,18 @@ Epoch epoch_of(const Access&);
 // `is_silent` says that it stores the value that is there already.
 void check_and_record(const Access&, ShadowCell&, Epoch, bool is_silent);
 
+// Reports an access that is not ordered after another, or whose value may be stale.
+void report_race(const Access&, Finding, const std::string& why, u32 other_site);
+
+// overlap.cpp
+
+// Checks an access by a lane that `may_overlap`.
+void check_overlap(const Access&, u64 buffer_index);
+
+// history.cpp
+
+Epoch latest_write(const ShadowCell&);
+
 // happens_before.cpp
 
 // Advances the logical clock of the lane's cluster, and returns the new time.
@@ -304,9 +340,16 @@ const VectorClock* after_mbarrier_phase(Cluster&, const VectorClock* parent, u32
 u32 start_async_op(Lane&, const AsyncOp&);
 // Records that the operation is complete before all that the lane does from now on.
 void record_wait(Lane&, u32 async_op);
-void release(Lane&, u64 location);
-void acquire(Lane&, u64 location);
+// These are called for each strong write, and for each strong read with the write that it reads.
+void publish(const Access&);
+void observe(const Access&, Epoch write);
+
+// clock_search.cpp
+
 bool clock_covers(Lane&, Epoch);
+// Returns whether the lane is ordered after a strong read that got the value of this write.
+bool has_observed(Lane&, Epoch write, u64 address);
+UnacquiredOrder find_unacquired_order(Lane&, Epoch);
 
 // Tries the cheap proofs that an access happens before all that `lane` does from now on: program
 // order, and the last synchronisation of its whole block or its whole warp.

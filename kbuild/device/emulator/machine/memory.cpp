@@ -14,12 +14,6 @@ bool touches_gap(const MemoryRange& buffer, u64 at, u32 size) {
   return buffer.written && std::memchr(buffer.written + at, gap_flag, size);
 }
 
-// Returns the shadow cell of a granule, which is counted from the start of the buffer's region.
-ShadowCell& buffer_cell(const Launch& launch, u64 buffer_index, u64 granule) {
-  const u64 first_granule = launch.buffers[buffer_index].start >> launch.global_granule_shift;
-  return launch.shadows[buffer_index][granule - first_granule];
-}
-
 // Locks a buffer's shadow cell, if the launch has more than one host thread.
 class CellLock {
  public:
@@ -65,6 +59,7 @@ u8* check_buffer_access(const Access& access, const void* value) {
 
   if ((access.kind & writes) && touches_gap(buffer, at, access.size))
     access_fault(access, "and so into a gap between its elements");
+  if (access.lane.may_overlap) check_overlap(access, index);
   const bool is_defined = !buffer.written || !std::memchr(buffer.written + at, 0, access.size);
   const Epoch epoch = epoch_of(access);
   const u64 first = access.offset() >> launch.global_granule_shift;
@@ -151,7 +146,8 @@ KB_INLINE void copy_bytes(void* to, const void* from, u32 size) {
 
 // The fast path for the two most common kinds of weak access: a read of an input, and an access to
 // one granule that no other thread has touched. It returns null for the rest, and for every fault.
-KB_INLINE u8* try_fast_access(Lane& lane, u32 site, u64 address, u32 size, bool is_write) {
+KB_INLINE u8* try_fast_access(Lane& lane, u32 site, u64 address, u32 size, u32 order,
+                              bool is_write) {
   const Launch& launch = *lane.cluster->launch;
   const u64 index = region_of(address) - first_buffer_region;
   const u64 offset = offset_in_region(address);
@@ -161,13 +157,15 @@ KB_INLINE u8* try_fast_access(Lane& lane, u32 site, u64 address, u32 size, bool 
   if (at >= buffer.size || at + size > buffer.size) return nullptr;
   if (buffer.protection != Protection::writable) return is_write ? nullptr : buffer.data + at;
 
-  if (size > (1u << launch.global_granule_shift) || launch.host_threads > 1) return nullptr;
+  if (size > (1u << launch.global_granule_shift) || launch.host_threads > 1 || lane.may_overlap)
+    return nullptr;
   if (buffer.written && std::memchr(buffer.written + at, 0, size)) return nullptr;
   if (is_write && touches_gap(buffer, at, size)) return nullptr;
   ShadowCell& cell = buffer_cell(launch, index, offset >> launch.global_granule_shift);
   const Epoch mine{lane.cluster->id, lane.index, weak, is_write, lane.cluster->time};
   for (const Epoch other : cell.epochs) {
     if (!other.cluster) continue;
+    if (other.is_write && (order & non_coherent)) return nullptr;
     if (other.cluster != mine.cluster || other.thread != mine.thread || other.order != weak)
       return nullptr;
   }
@@ -177,12 +175,23 @@ KB_INLINE u8* try_fast_access(Lane& lane, u32 site, u64 address, u32 size, bool 
   return buffer.data + at;
 }
 
-// Returns a key for the memory that an access synchronises on. Every cluster uses the same shared
-// addresses, so their keys also hold the cluster's id, and a bit that no shared address has.
-u64 sync_location(const Access& access) {
-  if (access.region() != shared_region) return access.address;
-  const u64 cluster = access.lane.cluster->id;
-  return access.address | (cluster << (region_shift + 1)) | (1ull << (region_shift - 1));
+// Returns the strong write by another thread whose value a strong load gets, if there is one. An
+// atomic needs none, since it takes that write's place in the shadow cell.
+Epoch write_seen_by(const Access& access) {
+  if (access.kind != reads) return {};
+  const Lane& lane = access.lane;
+  const Launch& launch = *lane.cluster->launch;
+  const u64 index = access.region() - first_buffer_region;
+  Epoch write{};
+  if (access.region() == shared_region) {
+    const Block& block = lane.cluster->blocks[block_rank_of(access.address)];
+    write =
+        latest_write(block.shadow[offset_in_window(access.address) >> launch.shared_granule_shift]);
+  } else if (index < launch.buffer_count && launch.shadows[index]) {
+    write =
+        latest_write(buffer_cell(launch, index, access.offset() >> launch.global_granule_shift));
+  }
+  return (write.order & strong) && !trivially_happens_before(write, lane) ? write : Epoch{};
 }
 
 // A lane that reads the same value from the same address again is spinning, so let others run.
@@ -200,21 +209,21 @@ void yield_if_spinning(const Access& access, u64 value) {
 template <class Update>
 void strong_access(const Access& access, void* old, Update update) {
   Lane& lane = access.lane;
-  const u64 location = sync_location(access);
   u64 value_read = 0;
   {
     const std::lock_guard guard(lane.cluster->launch->mutex);
-    if (access.order & releases) kb_fence(lane, access.order);
-    if (old) acquire(lane, location);
+    // An atomic is ordered after what it acquires, such as a plain store that reset its counter.
+    if (access.kind == (reads | writes)) observe(access, {});
     u8* data = check_access(access);
+    if (access.kind == reads) observe(access, write_seen_by(access));
     if (old) {
       std::memcpy(old, data, access.size);
       std::memcpy(&value_read, data, std::min(access.size, 8u));
     }
     update(data);
-    if (access.kind & writes) release(lane, location);
+    // An atomic that changes nothing publishes nothing, since no thread can tell that it happened.
     const bool may_be_polling = old && std::memcmp(old, data, access.size) == 0;
-    if (!may_be_polling) return;
+    if (!may_be_polling) return publish(access);
   }
   yield_if_spinning(access, value_read);
 }
@@ -245,12 +254,12 @@ u8* check_access(const Access& access, const void* value, u32 alignment) {
 
 void kb_load(Thread& thread, u32 site, u64 address, void* to, u32 size, u32 order) {
   Lane& lane = lane_of(thread);
-  if (order != weak) {
+  if (order & strong) {
     strong_access({lane, site, address, size, order, reads}, to, [](u8*) {});
     return;
   }
-  const u8* data = try_fast_access(lane, site, address, size, /*is_write=*/false);
-  if (!data) data = check_access({lane, site, address, size, weak, reads});
+  const u8* data = try_fast_access(lane, site, address, size, order, /*is_write=*/false);
+  if (!data) data = check_access({lane, site, address, size, order, reads});
   copy_bytes(to, data, size);
 }
 
@@ -259,7 +268,7 @@ void kb_store(Thread& thread, u32 site, u64 address, const void* from, u32 size,
   if (order != weak) {
     strong_access({lane, site, address, size, order, writes}, nullptr,
                   [&](u8* data) { std::memcpy(data, from, size); });
-  } else if (u8* data = try_fast_access(lane, site, address, size, /*is_write=*/true)) {
+  } else if (u8* data = try_fast_access(lane, site, address, size, weak, /*is_write=*/true)) {
     copy_bytes(data, from, size);
   } else {
     check_access({lane, site, address, size, weak, writes}, from);

@@ -18,27 +18,88 @@ Distance distance(const Lane& lane, Epoch epoch) {
 // thread. Such accesses do not race.
 bool are_morally_strong(const Lane& lane, Epoch mine, Epoch other) {
   if (!(mine.order & other.order & strong)) return false;
-  return !((mine.order | other.order) & block_scope) || distance(lane, other) <= same_block;
+  const Scope scope = std::min(scope_of(mine.order), scope_of(other.order));
+  if (scope == Scope::device) return true;
+  return distance(lane, other) <= (scope == Scope::block ? same_block : same_cluster);
 }
 
-void report_race(const Access& access, Epoch other, u32 other_site) {
+std::string in_a_race_with(const Launch& launch, Epoch other) {
+  return format_text("in a race with a %s by %s: ", other.is_write ? "write" : "read",
+                     describe_thread(launch, other.cluster, other.thread).c_str());
+}
+
+std::string explain_race(const Access& access, Epoch other) {
   Cluster& cluster = *access.lane.cluster;
-  if (other.time == in_flight)
-    return report(access, Finding::race, "while a cp.async to it has not been waited for",
-                  other_site);
+  if (other.time == in_flight) return "while a cp.async to it has not been waited for";
   if (other.order == async_order)
-    return report(
-        access, Finding::race,
-        format_text("in a race with %s that %s it: no wait orders the two accesses",
-                    cluster.async_op(other.time).description, other.is_write ? "writes" : "reads"),
-        other_site);
-  const bool is_same_block = distance(access.lane, other) <= same_block;
-  report(access, Finding::race,
-         format_text("in a race with a %s by %s: no %s orders the two accesses",
-                     other.is_write ? "write" : "read",
-                     describe_thread(*cluster.launch, other.cluster, other.thread).c_str(),
-                     is_same_block ? "barrier" : "fence and atomic"),
-         other_site);
+    return format_text("in a race with %s that %s it: no wait orders the two accesses",
+                       cluster.async_op(other.time).description,
+                       other.is_write ? "writes" : "reads");
+  const std::string race = in_a_race_with(*cluster.launch, other);
+  if (other.order & access.order & strong)
+    return race + "the scope of one of them does not include the other thread";
+  if (distance(access.lane, other) <= same_block)
+    return race + "no barrier orders the two accesses";
+  return race + "no fence and atomic orders the two accesses";
+}
+
+// Returns whether the lane's block has read from this access's cache line before `end_time`, and
+// since a fence last emptied its L1 cache.
+bool may_hit_stale_line(const Access& access, u32 end_time) {
+  constexpr u64 line_bytes = 128;
+  const Lane& lane = access.lane;
+  const Launch& launch = *lane.cluster->launch;
+  const u64 index = access.region() - first_buffer_region;
+  const MemoryRange& buffer = launch.buffers[index];
+  const u64 line = access.offset() / line_bytes * line_bytes;
+  const u32 shift = launch.global_granule_shift;
+  const u64 last = (std::min(line + line_bytes, buffer.start + buffer.size) - 1) >> shift;
+  for (u64 granule = std::max(line, buffer.start) >> shift; granule <= last; ++granule) {
+    for (const Epoch read : buffer_cell(launch, index, granule).epochs) {
+      if (read.is_write || read.order != weak || distance(lane, read) > same_block) continue;
+      if (lane.block->device_fence_time <= read.time && read.time < end_time) return true;
+    }
+  }
+  return false;
+}
+
+// The other access was released, and a relaxed read saw that, but nothing acquired it. PTX calls
+// this a race. On a GPU, only a load that its SM's L1 cache serves can go wrong.
+void report_missing_acquire(const Access& access, Epoch other, u32 site, UnacquiredOrder order) {
+  Lane& lane = access.lane;
+  const bool uses_l1 = access.kind == reads && access.region() >= first_buffer_region &&
+                       !(access.order & (strong | bypasses_l1)) &&
+                       distance(lane, other) > same_block;
+  const bool is_harmful =
+      uses_l1 && (!order.is_after_threadfence || may_hit_stale_line(access, order.read_time));
+  // The CUDA samples' idiom has one __threadfence() in each block, before it takes its ticket.
+  if (!is_harmful && order.is_after_threadfence && lane.block->device_fence_time) return;
+  const std::string why = in_a_race_with(*lane.cluster->launch, other) +
+                          "that is released, but this side has no acquire or fence of enough scope "
+                          "after it reads the flag";
+  if (is_harmful)
+    report_race(access, Finding::race, why + ", so its L1 cache may hold the old value", site);
+  else
+    warn(lane, Finding::race, access.site, describe_access(access) + why, site);
+}
+
+void check_unordered(const Access& access, Epoch other, u32 site) {
+  if (has_observed(access.lane, other, access.address)) return;
+  const UnacquiredOrder order = find_unacquired_order(access.lane, other);
+  if (order.exists)
+    report_missing_acquire(access, other, site, order);
+  else
+    report_race(access, Finding::race, explain_race(access, other), site);
+}
+
+void report_non_coherent_load(const Access& access, Epoch write, u32 site) {
+  const std::string writer =
+      describe_thread(*access.lane.cluster->launch, write.cluster, write.thread);
+  report_race(access, Finding::non_coherent_load,
+              format_text("with a non-coherent load (ld.global.nc, from __ldg or a const "
+                          "__restrict__ pointer), which may miss the write by %s in this launch",
+                          writer.c_str()),
+              site);
 }
 
 // Decides whether the cell's latest access, which `mine` is about to replace, should be kept in
@@ -56,9 +117,13 @@ bool should_keep(const Lane& lane, Epoch mine, Epoch latest, Epoch kept) {
 Epoch epoch_of(const Access& access) {
   const Lane& lane = access.lane;
   const bool is_async = access.async_op && access.async_op != in_flight;
-  const u32 order = is_async ? async_order : access.order & (strong | block_scope);
+  const u32 order = is_async ? async_order : access.order & (strong | block_scope | cluster_scope);
   const u32 time = access.async_op ? access.async_op : lane.cluster->time;
   return {lane.cluster->id, lane.index, order, /*is_write=*/access.kind != reads, time};
+}
+
+void report_race(const Access& access, Finding finding, const std::string& why, u32 other_site) {
+  report(access, finding, why, other_site);
 }
 
 void check_and_record(const Access& access, ShadowCell& cell, Epoch mine, bool is_silent) {
@@ -67,9 +132,13 @@ void check_and_record(const Access& access, ShadowCell& cell, Epoch mine, bool i
     const Epoch other = cell.epochs[slot];
     const bool conflicts = other.cluster && (other.is_write || mine.is_write);
     if (!conflicts) continue;
+    if (access.order & non_coherent) {
+      report_non_coherent_load(access, other, cell.sites[slot]);
+      continue;
+    }
     if (is_silent && other.time != in_flight) continue;  // No thread can tell that it happened.
     if (are_morally_strong(lane, mine, other)) continue;
-    if (!happens_before(other, lane)) report_race(access, other, cell.sites[slot]);
+    if (!happens_before(other, lane)) check_unordered(access, other, cell.sites[slot]);
   }
 
   const u16 site = std::min(access.site, 0xffffu);

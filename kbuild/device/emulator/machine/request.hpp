@@ -60,7 +60,10 @@ struct LaunchResult {
   Finding finding = Finding::none;
 };
 
+struct History;
+
 struct LaunchRequest {
+  History* history;
   Kernel kernel;
   const u8* params;
   const MemoryRange* buffers;
@@ -73,7 +76,8 @@ struct LaunchRequest {
   SiteCounts* site_counts;  // Null unless the launch counts.
   u64 instruction_budget;   // 0 means no limit.
   u64 workspace;            // The address of a cooperative launch's grid barrier.
-  double time_limit;        // The most seconds that may pass with no cluster ending.
+  u64 order_seed;  // It decides the order of blocks and warps. With 0, they run in ascending order.
+  double time_limit;  // The most seconds that may pass with no cluster ending.
   u32 grid[3];
   u32 block[3];
   u32 cluster[3];
@@ -90,6 +94,15 @@ struct LaunchRequest {
   u32 host_threads;
   u32 sms;
   u32 max_resident_clusters;
+  u32 overlaps;       // It may start before the launch ahead of it has ended.
+  u32 keeps_shadows;  // The history keeps its shadow memory, for the next launch or kb_find_writer.
 };
 
-extern "C" void kb_launch(const LaunchRequest*, LaunchResult*);
+extern "C" {
+History* kb_new_history();
+void kb_delete_history(History*);
+void kb_launch(const LaunchRequest*, LaunchResult*);
+// Returns the number of the last launch that wrote to an address, or -1. `result` receives the
+// site, and the thread as its message.
+s32 kb_find_writer(const History*, u64 address, LaunchResult* result);
+}

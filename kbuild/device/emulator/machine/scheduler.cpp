@@ -1,6 +1,7 @@
 // Runs a launch. Clusters are spread over host threads, and a cluster's lanes take turns as fibers.
 #include <algorithm>
 #include <chrono>
+#include <numeric>
 #include <thread>
 
 #include "machine.hpp"
@@ -9,6 +10,7 @@ namespace {
 
 constexpr s32 branches_per_turn = 4096;
 constexpr u32 min_lanes_per_host_thread = 4096;  // Fewer are not worth starting a thread for.
+constexpr u32 max_shuffled_clusters = 16;        // So many may be in memory at once.
 thread_local HostThread* this_host;
 
 double now_in_seconds() {
@@ -26,6 +28,43 @@ void check_instruction_budget(Launch& launch, const HostThread& host) {
     instructions += host.basic_block_hits[i] * launch.basic_block_sizes[i];
   if (instructions > launch.instruction_budget)
     abort_launch(launch, LaunchStatus::over_budget, no_site, "");
+}
+
+// Returns 0 to count - 1, in an order that depends on the launch's seed and on `salt`.
+std::vector<u32> shuffled(const Launch& launch, u32 count, u64 salt) {
+  std::vector<u32> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  // This is SplitMix64. The standard library's shuffles differ between its implementations.
+  u64 state = launch.order_seed ^ (salt * 0xd1342543de82ef95);
+  for (u32 i = count; launch.order_seed && i > 1; --i) {
+    u64 bits = state += 0x9e3779b97f4a7c15;
+    bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
+    bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
+    std::swap(order[i - 1], order[(bits ^ (bits >> 31)) % i]);
+  }
+  return order;
+}
+
+// Returns the cluster that starts nth. A GPU starts them roughly in order, and a block may wait for
+// an earlier one, so they are shuffled only within groups that the GPU can hold at once.
+u32 nth_cluster(const Launch& launch, u32 n) {
+  if (!launch.order_seed) return n;
+  const u32 group = std::min(launch.max_resident_clusters, max_shuffled_clusters);
+  const u32 first = n / group * group;
+  return first +
+         shuffled(launch, std::min(group, launch.cluster_count - first), ~u64(first))[n - first];
+}
+
+void order_warps(Cluster& cluster) {
+  if (!cluster.launch->order_seed && !cluster.start_order.empty()) return;
+  cluster.start_order.clear();
+  u32 turn = 0;
+  for (const u32 index : shuffled(*cluster.launch, cluster.warps.size(), cluster.id)) {
+    Warp& warp = cluster.warps[index];
+    warp.turn = turn++;
+    for (int i = 0; i < __builtin_popcount(warp.lane_mask); ++i)
+      cluster.start_order.push_back(warp.lanes + i);
+  }
 }
 
 // Allocates a cluster, and sets what is the same in every cluster of the launch.
@@ -76,8 +115,9 @@ void begin_cluster(Cluster& cluster, u32 index) {
   cluster.started_threads = 0;
   cluster.live_threads = cluster.lanes.size();
   cluster.barrier = {};
-  if (!cluster.fence_log) cluster.fence_log = std::make_unique<FenceLog>();
-  cluster.fence_log->cluster = cluster.id;
+  if (!cluster.clock_store) cluster.clock_store = std::make_unique<ClockStore>();
+  cluster.grid_waits.clear();
+  order_warps(cluster);
   cluster.mbarriers.clear();
   cluster.last_mbarrier_id = 0;
   cluster.timeouts = 0;
@@ -96,6 +136,7 @@ void begin_cluster(Cluster& cluster, u32 index) {
     compute_geometry(*cluster.launch, index, block.rank, block.geometry);
     block.live_threads = cluster.launch->block_threads;
     block.sync_time = 0;
+    block.device_fence_time = 0;
     for (Barrier& barrier : block.barriers)
       if (barrier.arrivals) barrier = {};
   }
@@ -103,11 +144,11 @@ void begin_cluster(Cluster& cluster, u32 index) {
 
 void end_cluster(Cluster& cluster) {
   Launch& launch = *cluster.launch;
-  if (cluster.fence_log->fences.empty()) {
-    cluster.fence_log->clocks.clear();  // With no fence, no other cluster can reach them.
+  if (!cluster.clock_store->is_published) {
+    cluster.clock_store->clocks.clear();
   } else {
     const std::lock_guard guard(launch.mutex);
-    launch.retired_fence_logs.push_back(std::move(cluster.fence_log));
+    launch.retired_clock_stores.push_back(std::move(cluster.clock_store));
   }
   launch.last_progress = now_in_seconds();
   --launch.resident_clusters;
@@ -136,6 +177,7 @@ void run_lane(Lane& lane, Fiber* fiber) {
   lane.cluster_barrier_clock = nullptr;
   lane.has_cluster_arrival = false;
   lane.fence_time = 0;
+  lane.may_overlap = !cluster.launch->launches_ahead.empty();
   lane.recent_polls[0] = lane.recent_polls[1] = 0;
   lane.proved_epochs[0] = lane.proved_epochs[1] = 0;
 
@@ -163,7 +205,7 @@ void fiber_main() {
   try {
     run_lane(*lane, fiber);
     while (cluster.woken.empty() && cluster.started_threads < cluster.lanes.size())
-      run_lane(cluster.lanes[cluster.started_threads++], fiber);
+      run_lane(*cluster.start_order[cluster.started_threads++], fiber);
   } catch (const std::bad_alloc&) {
     if (!cluster.launch->is_aborted.exchange(true)) *cluster.launch->result = out_of_memory();
   } catch (const LaunchAborted&) {
@@ -184,7 +226,7 @@ bool resume_cluster(Cluster& cluster) {
       lane = cluster.woken.back();
       cluster.woken.pop_back();
     } else if (cluster.started_threads < cluster.lanes.size()) {
-      lane = &cluster.lanes[cluster.started_threads++];
+      lane = cluster.start_order[cluster.started_threads++];
       lane->fiber = host.fibers.take(fiber_main);
     } else if (cluster.yielded.empty()) {
       if (!release_abandoned_barriers(cluster) && !time_out_waits(cluster))
@@ -235,7 +277,7 @@ void run_clusters(Launch& launch, HostThread& host) {
         ++launch.busy_hosts;
         ++launch.resident_clusters;
         active.push_front(finished ? std::move(finished) : make_cluster(launch, host));
-        begin_cluster(*active.front(), index);
+        begin_cluster(*active.front(), nth_cluster(launch, index));
       } else if (active.empty()) {
         return;
       } else {
@@ -255,10 +297,10 @@ void run_clusters(Launch& launch, HostThread& host) {
         ++stalls;
       }
     } catch (const LaunchAborted&) {
-      // Other host threads may still be searching these clusters' fence logs.
+      // Other host threads may still be searching these clusters' clocks.
       const std::lock_guard guard(launch.mutex);
       active.push_back(std::move(cluster));
-      for (auto& each : active) launch.retired_fence_logs.push_back(std::move(each->fence_log));
+      for (auto& each : active) launch.retired_clock_stores.push_back(std::move(each->clock_store));
       return;
     }
   }
@@ -307,15 +349,15 @@ void run_launch(Launch& launch) {
     launch.is_shared_allocated.resize(array.start + array.size, true);
   }
 
-  std::deque<LazyMemory> shadow_memory;
   for (u32 i = 0; i < launch.buffer_count; ++i) {
     const MemoryRange& buffer = launch.buffers[i];
+    launch.first_granules.push_back(buffer.start >> launch.global_granule_shift);
     if (buffer.protection != Protection::writable) {
       launch.shadows.push_back(nullptr);
       continue;
     }
     const u64 granules = (buffer.size >> launch.global_granule_shift) + 2;
-    LazyMemory& shadow = shadow_memory.emplace_back(granules * sizeof(ShadowCell));
+    LazyMemory& shadow = launch.shadow_memory.emplace_back(granules * sizeof(ShadowCell));
     madvise(shadow.data, shadow.size, MADV_HUGEPAGE);
     launch.shadows.push_back(reinterpret_cast<ShadowCell*>(shadow.data));
   }
@@ -352,7 +394,9 @@ void wake(Lane& lane) { lane.cluster->woken.push_back(&lane); }
 
 void wake_all(std::vector<Lane*>& lanes) {
   // The last to be woken runs first. Resuming in ascending order keeps a warp's lanes together.
-  std::sort(lanes.begin(), lanes.end(), std::greater<>());
+  std::sort(lanes.begin(), lanes.end(), [](const Lane* a, const Lane* b) {
+    return a->warp == b->warp ? a > b : a->warp->turn > b->warp->turn;
+  });
   for (Lane* lane : lanes) wake(*lane);
   lanes.clear();
 }
@@ -410,15 +454,28 @@ u64 kb_special(Thread& thread, Special which) {
 }
 
 void kb_launch(const LaunchRequest* request, LaunchResult* result) {
-  Launch launch;
+  auto& launches = request->history->launches;
+  Launch& launch = *launches.emplace_back(std::make_unique<Launch>());
   static_cast<LaunchRequest&>(launch) = *request;
   launch.result = result;
   *result = {LaunchStatus::done, no_site, no_site, {}};
+  if (launch.overlaps && launches.size() > 1) {
+    const Launch& ahead = *launches[launches.size() - 2];
+    if (ahead.triggers_early) launch.launches_ahead = ahead.launches_ahead;
+    launch.launches_ahead.push_back(&ahead);
+  }
   try {
     run_launch(launch);
   } catch (const LaunchAborted&) {
     // The result says why.
   } catch (const std::exception&) {
     *result = out_of_memory();
+  }
+  launch.release_logs.clear();
+  launch.retired_clock_stores.clear();
+  if (launch.keeps_shadows) return;
+  for (auto& each : launches) {
+    each->shadows.clear();
+    each->shadow_memory.clear();
   }
 }

@@ -1,0 +1,54 @@
+// Programmatic dependent launch. Launches run one after another here, so an overlapped launch is
+// compared with the shadow memory that the launches ahead of it have left.
+#include "machine.hpp"
+
+namespace {
+
+// A thread is safe once it, or a thread that it is ordered after, has waited.
+bool is_after_wait(Lane& lane) {
+  for (const Epoch wait : lane.cluster->grid_waits)
+    if (happens_before(wait, lane)) return true;
+  return false;
+}
+
+}  // namespace
+
+void check_overlap(const Access& access, u64 buffer_index) {
+  Lane& lane = access.lane;
+  for (const Launch* ahead : lane.cluster->launch->launches_ahead) {
+    const u32 shift = ahead->global_granule_shift;
+    const u64 last = (access.offset() + access.size - 1) >> shift;
+    for (u64 granule = access.offset() >> shift; granule <= last; ++granule) {
+      if (buffer_index >= ahead->shadows.size()) break;
+      const ShadowCell& cell = buffer_cell(*ahead, buffer_index, granule);
+      for (int slot = 0; slot < ShadowCell::slot_count; ++slot) {
+        const Epoch other = cell.epochs[slot];
+        if (!other.cluster || !(other.is_write || (access.kind & writes))) continue;
+        if (other.order & access.order & strong) continue;
+        if (is_after_wait(lane)) {
+          lane.may_overlap = false;
+          return;
+        }
+        report_race(
+            access, Finding::race,
+            format_text("which the launch ahead may still be %s: this launch has `overlap`, "
+                        "and no griddepcontrol.wait comes before the access",
+                        other.is_write ? "writing" : "reading"),
+            cell.sites[slot]);
+      }
+    }
+  }
+}
+
+void kb_wait_for_previous_grid(Thread& thread) {
+  Lane& lane = lane_of(thread);
+  if (!std::exchange(lane.may_overlap, false)) return;
+  lane.cluster->grid_waits.push_back(
+      {lane.cluster->id, lane.index, weak, /*is_write=*/false, lane.cluster->time});
+}
+
+// If a launch lets the next one start before it has waited itself, that one overlaps both.
+void kb_launch_dependents(Thread& thread) {
+  Lane& lane = lane_of(thread);
+  if (lane.may_overlap && !is_after_wait(lane)) lane.cluster->launch->triggers_early = true;
+}
