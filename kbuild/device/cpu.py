@@ -7,6 +7,7 @@ import math
 import os
 import random
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -29,16 +30,23 @@ from kbuild.device.emulator.execute import (
 )
 from kbuild.device.emulator.host_libraries import host_compiler
 from kbuild.device.emulator.waivers import SiteWaivers, how_to_waive
-from kbuild.device.observations import KernelWarning, Observations
+from kbuild.device.observations import KernelWarning, Observations, Writer
 from kbuild.device.program import Program
 from kbuild.device.protocol import Array, DeviceInfo, KernelFault, TimedOut
 from kbuild.hardware.occupancy import launch_occupancy
 from kbuild.plan.plan import Buffer
 from kbuild.runtime.work import POINTER_BYTES, Launch, TensorMap, apply_patches
 
+# A run is made again while it finds more racing reads whose values are never used.
+_MOST_TRIES = 8
+
 
 class OverBudget(CannotRun):
     """A counting run would take too long."""
+
+
+class _NeedsTracking(Exception):
+    """A kernel has read an undefined value, and a run that tracks it must show if that matters."""
 
 
 class CpuDevice:
@@ -75,6 +83,7 @@ def _allocate(buffer: Buffer) -> Memory:
         INPUT if buffer.arg.role == "in" else WRITABLE,
         written,
         buffer.offset_bytes,
+        buffer.arg.is_output,
     )
 
 
@@ -100,6 +109,17 @@ class CpuSession:
         waivers = program.plan.config.recipe.waivers
         self._waivers = SiteWaivers(waivers, program.built, executable.sites, self._log)
         self._warnings: list[KernelWarning] = []
+        self._is_tracking = False
+        self._history = executable.new_history()
+        # Each array that a run can change, and a copy of it from before the latest run.
+        self._saved = [
+            (array, np.empty_like(array))
+            for memory in (*self._variables, *self._buffers.values())
+            for array in (memory.data, memory.written)
+            if array is not None and memory.protection == WRITABLE
+        ]
+        self._limits = Limits(0, workers)  # of the latest run
+        self._has_shadows = False
 
     def write(self, name: str, array: Array) -> None:
         buffer = self._program.plan.buffers[name]
@@ -128,6 +148,7 @@ class CpuSession:
             used_waivers=self._waivers.used(),
             basic_blocks=self._executable.basic_blocks(self._log),
             branch_ways=self._executable.branch_ways(self._log),
+            printed=self._history.printed(),
         )
         for warning in self._warnings:
             observed.warn(warning)
@@ -141,12 +162,59 @@ class CpuSession:
         flags = buffer.from_bytes((written == 0).view(np.uint8))
         return np.asarray(flags.view(f"u{buffer.dtype.size}") != 0)
 
+    def last_writer(self, name: str, index: Sequence[int]) -> Writer | None:
+        if not self._has_shadows:  # They are large, so they are kept only from a second try.
+            self._try_until_settled(replace(self._limits, keeps_shadows=True), is_repeat=True)
+            self._has_shadows = True
+        buffer = self._program.plan.buffers[name]
+        element = sum(int(i) * step for i, step in zip(index, buffer.element_strides, strict=True))
+        memory = [*self._variables, *self._buffers.values()]
+        start = address_of(memory, len(self._variables) + list(self._buffers).index(name))
+        found = self._executable.find_writer(self._history, start + element * buffer.dtype.size)
+        if not found:
+            return None
+        launch, write = found
+        kernel = self._program.launches[launch].function.name
+        return Writer(kernel, write.message, self._locate(write.instruction))
+
     def count(self, time_limit: float, instruction_budget: int) -> Counts:
         counts: Counts = {}
         self._run(Limits(time_limit, self._workers, instruction_budget, counts))
         return counts
 
     def _run(self, limits: Limits) -> None:
+        self._runs += 1
+        self._limits = limits
+        self._has_shadows = False
+        for array, copy in self._saved:
+            copy[:] = array
+        self._try_until_settled(limits, is_repeat=False)
+
+    def _try_until_settled(self, limits: Limits, is_repeat: bool) -> None:
+        """Make a run, and make it again from the start if it must track more undefined values."""
+        self._history = self._executable.new_history()
+        for tries in range(1, _MOST_TRIES + 1):
+            if is_repeat or tries > 1:
+                for array, copy in self._saved:
+                    array[:] = copy
+            if limits.counts:
+                limits.counts.clear()
+            limits.tracks_values = self._is_tracking
+            limits.defers_races = tries < _MOST_TRIES
+            try:
+                self._launch_all(limits)
+            except _NeedsTracking:
+                self._is_tracking = True
+                self._history = self._executable.new_history()
+            except KernelFault as fault:
+                # A fault that cannot be waived may only be the result of a race that was deferred.
+                if fault.hint or not self._history.rewind():
+                    raise
+            else:
+                if not self._history.rewind():
+                    return
+
+    def _launch_all(self, limits: Limits) -> None:
         work = self._program.work
         for name in self._buffers.keys() & work.zeroed:
             self._fill(name, 0, is_defined=True)
@@ -165,8 +233,6 @@ class CpuSession:
             # The compiler leaves out a variable that no kernel uses.
             if variable := self._variable_by_symbol.get(write.symbol):
                 variable.data[: data.size] = data
-        history = self._executable.new_history()
-        self._runs += 1
         for index, launch in enumerate(work.launches):
             reachable = memory
             workspace = 0
@@ -178,9 +244,11 @@ class CpuSession:
             try:
                 symbol = launch.function.symbol
                 self._executable.launch(
-                    symbol, arguments, reachable, shape, limits, self._log, history
+                    symbol, arguments, reachable, shape, limits, self._log, self._history
                 )
             except Stopped as stop:
+                if stop.ending == LaunchStatus.NEEDS_TRACKING:
+                    raise _NeedsTracking from None
                 raise self._explain(stop, launch, limits) from None
             finally:
                 self._take_warnings(launch)
@@ -195,9 +263,14 @@ class CpuSession:
         self._log.warnings.clear()
 
     def _message(self, stop: Stopped, launch: Launch) -> str:
-        message = f"in `{launch.function.name}`, {stop.message}"
+        origin = self._program.launches[stop.use.origin_launch] if stop.use else launch
+        message = f"in `{origin.function.name}`, {stop.message}"
         if other_access := self._locate(stop.other):
             message += f"\nthe other is at {other_access}"
+        if stop.use:
+            message += f"\n{stop.use.message}"
+            if used_at := self._locate(stop.use.instruction):
+                message += f", at {used_at}"
         return message
 
     def _shape(self, index: int, workspace: int, limits: Limits) -> Shape:
@@ -216,7 +289,7 @@ class CpuSession:
             workspace,
             order_seed=0 if limits.counts is not None else self._order_seed(index),
             overlaps=bool(launch.overlap),
-            keeps_shadows=bool(later and later[0].overlap),
+            keeps_shadows=limits.keeps_shadows or bool(later and later[0].overlap),
         )
 
     def _order_seed(self, launch_index: int) -> int:

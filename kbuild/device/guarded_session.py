@@ -62,6 +62,9 @@ class GuardedSession:
     def unwritten(self, name: str) -> None:
         return None
 
+    def last_writer(self, name: str, index: Sequence[int]) -> None:
+        return None
+
     def _address_of(self, band: _GuardBand) -> int:
         return self.buffers.addresses[band.buffer.name] + band.offset
 

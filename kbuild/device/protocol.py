@@ -12,7 +12,7 @@ import numpy as np
 
 from kbuild.base.errors import CheckFailed
 from kbuild.device.monitor import Clocks
-from kbuild.device.observations import Observations
+from kbuild.device.observations import Observations, Writer
 from kbuild.device.program import Program
 from kbuild.hardware.target import Target
 from kbuild.plan.artifact import Place
@@ -66,6 +66,12 @@ class Session(Protocol):
         """Return, for each element, whether any of its bytes has not been written since `poison`.
 
         A device that cannot tell returns None.
+        """
+
+    def last_writer(self, name: str, index: Sequence[int]) -> Writer | None:
+        """Return the store that last wrote an element in the latest run, if the device can tell.
+
+        This may repeat that run, so no buffer may have been written or poisoned since.
         """
 
 

@@ -38,6 +38,7 @@ class MemoryRange(Structure):
         ("size", c_uint64),
         ("element_size", c_uint32),
         ("protection", c_uint32),
+        ("is_output", c_uint32),
     )
 
 
@@ -48,6 +49,7 @@ class LaunchStatus(IntEnum):
     OVER_BUDGET = 3
     TOO_LARGE = 4
     TIME_LIMIT = 5
+    NEEDS_TRACKING = 6
 
 
 class LaunchResult(Structure):
@@ -57,6 +59,9 @@ class LaunchResult(Structure):
         ("other_site", c_uint32),
         ("message", c_char * 1024),
         ("finding", c_uint32),
+        ("origin_launch", c_uint32),
+        ("use_site", c_uint32),
+        ("use", c_char * 512),
     )
 
 
@@ -94,6 +99,8 @@ class LaunchRequest(Structure):
         ("host_threads", c_uint32),
         ("sms", c_uint32),
         ("max_resident_clusters", c_uint32),
+        ("tracks_values", c_uint32),
+        ("defers_races", c_uint32),
         ("overlaps", c_uint32),
         ("keeps_shadows", c_uint32),
     )

@@ -10,7 +10,8 @@ import weakref
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,6 +46,7 @@ class Memory:
     protection: int = WRITABLE
     written: Bytes | None = None  # a flag for each byte, if reading before writing is a fault
     offset: int = 0  # how many bytes it starts past an aligned address
+    is_output: bool = False
 
     def memory_range(self) -> abi.MemoryRange:
         return abi.MemoryRange(
@@ -55,6 +57,7 @@ class Memory:
             size=self.data.size,
             element_size=self.element_size,
             protection=self.protection,
+            is_output=self.is_output,
         )
 
 
@@ -102,6 +105,17 @@ class Limits:
     workers: int
     instruction_budget: int = 0  # for each launch; 0 means no limit
     counts: Counts | None = field(default=None, repr=False)  # a launch adds to it, if it is given
+    tracks_values: bool = False  # see machine/undefined_values.cpp
+    defers_races: bool = False
+    keeps_shadows: bool = False  # of every launch, for `find_writer`
+
+
+class Use(NamedTuple):
+    """Where an undefined value was used."""
+
+    message: str
+    instruction: Instruction
+    origin_launch: int  # the number of the launch that the value came from
 
 
 @dataclass
@@ -113,6 +127,7 @@ class Stopped(Exception):
     instruction: Instruction | None
     other: Instruction | None  # the second one involved, such as a race's other access
     finding: str | None  # its kind, if a recipe can waive it
+    use: Use | None
 
 
 @dataclass
@@ -132,19 +147,37 @@ class History:
         machine.kb_new_history.restype = ctypes.c_void_p
         self.pointer = ctypes.c_void_p(machine.kb_new_history())
         weakref.finalize(self, machine.kb_delete_history, self.pointer)
+        self._machine = machine
+
+    def rewind(self) -> bool:
+        """Return whether the run found new racing reads, and if so, prepare to make it again."""
+        self._machine.kb_rewind_history.restype = ctypes.c_bool
+        return bool(self._machine.kb_rewind_history(self.pointer))
+
+    def printed(self) -> str:
+        self._machine.kb_printed.restype = ctypes.c_char_p
+        text: bytes = self._machine.kb_printed(self.pointer)
+        return text.decode("utf-8", "replace")
 
 
 class Executable:
     """Some kernels of a PTX module, ready to run."""
 
     def __init__(self, ptx: str, kernels: Sequence[str], store: Cache) -> None:
-        self._translation = translate(parse_ptx(ptx), kernels)
+        self._module = parse_ptx(ptx)
+        self._store = store
+        self._translation = translate(self._module, kernels)
         self._library = host_libraries.load_kernels(store, self._translation.source)
         self._machine = host_libraries.load_machine(store)
         sizes = [places.total() for places in self._translation.basic_blocks]
         self._basic_block_sizes = np.array(sizes, np.uint32)
         self._digest = hashlib.sha256(ptx.encode()).hexdigest()[:16]
         self.sites = self._translation.sites
+
+    @cached_property
+    def _tracking_library(self) -> ctypes.CDLL:
+        translation = translate(self._module, list(self._translation.kernels), tracks_values=True)
+        return host_libraries.load_kernels(self._store, translation.source)
 
     def new_log(self) -> Log:
         return Log(
@@ -217,9 +250,11 @@ class Executable:
         threads = math.prod((*shape.grid, *shape.block))
         # Counts and the order of atomics repeat exactly only on one host thread.
         is_serial = is_counting or (translated.has_atomics and threads <= _MOST_THREADS_IN_ORDER)
+        is_serial |= limits.tracks_values
+        library = self._tracking_library if limits.tracks_values else self._library
         request = abi.LaunchRequest(
             history=history.pointer,
-            kernel=ctypes.cast(self._library[translated.symbol], ctypes.c_void_p),
+            kernel=ctypes.cast(library[translated.symbol], ctypes.c_void_p),
             params=params.ctypes.data,
             param_bytes=translated.parameter_bytes,
             buffers=ctypes.addressof(buffers),
@@ -247,6 +282,8 @@ class Executable:
             max_resident_clusters=shape.resident_clusters,
             workspace=shape.workspace,
             order_seed=shape.order_seed,
+            tracks_values=limits.tracks_values,
+            defers_races=limits.defers_races,
             overlaps=shape.overlaps,
             keeps_shadows=shape.keeps_shadows,
         )
@@ -259,12 +296,16 @@ class Executable:
             self._add_counts(limits.counts, hits.tolist(), site_counts.tolist())
 
     def _stopped(self, result: abi.LaunchResult) -> Stopped:
+        use = None
+        if instruction := self._instruction_at(result.use_site):
+            use = Use(result.use.decode("utf-8", "replace"), instruction, result.origin_launch)
         return Stopped(
             abi.LaunchStatus(result.status),
             result.message.decode("utf-8", "replace"),
             self._instruction_at(result.site),
             self._instruction_at(result.other_site),
             FINDINGS[result.finding] if result.finding < len(FINDINGS) else None,
+            use,
         )
 
     def _shared_ranges(self, kernel: TranslatedKernel, dynamic_bytes: int) -> list[abi.MemoryRange]:

@@ -149,6 +149,10 @@ class Op:
         self.scope = scope
         self.memory_write: MemoryWrite | None = None  # A handler that writes memory sets this.
         self.uses_site = False
+        # The registers that the handler has asked for: as values, within addresses, and as results.
+        self.sources: list[str] = []
+        self.bases: list[str] = []
+        self.results: list[str] = []
         self._site = site
 
     @property
@@ -221,6 +225,8 @@ class Op:
             return f"{value_type(ptx_type)}({literal_bits(operand, ptx_type):#x}ull)"
         if not isinstance(operand, Name):
             raise Unsupported
+        if operand.text in self.scope.registers:
+            self.sources.append(operand.text)
         text = (
             self.scope.registers.get(operand.text)
             or _SPECIAL_REGISTERS.get(operand.text)
@@ -243,6 +249,7 @@ class Op:
             return f"(void)({value});"
         if not isinstance(operand, Name) or operand.text not in self.scope.registers:
             raise Unsupported
+        self.results.append(operand.text)
         return f"{self.scope.registers[operand.text]} = {value};"
 
     def write_each(self, operands: Iterable[Operand], array: str) -> str:
@@ -260,6 +267,8 @@ class Op:
         if not isinstance(operand, Address) or operand.coordinates:
             raise Unsupported
         base = self.read(operand.base, "u64") if operand.base else "0"
+        if operand.base and operand.base.text in self.scope.registers:
+            self.bases.append(self.sources.pop())
         if operand.base and not space:
             space = self.scope.space_of(operand.base.text)
         return generic_address(f"{base} + {operand.offset % 2**64:#x}ull", space)

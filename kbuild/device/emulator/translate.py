@@ -17,6 +17,7 @@ from kbuild.build.ptx.syntax import (
     PtxModule,
     Variable,
 )
+from kbuild.device.emulator import taint
 from kbuild.device.emulator.address_map import AddressMap, lay_out
 from kbuild.device.emulator.handlers import (
     arithmetic,
@@ -54,6 +55,7 @@ class TranslatedKernel:
 @dataclass
 class Translation:
     address_map: AddressMap
+    tracks_values: bool  # It tracks undefined values. Its sites and basic blocks are the same.
     source: str = ""
     kernels: dict[str, TranslatedKernel] = field(default_factory=dict)
     # The instructions that call the machine. It refers to one by its index here: its site.
@@ -65,15 +67,19 @@ class Translation:
     guarded: list[tuple[str, Instruction]] = field(default_factory=list)
 
 
-def translate(module: PtxModule, kernels: Sequence[str]) -> Translation:
+def translate(
+    module: PtxModule, kernels: Sequence[str], tracks_values: bool = False
+) -> Translation:
     for name in kernels:
         if name not in module.functions or module.functions[name].body is None:
             raise PtxError(f"the PTX does not define the kernel `{name}`")
-    translation = Translation(AddressMap.of(module, kernels))
+    translation = Translation(AddressMap.of(module, kernels), tracks_values)
     functions = translation.address_map.functions
     symbols = {name: control.function_symbol(index) for index, name in enumerate(functions)}
 
     lines = ['#include "instructions.hpp"']
+    if tracks_values:
+        lines.append('#include "taint.hpp"')
     table = []  # An indirect call looks its target up here.
     for name, function in functions.items():
         if function.body is None or function.is_kernel:
@@ -145,6 +151,8 @@ class _FunctionTranslator:
             yield f"static void {symbol}(Thread& t, u8* const* slots) {{"
         self._name_labels()
         yield from self._declare_registers()
+        if self._translation.tracks_values:
+            yield taint.declaration(self._scope)
         yield from self._declare_parameters()
         yield from self._declare_frame()
         yield from self._statements()
@@ -243,12 +251,16 @@ class _FunctionTranslator:
         try:
             if instruction.guard:
                 condition = self._condition(instruction, instruction.guard)
+                if self._translation.tracks_values:
+                    condition = taint.check_guard(self._scope, instruction.guard, site) + condition
             op = Op(instruction, self._scope, site)
             code = _run_handler(op)
+            if self._translation.tracks_values:
+                code = taint.track(instruction, op, site, code)
         except Unsupported:
             sites.append(instruction)
             return f"{condition}{{kb_unsupported(t, {site});}}"
-        if op.uses_site:
+        if op.uses_site or instruction.guard:
             sites.append(instruction)
         if op.memory_write:
             self.memory_writes.append(op.memory_write)

@@ -68,9 +68,11 @@ def _call(op: Op) -> str:
     slots = _argument_slots(op)
     if callee.text == "__assertfail" and slots:
         return op.call("kb_assert_failed", f"read_as<u64>({slots[0]})") + ";"
-    if callee.text == "vprintf":
-        # It prints nothing, because each case runs several times. Its result, if used, is 0.
-        return "".join(f"write_as<u32>({result}, 0);" for result in slots[:-2])
+    if callee.text == "vprintf" and len(slots) >= 2:
+        *results, text, arguments = slots
+        count = op.call("kb_printf", f"read_as<u64>({text})", f"read_as<u64>({arguments})")
+        stores = "".join(f"write_as<u32>({result}, count);" for result in results)
+        return f"const u32 count = {count};{stores}"
 
     functions = op.scope.address_map.functions
     code = f"u8* const passed[] = {{{', '.join([*slots, 'nullptr'])}}};"

@@ -45,7 +45,7 @@ def _memory_order(op: Op, space: str, default: str) -> str:
     return with_scope(op, ORDER_FLAGS.get(semantics, default))
 
 
-def _parameter_pointer(op: Op, operand: Operand, space: str) -> str:
+def parameter_pointer(op: Op, operand: Operand, space: str) -> str:
     """Return a host pointer to a parameter's bytes if `operand` names them, or else ""."""
     if not (space.startswith("param") and isinstance(operand, Address) and operand.base):
         return ""
@@ -70,7 +70,7 @@ def _load(op: Op) -> str:
     result, source = op.expect_operands(2)
     space = op.take(*_SPACES)
     length = op.take_vector_length()
-    if pointer := _parameter_pointer(op, source, space):
+    if pointer := parameter_pointer(op, source, space):
         load = f"__builtin_memcpy(v, {pointer}, sizeof v)"
     else:
         starts_cas_loop = op.scope.cas_expectations.intersection(names_in(result))
@@ -88,7 +88,7 @@ def _store(op: Op) -> str:
     space = op.take(*_SPACES)
     length = op.take_vector_length()
     values = op.read_list(op.vector(source, length), op.type)
-    if pointer := _parameter_pointer(op, target, space):
+    if pointer := parameter_pointer(op, target, space):
         store = f"__builtin_memcpy({pointer}, v, sizeof v)"
     else:
         op.memory_write = MemoryWrite(space, length * TYPE_BITS[op.type] // 8)

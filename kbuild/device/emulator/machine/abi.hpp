@@ -131,6 +131,24 @@ struct WgmmaForm {
   bool saturates;
 };
 
+// Which bits of a register are undefined, and why. See undefined_values.cpp.
+struct Taint {
+  u64 bits;
+  u32 origin;
+};
+
+// How an instruction passes undefined values between registers and memory.
+enum class Carry : u32 {
+  nothing,   // It uses what it reads, so that must be defined.
+  bytes,     // Each byte goes from its source to its target. An atomic mixes the two.
+  exchange,  // An atomic that replaces what it reads.
+  matrix_move,
+  matrix_product,
+};
+
+// What a matrix instruction's result register holds.
+enum class MatrixResult : u32 { moved, f16, f32, f64, integer };
+
 // A `site` is the number of a PTX instruction, which lets a fault be traced to its source line.
 // All addresses are generic.
 extern "C" {
@@ -191,6 +209,27 @@ void kb_cluster_wait(Thread&, u32 site);
 // warp_sync.cpp
 void kb_warp_sync(Thread&, u32 site, u32 mask, WarpSync, WarpOperation, void* record);
 u32 kb_active_mask(Thread&, u32 site);
+
+// undefined_values.cpp. Only a kernel that tracks undefined values calls these, but for the first.
+void kb_absent_lane(Thread&, u32 site, u32 source_lane);
+// `how` continues a sentence whose subject is the value.
+void kb_use(Thread&, u32 site, Taint, const char* how);
+// This comes before each instruction that may access memory. `unit` is a matrix element's size.
+void kb_carry(Thread&, Carry, u32 unit);
+// These two set a part of what the instruction will store, and get a part of what it has loaded.
+void kb_taint_stored(Thread&, u32 offset, u32 size, Taint);
+Taint kb_taint_loaded(Thread&, u32 offset, u32 size);
+// Loads or stores the taint of a called function's parameter.
+void kb_taint_parameter(Thread&, const void* slot, u32 size, bool is_store);
+// Returns the taint of one lane, of all lanes, or of a ballot. All lanes of `mask` call this.
+enum : u32 { from_all_lanes = 32, from_ballot };
+Taint kb_exchange_taint(Thread&, u32 site, u32 mask, u32 source, Taint);
+// Returns the bits to set in an operand of a matrix instruction.
+u64 kb_matrix_operand(Thread&, Taint);
+Taint kb_matrix_result(Thread&, u64 value, MatrixResult);
+
+// printf.cpp. It returns the number of arguments.
+u32 kb_printf(Thread&, u32 site, u64 format, u64 arguments);
 
 // faults.cpp
 [[noreturn]] void kb_trap(Thread&, u32 site, const char* what);

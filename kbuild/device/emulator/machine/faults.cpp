@@ -31,19 +31,6 @@ const MemoryRange* nearest_range(const Access& access) {
   return nearest;
 }
 
-std::string describe_address(const Access& access) {
-  if (const MemoryRange* range = nearest_range(access)) {
-    const s64 byte = offset_for_range(access) - range->start;
-    const s64 size = range->element_size;
-    s64 element = byte / size;
-    if (byte % size < 0) --element;  // Round down, and not towards zero.
-    return format_text("%s %lld of %s", size > 1 ? "element" : "byte", element, range->name);
-  }
-  if (access.region() == local_region)
-    return format_text("byte %llu of its local memory", access.offset());
-  return format_text("address 0x%llx", access.address);
-}
-
 const char* verb_of(const Access& access) {
   if (access.kind == reads) return "reads";
   if (access.kind == writes) return "writes";
@@ -104,6 +91,19 @@ void fault(Lane& lane, u32 site, const std::string& what, u32 other_site) {
   Launch& launch = *lane.cluster->launch;
   abort_launch(launch, LaunchStatus::fault, site,
                describe_thread(launch, lane.cluster->id, lane.index) + " " + what, other_site);
+}
+
+std::string describe_address(const Access& access) {
+  if (const MemoryRange* range = nearest_range(access)) {
+    const s64 byte = offset_for_range(access) - range->start;
+    const s64 size = range->element_size;
+    s64 element = byte / size;
+    if (byte % size < 0) --element;  // Round down, and not towards zero.
+    return format_text("%s %lld of %s", size > 1 ? "element" : "byte", element, range->name);
+  }
+  if (access.region() == local_region)
+    return format_text("byte %llu of its local memory", access.offset());
+  return format_text("address 0x%llx", access.address);
 }
 
 std::string describe_access(const Access& access) {
@@ -185,12 +185,6 @@ void kb_unsupported(Thread& thread, u32 site) {
 }
 
 void kb_assert_failed(Thread& thread, u32 site, u64 message) {
-  std::string condition;
-  for (u64 address = message;; ++address) {
-    char next;
-    kb_load(thread, site, address, &next, 1, weak);
-    if (!next) break;
-    condition += next;
-  }
+  const std::string condition = read_string(thread, site, message);
   fault(lane_of(thread), site, "fails the assertion `" + condition + "`");
 }

@@ -73,7 +73,7 @@ struct LazyMemory {
   ~LazyMemory() { munmap(data, size); }
 };
 
-// A host stack, followed by the CUDA thread's local memory.
+// A host stack, followed by the CUDA thread's local memory, and a flag for each byte of that.
 struct Fiber {
   static constexpr u64 stack_bytes = 256 << 10;
   static constexpr u64 local_bytes = 512 << 10;  // This is CUDA's limit.
@@ -82,6 +82,7 @@ struct Fiber {
   u8* stack;
 
   u8* local_memory() const { return stack + stack_bytes; }
+  u8* is_local_written() const { return local_memory() + local_bytes; }
 };
 
 // Fibers are kept between launches, because touching a new stack costs a page fault.
@@ -106,7 +107,7 @@ class FiberPool {
   }
 
  private:
-  static constexpr u64 stride = Fiber::stack_bytes + Fiber::local_bytes + 4096;
+  static constexpr u64 stride = Fiber::stack_bytes + 2 * Fiber::local_bytes + 4096;
   static constexpr u64 batch = 32;
 
   void grow() {

@@ -22,6 +22,18 @@ History* kb_new_history() { return new History; }
 
 void kb_delete_history(History* history) { delete history; }
 
+bool kb_rewind_history(History* history) {
+  Tracker& tracker = history->tracker;
+  if (!tracker.new_racing_reads) return false;
+  tracker.old_racing_reads += std::exchange(tracker.new_racing_reads, 0);
+  history->launches.clear();
+  history->printed.clear();
+  tracker.memory.clear();
+  return true;
+}
+
+const char* kb_printed(const History* history) { return history->printed.c_str(); }
+
 s32 kb_find_writer(const History* history, u64 address, LaunchResult* result) {
   for (s32 i = history->launches.size(); i-- > 0;) {
     const Launch& launch = *history->launches[i];

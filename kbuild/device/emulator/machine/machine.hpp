@@ -19,6 +19,7 @@
 #include "fiber.hpp"
 #include "happens_before.hpp"
 #include "request.hpp"
+#include "undefined_values.hpp"
 
 struct Lane;
 struct Cluster;
@@ -105,6 +106,7 @@ struct Block {
   u32 live_threads;
   u32 sync_time;          // When all of its threads last waited at a barrier together.
   u32 device_fence_time;  // When a fence of one of its threads last emptied its SM's L1 cache.
+  u32 matrix_origins[2];  // The last undefined input of a matrix move, and of a matrix product.
   Barrier barriers[16];
   std::vector<u8> shared;
   std::unique_ptr<ShadowCell[]> shadow;
@@ -177,6 +179,12 @@ struct Lane : Thread {
   u32 bulk_groups;
   std::vector<AsyncCopy> copies;
   std::vector<BulkStore> bulk_stores;
+
+  // These are used only while undefined values are tracked.
+  Carry carry;
+  u32 matrix_unit;
+  ByteTaints carried;  // What the current instruction has read, or is about to write.
+  ByteTaints found;    // What the checks of the current access have found to be undefined.
 };
 
 // A thread of the host, which runs one cluster at a time.
@@ -224,6 +232,7 @@ struct Cluster {
 
 struct Launch : LaunchRequest {
   LaunchResult* result;
+  u32 number;  // Within its run.
   u32 block_threads;
   u32 cluster_blocks;
   u32 cluster_count;
@@ -252,6 +261,8 @@ struct Launch : LaunchRequest {
 // The launches of one run, in order.
 struct History {
   std::vector<std::unique_ptr<Launch>> launches;
+  Tracker tracker;
+  std::string printed;
 };
 
 // Returns the shadow cell of a granule, which is counted from the start of the buffer's region.
@@ -288,9 +299,18 @@ struct Access {
   u32 kind;                // An atomic has reads | writes.
   bool is_counted = true;  // It is part of a warp's access, for sectors and bank conflicts.
   u32 async_op = 0;        // The AsyncOp that makes it, or in_flight until complete_write.
+  // The address and size of the granule, or of the bytes, that are being checked.
+  mutable u64 part = 0;
+  mutable u32 part_size = 0;
 
   u64 region() const { return region_of(address); }
   u64 offset() const { return offset_in_region(address); }
+  // `granule` is counted from the start of the buffer's region, or of the shared window.
+  void check_granule(u64 granule, u32 shift) const {
+    const u64 start = region() == shared_region ? offset_in_window(address) : offset();
+    part = address - start + (granule << shift);
+    part_size = 1 << shift;
+  }
 };
 
 // Describes an access that the hardware makes for a lane, such as TMA's or an mbarrier's.
@@ -316,6 +336,22 @@ void check_and_record(const Access&, ShadowCell&, Epoch, bool is_silent);
 
 // Reports an access that is not ordered after another, or whose value may be stale.
 void report_race(const Access&, Finding, const std::string& why, u32 other_site);
+
+// undefined_values.cpp
+
+// Makes the part of the read that is being checked undefined. `why` is as for `access_fault`.
+void report_undefined_read(const Access&, Finding, const std::string& why,
+                           u32 other_site = no_site);
+// Notes that a write races with an earlier read, whose value may never have been used.
+void report_earlier_read(const Access& write, Epoch read, u32 read_site, const std::string& why);
+// Returns whether an earlier try of this run found that the part of the read races.
+bool taint_if_known_to_race(const Access&);
+// Moves the taints of an access that has been checked. Returns the bytes that it should read.
+u8* track_access(const Access&, const void* value, u8* data);
+
+// printf.cpp
+
+std::string read_string(Thread&, u32 site, u64 address);
 
 // overlap.cpp
 
@@ -389,6 +425,7 @@ std::string describe_thread(const Launch&, u32 cluster_id, u32 thread);
 [[noreturn]] void fault(Lane&, u32 site, const std::string& what, u32 other_site = no_site);
 // `why` continues a sentence such as "thread ... reads 4 byte(s) at element 3 of `x`, ".
 [[noreturn]] void access_fault(const Access&, const std::string& why, u32 other_site = no_site);
+std::string describe_address(const Access&);
 // Returns "reads 4 byte(s) at element 3 of `x`, ", or the like.
 std::string describe_access(const Access&);
 // Returns whether the recipe waives the finding at either site, and notes that waiver as used.

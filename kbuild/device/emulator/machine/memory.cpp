@@ -14,6 +14,17 @@ bool touches_gap(const MemoryRange& buffer, u64 at, u32 size) {
   return buffer.written && std::memchr(buffer.written + at, gap_flag, size);
 }
 
+// Reports each run of bytes whose flag is 0.
+void report_unwritten_bytes(const Access& access, const u8* is_written) {
+  for (u32 first = 0, end; first < access.size; first = end + 1) {
+    for (end = first; end < access.size && !is_written[end];) ++end;
+    if (end == first) continue;
+    access.part = access.address + first;
+    access.part_size = end - first;
+    report_undefined_read(access, Finding::undefined_value, "which nothing has written");
+  }
+}
+
 // Locks a buffer's shadow cell, if the launch has more than one host thread.
 class CellLock {
  public:
@@ -66,12 +77,13 @@ u8* check_buffer_access(const Access& access, const void* value) {
   const u64 last = (access.offset() + access.size - 1) >> launch.global_granule_shift;
   for (u64 granule = first; granule <= last; ++granule) {
     ShadowCell& cell = buffer_cell(launch, index, granule);
+    access.check_granule(granule, launch.global_granule_shift);
     const CellLock lock(access.lane, cell);
     check_and_record(access, cell, epoch, is_defined && is_silent_store(value, data, access.size));
     if (value && granule == last) std::memcpy(data, value, access.size);
   }
   if (!is_defined) {
-    if (access.kind & reads) report(access, Finding::undefined_value, "which nothing has written");
+    if (access.kind & reads) report_unwritten_bytes(access, buffer.written + at);
     if (access.kind & writes) std::memset(buffer.written + at, 1, access.size);
   }
   return data;
@@ -123,10 +135,12 @@ u8* check_shared_access(const Access& access, const void* value) {
   const u32 shift = launch.shared_granule_shift;
   for (u64 granule = first_byte >> shift; granule <= last_byte >> shift; ++granule) {
     ShadowCell& cell = block.shadow[granule];
+    access.check_granule(granule, shift);
     const bool is_defined = refresh_shared_cell(cell, cluster);
     if (!is_defined && (access.kind & reads))
-      report(access, Finding::undefined_value,
-             "which nothing has written yet: a write is missing, or a barrier after it");
+      report_undefined_read(
+          access, Finding::undefined_value,
+          "which nothing has written yet: a write is missing, or a barrier after it");
     check_and_record(access, cell, epoch, is_defined && is_silent_store(value, data, access.size));
     if (access.async_op && access.kind == reads) check_proxy_fence(access, cell);
   }
@@ -157,6 +171,7 @@ KB_INLINE u8* try_fast_access(Lane& lane, u32 site, u64 address, u32 size, u32 o
   if (at >= buffer.size || at + size > buffer.size) return nullptr;
   if (buffer.protection != Protection::writable) return is_write ? nullptr : buffer.data + at;
 
+  if (launch.tracks_values) return nullptr;
   if (size > (1u << launch.global_granule_shift) || launch.host_threads > 1 || lane.may_overlap)
     return nullptr;
   if (buffer.written && std::memchr(buffer.written + at, 0, size)) return nullptr;
@@ -228,9 +243,7 @@ void strong_access(const Access& access, void* old, Update update) {
   yield_if_spinning(access, value_read);
 }
 
-}  // namespace
-
-u8* check_access(const Access& access, const void* value, u32 alignment) {
+u8* check_untracked_access(const Access& access, const void* value, u32 alignment) {
   if (!alignment) alignment = access.size;
   if (access.address & (alignment - 1))
     access_fault(access, format_text("which is misaligned: the address must be a multiple of %u",
@@ -248,8 +261,19 @@ u8* check_access(const Access& access, const void* value, u32 alignment) {
     access_fault(access, format_text("which is out of bounds: past the end of its %u bytes",
                                      lane.local_top));
   u8* data = lane.fiber->local_memory() + access.offset();
+  u8* is_written = lane.fiber->is_local_written() + access.offset();
+  if (access.kind & reads && std::memchr(is_written, 0, access.size))
+    report_unwritten_bytes(access, is_written);
+  if (access.kind & writes) std::memset(is_written, 1, access.size);
   if (value) std::memcpy(data, value, access.size);
   return data;
+}
+
+}  // namespace
+
+u8* check_access(const Access& access, const void* value, u32 alignment) {
+  u8* data = check_untracked_access(access, value, alignment);
+  return access.lane.cluster->launch->tracks_values ? track_access(access, value, data) : data;
 }
 
 void kb_load(Thread& thread, u32 site, u64 address, void* to, u32 size, u32 order) {
@@ -303,8 +327,8 @@ u32 kb_push_frame(Thread& thread, u32 site, u32 bytes, u32 alignment, u32* previ
   const bool is_host_stack_low = host_frame < lane.fiber->stack + Fiber::stack_bytes / 4;
   if (is_host_stack_low || base + bytes > Fiber::local_bytes)
     fault(lane, site, "overflows its stack");
-  // All ones is a NaN, so that reading an uninitialised local shows in the results.
   std::memset(lane.fiber->local_memory() + base, 0xff, bytes);
+  std::memset(lane.fiber->is_local_written() + base, 0, bytes);
   *previous_top = lane.local_top;
   lane.local_top = base + bytes;
   return base;

@@ -20,6 +20,7 @@ void check_overlap(const Access& access, u64 buffer_index) {
     const u64 last = (access.offset() + access.size - 1) >> shift;
     for (u64 granule = access.offset() >> shift; granule <= last; ++granule) {
       if (buffer_index >= ahead->shadows.size()) break;
+      access.check_granule(granule, shift);
       const ShadowCell& cell = buffer_cell(*ahead, buffer_index, granule);
       for (int slot = 0; slot < ShadowCell::slot_count; ++slot) {
         const Epoch other = cell.epochs[slot];

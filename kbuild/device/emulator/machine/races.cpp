@@ -88,6 +88,8 @@ void check_unordered(const Access& access, Epoch other, u32 site) {
   const UnacquiredOrder order = find_unacquired_order(access.lane, other);
   if (order.exists)
     report_missing_acquire(access, other, site, order);
+  else if (!other.is_write && other.order != async_order)
+    report_earlier_read(access, other, site, explain_race(access, other));
   else
     report_race(access, Finding::race, explain_race(access, other), site);
 }
@@ -123,11 +125,16 @@ Epoch epoch_of(const Access& access) {
 }
 
 void report_race(const Access& access, Finding finding, const std::string& why, u32 other_site) {
-  report(access, finding, why, other_site);
+  if (access.kind == reads)
+    report_undefined_read(access, finding, why, other_site);
+  else
+    report(access, finding, why, other_site);
 }
 
 void check_and_record(const Access& access, ShadowCell& cell, Epoch mine, bool is_silent) {
   Lane& lane = access.lane;
+  // Such a read is not recorded, so that the cell has room for any others that race.
+  if (lane.cluster->launch->tracks_values && taint_if_known_to_race(access)) return;
   for (int slot = 0; slot < ShadowCell::slot_count; ++slot) {
     const Epoch other = cell.epochs[slot];
     const bool conflicts = other.cluster && (other.is_write || mine.is_write);

@@ -17,6 +17,7 @@ struct MemoryRange {
   u64 size;
   u32 element_size;
   Protection protection;
+  u32 is_output;  // No undefined value may be stored in it.
 };
 
 // What a counting launch measures for one site.
@@ -48,7 +49,15 @@ struct SiteFindings {
   u8 warned;
 };
 
-enum class LaunchStatus : u32 { done, fault, unsupported, over_budget, too_large, time_limit };
+enum class LaunchStatus : u32 {
+  done,
+  fault,
+  unsupported,
+  over_budget,
+  too_large,
+  time_limit,
+  needs_tracking
+};
 constexpr u32 no_site = ~0u;
 
 // Why a launch stopped, or a warning.
@@ -58,6 +67,11 @@ struct LaunchResult {
   u32 other_site;  // The second instruction that a fault involves, such as a race's other access.
   char message[1024];
   Finding finding = Finding::none;
+  // If an undefined value is used, the fields above say where it came from, and these where it
+  // went.
+  u32 origin_launch = 0;
+  u32 use_site = no_site;
+  char use[512] = {};
 };
 
 struct History;
@@ -94,6 +108,8 @@ struct LaunchRequest {
   u32 host_threads;
   u32 sms;
   u32 max_resident_clusters;
+  u32 tracks_values;  // The kernel was translated to track undefined values.
+  u32 defers_races;   // The run may be made again, so a write need not fault on an earlier read.
   u32 overlaps;       // It may start before the launch ahead of it has ended.
   u32 keeps_shadows;  // The history keeps its shadow memory, for the next launch or kb_find_writer.
 };
@@ -101,6 +117,9 @@ struct LaunchRequest {
 extern "C" {
 History* kb_new_history();
 void kb_delete_history(History*);
+// If the launches have found new racing reads, forgets all but those, and returns true.
+bool kb_rewind_history(History*);
+const char* kb_printed(const History*);
 void kb_launch(const LaunchRequest*, LaunchResult*);
 // Returns the number of the last launch that wrote to an address, or -1. `result` receives the
 // site, and the thread as its message.

@@ -137,6 +137,7 @@ void begin_cluster(Cluster& cluster, u32 index) {
     block.live_threads = cluster.launch->block_threads;
     block.sync_time = 0;
     block.device_fence_time = 0;
+    block.matrix_origins[0] = block.matrix_origins[1] = 0;
     for (Barrier& barrier : block.barriers)
       if (barrier.arrivals) barrier = {};
   }
@@ -458,6 +459,7 @@ void kb_launch(const LaunchRequest* request, LaunchResult* result) {
   Launch& launch = *launches.emplace_back(std::make_unique<Launch>());
   static_cast<LaunchRequest&>(launch) = *request;
   launch.result = result;
+  launch.number = launches.size() - 1;
   *result = {LaunchStatus::done, no_site, no_site, {}};
   if (launch.overlaps && launches.size() > 1) {
     const Launch& ahead = *launches[launches.size() - 2];

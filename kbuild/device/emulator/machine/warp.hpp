@@ -21,6 +21,7 @@ struct Exchange {
   u32 source_lane = 0;  // Only shfl has one.
   u32 result = 0;
   bool predicate = false;  // The second result, as in `d|p`.
+  bool is_source_absent = false;
 };
 
 KB_INLINE Exchange exchange(Thread& t, u32 site, u32 mask, WarpOperation operation, Exchange mine) {
@@ -28,17 +29,13 @@ KB_INLINE Exchange exchange(Thread& t, u32 site, u32 mask, WarpOperation operati
   return mine;
 }
 
-// A shuffle from a lane that does not take part is undefined. This value is a NaN both as f32 and
-// as f16, so that using it shows in the results.
-constexpr u32 undefined_value = 0x7fd57fd5;
-
 inline void read_source_lanes(void* const* records, u32 members) {
   KB_FOR_EACH_LANE(lane, members) {
     Exchange& mine = record_of<Exchange>(records, lane);
     if ((members >> mine.source_lane) & 1)
       mine.result = record_of<Exchange>(records, mine.source_lane).operand;
     else
-      mine.result = undefined_value;
+      mine.is_source_absent = true;
   }
 }
 
@@ -63,7 +60,10 @@ inline Exchange shuffle(Thread& t, u32 site, u32 a, u32 b, u32 c, u32 mask) {
     source = segment_start | (offset & ~segment_mask);
   const bool is_in_range = Mode == Shuffle::up ? source >= limit : source <= limit;
   if (!is_in_range) source = lane;
-  return exchange(t, site, mask, read_source_lanes, {a, u32(source), 0, is_in_range});
+  const Exchange done =
+      exchange(t, site, mask, read_source_lanes, {a, u32(source), 0, is_in_range});
+  if (done.is_source_absent) kb_absent_lane(t, site, source);
+  return done;
 }
 
 enum class Vote { all, any, uni, ballot };
