@@ -12,7 +12,7 @@ from kbuild.base.errors import UsageError
 from kbuild.build.lock_check import check_lock
 from kbuild.cli import devices
 from kbuild.cli import options as opt
-from kbuild.cli.output import Output
+from kbuild.cli.output import Output, progress_bar
 from kbuild.cli.printers.lock import print_lock_check
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def verify(
         if not lock.may_proceed:
             return
         replay = replay_options(selection, kind, builder.compiler, target, cache_dir, sanitize)
-        options = run.VerifyOptions(seed, timeout, edges, sanitize, replay)
+        options = run.VerifyOptions(seed, timeout, edges, sanitize, replay, progress_bar)
         results: list[VerifyResult] = []
 
         def recorded(outcomes: Iterable[VerifyOutcome]) -> Iterator[VerifyOutcome]:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from kbuild.cli.output import INDENT, Output, tally
+from kbuild.measure.verify.alignment import needed_alignments, requirement
 from kbuild.measure.verify.result import CaseResult, VerifyOutcome, trial_warnings
 from kbuild.measure.verify.trials import Trial
 from kbuild.recipe.cases import describe
@@ -39,11 +40,13 @@ def print_verification(
 ) -> None:
     """Print a configuration's first few failures in full, and only a count of its other cases."""
     results = []
-    for name, group in itertools.groupby(outcomes, _config_name):
+    for name, group in itertools.groupby(outcomes, lambda outcome: outcome.trial.label):
         not_shown: Counter[str] = Counter()
         shown = 0
+        trials = []
         for outcome in group:
             trial, result = outcome.trial, outcome.result
+            trials.append(trial)
             results.append(result)
             print_problems(output, trial, result)
             # A build error is the same for every case, and has been printed once.
@@ -59,9 +62,14 @@ def print_verification(
         for status, count in not_shown.items():
             more = " more" if status == "fail" and shown else ""
             output.status(status, f"{name}  {count}{more} case(s)")
+        _print_alignments(output, trials)
     print_totals(output, results)
 
 
-def _config_name(outcome: VerifyOutcome) -> str:
-    trial = outcome.trial
-    return trial.config.label if trial.config else trial.recipe.name
+def _print_alignments(output: Output, trials: Sequence[Trial]) -> None:
+    if needed := needed_alignments(trials):
+        each = ", ".join(f"`{name}` to {least} bytes" for name, least in needed.items())
+        output.note(
+            f"note: `{trials[0].recipe.name}` faults unless its pointers are aligned ({each}),"
+            f" so calls with others are refused\nhint: to state that, add {requirement(needed)}"
+        )

@@ -1,4 +1,4 @@
-"""The cases that kbuild runs after a recipe's own."""
+"""The cases that kbuild runs after a recipe's own. Each search proposes some, and they run here."""
 
 from __future__ import annotations
 
@@ -7,47 +7,135 @@ from dataclasses import replace
 
 from kbuild.base.errors import RecipeError
 from kbuild.device.protocol import TimedOut
+from kbuild.measure.verify.alignment import (
+    is_misaligned_access,
+    misaligned_cases,
+    needed_alignments,
+)
+from kbuild.measure.verify.check import ROUNDS
+from kbuild.measure.verify.condition_search import CONDITION, LAUNCH, condition_cases
 from kbuild.measure.verify.data import DISTRIBUTIONS, source_of
 from kbuild.measure.verify.edges import EDGE_SIZE, edge_cases
 from kbuild.measure.verify.forward import forward_plans
+from kbuild.measure.verify.neighbours import alignments_of, cost, powers_of_two, with_alignments
 from kbuild.measure.verify.trials import Trial
-from kbuild.measure.verify.variations import ABSENT, GIVEN, variations
+from kbuild.measure.verify.variations import ABSENT, GIVEN, Variation, identity, variations
 from kbuild.plan.plan import Plan
 from kbuild.recipe.model import Case
+from kbuild.runtime.work import ALIGNMENT
+
+_LARGE = 1 << 20  # A found case that costs more is launched only once, and is not varied.
+
+
+def rounds_for(trial: Trial) -> int:
+    """A large case is added to reach some code, and the small ones have tried the other data."""
+    assert trial.program
+    is_searched = trial.added_for in (LAUNCH, CONDITION)
+    return 1 if is_searched and cost(trial.program.plan) > _LARGE else len(ROUNDS)
 
 
 def run_added_trials(
     listed: Sequence[Trial], fixed: Collection[str], run: Callable[[Trial], Trial]
 ) -> Iterator[Trial]:
-    """Run edge sizes, and then variations of what has passed. Names in `fixed` do not vary.
+    """Search for cases and run them. Names in `fixed` do not vary.
 
     `listed` are the trials of the recipe's own cases, which have been run.
     """
-    ready = [trial for trial in listed if trial.program]
-    if not ready:
-        return
-    done = list(listed)
+    if any(trial.program for trial in listed):
+        yield from _AddedTrials(listed, fixed, run).run_all()
 
-    def plan_for(case: Case) -> Plan | None:
-        program = ready[0].vary(case).program
+
+class _AddedTrials:
+    def __init__(
+        self, listed: Sequence[Trial], fixed: Collection[str], run: Callable[[Trial], Trial]
+    ) -> None:
+        self._first = next(trial for trial in listed if trial.program)
+        self._fixed = fixed
+        self._run = run
+        self._done = list(listed)
+        self._seen = set(map(identity, _plans(listed)))
+
+    def run_all(self) -> Iterator[Trial]:
+        for purpose, case in self._proposals():
+            if any(isinstance(trial.error, TimedOut) for trial in self._done):
+                return  # each of the rest could cost the whole time limit, and the verdict is known
+            if trial := self._attempt(purpose, case):
+                self._done.append(trial)
+                yield trial
+
+    def _proposals(self) -> Iterator[Variation]:
+        """Yield cases one by one. Each search starts from what has been run before it."""
+        fixed, done = self._fixed, self._done
+        for case in edge_cases(_plans(done), fixed, self._plan_for):
+            yield Variation(EDGE_SIZE, case)
+        dimensions = self._first.recipe.dimensions
+        if dimensions and all(name in fixed for name in dimensions):
+            return
+        yield from self._layouts(_passed(done), is_thorough=True)
+        before = len(done)
+        kernels = {launch.kernel for plan in _plans(done) for launch in plan.launches}
+        yield from condition_cases(_plans(done), fixed, self._plan_for)
+        with_new_kernels = [
+            plan
+            for plan in _passed(done[before:])
+            if cost(plan) <= _LARGE and any(e.kernel not in kernels for e in plan.launches)
+        ]
+        yield from self._layouts(with_new_kernels, is_thorough=False)
+
+    def _layouts(self, plans: Sequence[Plan], is_thorough: bool) -> Iterator[Variation]:
+        yield from variations(plans, self._fixed, self._plan_for, _repeatable_inputs, is_thorough)
+        yield from misaligned_cases(plans, self._fixed, self._plan_for, is_thorough)
+
+    def _plan_for(self, case: Case) -> Plan | None:
+        program = self._first.vary(case).program
         return program.plan if program else None
 
-    def added() -> Iterator[tuple[str, Case]]:
-        yield from ((EDGE_SIZE, case) for case in edge_cases(_plans(ready), fixed, plan_for))
-        dimensions = ready[0].recipe.dimensions
-        if not dimensions or not all(name in fixed for name in dimensions):
-            passed = [trial for trial in done if not trial.error]
-            yield from variations(_plans(passed), fixed, plan_for, _repeatable_inputs)
-
-    for purpose, case in added():
-        if any(isinstance(trial.error, TimedOut) for trial in done):
-            return  # each of the rest could cost the whole time limit, and the verdict is known
-        trial = run(replace(ready[0].vary(case), added_for=purpose))
+    def _attempt(self, purpose: str, case: Case) -> Trial | None:
+        """Run a case, and return its trial unless that says nothing about the kernel."""
+        plan = self._plan_for(case)
+        if plan:  # Callers will be refused the alignments at which the kernel is known to fault.
+            needed = needed_alignments(self._done)
+            own = alignments_of(plan)
+            raised = {name: needed[name] for name in own if own[name] < needed.get(name, 0)}
+            plan = self._plan_for(with_alignments(plan, raised)) if raised else plan
+        if plan is None or identity(plan) in self._seen:
+            return None
+        self._seen.add(identity(plan))
+        trial = self._run_case(purpose, plan.case)
+        if is_misaligned_access(trial):
+            trial = self._with_working_alignments(trial, plan)
         # Data and references may be written for the recipe's own sizes and values only. But a
         # caller may always leave out an optional buffer, so they must allow for that.
-        if purpose in (ABSENT, GIVEN) or not isinstance(trial.error, RecipeError):
-            done.append(trial)
-            yield trial
+        if isinstance(trial.error, RecipeError) and purpose not in (ABSENT, GIVEN):
+            return None
+        return trial
+
+    def _run_case(self, purpose: str, case: Case) -> Trial:
+        return self._run(replace(self._first.vary(case), added_for=purpose))
+
+    def _with_working_alignments(self, faulted: Trial, plan: Plan) -> Trial:
+        """Find the least alignments at which a case does not fault, and return its trial with them.
+
+        They are tried from the greatest down, because a fault on a GPU costs a new process.
+        """
+        wanted = alignments_of(plan)
+        working = dict.fromkeys(wanted, ALIGNMENT)
+        best = self._run_case(faulted.added_for, with_alignments(plan, working)) if wanted else None
+        if best is None or best.error:
+            return faulted  # no pointer is to blame
+        needed = {}
+        for name, least in wanted.items():
+            for alignment in reversed(powers_of_two(least, ALIGNMENT)):
+                case = with_alignments(plan, {**working, name: alignment})
+                trial = self._run_case(faulted.added_for, case)
+                if is_misaligned_access(trial):
+                    needed[name] = working[name]
+                    break
+                if trial.is_wrong:
+                    return trial
+                if not trial.error:
+                    best, working[name] = trial, alignment
+        return replace(best, alignments=needed) if needed else faulted
 
 
 def _repeatable_inputs(plan: Plan) -> set[str]:
@@ -65,3 +153,7 @@ def _repeatable_inputs(plan: Plan) -> set[str]:
 
 def _plans(trials: Sequence[Trial]) -> list[Plan]:
     return [trial.program.plan for trial in trials if trial.program]
+
+
+def _passed(trials: Sequence[Trial]) -> list[Plan]:
+    return _plans([trial for trial in trials if not trial.error])

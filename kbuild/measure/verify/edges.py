@@ -11,6 +11,8 @@ from kbuild.recipe.model import Case, Data
 
 EDGE_SIZE = "an edge size"
 
+PlanFor = Callable[[Case], Plan | None]  # gives None for a case that the recipe does not allow
+
 _WARP = 32
 _LARGEST_TILE = 1 << 16
 _MAX_GUESSES = 8
@@ -19,30 +21,25 @@ _MAX_THREADS = 1 << 17  # in any one launch
 _SEARCH = 256  # how far from a tile's edge to look for a size that `require` allows
 
 
-def edge_cases(
-    plans: Sequence[Plan], fixed: Collection[str], plan_for: Callable[[Case], Plan | None]
-) -> list[Case]:
-    """Vary each dimension that is not `fixed`, from the smallest case whose sizes all exceed 1.
-
-    `plan_for` gives None for a case that the recipe does not allow.
-    """
+def edge_cases(plans: Sequence[Plan], fixed: Collection[str], plan_for: PlanFor) -> list[Case]:
+    """Vary each dimension that is not `fixed`, from the smallest case whose sizes all exceed 1."""
     if not plans:
         return []
-    base = min(plans, key=_rank_as_base)
+    base = min(plans, key=rank_as_base)
     # A stride is written for its case's own sizes.
     dense = {
         name: value for name, value in base.case.items() if name in fixed or not is_stride(name)
     }
     # An added case must be quick to run, or at least not much larger than the recipe's own.
     max_elements = max(_MAX_ELEMENTS, 2 * largest_buffer(base))
-    max_threads = max(_MAX_THREADS, 2 * _largest_launch(base))
+    max_threads = max(_MAX_THREADS, 2 * largest_launch(base))
 
     @cache
     def is_usable(dimension: str, size: int) -> bool:
         plan = plan_for({**dense, dimension: size}) if size > 0 else None
         if plan is None:
             return False
-        return largest_buffer(plan) <= max_elements and _largest_launch(plan) <= max_threads
+        return largest_buffer(plan) <= max_elements and largest_launch(plan) <= max_threads
 
     def candidates(dimension: str) -> Iterator[int]:
         """Yield each tile size, and the nearest usable size on either side or else its double."""
@@ -68,7 +65,7 @@ def is_stride(name: str) -> bool:
     return ".stride(" in name
 
 
-def _rank_as_base(plan: Plan) -> tuple[bool, int, int, int]:
+def rank_as_base(plan: Plan) -> tuple[bool, int, int, int]:
     """Prefer default data, then no size of 0 or 1, then many buffers given, then a small case."""
     has_own_data = any(isinstance(value, Data) for value in plan.case.values())
     sizes = [int(plan.values[name]) for name in plan.config.recipe.dimensions]
@@ -80,7 +77,7 @@ def largest_buffer(plan: Plan) -> int:
     return max((buffer.size for buffer in plan.buffers.values()), default=0)
 
 
-def _largest_launch(plan: Plan) -> int:
+def largest_launch(plan: Plan) -> int:
     return max((math.prod(launch.grid + launch.block) for launch in plan.launches), default=0)
 
 

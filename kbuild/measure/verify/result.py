@@ -56,6 +56,8 @@ class VerifyResult(CaseResult):
     edge: bool = False  # whether kbuild added this case
     added_for: str | None = field(default=None, metadata=OPTIONAL)  # unless it is for its size
     shrunk: ShrunkCase | None = field(default=None, metadata=OPTIONAL)
+    # The least alignment that works, for each buffer with which a lesser one made this case fault.
+    alignments: Bindings | None = field(default=None, metadata=OPTIONAL)
 
 
 @dataclass(frozen=True)
@@ -72,8 +74,8 @@ class VerifyOutcome:
             shrunk = ShrunkCase(trial.shrunk.case or {}, trial.shrunk.replay(replay))
         result = VerifyResult.of(trial, status_of(trial.error, "pass", "fail"), worker, replay)
         added_for = None if trial.added_for in ("", EDGE_SIZE) else trial.added_for
-        edge = bool(trial.added_for)
-        return cls(trial, replace(result, seed=seed, edge=edge, added_for=added_for, shrunk=shrunk))
+        result = replace(result, seed=seed, edge=bool(trial.added_for), added_for=added_for)
+        return cls(trial, replace(result, shrunk=shrunk, alignments=trial.alignments or None))
 
 
 def trial_warnings(trial: Trial, device: str) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 from kbuild.base.errors import CannotRun, KbuildError
@@ -11,7 +12,8 @@ from kbuild.build.builder import Builder
 from kbuild.device.pool import DevicePool, spread
 from kbuild.device.protocol import TimedOut
 from kbuild.device.worker import DeviceWorker
-from kbuild.measure.verify.added import run_added_trials
+from kbuild.measure.verify.added import rounds_for, run_added_trials
+from kbuild.measure.verify.alignment import is_misaligned_access
 from kbuild.measure.verify.check import check
 from kbuild.measure.verify.recorder import VerdictRecorder, runs_own_cases
 from kbuild.measure.verify.result import VerifyOutcome
@@ -19,6 +21,13 @@ from kbuild.measure.verify.sanitize import sanitize
 from kbuild.measure.verify.shrink import shrink
 from kbuild.measure.verify.trials import Trial, make_trials
 from kbuild.plan.selection import Selection
+
+# Takes a title, and gives a function that takes the count done and the total.
+Progress = Callable[[str], AbstractContextManager[Callable[[int, int], None]]]
+
+
+def _no_progress(title: str) -> AbstractContextManager[Callable[[int, int], None]]:
+    return nullcontext(lambda done, total: None)
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,7 @@ class VerifyOptions:
     edges: bool = True
     sanitize: bool = False
     replay: Sequence[str] = ()  # options to add to the command that repeats a failure
+    progress: Progress = _no_progress
 
 
 def device_groups(
@@ -52,7 +62,11 @@ def verify(
         is_complete = options.edges and runs_own_cases(listed[0], selection)
         if is_complete and listed[0].program:
             recorders[worker].watch()
-        done = _verify_config(listed, selection.settings, worker, options)
+        # Several workers' bars would overwrite one another.
+        progress = options.progress if len(workers) == 1 else _no_progress
+        with progress(listed[0].label) as show:
+            runner = _Runner(worker, recorders[worker], options.time_limit, show, len(listed))
+            done = _verify_config(listed, selection.settings, runner, options)
         if options.sanitize:
             done = _sanitize_passed(done, worker, options)
         recorders[worker].record(done, is_complete)
@@ -71,25 +85,41 @@ def _config_of(trial: Trial) -> object:
 
 
 def _verify_config(
-    listed: list[Trial], fixed: Collection[str], worker: DeviceWorker, options: VerifyOptions
+    listed: list[Trial], fixed: Collection[str], runner: _Runner, options: VerifyOptions
 ) -> list[Trial]:
     """Run the trials of one configuration, and shrink the first that gives a wrong result."""
-
-    def run(trial: Trial) -> Trial:
-        try:
-            if trial.program:
-                worker.call(check, trial.program, options.time_limit)
-        except KbuildError as error:
-            return replace(trial, error=error)
-        return trial
-
-    done = list(map(run, listed))
+    done = list(map(runner.run, listed))
     if options.edges:
-        done += list(run_added_trials(done, fixed, run))
+        done += list(run_added_trials(done, fixed, runner.run))
     first = next((index for index, trial in enumerate(done) if trial.is_wrong), None)
     if first is not None and not isinstance(done[first].error, TimedOut):
-        done[first] = replace(done[first], shrunk=shrink(done[first], run))
+        done[first] = replace(done[first], shrunk=shrink(done[first], runner.run))
     return done
+
+
+@dataclass
+class _Runner:
+    """Runs the trials of one configuration, and counts them for the progress bar."""
+
+    worker: DeviceWorker
+    recorder: VerdictRecorder
+    time_limit: float
+    show: Callable[[int, int], None]
+    listed: int
+    started: int = 0
+
+    def run(self, trial: Trial) -> Trial:
+        if not trial.program:
+            return trial
+        self.started += 1
+        self.show(self.started - 1, max(self.started, self.listed))
+        try:
+            self.worker.call(check, trial.program, self.time_limit, rounds_for(trial))
+        except KbuildError as error:
+            trial = replace(trial, error=error)
+        if is_misaligned_access(trial):  # A GPU's process has ended, but a pass is still possible.
+            self.recorder.watch()
+        return trial
 
 
 def _sanitize_passed(

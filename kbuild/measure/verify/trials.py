@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import shlex
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from kbuild.base.errors import CannotRun, CheckFailed, KbuildError, display_path
 from kbuild.build.builder import Builder
@@ -13,12 +13,18 @@ from kbuild.build.results import Build
 from kbuild.device.program import Program, bind
 from kbuild.device.worker import DeviceWorker
 from kbuild.hardware.target import Arch, Target
+from kbuild.measure.verify.neighbours import scaled_down
 from kbuild.plan.config import Config
+from kbuild.plan.lock.entries import tuned_config, why_unusable
+from kbuild.plan.lock.file import LockEntry
+from kbuild.plan.plan import Plan
 from kbuild.plan.planner.evaluate import make_plan
 from kbuild.plan.selection import Selection
 from kbuild.recipe.cases import describe, select_cases, show
-from kbuild.recipe.model import Case, Recipe
+from kbuild.recipe.model import Case, Data, Recipe
 from kbuild.runtime.signature import GRADIENT
+
+LOCK_CHOICE = "a choice of the lock"
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,12 @@ class Trial:
     error: KbuildError | None = None
     added_for: str = ""  # what this case tests, if kbuild added it
     shrunk: Trial | None = None  # a smaller case that fails too
+    # For a buffer that made the kernel fault when it was misaligned, the least bytes that work.
+    alignments: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return self.config.label if self.config else self.recipe.name
 
     @property
     def is_wrong(self) -> bool:
@@ -91,6 +103,7 @@ class ConfigCases:
     config: Config
     cases: Sequence[Case]
     is_from_lock: bool = False
+    added_for: str = ""  # what the cases test, if they are not the recipe's own
 
 
 def list_cases(
@@ -186,7 +199,35 @@ def _added_by_lock(
                 make_plan(config, case, target, seed)
                 configs.setdefault(config.label, config)
                 cases.setdefault(config.label, {})[describe(case)] = case
-    return [ConfigCases(recipe, configs[label], list(cases[label].values())) for label in configs]
+    added = [ConfigCases(recipe, configs[label], list(cases[label].values())) for label in configs]
+
+    # No case may be near enough to an entry's shape to get its schedule, or fit its params.
+    labels = {default.label, *configs}
+    for entry in selection.lock_entries(recipe):
+        if entry.variants != default.variants or why_unusable(recipe, entry):
+            continue
+        with contextlib.suppress(KbuildError):  # the lock's audit reports it
+            config = tuned_config(recipe, entry, default.arch, with_schedule=True)
+            if config.label not in labels and default.arch.runs_on(entry.card.arch):
+                labels.add(config.label)
+                case = _like_entry(config, entry, wanted.cases, target, seed)
+                added.append(ConfigCases(recipe, config, [case], added_for=LOCK_CHOICE))
+    return added
+
+
+def _like_entry(
+    config: Config, entry: LockEntry, listed: Sequence[Case], target: Target, seed: int
+) -> Case:
+    """Return a small case that makes the same launches as the shape that `entry` was tuned for."""
+
+    def plan_for(case: Case) -> Plan | None:
+        with contextlib.suppress(KbuildError):
+            return make_plan(config, case, target, seed)
+        return None
+
+    plainest = min(listed, key=len)
+    data = {name: value for name, value in plainest.items() if isinstance(value, Data)}
+    return scaled_down(make_plan(config, {**data, **entry.case}, target, seed), plan_for).case
 
 
 def make_trials(
@@ -238,6 +279,7 @@ def make_trials(
                 yield best_trial(selection, builder, replace(wanted, cases=[case]), target, seed)
                 continue
             trial = _trial(wanted.recipe, build, case, target, seed)
+            trial = replace(trial, added_for=wanted.added_for)
             # The lock passes over an entry that cannot launch a case, so that is no failure.
             if trial.program or build.error or not wanted.is_from_lock:
                 yield trial

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from kbuild.measure.verify.edges import largest_buffer
+from kbuild.measure.verify.edges import PlanFor, largest_buffer
 from kbuild.plan.config import Config
 from kbuild.plan.plan import Buffer, Plan
 from kbuild.recipe.cases import describe
@@ -23,8 +23,8 @@ ABSENT = "absent buffers"
 GIVEN = "given buffers"
 OTHER_VALUE = "other values than the defaults"
 
-_VECTOR_BYTES = 16
-_ALIGNMENTS = (_VECTOR_BYTES, 256)  # of a padded stride; the second is for a stricter `require`
+VECTOR_BYTES = 16
+_ALIGNMENTS = (VECTOR_BYTES, 256)  # of a padded stride; the second is for a stricter `require`
 _SMALL_ELEMENTS = 1 << 16  # A case with no larger buffer is quick enough to be varied in all ways.
 _MOST_ELEMENTS = 1 << 20
 _MOST_BASES = 5
@@ -33,12 +33,11 @@ _SMALL_DEFAULT = 1 / 16  # One below this, such as an epsilon, has too little ef
 _VISIBLE = 0.1875
 
 Item = TypeVar("Item")
-PlanFor = Callable[[Case], Plan | None]  # gives None for a case that the recipe does not allow
 MayRepeat = Callable[[Plan], Collection[str]]  # gives the buffers that can have a stride of 0
 
 
 class Variation(NamedTuple):
-    kind: str  # one of the names above
+    kind: str  # what the case is added for
     case: Case
 
 
@@ -52,31 +51,36 @@ class _Stride(NamedTuple):
 
 
 def variations(
-    plans: Sequence[Plan], fixed: Collection[str], plan_for: PlanFor, may_repeat: MayRepeat
-) -> list[Variation]:
+    plans: Sequence[Plan],
+    fixed: Collection[str],
+    plan_for: PlanFor,
+    may_repeat: MayRepeat,
+    is_thorough: bool,
+) -> Iterator[Variation]:
     """Vary some of `plans`, which have passed, in all that is not `fixed`.
 
-    The first gets each change alone. The others, which take other paths, get them all at once.
+    Each gets all changes of a kind at once. If `is_thorough`, the first also gets each alone.
     """
-    seen = set(map(_identity, plans))
-    found = []
-    for position, base in enumerate(_bases(plans)):
+    for position, base in enumerate(choose_bases(plans)):
         varier = _Varier(base, fixed, plan_for)
-        for kind, plan in varier.all(may_repeat(base), is_thorough=position == 0):
-            if _identity(plan) not in seen:
-                seen.add(_identity(plan))
-                found.append(Variation(kind, plan.case))
-    return found
+        for kind, plan in varier.all(may_repeat(base), is_thorough and position == 0):
+            yield Variation(kind, plan.case)
 
 
-def _identity(plan: Plan) -> object:
+def with_padded_strides(base: Plan, excess: int, fixed: Collection[str], plan_for: PlanFor) -> Plan:
+    """Make each stride that the recipe reads `excess` elements over a multiple of 16 bytes."""
+    varier = _Varier(base, fixed, plan_for)
+    return varier.padded(varier.strides, excess)
+
+
+def identity(plan: Plan) -> object:
     """It is equal for cases that give the same call, as any strides of an axis of length 1 do."""
     layout_names = plan.config.recipe.layout_names
     others = {name: value for name, value in plan.case.items() if name not in layout_names}
     return describe(others), *((buffer.name, buffer.strides) for buffer in plan.arguments)
 
 
-def _bases(plans: Sequence[Plan]) -> list[Plan]:
+def choose_bases(plans: Sequence[Plan]) -> list[Plan]:
     """Choose a few small plans which together take as many of the kernels' paths as can be seen."""
 
     def rank(plan: Plan) -> tuple[bool, bool, int]:
@@ -119,7 +123,7 @@ def _traits(plan: Plan) -> set[object]:
             length = buffer.shape[axis]
             traits.update((buffer.name, axis, least) for least in _LENGTHS if length >= least)
         row = buffer.shape[-1]
-        has_whole_vectors = row * buffer.dtype.size % _VECTOR_BYTES == 0
+        has_whole_vectors = row * buffer.dtype.size % VECTOR_BYTES == 0
         traits.add((buffer.name, has_whole_vectors, "short"))
         if row > threads:  # which also tries all that a short row does
             traits.add((buffer.name, has_whole_vectors, "long"))
@@ -137,7 +141,7 @@ class _Varier:
             for axis in reversed(axes)  # an outer stride is padded from the inner ones
             if name in base.buffers
         )
-        self._strides = [stride for stride in strides if stride.name not in fixed]
+        self.strides = [stride for stride in strides if stride.name not in fixed]
         optional = (arg.given_name for arg in recipe.args if arg.is_optional)
         self._optional = [name for name in optional if name not in fixed]
         self._defaults = {
@@ -152,14 +156,14 @@ class _Varier:
         def subsets(items: Sequence[Item]) -> list[Sequence[Item]]:
             return [*([item] for item in items if is_thorough), items]
 
-        for strides in subsets(self._strides):
-            yield PADDED, self._padded(strides, excess=0)
-            yield MISALIGNED, self._padded(strides, excess=1)
+        for strides in subsets(self.strides):
+            yield PADDED, self.padded(strides, excess=0)
+            yield MISALIGNED, self.padded(strides, excess=1)
         if largest_buffer(self._base) <= _SMALL_ELEMENTS or is_thorough:
-            repeatable = [s for s in self._strides if s.buffer in repeating]
+            repeatable = [s for s in self.strides if s.buffer in repeating]
             for strides in subsets(repeatable):
                 yield ZERO, self._with({stride.name: [0] for stride in strides})
-            for names in subsets(list(dict.fromkeys(s.buffer for s in self._strides))):
+            for names in subsets(list(dict.fromkeys(s.buffer for s in self.strides))):
                 yield TRANSPOSED, self._transposed(names)
         for names in subsets(self._optional):
             yield ABSENT, self._with_given(names, False)
@@ -182,7 +186,7 @@ class _Varier:
         changed = [name for name in names if self._base.values[name] != is_given]
         return self._with({name: [is_given] for name in changed})
 
-    def _padded(self, strides: Sequence[_Stride], excess: int) -> Plan:
+    def padded(self, strides: Sequence[_Stride], excess: int) -> Plan:
         """Make each stride `excess` elements over a multiple of 16 bytes, and unlike the others."""
         plan = self._base
         taken: list[int] = []
@@ -201,7 +205,7 @@ class _Varier:
         bindings = {}
         for name in names:
             shape = self._base.buffers[name].shape
-            axes = sorted(stride.axis for stride in self._strides if stride.buffer == name)
+            axes = sorted(stride.axis for stride in self.strides if stride.buffer == name)
             inner = math.prod(shape[axes[-1] + 1 :])
             for before, axis in zip([-1, *axes], axes if len(axes) > 1 else (), strict=False):
                 bindings[stride_name(name, axis)] = inner * math.prod(shape[: before + 1])
