@@ -155,3 +155,52 @@ def test_a_schedule_that_only_the_lock_chooses_is_run(box):
     assert failure["schedule"]["reduction.finish"] == "last-block"
     assert failure["added_for"] == "a choice of the lock" and "never written" in failure["message"]
     assert_replays(box, failure)
+
+
+def test_a_size_that_only_the_source_names_is_found(box):
+    write(box, launch("branches", 1))
+    (failure,) = failures(verify(box))
+    assert (failure["case"], failure["added_for"]) == ({"n": 4321}, "a branch not yet taken")
+    assert "`y` differs" in failure["message"] and 'require = ["n <= 1000"]' in failure["message"]
+    assert_replays(box, failure)
+
+
+def test_a_fixed_grid_takes_a_second_turn(box):
+    write(box, launch("turns", 1, grid="100"))
+    (failure,) = failures(verify(box))
+    assert failure["added_for"] == "a branch not yet taken"
+    assert failure["shrunk"]["case"] == {"n": 6401} and "never written" in failure["message"]
+
+
+MODES = """
+    __global__ void k(const float* x, float* y, int mode, float beta) {
+      y[threadIdx.x] = x[threadIdx.x];
+      if (mode == 7) atomicAdd(y + threadIdx.x, 1);
+      if (beta == 0) atomicAdd(y + threadIdx.x, 2);
+    }
+"""
+
+
+@pytest.mark.parametrize(
+    ("reference", "failing"),
+    [
+        ("x", None),  # It says nothing about other values of the scalars.
+        ("x + (mode == 7) + 2 * (beta == 0)", None),
+        ("x + (mode == 8)", ("mode", 7)),
+        ("x + 0 * beta", ("beta", 0)),
+    ],
+)
+def test_a_scalar_takes_the_values_that_the_kernel_tests(box, reference, failing):
+    recipe = f"""
+        args = ["x: f32[32]", "y: out f32[32]", "mode: i32", "beta: f32"]
+        launch = {{ grid = 1, block = 32 }}
+        reference = {{ y = "{reference}" }}
+        cases = [{{ mode = 1 }}]
+    """
+    box.kernel(MODES, recipe, "k.cu")
+    outcome = verify(box)
+    if failing:
+        (failure,) = failures(outcome)
+        assert failing in failure["case"].items() and "`y` differs" in failure["message"]
+    else:
+        assert outcome.code == 0

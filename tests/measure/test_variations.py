@@ -63,7 +63,7 @@ def test_a_right_kernel_passes_every_variation(box, device):
     outcome = verify(box, device)
     assert outcome.code == 0, outcome.out
     assert purposes(outcome, "pass") == {
-        *(None, "misaligned pointers", "absent buffers", "other values than the defaults"),
+        *(None, "absent buffers", "other values than the defaults"),
         *(f"{kind} strides" for kind in ("padded", "misaligned", "zero", "transposed")),
     }
     given = {

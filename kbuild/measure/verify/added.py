@@ -8,30 +8,25 @@ from dataclasses import replace
 from kbuild.base.errors import RecipeError
 from kbuild.device.protocol import TimedOut
 from kbuild.measure.verify.alignment import (
+    MISALIGNED_POINTERS,
     is_misaligned_access,
     misaligned_cases,
     needed_alignments,
 )
-from kbuild.measure.verify.check import ROUNDS
+from kbuild.measure.verify.branch_search import BRANCH, BranchSearch, largest_listed
 from kbuild.measure.verify.condition_search import CONDITION, LAUNCH, condition_cases
 from kbuild.measure.verify.data import DISTRIBUTIONS, source_of
 from kbuild.measure.verify.edges import EDGE_SIZE, edge_cases
 from kbuild.measure.verify.forward import forward_plans
 from kbuild.measure.verify.neighbours import alignments_of, cost, powers_of_two, with_alignments
-from kbuild.measure.verify.trials import Trial
+from kbuild.measure.verify.trials import LOCK_CHOICE, Trial
 from kbuild.measure.verify.variations import ABSENT, GIVEN, Variation, identity, variations
 from kbuild.plan.plan import Plan
 from kbuild.recipe.model import Case
 from kbuild.runtime.work import ALIGNMENT
 
-_LARGE = 1 << 20  # A found case that costs more is launched only once, and is not varied.
-
-
-def rounds_for(trial: Trial) -> int:
-    """A large case is added to reach some code, and the small ones have tried the other data."""
-    assert trial.program
-    is_searched = trial.added_for in (LAUNCH, CONDITION)
-    return 1 if is_searched and cost(trial.program.plan) > _LARGE else len(ROUNDS)
+_GUESSES = (MISALIGNED_POINTERS, BRANCH)
+_LARGE = 1 << 18  # A found case that costs more is launched only once, and is not varied.
 
 
 def run_added_trials(
@@ -54,12 +49,17 @@ class _AddedTrials:
         self._run = run
         self._done = list(listed)
         self._seen = set(map(identity, _plans(listed)))
+        self._reached = {part for trial in listed for part in _reached_by(trial)}
 
     def run_all(self) -> Iterator[Trial]:
         for purpose, case in self._proposals():
             if any(isinstance(trial.error, TimedOut) for trial in self._done):
                 return  # each of the rest could cost the whole time limit, and the verdict is known
             if trial := self._attempt(purpose, case):
+                reached = _reached_by(trial)
+                if purpose in _GUESSES and not trial.error and reached <= self._reached:
+                    trial = replace(trial, is_redundant=True)
+                self._reached |= reached
                 self._done.append(trial)
                 yield trial
 
@@ -71,6 +71,8 @@ class _AddedTrials:
         dimensions = self._first.recipe.dimensions
         if dimensions and all(name in fixed for name in dimensions):
             return
+        if self._first.added_for == LOCK_CHOICE and self._first.config and self._first.config.knobs:
+            return  # Its artifact is searched with the default schedule.
         yield from self._layouts(_passed(done), is_thorough=True)
         before = len(done)
         kernels = {launch.kernel for plan in _plans(done) for launch in plan.launches}
@@ -81,6 +83,7 @@ class _AddedTrials:
             if cost(plan) <= _LARGE and any(e.kernel not in kernels for e in plan.launches)
         ]
         yield from self._layouts(with_new_kernels, is_thorough=False)
+        yield from BranchSearch(done, fixed, self._plan_for).cases()
 
     def _layouts(self, plans: Sequence[Plan], is_thorough: bool) -> Iterator[Variation]:
         yield from variations(plans, self._fixed, self._plan_for, _repeatable_inputs, is_thorough)
@@ -101,17 +104,26 @@ class _AddedTrials:
         if plan is None or identity(plan) in self._seen:
             return None
         self._seen.add(identity(plan))
-        trial = self._run_case(purpose, plan.case)
+        # The smaller cases have tried the other data, and most guesses reach nothing new.
+        is_guess = purpose in _GUESSES
+        is_large = (is_guess or purpose in (LAUNCH, CONDITION)) and cost(plan) > _LARGE
+        trial = self._run_case(purpose, plan.case, only_once=is_large or is_guess)
+        is_a_hit = is_guess and not trial.error and _reached_by(trial) - self._reached
+        if is_a_hit and not is_large:
+            trial = self._run_case(purpose, plan.case)
         if is_misaligned_access(trial):
             trial = self._with_working_alignments(trial, plan)
         # Data and references may be written for the recipe's own sizes and values only. But a
         # caller may always leave out an optional buffer, so they must allow for that.
         if isinstance(trial.error, RecipeError) and purpose not in (ABSENT, GIVEN):
             return None
+        if trial.is_wrong and purpose == BRANCH:
+            _hint_at_limit(trial, plan)
         return trial
 
-    def _run_case(self, purpose: str, case: Case) -> Trial:
-        return self._run(replace(self._first.vary(case), added_for=purpose))
+    def _run_case(self, purpose: str, case: Case, only_once: bool = False) -> Trial:
+        trial = replace(self._first.vary(case), added_for=purpose)
+        return self._run(replace(trial, rounds=1) if only_once else trial)
 
     def _with_working_alignments(self, faulted: Trial, plan: Plan) -> Trial:
         """Find the least alignments at which a case does not fault, and return its trial with them.
@@ -136,6 +148,27 @@ class _AddedTrials:
                 if not trial.error:
                     best, working[name] = trial, alignment
         return replace(best, alignments=needed) if needed else faulted
+
+
+def _reached_by(trial: Trial) -> set[object]:
+    """Return the launches that a trial made, the ways that it took, and its findings."""
+    launches = trial.program.plan.launches if trial.program else ()
+    reached: set[object] = {(launch.kernel, launch.spec) for launch in launches}
+    if observed := trial.observed:
+        reached |= {*trial.reached_ways, *observed.used_waivers}
+        reached.update((warning.kind, warning.where) for warning in observed.warnings)
+    return reached
+
+
+def _hint_at_limit(failed: Trial, plan: Plan) -> None:
+    """A kernel may fail at a larger size than any listed only because it has a limit."""
+    assert failed.error
+    for name in failed.recipe.dimensions:
+        if int(plan.values[name]) > (largest := largest_listed(failed.recipe, name)) > 0:
+            failed.error.hint = failed.error.hint or (
+                f"the recipe lists no `{name}` over {largest}; if the kernel has a limit,"
+                f' state it, as in require = ["{name} <= {largest}"]'
+            )
 
 
 def _repeatable_inputs(plan: Plan) -> set[str]:

@@ -12,10 +12,9 @@ from kbuild.measure.verify.neighbours import (
     cost,
     powers_of_two,
     rank_for_search,
-    resized,
     with_alignments,
 )
-from kbuild.measure.verify.variations import Variation, with_padded_strides
+from kbuild.measure.verify.variations import Variation, resized_like, with_padded_strides
 from kbuild.plan.plan import Plan
 from kbuild.recipe.expr import Value
 from kbuild.recipe.model import Case
@@ -30,9 +29,10 @@ _MOST_FOR_A_CASE = 5 << 22  # A grid that is capped at 65,535 blocks of 256 take
 _MOST_IN_ALL = 1 << 25
 _HOPELESS = 1 << 30  # Smaller sizes elsewhere would not make up for this.
 _MOST_CASES = 24
-_MOST_PLANS = 1500
+_PRECISION = 16  # A size is bisected until it is known to one part in this many.
+_MOST_PLANS = 800
 _MOST_ATTEMPTS = 2  # at one way, each from another case. Many ways cannot be taken at all.
-_LARGEST_SIZE = 1 << 25
+_LARGEST_SIZE = (1 << 25) + 1
 _LARGEST_SCALAR = 1 << 12  # It may count iterations, which `cost` does not know.
 
 
@@ -58,6 +58,7 @@ class _Search:
         self._plans_left = _MOST_PLANS
         self._taken: set[Way] = set()
         self._found: dict[Way, Plan] = {}
+        self._too_costly: Counter[Way] = Counter()  # how often each was taken by too large a case
         self._bases: list[Plan] = []
         for plan in sorted(plans, key=rank_for_search):
             ways = self._conditions.ways(plan)
@@ -70,7 +71,8 @@ class _Search:
         return self._plan_any(case) if self._plans_left >= 0 else None
 
     def _new_ways(self, plan: Plan) -> set[Way]:
-        return self._conditions.ways(plan) - self._taken - self._found.keys()
+        ways = self._conditions.ways(plan) - self._taken - self._found.keys()
+        return {way for way in ways if self._too_costly[way] < _MOST_ATTEMPTS}
 
     def explore(self) -> None:
         attempts: Counter[Way] = Counter()
@@ -93,13 +95,17 @@ class _Search:
         for way in self._in_order(plan, ways):
             if cost(plan) <= (_MOST_FOR_A_CASE if is_essential(way) else _MOST_FOR_STRESS):
                 self._found[way] = plan
+            else:
+                self._too_costly[way] += 1
         if not ways.isdisjoint(self._found):
             self._bases.insert(0, plan)
 
-    def _in_order(self, plan: Plan, ways: set[Way]) -> Iterator[Way]:
-        """A set has no order, and the search must be the same in every run."""
+    def _in_order(self, plan: Plan, ways: set[Way]) -> list[Way]:
+        """Put essential ways first. A set has no order, and each run must search alike."""
+        listed = []
         for decision in self._conditions.decisions(plan) if ways else ():
-            yield from sorted(decision.taken & ways, key=lambda way: str(way.outcome))
+            listed += sorted(decision.taken & ways, key=lambda way: str(way.outcome))
+        return sorted(listed, key=is_essential, reverse=True)
 
     def _neighbours(self, base: Plan, undecided: Sequence[Decision]) -> Iterator[Plan]:
         """Yield plans that differ from `base` in something that these decisions depend on."""
@@ -142,12 +148,12 @@ class _Search:
         named = [
             int(size) + step for size in _compared_with(dimension, undecided) for step in (0, 1)
         ]
-        rounds = powers_of_two(2, _LARGEST_SIZE + 1)
+        rounds = powers_of_two(4, _LARGEST_SIZE + 1)[::2]
         passed = 1
-        for least in sorted({*named, *rounds, *(size + size // 2 + 1 for size in rounds)}):
+        for least in sorted({*named, *rounds, *(2 * size + 1 for size in (1, *rounds))}):
             if not passed < least <= _LARGEST_SIZE:
                 continue
-            if plan := self._resized(base, dimension, least):
+            if plan := resized_like(base, dimension, least, self._plan_for):
                 if cost(plan) > QUICK:  # the least size for one way may be too small for another
                     for way in self._in_order(plan, self._new_ways(plan)):
                         if way not in self._found:
@@ -157,20 +163,12 @@ class _Search:
                     return
             passed = least
 
-    def _resized(self, base: Plan, dimension: str, least: int) -> Plan | None:
-        """Return `base` at another size. If it has strides, they are padded for that size."""
-        plan = resized(base, dimension, least, self._plan_for)
-        strided = [buffer for buffer in base.arguments if buffer.strides]
-        if plan is None or not strided:
-            return plan
-        return with_padded_strides(plan, max(strided[0].element_strides) % 2, (), self._plan_for)
-
     def _least_with(self, ways: set[Way], plan: Plan, dimension: str, low: int) -> Plan:
-        """Bisect for the least size above `low` that takes `ways`, as `plan` does."""
+        """Bisect for about the least size above `low` that takes `ways`, as `plan` does."""
         high = int(plan.values[dimension])
-        while high - low > 1:
-            middle = (low + high) // 2
-            smaller = self._resized(plan, dimension, middle)
+        while high - low > max(2, high // _PRECISION):
+            middle = (low + high) // 2 | 1  # An odd size leaves a partial tile.
+            smaller = resized_like(plan, dimension, middle, self._plan_for)
             is_smaller = smaller and int(smaller.values[dimension]) < int(plan.values[dimension])
             if smaller and is_smaller and ways <= self._conditions.ways(smaller):
                 plan, high = smaller, middle
@@ -184,7 +182,7 @@ class _Search:
         for name in self._recipe.dimensions:
             if cost(plan) > QUICK and name not in self._fixed:
                 for least in (3, 32):
-                    smaller = self._resized(plan, name, least)
+                    smaller = resized_like(plan, name, least, self._plan_for)
                     is_cheaper = smaller and cost(smaller) < cost(plan)
                     if smaller and is_cheaper and ways <= self._conditions.ways(smaller):
                         plan = smaller

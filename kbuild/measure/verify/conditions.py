@@ -48,12 +48,13 @@ class Conditions:
         self._inputs_by_node: dict[ast.expr, frozenset[str]] = {}
         self._assignments: list[Assign] = []
         for step in _assignments(self._planner.writer.steps):
-            self._inputs[step.name] = self._inputs_of(step.expr.tree)
+            self._inputs[step.name] = self.inputs_of(step.expr.tree)
             # A schedule's own lets are left out, but not the `when` that it gives a launch.
             if step.expr.verbatim or (step.expr.text and is_temporary(step.name)):
                 self._assignments.append(step)
 
-    def _inputs_of(self, node: ast.expr) -> frozenset[str]:
+    def inputs_of(self, node: ast.expr) -> frozenset[str]:
+        """Return the planner's inputs on which an expression depends, through any lets."""
         if node not in self._inputs_by_node:
             each = (self._inputs.get(name, ()) for name in free_names(node))
             self._inputs_by_node[node] = frozenset().union(*each)
@@ -68,7 +69,7 @@ class Conditions:
             possible = [LAUNCHED, False] if launch.spec.when else [LAUNCHED]
             found.append(self._decision(position, node_of(launch.is_on), [outcome], possible))
         for step in self._assignments:
-            if step.name in values:
+            if step.name in values and self._inputs[step.name]:
                 found += self._within(step.expr, step.expr.tree, values)
         return [decision for decision in found if decision.inputs]
 
@@ -86,7 +87,7 @@ class Conditions:
         return Decision(
             frozenset(Way(key, outcome) for outcome in taken),
             frozenset(Way(key, outcome) for outcome in possible),
-            self._inputs_of(node),
+            self.inputs_of(node),
             compared or {},
         )
 

@@ -56,8 +56,9 @@ class VerifyResult(CaseResult):
     edge: bool = False  # whether kbuild added this case
     added_for: str | None = field(default=None, metadata=OPTIONAL)  # unless it is for its size
     shrunk: ShrunkCase | None = field(default=None, metadata=OPTIONAL)
-    # The least alignment that works, for each buffer with which a lesser one made this case fault.
+    # For each buffer that makes the kernel fault when it is misaligned, the least bytes that work.
     alignments: Bindings | None = field(default=None, metadata=OPTIONAL)
+    printed: str | None = field(default=None, metadata=OPTIONAL)  # by `printf`, on the CPU device
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,9 @@ class VerifyOutcome:
         result = VerifyResult.of(trial, status_of(trial.error, "pass", "fail"), worker, replay)
         added_for = None if trial.added_for in ("", EDGE_SIZE) else trial.added_for
         result = replace(result, seed=seed, edge=bool(trial.added_for), added_for=added_for)
-        return cls(trial, replace(result, shrunk=shrunk, alignments=trial.alignments or None))
+        printed = trial.observed.printed if trial.observed else ""
+        result = replace(result, alignments=trial.alignments or None, printed=printed or None)
+        return cls(trial, replace(result, shrunk=shrunk))
 
 
 def trial_warnings(trial: Trial, device: str) -> list[str]:

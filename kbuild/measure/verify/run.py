@@ -6,14 +6,16 @@ import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from kbuild.base.errors import CannotRun, KbuildError
+from kbuild.base.errors import CannotRun, CheckFailed, KbuildError
 from kbuild.build.builder import Builder
 from kbuild.device.pool import DevicePool, spread
 from kbuild.device.protocol import TimedOut
 from kbuild.device.worker import DeviceWorker
-from kbuild.measure.verify.added import rounds_for, run_added_trials
-from kbuild.measure.verify.alignment import is_misaligned_access
+from kbuild.measure.verify import observed
+from kbuild.measure.verify.added import run_added_trials
+from kbuild.measure.verify.alignment import is_misaligned_access, needed_alignments
 from kbuild.measure.verify.check import check
 from kbuild.measure.verify.recorder import VerdictRecorder, runs_own_cases
 from kbuild.measure.verify.result import VerifyOutcome
@@ -77,7 +79,18 @@ def verify(
 
     for done in spread(by_config, workers, work, give_up):
         for trial in done:
-            yield VerifyOutcome.of(trial, workers[0], options.seed, options.replay)
+            if trial.error or not trial.is_redundant:
+                yield VerifyOutcome.of(trial, workers[0], options.seed, options.replay)
+
+
+def dump(trial: Trial, worker: DeviceWorker, path: Path, time_limit: float) -> bool:
+    """Run a trial again, and save its arrays. Return whether it has failed this time."""
+    assert trial.program
+    try:
+        worker.call(check, trial.program, time_limit, trial.rounds, path.absolute())
+    except CheckFailed:
+        return True
+    return False
 
 
 def _config_of(trial: Trial) -> object:
@@ -91,6 +104,8 @@ def _verify_config(
     done = list(map(runner.run, listed))
     if options.edges:
         done += list(run_added_trials(done, fixed, runner.run))
+    if needed := needed_alignments(done):
+        done = [replace(trial, alignments=needed) for trial in done]
     first = next((index for index, trial in enumerate(done) if trial.is_wrong), None)
     if first is not None and not isinstance(done[first].error, TimedOut):
         done[first] = replace(done[first], shrunk=shrink(done[first], runner.run))
@@ -114,9 +129,11 @@ class _Runner:
         self.started += 1
         self.show(self.started - 1, max(self.started, self.listed))
         try:
-            self.worker.call(check, trial.program, self.time_limit, rounds_for(trial))
+            report = self.worker.call(observed.check, trial.program, self.time_limit, trial.rounds)
+            trial = replace(trial, observed=report.observations)
         except KbuildError as error:
-            trial = replace(trial, error=error)
+            so_far = observed.report_of(error)
+            trial = replace(trial, error=error, observed=so_far.observations if so_far else None)
         if is_misaligned_access(trial):  # A GPU's process has ended, but a pass is still possible.
             self.recorder.watch()
         return trial

@@ -6,13 +6,16 @@ import contextlib
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from kbuild.base.errors import CannotRun, CheckFailed, KbuildError, display_path
 from kbuild.build.builder import Builder
 from kbuild.build.results import Build
+from kbuild.device.observations import BranchWay, Observations
 from kbuild.device.program import Program, bind
 from kbuild.device.worker import DeviceWorker
 from kbuild.hardware.target import Arch, Target
+from kbuild.measure.verify.check import ROUNDS
 from kbuild.measure.verify.neighbours import scaled_down
 from kbuild.plan.config import Config
 from kbuild.plan.lock.entries import tuned_config, why_unusable
@@ -41,6 +44,14 @@ class Trial:
     shrunk: Trial | None = None  # a smaller case that fails too
     # For a buffer that made the kernel fault when it was misaligned, the least bytes that work.
     alignments: Mapping[str, int] = field(default_factory=dict)
+    observed: Observations | None = None  # once it has run
+    rounds: int = len(ROUNDS)  # how many kinds of data it is launched on
+    is_redundant: bool = False  # whether it was a guess that passed and reached nothing new
+
+    @cached_property
+    def reached_ways(self) -> set[BranchWay]:
+        ways = self.observed.branch_ways if self.observed else {}
+        return {way for way, is_reached in ways.items() if is_reached}
 
     @property
     def label(self) -> str:
@@ -54,7 +65,8 @@ class Trial:
     def vary(self, case: Case) -> Trial:
         """Return this trial, not yet run, with another case."""
         assert self.program
-        return self.with_case(case, self.program.plan.target, self.program.plan.seed)
+        not_run = Trial(self.recipe, self.config, build=self.build, added_for=self.added_for)
+        return not_run.with_case(case, self.program.plan.target, self.program.plan.seed)
 
     def with_case(self, case: Case, target: Target, seed: int) -> Trial:
         assert self.config and self.build and self.build.built

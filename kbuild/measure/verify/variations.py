@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from kbuild.measure.verify.edges import PlanFor, largest_buffer
+from kbuild.measure.verify.neighbours import resized
 from kbuild.plan.config import Config
 from kbuild.plan.plan import Buffer, Plan
 from kbuild.recipe.cases import describe
@@ -71,6 +72,15 @@ def with_padded_strides(base: Plan, excess: int, fixed: Collection[str], plan_fo
     """Make each stride that the recipe reads `excess` elements over a multiple of 16 bytes."""
     varier = _Varier(base, fixed, plan_for)
     return varier.padded(varier.strides, excess)
+
+
+def resized_like(base: Plan, dimension: str, least: int, plan_for: PlanFor) -> Plan | None:
+    """Return `base` at another size. If it has strides, they are padded for that size."""
+    plan = resized(base, dimension, least, plan_for)
+    strided = [buffer for buffer in base.arguments if buffer.strides]
+    if plan is None or not strided:
+        return plan
+    return with_padded_strides(plan, max(strided[0].element_strides) % 2, (), plan_for)
 
 
 def identity(plan: Plan) -> object:
