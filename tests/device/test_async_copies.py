@@ -16,18 +16,19 @@ __global__ void k(const float* x, float* y) {
 INIT = "if (t == 0) bar.init(COUNT), kb::publish_barriers(); __syncthreads(); kb::cluster_arrive(); kb::cluster_wait();\n"
 LOAD = 'PTX("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], 256, [%2];", "r"(to), "l"(x + b * 64), "r"(at))'
 STORE = 'PTX("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], 256; cp.async.bulk.commit_group;", "l"(y + b * 64), "r"(to))'
+REDUCE = 'PTX("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], 256; cp.async.bulk.commit_group;", "l"(y + to_block * 64), "r"(to))'
 COPY = 'PTX("cp.async.ca.shared.global [%0], [%1], 4;", "r"(to + 4 * t), "l"(x + i));'
 REVERSED = "x.reshape(4, 64)[:, ::-1].ravel()"
 SWAPPED = "x.reshape(2, 2, 64)[:, ::-1].ravel()"
 
 
-def verify(box, device, body, reference="x", count=1):
+def verify(box, device, body, reference="x", count=1, role="out"):
     """Two clusters of two blocks of 64 threads compute y from x."""
     box.kernel(
         HEAD + INIT.replace("COUNT", str(count)) + textwrap.dedent(body).strip("\n") + "\n}\n",
         f"""
         arch = "sm_90"
-        args = ["x: f32[256]", "y: out f32[256]"]
+        args = ["x: f32[256]", "y: {role} f32[256]"]
         launch = {{ grid = 4, block = 64, cluster = 2 }}
         reference = {{ y = "{reference}" }}
         """,
@@ -92,6 +93,21 @@ RIGHT = {
         if (t == 0) PTX("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], 256, [%2];", "r"(kb::in_block(b % 2 ^ 1, s)), "r"(kb::shared_address(own)), "r"(kb::in_block(b % 2 ^ 1, &word)));
         bar.wait(0); y[i] = s[t]; kb::cluster_arrive(); kb::cluster_wait();
         """, SWAPPED, 1),
+    "reductions from every block": (f"""
+        s[t] = x[i]; kb::publish_shared(); __syncthreads();
+        if (t == 0) {{ for (int to_block = 0; to_block < 4; ++to_block) {REDUCE}; kb::wait_for_sources<0>(); }}
+        """, "np.tile(x.reshape(4, 64).sum(0), 4)", 1, "out zero"),
+    "a reduction that is read back": (f"""
+        s[t] = x[i]; y[i] = x[i]; PTX("fence.proxy.async;"); __syncthreads();
+        if (t == 0) {{ const int to_block = b; {REDUCE}; PTX("cp.async.bulk.wait_group 0;"); }}
+        __syncthreads(); y[i] *= 2;
+        """, "4 * x", 1),
+    "reductions into one block": ("""
+        __shared__ __align__(16) int own[64]; own[t] = t; s[t] = 0; kb::publish_shared(); PTX("barrier.cluster.arrive; barrier.cluster.wait;");
+        if (t == 0) bar.arrive_expecting(512);
+        if (t < 2) PTX("cp.reduce.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes.add.s32 [%0], [%1], 256, [%2];", "r"(kb::in_block(t, s)), "r"(kb::shared_address(own)), "r"(kb::in_block(t, &word)));
+        bar.wait(0); y[i] = __float_as_int(s[t]); PTX("barrier.cluster.arrive; barrier.cluster.wait;");
+        """, "np.arange(256) % 64 * 2", 1),
     "a store that is read back": (f"""
         s[t] = x[i]; kb::publish_shared(); __syncthreads();
         if (t == 0) {{ {STORE}; PTX("cp.async.bulk.wait_group 0;"); }}
@@ -122,6 +138,9 @@ def test_right_kernels_pass(box, device, name):
         ("bulk store", "sources<0>();", "sources<1>(); }  __syncthreads(); s[t] = 1; if (t == 0) { kb::wait_for_sources<0>();", 3, "in a race with a bulk copy that reads it"),
         ("an arrival for each warp", "__syncwarp();", "", 4, "in a race with a write"),
         ("a store that is read back", "wait_group 0", "wait_group.read 0", 3, "has not been waited for"),
+        ("reductions from every block", "s[t] = x[i];", "s[t] = x[i] + (i == 200 ? y[0] : 0);", None, "element 0 of `y`"),
+        ("a reduction that is read back", "wait_group 0", "wait_group.read 0", 3, "has not been waited for"),
+        ("reductions into one block", "bar.wait(0);", "__syncthreads();", None, "in a race with a"),
         ("multicast", "bar.wait(0); y[i] = s[t];", "y[i] = 0;", None, "of its cluster"),
     ],
 )  # fmt: skip

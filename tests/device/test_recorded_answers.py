@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 from recorded import programs
 from recorded.forms import FAMILIES
+from recorded.matrices import run_matrices
 from recorded.operands import FLOATS, bits_of, operand
+from recorded.reductions import run_plain_reductions
 
 from kbuild.device.worker import DeviceWorker
 from kbuild.measure.verify.data import make_inputs
@@ -71,6 +73,13 @@ def test_wgmma(remote, form):
     answers, results = np.load(programs.ANSWERS), programs.run_wgmma(remote, form)
     assert list(results) == [key for key in answers if key.startswith(f"wgmma {form} ")]
     assert [k for k, sums in results.items() if (programs.digest(sums) != answers[k]).any()] == []
+
+
+@pytest.mark.parametrize("run", [run_matrices, run_plain_reductions])
+def test_instructions_that_work_on_tiles(box, remote, run):
+    answers, results = np.load(programs.ANSWERS), run(remote, box.folder)
+    assert all(result.any() for result in results.values())
+    assert [k for k, found in results.items() if (programs.digest(found) != answers[k]).any()] == []
 
 
 @pytest.mark.parametrize("recipe", programs.SHIPPED)

@@ -9,6 +9,7 @@ from kbuild.build.ptx.syntax import TYPE_BITS
 
 THREADS, EDGES = 768, 24
 FLOATS = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "f64": np.float64}
+FP8 = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 
 
 def bits_of(kind):

@@ -19,7 +19,7 @@ from kbuild.recipe.cases import multiply
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
 from recorded.forms import FAMILIES
-from recorded.operands import FLOATS, THREADS, bits_of, noise, operand
+from recorded.operands import FLOATS, FP8, THREADS, bits_of, noise, operand
 
 HERE = Path(__file__).parent
 ANSWERS, PROFILE = HERE / "answers.npz", HERE / "profile.json"
@@ -102,18 +102,29 @@ def digest(*arrays):
     return np.frombuffer(hashlib.sha256(b"".join(a.tobytes() for a in arrays)).digest(), np.uint8)
 
 
+# For fp8, a mask of each byte of A and B, and the largest addend. The masks leave no NaN or infinity.
+FP8_DATA = {
+    "moderate": (0xBF, 4),
+    "large": (0xF7, 6e4),
+    "tiny": (0x8F, 2**-14),
+    "sparse": (0x81, 1e-6),
+}
+
+
 def run_wgmma(remote, form):
     """The sums of each case of wgmma.cu.j2: on moderate numbers, and on any bits at all."""
     made, found = program(HERE / "wgmma.toml", {"FORM": form}, {}), {}
     total, factor = form.replace("tf32", "f32").split(".")[:2]
-    for data in ("moderate", "any"):
-        inputs = {}
+    for data in (*(FP8_DATA if factor in FP8 else ["moderate"]), "any"):
+        inputs, (mask, largest) = {}, FP8_DATA.get(data, (0xFF, None))
         for buffer, kind in zip(made.plan.inputs, (factor, total), strict=True):
             bits = np.concatenate([noise(buffer.name, i) for i in range(6)]).view(np.uint8)
             bits = bits[: buffer.nbytes]
-            if data == "moderate" and kind in FLOATS:
+            if kind in FP8:
+                bits = bits & np.uint8(mask)
+            elif largest and kind in FLOATS:
                 whole = bits.view(f"i{bits_of(kind) // 8}")
-                bits = (whole / np.iinfo(whole.dtype).max * 4).astype(FLOATS[kind])
+                bits = (whole / np.iinfo(whole.dtype).max * largest).astype(FLOATS[kind])
             inputs[buffer.name] = bits.view(np.uint32).reshape(buffer.shape).copy()
         if total == "s32" and data == "any":  # near the ends, where a sum saturates
             inputs["addends"] = inputs["addends"] % 2**17 + (2**31 - 2**16)

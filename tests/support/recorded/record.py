@@ -14,6 +14,8 @@ import numpy as np
 from kbuild.device.worker import DeviceWorker
 from recorded import programs
 from recorded.forms import FAMILIES
+from recorded.matrices import run_matrices
+from recorded.reductions import run_plain_reductions, run_tensor_reductions
 
 METRICS = {
     f"l1tex__{counter}_op_{direction}.sum": name
@@ -65,6 +67,8 @@ def main(out):
             answers |= programs.run_family(remote, family, Path(name))
         for form in programs.WGMMA_FORMS:
             answers |= {k: programs.digest(v) for k, v in programs.run_wgmma(remote, form).items()}
+        for run in (run_matrices, run_plain_reductions, run_tensor_reductions):
+            answers |= {k: programs.digest(v) for k, v in run(remote, Path(name)).items()}
         for recipe in programs.SHIPPED:
             answers |= programs.run_shipped(remote, recipe)
         np.savez_compressed(out / programs.ANSWERS.name, card=card, **answers)

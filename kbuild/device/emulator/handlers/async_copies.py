@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from kbuild.build.ptx.syntax import TYPE_BITS, Address, Name, Number, Operand
+from kbuild.device.emulator.handlers.arithmetic import operation
 from kbuild.device.emulator.operands import (
     SHARED_SPACES,
     MemoryWrite,
@@ -15,6 +16,15 @@ from kbuild.device.emulator.operands import (
 )
 
 _COMPLETE_TX = "mbarrier::complete_tx::bytes"
+# The operations of cp.reduce.async.bulk, and the types of tensor that each one takes.
+_REDUCTIONS = {
+    "add": ("u32", "s32", "u64", "f16", "bf16", "f32", "f64"),
+    **dict.fromkeys(("min", "max"), ("u32", "s32", "u64", "s64", "f16", "bf16")),
+    **dict.fromkeys(("inc", "dec"), ("u32",)),
+    **dict.fromkeys(("and", "or", "xor"), ("u32", "s32", "u64")),
+}
+# CUtensorMapDataType, in order.
+_TENSOR_TYPES = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f64", "bf16")
 
 
 def _copy(op: Op) -> str:
@@ -50,6 +60,23 @@ def _source_size(op: Op, operand: Operand, copy_size: str) -> str:
     return op.read(operand, "u32")
 
 
+def _reduction(name: str, ptx_type: str) -> str:
+    """Return the BulkReduction for one operation and type."""
+    cpp_type = value_type(ptx_type)
+    # The PTX ISA says that an f32 addition flushes subnormals, but an H100 keeps them.
+    function = operation(name, ptx_type, "0", ()).removesuffix("()")
+    return f"reduce_chunk<{cpp_type}, {function}>"
+
+
+def _tensor_reductions(name: str) -> str:
+    """Return TensorReductions. A tensor map has the type, so it is known only at run time."""
+    reductions = [
+        _reduction(name, ptx_type) if ptx_type in _REDUCTIONS[name] else "nullptr"
+        for ptx_type in _TENSOR_TYPES
+    ]
+    return "{" + ", ".join(reductions) + "}"
+
+
 def _bulk_copy(op: Op) -> str:
     if op.take("commit_group"):
         return "kb_bulk_commit(t);"
@@ -65,6 +92,7 @@ def _bulk_copy(op: Op) -> str:
     source_space = op.need(*SHARED_SPACES, "global")
     is_load = op.need(_COMPLETE_TX, "bulk_group") == _COMPLETE_TX
     is_tensor = op.take("tensor")
+    reduction = op.need(*_REDUCTIONS) if op.take("reduce") else ""
     names = ["target", "source"]
     if not is_tensor:
         names.append("size")
@@ -80,6 +108,9 @@ def _bulk_copy(op: Op) -> str:
     if not is_tensor:
         addresses = op.address(target, target_space), op.address(source, source_space)
         size = op.read(operands["size"], "u32")
+        if reduction:
+            reduce = _reduction(reduction, op.type)
+            return op.call("kb_bulk_reduce", *addresses, size, mbarrier, reduce) + ";"
         return op.call("kb_bulk_copy", *addresses, size, mbarrier, mask) + ";"
 
     op.take("tile")
@@ -88,7 +119,11 @@ def _bulk_copy(op: Op) -> str:
     if not isinstance(box, Address) or len(box.coordinates) != axes:
         raise Unsupported
     addresses = op.address(shared, "shared"), op.address(Address(box.base, box.offset), "")
-    copy = op.call("kb_tensor_copy", *addresses, "coordinates", axes, mbarrier, mask)
+    if reduction:
+        reductions = _tensor_reductions(reduction)
+        copy = op.call("kb_tensor_reduce", *addresses, "coordinates", axes, reductions)
+    else:
+        copy = op.call("kb_tensor_copy", *addresses, "coordinates", axes, mbarrier, mask)
     return f"const s32 coordinates[] = {op.read_list(box.coordinates, 's32')}; {copy};"
 
 

@@ -1,4 +1,4 @@
-"""The matrix instructions: ldmatrix, stmatrix, mma.sync and wgmma."""
+"""The matrix instructions: ldmatrix, stmatrix, movmatrix, mma.sync and wgmma."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kbuild.build.ptx.syntax import Group, Number, Operand
+from kbuild.device.emulator.handlers.wmma import wmma
 from kbuild.device.emulator.operands import SHARED_SPACES, MemoryWrite, Op, Unsupported, cpp_bool
+from kbuild.device.emulator.wgmma_registers import find_hazard
 
 
 class _MmaInput(NamedTuple):
@@ -27,6 +29,7 @@ class _WgmmaInput(NamedTuple):
     can_transpose: bool
 
 
+_FP8_TYPES = ("e4m3", "e5m2")
 _MMA = {
     "f16": _MmaInput(("m16n8k8", "m16n8k16"), ("f16", "f32"), 2),
     "bf16": _MmaInput(("m16n8k8", "m16n8k16"), ("f32",), 2),
@@ -34,6 +37,7 @@ _MMA = {
     "f64": _MmaInput(("m8n8k4", "m16n8k4", "m16n8k8", "m16n8k16"), ("f64",), 1),
     "s8": _MmaInput(("m8n8k16", "m16n8k16", "m16n8k32"), ("s32",), 4),
     "u8": _MmaInput(("m8n8k16", "m16n8k16", "m16n8k32"), ("s32",), 4),
+    **dict.fromkeys(_FP8_TYPES, _MmaInput(("m16n8k16", "m16n8k32"), ("f16", "f32"), 4)),
 }
 _WGMMA = {
     "f16": _WgmmaInput(16, ("f16", "f32"), can_negate=True, can_transpose=True),
@@ -41,6 +45,8 @@ _WGMMA = {
     "tf32": _WgmmaInput(8, ("f32",), can_negate=True, can_transpose=False),
     "s8": _WgmmaInput(32, ("s32",), can_negate=False, can_transpose=False),
     "u8": _WgmmaInput(32, ("s32",), can_negate=False, can_transpose=False),
+    "e4m3": _WgmmaInput(32, ("f16", "f32"), can_negate=True, can_transpose=False),
+    "e5m2": _WgmmaInput(32, ("f16", "f32"), can_negate=True, can_transpose=False),
 }
 
 
@@ -67,19 +73,36 @@ def _load_or_store_matrices(op: Op) -> str:
     return f"u32 v[{count}]; {load};" + op.write_each(op.vector(result, count), "v")
 
 
+def _transpose_matrix(op: Op) -> str:
+    for modifier in ("sync", "aligned", "m8n8", "trans"):
+        op.need(modifier)
+    result, source = op.expect_operands(2)
+    transpose = op.call(
+        "kb_warp_sync", "full_mask", "WarpSync::whole_warp", "transpose_matrix", "&e"
+    )
+    return f"Exchange e{{{op.read(source, 'b32')}}}; {transpose};" + op.write(result, "e.result")
+
+
+def _product_types(op: Op, count: int) -> list[str]:
+    """Return the types of D, A, B and any C. No register has an fp8 type, so Op lacks those."""
+    types = list(op.types)
+    if a_type := op.take(*_FP8_TYPES):
+        types[1:1] = [a_type, op.need(*_FP8_TYPES)]
+    if len(types) != count:
+        raise Unsupported
+    return types
+
+
 def _mma(op: Op) -> str:
     for modifier in ("sync", "aligned", "row", "col"):
         op.need(modifier)
-    if len(op.types) != 4:
-        raise Unsupported
-    d_type, a_type, b_type, c_type = op.types
+    d_type, a_type, b_type, c_type = _product_types(op, 4)
     if a_type not in _MMA or b_type not in _MMA:
         raise Unsupported
     allowed = _MMA[a_type]
     if d_type != c_type or d_type not in allowed.accumulator_types:
         raise Unsupported
     m, n, k = _sizes_of(op.need(*allowed.shapes))
-    op.take("rn")
 
     # Each matrix is spread evenly over the registers of 32 lanes.
     a_length = m * k // 32 // allowed.per_register
@@ -93,7 +116,11 @@ def _mma(op: Op) -> str:
         op.read_list(op.vector(b, b_length), input_register),
         op.read_list(op.vector(c, d_length), c_register),
     )
-    operation = f"mma<{m}, {k}, {a_type}, {b_type}, {d_type}, {op.take_flags(('satfinite',))}>"
+    if a_type in _FP8_TYPES:
+        operation = f"mma_fp8<{k}, {a_type}, {b_type}, {d_type}>"
+    else:
+        flags = op.take_flags(("rn", "rz", "rm", "rp") if d_type == "f64" else ("satfinite",))
+        operation = f"mma<{m}, {k}, {a_type}, {b_type}, {d_type}, {flags}>"
     multiply = op.call("kb_warp_sync", "full_mask", "WarpSync::whole_warp", operation, "&f")
     code = f"MmaFragments f{{{', '.join(fragments)}}}; {multiply};"
     return code + op.write_each(op.vector(d, d_length), "f.accumulators")
@@ -104,12 +131,18 @@ def _wgmma(op: Op) -> str:
     op.need("aligned")
     action = op.need("fence", "commit_group", "wait_group", "mma_async")
     if action == "fence":
-        return ""  # A wgmma uses its registers at once here, so there is nothing to order.
+        return ""  # A wgmma uses its registers at once here. Only find_hazard looks for fences.
     if action == "commit_group":
         return op.call("kb_wgmma_commit") + ";"
     if action == "wait_group":
         return op.call("kb_wgmma_wait", op.read(op.only_operand(), "u32")) + ";"
-    return _wgmma_multiply(op)
+    multiply = _wgmma_multiply(op)
+    hazard = find_hazard(op.scope.function, op.operands)
+    if not hazard:
+        return multiply
+    # The message has the names of the user's files, so every byte of it is escaped.
+    text = "".join(f"\\{byte:03o}" for byte in hazard.message.encode(errors="replace"))
+    return op.call("kb_wgmma_hazard", f'"{text}"', cpp_bool(hazard.is_warning)) + f";{multiply}"
 
 
 def _wgmma_immediates(
@@ -131,10 +164,14 @@ def _wgmma_immediates(
     return values
 
 
+def _wgmma_type(ptx_type: str) -> str:
+    return f"wgmma_{ptx_type}" if ptx_type in _FP8_TYPES else f"WgmmaType::{ptx_type}"
+
+
 def _wgmma_multiply(op: Op) -> str:
-    if len(op.types) != 3 or len(op.operands) < 4:
+    if len(op.operands) < 4:
         raise Unsupported
-    d_type, a_type, b_type = op.types
+    d_type, a_type, b_type = _product_types(op, 3)
     if a_type not in _WGMMA or b_type not in _WGMMA:
         raise Unsupported
     allowed = _WGMMA[a_type]
@@ -147,7 +184,7 @@ def _wgmma_multiply(op: Op) -> str:
 
     form = (  # The fields of a WgmmaForm.
         str(n),
-        f"{{WgmmaType::{a_type}, WgmmaType::{b_type}}}",
+        f"{{{_wgmma_type(a_type)}, {_wgmma_type(b_type)}}}",
         f"{{{immediates['scale_a']}, {immediates['scale_b']}}}",
         f"{{{cpp_bool(immediates['trans_a'])}, {cpp_bool(immediates['trans_b'])}}}",
         cpp_bool(d_type == "f16"),
@@ -170,6 +207,8 @@ def _wgmma_multiply(op: Op) -> str:
 HANDLERS: dict[str, Callable[[Op], str]] = {
     "ldmatrix": _load_or_store_matrices,
     "stmatrix": _load_or_store_matrices,
+    "movmatrix": _transpose_matrix,
     "mma": _mma,
+    "wmma": wmma,
     "wgmma": _wgmma,
 }

@@ -5,11 +5,13 @@
 #include <algorithm>
 #include <cstring>
 
+#include "hopper.hpp"
 #include "machine.hpp"
 
 namespace {
 
 constexpr u32 chunk_bytes = 16;
+constexpr char bulk_reduction[] = "a bulk reduction";
 
 // The CPU device's own form of a CUtensorMap, as tensor_map_bytes() in execute.py packs it.
 // The first axis is the contiguous one.
@@ -22,7 +24,7 @@ struct TensorMap {
   u32 element_size;
   u32 swizzle_bytes;
   u32 magic;
-  u32 unused;
+  u32 data_type;  // A CUtensorMapDataType.
 };
 constexpr u32 tensor_map_magic = 0x70616d74;  // "tmap"
 
@@ -73,34 +75,129 @@ void load_into_block(Lane& lane, u32 site, const std::vector<Chunk>& chunks, u64
   complete_tx(lane, site, mbarrier, chunks.size() * chunk_bytes);
 }
 
+void check_same_block(Lane& lane, u32 site, u64 target, u64 mbarrier) {
+  if (block_rank_of(mbarrier) != block_rank_of(target))
+    fault(lane, site, "copies to one block of its cluster, but signals an mbarrier in another");
+}
+
 void bulk_load(Lane& lane, u32 site, const std::vector<Chunk>& chunks, u64 mbarrier,
                u32 multicast_mask) {
   if (chunks.empty()) return;
   count_bulk_copy(lane, site, chunks);
   u32 ranks = multicast_mask;
   if (!multicast_mask) {
-    const u32 rank = block_rank_of(chunks[0].shared);
-    if (block_rank_of(mbarrier) != rank)
-      fault(lane, site, "copies to one block of its cluster, but signals an mbarrier in another");
-    ranks = 1u << rank;
+    check_same_block(lane, site, chunks[0].shared, mbarrier);
+    ranks = 1u << block_rank_of(mbarrier);
   }
   for (; ranks; ranks &= ranks - 1)
     load_into_block(lane, site, chunks, mbarrier, __builtin_ctz(ranks));
 }
 
-void bulk_store(Lane& lane, u32 site, const std::vector<Chunk>& chunks) {
+// Reductions into shared memory are atomic, so they do not race with each other. This makes an
+// earlier one of the chunk count as the lane's own write, which the new one then replaces.
+void adopt_earlier_reduction(Lane& lane, u64 address) {
+  Cluster& cluster = *lane.cluster;
+  const Launch& launch = *cluster.launch;
+  const u64 offset = offset_in_window(address);
+  if (block_rank_of(address) >= cluster.blocks.size() ||
+      offset + chunk_bytes > launch.is_shared_allocated.size())
+    return;  // The access reports this.
+  Block& block = cluster.blocks[block_rank_of(address)];
+  for (u64 at = offset; at < offset + chunk_bytes; at += 1 << launch.shared_granule_shift) {
+    Epoch& write = block.shadow[at >> launch.shared_granule_shift].epochs[ShadowCell::last_write];
+    if (write.cluster == cluster.id && write.order == async_order &&
+        cluster.async_op(write.time).description == bulk_reduction)
+      write = {cluster.id, lane.index, weak, /*is_write=*/true, cluster.time};
+  }
+}
+
+void reduce_into_block(Lane& lane, u32 site, const std::vector<Chunk>& chunks, u64 mbarrier,
+                       BulkReduction reduce) {
+  if (chunks.empty()) return;
+  check_same_block(lane, site, chunks[0].shared, mbarrier);
+  const u32 op = start_async_op_on_mbarrier(lane, site, mbarrier, bulk_reduction);
+  for (const Chunk& chunk : chunks) {
+    const u8* data = check_access(hardware_access(lane, site, chunk.other, chunk_bytes, reads, op));
+    adopt_earlier_reduction(lane, chunk.shared);
+    const Access update{lane, site, chunk.shared, chunk_bytes, weak, reads | writes, false, op};
+    reduce(check_access(update), data);
+  }
+  complete_tx(lane, site, mbarrier, chunks.size() * chunk_bytes);
+}
+
+// Each element's reduction is a relaxed atomic whose scope is the device.
+void reduce_into_global(Lane& lane, u32 site, u64 address, const u8* data, BulkReduction reduce) {
+  const std::lock_guard guard(lane.cluster->launch->mutex);
+  const Access update{lane, site, address, chunk_bytes, strong, reads | writes, false, in_flight};
+  reduce(check_access(update), data);
+}
+
+// Marks the lane's bulk stores to a chunk of global memory as done now. Other threads' reductions
+// may be in the same shadow cells, and stay in flight.
+void complete_store(Lane& lane, u64 address) {
+  Launch& launch = *lane.cluster->launch;
+  const std::lock_guard guard(launch.mutex);
+  const u64 index = region_of(address) - first_buffer_region;
+  const u32 shift = launch.global_granule_shift;
+  const u64 first = offset_in_region(address) >> shift;
+  for (u64 granule = first; granule < first + (chunk_bytes >> shift); ++granule) {
+    for (Epoch& epoch : buffer_cell(launch, index, granule).epochs) {
+      if (epoch.cluster == lane.cluster->id && epoch.thread == lane.index &&
+          epoch.time == in_flight)
+        epoch.time = lane.cluster->time;
+    }
+  }
+}
+
+// `reduce` is null for a plain copy.
+void bulk_store(Lane& lane, u32 site, const std::vector<Chunk>& chunks, BulkReduction reduce) {
   count_bulk_copy(lane, site, chunks);
-  const u32 op = start_async_op(lane, {"a bulk copy"});
+  const u32 op = start_async_op(lane, {reduce ? bulk_reduction : "a bulk copy"});
   BulkStore store{site, lane.bulk_groups, op};
   for (const Chunk& chunk : chunks) {
     if (!chunk.other) continue;
     const Access read = hardware_access(lane, site, chunk.shared, chunk_bytes, reads, op);
-    const Access write = hardware_access(lane, site, chunk.other, chunk_bytes, writes, in_flight);
     const u8* data = check_access(read);
-    std::memcpy(check_access(write), data, chunk_bytes);
+    if (reduce) {
+      reduce_into_global(lane, site, chunk.other, data, reduce);
+    } else {
+      const Access write = hardware_access(lane, site, chunk.other, chunk_bytes, writes, in_flight);
+      std::memcpy(check_access(write), data, chunk_bytes);
+    }
     store.targets.push_back(chunk.other);
   }
   lane.bulk_stores.push_back(std::move(store));
+}
+
+std::vector<Chunk> chunks_of_range(Lane& lane, u32 site, u64 to, u64 from, u32 size, bool is_load) {
+  if (size % chunk_bytes || size >= (1 << 20))
+    fault(lane, site,
+          format_text("makes a bulk copy of %u bytes, but the size must be a multiple of 16 that "
+                      "fits in shared memory",
+                      size));
+  if (!to || !from) fault(lane, site, "makes a bulk copy to or from a null pointer");
+  const u64 shared = is_load ? to : from;
+  const u64 other = is_load ? from : to;
+  std::vector<Chunk> chunks;
+  for (u32 at = 0; at < size; at += chunk_bytes) chunks.push_back({shared + at, other + at});
+  return chunks;
+}
+
+void check_box(Lane& lane, u32 site, const TensorMap& map, u64 shared, const s32* coordinates,
+               u32 axes, bool is_load) {
+  if (map.axes != axes)
+    fault(lane, site,
+          format_text("gives %u coordinate(s) for a tensor map of %u axes", axes, map.axes));
+  if (shared % 128)
+    access_fault(
+        hardware_access(lane, site, shared, chunk_bytes, is_load ? writes : reads),
+        "which is misaligned: a box in shared memory must start on a multiple of 128 bytes");
+  if (s64(coordinates[0]) * map.element_size % chunk_bytes)
+    fault(lane, site,
+          format_text("starts a box at column %d, whose offset is not a multiple of 16 bytes",
+                      coordinates[0]));
+  if (!is_load && *std::min_element(coordinates, coordinates + axes) < 0)
+    fault(lane, site, "stores a box at a negative coordinate, which TMA allows only for loads");
 }
 
 std::vector<Chunk> chunks_of_box(const TensorMap& map, u64 shared, const s32* coordinates) {
@@ -203,44 +300,42 @@ void kb_st_async(Thread& thread, u32 site, u64 to, const void* from, u32 size, u
 void kb_bulk_copy(Thread& thread, u32 site, u64 to, u64 from, u32 size, u64 mbarrier,
                   u32 multicast_mask) {
   Lane& lane = lane_of(thread);
-  if (size % chunk_bytes || size >= (1 << 20))
-    fault(lane, site,
-          format_text("makes a bulk copy of %u bytes, but the size must be a multiple of 16 that "
-                      "fits in shared memory",
-                      size));
-  if (!to || !from) fault(lane, site, "makes a bulk copy to or from a null pointer");
-  const u64 shared = mbarrier ? to : from;
-  const u64 other = mbarrier ? from : to;
-  std::vector<Chunk> chunks;
-  for (u32 at = 0; at < size; at += chunk_bytes) chunks.push_back({shared + at, other + at});
+  const std::vector<Chunk> chunks = chunks_of_range(lane, site, to, from, size, mbarrier != 0);
   if (mbarrier)
     bulk_load(lane, site, chunks, mbarrier, multicast_mask);
   else
-    bulk_store(lane, site, chunks);
+    bulk_store(lane, site, chunks, /*reduce=*/nullptr);
+}
+
+void kb_bulk_reduce(Thread& thread, u32 site, u64 to, u64 from, u32 size, u64 mbarrier,
+                    BulkReduction reduce) {
+  Lane& lane = lane_of(thread);
+  const std::vector<Chunk> chunks = chunks_of_range(lane, site, to, from, size, mbarrier != 0);
+  if (mbarrier)
+    reduce_into_block(lane, site, chunks, mbarrier, reduce);
+  else
+    bulk_store(lane, site, chunks, reduce);
 }
 
 void kb_tensor_copy(Thread& thread, u32 site, u64 shared, u64 map_address, const s32* coordinates,
                     u32 axes, u64 mbarrier, u32 multicast_mask) {
   Lane& lane = lane_of(thread);
   const TensorMap map = read_tensor_map(lane, site, map_address);
-  if (map.axes != axes)
-    fault(lane, site,
-          format_text("gives %u coordinate(s) for a tensor map of %u axes", axes, map.axes));
-  if (shared % 128)
-    access_fault(
-        hardware_access(lane, site, shared, chunk_bytes, mbarrier ? writes : reads),
-        "which is misaligned: a box in shared memory must start on a multiple of 128 bytes");
-  if (s64(coordinates[0]) * map.element_size % chunk_bytes)
-    fault(lane, site,
-          format_text("starts a box at column %d, whose offset is not a multiple of 16 bytes",
-                      coordinates[0]));
-  if (!mbarrier && *std::min_element(coordinates, coordinates + axes) < 0)
-    fault(lane, site, "stores a box at a negative coordinate, which TMA allows only for loads");
+  check_box(lane, site, map, shared, coordinates, axes, /*is_load=*/mbarrier != 0);
   const std::vector<Chunk> chunks = chunks_of_box(map, shared, coordinates);
   if (mbarrier)
     bulk_load(lane, site, chunks, mbarrier, multicast_mask);
   else
-    bulk_store(lane, site, chunks);
+    bulk_store(lane, site, chunks, /*reduce=*/nullptr);
+}
+
+void kb_tensor_reduce(Thread& thread, u32 site, u64 shared, u64 map_address, const s32* coordinates,
+                      u32 axes, const TensorReductions& reductions) {
+  Lane& lane = lane_of(thread);
+  const TensorMap map = read_tensor_map(lane, site, map_address);
+  check_box(lane, site, map, shared, coordinates, axes, /*is_load=*/false);
+  if (map.data_type >= tensor_data_types || !reductions[map.data_type]) kb_unsupported(lane, site);
+  bulk_store(lane, site, chunks_of_box(map, shared, coordinates), reductions[map.data_type]);
 }
 
 void kb_bulk_commit(Thread& thread) { ++lane_of(thread).bulk_groups; }
@@ -255,8 +350,7 @@ void kb_bulk_wait(Thread& thread, u32 pending_groups, bool only_for_reads) {
       store->async_op = 0;
     }
     if (only_for_reads) continue;
-    for (const u64 address : store->targets)
-      complete_write(lane, address, chunk_bytes, /*async_op=*/0);
+    for (const u64 address : store->targets) complete_store(lane, address);
   }
   if (!only_for_reads) lane.bulk_stores.erase(lane.bulk_stores.begin(), store);
 }

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "floating.hpp"
+#include "hopper.hpp"
 #include "integer.hpp"
 #include "mma.hpp"
 #include "warp.hpp"
+#include "wmma.hpp"

@@ -1,4 +1,4 @@
-// The warp-wide matrix instructions: ldmatrix, stmatrix and mma.sync.
+// The warp-wide matrix instructions: ldmatrix, stmatrix, movmatrix and mma.sync.
 #pragma once
 
 #include "floating.hpp"
@@ -50,6 +50,19 @@ inline void stmatrix(Thread& t, u32 site, u64 address, const u32* registers) {
   if (t.laneid < 8 * Count) kb_store(t, site, address, mine.row, sizeof mine.row, weak);
 }
 
+// The WarpOperation of movmatrix, which transposes an 8 x 8 matrix of 16-bit elements.
+inline void transpose_matrix(void* const* records, u32 members) {
+  KB_FOR_EACH_LANE(lane, members) {
+    for (u32 half = 0; half < 2; ++half) {
+      const u32 source_row = lane % 4 * 2 + half;
+      const u32 source_column = lane / 4;
+      const u64 pair = record_of<Exchange>(records, 4 * source_row + source_column / 2).operand;
+      const u16 element = pair >> (16 * (source_column % 2));
+      record_of<Exchange>(records, lane).result |= u32(element) << (16 * half);
+    }
+  }
+}
+
 // A lane's record for mma.sync: its registers. `accumulators` holds C going in, and D coming out.
 struct MmaFragments {
   u64 a[8];
@@ -94,12 +107,13 @@ KB_INLINE void accumulate_dot(const double* row, const double* column, u64* regi
     registers[i] = Modifiers & m_satfinite ? saturate<s32>(total) : total;
   } else if constexpr (is_same<Accumulator, f64>) {
     for (int k = 0; k < K; ++k)
-      registers[i] = encode<f64, 0>(host_fma(row[k], column[k], decode<f64>(registers[i])));
+      registers[i] =
+          fp_fma<f64, Modifiers>(bit_cast<u64>(row[k]), bit_cast<u64>(column[k]), registers[i]);
   } else if constexpr (is_same<Accumulator, f32>) {
     const double c = decode<f32>(registers[i]);
     const double total = kb_tensor_dot(row, column, K, c, MmaElement<A>::min_exponent);
     // Tensor cores round an f32 sum towards zero, but a sum of 2^128 or more becomes infinite.
-    if (__builtin_fabs(total) >= 0x1p128)
+    if (total != total || __builtin_fabs(total) >= 0x1p128)
       registers[i] = encode<f32, 0>(total);
     else
       registers[i] = cvt_float_float<f32, f64, m_rz>(bit_cast<u64>(total));
@@ -136,6 +150,62 @@ void mma(void* const* records, u32) {
       const double* row = rows[i / 2 * 8 + lane / 4];
       const double* column = columns[lane % 4 * 2 + i % 2];
       accumulate_dot<K, A, Accumulator, Modifiers>(row, column, accumulators, i);
+    }
+  }
+}
+
+// Multiplies in several steps of K each, and so rounds the sums after each. A step takes the next
+// of the lanes' registers of A and B.
+template <int Steps, int M, int K, class A, class B, class Accumulator, u64 Modifiers>
+void mma_in_steps(void* const* records, u32 members) {
+  constexpr int b_registers = K / (4 * MmaElement<A>::per_register);
+  constexpr int a_registers = b_registers * M / 8;
+  mma<M, K, A, B, Accumulator, Modifiers>(records, members);
+  for (int step = 1; step < Steps; ++step) {
+    KB_FOR_EACH_LANE(lane, members) {
+      MmaFragments& mine = record_of<MmaFragments>(records, lane);
+      for (int r = 0; r < a_registers; ++r) mine.a[r] = mine.a[step * a_registers + r];
+      for (int r = 0; r < b_registers; ++r) mine.b[r] = mine.b[step * b_registers + r];
+    }
+    mma<M, K, A, B, Accumulator, Modifiers>(records, members);
+  }
+}
+
+// Widens `count` registers of fp8 to twice as many of f16: the low halves, and then the high ones.
+template <class Fp8>
+KB_INLINE void widen_fp8_registers(u64* registers, int count) {
+  const auto widen_pair = [](u32 pair) {
+    return pack_halves(cvt_float_float<f16, Fp8, 0>(pair), cvt_float_float<f16, Fp8, 0>(pair >> 8));
+  };
+  for (int r = 0; r < count; ++r) {
+    registers[count + r] = widen_pair(registers[r] >> 16);
+    registers[r] = widen_pair(registers[r]);
+  }
+}
+
+// The WarpOperation of mma.sync for fp8. Hopper has no such instruction, so ptxas multiplies in
+// f16, in two steps that start from zero, and then adds C with an ordinary addition.
+template <int K, class A, class B, class Accumulator>
+void mma_fp8(void* const* records, u32 members) {
+  u64 addends[32][4];
+  KB_FOR_EACH_LANE(lane, members) {
+    MmaFragments& mine = record_of<MmaFragments>(records, lane);
+    widen_fp8_registers<A>(mine.a, K / 8);
+    widen_fp8_registers<B>(mine.b, K / 16);
+    for (int i = 0; i < 4; ++i) {
+      addends[lane][i] = mine.accumulators[i];
+      mine.accumulators[i] = 0;
+    }
+  }
+  mma_in_steps<2, 16, K / 2, f16, f16, Accumulator, 0>(records, members);
+  KB_FOR_EACH_LANE(lane, members) {
+    for (int i = 0; i < 4; ++i) {
+      u64& sum = record_of<MmaFragments>(records, lane).accumulators[i];
+      const u64 c = addends[lane][i];
+      if constexpr (is_same<Accumulator, f32>)
+        sum = fp_add<f32, 0>(sum, c);
+      else
+        sum = pack_halves(fp_add<f16, 0>(sum, c), fp_add<f16, 0>(sum >> 16, c >> 16));
     }
   }
 }

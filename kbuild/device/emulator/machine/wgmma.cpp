@@ -6,12 +6,13 @@
 #include <cmath>
 #include <cstring>
 
+#include "hopper.hpp"
 #include "machine.hpp"
 
 namespace {
 
 constexpr u32 k_bytes = 32;  // One instruction covers this many bytes along k, for every type.
-constexpr FloatFormat f16_format{5, 10};
+constexpr int fp8_sum_bits = 13;  // A sum of fp8 products has only this many fraction bits.
 enum WgmmaOperand { operand_a, operand_b };
 
 // One lane's record for the warp instruction.
@@ -44,16 +45,20 @@ struct MatrixDescriptor {
   }
 };
 
+bool is_fp8(WgmmaType type) { return type == wgmma_e4m3 || type == wgmma_e5m2; }
+
 u32 element_bytes(WgmmaType type) {
   if (type == WgmmaType::tf32) return 4;
-  if (type == WgmmaType::s8 || type == WgmmaType::u8) return 1;
+  if (type == WgmmaType::s8 || type == WgmmaType::u8 || is_fp8(type)) return 1;
   return 2;
 }
 
 double decode_element(WgmmaType type, const u8* bytes) {
+  if (type == wgmma_e4m3) return decode<e4m3>(*bytes);
+  if (type == wgmma_e5m2) return decode<e5m2>(*bytes);
   switch (type) {
     case WgmmaType::f16:
-      return kb_widen(read_as<u16>(bytes), f16_format);
+      return decode<f16>(read_as<u16>(bytes));
     case WgmmaType::bf16:
       return bit_cast<float>(u32(read_as<u16>(bytes)) << 16);
     case WgmmaType::tf32:
@@ -160,14 +165,40 @@ u32 round_f32_sum(double total) {
 
 u16 round_f16_sum(double total) {
   if (std::isnan(total)) return 0x7fff;
-  return kb_narrow(total, f16_format, Rounding::nearest, /*saturate=*/false);
+  return kb_narrow(total, f16::format, Rounding::nearest, /*saturate=*/false);
+}
+
+// For fp8, Hopper aligns the exact products and C to the largest of them, and keeps only 13 bits
+// below that one's leading bit. An f32 result is cut to 13 bits again.
+double fp8_dot(const WgmmaForm& form, const double* a, const double* b, double c) {
+  const auto exponent_of = [](double x, int min) { return std::max(std::ilogb(x), min); };
+  const auto min_exponent = [&](WgmmaOperand operand) {
+    return form.types[operand] == wgmma_e4m3 ? -6 : -14;
+  };
+  double ordinary_sum = c;
+  for (u32 k = 0; k < k_bytes; ++k) ordinary_sum += a[k] * b[k];
+  if (!std::isfinite(ordinary_sum)) return ordinary_sum;
+
+  int max_exponent = c != 0 ? exponent_of(c, form.accumulates_in_f16 ? -14 : -126) : -133;
+  for (u32 k = 0; k < k_bytes; ++k) {
+    if (a[k] == 0 || b[k] == 0) continue;
+    max_exponent = std::max(max_exponent, exponent_of(a[k], min_exponent(operand_a)) +
+                                              exponent_of(b[k], min_exponent(operand_b)));
+  }
+  const double scale = std::ldexp(1.0, fp8_sum_bits - max_exponent);
+  s64 total = s64(c * scale);
+  for (u32 k = 0; k < k_bytes; ++k) total += s64(a[k] * b[k] * scale);
+  const double sum = total / scale;
+  // An f16 result that rounds to zero is +0.
+  if (form.accumulates_in_f16) return std::fabs(sum) <= 0x1p-25 ? 0 : sum;
+  return bit_cast<double>(bit_cast<u64>(sum) & (~0ull << (52 - fp8_sum_bits)));
 }
 
 // Computes one lane's fragment of D.
 void multiply_fragment(const WgmmaRecord& record, const WgmmaForm& form, u32 laneid,
                        const KVector* a, const KVector* b) {
   const WgmmaType type = form.types[operand_a];
-  const bool is_integer = element_bytes(type) == 1;
+  const bool is_integer = type == WgmmaType::s8 || type == WgmmaType::u8;
   const u32 k = k_bytes / element_bytes(type);
   const int min_exponent = type == WgmmaType::f16 ? -14 : -126;
   u32* d = record.accumulators;
@@ -178,6 +209,7 @@ void multiply_fragment(const WgmmaRecord& record, const WgmmaForm& form, u32 lan
     const bool is_zero = (row.is_zero && column.is_finite) || (column.is_zero && row.is_finite);
     if (is_zero && !d[form.accumulates_in_f16 ? i / 2 : i]) continue;
     const auto dot_plus = [&](double c) {
+      if (is_fp8(type)) return fp8_dot(form, row.values, column.values, c);
       return is_zero ? c + 0.0 : kb_tensor_dot(row.values, column.values, k, c, min_exponent);
     };
     if (is_integer) {
@@ -256,6 +288,13 @@ void kb_wgmma(Thread& thread, u32 site, const WgmmaForm& form, u32* accumulators
                      accumulators,     a_registers, {a_descriptor, b_descriptor},
                      accumulates};
   kb_warp_sync(thread, site, full_mask, WarpSync::whole_warp, execute_wgmma, &record);
+}
+
+void kb_wgmma_hazard(Thread& thread, u32 site, const char* what, bool is_warning) {
+  if (is_warning)
+    warn(lane_of(thread), Finding::race, site, what);
+  else
+    report(lane_of(thread), Finding::race, site, what);
 }
 
 void kb_wgmma_commit(Thread& thread, u32 site) {
