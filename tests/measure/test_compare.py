@@ -6,9 +6,11 @@ import pytest
 from kbuild.base.errors import RecipeError
 from kbuild.base.shipped import RECIPES
 from kbuild.hardware.target import CARDS, Arch
-from kbuild.measure.verify.compare import compare, relative_tolerance
+from kbuild.measure.verify.arithmetic import Arithmetic
+from kbuild.measure.verify.compare import compare
 from kbuild.measure.verify.data import DISTRIBUTIONS, make_inputs
 from kbuild.measure.verify.reference import Reference, written_references
+from kbuild.measure.verify.tolerance import Conditions, sum_error
 from kbuild.plan.config import configure
 from kbuild.plan.planner.evaluate import make_plan
 from kbuild.plan.schedule import SCHEDULES
@@ -38,7 +40,8 @@ def judge(box):
                 .astype(output.dtype.numpy)
                 .reshape(output.shape)
             )
-        return compare(got, output, reference, 0xFF)
+        mismatch = compare(got, output, reference, Conditions(Arithmetic(plan)))
+        return mismatch.summary if mismatch else ""
 
     return run
 
@@ -146,7 +149,7 @@ def test_weak_first_probes_do_not_fail_a_result_that_is_nearly_within(
     """One element in a million of a right GEMM has them. A result that is far off gets no more."""
     asked = []
 
-    def sensitivity(self, name, probe, places):
+    def sensitivity(self, name, probe, places, counts_jumps):
         asked.append(probe)
         return np.full(places.size, 0.2 if probe < 9 else 1.0)
 
@@ -159,4 +162,5 @@ def test_the_tolerance_holds_the_worst_element_of_a_large_in_order_product(box):
     """c[1449, 3734] of sgemm at 4096 cubed, seed 0: an in-order f32 sum gives 123.571815."""
     config = configure(load_recipe(RECIPES / "sgemm.toml", Project(), SCHEDULES), {}, Arch(90))
     plan = make_plan(config, dict.fromkeys("mnk", 4096), CARDS["H100"])
-    assert 123.571815 - 123.570972 < relative_tolerance(plan, plan.outputs[0]) * 123.57 < 2e-3
+    relative = sum_error(plan, plan.outputs[0], Arithmetic(plan))
+    assert 123.571815 - 123.570972 < relative * 123.57 < 2e-3

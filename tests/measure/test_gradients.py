@@ -4,17 +4,16 @@ import pickle
 import re
 import shlex
 import sys
-from contextlib import nullcontext
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from host_kernel import check_on_host
 
 from kbuild.base.errors import CheckFailed
 from kbuild.hardware.target import CARDS, Arch
 from kbuild.measure.tune.records import verification_digest
-from kbuild.measure.verify.check import check, first_inputs
+from kbuild.measure.verify.check import first_inputs
 from kbuild.measure.verify.forward import for_other_machine
 from kbuild.measure.verify.verdict_key import verdict_key
 from kbuild.plan.config import configure
@@ -129,16 +128,7 @@ def judge_on_host(kernel, rows, cols, dtype="f32"):
     """Check a Python function in place of the backward's kernel, which has one output."""
     config = configure(backward_config().recipe, {"T": dtype}, Arch(90))
     plan = make_plan(config, {"rows": rows, "cols": cols}, CARDS["H100"])
-    memory = {}
-
-    def run(time_limit):
-        inputs = {each.name: memory[each.name].astype(np.float32) for each in plan.inputs}
-        memory["grad_x"] = kernel(**inputs).astype(plan.outputs[0].dtype.numpy)
-
-    session = SimpleNamespace(
-        write=memory.__setitem__, read=memory.get, poison=lambda *_: 0, run=run
-    )
-    check(SimpleNamespace(open=lambda _: nullcontext(session)), SimpleNamespace(plan=plan), 1)
+    check_on_host(plan, kernel)
 
 
 def test_a_result_that_changes_from_run_to_run_is_not_put_down_to_rounding(box):

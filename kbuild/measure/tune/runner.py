@@ -89,7 +89,7 @@ class _SearchState:
                         hashes = self._hash(session.buffers.addresses)
                         seen = {(round_.index, name, value) for name, value in hashes.items()}
                         settled = {name for _, name, _ in seen & self._passed}
-                        round_.judge(session, plan, time_limit, settled)
+                        round_.judge(session, program, time_limit, settled)
                     self._passed |= seen
         except CheckFailed as failure:
             if not isinstance(failure, DeviceLost):

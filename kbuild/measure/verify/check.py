@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from kbuild.base.errors import CannotRun, CheckFailed
+from kbuild.base.errors import CannotRun, CheckFailed, KbuildError, RecipeError
+from kbuild.device.observations import Observations
 from kbuild.device.program import Program
 from kbuild.device.protocol import Array, Device, Session
-from kbuild.measure.verify.compare import compare
+from kbuild.measure.verify.arithmetic import Arithmetic
+from kbuild.measure.verify.compare import Mismatch, compare
 from kbuild.measure.verify.data import make_inputs, source_of
 from kbuild.measure.verify.dump import save_arrays
 from kbuild.measure.verify.forward import forward_configs, forward_plans
@@ -23,7 +27,10 @@ from kbuild.measure.verify.gradient import (
     outputs_needed,
 )
 from kbuild.measure.verify.leeway import Leeway
-from kbuild.measure.verify.reference import Reference, written_references
+from kbuild.measure.verify.reference import Reference, WrittenReference, written_references
+from kbuild.measure.verify.side_effects import side_effects
+from kbuild.measure.verify.tolerance import Conditions
+from kbuild.measure.verify.wide import WideData, domain_hint, kinds_for, wide_inputs
 from kbuild.plan.plan import Buffer, Plan
 from kbuild.recipe.cases import describe
 from kbuild.recipe.model import Arg, Data, Recipe
@@ -37,6 +44,21 @@ class RoundKind(NamedTuple):
 # As floats, the poisons are NaN, a huge number and a hugely negative one. So a stray read spoils a
 # sum, a maximum or a minimum.
 ROUNDS = (RoundKind("normal", 0xFF), RoundKind("ints", 0x7B), RoundKind("negative", 0xFB))
+
+_FIRST_REDRAW = 100  # the number of a round that is never run
+_REDRAWS = 4  # for an output that is too small to show a typical result by itself
+_SMALL_OUTPUT = 64
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    observations: Observations
+
+
+def report_of(error: KbuildError) -> CheckReport | None:
+    """Return what a check had observed when it failed with `error`."""
+    report: CheckReport | None = vars(error).get("report")
+    return report
 
 
 def first_inputs(plan: Plan) -> dict[str, Array]:
@@ -75,17 +97,32 @@ class Round:
     """One set of inputs and what they should give. It serves any plan with the same arguments."""
 
     def __init__(
-        self, plan: Plan, forward: Plan | None, index: int, count: int, is_reused: bool = False
+        self,
+        plan: Plan,
+        forward: Plan | None,
+        index: int,
+        count: int,
+        is_reused: bool = False,
+        wide: WideData | None = None,
     ) -> None:
         """`forward` is the call that `plan` follows, if that is a backward's."""
         self.index = index
         self._count = count
         self._forward = forward
-        self._default, self.poison_byte = ROUNDS[index]
+        self._wide = wide
+        self._wide_sources: dict[str, str] = {}
+        self._default, self.poison_byte = ROUNDS[index % len(ROUNDS)]
         self._references: list[Reference] = []
+        self._first_inputs: Mapping[str, Array] = {}  # the forward's, if there is one
         if forward:
             self.inputs, call = backward_inputs(plan, forward, index, self._default)
             self._references.append(Gradient(plan, self.inputs, call, is_reused))
+            self._first_inputs = call.inputs
+        elif wide:
+            self._default = ROUNDS[0].data
+            given = wide_inputs(plan, wide, index)
+            self._wide_sources = dict.fromkeys(given, wide.name)
+            self.inputs = make_inputs(plan, index, self._default, given)
         else:
             self.inputs = make_inputs(plan, index, self._default)
         self._references += written_references(plan, self.inputs, is_reused)
@@ -109,7 +146,7 @@ class Round:
     def judge(
         self,
         session: Session,
-        plan: Plan,
+        program: Program,
         time_limit: float,
         settled: Container[str] = (),
         got: dict[str, Array] | None = None,
@@ -118,9 +155,11 @@ class Round:
 
         The outputs are read into `got`, if that is given.
         """
+        plan = program.plan
         got = {} if got is None else got
         got.update({b.name: session.read(b.name) for b in plan.outputs if b.name not in settled})
-        side_effects = _side_effects(plan, session, self.inputs, settled)
+        changes = side_effects(plan, session, self.inputs, settled)
+        arithmetic = Arithmetic(plan, program.built.artifact.ptx)
 
         def rerun(changed: Mapping[str, Array]) -> dict[str, Array]:
             self.run(session, plan, time_limit, {**self.inputs, **changed})
@@ -128,13 +167,90 @@ class Round:
 
         problems = {}
         for reference in self._references:
-            leeway = Leeway(reference, got, rerun) if isinstance(reference, Gradient) else None
+            conditions = Conditions(
+                arithmetic,
+                Leeway(reference, got, rerun) if isinstance(reference, Gradient) else None,
+                partial(self._redrawn, reference),
+                self._wide,
+            )
             for output in (each for each in reference.outputs if each.name in got):
-                name = output.name
-                problems[name] = compare(got[name], output, reference, self.poison_byte, leeway)
-        messages = [*filter(None, map(problems.get, got)), *side_effects]
-        if messages:
-            raise CheckFailed("\n".join(messages))
+                if mismatch := compare(got[output.name], output, reference, conditions):
+                    problems[output.name] = mismatch
+        messages = [
+            self._describe(problems[name], plan.buffers[name], session, plan, time_limit)
+            for name in got
+            if name in problems
+        ]
+        if messages or changes:
+            raise CheckFailed("\n".join([*messages, *changes]))
+
+    def _redrawn(self, reference: Reference) -> Iterator[Reference]:
+        """Yield the reference on new data: first the usual data, and then any of this round's."""
+        if self._forward or not isinstance(reference, WrittenReference):
+            return
+        plan = reference.plan
+        kinds = [None, self._wide] if self._wide else [None]
+        is_small = min(output.size for output in reference.outputs) < _SMALL_OUTPUT
+        for index, kind in enumerate(kinds * (_REDRAWS if is_small else 1), _FIRST_REDRAW):
+            with contextlib.suppress(RecipeError):  # It may refuse such data.
+                given = wide_inputs(plan, kind, index) if kind else {}
+                redrawn = reference.on(make_inputs(plan, index, ROUNDS[0].data, given))
+                if redrawn.wanted:
+                    yield redrawn
+
+    def _describe(
+        self, mismatch: Mismatch, output: Buffer, session: Session, plan: Plan, time_limit: float
+    ) -> str:
+        summary, values = mismatch.summary, mismatch.common_values
+        if not output.arg.is_input:
+            is_unwritten = session.unwritten(output.name)
+            if is_unwritten is None:
+                is_unwritten = self._follows_the_poison(output, mismatch, session, plan, time_limit)
+            if is_unwritten[mismatch.worst]:
+                summary += "; it still holds the poison, so it was probably never written"
+            count = np.count_nonzero(is_unwritten.take(mismatch.places))
+            if count > is_unwritten[mismatch.worst]:
+                values = f"{count} of them were never written"
+        return "\n".join(filter(None, [summary, mismatch.common_places, values]))
+
+    def _follows_the_poison(
+        self, output: Buffer, mismatch: Mismatch, session: Session, plan: Plan, time_limit: float
+    ) -> Array:
+        """Return which elements hold the poison, and hold another after a launch with that."""
+
+        def holds_poison() -> Array:
+            result = np.ascontiguousarray(session.read(output.name)).reshape(*output.shape, 1)
+            return np.asarray(np.all(result.view(np.uint8) == self.poison_byte, axis=-1))
+
+        holds = holds_poison()
+        if holds.take(mismatch.places).any():
+            own, self.poison_byte = self.poison_byte, self.poison_byte ^ 0x10
+            try:
+                self.run(session, plan, time_limit, self.inputs)
+                holds &= holds_poison()
+            finally:
+                self.poison_byte = own
+        return holds
+
+    def blind_outputs(self, plan: Plan) -> set[str]:
+        """Return the outputs that want no finite value, though the case does not ask for that."""
+        blind = {
+            name
+            for reference in self._references
+            for name, wanted in reference.wanted.items()
+            if wanted.size and not np.isfinite(wanted.flat[0]) and not np.isfinite(wanted).any()
+        }
+        if not blind:
+            return blind
+        source = self._forward or plan
+        inputs = {**self.inputs, **self._first_inputs}
+        floats = [buffer for buffer in source.inputs if buffer.dtype.kind == "float"]
+        named = [b for b in floats if source_of(b, "normal") != "normal"]
+        for values in (inputs[buffer.name].astype(float) for buffer in named):
+            if not np.isfinite(values).all() or np.unique(values).size <= 1:
+                return set()
+        is_empty = any(buffer.size == 0 for buffer in source.inputs)
+        return set() if is_empty or len(named) == len(floats) else blind
 
     def save(self, path: Path, got: Mapping[str, Array]) -> None:
         wanted = {name: want for each in self._references for name, want in each.wanted.items()}
@@ -147,11 +263,16 @@ class Round:
             yield
         except CheckFailed as failure:
             message = f"{failure.message}\n{self._context(plan)}"
-            raise type(failure)(message, failure.where, failure.hint) from None
+            hint = failure.hint
+            if self._wide and not hint:
+                hint = domain_hint(self._wide_sources)
+            raise type(failure)(message, failure.where, hint) from None
 
     def _context(self, plan: Plan) -> str:
         sources = {b.name: source_of(b, self._default) for b in plan.inputs}
         context = f"on launch {self.index + 1} of {self._count}"
+        if self._wide:
+            context = "on a further launch"
         if forward := self._forward:
             for output in forward.outputs:
                 if sources.get(output.name) == self._default:
@@ -160,6 +281,7 @@ class Round:
             bindings = {**forward.config.variants, **forward.case}
             numbers = {n: value for n, value in bindings.items() if not isinstance(value, Data)}
             context += f", after `{forward.config.recipe.name}` with {describe(numbers)}"
+        sources.update(self._wide_sources)
         if sources:
             context += f", with the data {', '.join(f'{n}: {s}' for n, s in sources.items())}"
         return context
@@ -171,59 +293,59 @@ def check(
     time_limit: float,
     rounds: int = len(ROUNDS),
     dump: Path | None = None,
-) -> None:
+) -> CheckReport:
     """Raise CheckFailed unless the program gives the right results in every round.
 
     `dump` gets the arrays of the round that fails, or else those of the first.
     """
     plan = program.plan
     require_reference(plan)
-    forwards: Sequence[Plan | None] = forward_plans(plan)
-    first, *others = forwards or [None]
-    schedule = [(first, index, rounds) for index in range(rounds)]
-    if rounds == len(ROUNDS):  # a full check follows each other call of the forward once
-        schedule += [(forward, 0, 1) for forward in others]
     with device.open(program) as session:
-        for number, (forward, index, count) in enumerate(schedule):
-            round_ = Round(plan, forward, index, count)
+        for number, round_ in enumerate(_rounds(program, rounds)):
             got: dict[str, Array] = {}
             try:
                 with round_.explained(plan):
                     round_.run(session, plan, time_limit, round_.inputs)
-                    round_.judge(session, plan, time_limit, got=got)
-            except CheckFailed:
+                    round_.judge(session, program, time_limit, got=got)
+            except CheckFailed as failure:
+                vars(failure)["report"] = CheckReport(session.observations())
                 if dump:
                     round_.save(dump, got)
                 raise
             if dump and number == 0:
                 round_.save(dump, got)
             del round_, got  # so that two rounds' data are never held at once
+        return CheckReport(session.observations())
 
 
-def _side_effects(
-    plan: Plan, session: Session, inputs: dict[str, Array], settled: Container[str]
-) -> list[str]:
-    found = []
-    for buffer in (b for b in plan.inputs if not b.arg.is_output and b.name not in settled):
-        if where := _changed(buffer, session, inputs[buffer.name]):
-            found.append(
-                f"the kernel changed its input `{buffer.name}` {where}; if it should,"
-                " mark it `inout`"
-            )
-    for buffer in plan.scratch:
-        if buffer.arg.clear != "clean":
-            continue
-        if where := _changed(buffer, session, np.zeros(buffer.shape, buffer.dtype.numpy)):
-            found.append(f"the kernel left the `clean` scratch `{buffer.name}` non-zero {where}")
-    return found
+def _rounds(program: Program, count: int) -> Iterator[Round]:
+    plan = program.plan
+    forwards: Sequence[Plan | None] = forward_plans(plan)
+    first, *others = forwards or [None]
+    blind = {output.name for output in plan.outputs}
+    for index in range(count):
+        round_ = Round(plan, first, index, count)
+        blind &= round_.blind_outputs(plan) if blind else blind
+        yield round_
+        del round_
+    if count < len(ROUNDS):
+        return
+    if blind:
+        raise _nothing_compared(first or plan, plan.buffers[min(blind)])
+    for forward in others:  # A full check follows each other call of the forward once.
+        yield Round(plan, forward, 0, 1)
+    kinds = [] if first else kinds_for(plan, Arithmetic(plan, program.built.artifact.ptx))
+    for index, kind in enumerate(kinds, count):
+        # The reference, or data that the case computes, may refuse such values.
+        with contextlib.suppress(RecipeError, MemoryError):
+            yield Round(plan, None, index, count, wide=kind)
 
 
-def _changed(buffer: Buffer, session: Session, before: Array) -> str:
-    old, new = (
-        array.ravel().view(f"u{buffer.dtype.size}") for array in (before, session.read(buffer.name))
+def _nothing_compared(source: Plan, output: Buffer) -> RecipeError:
+    names = [buffer.name for buffer in source.inputs if buffer.dtype.kind == "float"]
+    data = ", ".join(f'{name} = "positive"' for name in names)
+    return RecipeError(
+        f"every wanted value of `{output.name}` is NaN or infinite, so nothing could be compared",
+        output.arg.where,
+        f"give the inputs data on which the reference is finite, such as data = {{ {data} }}",
     )
-    places = np.flatnonzero(old != new)
-    if not places.size:
-        return ""
-    first = [int(i) for i in np.unravel_index(places[0], buffer.shape)]
-    return f"in {places.size} element(s), first at {first}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
@@ -87,11 +88,20 @@ def make_inputs(
     return inputs
 
 
+def entropy_of(plan: Plan, buffer: Buffer, round_: int) -> list[int]:
+    return [plan.seed, round_, zlib.crc32(buffer.name.encode())]
+
+
+def widened(array: Array) -> Array:
+    """Return a copy of an input as a recipe's Python sees it, in which floats are f64."""
+    return array.copy() if array.dtype.kind in "iub" else array.astype(np.float64)
+
+
 def make_input(
     plan: Plan, buffer: Buffer, round_: int, default: str, earlier: Mapping[str, Array]
 ) -> Array:
     """Make an input, from its case's data or else from the `default` distribution."""
-    entropy = [plan.seed, round_, zlib.crc32(buffer.name.encode())]
+    entropy = entropy_of(plan, buffer, round_)
     source = source_of(buffer, default)
     if source in DISTRIBUTIONS:
         return as_stored(buffer, _draw(source, buffer, entropy))
@@ -165,7 +175,7 @@ def _compute(plan: Plan, buffer: Buffer, entropy: list[int], earlier: Mapping[st
         raise RecipeError(
             f"unknown data `{code.text}`", code.where, suggest(code.text, DISTRIBUTIONS)
         )
-    suppliers = {name: array.copy for name, array in earlier.items()}
+    suppliers = {name: partial(widened, array) for name, array in earlier.items()}
     extras = {"rng": lambda: np.random.default_rng(entropy), "shape": lambda: buffer.shape}
     what = f"the data of `{buffer.name}`"
     seed = zlib.crc32(str(entropy).encode())

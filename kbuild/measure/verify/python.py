@@ -98,6 +98,13 @@ def function_file(code: Word, recipe: Recipe) -> Path | None:
     return recipe.path.parent / named[1] if named else None
 
 
+def python_text(code: Word, recipe: Recipe) -> str:
+    """Return an expression, or the whole of the file that "file.py:function" names."""
+    if path := function_file(code, recipe):
+        return _file_text(path, recipe, code.where).decode(errors="replace")
+    return code.text.replace("\n", " ").strip()
+
+
 def run_python(
     code: Word,
     plan: Plan,

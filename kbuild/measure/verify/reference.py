@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -11,9 +12,10 @@ import numpy as np
 
 from kbuild.base.errors import RecipeError
 from kbuild.device.protocol import Array
-from kbuild.measure.verify.data import in_pieces
+from kbuild.measure.verify.data import in_pieces, widened
+from kbuild.measure.verify.intercept import Handler, InterceptedNumpy, InterceptedTorch
 from kbuild.measure.verify.libraries import LIBRARIES, NumpyArrays
-from kbuild.measure.verify.python import Suppliers, run_python
+from kbuild.measure.verify.python import Suppliers, python_text, run_python
 from kbuild.plan.plan import Buffer, Plan
 from kbuild.recipe.model import Word
 
@@ -61,10 +63,18 @@ class Reference:
         self.inputs = inputs
         # Keeping the probes saves work when several results are compared with this reference.
         self._keeps_probes = is_reused or len(outputs) > 1
-        self._probes: dict[int, dict[str, Array]] = {}
+        self._probes: dict[tuple[int, bool], dict[str, Array]] = {}
 
     def evaluate(self, nudge: Nudge) -> dict[str, Array]:
         raise NotImplementedError
+
+    def intercepted(self, handler: Handler) -> dict[str, Array] | None:
+        """Evaluate it with `handler` doing each operation. Return None if that cannot be done."""
+        return None
+
+    @property
+    def rounds_to_narrow_types(self) -> bool:
+        return False
 
     @cached_property
     def wanted(self) -> dict[str, Array]:
@@ -76,25 +86,26 @@ class Reference:
         names = [output.name for output in self.outputs if output.dtype.kind == "float"]
         return {name: np.subtract(moved[name], self.wanted[name], dtype=float) for name in names}
 
-    def sensitivity(self, name: str, probe: int, places: Array) -> Array:
+    def sensitivity(self, name: str, probe: int, places: Array, counts_jumps: bool) -> Array:
         """Estimate, at random, the size of the terms that the elements at `places` were made from.
 
         Where terms cancel, rounding errors follow the terms and not the result. Nudging the inputs
         at random measures them for any reference. A response that does not shrink with the nudge
-        is a jump, such as a comparison that flips, and counts as nothing.
+        is a jump, such as a comparison that flips, and counts as nothing unless `counts_jumps`.
         """
-        if probe in self._probes:
-            return self._probes[probe][name].take(places)
+        key = probe, counts_jumps
+        if key in self._probes:
+            return self._probes[key][name].take(places)
         coarse, fine = (self.changes(Nudge(probe, size)) for size in (_NUDGE, _NUDGE / 16))
         nbytes = sum(change.nbytes for change in coarse.values())
         if self._keeps_probes and probe * nbytes < _KEPT_BYTES:
-            self._probes[probe] = {each: _slope(coarse[each], fine[each]) for each in coarse}
-        return _slope(coarse[name].take(places), fine[name].take(places))
+            self._probes[key] = {n: _slope(coarse[n], fine[n], counts_jumps) for n in coarse}
+        return _slope(coarse[name].take(places), fine[name].take(places), counts_jumps)
 
 
-def _slope(coarse: Array, fine: Array) -> Array:
+def _slope(coarse: Array, fine: Array, counts_jumps: bool) -> Array:
     is_linear = np.abs(coarse - 16 * fine) <= np.abs(coarse) / 4
-    return np.where(is_linear, np.abs(coarse) / _NUDGE, 0.0)
+    return np.where(is_linear | counts_jumps, np.abs(coarse) / _NUDGE, 0.0)
 
 
 class WrittenReference(Reference):
@@ -114,11 +125,29 @@ class WrittenReference(Reference):
         self._names = names
         self.title = f"the reference of {_listed(names)}"
 
+    def on(self, inputs: Mapping[str, Array]) -> WrittenReference:
+        return WrittenReference(self.plan, self.code, self._names, inputs)
+
     def evaluate(self, nudge: Nudge) -> dict[str, Array]:
         made, library = run_python(
             self.code, self.plan, self.suppliers(nudge), self.title, LIBRARIES
         )
         return self.arrays(self.split(made), library)
+
+    def intercepted(self, handler: Handler) -> dict[str, Array] | None:
+        libraries = [partial(each, handler) for each in (InterceptedNumpy, InterceptedTorch)]
+        try:
+            made, library = run_python(
+                self.code, self.plan, self.suppliers(Nudge()), self.title, libraries
+            )
+            return self.arrays(self.split(made), library)
+        except RecipeError:  # Its own checks may refuse the changed values.
+            return None
+
+    @property
+    def rounds_to_narrow_types(self) -> bool:
+        text = python_text(self.code, self.plan.config.recipe)
+        return bool(re.search(r"float16|float8|\.half\b|[<'\"]f2['\"]", text))
 
     def suppliers(self, nudge: Nudge) -> Suppliers:
         return {name: partial(self._widen, name, nudge) for name in self.inputs}
@@ -126,7 +155,7 @@ class WrittenReference(Reference):
     def _widen(self, name: str, nudge: Nudge) -> Array:
         """Return a copy of an input for the reference to use, with floats widened to f64."""
         if self.plan.buffers[name].dtype.kind != "float":
-            return self.inputs[name].copy()
+            return widened(self.inputs[name])
         return nudge.apply(self.inputs[name], list(self.inputs).index(name))
 
     def split(self, made: Any) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from kbuild.device.protocol import Array
 from kbuild.measure.verify.autodiff.namespace import MATH, NUMPY, import_traced
 from kbuild.measure.verify.autodiff.tape import Elements, NotDifferentiable, Tape
 from kbuild.measure.verify.autodiff.traced import TAPE, Traced, elements_of
+from kbuild.measure.verify.intercept import torch_mode
 from kbuild.measure.verify.libraries import NumpyArrays, TorchArrays
 
 Disturb = Callable[[Array], Array]  # changes an intermediate gradient as rounding would
@@ -103,23 +104,19 @@ def _disturbing(disturb: Disturb | None, operations: Collection[str]) -> Any:
         return contextlib.nullcontext()
     import torch
     from torch._decomp import decomposition_table
-    from torch.utils._python_dispatch import TorchDispatchMode
 
     def disturbed(value: Any) -> Any:
         if not torch.is_tensor(value) or value.dtype != torch.float64:
             return value
         return torch.from_numpy(np.asarray(disturb(value.numpy(force=True))))
 
-    class Disturbing(TorchDispatchMode):  # type: ignore[misc]
-        def __torch_dispatch__(
-            self, op: Any, types: Any, args: Any = (), options: Mapping[str, Any] | None = None
-        ) -> Any:
-            name = op.overloadpacket.__name__
-            if name.endswith(_FUSED) and op in decomposition_table:
-                args = [disturbed(arg) for arg in args]
-                with self:
-                    return decomposition_table[op](*args, **(options or {}))
-            result = op(*args, **(options or {}))
-            return disturbed(result) if name in operations else result
+    def dispatch(op: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+        name = op.overloadpacket.__name__
+        if name.endswith(_FUSED) and op in decomposition_table:
+            args = [disturbed(arg) for arg in args]
+            with torch_mode(dispatch):
+                return decomposition_table[op](*args, **options)
+        result = op(*args, **options)
+        return disturbed(result) if name in operations else result
 
-    return Disturbing()
+    return torch_mode(dispatch)

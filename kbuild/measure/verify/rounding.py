@@ -1,0 +1,145 @@
+"""What a working precision may do to the intermediate values of a reference, which are in f64."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kbuild.device.protocol import Array
+from kbuild.measure.verify.intercept import Compute
+from kbuild.runtime.dtypes import DType
+
+FEW_OPERATIONS = 16  # roundings that any result is allowed, besides those of a sum
+_NARROW_ROUNDINGS = 1.5
+_ORDINARY_MEAN = 4  # in standard deviations
+
+# These are the names of operations in NumPy and in torch.
+_VARIANCES = frozenset({"var", "std"})
+_SUMS = frozenset(
+    {"add.reduce", "add.accumulate", "add.reduceat", "sum", "nansum", "mean", "nanmean", "average"}
+    | {"cumsum", "matmul", "dot", "vdot", "vecdot", "inner", "tensordot", "einsum", "bincount"}
+    | {"convolve", "correlate", "norm", "vector_norm", "linalg_vector_norm", "mm", "bmm", "mv"}
+    | {"addmm", "baddbmm", "convolution", "native_layer_norm", "native_group_norm", "logsumexp"}
+    | {"_softmax", "_log_softmax", "var_mean", "prod", "multiply.reduce", "cumprod"}
+    | {"multiply.accumulate", *_VARIANCES}
+)
+_QUOTIENTS = frozenset({"divide", "true_divide", "div"})
+_EXACT = frozenset(
+    {"max", "amax", "maximum", "fmax", "min", "amin", "minimum", "fmin", "clip", "clamp", "where"}
+    | {"absolute", "abs", "fabs", "negative", "neg", "sort", "topk", "astype", "_to_copy", "clone"}
+    | {"copy", "concatenate", "cat", "stack", "take", "take_along_axis", "index", "gather", "pad"}
+    | {"reshape", "transpose", "repeat", "tile", "broadcast_to", "expand_dims", "squeeze", "relu"}
+)
+_MAY_WRAP = ("add", "subtract", "multiply", "negative", "absolute", "square", "matmul", "dot")
+
+
+def _is_f64(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.float64) and value.dtype == np.float64
+
+
+def _fits_f32(values: Any) -> Array:
+    """A result that f32 holds exactly has no rounding error. So ties stay ties."""
+    fits: Array = np.asarray(values).astype(np.float32) == values
+    return fits
+
+
+@dataclass(frozen=True)
+class Precision:
+    working: DType
+    sum_error: float  # the relative error of a long sum
+    narrow: DType | None  # a type in which the kernel may keep a value for each input element
+    elements: int  # of the largest input
+
+    def type_of(self, name: str, result: Any) -> DType:
+        """Sums, and what is computed from them alone, are never entitled to the narrow type."""
+        is_per_element = np.size(result) >= self.elements and name not in _SUMS
+        return self.narrow if self.narrow and is_per_element else self.working
+
+
+@dataclass(frozen=True)
+class RoundingErrors:
+    """A handler that gives each inexact result an error. Probes 2i and 2i + 1 are opposites."""
+
+    precision: Precision
+    probe: int
+
+    def __call__(self, name: str, compute: Compute, operands: Sequence[Any]) -> Any:
+        result = compute(operands)
+        if name.partition(".")[0] in _EXACT:
+            return result
+        moved = result
+        if name in _SUMS:  # Where the terms cancel, the error follows them and not the result.
+            error = self.precision.sum_error
+            moved = compute([self._moved(x, error) if _is_f64(x) else x for x in operands])
+        if name in _VARIANCES and operands and _is_f64(result):
+            moved = self._by_two_moments(name, moved, operands[0])
+        if type(result) is tuple:
+            pairs = zip(result, moved, strict=True)
+            return tuple(self._rounded(name, *pair, operands) for pair in pairs)
+        return self._rounded(name, result, moved, operands)
+
+    def _rounded(self, name: str, result: Any, moved: Any, operands: Sequence[Any]) -> Any:
+        if not _is_f64(result):
+            return result
+        dtype = self.precision.type_of(name, result)
+        roundings = _NARROW_ROUNDINGS if dtype.size < 4 else FEW_OPERATIONS
+        error = self.precision.sum_error if name in _SUMS else roundings * 2.0**-dtype.precision
+        is_exact = _fits_f32(result)
+        if dtype.size < 4:
+            is_exact &= np.asarray(result).astype(dtype.numpy) == result
+        if name in _QUOTIENTS and len(operands) == 2 and np.ndim(result):
+            # A kernel may multiply by the reciprocal, which is exact only for a power of two.
+            is_exact &= np.abs(np.frexp(np.asarray(operands[1], float))[0]) == 0.5
+        if name in _VARIANCES:
+            is_exact = np.False_
+        return np.where(is_exact, result, self._moved(moved, error))
+
+    def _by_two_moments(self, name: str, result: Any, values: Any) -> Any:
+        """Allow for E[x²] - E[x]², as far as the data's mean is ordinary for its spread."""
+        values = np.asarray(values, float)
+        spread = values.var() if values.size > FEW_OPERATIONS else 1
+        square = min(np.square(values).max(initial=0), _ORDINARY_MEAN**2 * spread)
+        error = (-1) ** self.probe * self.precision.sum_error * square
+        return result + error if name == "var" else np.sqrt(np.square(result) + error)
+
+    def _moved(self, values: Any, error: float) -> Array:
+        """Move each value by half of `error` to all of it, relatively. Equal values stay equal."""
+        bits = np.abs(np.atleast_1d(values)).view(np.uint64) + np.uint64(self.probe // 2)
+        for factor in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9):  # a hash, as in SplitMix64
+            bits *= np.uint64(factor)
+            bits ^= bits >> np.uint64(32)
+        noise = bits.view(np.int64).reshape(np.shape(values)) * 2.0**-64
+        noise += np.copysign(0.5, noise)
+        return np.asarray(values * (1 + (-1) ** self.probe * error * noise))
+
+
+@dataclass(frozen=True)
+class LimitedRange:
+    """A handler under which floats overflow and underflow as a kernel's do, and integers saturate.
+
+    A result that this changes depends on a value that is out of range.
+    """
+
+    precision: Precision
+
+    def __call__(self, name: str, compute: Compute, operands: Sequence[Any]) -> Any:
+        result = compute(operands)
+        if _is_f64(result):
+            dtype = self.precision.type_of(name, result)
+            magnitude = np.abs(result)
+            result = np.where(magnitude > dtype.largest, result * np.inf, result)
+            return np.where(magnitude < 2.0**dtype.least_exponent, 0.0, result)
+        if not isinstance(result, np.ndarray | np.integer) or result.dtype.kind not in "iu":
+            return result
+        if name == "astype" and _is_f64(operands[0]):
+            exact = operands[0]
+        elif name in _MAY_WRAP and operands:
+            exact = compute([np.asarray(operand, float) for operand in operands])
+        else:
+            return result
+        limits = np.iinfo(result.dtype)
+        least, most = np.array([limits.min, limits.max], result.dtype)
+        return np.where(exact > limits.max, most, np.where(exact < limits.min, least, result))

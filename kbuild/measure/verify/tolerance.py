@@ -1,0 +1,397 @@
+"""Find the elements of an output that are out of tolerance. docs/verify.md derives it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from kbuild.device.protocol import Array
+from kbuild.measure.verify.arithmetic import Arithmetic
+from kbuild.measure.verify.data import is_whole
+from kbuild.measure.verify.leeway import Leeway
+from kbuild.measure.verify.reference import Reference
+from kbuild.measure.verify.rounding import (
+    FEW_OPERATIONS,
+    LimitedRange,
+    Precision,
+    RoundingErrors,
+)
+from kbuild.measure.verify.wide import TIES, TINY, WideData
+from kbuild.plan.plan import Buffer, Plan
+from kbuild.recipe.model import Tolerance
+from kbuild.runtime.dtypes import DTYPES, DType
+
+_F32 = DTYPES["f32"]
+_ASSUMED_LENGTH = 1024  # the most terms that a sum over an axis of the output is taken to have
+_MOST_TRUNCATIONS = 1 << 16  # The count of terms is far too high where a kernel gathers a few.
+_WHOLE_NUMBER_SLACK = 0.25
+_PROBES = 6
+_MOST_PROBES = 24
+_CLOSE = 8  # Probing goes on past _PROBES while no error is over this many times its tolerance.
+_IDLE_PROBES = 12  # Rounding errors are tried until this many in a row have explained nothing.
+_MOST_ROUNDING_PROBES = 48
+_TYPICAL_ROUNDINGS = 32  # of a typical result: the error of a formula such as 1 + erf(x)
+_TYPICAL_APPROXIMATIONS = 8
+_SAMPLE = 1 << 14  # elements that give a typical size
+_PATTERN = 8  # so many different values, all off in the same way, are no chance
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What decides the tolerance, besides the reference."""
+
+    arithmetic: Arithmetic
+    leeway: Leeway | None = None  # for a gradient
+    # The same reference on new data, which shows how large its results usually are.
+    redrawn: Callable[[], Iterable[Reference]] = tuple
+    wide: WideData | None = None  # The data is not the recipe's, and may leave a type's range.
+
+
+@dataclass
+class Suspects:
+    """The elements that nothing has excused yet."""
+
+    places: Array  # flat indices into the output
+    got: Array
+    wanted: Array
+    error: Array
+    allowed: Array
+    scale: Array  # the size of the result, or of its terms if they are known to be larger
+    fixed: Array  # what is allowed whatever the scale
+    cap: Array  # the most that can be allowed
+
+    @classmethod
+    def at(cls, places: Array, got: Array, wanted: Array) -> Suspects:
+        got, wanted = (array.take(places).astype(np.float64) for array in (got, wanted))
+        error = np.abs(got - wanted)
+        error[~np.isfinite(error)] = np.nan  # NaN and the infinities match only themselves
+        allowed, fixed = np.zeros((2, places.size))
+        cap = np.full(places.size, np.inf)
+        return cls(places, got, wanted, error, allowed, np.abs(wanted), fixed, cap)
+
+    def __len__(self) -> int:
+        return self.places.size
+
+    def excuse(self, is_excused: Array) -> None:
+        kept = np.flatnonzero(~is_excused)
+        for field in fields(self):
+            setattr(self, field.name, getattr(self, field.name)[kept])
+
+    def allow(self, error: Array | float) -> None:
+        self.allowed = np.fmax(self.allowed, error)
+        self.excuse(self.error <= self.allowed)
+
+
+def _term_count(plan: Plan, output: Buffer) -> int:
+    """Estimate how many terms may go into one element of `output`."""
+
+    def axis_names(buffer: Buffer) -> list[str]:
+        return [size.text for size in buffer.arg.shape or ()]
+
+    most = 1
+    for buffer in plan.inputs:
+        axes = zip(buffer.shape, axis_names(buffer), strict=True)
+        reduced = [size for size, name in axes if name not in axis_names(output)]
+        # An axis that the output keeps may still be summed over, as in a softmax.
+        kept = min(max(buffer.shape, default=1), _ASSUMED_LENGTH)
+        most = max(most, math.prod(reduced), kept)
+    return most
+
+
+def sum_error(plan: Plan, output: Buffer, arithmetic: Arithmetic) -> float:
+    """Return the relative error allowed for the longest sum that an output may have."""
+    terms = _term_count(plan, output)
+    # A sum's error is a random walk, and the farthest of N walks goes as the root of log N.
+    walks = max(1, math.log(max(output.size, 1)) / 4)
+    roundoff = 2.0 ** -arithmetic.working_type(output).precision
+    error = (FEW_OPERATIONS + math.sqrt(terms * walks)) * roundoff
+    # A tensor core truncates, so its errors add up.
+    return error + (FEW_OPERATIONS + min(terms, _MOST_TRUNCATIONS) / 2) * arithmetic.truncation
+
+
+def _half_step(magnitude: Array, dtype: DType) -> Array:
+    """Return the most that rounding to the nearest number of `dtype` changes each value."""
+    exponent = np.frexp(np.maximum(magnitude, 2.0**dtype.least_exponent))[1]
+    half: Array = np.ldexp(0.5, exponent - dtype.precision)
+    return half
+
+
+def _underflow(dtype: DType) -> float:
+    """Return the error that underflow may cause.
+
+    A GPU may flush subnormals to zero where they are subnormal in f32 too. A type with a narrower
+    range keeps them, so f16 is allowed just one step between two of them, and fp8 none.
+    """
+    if dtype.least_exponent <= _F32.least_exponent:
+        return 2.0**dtype.least_exponent
+    return 0.0 if dtype.is_storage_only else 2.0 ** (dtype.least_exponent - dtype.precision + 1)
+
+
+def _inexact_places(got: Array, wanted: Array, dtype: DType) -> Array:
+    """Return the flat indices at which `got` is not simply `wanted`, converted to `dtype`."""
+    if dtype.kind != "float":
+        return np.flatnonzero(got != wanted)
+    got, wanted = got.astype(np.float64), wanted.astype(np.float64, copy=False)
+    rounded = wanted.astype(dtype.numpy).astype(np.float64)
+    differs = (got != rounded) & ~(np.isnan(got) & np.isnan(rounded))
+    if dtype.is_storage_only:  # Beyond its range NumPy overflows, and CUDA saturates. Both pass.
+        differs &= got != np.clip(wanted, -dtype.largest, dtype.largest)
+    return np.flatnonzero(differs)
+
+
+def _typical_size(array: Array) -> float:
+    """Return the upper quartile of the magnitudes, which a few huge ones do not move."""
+    sample = np.abs(array.flat[:: array.size // _SAMPLE | 1].astype(np.float64))
+    sample = sample[np.isfinite(sample)]
+    return float(np.quantile(sample, 0.75, method="lower")) if sample.size else 0.0
+
+
+def wrong_elements(
+    got: Array, wanted: Array, output: Buffer, reference: Reference, conditions: Conditions
+) -> Suspects:
+    with np.errstate(all="ignore"):
+        suspects = Suspects.at(_inexact_places(got, wanted, output.dtype), got, wanted)
+        if suspects:
+            return _Judge(got, wanted, output, reference, conditions, suspects).wrong_elements()
+        return suspects
+
+
+class _Judge:
+    """Excuses the differences in one output, by the cheapest reasons first."""
+
+    def __init__(
+        self,
+        got: Array,
+        wanted: Array,
+        output: Buffer,
+        reference: Reference,
+        conditions: Conditions,
+        suspects: Suspects,
+    ) -> None:
+        self._got = got
+        self._wanted = wanted
+        self._output = output
+        self._dtype = output.dtype
+        self._reference = reference
+        self._conditions = conditions
+        self._arithmetic = conditions.arithmetic
+        self._suspects = suspects
+        self._sum_error = sum_error(reference.plan, output, conditions.arithmetic)
+
+    def wrong_elements(self) -> Suspects:
+        suspects, conditions = self._suspects, self._conditions
+        is_float = self._dtype.kind == "float"
+        if not is_float and self._wanted.dtype.kind != "f":
+            suspects.error = np.maximum(suspects.error, 1)  # f64 cannot tell all i64 apart
+        stated = self._stated_tolerance()
+        if conditions.wide:
+            self._excuse_beyond_output_range(stated or Tolerance())
+        if stated:
+            self._allow_stated(stated)
+        # A stated tolerance is meant for data of the usual size, so the wide data gets both.
+        if not stated or (conditions.wide and stated != Tolerance()):
+            if misrounded := self._misrounded_ties():
+                return misrounded
+            if is_float and suspects:
+                self._allow_float_errors(self._as_relative(stated) if stated else 0.0)
+            self._excuse_by_rounding_errors()
+            if is_float and suspects:
+                self._excuse_by_the_references_rounding()
+        if conditions.wide and suspects:
+            self._excuse_beyond_working_range()
+        return suspects
+
+    def _stated_tolerance(self) -> Tolerance | None:
+        """A recipe's tolerance never lets an all-zero output pass."""
+        stated = self._reference.plan.config.recipe.tolerance.get(self._output.name)
+        # A few integers may well be within it of zero.
+        is_telling = self._dtype.kind == "float" or len(self._suspects) >= _PATTERN
+        if stated and stated != Tolerance() and is_telling and not self._got.astype(bool).any():
+            return None
+        return stated
+
+    def _allow_stated(self, stated: Tolerance) -> None:
+        scale = self._suspects.scale
+        allowed = stated.atol + stated.rtol * scale
+        if self._dtype.kind == "float" and stated != Tolerance():
+            # However tight it is, a result that is within it must still be rounded to be stored.
+            rounding = _half_step(scale, self._dtype) + np.minimum(allowed, self._sum_error * scale)
+            allowed = np.maximum(np.maximum(allowed, rounding), _underflow(self._dtype))
+        self._suspects.allow(allowed)
+
+    def _as_relative(self, stated: Tolerance) -> float:
+        """Return a stated tolerance as a share of the results that the usual data gives."""
+        for reference in self._conditions.redrawn() if stated.atol else ():
+            if usual := _typical_size(reference.wanted[self._output.name]):
+                return stated.rtol + stated.atol / usual
+        return stated.rtol
+
+    def _precision(self) -> Precision:
+        arithmetic = self._arithmetic
+        elements = max((buffer.size for buffer in self._reference.plan.inputs), default=0)
+        narrow = arithmetic.narrow_type
+        operands = arithmetic.tf32_roundoff
+        if narrow and arithmetic.truncation:
+            operands = max(operands, 2.0**-narrow.precision)
+        working = arithmetic.working_type(self._output)
+        return Precision(working, self._sum_error + operands, narrow, elements)
+
+    def _allow_float_errors(self, stated: float) -> None:
+        """Allow `fixed + relative * scale`, up to `cap`. The scale grows if terms cancel."""
+        suspects, dtype, arithmetic = self._suspects, self._dtype, self._arithmetic
+        leeway = self._conditions.leeway
+        suspects.fixed = np.maximum(_half_step(suspects.scale, dtype), _underflow(dtype))
+        if not leeway and not self._conditions.wide and self._is_all_whole():
+            suspects.cap[suspects.scale < 2.0**dtype.precision] = _WHOLE_NUMBER_SLACK
+        relative = stated + self._sum_error
+        relative += 2 * (arithmetic.tf32_roundoff + arithmetic.function_error)
+        self._allow(relative)
+        if not suspects:
+            return
+
+        # Two roundings to a narrow type include that of the result, if it has that type.
+        narrow = arithmetic.narrow_type
+        if leeway and not dtype.is_storage_only:
+            narrow = min(narrow or dtype, dtype, key=lambda each: each.precision)
+        if narrow:
+            relative += 2 * 2.0**-narrow.precision
+        if narrow == dtype and not dtype.is_storage_only:
+            suspects.fixed[:] = _underflow(dtype)
+        if leeway:
+            suspects.fixed += self._sum_error * leeway.typical_size(self._output)
+        self._allow(relative)
+        self._allow_absolute_errors([self._reference])
+        self._probe_terms(relative)
+        # Tiny data is there to catch `log(1 + x)`, but `1 - 2 / (exp(2 * x) + 1)` is a usual tanh.
+        if self._conditions.wide != TINY or arithmetic.has_exponential or arithmetic.function_error:
+            self._allow_absolute_errors(self._conditions.redrawn())
+
+    def _allow(self, relative: float, extra: Array | float = 0.0) -> None:
+        suspects = self._suspects
+        suspects.allow(np.minimum(relative * suspects.scale + suspects.fixed, suspects.cap) + extra)
+
+    def _is_all_whole(self) -> bool:
+        return is_whole(self._wanted) and all(map(is_whole, self._reference.inputs.values()))
+
+    def _allow_absolute_errors(self, references: Iterable[Reference]) -> None:
+        """Where `1 + erf(x)` cancels, its error is that of a typical result.
+
+        The reference cannot show that, since it may be written with `erfc`.
+        """
+        suspects, arithmetic = self._suspects, self._arithmetic
+        if not suspects or not arithmetic.may_cancel_a_constant:
+            return
+        share = _TYPICAL_ROUNDINGS * 2.0 ** -arithmetic.working_type(self._output).precision
+        share += _TYPICAL_APPROXIMATIONS * arithmetic.function_error
+        for reference in references:
+            error = share * _typical_size(reference.wanted[self._output.name])
+            suspects.allow(np.minimum(suspects.fixed + error, suspects.cap))
+            if not suspects:
+                return
+
+    def _probe_terms(self, relative: float) -> None:
+        suspects, leeway, output = self._suspects, self._conditions.leeway, self._output
+        # On wide data, a response that is not linear shows that the problem is ill-conditioned.
+        counts_jumps = self._conditions.wide not in (None, TIES)
+        head_start = leeway.head_start if leeway else 0
+        for probe in itertools.count(-head_start):
+            # Probing costs evaluations of the reference, so it stops once it cannot change the
+            # verdict. Among millions of elements, some respond weakly to the first probes by
+            # chance. So those go on while nothing is far off.
+            may_still_pass = np.any(suspects.error <= suspects.cap)
+            is_close = np.all(suspects.error <= _CLOSE * suspects.allowed)
+            if not may_still_pass or probe >= (_MOST_PROBES if is_close else _PROBES):
+                return
+            places = suspects.places
+            extra: Array | float = 0.0
+            if leeway:
+                plain = relative * suspects.scale + suspects.fixed
+                extra = leeway.probe(output, head_start + probe, places, plain)
+            if probe >= 0:
+                terms = self._reference.sensitivity(output.name, probe, places, counts_jumps)
+                suspects.scale = np.fmax(suspects.scale, terms)
+            self._allow(relative, extra)
+
+    def _excuse_by_rounding_errors(self) -> None:
+        """Excuse what lies among the results that the reference gives with rounding errors.
+
+        That covers cancellation inside a formula, and a quotient on a rounding boundary.
+        """
+        suspects, name = self._suspects, self._output.name
+        if not suspects:
+            return
+        precision = self._precision()
+        lowest, highest = np.zeros((2, self._output.size))  # the range of each element's error
+        last_useful = -1
+        for probe in range(_MOST_ROUNDING_PROBES):
+            if not np.any(~(suspects.error > suspects.cap)) or probe - last_useful > _IDLE_PROBES:
+                return
+            results = self._reference.intercepted(RoundingErrors(precision, probe))
+            if results is None:
+                return
+            places = suspects.places
+            moved = results[name].take(places).astype(np.float64)
+            lowest[places] = np.fmin(lowest[places], moved - suspects.wanted)
+            highest[places] = np.fmax(highest[places], moved - suspects.wanted)
+            low, high, error = lowest[places], highest[places], suspects.got - suspects.wanted
+            is_among = (low - suspects.fixed <= error) & (error <= high + suspects.fixed)
+            is_among &= (low < high) & (suspects.error <= suspects.cap)
+            if self._dtype.kind == "float":  # the root of a difference that has gone negative
+                stored = moved.astype(self._dtype.numpy).astype(np.float64)
+                is_same = (stored == suspects.got) | (np.isnan(stored) & np.isnan(suspects.got))
+                is_among |= is_same & np.isnan(suspects.error)
+            if is_among.any():
+                last_useful = probe
+            suspects.excuse(is_among)
+
+    def _excuse_by_the_references_rounding(self) -> None:
+        """A reference that rounds to a narrow type has errors of its own, but not biased ones."""
+        suspects, dtype = self._suspects, self._dtype
+        if dtype.size >= 4 or not self._reference.rounds_to_narrow_types:
+            return
+        is_near = suspects.error <= suspects.allowed + 2.0**-dtype.precision * suspects.scale
+        is_near |= suspects.error <= 2 * _half_step(np.abs(suspects.wanted), dtype)
+        is_near &= suspects.error <= suspects.cap
+        got, wanted = suspects.got[is_near], suspects.wanted[is_near]
+        is_one_sided = any(
+            not 0.05 < np.mean(is_over) < 0.95 for is_over in (got > wanted, abs(got) > abs(wanted))
+        )
+        if np.unique(wanted).size < 2 * _PATTERN or not is_one_sided:
+            suspects.excuse(is_near)
+
+    def _misrounded_ties(self) -> Suspects | None:
+        """Return the exact ties that were not rounded to even, if they are too many for chance."""
+        dtype = self._dtype
+        if self._conditions.wide != TIES or dtype.kind != "float" or dtype.size >= 4:
+            return None
+        magnitude = np.abs(self._wanted.reshape(-1).astype(np.float64))
+        is_tie = magnitude / _half_step(magnitude, dtype) % 2 == 1
+        places = self._suspects.places[is_tie[self._suspects.places]]
+        if places.size < max(2, is_tie.sum() / 8) or self._arithmetic.narrow_type:
+            return None
+        ties = Suspects.at(places, self._got, self._wanted)
+        results = self._reference.intercepted(RoundingErrors(self._precision(), 0))
+        if results is None:
+            return None
+        ties.excuse(results[self._output.name].take(places) != ties.wanted)
+        return ties if np.unique(ties.wanted).size >= 2 else None
+
+    def _excuse_beyond_output_range(self, stated: Tolerance) -> None:
+        suspects, dtype = self._suspects, self._dtype
+        least, most = (-dtype.largest, dtype.largest) if dtype.kind == "float" else dtype.limits
+        margin = stated.atol + stated.rtol * suspects.scale
+        suspects.excuse(~((least <= suspects.wanted - margin) & (suspects.wanted + margin <= most)))
+        if dtype.kind == "float":  # A result that is near the end may be rounded past it.
+            suspects.excuse(np.isinf(suspects.got) & (suspects.scale > 0.99 * most))
+
+    def _excuse_beyond_working_range(self) -> None:
+        """A kernel that overflows where the reference's own formula would is not wrong."""
+        suspects = self._suspects
+        results = self._reference.intercepted(LimitedRange(self._precision()))
+        if results is not None:
+            change = np.abs(results[self._output.name].take(suspects.places) - suspects.wanted)
+            suspects.excuse(~(change <= suspects.allowed / 2))

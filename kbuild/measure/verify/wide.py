@@ -1,0 +1,165 @@
+"""Default data that is far from the usual: large, tiny, off-centre, on ties, at a type's ends."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from kbuild.device.protocol import Array
+from kbuild.measure.verify.arithmetic import Arithmetic
+from kbuild.measure.verify.data import as_stored, entropy_of, source_of
+from kbuild.measure.verify.python import python_text
+from kbuild.plan.plan import Buffer, Plan
+
+# A case gets the wide data if its buffers have so few elements, or if it is within its share of the
+# second number. So a recipe with a single large case still gets it.
+_SMALL_CASE = 1 << 12
+_ELEMENTS_FOR_ALL_CASES = 1 << 20
+
+_LEAST_LARGE_EXPONENT = 5
+_TINY_EXPONENT = -20
+_MEAN = 1000
+# A reference that calls one of these may take time or memory in proportion to an integer's value.
+_SIZING = r"\b(for|while|bincount|repeat\w*|a?range|one_hot|eye|histc?|pad|roll)\b"
+_INDEXING = r"take|gather|scatter|index|embedding|\.at\b|entropy|nll|ldexp|pow|shift|put"
+
+
+@dataclass(frozen=True)
+class WideData:
+    name: str  # as a failure shows it
+    largest_exponent: int = 0
+
+
+# These reach past the range of f16, and past that of i32. An exponential of the latter is too much
+# for any kernel that scales its argument first, as `exp2(x * c - max * c)` does.
+LARGE = WideData("large values", 17)
+HUGE = WideData("huge values", 34)
+TINY = WideData("tiny values")
+HIGH_MEAN = WideData("a large mean")
+LOW_MEAN = WideData("a large negative mean")
+TIES = WideData("rounding ties")
+ENDS = WideData("the ends of its type")
+
+
+def kinds_for(plan: Plan, arithmetic: Arithmetic) -> list[WideData]:
+    """Return the kinds of wide data that a case gets, which are none if it is large or empty."""
+    size = max(buffer.size for buffer in plan.arguments)
+    share = _ELEMENTS_FOR_ALL_CASES // max(len(plan.config.recipe.cases), 1) ** 3
+    if size > max(_SMALL_CASE, share) or not any(buffer.size for buffer in plan.outputs):
+        return []
+    kinds = (LARGE if arithmetic.has_exponential else HUGE, LOW_MEAN, HIGH_MEAN, TINY, TIES, ENDS)
+    return [kind for kind in kinds if _buffers_for(kind, plan)]
+
+
+def _buffers_for(kind: WideData, plan: Plan) -> list[Buffer]:
+    free = [each for each in plan.inputs if each.size and source_of(each, "auto") == "auto"]
+    if kind is ENDS:
+        return [each for each in free if each.dtype.kind == "int" and _is_quantity(each, plan)]
+    floats = [each for each in free if each.dtype.kind == "float"]
+    if kind in (
+        HIGH_MEAN,
+        LOW_MEAN,
+    ):  # One is enough, and a product of two would be ill-conditioned.
+        return sorted(floats, key=lambda each: -each.size)[:1]
+    return floats
+
+
+def _is_quantity(buffer: Buffer, plan: Plan) -> bool:
+    """Return whether the references use an integer buffer as numbers, not as indices or counts."""
+    recipe = plan.config.recipe
+    for code, _ in recipe.reference_groups:
+        text = python_text(code, recipe)
+        try:
+            tree = ast.parse(text)
+        except SyntaxError:
+            return False
+        if buffer.dtype.size > 2 and re.search(_SIZING, ast.unparse(tree)):
+            return False
+        # Any byte may index a table of 256, and the reference fails if its table is smaller.
+        if buffer.dtype.size > 1 and any(_mentions(n, buffer.name) for n in _indices_in(tree)):
+            return False
+        if any(_mentions(node, buffer.name) for node in _exponents_in(tree)):
+            return False
+    return True
+
+
+def _indices_in(tree: ast.AST) -> Iterator[ast.AST]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Subscript):
+            yield node.slice
+        elif isinstance(node, ast.Call) and re.search(_INDEXING, ast.unparse(node.func)):
+            yield node
+
+
+def _exponents_in(tree: ast.AST) -> Iterator[ast.AST]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.LShift | ast.RShift | ast.Pow):
+            yield node.right
+
+
+def _mentions(tree: ast.AST, name: str) -> bool:
+    return any(isinstance(node, ast.Name) and node.id == name for node in ast.walk(tree))
+
+
+def domain_hint(names: Iterable[str]) -> str:
+    data = ", ".join(f'{name} = "normal"' for name in names)
+    return (
+        "the usual data passed. If the kernel is not meant for such values, state its domain in the"
+        f" recipe, as in data = {{ {data} }}, or with an expression such as"
+        ' "rng.uniform(-10, 10, shape)"'
+    )
+
+
+def wide_inputs(plan: Plan, kind: WideData, round_: int) -> dict[str, Array]:
+    """Make the inputs that get this kind of data."""
+    buffers = _buffers_for(kind, plan)
+    top = kind.largest_exponent
+    if len(buffers) > 1:  # They may be multiplied.
+        top //= 2
+    made = {}
+    for buffer in buffers:
+        rng = np.random.default_rng(entropy_of(plan, buffer, round_))
+        if kind is ENDS:
+            values = _ends(rng, buffer)
+        else:
+            values = _ties(rng, buffer, plan) if kind is TIES else _floats(rng, buffer, kind, top)
+            values = np.clip(values, -buffer.dtype.largest, buffer.dtype.largest)
+        made[buffer.name] = as_stored(buffer, values.astype(buffer.dtype.numpy))
+    return made
+
+
+def _floats(rng: np.random.Generator, buffer: Buffer, kind: WideData, top: int) -> Array:
+    dtype = buffer.dtype
+    normal = rng.standard_normal(buffer.shape)
+    if top:
+        top = min(top, int(np.log2(dtype.largest)) - 1)
+        return np.asarray(normal * 2.0 ** rng.uniform(_LEAST_LARGE_EXPONENT, top, buffer.shape))
+    if kind is TINY:
+        return np.asarray(normal * 2.0 ** max(_TINY_EXPONENT, dtype.least_exponent + 3))
+    mean = min(_MEAN, 2**dtype.precision)  # beyond that, the type would lose the spread
+    return np.asarray(normal + (mean if kind is HIGH_MEAN else -mean))
+
+
+def _ties(rng: np.random.Generator, buffer: Buffer, plan: Plan) -> Array:
+    """Return halves of integers, and numbers halfway between two of a narrow output's type."""
+    signs = rng.choice([-1.0, 1.0], buffer.shape)
+    halves = rng.integers(1, 17, buffer.shape) / 2
+    narrow = [b.dtype.precision for b in plan.outputs if 0 < b.dtype.precision < 24]
+    if not narrow:
+        return np.asarray(signs * halves)
+    steps = 2.0 ** (rng.choice(narrow, buffer.shape) - 1)
+    between = 1 + (np.floor(rng.random(buffer.shape) * steps) + 0.5) / steps
+    return np.asarray(signs * np.where(rng.random(buffer.shape) < 0.5, halves, between))
+
+
+def _ends(rng: np.random.Generator, buffer: Buffer) -> Array:
+    """Return the two ends and their neighbours, small numbers, and numbers from the whole range."""
+    least, most = buffer.dtype.limits
+    dtype = buffer.dtype.numpy
+    special = np.array([least, least, least + 1, most - 1, most, most, 1, 2], dtype)
+    anywhere = rng.integers(least, most, buffer.shape, dtype, endpoint=True)
+    return np.where(rng.random(buffer.shape) < 0.6, rng.choice(special, buffer.shape), anywhere)
