@@ -253,9 +253,9 @@ def test_pack_wants_the_backward_verified_against_todays_forward(box):
     write_pair(box, "clip", cases="[{ rows = 2, cols = 3 }]")
     pack = ("pack", "f.toml", "--name", "p", "--version", "1", "--arch", "sm_90")
     box.edit("f.toml", "np.clip(x, 0, 2)", "x * ((x > 0) & (x <= 2))")
-    assert box.run("verify", "f.toml", "--device", "cpu", "--no-edges").code == 0
+    assert box.run("verify", "f.toml", "--device", "cpu").code == 0
     assert box.run(*pack).code == 0
     box.edit("f.toml", "x * (", "x  * (")
-    assert box.run("verify", "f.toml", "--device", "cpu", "--no-edges", "--no-backward").code == 0
+    assert box.run("verify", "f.toml", "--device", "cpu", "--no-backward").code == 0
     statuses = {(each["recipe"], each["status"]) for each in box.json(*pack).results}
     assert ("b", "failed") in statuses and ("f", "failed") not in statuses

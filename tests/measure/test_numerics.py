@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -316,3 +317,23 @@ def test_a_failure_carries_its_report_and_saves_its_arrays(box, plan_of):
     with np.load(box.folder / "arrays.npz") as saved:
         assert np.array_equal(saved["input.x"], saved["wanted.y"])
         assert np.array_equal(saved["input.x"], -saved["got.y"])
+
+
+def test_the_cpu_device_names_the_store_that_wrote_the_worst_element(box):
+    box.kernel(
+        """
+        __global__ void k(const float* x, float* y) {
+          int i = blockIdx.x * 32 + threadIdx.x;
+          y[i] = x[i];
+          if (i == 37) y[i] = x[0];
+        }""",
+        """
+        args = ["x: f32[64]", "y: out f32[64]"]
+        launch = { grid = 2, block = 32 }
+        reference = { y = "x" }
+        cases = [{}]""",
+    )
+    message = box.json("verify", "k.toml", "--device", "cpu").results[0]["message"]
+    assert re.search(
+        r"written at k.cu.j2:4\S*, by thread \(5, 0, 0\) of block \(1, 0, 0\)", message
+    )

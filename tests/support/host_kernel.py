@@ -25,6 +25,9 @@ class HostSession:
     def unwritten(self, name):
         return None
 
+    def last_writer(self, name, index):
+        return None
+
     def poison(self, names, byte):
         for buffer in map(self._plan.buffers.get, names):
             raw = np.full(buffer.size * buffer.dtype.size, byte, np.uint8)

@@ -211,7 +211,11 @@ class Round:
             count = np.count_nonzero(is_unwritten.take(mismatch.places))
             if count > is_unwritten[mismatch.worst]:
                 values = f"{count} of them were never written"
-        return "\n".join(filter(None, [summary, mismatch.common_places, values]))
+        lines = [summary, mismatch.common_places, values]
+        if writer := session.last_writer(output.name, mismatch.worst):
+            place = f" at {writer.where}" if writer.where else ""
+            lines.append(f"the worst was written{place}, by {writer.thread} of `{writer.kernel}`")
+        return "\n".join(filter(None, lines))
 
     def _follows_the_poison(
         self, output: Buffer, mismatch: Mismatch, session: Session, plan: Plan, time_limit: float

@@ -94,7 +94,7 @@ class RoundingErrors:
             # A kernel may multiply by the reciprocal, which is exact only for a power of two.
             is_exact &= np.abs(np.frexp(np.asarray(operands[1], float))[0]) == 0.5
         if name in _VARIANCES:
-            is_exact = np.False_
+            is_exact &= False
         return np.where(is_exact, result, self._moved(moved, error))
 
     def _by_two_moments(self, name: str, result: Any, values: Any) -> Any:
