@@ -15,6 +15,7 @@ from kbuild.build.ptx.parser import parse_ptx
 from kbuild.build.results import CompiledConfig
 from kbuild.device.program import Program
 from kbuild.device.worker import DeviceWorker
+from kbuild.measure.verify.check import check
 from kbuild.measure.verify.mutants import (
     COMPARISON,
     OFFSET,
@@ -25,7 +26,6 @@ from kbuild.measure.verify.mutants import (
     with_switches,
 )
 from kbuild.measure.verify.neighbours import cost
-from kbuild.measure.verify.observed import check
 from kbuild.measure.verify.run import VerifyOptions
 from kbuild.measure.verify.trials import Trial
 from kbuild.plan.artifact import Place

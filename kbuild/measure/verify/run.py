@@ -13,10 +13,9 @@ from kbuild.build.builder import Builder
 from kbuild.device.pool import DevicePool, spread
 from kbuild.device.protocol import TimedOut
 from kbuild.device.worker import DeviceWorker
-from kbuild.measure.verify import observed
 from kbuild.measure.verify.added import run_added_trials
 from kbuild.measure.verify.alignment import is_misaligned_access, needed_alignments
-from kbuild.measure.verify.check import check
+from kbuild.measure.verify.check import check, report_of
 from kbuild.measure.verify.recorder import VerdictRecorder, runs_own_cases
 from kbuild.measure.verify.result import VerifyOutcome
 from kbuild.measure.verify.sanitize import sanitize
@@ -129,10 +128,10 @@ class _Runner:
         self.started += 1
         self.show(self.started - 1, max(self.started, self.listed))
         try:
-            report = self.worker.call(observed.check, trial.program, self.time_limit, trial.rounds)
+            report = self.worker.call(check, trial.program, self.time_limit, trial.rounds)
             trial = replace(trial, observed=report.observations)
         except KbuildError as error:
-            so_far = observed.report_of(error)
+            so_far = report_of(error)
             trial = replace(trial, error=error, observed=so_far.observations if so_far else None)
         if is_misaligned_access(trial):  # A GPU's process has ended, but a pass is still possible.
             self.recorder.watch()
