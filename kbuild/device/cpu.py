@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from kbuild.base.errors import CannotRun, KbuildError, Location
+from kbuild.base.errors import CannotRun
 from kbuild.base.host_memory import require_memory
-from kbuild.build.ptx.syntax import Instruction
 from kbuild.device.emulator.abi import LaunchStatus
 from kbuild.device.emulator.execute import (
     GAP,
@@ -23,19 +21,16 @@ from kbuild.device.emulator.execute import (
     Executable,
     Limits,
     Memory,
-    Shape,
     Stopped,
-    address_of,
-    tensor_map_bytes,
 )
 from kbuild.device.emulator.host_libraries import host_compiler
-from kbuild.device.emulator.waivers import SiteWaivers, how_to_waive
-from kbuild.device.observations import KernelWarning, Observations, Writer
+from kbuild.device.emulator.launcher import Launcher
+from kbuild.device.emulator.translate import Tracking
+from kbuild.device.emulator.waivers import SiteWaivers
+from kbuild.device.observations import Observations, Writer
 from kbuild.device.program import Program
-from kbuild.device.protocol import Array, DeviceInfo, KernelFault, TimedOut
-from kbuild.hardware.occupancy import launch_occupancy
+from kbuild.device.protocol import Array, DeviceInfo
 from kbuild.plan.plan import Buffer
-from kbuild.runtime.work import POINTER_BYTES, Launch, TensorMap, apply_patches
 
 # A run is made again while it finds more racing reads whose values are never used.
 _MOST_TRIES = 8
@@ -43,10 +38,6 @@ _MOST_TRIES = 8
 
 class OverBudget(CannotRun):
     """A counting run would take too long."""
-
-
-class _NeedsTracking(Exception):
-    """A kernel has read an undefined value, and a run that tracks it must show if that matters."""
 
 
 class CpuDevice:
@@ -87,14 +78,6 @@ def _allocate(buffer: Buffer) -> Memory:
     )
 
 
-def _argument_bytes(launch: Launch, patches: Mapping[str, bytes]) -> Iterator[bytes]:
-    for layout, argument in zip(launch.function.parameters, launch.arguments, strict=True):
-        if isinstance(argument, TensorMap):
-            yield tensor_map_bytes(argument, int.from_bytes(patches[argument.buffer], "little"))
-        else:
-            yield apply_patches(layout, argument, patches)
-
-
 class CpuSession:
     def __init__(self, executable: Executable, program: Program, workers: int) -> None:
         self._executable = executable
@@ -103,18 +86,16 @@ class CpuSession:
         self._poison = 0xFF
         self._runs = 0
         self._buffers = {name: _allocate(buffer) for name, buffer in program.plan.buffers.items()}
-        self._variable_by_symbol = executable.variables()
-        self._variables = list(self._variable_by_symbol.values())
-        self._log = executable.new_log()
+        self._launcher = Launcher(executable, program, self._buffers)
+        self._log = self._launcher.log
         waivers = program.plan.config.recipe.waivers
         self._waivers = SiteWaivers(waivers, program.built, executable.sites, self._log)
-        self._warnings: list[KernelWarning] = []
         self._is_tracking = False
         self._history = executable.new_history()
         # Each array that a run can change, and a copy of it from before the latest run.
         self._saved = [
             (array, np.empty_like(array))
-            for memory in (*self._variables, *self._buffers.values())
+            for memory in self._launcher.memory
             for array in (memory.data, memory.written)
             if array is not None and memory.protection == WRITABLE
         ]
@@ -150,7 +131,7 @@ class CpuSession:
             branch_ways=self._executable.branch_ways(self._log),
             printed=self._history.printed(),
         )
-        for warning in self._warnings:
+        for warning in self._launcher.warnings:
             observed.warn(warning)
         return observed
 
@@ -168,14 +149,13 @@ class CpuSession:
             self._has_shadows = True
         buffer = self._program.plan.buffers[name]
         element = sum(int(i) * step for i, step in zip(index, buffer.element_strides, strict=True))
-        memory = [*self._variables, *self._buffers.values()]
-        start = address_of(memory, len(self._variables) + list(self._buffers).index(name))
-        found = self._executable.find_writer(self._history, start + element * buffer.dtype.size)
+        address = self._launcher.addresses[name] + element * buffer.dtype.size
+        found = self._executable.find_writer(self._history, address)
         if not found:
             return None
         launch, write = found
         kernel = self._program.launches[launch].function.name
-        return Writer(kernel, write.message, self._locate(write.instruction))
+        return Writer(kernel, write.message, self._launcher.locate(write.instruction))
 
     def count(self, time_limit: float, instruction_budget: int) -> Counts:
         counts: Counts = {}
@@ -199,98 +179,23 @@ class CpuSession:
                     array[:] = copy
             if limits.counts:
                 limits.counts.clear()
-            limits.tracks_values = self._is_tracking
+            limits.tracking = Tracking.UNDEFINED_VALUES if self._is_tracking else Tracking.NOTHING
             limits.defers_races = tries < _MOST_TRIES
             try:
                 self._launch_all(limits)
-            except _NeedsTracking:
-                self._is_tracking = True
-                self._history = self._executable.new_history()
-            except KernelFault as fault:
-                # A fault that cannot be waived may only be the result of a race that was deferred.
-                if fault.hint or not self._history.rewind():
-                    raise
+            except Stopped as stop:
+                if stop.ending == LaunchStatus.OVER_BUDGET:
+                    budget = limits.instruction_budget
+                    raise OverBudget(f"a launch executes over {budget} instructions") from None
+                if stop.ending == LaunchStatus.NEEDS_TRACKING:
+                    self._is_tracking = True
+                    self._history = self._executable.new_history()
+                # A fault of another kind may only be the result of a race that was deferred.
+                elif stop.finding or not self._history.rewind():
+                    raise self._launcher.explain(stop, limits) from None
             else:
                 if not self._history.rewind():
                     return
-
-    def _launch_all(self, limits: Limits) -> None:
-        work = self._program.work
-        for name in self._buffers.keys() & work.zeroed:
-            self._fill(name, 0, is_defined=True)
-        memory = [*self._variables, *self._buffers.values()]
-        patches = self._program.scalar_bytes()
-        patches.update(dict.fromkeys(work.nbytes, bytes(POINTER_BYTES)))  # null unless it is given
-        for index, name in enumerate(self._buffers, len(self._variables)):
-            patches[name] = address_of(memory, index).to_bytes(POINTER_BYTES, "little")
-        for write in work.symbols:
-            if write.buffer and write.buffer not in self._buffers:
-                continue
-            if write.buffer:
-                data = self._buffers[write.buffer].data
-            else:
-                data = np.frombuffer(apply_patches(write.layout, write.data, patches), np.uint8)
-            # The compiler leaves out a variable that no kernel uses.
-            if variable := self._variable_by_symbol.get(write.symbol):
-                variable.data[: data.size] = data
-        for index, launch in enumerate(work.launches):
-            reachable = memory
-            workspace = 0
-            if launch.cooperative:  # the driver gives it zeroed memory for its grid's barrier
-                reachable = [*memory, Memory("the grid's barrier", np.zeros(8, np.uint8), 4)]
-                workspace = address_of(reachable, len(memory))
-            arguments = list(_argument_bytes(launch, patches))
-            shape = self._shape(index, workspace, limits)
-            try:
-                symbol = launch.function.symbol
-                self._executable.launch(
-                    symbol, arguments, reachable, shape, limits, self._log, self._history
-                )
-            except Stopped as stop:
-                if stop.ending == LaunchStatus.NEEDS_TRACKING:
-                    raise _NeedsTracking from None
-                raise self._explain(stop, launch, limits) from None
-            finally:
-                self._take_warnings(launch)
-
-    def _take_warnings(self, launch: Launch) -> None:
-        for warning in self._log.warnings:
-            assert warning.finding
-            where = self._locate(warning.instruction)
-            hint = how_to_waive(warning.finding, where)
-            message = self._message(warning, launch)
-            self._warnings.append(KernelWarning(warning.finding, message, where, hint))
-        self._log.warnings.clear()
-
-    def _message(self, stop: Stopped, launch: Launch) -> str:
-        origin = self._program.launches[stop.use.origin_launch] if stop.use else launch
-        message = f"in `{origin.function.name}`, {stop.message}"
-        if other_access := self._locate(stop.other):
-            message += f"\nthe other is at {other_access}"
-        if stop.use:
-            message += f"\n{stop.use.message}"
-            if used_at := self._locate(stop.use.instruction):
-                message += f", at {used_at}"
-        return message
-
-    def _shape(self, index: int, workspace: int, limits: Limits) -> Shape:
-        launch, *later = self._program.launches[index:]
-        target = self._program.plan.target
-        cluster = math.prod(launch.cluster)
-        resident_blocks = launch_occupancy(launch, target).resident(cluster)
-        resident = max(1, resident_blocks // cluster)  # in clusters
-        return Shape(
-            launch.grid,
-            launch.block,
-            launch.cluster,
-            launch.smem,
-            target.sms,
-            resident,
-            workspace,
-            order_seed=0 if limits.counts is not None else self._order_seed(index),
-            overlaps=bool(launch.overlap),
-            keeps_shadows=limits.keeps_shadows or bool(later and later[0].overlap),
-        )
 
     def _order_seed(self, launch_index: int) -> int:
         """Give each run an order of its own. The first run of seed 0 has the ascending one."""
@@ -299,41 +204,10 @@ class CpuSession:
             return 0
         return random.Random(f"{seed} {self._runs} {launch_index}").getrandbits(64)
 
-    def _locate(self, instruction: Instruction | None) -> Location | None:
-        return self._program.built.locate(instruction.place) if instruction else None
-
-    def _explain(self, stop: Stopped, launch: Launch, limits: Limits) -> KbuildError:
-        where = self._locate(stop.instruction)
-        kernel = launch.function.name
-        if stop.ending == LaunchStatus.FAULT:
-            message = self._message(stop, launch)
-            plan = self._program.plan
-            absent = [f"`{name}`" for name in self._program.work.nbytes if name not in plan.buffers]
-            if absent and "may be null" in message:
-                message += f"\nthis case passes a null pointer for {', '.join(absent)}"
-            return KernelFault(message, where, how_to_waive(stop.finding, where))
-        if stop.ending == LaunchStatus.TIME_LIMIT:
-            message = (
-                f"`{kernel}` did not end within {limits.time_limit:g} s for one block:"
-                f" {stop.message} is still in this loop"
-            )
-            return TimedOut(message, where, "if it is only slow, raise --timeout")
-        if stop.ending == LaunchStatus.OVER_BUDGET:
-            return OverBudget(f"`{kernel}` executes over {limits.instruction_budget} instructions")
-        if stop.instruction and stop.ending == LaunchStatus.UNSUPPORTED:
-            name = stop.instruction.opcode
-            if name.startswith("call"):  # say which function is called
-                name += "".join(
-                    f" {getattr(operand, 'text', '')}".rstrip()
-                    for operand in stop.instruction.operands or ()
-                )
-            return CannotRun(
-                f"the CPU device lacks the instruction `{name}`",
-                where,
-                "verify this kernel with --device cuda",
-            )
-        return CannotRun(
-            f"`{kernel}` is too large for the CPU device: {stop.message}",
-            where,
-            "use a smaller case",
-        )
+    def _launch_all(self, limits: Limits) -> None:
+        for name in self._buffers.keys() & self._program.work.zeroed:
+            self._fill(name, 0, is_defined=True)
+        self._launcher.write_symbols()
+        for index in range(len(self._program.launches)):
+            order_seed = 0 if limits.counts is not None else self._order_seed(index)
+            self._launcher.launch(index, limits, self._history, order_seed)

@@ -38,6 +38,7 @@ class MemoryRange(Structure):
         ("size", c_uint64),
         ("element_size", c_uint32),
         ("protection", c_uint32),
+        ("is_hollow", c_uint32),
         ("is_output", c_uint32),
     )
 
@@ -50,6 +51,7 @@ class LaunchStatus(IntEnum):
     TOO_LARGE = 4
     TIME_LIMIT = 5
     NEEDS_TRACKING = 6
+    WRAPPED_OFFSET = 7
 
 
 class LaunchResult(Structure):
@@ -84,6 +86,7 @@ class LaunchRequest(Structure):
         ("instruction_budget", c_uint64),
         ("workspace", c_uint64),
         ("order_seed", c_uint64),
+        ("only_cluster", c_uint64),
         ("time_limit", c_double),
         ("grid", c_uint32 * 3),
         ("block", c_uint32 * 3),

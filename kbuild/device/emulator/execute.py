@@ -10,7 +10,6 @@ import weakref
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +20,7 @@ from kbuild.build.ptx.syntax import TYPE_BITS, Instruction
 from kbuild.build.toolchain.cpp import variable_name
 from kbuild.device.emulator import abi, host_libraries
 from kbuild.device.emulator.address_map import BUFFER_START, buffer_address
-from kbuild.device.emulator.translate import TranslatedKernel, translate
+from kbuild.device.emulator.translate import Tracking, TranslatedKernel, translate
 from kbuild.device.observations import BasicBlock, BranchWay
 from kbuild.plan.artifact import Place
 from kbuild.recipe.waivers import FINDINGS
@@ -47,6 +46,7 @@ class Memory:
     written: Bytes | None = None  # a flag for each byte, if reading before writing is a fault
     offset: int = 0  # how many bytes it starts past an aligned address
     is_output: bool = False
+    hollow_bytes: int = 0  # its size, if it has no `data`: loads give zeros, and stores are dropped
 
     def memory_range(self) -> abi.MemoryRange:
         return abi.MemoryRange(
@@ -54,9 +54,10 @@ class Memory:
             data=self.data.ctypes.data,
             written=None if self.written is None else self.written.ctypes.data,
             start=BUFFER_START + self.offset,
-            size=self.data.size,
+            size=self.hollow_bytes or self.data.size,
             element_size=self.element_size,
             protection=self.protection,
+            is_hollow=self.hollow_bytes > 0,
             is_output=self.is_output,
         )
 
@@ -105,9 +106,10 @@ class Limits:
     workers: int
     instruction_budget: int = 0  # for each launch; 0 means no limit
     counts: Counts | None = field(default=None, repr=False)  # a launch adds to it, if it is given
-    tracks_values: bool = False  # see machine/undefined_values.cpp
+    tracking: Tracking = Tracking.NOTHING
     defers_races: bool = False
     keeps_shadows: bool = False  # of every launch, for `find_writer`
+    only_cluster: int | None = None
 
 
 class Use(NamedTuple):
@@ -167,17 +169,20 @@ class Executable:
         self._module = parse_ptx(ptx)
         self._store = store
         self._translation = translate(self._module, kernels)
-        self._library = host_libraries.load_kernels(store, self._translation.source)
+        self._libraries = {
+            Tracking.NOTHING: host_libraries.load_kernels(store, self._translation.source)
+        }
         self._machine = host_libraries.load_machine(store)
         sizes = [places.total() for places in self._translation.basic_blocks]
         self._basic_block_sizes = np.array(sizes, np.uint32)
         self._digest = hashlib.sha256(ptx.encode()).hexdigest()[:16]
         self.sites = self._translation.sites
 
-    @cached_property
-    def _tracking_library(self) -> ctypes.CDLL:
-        translation = translate(self._module, list(self._translation.kernels), tracks_values=True)
-        return host_libraries.load_kernels(self._store, translation.source)
+    def _library(self, tracking: Tracking) -> ctypes.CDLL:
+        if tracking not in self._libraries:
+            source = translate(self._module, list(self._translation.kernels), tracking).source
+            self._libraries[tracking] = host_libraries.load_kernels(self._store, source)
+        return self._libraries[tracking]
 
     def new_log(self) -> Log:
         return Log(
@@ -250,8 +255,8 @@ class Executable:
         threads = math.prod((*shape.grid, *shape.block))
         # Counts and the order of atomics repeat exactly only on one host thread.
         is_serial = is_counting or (translated.has_atomics and threads <= _MOST_THREADS_IN_ORDER)
-        is_serial |= limits.tracks_values
-        library = self._tracking_library if limits.tracks_values else self._library
+        tracks_values = limits.tracking == Tracking.UNDEFINED_VALUES
+        library = self._library(limits.tracking)
         request = abi.LaunchRequest(
             history=history.pointer,
             kernel=ctypes.cast(library[translated.symbol], ctypes.c_void_p),
@@ -273,7 +278,7 @@ class Executable:
             shared_granule_shift=translated.shared_granule.bit_length() - 1,
             instruction_budget=limits.instruction_budget,
             time_limit=limits.time_limit,
-            host_threads=1 if is_serial else limits.workers,
+            host_threads=1 if is_serial or tracks_values else limits.workers,
             grid=shape.grid,
             block=shape.block,
             cluster=shape.cluster,
@@ -282,8 +287,9 @@ class Executable:
             max_resident_clusters=shape.resident_clusters,
             workspace=shape.workspace,
             order_seed=shape.order_seed,
-            tracks_values=limits.tracks_values,
+            tracks_values=tracks_values,
             defers_races=limits.defers_races,
+            only_cluster=0 if limits.only_cluster is None else limits.only_cluster + 1,
             overlaps=shape.overlaps,
             keeps_shadows=shape.keeps_shadows,
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from kbuild.build.ptx.call_graph import reachable
 from kbuild.build.ptx.parser import PtxError
@@ -17,7 +18,7 @@ from kbuild.build.ptx.syntax import (
     PtxModule,
     Variable,
 )
-from kbuild.device.emulator import taint
+from kbuild.device.emulator import taint, wide_offsets
 from kbuild.device.emulator.address_map import AddressMap, lay_out
 from kbuild.device.emulator.handlers import (
     arithmetic,
@@ -38,6 +39,14 @@ _HANDLERS: dict[str, Callable[[Op], str]] = {
 _MAX_GRANULE = 16
 
 
+class Tracking(Enum):
+    """What a translation follows beside each register. Its sites and basic blocks stay the same."""
+
+    NOTHING = auto()
+    UNDEFINED_VALUES = auto()
+    WIDE_OFFSETS = auto()
+
+
 @dataclass(frozen=True)
 class TranslatedKernel:
     """What a launch needs to know about a kernel."""
@@ -55,7 +64,7 @@ class TranslatedKernel:
 @dataclass
 class Translation:
     address_map: AddressMap
-    tracks_values: bool  # It tracks undefined values. Its sites and basic blocks are the same.
+    tracking: Tracking
     source: str = ""
     kernels: dict[str, TranslatedKernel] = field(default_factory=dict)
     # The instructions that call the machine. It refers to one by its index here: its site.
@@ -68,17 +77,17 @@ class Translation:
 
 
 def translate(
-    module: PtxModule, kernels: Sequence[str], tracks_values: bool = False
+    module: PtxModule, kernels: Sequence[str], tracking: Tracking = Tracking.NOTHING
 ) -> Translation:
     for name in kernels:
         if name not in module.functions or module.functions[name].body is None:
             raise PtxError(f"the PTX does not define the kernel `{name}`")
-    translation = Translation(AddressMap.of(module, kernels), tracks_values)
+    translation = Translation(AddressMap.of(module, kernels), tracking)
     functions = translation.address_map.functions
     symbols = {name: control.function_symbol(index) for index, name in enumerate(functions)}
 
     lines = ['#include "instructions.hpp"']
-    if tracks_values:
+    if tracking == Tracking.UNDEFINED_VALUES:
         lines.append('#include "taint.hpp"')
     table = []  # An indirect call looks its target up here.
     for name, function in functions.items():
@@ -131,6 +140,7 @@ class _FunctionTranslator:
         self.memory_writes: list[MemoryWrite] = []
         self._function = function
         self._translation = translation
+        self._tracking = translation.tracking
         self._body = function.body or []
         self._instructions = function.instructions()
         self._scope = FunctionScope(
@@ -151,8 +161,10 @@ class _FunctionTranslator:
             yield f"static void {symbol}(Thread& t, u8* const* slots) {{"
         self._name_labels()
         yield from self._declare_registers()
-        if self._translation.tracks_values:
+        if self._tracking == Tracking.UNDEFINED_VALUES:
             yield taint.declaration(self._scope)
+        elif self._tracking == Tracking.WIDE_OFFSETS:
+            yield from wide_offsets.declarations(self._scope)
         yield from self._declare_parameters()
         yield from self._declare_frame()
         yield from self._statements()
@@ -251,12 +263,14 @@ class _FunctionTranslator:
         try:
             if instruction.guard:
                 condition = self._condition(instruction, instruction.guard)
-                if self._translation.tracks_values:
+                if self._tracking == Tracking.UNDEFINED_VALUES:
                     condition = taint.check_guard(self._scope, instruction.guard, site) + condition
             op = Op(instruction, self._scope, site)
             code = _run_handler(op)
-            if self._translation.tracks_values:
+            if self._tracking == Tracking.UNDEFINED_VALUES:
                 code = taint.track(instruction, op, site, code)
+            elif self._tracking == Tracking.WIDE_OFFSETS:
+                code = wide_offsets.track(instruction, op, site, code)
         except Unsupported:
             sites.append(instruction)
             return f"{condition}{{kb_unsupported(t, {site});}}"

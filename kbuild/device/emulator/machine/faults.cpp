@@ -178,6 +178,23 @@ void report_deadlock(Cluster& cluster) {
       "waits at a barrier that not all threads reach: it expects more threads than the block has");
 }
 
+void kb_check_wide_address(Thread& thread, u32 site, u64 address, u64 meant) {
+  Lane& lane = lane_of(thread);
+  Launch& launch = *lane.cluster->launch;
+  const Access access{lane, site, meant, 1, weak, reads};
+  // A hash wraps on purpose, and its wide value lies far outside any buffer.
+  if (access.region() != region_of(address) || access.region() < first_buffer_region) return;
+  const MemoryRange* buffer = nearest_range(access);
+  if (!buffer || access.offset() - buffer->start >= buffer->size) return;
+  const s64 element = s64(offset_in_region(address) - buffer->start) / s64(buffer->element_size);
+  abort_launch(
+      launch, LaunchStatus::wrapped_offset, site,
+      format_text(
+          "%s computes an offset that wraps in 32 bits: it accesses element %lld in place of %s",
+          describe_thread(launch, lane.cluster->id, lane.index).c_str(), element,
+          describe_address(access).c_str()));
+}
+
 void kb_trap(Thread& thread, u32 site, const char* what) { fault(lane_of(thread), site, what); }
 
 void kb_unsupported(Thread& thread, u32 site) {

@@ -243,6 +243,8 @@ struct Launch : LaunchRequest {
   std::atomic<bool> triggers_early{false};    // See kb_launch_dependents.
   std::vector<u8> is_shared_allocated;  // For each byte of a shared window: is it in an array?
 
+  u8 hollow_bytes[128];  // What an access to a hollow buffer touches.
+
   std::atomic<u32> next_cluster{0};
   std::atomic<u32> resident_clusters{0};
   std::atomic<u32> busy_hosts{0};
@@ -447,7 +449,7 @@ void wake(Lane&);
 void wake_all(std::vector<Lane*>&);
 // Lets the other lanes run. `is_polling` says that this one is only waiting for them.
 void yield(Lane&, u32 site, bool is_polling);
-void compute_geometry(const Launch&, u32 cluster_index, u32 rank, u32 (*geometry)[3]);
+void compute_geometry(const Launch&, u64 cluster_index, u32 rank, u32 (*geometry)[3]);
 
 // warp_sync.cpp and barriers.cpp. A lane that has exited no longer holds the others up.
 

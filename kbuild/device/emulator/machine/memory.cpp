@@ -59,6 +59,8 @@ u8* check_buffer_access(const Access& access, const void* value) {
   const MemoryRange& buffer = launch.buffers[index];
   const u64 at = access.offset() - buffer.start;
   if (at >= buffer.size || at + access.size > buffer.size) out_of_bounds(access);
+  if (buffer.is_hollow)
+    return static_cast<u8*>(std::memset(access.lane.cluster->launch->hollow_bytes, 0, access.size));
   u8* data = buffer.data + at;
 
   if (launch.site_counts && access.is_counted && buffer.protection != Protection::constant)
@@ -168,7 +170,7 @@ KB_INLINE u8* try_fast_access(Lane& lane, u32 site, u64 address, u32 size, u32 o
   if (index >= launch.buffer_count || (address & (size - 1)) || launch.site_counts) return nullptr;
   const MemoryRange& buffer = launch.buffers[index];
   const u64 at = offset - buffer.start;
-  if (at >= buffer.size || at + size > buffer.size) return nullptr;
+  if (at >= buffer.size || at + size > buffer.size || buffer.is_hollow) return nullptr;
   if (buffer.protection != Protection::writable) return is_write ? nullptr : buffer.data + at;
 
   if (launch.tracks_values) return nullptr;
@@ -311,6 +313,7 @@ void complete_write(Lane& lane, u64 address, u32 size, u32 async_op) {
   const u32 shift = is_shared ? launch.shared_granule_shift : launch.global_granule_shift;
   const u64 offset = is_shared ? offset_in_window(address) : offset_in_region(address);
   const u64 buffer_index = region_of(address) - first_buffer_region;
+  if (!is_shared && !launch.shadows[buffer_index]) return;
   for (u64 granule = offset >> shift; granule <= (offset + size - 1) >> shift; ++granule) {
     ShadowCell& cell =
         is_shared ? lane.block->shadow[granule] : buffer_cell(launch, buffer_index, granule);

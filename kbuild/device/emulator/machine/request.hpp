@@ -11,12 +11,13 @@ constexpr u8 gap_flag = 2;
 // A buffer, a variable, or one array in shared memory.
 struct MemoryRange {
   const char* name;  // As a fault's message shows it.
-  u8* data;          // Null for shared memory, which each block has its own copy of.
+  u8* data;          // Null for shared memory, which each block has its own copy of, or if hollow.
   u8* written;       // A flag for each byte that has been written, or null if all are defined.
   u64 start;         // The offset within its region, or within a block's shared window.
   u64 size;
   u32 element_size;
   Protection protection;
+  u32 is_hollow;  // It has no memory: loads give zeros, and stores are dropped.
   u32 is_output;  // No undefined value may be stored in it.
 };
 
@@ -56,7 +57,8 @@ enum class LaunchStatus : u32 {
   over_budget,
   too_large,
   time_limit,
-  needs_tracking
+  needs_tracking,
+  wrapped_offset
 };
 constexpr u32 no_site = ~0u;
 
@@ -91,6 +93,7 @@ struct LaunchRequest {
   u64 instruction_budget;   // 0 means no limit.
   u64 workspace;            // The address of a cooperative launch's grid barrier.
   u64 order_seed;  // It decides the order of blocks and warps. With 0, they run in ascending order.
+  u64 only_cluster;   // If this is not 0, only the cluster with this number runs, counted from 1.
   double time_limit;  // The most seconds that may pass with no cluster ending.
   u32 grid[3];
   u32 block[3];

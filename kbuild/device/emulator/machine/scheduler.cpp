@@ -21,12 +21,15 @@ LaunchResult out_of_memory() {
   return {LaunchStatus::too_large, no_site, no_site, "the host is out of memory"};
 }
 
-void check_instruction_budget(Launch& launch, const HostThread& host) {
-  if (!launch.instruction_budget) return;
+// `share` is the part of the grid that has run. Going by that, a launch that is well over its
+// budget stops without spending it.
+void check_instruction_budget(Launch& launch, const HostThread& host, double share = 1) {
+  const u64 budget = launch.instruction_budget;
+  if (!budget) return;
   u64 instructions = 0;
   for (u32 i = 0; i < launch.basic_block_count; ++i)
     instructions += host.basic_block_hits[i] * launch.basic_block_sizes[i];
-  if (instructions > launch.instruction_budget)
+  if (instructions > budget || (instructions > budget / 32 && instructions / share > 1.25 * budget))
     abort_launch(launch, LaunchStatus::over_budget, no_site, "");
 }
 
@@ -153,7 +156,8 @@ void end_cluster(Cluster& cluster) {
   }
   launch.last_progress = now_in_seconds();
   --launch.resident_clusters;
-  check_instruction_budget(launch, *cluster.host);
+  const double share = std::min(1.0, double(launch.next_cluster) / launch.cluster_count);
+  check_instruction_budget(launch, *cluster.host, share);
 }
 
 // A block's shared memory must exist for as long as other blocks of its cluster use it.
@@ -293,6 +297,8 @@ void run_clusters(Launch& launch, HostThread& host) {
         end_cluster(*cluster);
         finished = std::move(cluster);
         stalls = 0;
+      } else if (launch.only_cluster) {
+        return;  // It waits for a cluster that will not run.
       } else {
         active.push_back(std::move(cluster));
         ++stalls;
@@ -328,7 +334,7 @@ void compute_sizes(Launch& launch) {
   launch.block_threads = launch.block[0] * launch.block[1] * launch.block[2];
   launch.cluster_blocks = launch.cluster[0] * launch.cluster[1] * launch.cluster[2];
   const u64 blocks = u64(launch.grid[0]) * launch.grid[1] * launch.grid[2];
-  const u64 clusters = blocks / launch.cluster_blocks;
+  const u64 clusters = launch.only_cluster ? 1 : blocks / launch.cluster_blocks;
   // These two limits are those of an Epoch's fields.
   if (clusters >= (1 << 24))
     abort_launch(launch, LaunchStatus::too_large, no_site, "the grid has over 16 million blocks");
@@ -353,7 +359,7 @@ void run_launch(Launch& launch) {
   for (u32 i = 0; i < launch.buffer_count; ++i) {
     const MemoryRange& buffer = launch.buffers[i];
     launch.first_granules.push_back(buffer.start >> launch.global_granule_shift);
-    if (buffer.protection != Protection::writable) {
+    if (buffer.protection != Protection::writable || buffer.is_hollow) {
       launch.shadows.push_back(nullptr);
       continue;
     }
@@ -374,7 +380,8 @@ void run_launch(Launch& launch) {
 
 }  // namespace
 
-void compute_geometry(const Launch& launch, u32 cluster_index, u32 rank, u32 (*geometry)[3]) {
+void compute_geometry(const Launch& launch, u64 cluster_index, u32 rank, u32 (*geometry)[3]) {
+  if (launch.only_cluster) cluster_index = launch.only_cluster - 1;
   for (int axis = 0; axis < 3; ++axis) {
     const auto set = [&](Special which, u32 value) { geometry[u32(which)][axis] = value; };
     const u32 cluster_size = launch.cluster[axis];

@@ -1,0 +1,172 @@
+"""Make a program's launches on the machine, and put what they report into the user's terms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from kbuild.base.errors import CannotRun, KbuildError, Location
+from kbuild.build.ptx.syntax import Instruction
+from kbuild.device.emulator.abi import LaunchStatus
+from kbuild.device.emulator.execute import (
+    Executable,
+    History,
+    Limits,
+    Memory,
+    Shape,
+    Stopped,
+    address_of,
+    tensor_map_bytes,
+)
+from kbuild.device.emulator.waivers import how_to_waive
+from kbuild.device.observations import KernelWarning
+from kbuild.device.program import Program
+from kbuild.device.protocol import KernelFault, TimedOut
+from kbuild.hardware.occupancy import launch_occupancy
+from kbuild.runtime.work import POINTER_BYTES, Launch, TensorMap, apply_patches
+
+
+def _argument_bytes(launch: Launch, patches: Mapping[str, bytes]) -> Iterator[bytes]:
+    for layout, argument in zip(launch.function.parameters, launch.arguments, strict=True):
+        if isinstance(argument, TensorMap):
+            yield tensor_map_bytes(argument, int.from_bytes(patches[argument.buffer], "little"))
+        else:
+            yield apply_patches(layout, argument, patches)
+
+
+class Launcher:
+    """A program with its memory. Its `log` and its `warnings` grow with each launch."""
+
+    def __init__(
+        self, executable: Executable, program: Program, buffers: Mapping[str, Memory]
+    ) -> None:
+        self._executable = executable
+        self._program = program
+        self._buffers = buffers
+        self._variables = executable.variables()
+        self.memory = [*self._variables.values(), *buffers.values()]
+        self.addresses = {
+            name: address_of(self.memory, index)
+            for index, name in enumerate(buffers, len(self._variables))
+        }
+        self._patches = program.scalar_bytes()
+        for name in (*program.work.nbytes, *buffers):  # A buffer that is not given is null.
+            self._patches[name] = self.addresses.get(name, 0).to_bytes(POINTER_BYTES, "little")
+        self.log = executable.new_log()
+        self.warnings: list[KernelWarning] = []
+        self._launch: Launch  # the latest one
+
+    def write_symbols(self) -> None:
+        for write in self._program.work.symbols:
+            if write.buffer and write.buffer not in self._buffers:
+                continue
+            if write.buffer:
+                data = self._buffers[write.buffer].data
+            else:
+                data = np.frombuffer(
+                    apply_patches(write.layout, write.data, self._patches), np.uint8
+                )
+            # The compiler leaves out a variable that no kernel uses.
+            if variable := self._variables.get(write.symbol):
+                variable.data[: data.size] = data
+
+    def launch(self, index: int, limits: Limits, history: History, order_seed: int = 0) -> None:
+        """Make the launch with this index, or raise Stopped."""
+        launch = self._program.launches[index]
+        memory = self.memory
+        workspace = 0
+        if launch.cooperative:  # the driver gives it zeroed memory for its grid's barrier
+            memory = [*memory, Memory("the grid's barrier", np.zeros(8, np.uint8), 4)]
+            workspace = address_of(memory, len(self.memory))
+        arguments = list(_argument_bytes(launch, self._patches))
+        shape = self._shape(index, workspace, limits, order_seed)
+        self._launch = launch
+        try:
+            self._executable.launch(
+                launch.function.symbol, arguments, memory, shape, limits, self.log, history
+            )
+        finally:
+            self._take_warnings(launch)
+
+    def _take_warnings(self, launch: Launch) -> None:
+        for warning in self.log.warnings:
+            assert warning.finding
+            where = self.locate(warning.instruction)
+            hint = how_to_waive(warning.finding, where)
+            message = self._message(warning, launch)
+            self.warnings.append(KernelWarning(warning.finding, message, where, hint))
+        self.log.warnings.clear()
+
+    def _message(self, stop: Stopped, launch: Launch) -> str:
+        origin = self._program.launches[stop.use.origin_launch] if stop.use else launch
+        message = f"in `{origin.function.name}`, {stop.message}"
+        if other_access := self.locate(stop.other):
+            message += f"\nthe other is at {other_access}"
+        if stop.use:
+            message += f"\n{stop.use.message}"
+            if used_at := self.locate(stop.use.instruction):
+                message += f", at {used_at}"
+        return message
+
+    def _shape(self, index: int, workspace: int, limits: Limits, order_seed: int) -> Shape:
+        launch, *later = self._program.launches[index:]
+        target = self._program.plan.target
+        cluster = math.prod(launch.cluster)
+        resident_blocks = launch_occupancy(launch, target).resident(cluster)
+        resident = max(1, resident_blocks // cluster)  # in clusters
+        return Shape(
+            launch.grid,
+            launch.block,
+            launch.cluster,
+            launch.smem,
+            target.sms,
+            resident,
+            workspace,
+            order_seed=order_seed,
+            overlaps=bool(launch.overlap),
+            keeps_shadows=limits.keeps_shadows or bool(later and later[0].overlap),
+        )
+
+    def locate(self, instruction: Instruction | None) -> Location | None:
+        return self._program.built.locate(instruction.place) if instruction else None
+
+    def explain(self, stop: Stopped, limits: Limits) -> KbuildError:
+        """Return the error for what stopped the latest launch."""
+        launch = self._launch
+        where = self.locate(stop.instruction)
+        kernel = launch.function.name
+        if stop.ending == LaunchStatus.FAULT:
+            message = self._message(stop, launch)
+            plan = self._program.plan
+            absent = [f"`{name}`" for name in self._program.work.nbytes if name not in plan.buffers]
+            if absent and "may be null" in message:
+                message += f"\nthis case passes a null pointer for {', '.join(absent)}"
+            return KernelFault(message, where, how_to_waive(stop.finding, where))
+        if stop.ending == LaunchStatus.WRAPPED_OFFSET:
+            hint = "compute the offset in 64 bits, or state the largest shape in `require`"
+            return KernelFault(self._message(stop, launch), where, hint)
+        if stop.ending == LaunchStatus.TIME_LIMIT:
+            message = (
+                f"`{kernel}` did not end within {limits.time_limit:g} s for one block:"
+                f" {stop.message} is still in this loop"
+            )
+            return TimedOut(message, where, "if it is only slow, raise --timeout")
+        if stop.instruction and stop.ending == LaunchStatus.UNSUPPORTED:
+            name = stop.instruction.opcode
+            if name.startswith("call"):  # say which function is called
+                name += "".join(
+                    f" {getattr(operand, 'text', '')}".rstrip()
+                    for operand in stop.instruction.operands or ()
+                )
+            return CannotRun(
+                f"the CPU device lacks the instruction `{name}`",
+                where,
+                "verify this kernel with --device cuda",
+            )
+        return CannotRun(
+            f"`{kernel}` is too large for the CPU device: {stop.message}",
+            where,
+            "use a smaller case",
+        )
