@@ -44,7 +44,7 @@ def test_a_product_that_indexes_its_fragment_passes(box, device):
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
-        ("warp], 24)", "warp], 20)", "gives wmma a misaligned matrix"),
+        ("warp], 24)", "warp], 20)", "a matrix which is misaligned"),
         ("b + step", "b + step + lane / 16 * 16", "differs from that of its warp's lane 0"),
         ("b + step, 48", "b + step, 64", "past the end of `b`"),
     ],
