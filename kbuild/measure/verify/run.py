@@ -14,10 +14,11 @@ from kbuild.device.pool import DevicePool, spread
 from kbuild.device.protocol import TimedOut
 from kbuild.device.worker import DeviceWorker
 from kbuild.measure.verify.added import run_added_trials
-from kbuild.measure.verify.alignment import is_misaligned_access, needed_alignments
-from kbuild.measure.verify.check import check, report_of
+from kbuild.measure.verify.alignment import needed_alignments
+from kbuild.measure.verify.check import check
 from kbuild.measure.verify.recorder import VerdictRecorder, runs_own_cases
 from kbuild.measure.verify.result import VerifyOutcome
+from kbuild.measure.verify.runner import TrialRunner
 from kbuild.measure.verify.sanitize import sanitize
 from kbuild.measure.verify.shrink import shrink
 from kbuild.measure.verify.trials import Trial, make_trials
@@ -66,7 +67,7 @@ def verify(
         # Several workers' bars would overwrite one another.
         progress = options.progress if len(workers) == 1 else _no_progress
         with progress(listed[0].label) as show:
-            runner = _Runner(worker, recorders[worker], options.time_limit, show, len(listed))
+            runner = TrialRunner(worker, recorders[worker], options.time_limit, show, len(listed))
             done = _verify_config(listed, selection.settings, runner, options)
         if options.sanitize:
             done = _sanitize_passed(done, worker, options)
@@ -97,7 +98,7 @@ def _config_of(trial: Trial) -> object:
 
 
 def _verify_config(
-    listed: list[Trial], fixed: Collection[str], runner: _Runner, options: VerifyOptions
+    listed: list[Trial], fixed: Collection[str], runner: TrialRunner, options: VerifyOptions
 ) -> list[Trial]:
     """Run the trials of one configuration, and shrink the first that gives a wrong result."""
     done = list(map(runner.run, listed))
@@ -109,33 +110,6 @@ def _verify_config(
     if first is not None and not isinstance(done[first].error, TimedOut):
         done[first] = replace(done[first], shrunk=shrink(done[first], runner.run))
     return done
-
-
-@dataclass
-class _Runner:
-    """Runs the trials of one configuration, and counts them for the progress bar."""
-
-    worker: DeviceWorker
-    recorder: VerdictRecorder
-    time_limit: float
-    show: Callable[[int, int], None]
-    listed: int
-    started: int = 0
-
-    def run(self, trial: Trial) -> Trial:
-        if not trial.program:
-            return trial
-        self.started += 1
-        self.show(self.started - 1, max(self.started, self.listed))
-        try:
-            report = self.worker.call(check, trial.program, self.time_limit, trial.rounds)
-            trial = replace(trial, observed=report.observations)
-        except KbuildError as error:
-            so_far = report_of(error)
-            trial = replace(trial, error=error, observed=so_far.observations if so_far else None)
-        if is_misaligned_access(trial):  # A GPU's process has ended, but a pass is still possible.
-            self.recorder.watch()
-        return trial
 
 
 def _sanitize_passed(

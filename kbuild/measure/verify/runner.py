@@ -1,0 +1,41 @@
+"""Run trials on one device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from kbuild.base.errors import KbuildError
+from kbuild.device.worker import DeviceWorker
+from kbuild.measure.verify.alignment import is_misaligned_access
+from kbuild.measure.verify.check import check, report_of
+from kbuild.measure.verify.recorder import VerdictRecorder
+from kbuild.measure.verify.trials import Trial
+
+
+@dataclass
+class TrialRunner:
+    """Runs the trials of one configuration, and counts them for the progress bar."""
+
+    worker: DeviceWorker
+    recorder: VerdictRecorder
+    time_limit: float
+    show: Callable[[int, int], None] = lambda done, total: None
+    listed: int = 0  # the trials that are known before the search adds any
+    started: int = 0
+
+    def run(self, trial: Trial) -> Trial:
+        """Return the trial with its error, if any, and with what the device observed."""
+        if not trial.program:
+            return trial
+        self.started += 1
+        self.show(self.started - 1, max(self.started, self.listed))
+        try:
+            report = self.worker.call(check, trial.program, self.time_limit, trial.rounds)
+            trial = replace(trial, observed=report.observations)
+        except KbuildError as error:
+            so_far = report_of(error)
+            trial = replace(trial, error=error, observed=so_far.observations if so_far else None)
+        if is_misaligned_access(trial):  # A GPU's process has ended, but a pass is still possible.
+            self.recorder.watch()
+        return trial
