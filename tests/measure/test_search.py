@@ -204,3 +204,16 @@ def test_a_scalar_takes_the_values_that_the_kernel_tests(box, reference, failing
         assert failing in failure["case"].items() and "`y` differs" in failure["message"]
     else:
         assert outcome.code == 0
+
+
+def test_a_limit_by_design_is_a_warning_unless_the_recipe_lists_more(box, device):
+    write(box, launch("plain", 0, grid="1"))
+    box.edit("k.toml", "n = 1000", "n = 16")
+    outcome = verify(box, device)
+    assert outcome.code == 0 and 'require = ["n < 65"]' in outcome.err
+    assert all(each["fails_at"] == {"n": 65} != each["case"] for each in outcome.results)
+    box.edit("k.toml", "cases =", "bench = [{ n = 4096 }]\ncases =")
+    assert failures(verify(box, device))[0]["case"] == {"n": 65}
+    write(box, launch("turns", 1, grid="1"))  # Its loop shows that it is meant for any size.
+    box.edit("k.toml", "n = 1000", "n = 16")
+    assert failures(verify(box, device))[0]["case"] == {"n": 65}

@@ -52,7 +52,7 @@ def print_verification(
         done = _print_config(output, group, verbose)
         results += [outcome.result for outcome in done]
         trials = [outcome.trial for outcome in done]
-        _print_alignments(output, trials)
+        _print_limits(output, trials)
         recipe = trials[0].recipe
         summaries.setdefault(recipe.path, RecipeSummary(recipe, is_whole_run)).add(trials)
     for summary in summaries.values():
@@ -103,10 +103,16 @@ def _print_printf(output: Output, text: str, verbose: bool) -> None:
         output.status("printf", f"\n{INDENT}".join(lines))
 
 
-def _print_alignments(output: Output, trials: Sequence[Trial]) -> None:
+def _print_limits(output: Output, trials: Sequence[Trial]) -> None:
     if needed := needed_alignments(trials):
         each = ", ".join(f"`{name}` to {least} bytes" for name, least in needed.items())
         output.note(
             f"note: `{trials[0].recipe.name}` faults unless its pointers are aligned ({each}),"
             f" so calls with others are refused\nhint: to state that, add {requirement(needed)}"
+        )
+    for name, size in trials[0].fails_at.items():
+        output.warn(
+            f"`{trials[0].recipe.name}` fails at {name}={size}, which is more than the recipe"
+            f" lists, and neither its launch nor a loop grows with `{name}`\n"
+            f'hint: so that such calls are refused, add require = ["{name} < {size}"]'
         )

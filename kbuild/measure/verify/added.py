@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
-from kbuild.base.errors import RecipeError
+from kbuild.base.errors import KbuildError, RecipeError
+from kbuild.device.program import Program
 from kbuild.device.protocol import TimedOut
 from kbuild.measure.verify.alignment import (
     MISALIGNED_POINTERS,
@@ -13,12 +14,13 @@ from kbuild.measure.verify.alignment import (
     misaligned_cases,
     needed_alignments,
 )
-from kbuild.measure.verify.branch_search import BRANCH, BranchSearch, largest_listed
+from kbuild.measure.verify.branch_search import BRANCH, BranchSearch
 from kbuild.measure.verify.condition_search import CONDITION, LAUNCH, condition_cases
 from kbuild.measure.verify.data import DISTRIBUTIONS, source_of
 from kbuild.measure.verify.edges import EDGE_SIZE, edge_cases
 from kbuild.measure.verify.forward import forward_plans
 from kbuild.measure.verify.neighbours import alignments_of, cost, powers_of_two, with_alignments
+from kbuild.measure.verify.size_limits import largest_listed, sizes_beyond_design, unlisted_sizes
 from kbuild.measure.verify.trials import LOCK_CHOICE, Trial
 from kbuild.measure.verify.variations import ABSENT, GIVEN, Variation, identity, variations
 from kbuild.plan.plan import Plan
@@ -117,8 +119,12 @@ class _AddedTrials:
         # caller may always leave out an optional buffer, so they must allow for that.
         if isinstance(trial.error, RecipeError) and purpose not in (ABSENT, GIVEN):
             return None
-        if trial.is_wrong and purpose == BRANCH:
-            _hint_at_limit(trial, plan)
+        if trial.error and trial.program and trial.is_wrong:
+            if purpose == BRANCH:
+                _hint_at_limit(trial.error, trial.program)
+            elif purpose == EDGE_SIZE and (sizes := sizes_beyond_design(trial.program)):
+                # With no program, it is neither a pass nor a failure.
+                return Trial(trial.recipe, trial.config, is_redundant=True, fails_at=sizes)
         return trial
 
     def _run_case(self, purpose: str, case: Case, only_once: bool = False) -> Trial:
@@ -160,15 +166,14 @@ def _reached_by(trial: Trial) -> set[object]:
     return reached
 
 
-def _hint_at_limit(failed: Trial, plan: Plan) -> None:
+def _hint_at_limit(error: KbuildError, program: Program) -> None:
     """A kernel may fail at a larger size than any listed only because it has a limit."""
-    assert failed.error
-    for name in failed.recipe.dimensions:
-        if int(plan.values[name]) > (largest := largest_listed(failed.recipe, name)) > 0:
-            failed.error.hint = failed.error.hint or (
-                f"the recipe lists no `{name}` over {largest}; if the kernel has a limit,"
-                f' state it, as in require = ["{name} <= {largest}"]'
-            )
+    for name in unlisted_sizes(program):
+        largest = largest_listed(program.plan.config.recipe, name)
+        error.hint = error.hint or (
+            f"the recipe lists no `{name}` over {largest}; if the kernel has a limit,"
+            f' state it, as in require = ["{name} <= {largest}"]'
+        )
 
 
 def _repeatable_inputs(plan: Plan) -> set[str]:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 from kbuild.build.ptx.syntax import Address, Function, Instruction, Number, names_in
 from kbuild.plan.artifact import Place
+from kbuild.recipe.expr import Expr
+from kbuild.recipe.model import LaunchSpec, Recipe
 
 _EQUALITIES = {"eq", "ne", "equ", "neu"}
 _READS_MEMORY = ("ld", "atom", "mbarrier", "tex")
@@ -20,6 +22,15 @@ class BranchHints:
     equal_to: set[float] = field(default_factory=set)  # constants of `==` and `!=`
     bounds: set[int] = field(default_factory=set)  # integers of other comparisons
     operands: set[int] = field(default_factory=set)  # integers of the arithmetic before those
+
+    def arguments(self, recipe: Recipe, launch: LaunchSpec) -> list[Expr]:
+        """Return what a launch passes for the `parameters`, with a struct's members for it."""
+        exprs: list[Expr] = []
+        for position in self.parameters:
+            argument = launch.call.args[position]
+            members = recipe.structs.get(argument.text)
+            exprs += members.values() if members else [argument]
+        return exprs
 
 
 class Slicer:

@@ -16,11 +16,12 @@ from kbuild.measure.verify.edges import PlanFor, largest_buffer
 from kbuild.measure.verify.forward import find_forward
 from kbuild.measure.verify.neighbours import QUICK, cost, rank_for_search
 from kbuild.measure.verify.python import python_texts
+from kbuild.measure.verify.size_limits import largest_listed
 from kbuild.measure.verify.trials import Trial
 from kbuild.measure.verify.variations import Variation, identity, resized_like
 from kbuild.plan.artifact import Place
 from kbuild.plan.plan import Plan, PlannedLaunch
-from kbuild.recipe.expr import Expr, Value
+from kbuild.recipe.expr import Value
 from kbuild.recipe.model import Case, Recipe
 from kbuild.runtime.rounding import cdiv
 
@@ -120,10 +121,7 @@ class BranchSearch:
     def _inputs(self, launch: PlannedLaunch, hints: BranchHints) -> set[str]:
         """Return the dimensions and scalars that may move a branch of this launch's kernel."""
         spec = launch.spec
-        exprs: list[Expr] = []
-        for position in hints.parameters:
-            argument = spec.call.args[position]
-            exprs += self._config.recipe.structs.get(argument.text, {"": argument}).values()
+        exprs = hints.arguments(self._config.recipe, spec)
         if hints.special_registers & {"%ctaid", "%nctaid"}:
             exprs += spec.grid
         if "%ntid" in hints.special_registers:
@@ -176,12 +174,6 @@ class BranchSearch:
         values += [n + step for n in sorted(hints.bounds) for step in (0, 1) if n + step <= largest]
         # A flag or a mode may be 0, but a kernel is seldom meant for a count of 0.
         return [value for value in values if value > 0 or (value == 0 and largest <= 2)]
-
-
-def largest_listed(recipe: Recipe, name: str) -> int:
-    """Return the largest value of a dimension or an integer scalar in `cases` and `bench`."""
-    values = (case.get(name) for case in (*recipe.cases, *recipe.bench))
-    return max((value for value in values if isinstance(value, int)), default=0)
 
 
 def _other(way: BranchWay) -> BranchWay:

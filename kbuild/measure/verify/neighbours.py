@@ -20,14 +20,17 @@ from kbuild.runtime.work import ALIGNMENT
 QUICK = 1 << 16  # A case of this cost is not worth making smaller.
 
 _STEPS_IN_AN_ELEMENT = 32  # A multiply-add costs far less than making and checking an element.
+_TILE = 128
 _TELLING_SIZE = 1500
 _MULTIPLES = (2, 4, 8, 16, 32, 64, 128, 256, 1024)
 
 
 def cost(plan: Plan) -> int:
     """Estimate the work of checking a plan, in elements. It is the same on every machine."""
-    sizes = (int(plan.values[name]) for name in plan.config.recipe.dimensions)
+    sizes = sorted(int(plan.values[name]) for name in plan.config.recipe.dimensions)
     steps = max(math.prod(sizes), int(plan.flops or 0) // 2)
+    if plan.flops and len(sizes) >= 3:  # A matrix product computes whole tiles, however empty.
+        steps = max(steps, math.prod(max(size, _TILE) for size in sizes[-3:]))
     return max(largest_buffer(plan), largest_launch(plan), steps // _STEPS_IN_AN_ELEMENT)
 
 

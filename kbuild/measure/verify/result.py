@@ -58,6 +58,8 @@ class VerifyResult(CaseResult):
     shrunk: ShrunkCase | None = field(default=None, metadata=OPTIONAL)
     # For each buffer that makes the kernel fault when it is misaligned, the least bytes that work.
     alignments: Bindings | None = field(default=None, metadata=OPTIONAL)
+    # For a dimension with which neither a launch nor a loop grows, an unlisted size that fails.
+    fails_at: Bindings | None = field(default=None, metadata=OPTIONAL)
     printed: str | None = field(default=None, metadata=OPTIONAL)  # by `printf`, on the CPU device
 
 
@@ -78,7 +80,7 @@ class VerifyOutcome:
         result = replace(result, seed=seed, edge=bool(trial.added_for), added_for=added_for)
         printed = trial.observed.printed if trial.observed else ""
         result = replace(result, alignments=trial.alignments or None, printed=printed or None)
-        return cls(trial, replace(result, shrunk=shrunk))
+        return cls(trial, replace(result, fails_at=trial.fails_at or None, shrunk=shrunk))
 
 
 def trial_warnings(trial: Trial, device: str) -> list[str]:

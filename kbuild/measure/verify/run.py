@@ -104,8 +104,9 @@ def _verify_config(
     done = list(map(runner.run, listed))
     if options.edges:
         done += list(run_added_trials(done, fixed, runner.run))
-    if needed := needed_alignments(done):
-        done = [replace(trial, alignments=needed) for trial in done]
+    needed = needed_alignments(done)
+    fails_at = {name: size for trial in reversed(done) for name, size in trial.fails_at.items()}
+    done = [replace(trial, alignments=needed, fails_at=fails_at) for trial in done]
     first = next((index for index, trial in enumerate(done) if trial.is_wrong), None)
     if first is not None and not isinstance(done[first].error, TimedOut):
         done[first] = replace(done[first], shrunk=shrink(done[first], runner.run))

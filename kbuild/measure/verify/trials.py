@@ -44,9 +44,11 @@ class Trial:
     shrunk: Trial | None = None  # a smaller case that fails too
     # For a buffer that made the kernel fault when it was misaligned, the least bytes that work.
     alignments: Mapping[str, int] = field(default_factory=dict)
+    # For a dimension with which nothing grows, an unlisted size at which the kernel fails.
+    fails_at: Mapping[str, int] = field(default_factory=dict)
     observed: Observations | None = None  # once it has run
     rounds: int = len(ROUNDS)  # how many kinds of data it is launched on
-    is_redundant: bool = False  # whether it was a guess that passed and reached nothing new
+    is_redundant: bool = False  # whether it is left out of the results, as a guess that has missed
 
     @cached_property
     def reached_ways(self) -> set[BranchWay]:
