@@ -151,7 +151,8 @@ def test_a_schedule_that_only_the_lock_chooses_is_run(box):
     lock = (ROOT / "kbuild.lock").read_text().replace("recipes/row_max", "row_max")
     Path("kbuild.lock").write_text(lock)
     outcome = box.json("verify", "row_max.toml", "--set=T=bf16", "--device=cpu", "--no-edges")
-    (failure,) = failures(outcome)
+    failure, ragged = failures(outcome)
+    assert ragged["case"]["cols"] == failure["case"]["cols"] + 1
     assert failure["schedule"]["reduction.finish"] == "last-block"
     assert failure["added_for"] == "a choice of the lock" and "never written" in failure["message"]
     assert_replays(box, failure)

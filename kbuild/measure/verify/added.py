@@ -68,13 +68,13 @@ class _AddedTrials:
     def _proposals(self) -> Iterator[Variation]:
         """Yield cases one by one. Each search starts from what has been run before it."""
         fixed, done = self._fixed, self._done
+        if self._first.added_for == LOCK_CHOICE and self._first.config and self._first.config.knobs:
+            return  # Its artifact is searched with the default schedule.
         for case in edge_cases(_plans(done), fixed, self._plan_for):
             yield Variation(EDGE_SIZE, case)
         dimensions = self._first.recipe.dimensions
         if dimensions and all(name in fixed for name in dimensions):
             return
-        if self._first.added_for == LOCK_CHOICE and self._first.config and self._first.config.knobs:
-            return  # Its artifact is searched with the default schedule.
         yield from self._layouts(_passed(done), is_thorough=True)
         before = len(done)
         kernels = {launch.kernel for plan in _plans(done) for launch in plan.launches}

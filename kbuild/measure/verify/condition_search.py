@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from kbuild.measure.verify.conditions import LAUNCHED, Conditions, Decision, Way, is_essential
-from kbuild.measure.verify.edges import PlanFor
+from kbuild.measure.verify.edges import PlanFor, largest_buffer, largest_launch
 from kbuild.measure.verify.neighbours import (
     QUICK,
     cost,
@@ -25,6 +25,7 @@ CONDITION = "another way of a condition"
 
 # These are costs, as `neighbours.cost` gives them.
 _MOST_FOR_STRESS = 1 << 20  # for a way that is not essential
+_MOST_FOR_ARITHMETIC = 1 << 22
 _MOST_FOR_A_CASE = 5 << 22  # A grid that is capped at 65,535 blocks of 256 takes a second turn.
 _MOST_IN_ALL = 1 << 25
 _HOPELESS = 1 << 30  # Smaller sizes elsewhere would not make up for this.
@@ -93,7 +94,7 @@ class _Search:
             return
         plan = self._made_cheaper(plan, ways)
         for way in self._in_order(plan, ways):
-            if cost(plan) <= (_MOST_FOR_A_CASE if is_essential(way) else _MOST_FOR_STRESS):
+            if cost(plan) <= _allowance(way, plan):
                 self._found[way] = plan
             else:
                 self._too_costly[way] += 1
@@ -207,6 +208,14 @@ class _Search:
                 cost_left -= cost(plan)
         chosen.sort(key=lambda each: cost(each[1]))
         return [Variation(purpose, plan.case) for purpose, plan in chosen]
+
+
+def _allowance(way: Way, plan: Plan) -> int:
+    """Return the most that a case may cost. A cap on a grid needs size, but not arithmetic."""
+    if not is_essential(way):
+        return _MOST_FOR_STRESS
+    is_arithmetic = cost(plan) > 8 * max(largest_buffer(plan), largest_launch(plan))
+    return _MOST_FOR_ARITHMETIC if is_arithmetic and way.outcome != LAUNCHED else _MOST_FOR_A_CASE
 
 
 def _compared_with(name: str, decisions: Sequence[Decision]) -> list[float]:

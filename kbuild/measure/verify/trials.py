@@ -16,7 +16,7 @@ from kbuild.device.program import Program, bind
 from kbuild.device.worker import DeviceWorker
 from kbuild.hardware.target import Arch, Target
 from kbuild.measure.verify.check import ROUNDS
-from kbuild.measure.verify.neighbours import scaled_down
+from kbuild.measure.verify.neighbours import resized, scaled_down
 from kbuild.plan.config import Config
 from kbuild.plan.lock.entries import tuned_config, why_unusable
 from kbuild.plan.lock.file import LockEntry
@@ -224,15 +224,15 @@ def _added_by_lock(
             config = tuned_config(recipe, entry, default.arch, with_schedule=True)
             if config.label not in labels and default.arch.runs_on(entry.card.arch):
                 labels.add(config.label)
-                case = _like_entry(config, entry, wanted.cases, target, seed)
-                added.append(ConfigCases(recipe, config, [case], added_for=LOCK_CHOICE))
+                cases_like = _like_entry(config, entry, wanted.cases, target, seed)
+                added.append(ConfigCases(recipe, config, cases_like, added_for=LOCK_CHOICE))
     return added
 
 
 def _like_entry(
     config: Config, entry: LockEntry, listed: Sequence[Case], target: Target, seed: int
-) -> Case:
-    """Return a small case that makes the same launches as the shape that `entry` was tuned for."""
+) -> list[Case]:
+    """Return a small case that launches as the entry's own shape does, and a ragged one."""
 
     def plan_for(case: Case) -> Plan | None:
         with contextlib.suppress(KbuildError):
@@ -241,7 +241,11 @@ def _like_entry(
 
     plainest = min(listed, key=len)
     data = {name: value for name, value in plainest.items() if isinstance(value, Data)}
-    return scaled_down(make_plan(config, {**data, **entry.case}, target, seed), plan_for).case
+    small = scaled_down(make_plan(config, {**data, **entry.case}, target, seed), plan_for)
+    ragged = small
+    for name in config.recipe.dimensions:
+        ragged = resized(ragged, name, int(small.values[name]) + 1, plan_for) or ragged
+    return [small.case] if ragged is small else [small.case, ragged.case]
 
 
 def make_trials(
