@@ -10,7 +10,8 @@ namespace {
 void record_arrival(Barrier& barrier, Lane& lane, u32 index, u32 threads, u32 time) {
   barrier.arrival_times.resize(threads);
   barrier.arrival_times[index] = time;
-  barrier.clock = join(*lane.cluster, barrier.clock, lane.clock);
+  if (&barrier == &lane.cluster->barrier || !merge_fence(lane, barrier.fences))
+    barrier.clock = join(*lane.cluster, barrier.clock, lane.clock);
 }
 
 void start_next_phase(Barrier& barrier) {
@@ -18,6 +19,7 @@ void start_next_phase(Barrier& barrier) {
   barrier.arrivals = 0;
   barrier.votes = 0;
   barrier.clock = nullptr;
+  barrier.fences = nullptr;
 }
 
 // An .aligned barrier needs all lanes of a warp to execute the same instruction.
@@ -38,7 +40,7 @@ void complete_block_barrier(Barrier& barrier, Lane& last, u32 site) {
   Block& block = *last.block;
   Launch& launch = *last.cluster->launch;
   const u32 now = tick(last);
-  const VectorClock* clock = barrier.clock;
+  const VectorClock* clock = join(*last.cluster, barrier.clock, barrier.fences);
   if (barrier.waiters.size() ==
       (barrier.is_for_whole_block ? block.live_threads : launch.block_threads))
     block.sync_time = now;

@@ -18,6 +18,9 @@ bool barrier_covers(const VectorClock& node, Epoch epoch) {
 }
 
 bool fence_covers(const VectorClock& node, Epoch epoch, u32 block_threads) {
+  if (!node.times.empty())
+    return barrier_covers(node, epoch) ||
+           (epoch.thread - node.thread < block_threads && epoch.time < node.block_sync_time);
   if (node.thread == epoch.thread) return epoch.time < node.time;
   if (epoch.time >= std::max(node.block_sync_time, node.warp_sync_time)) return false;
   if (node.thread / block_threads != epoch.thread / block_threads) return false;

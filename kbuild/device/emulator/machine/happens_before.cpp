@@ -95,6 +95,30 @@ const VectorClock* after_mbarrier_phase(Cluster& cluster, const VectorClock* par
   return &clock;
 }
 
+bool merge_fence(Lane& lane, VectorClock*& merged) {
+  const VectorClock* fence = lane.clock;
+  if (!fence || fence->kind != VectorClock::fence || !fence->times.empty() ||
+      fence->thread != lane.index)
+    return false;
+  const auto form = [](const VectorClock& each) {
+    return std::tuple(each.parents[0], each.acquire_scope, each.release_scope, each.is_sequential);
+  };
+  if (!merged) {
+    merged = &lane.cluster->clock_store->clocks.emplace_back(*fence);
+    merged->thread = lane.block->lanes->index;
+    merged->times.resize(lane.cluster->launch->block_threads);
+  } else if (form(*merged) != form(*fence)) {
+    return false;
+  }
+  merged->time = std::max(merged->time, fence->time);
+  merged->earlier_releases = std::max(merged->earlier_releases, fence->earlier_releases);
+  merged->block_sync_time = std::max(merged->block_sync_time, fence->block_sync_time);
+  u32* times = &merged->times[lane.warp->lanes->index - merged->thread];
+  for (int i = 0; i < __builtin_popcount(lane.warp->lane_mask); ++i)
+    times[i] = std::max(times[i], i == lane.laneid ? fence->time : fence->warp_sync_time);
+  return true;
+}
+
 u32 start_async_op(Lane& lane, const AsyncOp& op) {
   tick(lane);  // This keeps the id below the time, so that it fits in an epoch too.
   lane.cluster->async_ops.push_back(op);

@@ -94,7 +94,7 @@ struct VectorClock {
   u32 completed_phases = 0;
 
   // A fence adds what `thread` did before `time`, and what its warp and its block did before they
-  // last synchronised.
+  // last synchronised. One that merges the fences of a block has `times`, as a barrier does.
   u32 warp_sync_time = 0;
   u32 block_sync_time = 0;
 

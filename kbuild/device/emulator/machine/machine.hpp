@@ -82,6 +82,7 @@ struct Barrier {
   std::vector<Lane*> waiters;
   std::vector<u32> arrival_times;
   const VectorClock* clock = nullptr;  // The join of the clocks of the threads that have arrived.
+  VectorClock* fences = nullptr;       // See merge_fence. `clock` does not have it yet.
 };
 
 struct Mbarrier {
@@ -374,6 +375,9 @@ const VectorClock* after_barrier(Cluster&, const VectorClock* parent, u32 first_
                                  std::vector<u32> times);
 const VectorClock* after_mbarrier_phase(Cluster&, const VectorClock* parent, u32 mbarrier,
                                         u32 completed_phases, std::vector<u32> times);
+// All threads of a block often execute a fence just before a barrier. To keep searches short, this
+// adds the lane's to one node for all of them. It returns false if the lane's clock does not fit.
+bool merge_fence(Lane&, VectorClock*& merged);
 // Returns the new operation's id.
 u32 start_async_op(Lane&, const AsyncOp&);
 // Records that the operation is complete before all that the lane does from now on.
