@@ -12,25 +12,41 @@ constexpr u64 sector_bytes = 32;
 constexpr u64 bank_bytes = 4;
 constexpr u64 bank_count = 32;
 
-// Divides memory into units of `unit_bytes`, and returns the distinct ones that `lanes` touch.
-std::vector<u64> touched_units(const WarpAccess& access, u32 lanes, u64 unit_bytes) {
-  std::vector<u64> units;
-  for (; lanes; lanes &= lanes - 1) {
-    const u64 address = access.addresses[__builtin_ctz(lanes)];
-    const u64 last = (address + access.size - 1) / unit_bytes;
-    for (u64 unit = address / unit_bytes; unit <= last; ++unit) units.push_back(unit);
+// The distinct units of memory that some lanes of an access touch.
+class TouchedUnits {
+ public:
+  // `unit_bytes` is a power of two.
+  TouchedUnits(const WarpAccess& access, u32 lanes, u64 unit_bytes) {
+    const int shift = __builtin_ctzll(unit_bytes);
+    bool is_sorted = true;
+    for (; lanes; lanes &= lanes - 1) {
+      const u64 address = access.addresses[__builtin_ctz(lanes)];
+      for (u64 unit = address >> shift; unit <= (address + access.size - 1) >> shift; ++unit) {
+        if (end_ != units_ && unit == end_[-1]) continue;
+        is_sorted &= end_ == units_ || unit > end_[-1];
+        *end_++ = unit;
+      }
+    }
+    if (is_sorted) return;
+    std::sort(units_, end_);
+    end_ = std::unique(units_, end_);
   }
-  std::sort(units.begin(), units.end());
-  units.erase(std::unique(units.begin(), units.end()), units.end());
-  return units;
-}
+
+  const u64* begin() const { return units_; }
+  const u64* end() const { return end_; }
+  u64 size() const { return end_ - units_; }
+
+ private:
+  u64 units_[32 * 33];  // A lane accesses at most 32 bytes.
+  u64* end_ = units_;
+};
 
 void count_global(SiteCounts& counts, const WarpAccess& access) {
   const u32 unit_bytes = access.size & -access.size;  // The largest power of two that divides it.
-  const u64 distinct_bytes = touched_units(access, access.lanes, unit_bytes).size() * unit_bytes;
+  const u64 distinct_bytes = TouchedUnits(access, access.lanes, unit_bytes).size() * unit_bytes;
   ++counts.global_requests;
   counts.global_bytes += u64(__builtin_popcount(access.lanes)) * access.size;
-  counts.sectors += touched_units(access, access.lanes, sector_bytes).size();
+  counts.sectors += TouchedUnits(access, access.lanes, sector_bytes).size();
   counts.ideal_sectors += (distinct_bytes + sector_bytes - 1) / sector_bytes;
 }
 
@@ -43,7 +59,7 @@ void count_shared(SiteCounts& counts, const WarpAccess& access) {
     const u32 pass_mask = u32((1ull << lanes_per_pass) - 1) << first;
     u32 words_by_bank[bank_count] = {};
     u32 most_words = 1;
-    for (const u64 word : touched_units(access, access.lanes & pass_mask, bank_bytes))
+    for (const u64 word : TouchedUnits(access, access.lanes & pass_mask, bank_bytes))
       most_words = std::max(most_words, ++words_by_bank[word % bank_count]);
     counts.bank_conflicts += most_words - 1;
   }
@@ -55,7 +71,10 @@ void count_shared(SiteCounts& counts, const WarpAccess& access) {
 // memory, and 2 * site + 1 for shared.
 void count_access(Lane& lane, u32 site, u64 address, u32 size) {
   const u32 key = region_of(address) == shared_region ? 2 * site + 1 : 2 * site;
-  PendingAccesses& pending = lane.warp->pending_accesses[key];
+  Warp& warp = *lane.warp;
+  if (key >= warp.pending_accesses.size()) warp.pending_accesses.resize(key + 1);
+  PendingAccesses& pending = warp.pending_accesses[key];
+  if (pending.accesses.empty()) warp.pending_keys.push_back(key);
   const u32 nth = pending.count_by_lane[lane.laneid]++;
   if (nth == pending.accesses.size()) pending.accesses.emplace_back();
   WarpAccess& access = pending.accesses[nth];
@@ -65,7 +84,8 @@ void count_access(Lane& lane, u32 site, u64 address, u32 size) {
 }
 
 void flush_counts(Launch& launch, Warp& warp) {
-  for (const auto& [key, pending] : warp.pending_accesses) {
+  for (const u32 key : warp.pending_keys) {
+    PendingAccesses& pending = warp.pending_accesses[key];
     SiteCounts& counts = launch.site_counts[key / 2];
     const bool is_shared = key % 2;
     for (const WarpAccess& access : pending.accesses) {
@@ -74,6 +94,8 @@ void flush_counts(Launch& launch, Warp& warp) {
       else
         count_global(counts, access);
     }
+    pending.accesses.clear();
+    std::fill_n(pending.count_by_lane, 32, 0);
   }
-  warp.pending_accesses.clear();
+  warp.pending_keys.clear();
 }

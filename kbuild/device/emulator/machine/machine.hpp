@@ -69,7 +69,8 @@ struct Warp {
   u32 turn;           // Of the warps that can run, the one with the lowest turn runs first.
   u32 sync_time;      // When all live lanes last executed a warp instruction together.
   void* records[32];  // See WarpOperation.
-  std::unordered_map<u32, PendingAccesses> pending_accesses;  // See count_access.
+  std::vector<PendingAccesses> pending_accesses;  // By key. See count_access.
+  std::vector<u32> pending_keys;                  // Those that have any.
   WgmmaState wgmma;
 };
 

@@ -29,7 +29,7 @@ void check_instruction_budget(Launch& launch, const HostThread& host, double sha
   u64 instructions = 0;
   for (u32 i = 0; i < launch.basic_block_count; ++i)
     instructions += host.basic_block_hits[i] * launch.basic_block_sizes[i];
-  if (instructions > budget || (instructions > budget / 32 && instructions / share > 1.25 * budget))
+  if (instructions > budget || (instructions > budget / 64 && instructions / share > 1.25 * budget))
     abort_launch(launch, LaunchStatus::over_budget, no_site, "");
 }
 
