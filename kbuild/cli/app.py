@@ -12,6 +12,7 @@ import kbuild
 from kbuild.base.errors import Exit, UsageError
 from kbuild.base.results import json_document
 from kbuild.cli.devices import MACHINE
+from kbuild.cli.options import with_optional_values
 from kbuild.cli.output import Output, echo
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ def run(arguments: list[str], machine: Machine | None = None) -> None:
     MACHINE.set(machine)
     Output.started = False
     try:
-        _make_app(arguments)(arguments, prog_name="kbuild")
+        _make_app(arguments)(with_optional_values(arguments), prog_name="kbuild")
     except SystemExit as stop:
         if stop.code == Exit.USAGE and "--json" in arguments and not Output.started:
             # The parser refused the command line, and has said why.

@@ -140,6 +140,14 @@ Carveouts = Annotated[
 ]
 
 
+ALLOWED_RECIPES = "--allow-unverified-recipes"
+
+
+def with_optional_values(arguments: list[str]) -> list[str]:
+    """Typer has no flag with an optional value, so give such a value to an option of its own."""
+    return [re.sub(r"^--allow-unverified(?==)", ALLOWED_RECIPES, word) for word in arguments]
+
+
 def parse_carveouts(carveouts: list[str] | None) -> list[Word]:
     """Give each value a location on the command line, for an error to point at."""
     option = "--carveout "

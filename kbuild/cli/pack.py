@@ -35,8 +35,15 @@ def pack(
         ),
     ] = Format.wheel,
     allow_unverified: Annotated[
-        bool, typer.Option("--allow-unverified", help="Also pack what has not passed `verify`.")
+        bool,
+        typer.Option(
+            "--allow-unverified",
+            help="Also pack what has not passed `verify`. With =A,B, only these recipes.",
+        ),
     ] = False,
+    allowed_recipes: Annotated[
+        list[str] | None, typer.Option(opt.ALLOWED_RECIPES, hidden=True)
+    ] = None,
     settings: opt.Set = None,
     arch: opt.Arches = None,
     target: opt.Card = None,
@@ -62,7 +69,8 @@ def pack(
         print_lock_check(output, lock)
         if lock.errors:
             return
-        release = Release(request, builder, lock.summary, allow_unverified)
+        allowed = [name for names in allowed_recipes or () for name in names.split(",")]
+        release = Release(request, builder, lock.summary, allow_unverified or allowed)
         output.warn(*release.warnings)
         output.fail(*release.errors)
         published = release.publish(out)

@@ -22,6 +22,7 @@ from kbuild.deliver.printers.python import PythonPrinter, preamble
 from kbuild.device.program import Program, bind
 from kbuild.hardware.detect import gpu_present
 from kbuild.hardware.target import Arch, Target, find_card
+from kbuild.measure.verify.verdicts import VerdictStore
 from kbuild.plan.config import Config, configure
 from kbuild.plan.lock.choose import EntryUse, map_choices, tuned_choices
 from kbuild.plan.lock.entries import is_shipped, tuned_config
@@ -63,6 +64,7 @@ class _LoadedRecipe:
         self._builder = builder
         self._lock = threading.RLock()
         self._built: dict[object, CompiledConfig] = {}
+        self._restricted_configs: dict[str, Config] = {}
         self._entries = selection.lock_entries(self.recipe)
         self._cpu: CpuDevice | None = None
         self._load_other = load_other
@@ -73,6 +75,14 @@ class _LoadedRecipe:
             if config.code not in self._built:
                 self._built[config.code] = self._builder.build_one(config)
             return self._built[config.code]
+
+    def _restricted(self, config: Config) -> Config:
+        """Return `config`, refusing the calls on which `verify` saw it fault."""
+        with self._lock:
+            if config.label not in self._restricted_configs:
+                standing = VerdictStore(self.recipe, config, self.build(config)).standing()
+                self._restricted_configs[config.label] = standing.restrict(config)
+            return self._restricted_configs[config.label]
 
     def signature(self, config: Config) -> Signature:
         entries = [entry for entry in self._entries if entry.variants == config.variants]
@@ -120,7 +130,9 @@ class _LoadedRecipe:
         if config.arch.runs_on(target.arch):
             needed = for_cubins(needed)
         driver.require_version(needed, f"`{self.recipe.name}`")
-        source = PythonPrinter(artifact_planner(config, artifact)).function("planner")
+        source = PythonPrinter(artifact_planner(self._restricted(config), artifact)).function(
+            "planner"
+        )
         scope: dict[str, Any] = {}
         exec(compile(preamble("kbuild.runtime") + source, "<kbuild planner>", "exec"), scope)
         image = image_for(config, artifact, target)
@@ -165,7 +177,9 @@ class _LoadedRecipe:
     def _program(self, config: Config, values: Values, target: Target) -> Program:
         built = self.build(config)
         try:
-            return bind(make_plan(config, self._case(config, values), target), built)
+            return bind(
+                make_plan(self._restricted(config), self._case(config, values), target), built
+            )
         except (RecipeError, CheckFailed) as error:
             place = f" ({error.where})" if error.where else ""
             raise ArgumentError(error.message + place) from None
@@ -177,7 +191,7 @@ class _LoadedRecipe:
         def attempt(config: Config) -> Program:
             if config is default:
                 return self._program(config, values, target)
-            return bind(make_plan(config, case, target), self.build(config))
+            return bind(make_plan(self._restricted(config), case, target), self.build(config))
 
         return self._selection.choose(self.recipe, default, case, target, attempt)
 

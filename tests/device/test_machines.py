@@ -246,9 +246,10 @@ def test_a_cluster_loses_a_worker_and_then_a_node_but_no_work(box, cluster, log)
     here = box.json("compile", "k.toml", "--compiler", "nvcc", "--cache-dir", "own").only
     assert Path(here["cubin"]).read_bytes() == Path(built[0]["cubin"]).read_bytes()
 
-    verifying = start(cluster, "verify", "--all-params", "--no-edges", "--device", "cpu")
+    verifying = start(cluster, "verify", "--all-params", "--device", "cpu")
     wait_for(lambda: "second" in log.read_text())
     kill_node(cluster.second)
-    assert [result["status"] for result in results(verifying)] == ["pass"] * 6
+    listed = [result for result in results(verifying) if not result.get("added_for")]
+    assert [result["status"] for result in listed] == ["pass"] * 6
     assert set(log.read_text().split()) == {"head", "second"}
     assert box.run("pack", "k.toml", "--name", "k", "--version", "1").code == 0  # it was verified

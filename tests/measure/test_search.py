@@ -218,3 +218,11 @@ def test_a_limit_by_design_is_a_warning_unless_the_recipe_lists_more(box, device
     write(box, launch("turns", 1, grid="1"))  # Its loop shows that it is meant for any size.
     box.edit("k.toml", "n = 1000", "n = 16")
     assert failures(verify(box, device))[0]["case"] == {"n": 65}
+
+
+def test_tune_accepts_a_kernel_that_needs_aligned_pointers(box, simulated):
+    box.write("kbuild.toml", 'recipes = ["."]')
+    extra = "params = { UNUSED = [1, 2] }\n    bench = [{ n = 4096 }]"
+    write(box, launch("vectors", 2), extra=extra)
+    outcome = box.run("tune", "k")
+    assert outcome.code == 0, outcome.out + outcome.err

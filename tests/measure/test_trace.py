@@ -53,7 +53,9 @@ def test_the_traced_build_records_every_block_and_computes_the_same(box, compile
     args = [address_of(memory, index).to_bytes(8, "little") for index in (0, 1)]
     shape = Shape((2, 3, 2), (16, 3, 1), (1, 1, 1), 0, sms=5, resident_clusters=5, workspace=0)
     executable = Executable(traced.artifact.ptx, [symbol], Cache(box.cache))
-    executable.launch(symbol, args, memory, shape, Limits(10, 1), executable.new_log(), executable.new_history())
+    executable.launch(
+        symbol, args, memory, shape, Limits(10, 1), executable.new_log(), executable.new_history()
+    )
     assert memory[0].data.view(np.int32).tolist() == [0, 1, 0, *range(3, 12)]
     launch = TracedLaunch.of("k", "k", 0, memory[1].data)
     assert launch.sm.tolist() == [block % 5 for block in range(12)]

@@ -1,10 +1,15 @@
 """Which runs let `pack` call an artifact verified, and which failures stand."""
 
 import errno
+import importlib
 import json
 from pathlib import Path
 
 import pytest
+from recording import Array
+
+import kbuild
+from kbuild.hardware.target import CARDS
 
 SOURCE = """
     __global__ void k(const float* x, float* y, int n) {
@@ -121,7 +126,9 @@ def test_a_refused_pack_says_which_artifacts_are_good_and_shows_waivers(box, k):
     assert verify(box).code == 0
     pack = ("pack", "k.toml", "other.toml", "--name", "p", "--version", "1")
     assert box.json(*pack).statuses == ["verified", "failed"]
-    library = box.json(*pack, "--allow-unverified").json["library"]
+    assert box.json(*pack, "--allow-unverified=k").statuses == ["verified", "failed"]
+    assert "did you mean `other`?" in box.run(*pack, "--allow-unverified=k,othre").err
+    library = box.json(*pack, "--allow-unverified=other").json["library"]
     artifact = json.loads(Path(library, "manifest.json").read_text())["artifacts"][0]
     assert artifact["waivers"] == [{"finding": "race", "at": "k.cu.j2:3", "reason": "None"}]
 
@@ -132,3 +139,22 @@ def test_a_target_that_cannot_run_the_architecture_is_refused(box, k):
         outcome = box.run(command, "k.toml", "--arch", "sm_90a", "--target", "A100", *device)
         assert outcome.code == 2 and "A100 is sm_80, and cannot run sm_90a" in outcome.err
     assert verify(box, "--arch", "sm_80", "--target", "H100", "--no-edges").code == 0
+
+
+def test_callers_are_refused_the_pointers_on_which_verify_saw_a_fault(box, recorder, monkeypatch):
+    source = (
+        "__global__ void k(float* x) { reinterpret_cast<float4*>(x)[blockIdx.x] = {1, 1, 1, 1}; }"
+    )
+    recipe = 'args = ["x: out f32[n, 4]"]\nlaunch = { grid = "n", block = 1 }\nreference = { x = "np.ones((n, 4))" }\ncases = [{ n = 3 }]'  # fmt: skip
+    box.kernel(source, recipe)
+    assert verify(box).code == 0
+    monkeypatch.syspath_prepend(box.json("pack", "k.toml", "--name", "aligned").json["wheel"])
+    wheel = importlib.import_module("aligned")
+    recorder.become(CARDS["H100"])
+    recorder.learn(box.entries())
+    recorder.serve("aligned._kbuild")
+    for kernel in (kbuild.load("k.toml", device="cuda"), wheel.k):
+        kernel(Array([3, 4], address=4096 + 16))
+        with pytest.raises(ValueError, match="`x` is aligned to 8 bytes, and the kernel needs 16"):
+            kernel(Array([3, 4], address=4096 + 8))
+    assert [note[0] for note in recorder.notes()] == ["launch"] * 2

@@ -127,8 +127,9 @@ class Contents:
         key = config.recipe.name, config.label
         if key not in self._planner_positions:
             self._planner_positions[key] = len(self.planners)
-            artifact = self.images[self.image_of(config)].build.need().artifact
-            self.planners.append(ArtifactPlanner(config, artifact))
+            image = self.images[self.image_of(config)]
+            artifact = image.build.need().artifact
+            self.planners.append(ArtifactPlanner(image.verdicts.restrict(config), artifact))
         return self._planner_positions[key]
 
     def _variants(self, recipe: Recipe) -> Iterator[Variant]:

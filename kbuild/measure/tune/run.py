@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from kbuild.base.errors import CannotRun, CheckFailed, KbuildError, RecipeError
+from kbuild.base.errors import CannotRun, CheckFailed, KbuildError
 from kbuild.base.results import to_json
 from kbuild.build.builder import Builder
 from kbuild.build.lock_audit import make_entry
@@ -27,8 +27,9 @@ from kbuild.measure.tune.runner import CandidateRunner, RunnerSetup
 from kbuild.measure.tune.search import Progress, Search, TuneOptions
 from kbuild.measure.tune.space import Goal
 from kbuild.measure.verify.added import run_added_trials
-from kbuild.measure.verify.check import check, require_reference
+from kbuild.measure.verify.check import require_reference
 from kbuild.measure.verify.recorder import VerdictRecorder
+from kbuild.measure.verify.runner import TrialRunner
 from kbuild.measure.verify.trials import Trial
 from kbuild.plan.config import configure
 from kbuild.plan.lock.entries import lock_path
@@ -152,24 +153,22 @@ class Tuner:
         without_case = Trial(recipe, config, build=Build(config, program.built))
         trials = [without_case.with_case(case, plan.target, plan.seed) for case in cases]
 
-        def run(trial: Trial) -> Trial:
-            try:
-                if trial.program:
-                    self._worker.call(check, trial.program, self._options.time_limit)
-            except CheckFailed as error:
-                self._recorder.record([replace(trial, error=error)], is_complete=False)
-                raise type(error)(f"for {describe(trial.case or {})}, {error.message}") from None
-            except RecipeError as error:
-                return replace(trial, error=error)
-            return trial
-
+        runner = TrialRunner(self._worker, self._recorder, self._options.time_limit)
         self._recorder.watch()
-        for trial in itertools.chain(map(run, trials), run_added_trials(trials, (), run)):
+        done = []
+        for trial in itertools.chain(
+            map(runner.run, trials), run_added_trials(trials, (), runner.run)
+        ):
+            done.append(trial)
+            if trial.error and trial.is_wrong:
+                self._recorder.record([trial], is_complete=False)
+                message = f"for {describe(trial.case or {})}, {trial.error.message}"
+                raise type(trial.error)(message)
             if trial.program and trial.error:
                 raise trial.error
         self._cases_passed.add(key)
         if trials and all(trial.program for trial in trials):
-            self._recorder.record(trials, is_complete=True)
+            self._recorder.record(done, is_complete=True)
 
     def _record_wrong_results(self, recipe: Recipe, candidates: list[Candidate]) -> None:
         for candidate in candidates:

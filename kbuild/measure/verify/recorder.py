@@ -10,6 +10,8 @@ from pathlib import Path
 from kbuild.base.errors import CannotRun, display_path
 from kbuild.device.worker import DeviceWorker
 from kbuild.measure.verify import opened_files
+from kbuild.measure.verify.alignment import needed_alignments
+from kbuild.measure.verify.check import ROUNDS
 from kbuild.measure.verify.forward import find_forward
 from kbuild.measure.verify.python import python_texts
 from kbuild.measure.verify.trials import Trial
@@ -53,7 +55,12 @@ class VerdictRecorder:
         if plans and not first.config.arch.runs_on(plans[0].target.arch):
             device += ", from its PTX"
 
-        passed = (trial for trial in trials if trial.program and not trial.error)
+        # A case that ran on only some kinds of data may have missed what it failed on before.
+        passed = (
+            trial
+            for trial in trials
+            if trial.program and not trial.error and trial.rounds == len(ROUNDS)
+        )
         store.clear_failures(device, (trial.replay(self._replay) for trial in passed))
         try:
             for trial in trials:
@@ -62,9 +69,10 @@ class VerdictRecorder:
         except CannotRun as error:
             self._warn(f"the failure of {first.config.label} could not be stored: {error.message}")
         if is_complete and not any(trial.error for trial in trials):
-            self._note_pass(store, device, first)
+            self._note_pass(store, device, trials)
 
-    def _note_pass(self, store: VerdictStore, device: str, first: Trial) -> None:
+    def _note_pass(self, store: VerdictStore, device: str, trials: Sequence[Trial]) -> None:
+        first = trials[0]
         opened = list(map(Path, self._worker.call(opened_files.opened_files)))
         forward = find_forward(first.recipe)
         files = [*opened, *python_texts(first.recipe), *(python_texts(forward) if forward else ())]
@@ -75,7 +83,7 @@ class VerdictRecorder:
                     " so this pass does not count for `pack`"
                 )
                 return
-        store.note_pass(device, files)
+        store.note_pass(device, files, needed_alignments(trials))
 
     def _has_changed(self, path: Path) -> bool:
         """A time in the future is another machine's clock, and no sign of a change."""

@@ -12,7 +12,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,7 +26,8 @@ from kbuild.plan.digest import plan_digest
 from kbuild.plan.plan import Plan
 from kbuild.plan.planner.evaluate import make_plan
 from kbuild.recipe.cases import read_binding, show
-from kbuild.recipe.model import Data, Recipe
+from kbuild.recipe.expr import parse
+from kbuild.recipe.model import Condition, Data, Recipe
 from kbuild.runtime.card import Card
 
 FORMAT = 1
@@ -50,10 +51,25 @@ class Standing:
     outdated: list[str] = field(default_factory=list)  # why each other pass no longer counts
     damaged_failures: list[Path] = field(default_factory=list)
     damaged_passes: list[Path] = field(default_factory=list)
+    alignments: dict[str, int] = field(default_factory=dict)  # below which a buffer makes it fault
 
     @property
     def verified_on(self) -> list[str]:
         return [] if self.failures or self.damaged_failures else self.devices
+
+    def restrict(self, config: Config) -> Config:
+        """Return `config`, refusing the pointers on which `verify` saw its kernels fault."""
+        recipe = config.recipe
+        conditions = [
+            Condition(
+                parse(f"{name}.alignment >= {least}", recipe.buffers[name].where, verbatim=False),
+                f"`{name}` is aligned to {{{name}.alignment}} bytes, and the kernel needs {least}",
+            )
+            for name, least in self.alignments.items()
+        ]
+        if not conditions:
+            return config
+        return replace(config, recipe=replace(recipe, require=(*recipe.require, *conditions)))
 
 
 def _file_digest(path: Path) -> str:
@@ -80,13 +96,15 @@ class VerdictStore:
         self.standing()  # reading raises an error if a later kbuild wrote these folders
         replace_file(path, json.dumps({"format": FORMAT, **facts}).encode())
 
-    def note_pass(self, device: str, python_files: Iterable[Path]) -> None:
+    def note_pass(
+        self, device: str, python_files: Iterable[Path], alignments: Mapping[str, int]
+    ) -> None:
         """Record a pass of every case on `device`, whose references and data read these files."""
         folder = self._recipe.path.parent
         files = {os.path.relpath(path, folder): _file_digest(path) for path in python_files}
         with contextlib.suppress(CannotRun):  # a read-only cache still verifies
             path = self._folder / f"pass-{short_digest(device)}.json"
-            self._write(path, device=device, checks=CHECKS, files=files)
+            self._write(path, device=device, checks=CHECKS, files=files, alignments=alignments)
 
     def note_failure(self, device: str, replay: str, plan: Plan) -> None:
         """Record a failure, with the command that repeats it.
@@ -131,7 +149,11 @@ class VerdictStore:
     def standing(self) -> Standing:
         found = Standing()
         passes = sorted(self._folder.glob("pass-*.json"))
-        for device, why_outdated in _read(passes, self._read_pass, found.damaged_passes):
+        for device, why_outdated, alignments in _read(
+            passes, self._read_pass, found.damaged_passes
+        ):
+            for name, least in alignments.items():
+                found.alignments[name] = max(least, found.alignments.get(name, 0))
             if why_outdated:
                 found.outdated.append(why_outdated)
             else:
@@ -141,15 +163,20 @@ class VerdictStore:
         found.devices.sort()
         return found
 
-    def _read_pass(self, facts: Mapping[str, Any]) -> tuple[str, str]:
-        device = str(facts["device"])
+    def _read_pass(self, facts: Mapping[str, Any]) -> tuple[str, str, dict[str, int]]:
+        buffers, stored = self._recipe.buffers, facts.get("alignments", {})
+        alignments = {buffers[name].name: int(least) for name, least in stored.items()}
+        return str(facts["device"]), self._why_outdated(facts), alignments
+
+    def _why_outdated(self, facts: Mapping[str, Any]) -> str:
+        device = facts["device"]
         if facts.get("checks", 1) < CHECKS:
-            return device, f"its pass on {device} is from a kbuild that checked less"
+            return f"its pass on {device} is from a kbuild that checked less"
         for name, digest in facts["files"].items():
             path = Path(os.path.normpath(self._recipe.path.parent / name))
             if _file_digest(path) != digest:
-                return device, f"{display_path(path)} has changed since its pass on {device}"
-        return device, ""
+                return f"{display_path(path)} has changed since its pass on {device}"
+        return ""
 
     def _read_failure(self, facts: Mapping[str, Any]) -> str:
         """Return its command, or "" if that case is now refused, or launched otherwise."""
