@@ -144,7 +144,7 @@ u8* check_shared_access(const Access& access, const void* value) {
           access, Finding::undefined_value,
           "which nothing has written yet: a write is missing, or a barrier after it");
     check_and_record(access, cell, epoch, is_defined && is_silent_store(value, data, access.size));
-    if (access.async_op && access.kind == reads) check_proxy_fence(access, cell);
+    if (is_defined && access.async_op && access.kind == reads) check_proxy_fence(access, cell);
   }
   if (value) std::memcpy(data, value, access.size);
   return data;
