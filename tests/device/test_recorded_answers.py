@@ -10,7 +10,7 @@ from recorded import programs
 from recorded.forms import FAMILIES
 from recorded.matrices import run_matrices
 from recorded.operands import FLOATS, bits_of, operand
-from recorded.reductions import run_plain_reductions
+from recorded.reductions import run_plain_reductions, run_tensor_reductions
 
 from kbuild.device.worker import DeviceWorker
 from kbuild.measure.verify.data import make_inputs
@@ -75,7 +75,7 @@ def test_wgmma(remote, form):
     assert [k for k, sums in results.items() if (programs.digest(sums) != answers[k]).any()] == []
 
 
-@pytest.mark.parametrize("run", [run_matrices, run_plain_reductions])
+@pytest.mark.parametrize("run", [run_matrices, run_plain_reductions, run_tensor_reductions])
 def test_instructions_that_work_on_tiles(box, remote, run):
     answers, results = np.load(programs.ANSWERS), run(remote, box.folder)
     assert all(result.any() for result in results.values())

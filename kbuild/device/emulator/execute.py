@@ -74,7 +74,7 @@ def tensor_map_bytes(view: TensorMap, address: int) -> bytes:
         return [*reversed(values), 0, 0, 0, 0][:5]
 
     return struct.pack(
-        "<11Q8I4s4x",
+        "<11Q8I4sI",
         address,
         *five_axes(view.shape),
         *five_axes(view.strides),
@@ -83,6 +83,7 @@ def tensor_map_bytes(view: TensorMap, address: int) -> bytes:
         view.dtype.size,
         view.swizzle,
         b"tmap",
+        view.dtype.tma_code,
     )
 
 

@@ -334,7 +334,8 @@ void kb_tensor_reduce(Thread& thread, u32 site, u64 shared, u64 map_address, con
   Lane& lane = lane_of(thread);
   const TensorMap map = read_tensor_map(lane, site, map_address);
   check_box(lane, site, map, shared, coordinates, axes, /*is_load=*/false);
-  if (map.data_type >= tensor_data_types || !reductions[map.data_type]) kb_unsupported(lane, site);
+  if (map.data_type >= tensor_data_types || !reductions[map.data_type])
+    fault(lane, site, "reduces into a tensor whose element type this operation does not take");
   bulk_store(lane, site, chunks_of_box(map, shared, coordinates), reductions[map.data_type]);
 }
 
