@@ -44,12 +44,18 @@ def _block_barrier(op: Op, is_aligned: bool) -> str:
     return f"u32 waiters; const u32 votes = {call};{write_result}"
 
 
+def _proxy_fence(op: Op) -> str:
+    """Only the async proxy is checked. A fence that names no state space covers both."""
+    is_checked = any(word.startswith("async") for word in op.modifiers)
+    spaces = [space for space in ("shared", "global") if space in ".".join(op.modifiers)]
+    flags = " | ".join(f"{space}_space" for space in spaces or ("shared", "global"))
+    op.modifiers.clear()
+    return f"kb_proxy_fence(t, {flags});" if is_checked else ""
+
+
 def _fence(op: Op) -> str:
     if op.take("proxy"):
-        # Only the async proxy's view of shared memory is checked.
-        is_checked = "async" in op.modifiers and "global" not in op.modifiers
-        op.modifiers.clear()
-        return "kb_proxy_fence(t);" if is_checked else ""
+        return _proxy_fence(op)
     op.take("mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster")
     default = "sc" if op.name == "membar" else "acq_rel"
     semantics = op.take("sc", "acq_rel", "release", "acquire") or default

@@ -185,7 +185,10 @@ void kb_tensor_copy(Thread&, u32 site, u64 shared, u64 map_address, const s32* c
                     u32 axes, u64 mbarrier, u32 multicast_mask);
 void kb_bulk_commit(Thread&);
 void kb_bulk_wait(Thread&, u32 pending_groups, bool only_for_reads);
-void kb_proxy_fence(Thread&);
+
+// proxies.cpp
+enum : u32 { shared_space = 1, global_space = 2 };
+void kb_proxy_fence(Thread&, u32 spaces);
 
 // mbarrier.cpp
 void kb_mbarrier_init(Thread&, u32 site, u64 address, u32 count);

@@ -65,11 +65,11 @@ void load_into_block(Lane& lane, u32 site, const std::vector<Chunk>& chunks, u64
     if (chunk.other) {
       // An AsyncOp is known only in its cluster, so a read of global memory counts as the lane's.
       const u32 reader = region_of(chunk.other) == shared_region ? op : 0;
-      const Access read = hardware_access(lane, site, chunk.other, chunk_bytes, reads, reader);
+      const Access read = async_proxy_access(lane, site, chunk.other, chunk_bytes, reads, reader);
       std::memcpy(data, check_access(read), chunk_bytes);
     }
     const u64 target = map_to_block(chunk.shared, rank);
-    const Access write = hardware_access(lane, site, target, chunk_bytes, writes, op);
+    const Access write = async_proxy_access(lane, site, target, chunk_bytes, writes, op);
     std::memcpy(check_access(write), data, chunk_bytes);
   }
   complete_tx(lane, site, mbarrier, chunks.size() * chunk_bytes);
@@ -115,11 +115,14 @@ void reduce_into_block(Lane& lane, u32 site, const std::vector<Chunk>& chunks, u
                        BulkReduction reduce) {
   if (chunks.empty()) return;
   check_same_block(lane, site, chunks[0].shared, mbarrier);
+  note_writer(lane, site, Writer::bulk_copy);
   const u32 op = start_async_op_on_mbarrier(lane, site, mbarrier, bulk_reduction);
   for (const Chunk& chunk : chunks) {
-    const u8* data = check_access(hardware_access(lane, site, chunk.other, chunk_bytes, reads, op));
+    const Access read = async_proxy_access(lane, site, chunk.other, chunk_bytes, reads, op);
+    const u8* data = check_access(read);
     adopt_earlier_reduction(lane, chunk.shared);
-    const Access update{lane, site, chunk.shared, chunk_bytes, weak, reads | writes, false, op};
+    const Access update =
+        async_proxy_access(lane, site, chunk.shared, chunk_bytes, reads | writes, op);
     reduce(check_access(update), data);
   }
   complete_tx(lane, site, mbarrier, chunks.size() * chunk_bytes);
@@ -128,7 +131,8 @@ void reduce_into_block(Lane& lane, u32 site, const std::vector<Chunk>& chunks, u
 // Each element's reduction is a relaxed atomic whose scope is the device.
 void reduce_into_global(Lane& lane, u32 site, u64 address, const u8* data, BulkReduction reduce) {
   const std::lock_guard guard(lane.cluster->launch->mutex);
-  const Access update{lane, site, address, chunk_bytes, strong, reads | writes, false, in_flight};
+  const Access update =
+      async_proxy_access(lane, site, address, chunk_bytes, reads | writes, in_flight, strong);
   reduce(check_access(update), data);
 }
 
@@ -153,15 +157,17 @@ void complete_store(Lane& lane, u64 address) {
 void bulk_store(Lane& lane, u32 site, const std::vector<Chunk>& chunks, BulkReduction reduce) {
   count_bulk_copy(lane, site, chunks);
   const u32 op = start_async_op(lane, {reduce ? bulk_reduction : "a bulk copy"});
+  note_writer(lane, site, Writer::bulk_copy);
   BulkStore store{site, lane.bulk_groups, op};
   for (const Chunk& chunk : chunks) {
     if (!chunk.other) continue;
-    const Access read = hardware_access(lane, site, chunk.shared, chunk_bytes, reads, op);
+    const Access read = async_proxy_access(lane, site, chunk.shared, chunk_bytes, reads, op);
     const u8* data = check_access(read);
     if (reduce) {
       reduce_into_global(lane, site, chunk.other, data, reduce);
     } else {
-      const Access write = hardware_access(lane, site, chunk.other, chunk_bytes, writes, in_flight);
+      const Access write =
+          async_proxy_access(lane, site, chunk.other, chunk_bytes, writes, in_flight);
       std::memcpy(check_access(write), data, chunk_bytes);
     }
     store.targets.push_back(chunk.other);
@@ -261,6 +267,7 @@ void kb_cp_async(Thread& thread, u32 site, u64 to, u64 from, u32 size, u32 sourc
     fault(lane, site,
           format_text("copies %u bytes with cp.async, but gives the larger source size %u", size,
                       source_size));
+  note_writer(lane, site, Writer::cp_async);
   AsyncCopy copy{to, site, size, lane.copy_groups, {}};
   if (source_size) {
     const Access read{lane, site, from, source_size, weak, reads};
@@ -365,9 +372,4 @@ void check_copies_at_exit(Lane& lane) {
   }
   lane.copies.clear();
   lane.bulk_stores.clear();
-}
-
-void kb_proxy_fence(Thread& thread) {
-  Lane& lane = lane_of(thread);
-  lane.cluster->proxy_fence_time = tick(lane);
 }

@@ -62,9 +62,11 @@ class ClockSearch {
         first_useful_release_(can_prune_ ? first_release_after_epoch() : 0),
         queue_(lane.cluster->host->search_queue) {}
 
-  UnacquiredOrder run() {
+  UnacquiredOrder run() { return run_from(lane_.clock); }
+
+  UnacquiredOrder run_from(const VectorClock* start) {
     queue_.clear();
-    enqueue({lane_.clock});
+    enqueue({start});
     // There may be very many releases, so those of other clusters than the access's come last.
     size_t visited = 0;
     for (size_t expanded = 0; expanded < queue_.size(); ++expanded) {
@@ -225,6 +227,12 @@ bool clock_covers(Lane& lane, Epoch epoch) {
   lane.proved_epochs[1] = lane.proved_epochs[0];
   lane.proved_epochs[0] = bits;
   return true;
+}
+
+bool is_covered_by(const VectorClock& clock, Epoch epoch, Lane& lane) {
+  if (node_covers(lane, clock, epoch)) return true;
+  if (!clock.parents[0]) return false;
+  return ClockSearch(lane, epoch, ClockSearch::unacquired_order).run_from(&clock).exists;
 }
 
 bool has_observed(Lane& lane, Epoch write, u64 address) {

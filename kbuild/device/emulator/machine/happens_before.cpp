@@ -131,6 +131,8 @@ void record_wait(Lane& lane, u32 async_op) {
   *unused = {lane.cluster->id, lane.index, weak, /*is_write=*/false, tick(lane)};
 }
 
+const VectorClock* snapshot_clock(Lane& lane) { return new_fence_clock(lane, weak); }
+
 void kb_fence(Thread& thread, u32 order) {
   Lane& lane = lane_of(thread);
   lane.clock = new_fence_clock(lane, order);
@@ -162,6 +164,7 @@ void publish(const Access& write) {
   log->releases.push_back({clock, cluster.id, lane.index, number});
   launch.release_times[cluster.id].push_back({cluster.time, number});
   cluster.clock_store->is_published = true;
+  launch.published_clock_stores[cluster.id] = cluster.clock_store.get();
 }
 
 void observe(const Access& read, Epoch write) {

@@ -107,10 +107,20 @@ struct VectorClock {
   u32 end_release = 0;
 };
 
+// A fence.proxy.async.
+struct ProxyFence {
+  Epoch epoch;
+  u32 spaces;
+  const VectorClock* clock;  // All that it is ordered after.
+};
+
 // The nodes that one cluster has made. They outlive it if threads of later clusters may reach them.
 struct ClockStore {
   std::deque<VectorClock> clocks;
   bool is_published = false;
+  std::deque<ProxyFence> proxy_fences;
+  // A fence of any cluster, and the thread of this one that was last found to be ordered after it.
+  std::pair<const ProxyFence*, u32> last_used_fence;
 };
 
 // A strong write. It publishes what came before each release fence in its thread's clock.

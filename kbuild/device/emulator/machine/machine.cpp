@@ -10,6 +10,7 @@
 #include "memory.cpp"
 #include "overlap.cpp"
 #include "printf.cpp"
+#include "proxies.cpp"
 #include "races.cpp"
 #include "rounding.cpp"
 #include "scheduler.cpp"

@@ -226,11 +226,13 @@ struct Cluster {
   std::unique_ptr<ClockStore> clock_store;
   std::vector<Epoch> grid_waits;  // Each griddepcontrol.wait of its threads.
   std::vector<AsyncOp> async_ops;
-  u32 proxy_fence_time;  // When any of its threads last executed fence.proxy.async.
 
   // Ids count from 1, so that 0 means "none".
   AsyncOp& async_op(u32 op_id) { return async_ops[op_id - 1]; }
 };
+
+// What kind of instruction writes at a site.
+enum class Writer : u8 { ordinary, cp_async, bulk_copy };
 
 struct Launch : LaunchRequest {
   LaunchResult* result;
@@ -244,6 +246,7 @@ struct Launch : LaunchRequest {
   std::vector<const Launch*> launches_ahead;  // Those that may still run when this one starts.
   std::atomic<bool> triggers_early{false};    // See kb_launch_dependents.
   std::vector<u8> is_shared_allocated;  // For each byte of a shared window: is it in an array?
+  std::atomic<Writer> writers[1 << 16] = {};  // For each site that a ShadowCell can hold.
 
   u8 hollow_bytes[128];  // What an access to a hollow buffer touches.
 
@@ -260,6 +263,7 @@ struct Launch : LaunchRequest {
   std::atomic<u64> release_count{0};
   u64 search_count = 0;
   std::vector<std::unique_ptr<ClockStore>> retired_clock_stores;
+  std::unordered_map<u32, const ClockStore*> published_clock_stores;  // By cluster.
 };
 
 // The launches of one run, in order.
@@ -303,6 +307,7 @@ struct Access {
   u32 kind;                // An atomic has reads | writes.
   bool is_counted = true;  // It is part of a warp's access, for sectors and bank conflicts.
   u32 async_op = 0;        // The AsyncOp that makes it, or in_flight until complete_write.
+  bool is_in_async_proxy = false;
   // The address and size of the granule, or of the bytes, that are being checked.
   mutable u64 part = 0;
   mutable u32 part_size = 0;
@@ -321,6 +326,13 @@ struct Access {
 inline Access hardware_access(Lane& lane, u32 site, u64 address, u32 size, AccessKind kind,
                               u32 async_op = 0) {
   return {lane, site, address, size, weak, kind, /*is_counted=*/false, async_op};
+}
+
+// Describes an access by a bulk copy or a wgmma.
+inline Access async_proxy_access(Lane& lane, u32 site, u64 address, u32 size, u32 kind,
+                                 u32 async_op, u32 order = weak) {
+  return {lane, site, address, size, order, kind, /*is_counted=*/false, async_op,
+          /*is_in_async_proxy=*/true};
 }
 
 // memory.cpp
@@ -353,6 +365,12 @@ bool taint_if_known_to_race(const Access&);
 // Moves the taints of an access that has been checked. Returns the bytes that it should read.
 u8* track_access(const Access&, const void* value, u8* data);
 
+// proxies.cpp
+
+void note_writer(Lane&, u32 site, Writer);
+// Checks an access in the async proxy against the cell's writes, before it is recorded there.
+void check_proxy_fence(const Access&, const ShadowCell&);
+
 // printf.cpp
 
 std::string read_string(Thread&, u32 site, u64 address);
@@ -379,6 +397,8 @@ const VectorClock* after_mbarrier_phase(Cluster&, const VectorClock* parent, u32
 // All threads of a block often execute a fence just before a barrier. To keep searches short, this
 // adds the lane's to one node for all of them. It returns false if the lane's clock does not fit.
 bool merge_fence(Lane&, VectorClock*& merged);
+// Returns a clock that covers all that the lane is ordered after now, and has no other effect.
+const VectorClock* snapshot_clock(Lane&);
 // Returns the new operation's id.
 u32 start_async_op(Lane&, const AsyncOp&);
 // Records that the operation is complete before all that the lane does from now on.
@@ -390,6 +410,8 @@ void observe(const Access&, Epoch write);
 // clock_search.cpp
 
 bool clock_covers(Lane&, Epoch);
+// Asks the same of another clock than the lane's, and lets a relaxed read stand for an acquire.
+bool is_covered_by(const VectorClock&, Epoch, Lane&);
 // Returns whether the lane is ordered after a strong read that got the value of this write.
 bool has_observed(Lane&, Epoch write, u64 address);
 UnacquiredOrder find_unacquired_order(Lane&, Epoch);

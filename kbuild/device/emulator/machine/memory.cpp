@@ -28,11 +28,12 @@ void report_unwritten_bytes(const Access& access, const u8* is_written) {
 // Locks a buffer's shadow cell, if the launch has more than one host thread.
 class CellLock {
  public:
-  CellLock(Lane& lane, ShadowCell& cell)
-      : launch_lock_(lane.cluster->launch->mutex, std::defer_lock) {
+  CellLock(const Access& access, ShadowCell& cell)
+      : launch_lock_(access.lane.cluster->launch->mutex, std::defer_lock) {
+    const Lane& lane = access.lane;
     if (lane.cluster->launch->host_threads <= 1) return;
     // A search of the lane's clock takes the launch's mutex. To avoid a deadlock, take that first.
-    if (lane.clock) launch_lock_.lock();
+    if (lane.clock || access.is_in_async_proxy) launch_lock_.lock();
     while (cell.is_locked.exchange(true, std::memory_order_acquire)) {
     }
     cell_ = &cell;
@@ -80,7 +81,8 @@ u8* check_buffer_access(const Access& access, const void* value) {
   for (u64 granule = first; granule <= last; ++granule) {
     ShadowCell& cell = buffer_cell(launch, index, granule);
     access.check_granule(granule, launch.global_granule_shift);
-    const CellLock lock(access.lane, cell);
+    const CellLock lock(access, cell);
+    if (access.is_in_async_proxy) check_proxy_fence(access, cell);
     check_and_record(access, cell, epoch, is_defined && is_silent_store(value, data, access.size));
     if (value && granule == last) std::memcpy(data, value, access.size);
   }
@@ -100,14 +102,6 @@ bool refresh_shared_cell(ShadowCell& cell, const Cluster& cluster) {
     is_defined |= epoch.is_write;
   }
   return is_defined;
-}
-
-// TMA and WGMMA read through the async proxy, which sees an ordinary store only after a fence.
-void check_proxy_fence(const Access& access, const ShadowCell& cell) {
-  const Epoch write = cell.epochs[ShadowCell::last_write];
-  if (write.order != async_order && write.time >= access.lane.cluster->proxy_fence_time)
-    report(access, Finding::proxy, "with no fence.proxy.async since it was written",
-           cell.sites[ShadowCell::last_write]);
 }
 
 u8* check_shared_access(const Access& access, const void* value) {
@@ -143,8 +137,8 @@ u8* check_shared_access(const Access& access, const void* value) {
       report_undefined_read(
           access, Finding::undefined_value,
           "which nothing has written yet: a write is missing, or a barrier after it");
+    if (is_defined && access.is_in_async_proxy) check_proxy_fence(access, cell);
     check_and_record(access, cell, epoch, is_defined && is_silent_store(value, data, access.size));
-    if (is_defined && access.async_op && access.kind == reads) check_proxy_fence(access, cell);
   }
   if (value) std::memcpy(data, value, access.size);
   return data;

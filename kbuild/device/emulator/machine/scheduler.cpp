@@ -125,7 +125,6 @@ void begin_cluster(Cluster& cluster, u32 index) {
   cluster.last_mbarrier_id = 0;
   cluster.timeouts = 0;
   cluster.async_ops.clear();
-  cluster.proxy_fence_time = 0;
   for (Warp& warp : cluster.warps) {
     warp.live_mask = warp.lane_mask;
     warp.sync_time = 0;
@@ -150,6 +149,8 @@ void end_cluster(Cluster& cluster) {
   Launch& launch = *cluster.launch;
   if (!cluster.clock_store->is_published) {
     cluster.clock_store->clocks.clear();
+    cluster.clock_store->proxy_fences.clear();
+    cluster.clock_store->last_used_fence = {};
   } else {
     const std::lock_guard guard(launch.mutex);
     launch.retired_clock_stores.push_back(std::move(cluster.clock_store));
@@ -481,6 +482,7 @@ void kb_launch(const LaunchRequest* request, LaunchResult* result) {
     *result = out_of_memory();
   }
   launch.release_logs.clear();
+  launch.published_clock_stores.clear();
   launch.retired_clock_stores.clear();
   if (launch.keeps_shadows) return;
   for (auto& each : launches) {

@@ -101,7 +101,7 @@ void read_shared_operand(const WgmmaRecord& record, WgmmaOperand operand, u32 fi
         swizzled(matrix.start + offset - matrix.base_offset, matrix.swizzle_bytes) +
         matrix.base_offset;
     const u64 address = shared_base + lane.shared_window + in_window;
-    return check_access(hardware_access(lane, record.site, address, 16, reads, op));
+    return check_access(async_proxy_access(lane, record.site, address, 16, reads, op));
   };
 
   if (!record.form.is_transposed[operand]) {
