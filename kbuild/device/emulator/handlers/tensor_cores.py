@@ -164,10 +164,6 @@ def _wgmma_immediates(
     return values
 
 
-def _wgmma_type(ptx_type: str) -> str:
-    return f"wgmma_{ptx_type}" if ptx_type in _FP8_TYPES else f"WgmmaType::{ptx_type}"
-
-
 def _wgmma_multiply(op: Op) -> str:
     if len(op.operands) < 4:
         raise Unsupported
@@ -184,7 +180,7 @@ def _wgmma_multiply(op: Op) -> str:
 
     form = (  # The fields of a WgmmaForm.
         str(n),
-        f"{{{_wgmma_type(a_type)}, {_wgmma_type(b_type)}}}",
+        f"{{WgmmaType::{a_type}, WgmmaType::{b_type}}}",
         f"{{{immediates['scale_a']}, {immediates['scale_b']}}}",
         f"{{{cpp_bool(immediates['trans_a'])}, {cpp_bool(immediates['trans_b'])}}}",
         cpp_bool(d_type == "f16"),

@@ -119,7 +119,13 @@ struct FloatFormat {
   bool has_infinity = true;
 };
 
-enum class WgmmaType : u32 { f16, bf16, tf32, s8, u8 };
+enum class WgmmaType : u32 { f16, bf16, tf32, s8, u8, e4m3, e5m2 };
+
+// How a tensor core aligns the terms of a sum.
+struct TensorAlignment {
+  int min_exponents[3];  // Of A, B and C. A subnormal number counts as having that exponent.
+  int kept_bits;         // Below the leading bit of the largest term.
+};
 
 // What a wgmma's modifiers and immediate operands say. Each pair is for A, then B.
 struct WgmmaForm {
@@ -252,7 +258,7 @@ double kb_directed_f64(FloatOp, Rounding, double, double, double);
 // Computes fma.rn.f32, from bits to bits.
 u32 kb_fma_f32(u32 a, u32 b, u32 c) noexcept __attribute__((const));
 // Computes a[0] * b[0] + ... + c as a tensor core does, without the final rounding.
-double kb_tensor_dot(const double* a, const double* b, int count, double c, int min_exponent);
+double kb_tensor_dot(const double* a, const double* b, int count, double c, TensorAlignment);
 }
 
 // Holds a function's part of its thread's local memory until the function returns.

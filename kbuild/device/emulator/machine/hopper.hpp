@@ -3,10 +3,6 @@
 
 #include "floating.hpp"
 
-// These continue the list of WgmmaType.
-constexpr WgmmaType wgmma_e4m3{u32(WgmmaType::u8) + 1};
-constexpr WgmmaType wgmma_e5m2{u32(WgmmaType::u8) + 2};
-
 // Combines 16 bytes of a bulk copy's source into its target.
 using BulkReduction = void (*)(u8* target, const u8* source);
 

@@ -76,6 +76,7 @@ struct MmaElement {
   static constexpr bool is_integer = false;
   static constexpr int per_register = sizeof(Bits<T>) >= 4 ? 1 : 4 / sizeof(Bits<T>);
   static constexpr int min_exponent = 2 - (1 << (T::format.exponent_bits - 1));
+  static constexpr TensorAlignment alignment{{min_exponent, min_exponent, -126}, 25};
 
   static double read(u64 bits, int i) {
     if constexpr (is_same<T, tf32>)
@@ -111,7 +112,7 @@ KB_INLINE void accumulate_dot(const double* row, const double* column, u64* regi
           fp_fma<f64, Modifiers>(bit_cast<u64>(row[k]), bit_cast<u64>(column[k]), registers[i]);
   } else if constexpr (is_same<Accumulator, f32>) {
     const double c = decode<f32>(registers[i]);
-    const double total = kb_tensor_dot(row, column, K, c, MmaElement<A>::min_exponent);
+    const double total = kb_tensor_dot(row, column, K, c, MmaElement<A>::alignment);
     // Tensor cores round an f32 sum towards zero, but a sum of 2^128 or more becomes infinite.
     if (total != total || __builtin_fabs(total) >= 0x1p128)
       registers[i] = encode<f32, 0>(total);
@@ -121,7 +122,7 @@ KB_INLINE void accumulate_dot(const double* row, const double* column, u64* regi
     u64& pair = registers[i / 2];
     const int shift = 16 * (i % 2);
     const double c = decode<f16>(pair >> shift);
-    const double total = kb_tensor_dot(row, column, K, c, MmaElement<A>::min_exponent);
+    const double total = kb_tensor_dot(row, column, K, c, MmaElement<A>::alignment);
     pair = (pair & ~(0xffffull << shift)) | (u64(encode<f16, 0>(total)) << shift);
   }
 }

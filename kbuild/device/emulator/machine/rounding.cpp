@@ -130,22 +130,24 @@ u32 kb_fma_f32(u32 a, u32 b, u32 c) noexcept {
 }
 
 // PTX does not specify how a tensor core adds. Hopper aligns the exact products to the largest one,
-// keeps 25 bits below that one's leading bit, and truncates the rest.
-double kb_tensor_dot(const double* a, const double* b, int count, double c, int min_exponent) {
+// keeps some bits below that one's leading bit, and truncates the rest.
+double kb_tensor_dot(const double* a, const double* b, int count, double c,
+                     TensorAlignment alignment) {
+  const auto [min_a, min_b, min_c] = alignment.min_exponents;
   const auto exponent_of = [](double x, int min) {
     return std::max(int((bit_cast<u64>(x) >> 52) & 0x7ff) - 1023, min);
   };
-  int max_exponent = c != 0 ? exponent_of(c, -126) : -133;
+  int max_exponent = c != 0 ? exponent_of(c, min_c) : -133;
   double ordinary_sum = c;
   for (int k = 0; k < count; ++k) {
     const double product = a[k] * b[k];
     ordinary_sum += product;
     if (product == 0) continue;
-    const int exponent = exponent_of(a[k], min_exponent) + exponent_of(b[k], min_exponent);
+    const int exponent = exponent_of(a[k], min_a) + exponent_of(b[k], min_b);
     max_exponent = std::max(max_exponent, exponent);
   }
   if (!std::isfinite(ordinary_sum)) return ordinary_sum;
-  const double scale = std::ldexp(1.0, 25 - max_exponent);
+  const double scale = std::ldexp(1.0, alignment.kept_bits - max_exponent);
   s64 total = s64(c * scale);
   for (int k = 0; k < count; ++k) total += s64(a[k] * b[k] * scale);
   return total / scale;

@@ -45,7 +45,7 @@ struct MatrixDescriptor {
   }
 };
 
-bool is_fp8(WgmmaType type) { return type == wgmma_e4m3 || type == wgmma_e5m2; }
+bool is_fp8(WgmmaType type) { return type == WgmmaType::e4m3 || type == WgmmaType::e5m2; }
 
 u32 element_bytes(WgmmaType type) {
   if (type == WgmmaType::tf32) return 4;
@@ -54,8 +54,6 @@ u32 element_bytes(WgmmaType type) {
 }
 
 double decode_element(WgmmaType type, const u8* bytes) {
-  if (type == wgmma_e4m3) return decode<e4m3>(*bytes);
-  if (type == wgmma_e5m2) return decode<e5m2>(*bytes);
   switch (type) {
     case WgmmaType::f16:
       return decode<f16>(read_as<u16>(bytes));
@@ -63,6 +61,10 @@ double decode_element(WgmmaType type, const u8* bytes) {
       return bit_cast<float>(u32(read_as<u16>(bytes)) << 16);
     case WgmmaType::tf32:
       return bit_cast<float>(read_as<u32>(bytes) & ~0x1fffu);
+    case WgmmaType::e4m3:
+      return decode<e4m3>(*bytes);
+    case WgmmaType::e5m2:
+      return decode<e5m2>(*bytes);
     case WgmmaType::s8:
       return s8(*bytes);
     default:
@@ -171,24 +173,13 @@ u16 round_f16_sum(double total) {
 // For fp8, Hopper aligns the exact products and C to the largest of them, and keeps only 13 bits
 // below that one's leading bit. An f32 result is cut to 13 bits again.
 double fp8_dot(const WgmmaForm& form, const double* a, const double* b, double c) {
-  const auto exponent_of = [](double x, int min) { return std::max(std::ilogb(x), min); };
   const auto min_exponent = [&](WgmmaOperand operand) {
-    return form.types[operand] == wgmma_e4m3 ? -6 : -14;
+    return form.types[operand] == WgmmaType::e4m3 ? -6 : -14;
   };
-  double ordinary_sum = c;
-  for (u32 k = 0; k < k_bytes; ++k) ordinary_sum += a[k] * b[k];
-  if (!std::isfinite(ordinary_sum)) return ordinary_sum;
-
-  int max_exponent = c != 0 ? exponent_of(c, form.accumulates_in_f16 ? -14 : -126) : -133;
-  for (u32 k = 0; k < k_bytes; ++k) {
-    if (a[k] == 0 || b[k] == 0) continue;
-    max_exponent = std::max(max_exponent, exponent_of(a[k], min_exponent(operand_a)) +
-                                              exponent_of(b[k], min_exponent(operand_b)));
-  }
-  const double scale = std::ldexp(1.0, fp8_sum_bits - max_exponent);
-  s64 total = s64(c * scale);
-  for (u32 k = 0; k < k_bytes; ++k) total += s64(a[k] * b[k] * scale);
-  const double sum = total / scale;
+  const TensorAlignment alignment{
+      {min_exponent(operand_a), min_exponent(operand_b), form.accumulates_in_f16 ? -14 : -126},
+      fp8_sum_bits};
+  const double sum = kb_tensor_dot(a, b, k_bytes, c, alignment);
   // An f16 result that rounds to zero is +0.
   if (form.accumulates_in_f16) return std::fabs(sum) <= 0x1p-25 ? 0 : sum;
   return bit_cast<double>(bit_cast<u64>(sum) & (~0ull << (52 - fp8_sum_bits)));
@@ -201,6 +192,7 @@ void multiply_fragment(const WgmmaRecord& record, const WgmmaForm& form, u32 lan
   const bool is_integer = type == WgmmaType::s8 || type == WgmmaType::u8;
   const u32 k = k_bytes / element_bytes(type);
   const int min_exponent = type == WgmmaType::f16 ? -14 : -126;
+  const TensorAlignment alignment{{min_exponent, min_exponent, -126}, 25};
   u32* d = record.accumulators;
   for (u32 i = 0; i < form.n / 2; ++i) {
     const KVector& row = a[laneid / 4 + i / 2 % 2 * 8];
@@ -210,7 +202,7 @@ void multiply_fragment(const WgmmaRecord& record, const WgmmaForm& form, u32 lan
     if (is_zero && !d[form.accumulates_in_f16 ? i / 2 : i]) continue;
     const auto dot_plus = [&](double c) {
       if (is_fp8(type)) return fp8_dot(form, row.values, column.values, c);
-      return is_zero ? c + 0.0 : kb_tensor_dot(row.values, column.values, k, c, min_exponent);
+      return is_zero ? c + 0.0 : kb_tensor_dot(row.values, column.values, k, c, alignment);
     };
     if (is_integer) {
       s64 total = record.accumulates ? s32(d[i]) : 0;
