@@ -10,6 +10,7 @@ from pathlib import Path
 
 from kbuild.base.errors import CannotRun, CheckFailed, KbuildError
 from kbuild.build.builder import Builder
+from kbuild.device.offsets import may_wrap
 from kbuild.device.pool import DevicePool, spread
 from kbuild.device.protocol import TimedOut
 from kbuild.device.worker import DeviceWorker
@@ -23,6 +24,7 @@ from kbuild.measure.verify.sanitize import sanitize
 from kbuild.measure.verify.shrink import shrink
 from kbuild.measure.verify.trials import Trial, make_trials
 from kbuild.plan.selection import Selection
+from kbuild.recipe.cases import select_cases
 
 # Takes a title, and gives a function that takes the count done and the total.
 Progress = Callable[[str], AbstractContextManager[Callable[[int, int], None]]]
@@ -104,13 +106,25 @@ def _verify_config(
     done = list(map(runner.run, listed))
     if options.edges:
         done += list(run_added_trials(done, fixed, runner.run))
+        done += _wrapped_offsets(listed[0], fixed, runner)
     needed = needed_alignments(done)
     fails_at = {name: size for trial in reversed(done) for name, size in trial.fails_at.items()}
     done = [replace(trial, alignments=needed, fails_at=fails_at) for trial in done]
     first = next((index for index, trial in enumerate(done) if trial.is_wrong), None)
-    if first is not None and not isinstance(done[first].error, TimedOut):
+    if first is not None and done[first].rounds and not isinstance(done[first].error, TimedOut):
         done[first] = replace(done[first], shrunk=shrink(done[first], runner.run))
     return done
+
+
+def _wrapped_offsets(listed: Trial, fixed: Collection[str], runner: TrialRunner) -> list[Trial]:
+    """Return the `bench` cases at which a 32-bit offset wraps. No result of theirs is compared."""
+    recipe = listed.recipe
+    if not (listed.config and listed.program) or not set(fixed).isdisjoint(recipe.dimensions):
+        return []
+    cases = select_cases(recipe, recipe.bench, {}, listed.config.choices, all_params=True)
+    trials = (replace(listed.vary(case), rounds=0, added_for="large offsets") for case in cases)
+    large = (trial for trial in trials if trial.program and may_wrap(trial.program.plan))
+    return [trial for trial in map(runner.run, large) if trial.is_wrong]
 
 
 def _sanitize_passed(

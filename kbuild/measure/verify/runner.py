@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from kbuild.base.errors import KbuildError
+from kbuild.base.errors import CannotRun, KbuildError
+from kbuild.device.offsets import check_offsets, may_wrap
+from kbuild.device.program import Program
+from kbuild.device.protocol import Device
 from kbuild.device.worker import DeviceWorker
 from kbuild.measure.verify.alignment import is_misaligned_access
 from kbuild.measure.verify.check import check, report_of
 from kbuild.measure.verify.recorder import VerdictRecorder
 from kbuild.measure.verify.trials import Trial
+
+
+def _check_offsets(device: Device, program: Program, time_limit: float) -> None:
+    with contextlib.suppress(CannotRun):  # beside a GPU there may be no g++
+        check_offsets(program, time_limit)
 
 
 @dataclass
@@ -31,6 +40,10 @@ class TrialRunner:
         self.started += 1
         self.show(self.started - 1, max(self.started, self.listed))
         try:
+            if may_wrap(trial.program.plan):
+                self.worker.call(_check_offsets, trial.program, self.time_limit)
+            if trial.rounds == 0:
+                return trial
             report = self.worker.call(check, trial.program, self.time_limit, trial.rounds)
             trial = replace(trial, observed=report.observations)
         except KbuildError as error:
