@@ -96,6 +96,12 @@ RIGHT = {
         lambda x: (x**4).sum(1) ** 0.25,
         "",
     ),
+    "deviation_by_two_moments": (
+        REDUCE,
+        "((x * x).mean(1) - x.mean(1)**2 + 1e-5)**-0.5",
+        lambda x: (two_moments(x) + F(1e-5)) ** -0.5,
+        "",
+    ),
     "softmax": (ROWS, SOFTMAX, lambda x: softmax(x, x.max(1, keepdims=True)), EXP),
     "quantiser": (
         "x: bf16[100, 40]; y: out i8[100, 40]",
@@ -210,10 +216,11 @@ def test_a_tensor_core_needs_no_tolerance(plan_of, monkeypatch, dtype, operands,
         ("y[i] = B(float(x[i]) * 0.3f) * x[i + 1];", "bf16"),
         ("y[i] = B(float(x[i]) * 0.3f); __syncthreads(); y[i + n] = y[n - i];", "bf16"),
         ("B sum = 0; for (int j = 0; j < n; ++j) sum += x[j] * x[j]; y[i] = sum;", None),
+        ("for (int j = i; j < n; j += 32) y[j] = hexp(x[j]) / x[j];", "bf16"),
         ("y[i] = __float2bfloat16_rz(float(x[i]) * 0.3f) * x[i + 1];", None),
         ("y[i] = B(float(__half(float(x[i]) * 0.3f)) * 3);", None),
     ],
-    ids=["stored", "reused", "reloaded", "accumulated", "truncated", "foreign"],
+    ids=["stored", "reused", "reloaded", "accumulated", "looped", "truncated", "foreign"],
 )
 def test_the_ptx_shows_which_narrow_type_a_kernel_is_entitled_to(box, plan_of, statement, narrow):
     plan = plan_of("x: bf16[9]; y: out bf16[9]; n: i32", "x", 'compiler = "nvrtc"', "n = 1")

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from kbuild.build.ptx.parser import parse_ptx
-from kbuild.build.ptx.syntax import Address, Function, Instruction, names_in
+from kbuild.build.ptx.syntax import Instruction
+from kbuild.measure.verify.data_flow import DataFlow
 from kbuild.plan.plan import Buffer, Plan
 from kbuild.runtime.dtypes import DTYPES, DType
 
@@ -119,16 +118,16 @@ def _narrow_roundings(ptx: str) -> _NarrowRoundings:
     anywhere, reused, is_lossy = set(), set(), False
     has_narrow_types = _matches(r"\.(?:b?f16|e4m3|e5m2)", ptx)
     for function in parse_ptx(ptx).functions.values() if has_narrow_types else ():
-        flow = _DataFlow(function)
+        flow = DataFlow(function)
         for instruction in flow.instructions:
             if dtype := _rounds_to(instruction):
                 anywhere.add(dtype)
-                users = flow.users_of(instruction)
                 parts = instruction.opcode.split(".")
                 if "mma" in instruction.opcode or parts[0] in ("atom", "red"):
                     reused.add(dtype)
                     continue
-                if any(map(flow.computes_with_operand, users)):
+                users = flow.users_of(instruction)
+                if any(_computes_with_operand(user, flow) for user in users):
                     reused.add(dtype)
                 is_directed = not {"rz", "rm", "rp"}.isdisjoint(parts)
                 is_lossy |= is_directed or any(user is instruction for user in users)
@@ -154,57 +153,9 @@ def _rounds_to(instruction: Instruction) -> DType | None:
     return types[0] if is_product or name in _ROUNDING_OPERATIONS else None
 
 
-class _DataFlow:
-    """Which instructions of a function use which values, through its registers."""
-
-    def __init__(self, function: Function) -> None:
-        self.instructions = [each for each in function.instructions() if each.operands]
-        self._registers = function.registers
-        self._readers: Mapping[str, list[Instruction]] = defaultdict(list)
-        for instruction in self.instructions:
-            for operand in (instruction.operands or ())[1:]:
-                if not isinstance(operand, Address):
-                    for name in names_in(operand):
-                        self._readers[name].append(instruction)
-
-    def _results(self, instruction: Instruction) -> list[str]:
-        first = (instruction.operands or ())[0]
-        names = [] if isinstance(first, Address) else names_in(first)
-        return [name for name in names if self._registers.get(name, "pred") != "pred"]
-
-    def users_of(self, instruction: Instruction) -> list[Instruction]:
-        """Return every instruction that its result reaches."""
-        users: dict[int, Instruction] = {}
-        pending = [instruction]
-        while pending:
-            for name in self._results(pending.pop()):
-                new = {id(each): each for each in self._readers[name] if id(each) not in users}
-                users.update(new)
-                pending += new.values()
-        return list(users.values())
-
-    def computes_with_operand(self, instruction: Instruction) -> bool:
-        """Return whether it does arithmetic, or stores to memory that the kernel may read back."""
-        name = instruction.opcode.partition(".")[0]
-        if name in ("st", "stmatrix"):
-            return not self._write_only.issuperset(_bases([instruction]))
-        return name not in _EXACT_OPERATIONS and bool(_float_types(instruction))
-
-    @cached_property
-    def _write_only(self) -> set[str]:
-        """The registers that point into a global buffer from which nothing is loaded."""
-        pointers: dict[str, set[str]] = defaultdict(set)  # by the register of the parameter
-        for instruction in self.instructions:
-            if instruction.opcode.startswith("cvta.to.global"):
-                parameter = names_in((instruction.operands or ())[1])[0]
-                for each in (instruction, *self.users_of(instruction)):
-                    pointers[parameter].update(self._results(each))
-        loaded = set(_bases(each for each in self.instructions if not each.opcode.startswith("st")))
-        return set().union(*(names for names in pointers.values() if names.isdisjoint(loaded)))
-
-
-def _bases(instructions: Iterable[Instruction]) -> Iterator[str]:
-    for instruction in instructions:
-        for operand in instruction.operands or ():
-            if isinstance(operand, Address):
-                yield from names_in(operand)
+def _computes_with_operand(instruction: Instruction, flow: DataFlow) -> bool:
+    """Return whether it does arithmetic, or stores to memory that the kernel may read back."""
+    name = instruction.opcode.partition(".")[0]
+    if name in ("st", "stmatrix"):
+        return not flow.is_final_store(instruction)
+    return name not in _EXACT_OPERATIONS and bool(_float_types(instruction))

@@ -46,12 +46,25 @@ def _fits_f32(values: Any) -> Array:
     return fits
 
 
+def _within_range(values: Any, dtype: DType) -> Array:
+    magnitude = np.abs(values)
+    values = np.where(magnitude > dtype.largest, values * np.inf, values)
+    return np.where(magnitude < 2.0**dtype.least_exponent, 0.0, values)
+
+
+def _as_operand(values: Any, dtype: DType) -> Array:
+    """Return NaN for each value that `dtype` spoils by overflow or underflow."""
+    is_exact = np.asarray(values).astype(dtype.numpy) == values
+    return np.where(is_exact | (_within_range(values, dtype) == values), values, np.nan)
+
+
 @dataclass(frozen=True)
 class Precision:
     working: DType
     sum_error: float  # the relative error of a long sum
     narrow: DType | None  # a type in which the kernel may keep a value for each input element
     elements: int  # of the largest input
+    has_tensor_cores: bool
 
     def type_of(self, name: str, result: Any) -> DType:
         """Sums, and what is computed from them alone, are never entitled to the narrow type."""
@@ -126,12 +139,12 @@ class LimitedRange:
     precision: Precision
 
     def __call__(self, name: str, compute: Compute, operands: Sequence[Any]) -> Any:
+        narrow = self.precision.narrow
+        if narrow and self.precision.has_tensor_cores and name in _SUMS:
+            operands = [_as_operand(x, narrow) if _is_f64(x) else x for x in operands]
         result = compute(operands)
         if _is_f64(result):
-            dtype = self.precision.type_of(name, result)
-            magnitude = np.abs(result)
-            result = np.where(magnitude > dtype.largest, result * np.inf, result)
-            return np.where(magnitude < 2.0**dtype.least_exponent, 0.0, result)
+            return _within_range(result, self.precision.type_of(name, result))
         if not isinstance(result, np.ndarray | np.integer) or result.dtype.kind not in "iu":
             return result
         if name == "astype" and _is_f64(operands[0]):

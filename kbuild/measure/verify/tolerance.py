@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
@@ -84,6 +84,9 @@ class Suspects:
     def allow(self, error: Array | float) -> None:
         self.allowed = np.fmax(self.allowed, error)
         self.excuse(self.error <= self.allowed)
+
+    def allow_relative(self, relative: float, extra: Array | float = 0.0) -> None:
+        self.allow(np.minimum(relative * self.scale + self.fixed, self.cap) + extra)
 
 
 def _term_count(plan: Plan, output: Buffer) -> int:
@@ -238,7 +241,9 @@ class _Judge:
         if narrow and arithmetic.truncation:
             operands = max(operands, 2.0**-narrow.precision)
         working = arithmetic.working_type(self._output)
-        return Precision(working, self._sum_error + operands, narrow, elements)
+        return Precision(
+            working, self._sum_error + operands, narrow, elements, bool(arithmetic.truncation)
+        )
 
     def _allow_float_errors(self, stated: float) -> None:
         """Allow `fixed + relative * scale`, up to `cap`. The scale grows if terms cancel."""
@@ -249,7 +254,7 @@ class _Judge:
             suspects.cap[suspects.scale < 2.0**dtype.precision] = _WHOLE_NUMBER_SLACK
         relative = stated + self._sum_error
         relative += 2 * (arithmetic.tf32_roundoff + arithmetic.function_error)
-        self._allow(relative)
+        suspects.allow_relative(relative)
         if not suspects:
             return
 
@@ -263,16 +268,12 @@ class _Judge:
             suspects.fixed[:] = _underflow(dtype)
         if leeway:
             suspects.fixed += self._sum_error * leeway.typical_size(self._output)
-        self._allow(relative)
+        suspects.allow_relative(relative)
         self._allow_absolute_errors([self._reference])
-        self._probe_terms(relative)
+        self._probe_terms(suspects, relative)
         # Tiny data is there to catch `log(1 + x)`, but `1 - 2 / (exp(2 * x) + 1)` is a usual tanh.
         if self._conditions.wide != TINY or arithmetic.has_exponential or arithmetic.function_error:
             self._allow_absolute_errors(self._conditions.redrawn())
-
-    def _allow(self, relative: float, extra: Array | float = 0.0) -> None:
-        suspects = self._suspects
-        suspects.allow(np.minimum(relative * suspects.scale + suspects.fixed, suspects.cap) + extra)
 
     def _is_all_whole(self) -> bool:
         return is_whole(self._wanted) and all(map(is_whole, self._reference.inputs.values()))
@@ -293,8 +294,8 @@ class _Judge:
             if not suspects:
                 return
 
-    def _probe_terms(self, relative: float) -> None:
-        suspects, leeway, output = self._suspects, self._conditions.leeway, self._output
+    def _probe_terms(self, suspects: Suspects, relative: float) -> None:
+        leeway, output = self._conditions.leeway, self._output
         # On wide data, a response that is not linear shows that the problem is ill-conditioned.
         counts_jumps = self._conditions.wide not in (None, TIES)
         head_start = leeway.head_start if leeway else 0
@@ -314,7 +315,7 @@ class _Judge:
             if probe >= 0:
                 terms = self._reference.sensitivity(output.name, probe, places, counts_jumps)
                 suspects.scale = np.fmax(suspects.scale, terms)
-            self._allow(relative, extra)
+            suspects.allow_relative(relative, extra)
 
     def _excuse_by_rounding_errors(self) -> None:
         """Excuse what lies among the results that the reference gives with rounding errors.
@@ -340,22 +341,35 @@ class _Judge:
             low, high, error = lowest[places], highest[places], suspects.got - suspects.wanted
             is_among = (low - suspects.fixed <= error) & (error <= high + suspects.fixed)
             is_among &= (low < high) & (suspects.error <= suspects.cap)
-            if self._dtype.kind == "float":  # the root of a difference that has gone negative
-                stored = moved.astype(self._dtype.numpy).astype(np.float64)
-                is_same = (stored == suspects.got) | (np.isnan(stored) & np.isnan(suspects.got))
-                is_among |= is_same & np.isnan(suspects.error)
+            if self._dtype.kind == "float":
+                is_among |= self._has_no_digits_left(moved, high - low)
             if is_among.any():
                 last_useful = probe
             suspects.excuse(is_among)
+
+    def _has_no_digits_left(self, moved: Array, spread: Array) -> Array:
+        """Return where rounding alone ruins the result, as in the root of E[x²] - E[x]²."""
+        suspects = self._suspects
+        is_ruined: Array = np.isnan(moved) & np.isfinite(suspects.wanted)
+        stored = moved.astype(self._dtype.numpy).astype(np.float64)
+        is_ruined |= np.isinf(stored) & (stored == suspects.got)
+        if self._conditions.wide not in (None, TIES):
+            is_ruined |= spread > np.maximum(np.abs(suspects.wanted) / 2, suspects.allowed)
+        return is_ruined
 
     def _excuse_by_the_references_rounding(self) -> None:
         """A reference that rounds to a narrow type has errors of its own, but not biased ones."""
         suspects, dtype = self._suspects, self._dtype
         if dtype.size >= 4 or not self._reference.rounds_to_narrow_types:
             return
-        is_near = suspects.error <= suspects.allowed + 2.0**-dtype.precision * suspects.scale
-        is_near |= suspects.error <= 2 * _half_step(np.abs(suspects.wanted), dtype)
-        is_near &= suspects.error <= suspects.cap
+        far = replace(suspects)
+        far.excuse(far.error <= np.minimum(2 * _half_step(np.abs(far.wanted), dtype), far.cap))
+        relative = self._sum_error + 2 * 2.0**-dtype.precision
+        far.allow_relative(relative)
+        self._probe_terms(far, relative)
+        is_near = ~np.isin(suspects.places, far.places)
+        if not is_near.any():
+            return
         got, wanted = suspects.got[is_near], suspects.wanted[is_near]
         is_one_sided = any(
             not 0.05 < np.mean(is_over) < 0.95 for is_over in (got > wanted, abs(got) > abs(wanted))
@@ -367,6 +381,8 @@ class _Judge:
         """Return the exact ties that were not rounded to even, if they are too many for chance."""
         dtype = self._dtype
         if self._conditions.wide != TIES or dtype.kind != "float" or dtype.size >= 4:
+            return None
+        if self._reference.rounds_to_narrow_types:  # Its own roundings make ties.
             return None
         magnitude = np.abs(self._wanted.reshape(-1).astype(np.float64))
         is_tie = magnitude / _half_step(magnitude, dtype) % 2 == 1

@@ -21,6 +21,7 @@ _SMALL_CASE = 1 << 12
 _ELEMENTS_FOR_ALL_CASES = 1 << 20
 
 _LEAST_LARGE_EXPONENT = 5
+_FACTOR_EXPONENT = 8
 _TINY_EXPONENT = -20
 _MEAN = 1000
 # A reference that calls one of these may take time or memory in proportion to an integer's value.
@@ -59,13 +60,9 @@ def _buffers_for(kind: WideData, plan: Plan) -> list[Buffer]:
     free = [each for each in plan.inputs if each.size and source_of(each, "auto") == "auto"]
     if kind is ENDS:
         return [each for each in free if each.dtype.kind == "int" and _is_quantity(each, plan)]
-    floats = [each for each in free if each.dtype.kind == "float"]
-    if kind in (
-        HIGH_MEAN,
-        LOW_MEAN,
-    ):  # One is enough, and a product of two would be ill-conditioned.
-        return sorted(floats, key=lambda each: -each.size)[:1]
-    return floats
+    floats = sorted((each for each in free if each.dtype.kind == "float"), key=lambda b: -b.size)
+    # One large mean is enough, and a product of two would be ill-conditioned.
+    return floats[:1] if kind in (HIGH_MEAN, LOW_MEAN) else floats
 
 
 def _is_quantity(buffer: Buffer, plan: Plan) -> bool:
@@ -117,11 +114,11 @@ def domain_hint(names: Iterable[str]) -> str:
 def wide_inputs(plan: Plan, kind: WideData, round_: int) -> dict[str, Array]:
     """Make the inputs that get this kind of data."""
     buffers = _buffers_for(kind, plan)
-    top = kind.largest_exponent
-    if len(buffers) > 1:  # They may be multiplied.
-        top //= 2
     made = {}
     for buffer in buffers:
+        top = kind.largest_exponent
+        if len(buffers) > 1 and (kind is LARGE or buffer is not buffers[0]):
+            top = min(top, _FACTOR_EXPONENT)  # They may be multiplied.
         rng = np.random.default_rng(entropy_of(plan, buffer, round_))
         if kind is ENDS:
             values = _ends(rng, buffer)
@@ -147,7 +144,8 @@ def _floats(rng: np.random.Generator, buffer: Buffer, kind: WideData, top: int) 
 def _ties(rng: np.random.Generator, buffer: Buffer, plan: Plan) -> Array:
     """Return halves of integers, and numbers halfway between two of a narrow output's type."""
     signs = rng.choice([-1.0, 1.0], buffer.shape)
-    halves = rng.integers(1, 17, buffer.shape) / 2
+    # The finer ones become halves when a kernel multiplies them by a power of two.
+    halves = rng.integers(1, 17, buffer.shape) / 2.0 ** rng.integers(-4, 9, buffer.shape).clip(1)
     narrow = [b.dtype.precision for b in plan.outputs if 0 < b.dtype.precision < 24]
     if not narrow:
         return np.asarray(signs * halves)
