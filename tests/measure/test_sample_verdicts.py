@@ -42,5 +42,6 @@ def test_the_wrong_kernels_fail(box):
     found = failures(box.json("verify", SAMPLES / "wrong", "--device", "cpu"))
     assert found.keys() == REASONS.keys()
     assert {name: said for name, said in found.items() if REASONS[name] not in (said or "")} == {}
-    mended = ("verify", SAMPLES / "wrong/wgmma_register.toml", "--set", "BUG=0", "--no-edges")
-    assert box.run(*mended, "--device", "cpu").code == 0
+    for file in SAMPLES.glob("wrong/wgmma_register.*"):
+        box.write(file.name, file.read_text().replace("BUG = [2]", "BUG = [0]"))
+    assert box.run("verify", "wgmma_register.toml", "--no-edges", "--device", "cpu").code == 0
