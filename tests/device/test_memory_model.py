@@ -17,6 +17,7 @@ RECIPE = """
     compiler = "nvrtc"
     args = ["x: f32[blocks]", "y: out f32[blocks]", "test: i32", "release: i32", "acquire: i32", "load: i32"]
     scratch = ["data: zero f32[32 * blocks]", "flag: zero u32[32 * blocks]"]
+    require = ["blocks <= 64"]  # the last block of `ticket` has a thread for each
     reference = {{ y = "x" }}
     cases = [{{ {case} }}]
     [launch]

@@ -185,7 +185,7 @@ def test_an_input_that_the_backward_lacks_gets_the_forwards_data(box):
 def test_a_backward_that_lacks_a_scalar_must_not_depend_on_it(box):
     write_pair(box, "sigmoid", reference="1 / (1 + np.exp(-gain * x))")
     box.edit("f.toml", "'y: out", "'gain: f32 = 1.0', 'y: out")
-    assert re.search("differs.*\n.*gain=0.75", verify(box).results[0]["message"])
+    assert re.search("(?s)differs.*gain=0.75", verify(box).results[0]["message"])
 
 
 def test_a_reference_of_the_backwards_own_is_used(box):
