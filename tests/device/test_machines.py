@@ -249,7 +249,7 @@ def test_a_cluster_loses_a_worker_and_then_a_node_but_no_work(box, cluster, log)
     verifying = start(cluster, "verify", "--all-params", "--device", "cpu")
     wait_for(lambda: "second" in log.read_text())
     kill_node(cluster.second)
-    listed = [result for result in results(verifying) if not result.get("added_for")]
+    listed = [result for result in results(verifying) if not result["edge"]]
     assert [result["status"] for result in listed] == ["pass"] * 6
     assert set(log.read_text().split()) == {"head", "second"}
     assert box.run("pack", "k.toml", "--name", "k", "--version", "1").code == 0  # it was verified
