@@ -22,7 +22,17 @@ from kbuild.measure.verify.forward import forward_plans
 from kbuild.measure.verify.neighbours import alignments_of, cost, powers_of_two, with_alignments
 from kbuild.measure.verify.size_limits import largest_listed, sizes_beyond_design, unlisted_sizes
 from kbuild.measure.verify.trials import LOCK_CHOICE, Trial
-from kbuild.measure.verify.variations import ABSENT, GIVEN, Variation, identity, variations
+from kbuild.measure.verify.variations import (
+    ABSENT,
+    GIVEN,
+    MISALIGNED,
+    PADDED,
+    TRANSPOSED,
+    ZERO,
+    Variation,
+    identity,
+    variations,
+)
 from kbuild.plan.plan import Plan
 from kbuild.recipe.model import Case
 from kbuild.runtime.work import ALIGNMENT
@@ -128,7 +138,9 @@ class _AddedTrials:
         return trial
 
     def _run_case(self, purpose: str, case: Case, only_once: bool = False) -> Trial:
-        trial = replace(self._first.vary(case), added_for=purpose)
+        # Other sizes and strides of the same code would learn nothing more from other values.
+        has_wide_data = purpose not in (EDGE_SIZE, PADDED, MISALIGNED, ZERO, TRANSPOSED)
+        trial = replace(self._first.vary(case), added_for=purpose, has_wide_data=has_wide_data)
         return self._run(replace(trial, rounds=1) if only_once else trial)
 
     def _with_working_alignments(self, faulted: Trial, plan: Plan) -> Trial:

@@ -297,6 +297,7 @@ def check(
     time_limit: float,
     rounds: int = len(ROUNDS),
     dump: Path | None = None,
+    has_wide_data: bool = True,
 ) -> CheckReport:
     """Raise CheckFailed unless the program gives the right results in every round.
 
@@ -305,7 +306,7 @@ def check(
     plan = program.plan
     require_reference(plan)
     with device.open(program) as session:
-        for number, round_ in enumerate(_rounds(program, rounds)):
+        for number, round_ in enumerate(_rounds(program, rounds, has_wide_data)):
             got: dict[str, Array] = {}
             try:
                 with round_.explained(plan):
@@ -322,7 +323,7 @@ def check(
         return CheckReport(session.observations())
 
 
-def _rounds(program: Program, count: int) -> Iterator[Round]:
+def _rounds(program: Program, count: int, has_wide_data: bool) -> Iterator[Round]:
     plan = program.plan
     forwards: Sequence[Plan | None] = forward_plans(plan)
     first, *others = forwards or [None]
@@ -338,7 +339,9 @@ def _rounds(program: Program, count: int) -> Iterator[Round]:
         raise _nothing_compared(first or plan, plan.buffers[min(blind)])
     for forward in others:  # A full check follows each other call of the forward once.
         yield Round(plan, forward, 0, 1)
-    kinds = [] if first else kinds_for(plan, Arithmetic(plan, program.built.artifact.ptx))
+    if first or not has_wide_data:
+        return
+    kinds = kinds_for(plan, Arithmetic(plan, program.built.artifact.ptx))
     for index, kind in enumerate(kinds, count):
         # The reference, or data that the case computes, may refuse such values.
         with contextlib.suppress(RecipeError, MemoryError):

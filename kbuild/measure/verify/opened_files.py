@@ -26,6 +26,7 @@ _IGNORED = tuple(
     )
 )
 _opened: set[str] = set()
+_written: set[str] = set()  # such as a log or a cache, which is a result and no source
 _is_watching = False
 
 
@@ -38,14 +39,17 @@ def watch(device: Device) -> None:
 
 def opened_files(device: Device) -> list[str]:
     """Return those of every recipe so far, since a module is read only at its first import."""
-    return sorted(path for path in _opened if os.path.isfile(path))
+    return sorted(path for path in _opened - _written if os.path.isfile(path))
 
 
 def _note_open(event: str, arguments: tuple[Any, ...]) -> None:
-    if event != "open" or isinstance(arguments[0], int) or arguments[2] & os.O_ACCMODE:
+    if event != "open" or isinstance(arguments[0], int):
         return
     path = os.path.abspath(os.fsdecode(arguments[0]))
     if path.startswith(_IGNORED) or not _is_in_recipe_code(sys._getframe()):
+        return
+    if arguments[2] & os.O_ACCMODE != os.O_RDONLY:
+        _written.add(path)
         return
     if os.path.basename(os.path.dirname(path)) == "__pycache__":
         path = importlib.util.source_from_cache(path) if path.endswith(".pyc") else ""

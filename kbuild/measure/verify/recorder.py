@@ -56,16 +56,15 @@ class VerdictRecorder:
             device += ", from its PTX"
 
         # A case that ran on only some kinds of data may have missed what it failed on before.
-        passed = (
-            trial
-            for trial in trials
-            if trial.program and not trial.error and trial.rounds == len(ROUNDS)
-        )
-        store.clear_failures(device, (trial.replay(self._replay) for trial in passed))
+        passed = [t for t in trials if t.program and not t.error and t.rounds == len(ROUNDS)]
+        narrow = f"{device}, without the wide data"
+        store.clear_failures(narrow, (trial.replay(self._replay) for trial in passed))
+        store.clear_failures(device, (t.replay(self._replay) for t in passed if t.has_wide_data))
         try:
             for trial in trials:
                 if trial.program and trial.is_wrong:
-                    store.note_failure(device, trial.replay(self._replay), trial.program.plan)
+                    where = device if trial.has_wide_data else narrow
+                    store.note_failure(where, trial.replay(self._replay), trial.program.plan)
         except CannotRun as error:
             self._warn(f"the failure of {first.config.label} could not be stored: {error.message}")
         if is_complete and not any(trial.error for trial in trials):

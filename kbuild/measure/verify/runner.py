@@ -44,7 +44,13 @@ class TrialRunner:
                 self.worker.call(_check_offsets, trial.program, self.time_limit)
             if trial.rounds == 0:
                 return trial
-            report = self.worker.call(check, trial.program, self.time_limit, trial.rounds)
+            report = self.worker.call(
+                check,
+                trial.program,
+                self.time_limit,
+                trial.rounds,
+                has_wide_data=trial.has_wide_data,
+            )
             trial = replace(trial, observed=report.observations)
         except KbuildError as error:
             so_far = report_of(error)

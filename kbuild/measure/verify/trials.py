@@ -48,6 +48,7 @@ class Trial:
     fails_at: Mapping[str, int] = field(default_factory=dict)
     observed: Observations | None = None  # once it has run
     rounds: int = len(ROUNDS)  # how many kinds of data it is launched on
+    has_wide_data: bool = True  # whether the wide data follows those
     is_redundant: bool = False  # whether it is left out of the results, as a guess that has missed
 
     @cached_property
