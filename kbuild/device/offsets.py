@@ -20,6 +20,11 @@ from kbuild.plan.plan import Plan
 
 _MOST_INSTRUCTIONS = 1 << 27  # for each cluster
 _ALL_FINDINGS = 0xFF
+_TELLING_ENDS = (
+    abi.LaunchStatus.WRAPPED_OFFSET,
+    abi.LaunchStatus.UNSUPPORTED,
+    abi.LaunchStatus.TOO_LARGE,
+)
 
 
 def may_wrap(plan: Plan) -> bool:
@@ -28,7 +33,10 @@ def may_wrap(plan: Plan) -> bool:
 
 
 def check_offsets(program: Program, time_limit: float) -> None:
-    """Raise KernelFault if an offset wraps in the last, the first or a middle block of a launch."""
+    """Raise KernelFault if an offset wraps in the last, the first or a middle block of a launch.
+
+    Raise CannotRun if the CPU device cannot run those blocks.
+    """
     if not may_wrap(program.plan):
         return
     executable = CpuDevice().load(program)
@@ -59,5 +67,5 @@ def check_offsets(program: Program, time_limit: float) -> None:
             try:
                 launcher.launch(index, limits, executable.new_history())
             except Stopped as stop:
-                if stop.ending == abi.LaunchStatus.WRAPPED_OFFSET:
+                if stop.ending in _TELLING_ENDS:
                     raise launcher.explain(stop, limits) from None

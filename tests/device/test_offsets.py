@@ -50,3 +50,21 @@ def test_an_offset_that_wraps_is_found(box, test, rows, said):
         check_offsets(program, 60)
     assert said in fault.value.message
     assert fault.value.where.line == line_of(SOURCE, f"test == {test}")
+
+
+def test_verify_warns_if_it_cannot_check_the_offsets(box):
+    source = """
+        __global__ void k(const float* x, float* y, int rows, int cols) {
+          if (cols > 40000) y[0] = (size_t)malloc(8);
+          const size_t row = blockIdx.x * blockDim.x + threadIdx.x;
+          if (row < rows) y[row] = x[row * cols];
+        }
+    """
+    recipe = RECIPE.replace(', "test: i32"', "") + (
+        'reference = { y = "x[:, 0]" }\nrequire = ["cols in (2, 65536)", "cols == 2 or rows > 9999"]\n'
+        "cases = [{ rows = 3, cols = 2 }]\nbench = [{ rows = 65536, cols = 65536 }]"
+    )
+    box.kernel(source, recipe, "k.cu")
+    outcome = box.run("verify", "k.toml", "--device", "cpu")
+    assert outcome.code == 0
+    assert "was not checked for offsets that wrap at rows=65536 cols=65536" in outcome.err

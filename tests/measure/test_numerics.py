@@ -155,7 +155,7 @@ WRONG_ON_WIDE_DATA = {
         "",
     ),
     "tiny values": (MAP, "np.log1p(abs(x))", lambda x: np.log(1 + abs(x)), ONE),
-    "rounding ties": (
+    "rounding ties and zeros": (
         "x: f32[99]; y: out i32[99]",
         "np.rint(np.clip(x, -99, 99))",
         lambda x: np.floor(np.clip(x, -99, 99) + 0.5),
@@ -176,6 +176,12 @@ def test_wide_data_finds_a_bug_unless_the_recipe_states_a_domain(plan_of, data):
     said = failure(plan_of(args, reference), kernel, ptx)
     assert f"with the data x: {data}\n" in said and 'data = { x = "normal" }' in said
     assert failure(plan_of(args, reference, 'data = { x = "positive" }'), kernel, ptx) == ""
+
+
+def test_the_default_data_has_zeros(plan_of):
+    plan = plan_of(MAP, "np.sign(x)")
+    assert failure(plan, lambda x: np.sign(x)) == ""
+    assert "rounding ties and zeros" in failure(plan, lambda x: np.where(x > 0, 1, -1))
 
 
 @pytest.mark.parametrize("reference", ["x", "x.astype('bfloat16')"])

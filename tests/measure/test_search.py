@@ -173,6 +173,40 @@ def test_a_fixed_grid_takes_a_second_turn(box):
     assert failure["shrunk"]["case"] == {"n": 6401} and "never written" in failure["message"]
 
 
+SUM_OF_MAXIMA = """
+    __global__ void k(const float* x, float* y, int n, int bug) {
+      float carry = 0;
+      for (int start = 0; start < n; start += 32) {
+        float v = start + threadIdx.x < n ? x[start + threadIdx.x] : bug == 1 ? -100.f : -1e30f;
+        for (int d = 16; d > 0; d /= 2) v = fmaxf(v, __shfl_xor_sync(~0u, v, d));
+        if (start + threadIdx.x < n) y[start + threadIdx.x] = carry + v;
+        carry = bug == 2 ? v : carry + v;
+      }
+    }
+"""
+
+
+@pytest.mark.parametrize(
+    ("bug", "size", "said"),
+    [(0, None, None), (1, 31, "every wrong value is -100"), (2, 65, 'require = ["n <= 32"]')],
+    ids=["right", "padding", "third-tile"],
+)
+def test_a_round_case_gets_a_ragged_size_on_wide_data_and_a_third_tile(box, bug, size, said):
+    recipe = f"""
+        compiler = "nvrtc"
+        args = ["x: f32[n]", "y: out f32[n]", "n: i32", "bug: i32"]
+        launch = {{ grid = 1, block = 32 }}
+        reference = {{ y = "np.cumsum(np.maximum.reduceat(x, np.arange(0, n, 32))).repeat(32)[:n]" }}
+        cases = [{{ n = 32, bug = {bug} }}]
+    """
+    box.kernel(SUM_OF_MAXIMA, recipe, "k.cu")
+    if not bug:
+        assert verify(box).code == 0
+        return
+    first = failures(verify(box))[0]
+    assert first["case"]["n"] == size and said in first["message"]
+
+
 MODES = """
     __global__ void k(const float* x, float* y, int mode, float beta) {
       y[threadIdx.x] = x[threadIdx.x];

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
@@ -33,6 +34,7 @@ from kbuild.measure.verify.variations import (
     identity,
     variations,
 )
+from kbuild.measure.verify.wide import suits_wide_data
 from kbuild.plan.plan import Plan
 from kbuild.recipe.model import Case
 from kbuild.runtime.work import ALIGNMENT
@@ -130,18 +132,33 @@ class _AddedTrials:
         if isinstance(trial.error, RecipeError) and purpose not in (ABSENT, GIVEN):
             return None
         if trial.error and trial.program and trial.is_wrong:
-            if purpose == BRANCH:
-                _hint_at_limit(trial.error, trial.program)
-            elif purpose == EDGE_SIZE and (sizes := sizes_beyond_design(trial.program)):
+            if purpose == EDGE_SIZE and (sizes := sizes_beyond_design(trial.program)):
                 # With no program, it is neither a pass nor a failure.
                 return Trial(trial.recipe, trial.config, is_redundant=True, fails_at=sizes)
+            if purpose in (BRANCH, EDGE_SIZE) and not any(each.error for each in self._done):
+                _hint_at_limit(trial.error, trial.program)
         return trial
 
     def _run_case(self, purpose: str, case: Case, only_once: bool = False) -> Trial:
         # Other sizes and strides of the same code would learn nothing more from other values.
         has_wide_data = purpose not in (EDGE_SIZE, PADDED, MISALIGNED, ZERO, TRANSPOSED)
-        trial = replace(self._first.vary(case), added_for=purpose, has_wide_data=has_wide_data)
+        trial = self._first.vary(case)
+        if purpose == EDGE_SIZE and trial.program:
+            has_wide_data = self._is_most_ragged(trial.program.plan)
+        trial = replace(trial, added_for=purpose, has_wide_data=has_wide_data)
         return self._run(replace(trial, rounds=1) if only_once else trial)
+
+    def _is_most_ragged(self, plan: Plan) -> bool:
+        """Return whether one of a case's sizes is less round than any that has had the wide data.
+
+        A tile's padding, such as 0 for a maximum, may be wrong only for such data.
+        """
+        earlier = _plans([trial for trial in self._done if trial.has_wide_data])
+        earlier = list(filter(suits_wide_data, earlier))
+        return any(
+            _roundness(plan, name) < min((_roundness(e, name) for e in earlier), default=math.inf)
+            for name in plan.config.recipe.dimensions
+        )
 
     def _with_working_alignments(self, faulted: Trial, plan: Plan) -> Trial:
         """Find the least alignments at which a case does not fault, and return its trial with them.
@@ -166,6 +183,12 @@ class _AddedTrials:
                 if not trial.error:
                     best, working[name] = trial, alignment
         return replace(best, alignments=needed) if needed else faulted
+
+
+def _roundness(plan: Plan, dimension: str) -> float:
+    """Return the largest power of two that divides a size. One under 3 has too few values."""
+    size = int(plan.values[dimension])
+    return size & -size if size > 2 else math.inf
 
 
 def _reached_by(trial: Trial) -> set[object]:

@@ -107,7 +107,8 @@ class BranchSearch:
         equal = {number for number in hints.equal_to if isinstance(number, int)}
         named = [size + step for size in sorted(hints.bounds | equal) for step in (0, 1)]
         if self._is_one_way(taken.place):  # such as a loop over chunks, whose step is a constant
-            named += [size + 1 for size in sorted(hints.operands) if size > _LEAST_STEP]
+            steps = [size for size in sorted(hints.operands) if size > _LEAST_STEP]
+            named += [turns * step + 1 for step in steps for turns in (2, 1)]
         for name in dimensions:
             yield from self._sized(base, name, [n for n in named if n > 2], _MOST_FOR_A_CASE)
         for name in dimensions:

@@ -43,11 +43,19 @@ def edge_cases(plans: Sequence[Plan], fixed: Collection[str], plan_for: PlanFor)
 
     def candidates(dimension: str) -> Iterator[int]:
         """Yield each tile size, and the nearest usable size on either side or else its double."""
-        for tile in (1, *_tile_sizes(plans, dimension)):
+        tiles = _tile_sizes(plans, dimension)
+        for tile in (1, *tiles):
             yield tile
             for step in (-1, 1):
                 nearby = range(tile + step, tile + step * min(tile + 1, _SEARCH), step)
                 yield next((size for size in nearby if is_usable(dimension, size)), 2 * tile)
+        # A carry, or a pair of buffers that take turns, may go wrong only on the third tile.
+        largest = max(int(plan.values[dimension]) for plan in plans)
+        for tile in sorted((tile for tile in tiles if 2 * tile >= largest), reverse=True):
+            third = [*range(2 * tile + 1, 2 * tile + min(tile, _SEARCH)), 3 * tile]
+            if size := next((size for size in third if is_usable(dimension, size)), None):
+                yield size
+                return
 
     own_cases = [plan.case for plan in plans]
     added: list[Case] = []

@@ -35,7 +35,7 @@ class VerdictRecorder:
 
     def __init__(self, worker: DeviceWorker, warn: Warn, is_sanitized: bool = False) -> None:
         self._worker = worker
-        self._warn = warn
+        self.warn = warn
         self._started_ns = time.time_ns()
         # A stored failure is identified by the command that repeats it.
         self._replay = ["--device", worker.kind, *(["--sanitize"] if is_sanitized else [])]
@@ -66,7 +66,7 @@ class VerdictRecorder:
                     where = device if trial.has_wide_data else narrow
                     store.note_failure(where, trial.replay(self._replay), trial.program.plan)
         except CannotRun as error:
-            self._warn(f"the failure of {first.config.label} could not be stored: {error.message}")
+            self.warn(f"the failure of {first.config.label} could not be stored: {error.message}")
         if is_complete and not any(trial.error for trial in trials):
             self._note_pass(store, device, trials)
 
@@ -77,7 +77,7 @@ class VerdictRecorder:
         files = [*opened, *python_texts(first.recipe), *(python_texts(forward) if forward else ())]
         for path in [*files, forward.path] if forward else files:
             if self._has_changed(path):
-                self._warn(
+                self.warn(
                     f"{display_path(path)} changed while `{first.recipe.name}` was being verified,"
                     " so this pass does not count for `pack`"
                 )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -15,11 +14,11 @@ from kbuild.measure.verify.alignment import is_misaligned_access
 from kbuild.measure.verify.check import check, report_of
 from kbuild.measure.verify.recorder import VerdictRecorder
 from kbuild.measure.verify.trials import Trial
+from kbuild.recipe.cases import describe
 
 
 def _check_offsets(device: Device, program: Program, time_limit: float) -> None:
-    with contextlib.suppress(CannotRun):  # beside a GPU there may be no g++
-        check_offsets(program, time_limit)
+    check_offsets(program, time_limit)
 
 
 @dataclass
@@ -41,7 +40,7 @@ class TrialRunner:
         self.show(self.started - 1, max(self.started, self.listed))
         try:
             if may_wrap(trial.program.plan):
-                self.worker.call(_check_offsets, trial.program, self.time_limit)
+                self._check_offsets(trial.program)
             if trial.rounds == 0:
                 return trial
             report = self.worker.call(
@@ -58,3 +57,13 @@ class TrialRunner:
         if is_misaligned_access(trial):  # A GPU's process has ended, but a pass is still possible.
             self.recorder.watch()
         return trial
+
+    def _check_offsets(self, program: Program) -> None:
+        try:
+            self.worker.call(_check_offsets, program, self.time_limit)
+        except CannotRun as error:  # Beside a GPU there may be no g++.
+            plan = program.plan
+            self.recorder.warn(
+                f"{plan.config.label} was not checked for offsets that wrap at"
+                f" {describe(plan.case)}: {error.message}"
+            )

@@ -42,15 +42,20 @@ HUGE = WideData("huge values", 34)
 TINY = WideData("tiny values")
 HIGH_MEAN = WideData("a large mean")
 LOW_MEAN = WideData("a large negative mean")
-TIES = WideData("rounding ties")
+TIES = WideData("rounding ties and zeros")
 ENDS = WideData("the ends of its type")
 
 
-def kinds_for(plan: Plan, arithmetic: Arithmetic) -> list[WideData]:
-    """Return the kinds of wide data that a case gets, which are none if it is large or empty."""
+def suits_wide_data(plan: Plan) -> bool:
+    """Return whether a case is neither too large for the wide data nor empty."""
     size = max(buffer.size for buffer in plan.arguments)
     share = _ELEMENTS_FOR_ALL_CASES // max(len(plan.config.recipe.cases), 1) ** 3
-    if size > max(_SMALL_CASE, share) or not any(buffer.size for buffer in plan.outputs):
+    return size <= max(_SMALL_CASE, share) and any(buffer.size for buffer in plan.outputs)
+
+
+def kinds_for(plan: Plan, arithmetic: Arithmetic) -> list[WideData]:
+    """Return the kinds of wide data that a case gets."""
+    if not suits_wide_data(plan):
         return []
     kinds = (LARGE if arithmetic.has_exponential else HUGE, LOW_MEAN, HIGH_MEAN, TINY, TIES, ENDS)
     return [kind for kind in kinds if _buffers_for(kind, plan)]
@@ -142,8 +147,8 @@ def _floats(rng: np.random.Generator, buffer: Buffer, kind: WideData, top: int) 
 
 
 def _ties(rng: np.random.Generator, buffer: Buffer, plan: Plan) -> Array:
-    """Return halves of integers, and numbers halfway between two of a narrow output's type."""
-    signs = rng.choice([-1.0, 1.0], buffer.shape)
+    """Return zeros, halves of integers, and numbers halfway between two of a narrow output's."""
+    signs = rng.choice([-1.0, 0.0, 1.0], buffer.shape, p=[7 / 16, 1 / 8, 7 / 16])
     # The finer ones become halves when a kernel multiplies them by a power of two.
     halves = rng.integers(1, 17, buffer.shape) / 2.0 ** rng.integers(-4, 9, buffer.shape).clip(1)
     narrow = [b.dtype.precision for b in plan.outputs if 0 < b.dtype.precision < 24]
