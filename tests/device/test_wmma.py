@@ -41,6 +41,19 @@ def test_a_product_that_indexes_its_fragment_passes(box, device):
     assert outcome.statuses == ["pass"], outcome.out
 
 
+def test_a_long_product_of_one_sign_needs_no_tolerance(box, device):
+    """Tensor cores truncate, so this error grows with the length and not with its root."""
+    recipe = """
+        args = ["a: f16[32, 496]", "b: f16[16, 496]", "c: out f32[32, 16]"]
+        launch = { grid = 1, block = 64 }
+        reference = { c = "a @ b.T + np.arange(32)[:, None] % 16" }
+        cases = [{ a = "positive", b = ["positive", "negative"] }]
+    """
+    box.kernel(PRODUCT.replace("48", "496"), recipe, source="k.cu")
+    outcome = box.json("verify", "k.toml", "--device", device, "--no-edges")
+    assert outcome.statuses == ["pass", "pass"], outcome.out
+
+
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [

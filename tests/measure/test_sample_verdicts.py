@@ -45,3 +45,13 @@ def test_the_wrong_kernels_fail(box):
     for file in SAMPLES.glob("wrong/wgmma_register.*"):
         box.write(file.name, file.read_text().replace("BUG = [2]", "BUG = [0]"))
     assert box.run("verify", "wgmma_register.toml", "--no-edges", "--device", "cpu").code == 0
+
+
+def test_a_softmax_whose_maximum_starts_at_zero_fails(box):
+    source = (ROOT / "templates/softmax.cu.j2").read_text()
+    box.write("softmax.cu.j2", source.replace("float max = lowest;", "float max = 0;"))
+    box.write("softmax.toml", (ROOT / "recipes/softmax.toml").read_text())
+    box.edit("softmax.toml", 'backward = "softmax_backward"', "")
+    case = ("--set=T=f32", "--set=rows=37", "--set=cols=7")
+    outcome = box.json("verify", "softmax.toml", *case, "--device", "cpu")
+    assert "a large negative mean" in failures(outcome)["softmax"]

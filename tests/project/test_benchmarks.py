@@ -26,3 +26,11 @@ def test_the_guided_search_finds_a_good_sgemm_in_the_recorded_times(box):
     best = min(times.full_us for times in recorded.values())
     assert len(recorded) == 232
     assert search.replay(guide.rank, len(points), recorded) <= search.GOOD_RATIO * best
+
+
+def test_every_kernel_of_the_verdict_benchmark_has_a_plan_and_bugs(box):
+    verdicts = importlib.import_module("verdicts")
+    assert box.run("plan", verdicts.KERNELS).code == 0
+    for recipe in verdicts.KERNELS.glob("*.toml"):
+        sources = [bug.source for bug in verdicts.bugs_of(recipe)]
+        assert sources and recipe.with_suffix(".cu").read_text() not in sources, recipe.name
