@@ -17,6 +17,7 @@ from kbuild.recipe.project import find_project, one_recipe, recipe_files
 from kbuild.recipe.schedule import Schedules
 from kbuild.runtime.dtypes import DTYPES
 from kbuild.runtime.signature import GRADIENT
+from kbuild.runtime.strides import is_stride_name
 
 # For each role of a forward's buffer, the role that its gradient has in the backward.
 _GRADIENT_ROLES = {"in": "out", "out": "in", "inout": "inout"}
@@ -103,7 +104,7 @@ def _completed(backward: Recipe, forward: Recipe) -> Recipe:
     if backward.cases:
         return backward
     # The forward's params and strides are its own, and only what it reads can be given data.
-    shared = {name for name in bindable(backward) if ".stride(" not in name} - set(forward.params)
+    shared = {name for name in bindable(backward) if not is_stride_name(name)} - set(forward.params)
     cases = ({n: value for n, value in case.items() if n in shared} for case in forward.cases)
     return replace(backward, cases=tuple({describe(case): case for case in cases}.values()))
 

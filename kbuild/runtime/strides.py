@@ -18,6 +18,10 @@ def stride_name(buffer: str, axis: int) -> str:
     return f"{buffer}.stride({axis})"
 
 
+def is_stride_name(name: str) -> bool:
+    return ".stride(" in name
+
+
 def passed_stride_name(buffer: str, axis: int) -> str:
     """Return the planner's input for a stride: what the caller has, or DENSE."""
     return f"%{stride_name(buffer, axis)}"

@@ -19,6 +19,7 @@ from kbuild.plan.planner.evaluate import make_plan
 from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
+from kbuild.runtime.dtypes import DTYPES
 
 F = np.float32
 ONE = "0f3F800000"
@@ -121,6 +122,21 @@ RIGHT = {
         lambda x: 2 * x.astype(int),
         "",
     ),
+    "angles_from_no_input": (
+        "x: i8[1]; y: out f32[2000]",
+        "np.sin(np.arange(2000) * 0.37)",
+        lambda x: np.sin(np.arange(2000, dtype=F) * F(0.37)),
+        "",
+    ),
+    "coordinates_from_a_grid": (
+        "x: i8[1]; y: out f32[40, 50]",
+        "np.cos(np.mgrid[:40, :50].prod(0) / 7) * np.sin(np.linspace(1, 900, 50))",
+        lambda x: (
+            np.cos(np.indices((40, 50), F).prod(0) / 7) * np.sin(np.linspace(1, 900, 50).astype(F))
+        ),
+        "",
+    ),
+    "converted_input": (MAP, "1 - np.cos(np.asarray(x, float))", lambda x: 1 - np.cos(x), ""),
     "index": (
         "x: f32[500]; i: u32[99]; y: out f32[99]",
         "x[i % 2**31 % 500]",
@@ -176,6 +192,51 @@ def test_wide_data_finds_a_bug_unless_the_recipe_states_a_domain(plan_of, data):
     said = failure(plan_of(args, reference), kernel, ptx)
     assert f"with the data x: {data}\n" in said and 'data = { x = "normal" }' in said
     assert failure(plan_of(args, reference, 'data = { x = "positive" }'), kernel, ptx) == ""
+
+
+SCAN = """
+    import numpy as np
+
+    def repeated(times):
+        return sum(1 for _ in range(times))
+
+    def scan(x):
+        sums = x.astype(np.int64)
+        for i in range(1, {count}):
+            sums[i] += sums[i - 1]
+        return sums
+"""
+
+
+@pytest.mark.parametrize(
+    ("count", "is_caught"),
+    [("len(sums)", True), ("sums.shape[0]", True), ("99 + 0 * repeated(sums.max())", False)],
+)
+def test_a_loop_rules_out_large_integers_only_if_they_count_its_turns(
+    box, plan_of, count, is_caught
+):
+    box.write("scan.py", SCAN.format(count=count))
+    plan = plan_of("x: i32[99]; y: out i64[99]", "scan.py:scan")
+    said = failure(plan, lambda x: np.cumsum(x, dtype=np.int32))
+    assert ("the ends of its type" in said) == is_caught
+
+
+def test_integers_of_every_magnitude_are_tried(plan_of):
+    plan = plan_of("x: i32[999]; y: out i32[999]", "np.minimum(x, 10**5)")
+    said = failure(plan, lambda x: np.where(x > 1000, 10**5, x))
+    assert "the ends of its type" in said
+
+
+def test_a_wide_result_must_not_pass_through_the_narrow_type(plan_of, monkeypatch):
+    monkeypatch.setattr(Arithmetic, "narrow_type", DTYPES["f16"])
+    args = "w: f32[500]; g: f16[500]; y: out f32[500]"
+    plan = plan_of(args, "w - g * 0.3", 'data = { w = "normal", g = "normal" }')
+
+    def step(w, g):
+        return w - (g.astype(F) * F(0.3)).astype(np.float16)
+
+    assert failure(plan, step) == ""
+    assert "`y` differs" in failure(plan, lambda w, g: step(w, g).astype(np.float16))
 
 
 def test_the_default_data_has_zeros(plan_of):

@@ -198,3 +198,24 @@ def test_a_layouts_elements_and_gaps(strides, used, gaps, overlaps):
     layout = BufferLayout(DTYPES["u8"], (3, 4), 0, strides=strides)
     assert (layout.used_bytes, layout.gaps().sum(), layout.may_overlap) == (used, gaps, overlaps)
     assert ((layout.to_bytes(np.ones((3, 4), np.uint8), 7) == 7) == layout.gaps()).all()
+
+
+@pytest.mark.parametrize("start", ["threadIdx.x * step + skip", "(threadIdx.x + skip) * step"])
+def test_a_scalar_that_shapes_a_buffer_is_moved_off_0_and_1(box, device, start):
+    box.kernel(
+        f"__global__ void k(const float* x, float* y, int step, int skip, int mode) {{"
+        f" y[threadIdx.x] = mode ? 0 : x[{start}]; }}",
+        """
+        compiler = "nvrtc"
+        args = ["x: f32[length]", "y: out f32[32]", "step: i32", "skip: i32", "mode: i32"]
+        launch = { grid = 1, block = 32 }
+        let = { length = "40 * step + skip" }
+        reference = { y = "x[skip::step][:32]" }
+        cases = [{ step = 1, skip = 0, mode = 0 }]
+        """,
+        "k.cu",
+    )
+    results = box.json("verify", "k.toml", "--device", device).results
+    added = {tuple(r["case"].values()): r["status"] for r in results if r.get("added_for")}
+    both = "pass" if start.endswith("skip") else "fail"
+    assert added == {(2, 0, 0): "pass", (1, 1, 0): "pass", (2, 1, 0): both}

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache
 
 from kbuild.plan.plan import Plan
 from kbuild.recipe.model import Case, Data
+from kbuild.runtime.strides import is_stride_name
 
 EDGE_SIZE = "an edge size"
 
@@ -28,32 +29,40 @@ def edge_cases(plans: Sequence[Plan], fixed: Collection[str], plan_for: PlanFor)
     base = min(plans, key=rank_as_base)
     # A stride is written for its case's own sizes.
     dense = {
-        name: value for name, value in base.case.items() if name in fixed or not is_stride(name)
+        name: value
+        for name, value in base.case.items()
+        if name in fixed or not is_stride_name(name)
     }
     # An added case must be quick to run, or at least not much larger than the recipe's own.
     max_elements = max(_MAX_ELEMENTS, 2 * largest_buffer(base))
     max_threads = max(_MAX_THREADS, 2 * largest_launch(base))
 
     @cache
+    def plan_at(dimension: str, size: int) -> Plan | None:
+        return plan_for({**dense, dimension: size}) if size > 0 else None
+
     def is_usable(dimension: str, size: int) -> bool:
-        plan = plan_for({**dense, dimension: size}) if size > 0 else None
+        plan = plan_at(dimension, size)
         if plan is None:
             return False
         return largest_buffer(plan) <= max_elements and largest_launch(plan) <= max_threads
 
+    def first_allowed(dimension: str, sizes: Iterable[int], otherwise: int) -> int:
+        return next((size for size in sizes if plan_at(dimension, size)), otherwise)
+
     def candidates(dimension: str) -> Iterator[int]:
-        """Yield each tile size, and the nearest usable size on either side or else its double."""
+        """Yield each tile size, and the nearest allowed size on either side or else its double."""
         tiles = _tile_sizes(plans, dimension)
         for tile in (1, *tiles):
             yield tile
             for step in (-1, 1):
                 nearby = range(tile + step, tile + step * min(tile + 1, _SEARCH), step)
-                yield next((size for size in nearby if is_usable(dimension, size)), 2 * tile)
+                yield first_allowed(dimension, nearby, 2 * tile)
         # A carry, or a pair of buffers that take turns, may go wrong only on the third tile.
         largest = max(int(plan.values[dimension]) for plan in plans)
         for tile in sorted((tile for tile in tiles if 2 * tile >= largest), reverse=True):
-            third = [*range(2 * tile + 1, 2 * tile + min(tile, _SEARCH)), 3 * tile]
-            if size := next((size for size in third if is_usable(dimension, size)), None):
+            third = range(2 * tile + 1, 2 * tile + min(tile, _SEARCH))
+            if is_usable(dimension, size := first_allowed(dimension, third, 3 * tile)):
                 yield size
                 return
 
@@ -67,10 +76,6 @@ def edge_cases(plans: Sequence[Plan], fixed: Collection[str], plan_for: PlanFor)
             if is_usable(dimension, size) and case not in own_cases and case not in added:
                 added.append(case)
     return added
-
-
-def is_stride(name: str) -> bool:
-    return ".stride(" in name
 
 
 def rank_as_base(plan: Plan) -> tuple[bool, int, int, int]:

@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import lru_cache
 
 from kbuild.base.errors import KbuildError, RecipeError
-from kbuild.measure.verify.edges import is_stride
 from kbuild.measure.verify.python import python_texts
 from kbuild.measure.verify.variations import other_values
 from kbuild.plan.config import Config, configure
@@ -19,6 +18,7 @@ from kbuild.recipe.backward import forward_of
 from kbuild.recipe.cases import describe, multiply, select_cases
 from kbuild.recipe.model import Case, Data, Recipe
 from kbuild.runtime.signature import GRADIENT
+from kbuild.runtime.strides import is_stride_name
 
 
 def for_other_machine(recipe: Recipe) -> Recipe:
@@ -108,7 +108,8 @@ def _without_layout(case: Case) -> Case:
     return {
         name: Data(value.source) if isinstance(value, Data) else value
         for name, value in case.items()
-        if not is_stride(name) and not (isinstance(value, Data) and value.source.text == "auto")
+        if not is_stride_name(name)
+        and not (isinstance(value, Data) and value.source.text == "auto")
     }
 
 

@@ -9,12 +9,14 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from kbuild.device.protocol import Array
-from kbuild.measure.verify.libraries import NumpyArrays, TorchArrays
+from kbuild.measure.verify.libraries import CONVERTERS, MAKERS, NumpyArrays, Overlay, TorchArrays
 
 Compute = Callable[[Sequence[Any]], Any]  # does an operation on these operands
 # It takes an operation's name, the operation and its operands, and returns the result to use.
@@ -74,9 +76,59 @@ class _Intercepted(np.ndarray[Any, Any]):
         return np.std(self, *args, **options)
 
 
+def _make(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    return _converted(function(*args, **options), _intercepted)
+
+
+def _make_rounded(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    return _call(function.__name__, function, args, options)
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """Stands for `np.mgrid` or `np.ogrid`."""
+
+    grid: Any
+
+    def __getitem__(self, key: Any) -> Any:
+        return _make(self.grid.__getitem__, key)
+
+
+# A kernel also rounds what it computes from no input at all, such as an angle or a coordinate.
+_EXACT_MAKERS = (*MAKERS, *CONVERTERS, "full", "indices")
+_RANGES = ("arange", "linspace", "logspace", "geomspace")
+_NUMPY = Overlay(
+    np,
+    {
+        **{name: partial(_make, getattr(np, name)) for name in _EXACT_MAKERS},
+        **{name: partial(_make_rounded, getattr(np, name)) for name in _RANGES},
+        **{name: _Grid(getattr(np, name)) for name in ("mgrid", "ogrid")},
+    },
+)
+
+
+def _import_intercepted(*args: Any, **options: Any) -> Any:
+    module = __import__(*args, **options)
+    return _NUMPY if module is np else module
+
+
 class InterceptedNumpy(NumpyArrays):
+    importer = staticmethod(_import_intercepted)
+
     def __init__(self, handler: Handler) -> None:
         _HANDLER.set(handler)
+
+    @property
+    def modules(self) -> Mapping[str, Any]:
+        return {**super().modules, "np": _NUMPY}
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        before = _HANDLER.set(lambda name, compute, operands: compute(operands))
+        try:
+            yield
+        finally:
+            _HANDLER.reset(before)
 
     def argument(self, name: str, array: Array) -> Any:
         return _intercepted(array)

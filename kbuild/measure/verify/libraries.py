@@ -8,6 +8,7 @@ import math
 import sys
 from collections.abc import Iterator, Mapping
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,22 @@ import numpy as np
 from kbuild.device.protocol import Array
 
 TORCH_NAMES = frozenset({"torch", "F"})
+# NumPy does not hand these calls to an array of another class, so an `Overlay` must replace them.
+MAKERS = ("zeros", "ones", "empty", "eye", "identity")
+CONVERTERS = ("array", "asarray", "asanyarray", "ascontiguousarray")
 _CONVERSIONS = ("from_numpy", "from_dlpack", "as_tensor", "asarray", "tensor", "Tensor")
+
+
+class Overlay(ModuleType):
+    """A module, some of whose functions are replaced."""
+
+    def __init__(self, module: ModuleType, replaced: dict[str, Any]) -> None:
+        super().__init__(module.__name__)
+        self._module = module
+        vars(self).update(replaced)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
 
 
 class NumpyArrays:
@@ -30,6 +46,11 @@ class NumpyArrays:
     def running(self, seed: int) -> Iterator[None]:
         with np.errstate(all="ignore"):
             yield
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """Surrounds a file's top-level code, whose results are kept for later runs."""
+        yield
 
     def argument(self, name: str, array: Array) -> Any:
         """Return what the code gets for an input. `array` is a copy, which the code may change."""

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 
 from kbuild.measure.verify.edges import (
     PlanFor,
-    is_stride,
     largest_buffer,
     largest_launch,
     rank_as_base,
@@ -15,6 +14,7 @@ from kbuild.measure.verify.edges import (
 from kbuild.plan.plan import Plan
 from kbuild.recipe.model import Case, Data, LaunchSpec, Word
 from kbuild.runtime.rounding import round_up
+from kbuild.runtime.strides import is_stride_name
 from kbuild.runtime.work import ALIGNMENT
 
 QUICK = 1 << 16  # A case of this cost is not worth making smaller.
@@ -41,7 +41,7 @@ def rank_for_search(plan: Plan) -> tuple[object, ...]:
 
 def without_strides(case: Case) -> Case:
     """A stride is written for its case's own sizes, so a case with other sizes starts dense."""
-    return {name: value for name, value in case.items() if not is_stride(name)}
+    return {name: value for name, value in case.items() if not is_stride_name(name)}
 
 
 def resized(base: Plan, dimension: str, least: int, plan_for: PlanFor) -> Plan | None:

@@ -138,7 +138,9 @@ def run_python(
             if path is None:
                 compiled = compile_expression(code)
                 return eval(compiled, gather(set(_names(compiled))))
-            function = _function(_module(path, text, library.importer), path, name, code.where)
+            with library.loading():
+                module = _module(path, text, library.importer)
+            function = _function(module, path, name, code.where)
             return function(**gather(_wanted_names(function, name, known, code.where)))
 
     errors: list[BaseException] = []

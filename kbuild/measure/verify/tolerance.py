@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -233,10 +234,26 @@ class _Judge:
                 return stated.rtol + stated.atol / usual
         return stated.rtol
 
+    @cached_property
+    def _narrow_type(self) -> DType | None:
+        """The type in which the kernel may keep intermediate values of this output.
+
+        It has none if it takes wide floats and gives wide ones, but has rounded each to that type.
+        """
+        narrow, dtype = self._arithmetic.narrow_type, self._dtype
+        inputs = self._reference.plan.inputs
+        has_wide_input = any(b.dtype == dtype and b.size >= self._output.size for b in inputs)
+        if narrow is None or dtype.precision < _F32.precision or not has_wide_input:
+            return narrow
+        is_rounded = np.array_equal(self._got.astype(narrow.numpy), self._got, equal_nan=True)
+        if not is_rounded or self._reference.rounds_to_narrow_types:
+            return narrow
+        return narrow if np.unique(self._got).size < 2 * _PATTERN else None
+
     def _precision(self) -> Precision:
         arithmetic = self._arithmetic
         elements = max((buffer.size for buffer in self._reference.plan.inputs), default=0)
-        narrow = arithmetic.narrow_type
+        narrow = self._narrow_type
         operands = arithmetic.tf32_roundoff
         if narrow and arithmetic.truncation:
             operands = max(operands, 2.0**-narrow.precision)
@@ -259,7 +276,7 @@ class _Judge:
             return
 
         # Two roundings to a narrow type include that of the result, if it has that type.
-        narrow = arithmetic.narrow_type
+        narrow = self._narrow_type
         if leeway and not dtype.is_storage_only:
             narrow = min(narrow or dtype, dtype, key=lambda each: each.precision)
         if narrow:

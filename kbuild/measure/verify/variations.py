@@ -1,4 +1,4 @@
-"""Cases that kbuild adds for a recipe's strides, optional buffers and defaults."""
+"""Cases that kbuild adds for a recipe's strides, optional buffers and scalars."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ ZERO = "zero strides"
 ABSENT = "absent buffers"
 GIVEN = "given buffers"
 OTHER_VALUE = "other values than the defaults"
+NOT_NEUTRAL = "other values than 0 and 1"
 
 VECTOR_BYTES = 16
 _ALIGNMENTS = (VECTOR_BYTES, 256)  # of a padded stride; the second is for a stricter `require`
@@ -159,6 +160,21 @@ class _Varier:
             for name, arg in recipe.scalars.items()
             if name not in fixed and (values := other_values(arg, base.config))
         }
+        self._neutral = [n for n in recipe.scalars if n not in fixed and self._is_neutral(n)]
+
+    def _is_neutral(self, name: str) -> bool:
+        """Return whether a scalar shapes a buffer, and yet every case makes it 0, or else 1.
+
+        A padding of 0 or a step of 1 hides a wrong use of it.
+        """
+        base, recipe = self._base, self._base.config.recipe
+        value = base.values[name]
+        if type(value) is not int or value not in (0, 1) or name in recipe.dimensions:
+            return False
+        if any(case.get(name) != value for case in recipe.cases):
+            return False
+        other = self._plan_for({**base.case, name: value + 1})
+        return bool(other and any(other.buffers[b.name].shape != b.shape for b in base.arguments))
 
     def all(self, repeating: Collection[str], is_thorough: bool) -> Iterator[tuple[str, Plan]]:
         """Yield each variation. One that the recipe does not allow comes as the base itself."""
@@ -180,6 +196,8 @@ class _Varier:
         yield GIVEN, self._with_given(self._optional, True)
         for names in subsets(list(self._defaults)):
             yield OTHER_VALUE, self._with({name: self._defaults[name] for name in names})
+        for names in subsets(self._neutral):
+            yield NOT_NEUTRAL, self._with({n: [int(self._base.values[n]) + 1] for n in names})
 
     def _with(self, options: Mapping[str, Sequence[Value]], plan: Plan | None = None) -> Plan:
         """Bind each name to the first of its options that the recipe allows, if there is one."""

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ast
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +10,7 @@ import numpy as np
 from kbuild.device.protocol import Array
 from kbuild.measure.verify.arithmetic import Arithmetic
 from kbuild.measure.verify.data import as_stored, entropy_of, source_of
-from kbuild.measure.verify.python import python_text
+from kbuild.measure.verify.quantities import is_quantity
 from kbuild.plan.plan import Buffer, Plan
 
 # A case gets the wide data if its buffers have so few elements, or if it is within its share of the
@@ -24,9 +22,6 @@ _LEAST_LARGE_EXPONENT = 5
 _FACTOR_EXPONENT = 8
 _TINY_EXPONENT = -20
 _MEAN = 1000
-# A reference that calls one of these may take time or memory in proportion to an integer's value.
-_SIZING = r"\b(for|while|bincount|repeat\w*|a?range|one_hot|eye|histc?|pad|roll)\b"
-_INDEXING = r"take|gather|scatter|index|embedding|\.at\b|entropy|nll|ldexp|pow|shift|put"
 
 
 @dataclass(frozen=True)
@@ -64,47 +59,10 @@ def kinds_for(plan: Plan, arithmetic: Arithmetic) -> list[WideData]:
 def _buffers_for(kind: WideData, plan: Plan) -> list[Buffer]:
     free = [each for each in plan.inputs if each.size and source_of(each, "auto") == "auto"]
     if kind is ENDS:
-        return [each for each in free if each.dtype.kind == "int" and _is_quantity(each, plan)]
+        return [each for each in free if each.dtype.kind == "int" and is_quantity(each, plan)]
     floats = sorted((each for each in free if each.dtype.kind == "float"), key=lambda b: -b.size)
     # One large mean is enough, and a product of two would be ill-conditioned.
     return floats[:1] if kind in (HIGH_MEAN, LOW_MEAN) else floats
-
-
-def _is_quantity(buffer: Buffer, plan: Plan) -> bool:
-    """Return whether the references use an integer buffer as numbers, not as indices or counts."""
-    recipe = plan.config.recipe
-    for code, _ in recipe.reference_groups:
-        text = python_text(code, recipe)
-        try:
-            tree = ast.parse(text)
-        except SyntaxError:
-            return False
-        if buffer.dtype.size > 2 and re.search(_SIZING, ast.unparse(tree)):
-            return False
-        # Any byte may index a table of 256, and the reference fails if its table is smaller.
-        if buffer.dtype.size > 1 and any(_mentions(n, buffer.name) for n in _indices_in(tree)):
-            return False
-        if any(_mentions(node, buffer.name) for node in _exponents_in(tree)):
-            return False
-    return True
-
-
-def _indices_in(tree: ast.AST) -> Iterator[ast.AST]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Subscript):
-            yield node.slice
-        elif isinstance(node, ast.Call) and re.search(_INDEXING, ast.unparse(node.func)):
-            yield node
-
-
-def _exponents_in(tree: ast.AST) -> Iterator[ast.AST]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.LShift | ast.RShift | ast.Pow):
-            yield node.right
-
-
-def _mentions(tree: ast.AST, name: str) -> bool:
-    return any(isinstance(node, ast.Name) and node.id == name for node in ast.walk(tree))
 
 
 def domain_hint(names: Iterable[str]) -> str:
@@ -160,9 +118,11 @@ def _ties(rng: np.random.Generator, buffer: Buffer, plan: Plan) -> Array:
 
 
 def _ends(rng: np.random.Generator, buffer: Buffer) -> Array:
-    """Return the two ends and their neighbours, small numbers, and numbers from the whole range."""
+    """Return the two ends and their neighbours, and numbers of every magnitude between them."""
     least, most = buffer.dtype.limits
     dtype = buffer.dtype.numpy
     special = np.array([least, least, least + 1, most - 1, most, most, 1, 2], dtype)
     anywhere = rng.integers(least, most, buffer.shape, dtype, endpoint=True)
-    return np.where(rng.random(buffer.shape) < 0.6, rng.choice(special, buffer.shape), anywhere)
+    shifts = rng.integers(0, 8 * dtype.itemsize, buffer.shape) * rng.integers(0, 2, buffer.shape)
+    anywhere >>= shifts.astype(dtype)
+    return np.where(rng.random(buffer.shape) < 0.5, rng.choice(special, buffer.shape), anywhere)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -23,18 +22,7 @@ from kbuild.measure.verify.autodiff.traced import (
     traced_in,
     values_of,
 )
-
-
-class _Overlay(ModuleType):
-    """A module, some of whose functions are replaced."""
-
-    def __init__(self, module: ModuleType, replaced: dict[str, Any]) -> None:
-        super().__init__(module.__name__)
-        self._module = module
-        vars(self).update(replaced)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
+from kbuild.measure.verify.libraries import CONVERTERS, MAKERS, Overlay
 
 
 def _make(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -108,27 +96,25 @@ _SCIPY_SPECIAL = {
     "softmax": lambda x, axis=None: np.exp(_log_softmax(x, axis)),
 }
 _REDUCTIONS = ("sum", "mean", "prod", "max", "min")
-_MAKERS = ("zeros", "ones", "empty", "eye", "identity")
 _MAKERS_LIKE = ("zeros_like", "ones_like", "empty_like", "full_like")
-_CONVERTERS = ("array", "asarray", "asanyarray", "ascontiguousarray")
-NUMPY = _Overlay(
+NUMPY = Overlay(
     np,
     {
-        **{name: partial(_make, getattr(np, name)) for name in _MAKERS + _MAKERS_LIKE},
-        **{name: partial(_convert, getattr(np, name)) for name in _CONVERTERS},
+        **{name: partial(_make, getattr(np, name)) for name in MAKERS + _MAKERS_LIKE},
+        **{name: partial(_convert, getattr(np, name)) for name in CONVERTERS},
         **{name: partial(_on_list, getattr(np, name)) for name in _REDUCTIONS},
         "full": _full,
         "vectorize": _vectorize,
     },
 )
-MATH = _Overlay(math, {name: _MathFunction(name) for name in DERIVATIVES if hasattr(math, name)})
+MATH = Overlay(math, {name: _MathFunction(name) for name in DERIVATIVES if hasattr(math, name)})
 
 
 def import_traced(*args: Any, **options: Any) -> Any:
     """Stand in for `__import__`, so that a reference's file gets these modules as well."""
     module = __import__(*args, **options)
     if module.__name__ == "scipy.special":
-        return _Overlay(module, _SCIPY_SPECIAL)
+        return Overlay(module, _SCIPY_SPECIAL)
     if module.__name__ == "scipy":
-        return _Overlay(module, {"special": import_traced("scipy.special", fromlist=["softmax"])})
+        return Overlay(module, {"special": import_traced("scipy.special", fromlist=["softmax"])})
     return {np: NUMPY, math: MATH}.get(module, module)
