@@ -9,6 +9,7 @@ from pathlib import Path
 from kbuild.base import shipped
 from kbuild.base.errors import CannotRun, KbuildError, Location, RecipeError
 from kbuild.base.files import read_text
+from kbuild.base.pickled_once import PickledOnce
 from kbuild.base.record import record
 from kbuild.build.cache.store import Cache, CacheEntry
 from kbuild.build.render import Source
@@ -18,7 +19,7 @@ from kbuild.plan.config import Config
 
 
 @record
-class CompiledConfig:
+class CompiledConfig(PickledOnce):
     """An artifact, with what it was compiled from and where it is cached.
 
     Only messages need the methods, so each imports its helpers when it is called.

@@ -127,8 +127,9 @@ class CpuSession:
     def observations(self) -> Observations:
         observed = Observations(
             used_waivers=self._waivers.used(),
-            basic_blocks=self._executable.basic_blocks(self._log),
-            branch_ways=self._executable.branch_ways(self._log),
+            code=self._executable.code_map,
+            block_flags=(self._log.basic_block_hits > 0).tobytes(),
+            way_flags=(self._log.branch_ways > 0).tobytes(),
             printed=self._history.printed(),
         )
         for warning in self._launcher.warnings:

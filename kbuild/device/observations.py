@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import NamedTuple
 
 from kbuild.base.errors import Location
+from kbuild.base.pickled_once import PickledOnce
 from kbuild.plan.artifact import Place
 from kbuild.recipe.model import Waiver
 
@@ -37,6 +39,14 @@ class BranchWay(NamedTuple):
     is_taken: bool  # whether the guard holds, so that the instruction executes
 
 
+@dataclass(frozen=True)
+class CodeMap(PickledOnce):
+    """The parts of an artifact that a thread can reach, including kernels that never launch."""
+
+    basic_blocks: tuple[BasicBlock, ...] = ()
+    branch_ways: tuple[BranchWay, ...] = ()
+
+
 class Writer(NamedTuple):
     """The store that gave an element its value."""
 
@@ -49,22 +59,39 @@ class Writer(NamedTuple):
 class Observations:
     warnings: list[KernelWarning] = field(default_factory=list)  # one for each kind and line
     used_waivers: set[Waiver] = field(default_factory=set)
-    # Whether any thread reached each part of the artifact, including kernels that never launched.
-    basic_blocks: dict[BasicBlock, bool] = field(default_factory=dict)
-    branch_ways: dict[BranchWay, bool] = field(default_factory=dict)
+    code: CodeMap = CodeMap()
+    # A byte for each of the map's parts, which is 1 if any thread reached it.
+    block_flags: bytes = b""
+    way_flags: bytes = b""
     printed: str = ""  # what `printf` wrote in the latest run
+
+    @property
+    def basic_blocks(self) -> dict[BasicBlock, bool]:
+        return dict(zip(self.code.basic_blocks, map(bool, self.block_flags), strict=True))
+
+    @property
+    def branch_ways(self) -> dict[BranchWay, bool]:
+        return dict(zip(self.code.branch_ways, map(bool, self.way_flags), strict=True))
+
+    @property
+    def reached_ways(self) -> set[BranchWay]:
+        return set(compress(self.code.branch_ways, self.way_flags))
 
     def warn(self, warning: KernelWarning) -> None:
         if not any((old.kind, old.where) == (warning.kind, warning.where) for old in self.warnings):
             self.warnings.append(warning)
 
     def add(self, later: Observations) -> None:
-        """Take in what another session observed."""
+        """Take in what another session observed of the same artifact."""
         for warning in later.warnings:
             self.warn(warning)
         self.used_waivers |= later.used_waivers
-        for block, is_reached in later.basic_blocks.items():
-            self.basic_blocks[block] = is_reached or self.basic_blocks.get(block, False)
-        for way, is_reached in later.branch_ways.items():
-            self.branch_ways[way] = is_reached or self.branch_ways.get(way, False)
+        if later.block_flags:
+            self.code = later.code
+            self.block_flags = _either(self.block_flags, later.block_flags)
+            self.way_flags = _either(self.way_flags, later.way_flags)
         self.printed = later.printed or self.printed
+
+
+def _either(earlier: bytes, later: bytes) -> bytes:
+    return bytes(map(max, earlier, later)) if earlier else later

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kbuild.base.errors import RecipeError
+from kbuild.base.pickled_once import PickledOnce
 from kbuild.hardware.occupancy import BlockResources, occupancy
 from kbuild.hardware.target import Arch, default_target
 from kbuild.recipe.cases import Settings, describe, multiply, read_settings, show
@@ -32,7 +33,7 @@ def code_of(
 
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, so that its planner can be cached
-class Config:
+class Config(PickledOnce):
     recipe: Recipe  # with its schedule lowered
     variants: Mapping[str, Value]
     params: Mapping[str, Value]

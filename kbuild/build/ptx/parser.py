@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from kbuild.base.errors import CannotRun
 from kbuild.build.ptx.line_info import LineTracker
@@ -76,6 +77,7 @@ class _Scope:
 _Unresolved = tuple[Instruction | Label, list[_Scope]]
 
 
+@lru_cache(maxsize=2)  # The CPU device and the tolerance both read each module.
 def parse_ptx(text: str) -> PtxModule:
     return _Parser(text).module()
 

@@ -10,6 +10,7 @@ import weakref
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from kbuild.build.toolchain.cpp import variable_name
 from kbuild.device.emulator import abi, host_libraries
 from kbuild.device.emulator.address_map import BUFFER_START, buffer_address
 from kbuild.device.emulator.translate import Tracking, TranslatedKernel, translate
-from kbuild.device.observations import BasicBlock, BranchWay
+from kbuild.device.observations import BasicBlock, BranchWay, CodeMap
 from kbuild.plan.artifact import Place
 from kbuild.recipe.waivers import FINDINGS
 from kbuild.runtime.work import TensorMap
@@ -203,22 +204,20 @@ class Executable:
         )
         return None if number < 0 else (number, self._stopped(result))
 
-    def basic_blocks(self, log: Log) -> dict[BasicBlock, bool]:
-        functions = self._translation.basic_block_functions
-        hits = log.basic_block_hits.tolist()
-        return {
-            BasicBlock(self._digest, i, functions[i], tuple(places)): hits[i] > 0
-            for i, places in enumerate(self._translation.basic_blocks)
-        }
-
-    def branch_ways(self, log: Log) -> dict[BranchWay, bool]:
-        flags = log.branch_ways.tolist()
-        ways = {}
-        for i, (function, guarded) in enumerate(self._translation.guarded):
-            for is_taken in (False, True):
-                way = BranchWay(self._digest, i, function, guarded.place, guarded.opcode, is_taken)
-                ways[way] = bool(flags[2 * i + is_taken])
-        return ways
+    @cached_property
+    def code_map(self) -> CodeMap:
+        """Its parts are in the order of a `Log`'s."""
+        translation, digest = self._translation, self._digest
+        blocks = (
+            BasicBlock(digest, i, translation.basic_block_functions[i], tuple(places))
+            for i, places in enumerate(translation.basic_blocks)
+        )
+        ways = (
+            BranchWay(digest, i, function, guarded.place, guarded.opcode, is_taken)
+            for i, (function, guarded) in enumerate(translation.guarded)
+            for is_taken in (False, True)
+        )
+        return CodeMap(tuple(blocks), tuple(ways))
 
     def variables(self) -> dict[str, Memory]:
         """Return the module's variables at their initial values. A launch takes them first."""

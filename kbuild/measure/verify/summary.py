@@ -85,7 +85,7 @@ class RecipeSummary:
             return
         self._coverage.add(programs[0].built, observed)
         self._observed.add(Observations(observed.warnings, observed.used_waivers))
-        self._is_observed |= bool(observed.basic_blocks)
+        self._is_observed |= bool(observed.block_flags)
         for kernel, spec in programs[0].plan.config.launches:
             self._launches.setdefault(self._launch(kernel, spec), False)
         for launch in (launch for program in programs for launch in program.plan.launches):

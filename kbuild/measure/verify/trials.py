@@ -53,8 +53,7 @@ class Trial:
 
     @cached_property
     def reached_ways(self) -> set[BranchWay]:
-        ways = self.observed.branch_ways if self.observed else {}
-        return {way for way, is_reached in ways.items() if is_reached}
+        return self.observed.reached_ways if self.observed else set()
 
     @property
     def label(self) -> str:
