@@ -85,6 +85,12 @@ def quantise(x):
     return np.clip(np.rint(x * (1 / (np.abs(x).max(1, keepdims=True) / 127))), -127, 127)
 
 
+def direct_transform(x):
+    turns = np.outer(np.arange(512), np.arange(257)) % 512 / 512
+    terms = x[:, :, None] * np.exp(-2j * np.pi * turns).astype(np.complex64)
+    return abs(terms.cumsum(1)[:, -1])
+
+
 RIGHT = {
     "gelu": (MAP, GELU, lambda x: x / 2 * (1 + erf(x * F(0.70710678))), EXP),
     "softplus": (MAP, "np.log1p(np.exp(x))", lambda x: np.log(1 + np.exp(x)), EXP),
@@ -136,6 +142,24 @@ RIGHT = {
         ),
         "",
     ),
+    "angles_in_a_python_loop": (
+        "x: f32[300]; y: out f32[300]",
+        "[x[i] * math.cos(i * 1.37) for i in range(300)]",
+        lambda x: x * np.cos(np.arange(300, dtype=F) * F(1.37)),
+        "",
+    ),
+    "fourier_transform": (
+        "x: f32[2, 512]; y: out f32[2, 257]",
+        "abs(np.fft.rfft(x))",
+        direct_transform,
+        "",
+    ),
+    "huge_angle_absorbs_its_steps": (
+        MAP,
+        "sum(np.sin(x + i / 10) for i in range(20))",
+        lambda x: sum(np.sin(x + F(i / 10)) for i in range(20)),
+        "",
+    ),
     "converted_input": (MAP, "1 - np.cos(np.asarray(x, float))", lambda x: 1 - np.cos(x), ""),
     "index": (
         "x: f32[500]; i: u32[99]; y: out f32[99]",
@@ -151,6 +175,17 @@ def test_a_textbook_formula_passes_on_all_the_default_data(plan_of, name):
     args, reference, kernel, ptx = RIGHT[name]
     for seed in range(3):
         assert failure(plan_of(args, reference, seed=seed), kernel, ptx) == ""
+
+
+@pytest.mark.parametrize("name", ["angles_in_a_python_loop", "fourier_transform"])
+def test_those_rounding_errors_do_not_excuse_a_wrong_fourth_digit(plan_of, name):
+    args, reference, kernel, _ = RIGHT[name]
+    assert "`y` differs" in failure(plan_of(args, reference), lambda x: kernel(x) * 1.001)
+
+
+def test_a_size_that_a_reference_computes_in_floats_gets_no_error(plan_of):
+    plan = plan_of(MAP, "1 - np.cos(x[:int(0.1 * 3 * 20000 / 3)])")
+    assert failure(plan, lambda x: 1 - np.cos(x)) == ""
 
 
 def test_a_reference_in_torch_gets_rounding_errors_too(plan_of):

@@ -207,6 +207,20 @@ def test_a_round_case_gets_a_ragged_size_on_wide_data_and_a_third_tile(box, bug,
     assert first["case"]["n"] == size and said in first["message"]
 
 
+def test_kbuild_soon_stops_adding_cases_after_a_failure(box, monkeypatch):
+    recipe = """
+        compiler = "nvrtc"
+        args = ["y: out f32[n]"]
+        launch = { grid = "n", block = 1 }
+        reference = { y = "np.ones(n)" }
+        cases = [{ n = 5 }]
+    """
+    box.kernel("__global__ void k(float* y) { y[blockIdx.x] = 2; }", recipe, "k.cu")
+    assert len(failures(verify(box))) > 1
+    monkeypatch.setattr("kbuild.measure.verify.added._SECONDS_AFTER_A_FAILURE", -1)
+    assert len(failures(verify(box))) == 1
+
+
 MODES = """
     __global__ void k(const float* x, float* y, int mode, float beta) {
       y[threadIdx.x] = x[threadIdx.x];

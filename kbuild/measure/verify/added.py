@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
@@ -40,6 +41,7 @@ from kbuild.recipe.model import Case
 from kbuild.runtime.work import ALIGNMENT
 
 _GUESSES = (MISALIGNED_POINTERS, BRANCH)
+_SECONDS_AFTER_A_FAILURE = 20  # The verdict is known, and a wrong result is slow to judge.
 _LARGE = 1 << 18  # A found case that costs more is launched only once, and is not varied.
 
 
@@ -66,7 +68,12 @@ class _AddedTrials:
         self._reached = {part for trial in listed for part in _reached_by(trial)}
 
     def run_all(self) -> Iterator[Trial]:
+        deadline = math.inf
         for purpose, case in self._proposals():
+            if any(trial.is_wrong for trial in self._done):
+                deadline = min(deadline, time.monotonic() + _SECONDS_AFTER_A_FAILURE)
+            if time.monotonic() > deadline:
+                return
             if any(isinstance(trial.error, TimedOut) for trial in self._done):
                 return  # each of the rest could cost the whole time limit, and the verdict is known
             if trial := self._attempt(purpose, case):

@@ -1,7 +1,7 @@
 """Run a reference with each of its operations passed through a function that may change it.
 
 Unlike the tape in autodiff/, this keeps every dtype and takes every function, so that any reference
-can run under it. What it cannot see, such as the inside of `np.fft`, is left as it is.
+can run under it. What it cannot see, such as the inside of a library, is left as it is.
 """
 
 from __future__ import annotations
@@ -19,8 +19,19 @@ from kbuild.device.protocol import Array
 from kbuild.measure.verify.libraries import CONVERTERS, MAKERS, NumpyArrays, Overlay, TorchArrays
 
 Compute = Callable[[Sequence[Any]], Any]  # does an operation on these operands
-# It takes an operation's name, the operation and its operands, and returns the result to use.
-Handler = Callable[[str, Compute, Sequence[Any]], Any]
+
+
+class Handler:
+    """Changes the results of a reference's operations. This one leaves them as they are."""
+
+    def __call__(self, name: str, compute: Compute, operands: Sequence[Any]) -> Any:
+        """Do an operation on arrays, and return the result to use."""
+        return compute(operands)
+
+    def scalar(self, result: float) -> float:
+        """Return what to use for a result that involves no array. A loop may make millions."""
+        return result
+
 
 _HANDLER: ContextVar[Handler] = ContextVar("handler")
 
@@ -112,7 +123,12 @@ def _import_intercepted(*args: Any, **options: Any) -> Any:
     return _NUMPY if module is np else module
 
 
+def _step(result: Any) -> Any:
+    return _HANDLER.get().scalar(result) if isinstance(result, float) else result
+
+
 class InterceptedNumpy(NumpyArrays):
+    step = staticmethod(_step)
     importer = staticmethod(_import_intercepted)
 
     def __init__(self, handler: Handler) -> None:
@@ -124,7 +140,7 @@ class InterceptedNumpy(NumpyArrays):
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
-        before = _HANDLER.set(lambda name, compute, operands: compute(operands))
+        before = _HANDLER.set(Handler())
         try:
             yield
         finally:

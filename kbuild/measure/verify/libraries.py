@@ -6,7 +6,7 @@ import ast
 import contextlib
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -36,6 +36,7 @@ class Overlay(ModuleType):
 
 class NumpyArrays:
     importer = staticmethod(__import__)  # what a file's `import` calls
+    step: Callable[[Any], Any] | None = None  # It gets each result that scalar_steps.py hooks.
 
     @property
     def modules(self) -> Mapping[str, Any]:

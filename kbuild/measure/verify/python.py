@@ -24,6 +24,7 @@ from kbuild.measure.verify.libraries import (
     NumpyArrays,
     file_takes_tensors,
 )
+from kbuild.measure.verify.scalar_steps import HOOK, with_hooks
 from kbuild.plan.plan import Plan
 from kbuild.recipe.model import Case, Data, Recipe, Word
 
@@ -70,12 +71,15 @@ def _source(path: Path) -> bytes:
 
 
 @cache
-def _module(path: Path, text: bytes, importer: Callable[..., Any]) -> dict[str, Any]:
+def _module(
+    path: Path, text: bytes, importer: Callable[..., Any], step: Callable[[Any], Any] | None
+) -> dict[str, Any]:
     """Run a file, and return its globals."""
     module = sys.modules["<recipe>"] = types.ModuleType("<recipe>")
     module.__file__ = str(path)
-    vars(module)["__builtins__"] = {**vars(builtins), "__import__": importer}
-    exec(compile(text, path, "exec", dont_inherit=True), vars(module))
+    vars(module)["__builtins__"] = {**vars(builtins), "__import__": importer, HOOK: step}
+    source = with_hooks(ast.parse(text, path)) if step else text
+    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     return vars(module)
 
 
@@ -137,9 +141,13 @@ def run_python(
         with library.running(seed):
             if path is None:
                 compiled = compile_expression(code)
-                return eval(compiled, gather(set(_names(compiled))))
+                names = gather(set(_names(compiled)))
+                if library.step:
+                    tree = ast.parse(python_text(code, recipe), mode="eval")
+                    compiled = compile(with_hooks(tree), "<recipe>", "eval")
+                return eval(compiled, {**names, HOOK: library.step})
             with library.loading():
-                module = _module(path, text, library.importer)
+                module = _module(path, text, library.importer, library.step)
             function = _function(module, path, name, code.where)
             return function(**gather(_wanted_names(function, name, known, code.where)))
 

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from kbuild.device.protocol import Array
-from kbuild.measure.verify.intercept import Compute
+from kbuild.measure.verify.intercept import Compute, Handler
 from kbuild.runtime.dtypes import DType
 
 FEW_OPERATIONS = 16  # roundings that any result is allowed, besides those of a sum
 _NARROW_ROUNDINGS = 1.5
 _ORDINARY_MEAN = 4  # in standard deviations
+_SCALAR_FACTORS = 1021  # a prime, so that every bit of a value's hash counts
+_SPLITTER = 2.0**29 + 1  # Veltkamp's, which rounds an f64 to the 24 bits of an f32
+_HASH_FACTORS = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9)  # those of SplitMix64
 
 # These are the names of operations in NumPy and in torch.
 _VARIANCES = frozenset({"var", "std"})
@@ -24,8 +28,16 @@ _SUMS = frozenset(
     | {"convolve", "correlate", "norm", "vector_norm", "linalg_vector_norm", "mm", "bmm", "mv"}
     | {"addmm", "baddbmm", "convolution", "native_layer_norm", "native_group_norm", "logsumexp"}
     | {"_softmax", "_log_softmax", "var_mean", "prod", "multiply.reduce", "cumprod"}
-    | {"multiply.accumulate", *_VARIANCES}
+    | {"multiply.accumulate", "trace", "polyval", "cov", "corrcoef", *_VARIANCES}
+    | {"solve", "inv", "cholesky", "det", "matrix_power"}
 )
+_TRANSFORMS = frozenset(
+    f"{inverse}{kind}fft{axes}"
+    for inverse in ("", "i")
+    for kind in ("", "r")
+    for axes in ("", "2", "n")
+)
+_PERIODIC = frozenset({"sin", "cos", "tan"})
 _QUOTIENTS = frozenset({"divide", "true_divide", "div"})
 _EXACT = frozenset(
     {"max", "amax", "maximum", "fmax", "min", "amin", "minimum", "fmin", "clip", "clamp", "where"}
@@ -73,7 +85,7 @@ class Precision:
 
 
 @dataclass(frozen=True)
-class RoundingErrors:
+class RoundingErrors(Handler):
     """A handler that gives each inexact result an error. Probes 2i and 2i + 1 are opposites."""
 
     precision: Precision
@@ -83,6 +95,8 @@ class RoundingErrors:
         result = compute(operands)
         if name.partition(".")[0] in _EXACT:
             return result
+        if name in _TRANSFORMS:
+            return self._rounded_transform(result)
         moved = result
         if name in _SUMS:  # Where the terms cancel, the error follows them and not the result.
             error = self.precision.sum_error
@@ -110,6 +124,33 @@ class RoundingErrors:
             is_exact &= False
         return np.where(is_exact, result, self._moved(moved, error))
 
+    def scalar(self, result: float) -> float:
+        scaled = result * _SPLITTER
+        in_f32 = scaled - (scaled - result)
+        if in_f32 == result:
+            return result
+        # A product such as 0.1 * 30 is meant to be whole, and may become a size.
+        if in_f32.is_integer() and abs(in_f32 - result) < abs(result) * 2.0**-48:
+            return result
+        return result * self._scalar_factors[hash(abs(result)) % _SCALAR_FACTORS]
+
+    @cached_property
+    def _scalar_factors(self) -> list[float]:
+        error = FEW_OPERATIONS * 2.0**-self.precision.working.precision
+        factors: list[float] = (
+            1 + error * self._noise(np.arange(1.0, _SCALAR_FACTORS + 1))
+        ).tolist()
+        return factors
+
+    def _rounded_transform(self, result: Array) -> Array:
+        """A Fourier transform's partial sums, and so its errors, follow its largest result."""
+        roundoff = 2.0**-self.precision.working.precision
+        largest = np.abs(result).max(initial=0)
+        parts = np.ascontiguousarray(result).view(np.real(result).dtype).astype(np.float64)
+        parts = self._moved(parts, self.precision.sum_error)
+        parts += self._noise(parts) * FEW_OPERATIONS * roundoff * largest
+        return parts.view(np.complex128) if np.iscomplexobj(result) else parts
+
     def _by_two_moments(self, name: str, result: Any, values: Any) -> Any:
         """Allow for E[x²] - E[x]², as far as the data's mean is ordinary for its spread."""
         values = np.asarray(values, float)
@@ -119,18 +160,21 @@ class RoundingErrors:
         return result + error if name == "var" else np.sqrt(np.square(result) + error)
 
     def _moved(self, values: Any, error: float) -> Array:
-        """Move each value by half of `error` to all of it, relatively. Equal values stay equal."""
+        """Move each value by half of `error` to all of it, relatively."""
+        return np.asarray(values * (1 + error * self._noise(values)))
+
+    def _noise(self, values: Any) -> Array:
+        """Return 0.5 to 1, of either sign, for each value. Equal values get the same."""
         bits = np.abs(np.atleast_1d(values)).view(np.uint64) + np.uint64(self.probe // 2)
-        for factor in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9):  # a hash, as in SplitMix64
+        for factor in _HASH_FACTORS:
             bits *= np.uint64(factor)
             bits ^= bits >> np.uint64(32)
         noise = bits.view(np.int64).reshape(np.shape(values)) * 2.0**-64
-        noise += np.copysign(0.5, noise)
-        return np.asarray(values * (1 + (-1) ** self.probe * error * noise))
+        return np.asarray((-1) ** self.probe * (noise + np.copysign(0.5, noise)))
 
 
 @dataclass(frozen=True)
-class LimitedRange:
+class LimitedRange(Handler):
     """A handler under which floats overflow and underflow as a kernel's do, and integers saturate.
 
     A result that this changes depends on a value that is out of range.
@@ -138,11 +182,24 @@ class LimitedRange:
 
     precision: Precision
 
+    def scalar(self, result: float) -> float:
+        working = self.precision.working
+        if 2.0**working.least_exponent <= abs(result) <= working.largest:
+            return result
+        return type(result)(_within_range(result, working))
+
+    def _has_lost_its_phase(self, angles: Array) -> Array:
+        """Return where an angle is so large that a few roundings move it by a quarter radian."""
+        errors = np.abs(angles) * FEW_OPERATIONS * 2.0**-self.precision.working.precision
+        return np.asarray((errors > 0.25) & ~_fits_f32(angles))
+
     def __call__(self, name: str, compute: Compute, operands: Sequence[Any]) -> Any:
         narrow = self.precision.narrow
         if narrow and self.precision.has_tensor_cores and name in _SUMS:
             operands = [_as_operand(x, narrow) if _is_f64(x) else x for x in operands]
         result = compute(operands)
+        if name in _PERIODIC and operands and _is_f64(operands[0]):
+            result = np.where(self._has_lost_its_phase(operands[0]), np.nan, result)
         if _is_f64(result):
             return _within_range(result, self.precision.type_of(name, result))
         if not isinstance(result, np.ndarray | np.integer) or result.dtype.kind not in "iu":

@@ -35,6 +35,7 @@ _MOST_PROBES = 24
 _CLOSE = 8  # Probing goes on past _PROBES while no error is over this many times its tolerance.
 _IDLE_PROBES = 12  # Rounding errors are tried until this many in a row have explained nothing.
 _MOST_ROUNDING_PROBES = 48
+_SPREADS = 2  # An error within so many times the range of those results is close to it.
 _TYPICAL_ROUNDINGS = 32  # of a typical result: the error of a formula such as 1 + erf(x)
 _TYPICAL_APPROXIMATIONS = 8
 _SAMPLE = 1 << 14  # elements that give a typical size
@@ -345,8 +346,12 @@ class _Judge:
         precision = self._precision()
         lowest, highest = np.zeros((2, self._output.size))  # the range of each element's error
         last_useful = -1
+        is_close = False
         for probe in range(_MOST_ROUNDING_PROBES):
-            if not np.any(~(suspects.error > suspects.cap)) or probe - last_useful > _IDLE_PROBES:
+            is_widespread = len(suspects) > max(_PATTERN, self._output.size / 4)
+            patience = _IDLE_PROBES // 4 if is_widespread else _IDLE_PROBES
+            is_idle = probe - last_useful > patience and not is_close
+            if is_idle or not np.any(~(suspects.error > suspects.cap)):
                 return
             results = self._reference.intercepted(RoundingErrors(precision, probe))
             if results is None:
@@ -360,6 +365,7 @@ class _Judge:
             is_among &= (low < high) & (suspects.error <= suspects.cap)
             if self._dtype.kind == "float":
                 is_among |= self._has_no_digits_left(moved, high - low)
+            is_close = bool(np.all(suspects.error <= _SPREADS * (high - low), where=~is_among))
             if is_among.any():
                 last_useful = probe
             suspects.excuse(is_among)
