@@ -21,6 +21,12 @@ struct Epoch {
   u64 is_write : 1;
   u64 time : 23;
 };
+// Builds an epoch in a register. A compiler would store its fields one by one, and then stall on
+// loading the whole.
+inline Epoch make_epoch(u64 cluster, u64 thread, u64 order, bool is_write, u64 time) {
+  return bit_cast<Epoch>((cluster & 0xffffff) | thread << 24 | order << 37 | u64{is_write} << 40 |
+                         time << 41);
+}
 // The `time` of a copy's write that its thread has not yet waited for. Nothing is ordered after it.
 constexpr u32 in_flight = (1 << 23) - 1;
 // The `order` of an access by an AsyncOp. The epoch's `time` then holds the operation's id.

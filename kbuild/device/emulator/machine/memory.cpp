@@ -155,7 +155,7 @@ KB_INLINE void copy_bytes(void* to, const void* from, u32 size) {
 }
 
 // The fast path for the two most common kinds of weak access: a read of an input, and an access to
-// one granule that no other thread has touched. It returns null for the rest, and for every fault.
+// memory that no other thread has touched. It returns null for the rest, and for every fault.
 KB_INLINE u8* try_fast_access(Lane& lane, u32 site, u64 address, u32 size, u32 order,
                               bool is_write) {
   const Launch& launch = *lane.cluster->launch;
@@ -168,21 +168,26 @@ KB_INLINE u8* try_fast_access(Lane& lane, u32 site, u64 address, u32 size, u32 o
   if (buffer.protection != Protection::writable) return is_write ? nullptr : buffer.data + at;
 
   if (launch.tracks_values) return nullptr;
-  if (size > (1u << launch.global_granule_shift) || launch.host_threads > 1 || lane.may_overlap)
-    return nullptr;
+  if (launch.host_threads > 1 || lane.may_overlap) return nullptr;
   if (buffer.written && std::memchr(buffer.written + at, 0, size)) return nullptr;
   if (is_write && touches_gap(buffer, at, size)) return nullptr;
-  ShadowCell& cell = buffer_cell(launch, index, offset >> launch.global_granule_shift);
-  const Epoch mine{lane.cluster->id, lane.index, weak, is_write, lane.cluster->time};
-  for (const Epoch other : cell.epochs) {
-    if (!other.cluster) continue;
-    if (other.is_write && (order & non_coherent)) return nullptr;
-    if (other.cluster != mine.cluster || other.thread != mine.thread || other.order != weak)
-      return nullptr;
+  const u32 shift = launch.global_granule_shift;
+  ShadowCell* const first = &buffer_cell(launch, index, offset >> shift);
+  ShadowCell* const end = first + ((size - 1) >> shift) + 1;
+  const Epoch mine = make_epoch(lane.cluster->id, lane.index, weak, is_write, lane.cluster->time);
+  for (const ShadowCell* cell = first; cell != end; ++cell) {
+    for (const Epoch other : cell->epochs) {
+      if (!other.cluster) continue;
+      if (other.is_write && (order & non_coherent)) return nullptr;
+      if (other.cluster != mine.cluster || other.thread != mine.thread || other.order != weak)
+        return nullptr;
+    }
   }
   const int slot = is_write ? ShadowCell::last_write : ShadowCell::latest_access;
-  cell.epochs[slot] = mine;
-  cell.sites[slot] = std::min(site, 0xffffu);
+  for (ShadowCell* cell = first; cell != end; ++cell) {
+    cell->epochs[slot] = mine;
+    cell->sites[slot] = std::min(site, 0xffffu);
+  }
   return buffer.data + at;
 }
 

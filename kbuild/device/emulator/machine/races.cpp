@@ -121,7 +121,7 @@ Epoch epoch_of(const Access& access) {
   const bool is_async = access.async_op && access.async_op != in_flight;
   const u32 order = is_async ? async_order : access.order & (strong | block_scope | cluster_scope);
   const u32 time = access.async_op ? access.async_op : lane.cluster->time;
-  return {lane.cluster->id, lane.index, order, /*is_write=*/access.kind != reads, time};
+  return make_epoch(lane.cluster->id, lane.index, order, /*is_write=*/access.kind != reads, time);
 }
 
 void report_race(const Access& access, Finding finding, const std::string& why, u32 other_site) {

@@ -65,8 +65,8 @@ void order_warps(Cluster& cluster) {
   for (const u32 index : shuffled(*cluster.launch, cluster.warps.size(), cluster.id)) {
     Warp& warp = cluster.warps[index];
     warp.turn = turn++;
-    for (int i = 0; i < __builtin_popcount(warp.lane_mask); ++i)
-      cluster.start_order.push_back(warp.lanes + i);
+    const int lanes = __builtin_popcount(warp.lane_mask);
+    for (int i = 0; i < lanes; ++i) cluster.start_order.push_back(warp.lanes + i);
   }
 }
 
