@@ -48,8 +48,8 @@ def test_the_wrong_kernels_fail(box):
 
 
 def test_a_softmax_whose_maximum_starts_at_zero_fails(box):
-    source = (ROOT / "templates/softmax.cu.j2").read_text()
-    box.write("softmax.cu.j2", source.replace("float max = lowest;", "float max = 0;"))
+    box.write("softmax.cu.j2", (ROOT / "templates/softmax.cu.j2").read_text())
+    box.edit("softmax.cu.j2", "float max = lowest;", "float max = 0;")
     box.write("softmax.toml", (ROOT / "recipes/softmax.toml").read_text())
     box.edit("softmax.toml", 'backward = "softmax_backward"', "")
     case = ("--set=T=f32", "--set=rows=37", "--set=cols=7")

@@ -160,7 +160,7 @@ class _Varier:
             for name, arg in recipe.scalars.items()
             if name not in fixed and (values := other_values(arg, base.config))
         }
-        self._neutral = [n for n in recipe.scalars if n not in fixed and self._is_neutral(n)]
+        self._free_scalars = [name for name in recipe.scalars if name not in fixed]
 
     def _is_neutral(self, name: str) -> bool:
         """Return whether a scalar shapes a buffer, and yet every case makes it 0, or else 1.
@@ -196,7 +196,8 @@ class _Varier:
         yield GIVEN, self._with_given(self._optional, True)
         for names in subsets(list(self._defaults)):
             yield OTHER_VALUE, self._with({name: self._defaults[name] for name in names})
-        for names in subsets(self._neutral):
+        neutral = [name for name in self._free_scalars if self._is_neutral(name)]
+        for names in subsets(neutral):
             yield NOT_NEUTRAL, self._with({n: [int(self._base.values[n]) + 1] for n in names})
 
     def _with(self, options: Mapping[str, Sequence[Value]], plan: Plan | None = None) -> Plan:
