@@ -160,6 +160,12 @@ RIGHT = {
         lambda x: sum(np.sin(x + F(i / 10)) for i in range(20)),
         "",
     ),
+    "kink_of_an_interpolation": (
+        "x: f32[2000]; y: out f32[2000]",
+        "x * (1 - abs((t := np.arange(2000) + 1000 * np.pi) * 0.1 * 10 - t))",
+        lambda x: x * F(1.00005),
+        "",
+    ),
     "converted_input": (MAP, "1 - np.cos(np.asarray(x, float))", lambda x: 1 - np.cos(x), ""),
     "index": (
         "x: f32[500]; i: u32[99]; y: out f32[99]",

@@ -361,7 +361,12 @@ class _Judge:
             lowest[places] = np.fmin(lowest[places], moved - suspects.wanted)
             highest[places] = np.fmax(highest[places], moved - suspects.wanted)
             low, high, error = lowest[places], highest[places], suspects.got - suspects.wanted
-            is_among = (low - suspects.fixed <= error) & (error <= high + suspects.fixed)
+            margin = suspects.fixed
+            if self._dtype.kind == "float":
+                # At a kink, such as that of abs(x), every probe moves the result the same way. An
+                # error of a single rounding may still lie on the other side.
+                margin = margin + np.nan_to_num((high - low) / FEW_OPERATIONS, posinf=0)
+            is_among = (low - margin <= error) & (error <= high + margin)
             is_among &= (low < high) & (suspects.error <= suspects.cap)
             if self._dtype.kind == "float":
                 is_among |= self._has_no_digits_left(moved, high - low)
