@@ -11,6 +11,7 @@ from kbuild.plan.plan import PlannedLaunch
 from kbuild.plan.summary import PlanFailure, PlanSummary, name_or_value, summarise
 from kbuild.recipe.cases import describe, show
 from kbuild.recipe.schedule import Rows
+from kbuild.runtime.work import OVERLAPS_STREAM
 
 
 def plan(
@@ -100,6 +101,8 @@ def _launch_text(launch: PlannedLaunch, config: Config) -> str:
         facts.append("cooperative")
     if launch.kernel in config.bounds:
         facts.append(f"bounds {config.bounds[launch.kernel]}")
-    if launch.overlap:
+    if launch.overlap == OVERLAPS_STREAM:
+        facts.append("overlapping any kernel before")
+    elif launch.overlap:
         facts.append("overlapping the launch before")
     return ", ".join(facts)

@@ -273,7 +273,8 @@ def load(
         chosen = selection.arch_to_run(loaded.recipe, _describe_gpu(ordinal))
     configs = selection.configs(loaded.recipe, [chosen])
     built = loaded.build(configs[0])  # so that an error in the source shows now, not at a call
-    texts = [each.where.text for each in (loaded.recipe, loaded.backward) if each]
+    recipes = [each for each in (loaded.recipe, loaded.backward) if each]
+    texts = [file.text for each in recipes for file in (each.where, *each.bases)]
     described = repr((kbuild.__version__, built.entry.key, texts, spelled, on_cpu, ordinal))
     path = loaded.recipe.path
     if is_shipped(loaded.recipe):  # a pickle must not depend on where kbuild is installed

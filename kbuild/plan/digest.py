@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 
 from kbuild.plan.plan import Buffer, KernelArgument, Plan, PlannedLaunch, Struct
-from kbuild.runtime.work import TensorMap
+from kbuild.runtime.work import OVERLAPS_STREAM, TensorMap
 
 
 def plan_digest(plan: Plan) -> str:
@@ -36,7 +36,7 @@ def _launch(launch: PlannedLaunch) -> tuple[object, ...]:
         tuple(launch.cluster),
         launch.smem,
         launch.carveout,
-        bool(launch.overlap),
+        "stream" if launch.overlap == OVERLAPS_STREAM else bool(launch.overlap),
         bool(launch.cooperative),
     )
 

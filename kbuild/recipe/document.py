@@ -233,6 +233,25 @@ class Node:
         return Node(self.value[key], (*self.path, key), self.origin, self.positions)
 
 
+class CombinedNode(Node):
+    """A table or a list whose parts may come from several files. It stands where `place` does."""
+
+    __slots__ = ("_children",)
+
+    def __init__(self, place: Node, children: dict[str, Node] | list[Node]) -> None:
+        value: object
+        if isinstance(children, dict):
+            value = {key: child.value for key, child in children.items()}
+        else:
+            value = [child.value for child in children]
+        super().__init__(value, place.path, place.origin, place.positions)
+        self._children: Any = children
+
+    def _child(self, key: str | int) -> Node:
+        child: Node = self._children[key]
+        return child
+
+
 class Table:
     """A table whose keys have been checked. An absent key reads as None or as empty."""
 

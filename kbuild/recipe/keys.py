@@ -53,6 +53,7 @@ LAUNCH = described(
     carveout=(EXPRESSION, "The share of L1 for shared memory: a percentage, or such as 64KB"),
     when=(EXPRESSION, "A condition for making this launch"),
     overlap=(EXPRESSION, "Whether it may start before the launch ahead of it ends"),
+    overlap_stream=(EXPRESSION, "As `overlap`, even if the launch ahead of it is the caller's"),
     cooperative=(EXPRESSION, "Whether all its blocks are resident at once"),
     bounds=(one_or_many(EXPRESSION), "As __launch_bounds__: threads, and blocks for each SM"),
 )
@@ -79,6 +80,27 @@ WAIVER = described(
     at=(TEXT, "The source line, such as kernel.cu:12"),
     reason=(TEXT, "Why it is harmless"),
 )
+_SIZE: Schema = {"type": ["string", "integer"]}
+SIZE_RANGE = described(
+    min=(_SIZE, "The least size"),
+    max=(_SIZE, "The greatest size"),
+    step=(_SIZE, "Every size is a multiple of this. Default: 1"),
+)
+SHAPES = described(
+    sizes=(
+        by_name({"anyOf": [one_or_many(_SIZE), table_of(SIZE_RANGE, "min", "max")]}),
+        "For each dimension, a range, a list or one size",
+    ),
+    require=(one_or_many(EXPRESSION), "Conditions on those sizes"),
+    family=(TEXT, "A name by which commands can ask for these shapes"),
+    weight=({"type": "number", "exclusiveMinimum": 0}, "How often they are drawn. Default: 1"),
+)
+TUNING = described(
+    candidates=(one_or_many(by_name(EXPRESSION)), "The params to try. Default: all combinations"),
+    cost_terms=(one_or_many(EXPRESSION), "Values with which a call's time grows, such as waves"),
+    keep=({"type": "integer", "minimum": 1}, "The most configurations that a rule may have"),
+    same_for=(one_or_many(TEXT), "Variants whose values all get one rule"),
+)
 PEER = described(torch=(TEXT, "A torch expression"), recipe=(TEXT, "Another recipe"))
 _BUILDING = described(
     arch=(one_or_many({"type": ["string", "number"]}), "Architectures, such as sm_90a"),
@@ -87,6 +109,7 @@ _BUILDING = described(
 )
 _BEFORE_SCHEDULES = _BUILDING | described(
     name=(TEXT, "Default: the file's stem"),
+    extends=(TEXT, "A file whose keys this recipe takes, unless it has its own"),
     version=(TEXT, "Such as 1.2.0"),
     description=(TEXT, "What it computes"),
     source=(TEXT, "A .cu.j2 template, or a plain .cu"),
@@ -116,6 +139,8 @@ _AFTER_SCHEDULES = described(
     tolerance=(by_name(table_of(TOLERANCE)), "For each output"),
     cases=(one_or_many(by_name(one_or_many(EXPRESSION))), "Bindings to verify. Lists multiply."),
     bench=(one_or_many(by_name(one_or_many(EXPRESSION))), "Bindings to time and to tune"),
+    shapes=(one_or_many(table_of(SHAPES, "sizes")), "The shapes that it serves, as ranges"),
+    tuning=(table_of(TUNING), "How `tune` chooses among configurations for those shapes"),
     peers=(by_name(text_or(table_of(PEER))), "What `bench` times beside it"),
     flops=(EXPRESSION, "The operations of one call"),
     compiler=(one_of(COMPILERS), "Default: nvrtc for a template, and nvcc for a plain .cu"),
@@ -147,7 +172,8 @@ def recipe_keys(schedules: Schedules) -> list[str]:
 
 def recipe_schema(schedules: Schedules) -> Schema:
     tables = {key: schedule_class().schema for key, schedule_class in schedules.items()}
-    recipe = table_of(_BEFORE_SCHEDULES | tables | _AFTER_SCHEDULES, "args")
+    recipe = table_of(_BEFORE_SCHEDULES | tables | _AFTER_SCHEDULES)
+    recipe["anyOf"] = [{"required": ["args"]}, {"required": ["extends"]}]
     return _document("A kbuild recipe", recipe)
 
 

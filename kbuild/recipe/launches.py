@@ -56,6 +56,7 @@ def _launch(table: Table, all_args: tuple[Expr, ...], needs_sizes: bool) -> Laun
         carveout=table.optional("carveout", lambda node: values.carveout(node.value, node.where)),
         when=table.optional("when", values.expression),
         overlap=table.optional("overlap", values.expression),
+        overlap_stream=table.optional("overlap_stream", values.expression),
         cooperative=table.optional("cooperative", values.expression),
         bounds=tuple(map(values.expression, table.many("bounds"))),
         overload=parse_overload(table) if table.get("overload") else None,

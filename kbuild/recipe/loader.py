@@ -10,6 +10,7 @@ from pathlib import Path
 
 from kbuild.base.errors import Location, RecipeError, suggest
 from kbuild.recipe import keys, values
+from kbuild.recipe.bases import load_with_bases
 from kbuild.recipe.cases import read_cases, read_choice, read_data
 from kbuild.recipe.declarations import (
     check_name,
@@ -32,12 +33,23 @@ from kbuild.recipe.model import (
 )
 from kbuild.recipe.names import check_names, find_dimensions, with_dtype_lets
 from kbuild.recipe.schedule import Schedule, Schedules
+from kbuild.recipe.shapes import read_shapes, read_tuning
 from kbuild.recipe.waivers import read_waivers
 
 # In these tables, each key declares a name that the recipe's expressions can use.
 _DECLARING_TABLES = ("variants", "params", "let", "formulas", "tensor_maps", "structs")
 # These are keys of a recipe, and a variant, param or let may also have them as its name.
-_ALSO_VALID_NAMES = ("structs", "symbols", "overrides", "data", "backward", "waive")
+_ALSO_VALID_NAMES = (
+    "structs",
+    "symbols",
+    "overrides",
+    "data",
+    "backward",
+    "waive",
+    "extends",
+    "shapes",
+    "tuning",
+)
 # Beside `source` and `launch`, these are of use only to a hand-written kernel.
 _KERNEL_INPUT_KEYS = ("tensor_maps", "formulas", "structs", "symbols")
 
@@ -45,7 +57,7 @@ _KERNEL_INPUT_KEYS = ("tensor_maps", "formulas", "structs", "symbols")
 def load_recipe(path: Path, project: Project, schedules: Schedules) -> Recipe:
     path = Path(os.path.abspath(path))
     top_keys = keys.recipe_keys(schedules)
-    document = Node.load(path)
+    document, bases = load_with_bases(path)
     _refuse_scenario(document)
     top = document.table(top_keys)
     _refuse_misplaced(top, top_keys)
@@ -62,6 +74,9 @@ def load_recipe(path: Path, project: Project, schedules: Schedules) -> Recipe:
         cases=read_cases(recipe, top.many("cases"), top_keys),
         bench=read_cases(recipe, top.many("bench"), top_keys),
         data=read_data(recipe, top.get("data"), top_keys),
+        shapes=read_shapes(recipe, top.many("shapes"), top_keys),
+        tuning=read_tuning(recipe, top.get("tuning"), top_keys),
+        bases=bases,
     )
 
 
@@ -122,7 +137,7 @@ def _read(
         compiler=_compiler(top),
         arch=values.architectures(top),
         flags=values.flags(top),
-        include=values.folders(top, "include", path.parent),
+        include=values.folders(top, "include"),
         structs=read_structs(top),
         symbols=read_symbols(top),
         overrides=top.optional("overrides", values.words) or (),

@@ -123,13 +123,15 @@ class LaunchSpec:
     carveout: Expr | None = None
     when: Expr | None = None
     overlap: Expr | None = None
+    overlap_stream: Expr | None = None
     cooperative: Expr | None = None
     bounds: tuple[Expr, ...] = ()  # as in __launch_bounds__: threads, and blocks for each SM
     overload: Word | None = None  # the kernel's parameter types, in C++
 
     def expressions(self) -> list[Expr]:
         """Return every expression of the launch except the kernel's arguments."""
-        optional = (self.smem, self.carveout, self.when, self.overlap, self.cooperative)
+        ordering = (self.overlap, self.overlap_stream, self.cooperative)
+        optional = (self.smem, self.carveout, self.when, *ordering)
         return [*self.grid, *self.block, *self.cluster, *self.bounds, *filter(None, optional)]
 
 
@@ -195,6 +197,36 @@ Case = Mapping[str, Value | Data]
 
 
 @record
+class SizeRange:
+    """The multiples of `step` from `least` to `most`."""
+
+    least: int
+    most: int
+    step: int
+
+
+@record
+class ShapeRange:
+    """An entry of `shapes`."""
+
+    family: str  # Several entries may have the same one, or none.
+    weight: float  # how often a shape is drawn from this entry, beside the others
+    sizes: Mapping[str, SizeRange | tuple[int, ...]]
+    require: tuple[Expr, ...]
+    where: Location
+
+
+@record
+class Tuning:
+    """What a recipe's `[tuning]` says about tuning over its shapes."""
+
+    candidates: tuple[Mapping[str, Value], ...] = ()  # A param that one lacks has its default.
+    cost_terms: tuple[Expr, ...] = ()
+    keep: int | None = None
+    same_for: tuple[str, ...] = ()  # variants whose values all get one rule
+
+
+@record
 class Recipe:
     path: Path
     project: Project
@@ -232,6 +264,9 @@ class Recipe:
     data: Mapping[str, Data] = field(default_factory=dict)  # for each case that names none
     backward: Word | None = None  # the recipe that gives the gradients
     waivers: tuple[Waiver, ...] = ()
+    shapes: tuple[ShapeRange, ...] = ()
+    tuning: Tuning = field(default_factory=Tuning)
+    bases: tuple[Location, ...] = ()  # the start of each file that it extends, the nearest first
     # The contents of the Python files that it names, for a machine that cannot read them.
     carried: Mapping[Path, bytes] = field(default_factory=dict, compare=False)
     carried_forward: Recipe | None = field(default=None, compare=False)  # a backward's, likewise
@@ -247,6 +282,15 @@ class Recipe:
     @cached_property
     def scalars(self) -> dict[str, Arg]:
         return {arg.name: arg for arg in self.args if arg.shape is None}
+
+    def has_written(self, word: Word) -> bool:
+        """Return whether `word` is in this recipe's file, or in one that it extends."""
+        return word.where.path in (self.path, *(base.path for base in self.bases))
+
+    def folder_for(self, word: Word) -> Path:
+        """Return the folder at which a relative path in `word` starts."""
+        path = word.where.path
+        return path.parent if path and self.has_written(word) else self.path.parent
 
     def passed(self) -> list[Expr]:
         """Return all that reaches a kernel: its arguments, structs' members and variables."""
@@ -293,10 +337,10 @@ class Recipe:
     @property
     def reference_groups(self) -> list[tuple[Word, tuple[str, ...]]]:
         """Each reference, with the outputs that it returns, in order."""
-        groups: dict[int, tuple[Word, tuple[str, ...]]] = {}
+        groups: dict[Location, tuple[Word, tuple[str, ...]]] = {}
         for name, code in self.reference.items():
-            _, names = groups.get(code.where.offset, (code, ()))
-            groups[code.where.offset] = code, (*names, name)
+            _, names = groups.get(code.where, (code, ()))
+            groups[code.where] = code, (*names, name)
         return list(groups.values())
 
     @property

@@ -39,14 +39,14 @@ def _load_project(file: Path) -> Project:
     def folders(key: str) -> tuple[Path, ...]:
         if table.get(key) is None and (root / key).is_dir():
             return (root / key,)
-        return values.folders(table, key, root)
+        return values.folders(table, key)
 
     limit = table.get("cache_limit")
     return Project(
         file=file,
         recipes=folders("recipes") or (root,),
         templates=folders("templates"),
-        include=values.folders(table, "include", root),
+        include=values.folders(table, "include"),
         arch=values.architectures(table),
         flags=values.flags(table),
         cache=table.optional("cache", lambda node: values.path_from(root, node)),

@@ -67,12 +67,15 @@ def path_from(base: Path, node: Node) -> Path:
     return Path(os.path.normpath(base / os.path.expanduser(node.text())))
 
 
-def folders(table: Table, key: str, base: Path) -> tuple[Path, ...]:
+def folders(table: Table, key: str) -> tuple[Path, ...]:
+    found = []
     for node in table.many(key):
-        if not os.path.isdir(path_from(base, node)):
+        assert node.origin.path
+        found.append(path_from(node.origin.path.parent, node))
+        if not os.path.isdir(found[-1]):
             hint = "a relative path starts at the folder of this file"
             raise node.error(f"there is no folder `{node.value}`", hint)
-    return tuple(path_from(base, node) for node in table.many(key))
+    return tuple(found)
 
 
 def flags(table: Table) -> tuple[str, ...]:

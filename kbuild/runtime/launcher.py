@@ -11,7 +11,7 @@ from . import driver, tensor_maps
 from .frame import CallSlots, Frame
 from .rounding import round_up
 from .scratch import Scratch, scratch_for
-from .work import ALIGNMENT, SymbolWrite, TensorMap, Work
+from .work import ALIGNMENT, OVERLAPS_CALL, OVERLAPS_STREAM, SymbolWrite, TensorMap, Work
 
 
 class Launcher:
@@ -86,8 +86,8 @@ class Launcher:
             fields += driver.launch_attributes(
                 None if function.cluster_dims else launch.cluster,
                 launch.cooperative,
-                # The first launch never overlaps, since the work ahead of it is the caller's.
-                launch.overlap and index > 0,
+                # The work ahead of the first launch is the caller's.
+                launch.overlap >= (OVERLAPS_CALL if index else OVERLAPS_STREAM),
                 carveout,
             )
             first_argument = len(fields)

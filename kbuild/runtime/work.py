@@ -17,6 +17,9 @@ from .dtypes import DType
 ALIGNMENT = 256  # in bytes, of all that kbuild allocates. A plan tells no larger alignment apart.
 POINTER_BYTES = 8
 TENSOR_MAP_BYTES = 128
+# A launch's `overlap` is 0, or says what it may start before the end of.
+OVERLAPS_CALL = 1  # an earlier launch of the same call
+OVERLAPS_STREAM = 2  # that, or the caller's kernel ahead of the call
 
 N = TypeVar("N")
 
@@ -30,7 +33,7 @@ class LaunchConfig(Generic[N]):
     cluster: tuple[N, N, N]
     smem: N  # bytes of dynamic shared memory
     carveout: N | None  # a percentage; None leaves it to the driver
-    overlap: N  # whether it may start before the launch ahead of it has ended
+    overlap: N  # 0, OVERLAPS_CALL or OVERLAPS_STREAM
     cooperative: N  # whether all its blocks must be resident at once
 
 

@@ -165,6 +165,44 @@ def test_an_overlapped_launch_must_wait_before_it_shares_memory(box, test, line,
         assert fault.where.line == line_of(OVERLAP, line)
 
 
+STREAM_OVERLAP = """\
+__global__ void first(const float* x, float* a, int test) {
+  const float early = test == 1 ? x[threadIdx.x] : 0;
+  if (test == 2) asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  a[threadIdx.x] = ((const volatile float*)x)[threadIdx.x] + early;
+}
+__global__ void last(const volatile float* x, const volatile float* a, float* y) {
+  const float before_the_wait = x[threadIdx.x];
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  y[threadIdx.x] = before_the_wait + a[threadIdx.x];
+}
+"""
+
+
+@pytest.mark.parametrize(("test", "line"), [(0, None), (1, "early ="), (2, "before_the_wait =")])
+def test_a_launch_that_overlaps_the_caller_must_wait_even_to_read_an_input(box, test, line):
+    box.kernel(
+        STREAM_OVERLAP,
+        """
+        compiler = "nvrtc"
+        args = ["x: f32[64]", "y: out f32[64]", "test: i32"]
+        scratch = ["a: f32[64]"]
+        launch = [
+          { call = "first(x, a, test)", grid = 1, block = 64, overlap_stream = true },
+          { call = "last(x, a, y)", grid = 1, block = 64, overlap = true },
+        ]
+        """,
+        "k.cu",
+    )
+    fault = run_on_cpu(box, {"test": test}).fault
+    if line is None:
+        assert fault is None
+    else:
+        assert "the caller's kernel may still be writing" in fault.message
+        assert fault.where.line == line_of(STREAM_OVERLAP, line)
+
+
 def test_the_seed_decides_the_order_of_blocks_and_warps(box):
     box.kernel(
         """

@@ -60,6 +60,7 @@ def recipe(draw):
         "carveout": draw.choice(["64KB", mostly("m", 110), "'8KB' if n % 2 else '228KB' if m else 7"]),
         "cooperative": draw.choice(["false", "m % 5 == 1"]),
         "overlap": draw.choice(["false", "m % 7 == 1"]),
+        "overlap_stream": "m % 7 == 2",
         "when": draw.choice(["true", condition(draw, names, 1)]),
     }  # fmt: skip
     tensor_map = {

@@ -72,8 +72,9 @@ class Source:
 def render(config: Config, store: DerivedStore | None = None) -> Source:
     """Return the configuration's CUDA. `store`, if given, remembers what a template expands to."""
     recipe = config.recipe
-    homes = (recipe.path.parent, *recipe.project.templates, shipped.TEMPLATES)
     assert recipe.source
+    beside = (recipe.path.parent, recipe.folder_for(recipe.source))
+    homes = (*beside, *recipe.project.templates, shipped.TEMPLATES)
     path = _find(recipe.source, homes)
     folders = tuple(dict.fromkeys((path.parent, *homes)))
     headers = {dtype.header for dtype in _dtypes(config) if dtype.header}

@@ -98,7 +98,7 @@ class Shape:
     resident_clusters: int
     workspace: int  # the address of a cooperative launch's grid barrier, or 0
     order_seed: int = 0  # with 0, blocks and warps run in ascending order
-    overlaps: bool = False  # it may start before the launch ahead of it has ended
+    overlaps: int = 0  # a LaunchConfig's `overlap`
     keeps_shadows: bool = False  # for the next launch, which overlaps it, or for `find_writer`
 
 

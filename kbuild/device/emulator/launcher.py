@@ -125,7 +125,7 @@ class Launcher:
             resident,
             workspace,
             order_seed=order_seed,
-            overlaps=bool(launch.overlap),
+            overlaps=launch.overlap,
             keeps_shadows=limits.keeps_shadows or bool(later and later[0].overlap),
         )
 

@@ -300,7 +300,7 @@ class Bench:
             ]
         own = plan.config.recipe
         recipe = one_recipe(
-            spec.code.text, own.project, SCHEDULES, own.path.parent, spec.code.where
+            spec.code.text, own.project, SCHEDULES, own.folder_for(spec.code), spec.code.where
         )
         # The peer follows its own lock, and none of this command's --set or --arch.
         defaults = Selection((), (), locks=selection.locks)

@@ -55,7 +55,7 @@ def backward_inputs(
     for buffer in forward.inputs:
         # Data that the backward names may use the values of either recipe.
         owner = forward
-        if buffer.data and buffer.data.source.where.path != forward.config.recipe.path:
+        if buffer.data and not forward.config.recipe.has_written(buffer.data.source):
             owner = replace(plan, values={**forward.values, **plan.values})
         before[buffer.name] = make_input(owner, buffer, round_, default, before)
         if buffer.name in plan.buffers and not buffer.arg.is_output:

@@ -99,7 +99,7 @@ def python_texts(recipe: Recipe) -> dict[Path, bytes]:
 def function_file(code: Word, recipe: Recipe) -> Path | None:
     """Return the file that "file.py:function" names, or None if `code` is an expression."""
     named = re.fullmatch(r"(.+\.py):\w+", code.text.strip())
-    return recipe.path.parent / named[1] if named else None
+    return recipe.folder_for(code) / named[1] if named else None
 
 
 def python_text(code: Word, recipe: Recipe) -> str:

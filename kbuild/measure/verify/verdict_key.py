@@ -34,7 +34,9 @@ IRRELEVANT_FIELDS: Mapping[type, tuple[str, ...]] = {
     Recipe: (
         # These change neither what runs nor what it is compared with.
         *("path", "version", "description", "bench", "peers", "flops", "budget", "notes"),
-        "backward",
+        *("backward", "shapes", "tuning"),
+        # What the bases say is in the other fields.
+        "bases",
         # What these change shows in the cubin or in the configuration's label.
         *("project", "arch", "include", "variants", "params"),
         # The references' files are hashed themselves.
@@ -124,6 +126,7 @@ def _fields(part: object) -> KeyFields:
                 carveout=part.carveout,
                 when=part.when,
                 overlap=part.overlap,
+                overlap_stream=part.overlap_stream,
                 cooperative=part.cooperative,
                 bounds=part.bounds,
                 overload=part.overload,

@@ -63,7 +63,7 @@ class _Variables:
             "cluster": self.integers(launch.cluster),
             "smem": int(self.of(launch.smem)),
             "carveout": None if launch.carveout is None else int(self.of(launch.carveout)),
-            "overlap": bool(self.of(launch.overlap)),
+            "overlap": int(self.of(launch.overlap)),
             "cooperative": bool(self.of(launch.cooperative)),
         }
 

@@ -16,7 +16,7 @@ from kbuild.recipe.expr import Expr
 from kbuild.recipe.expr.syntax import free_names
 from kbuild.recipe.model import LaunchSpec
 from kbuild.recipe.values import size_in_bytes
-from kbuild.runtime.work import LaunchConfig
+from kbuild.runtime.work import OVERLAPS_CALL, OVERLAPS_STREAM, LaunchConfig
 
 Axes = tuple[Formula, Formula, Formula]
 
@@ -165,13 +165,19 @@ def _carveout(writer: StepWriter, config: Config, expr: Expr, card: Target) -> F
 
 
 def _ordering(writer: StepWriter, config: Config, spec: LaunchSpec) -> tuple[Formula, Formula]:
-    """Return whether the launch overlaps the one before, and whether it is cooperative."""
-    overlap = writer.flag(spec.overlap, default=False)
-    if spec.overlap and config.arch.number < 90:
-        message = f"{config.arch} cannot overlap launches"
-        writer.check(negate(overlap), message, spec.overlap.where, 'write overlap = "arch >= 90"')
+    """Return what the launch overlaps, and whether it is cooperative."""
+    overlap: Formula = 0
+    for key, condition, level in (
+        ("overlap", spec.overlap, OVERLAPS_CALL),
+        ("overlap_stream", spec.overlap_stream, OVERLAPS_STREAM),
+    ):
+        holds = writer.flag(condition, default=False)
+        if condition and config.arch.number < 90:
+            message = f"{config.arch} cannot overlap launches"
+            writer.check(negate(holds), message, condition.where, f'write {key} = "arch >= 90"')
+        overlap = select(holds, level, overlap)
     cooperative = writer.flag(spec.cooperative, default=False)
     if spec.cooperative:
         message = "a cooperative launch needs the whole GPU, so it cannot overlap another"
-        writer.check(any_of(negate(cooperative), negate(overlap)), message, spec.cooperative.where)
+        writer.check(any_of(negate(cooperative), overlap == 0), message, spec.cooperative.where)
     return overlap, cooperative

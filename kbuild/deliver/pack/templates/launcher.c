@@ -208,8 +208,9 @@ static CUresult kb_launch_one(const kb_call* call, CUlibrary library, const kb_l
   if (cluster[0] * cluster[1] * cluster[2] > 1)
     KB_ADD(CLUSTER_DIMENSION, .clusterDim = {cluster[0], cluster[1], cluster[2]});
   if (launch->cooperative) KB_ADD(COOPERATIVE, .cooperative = 1);
-  /* The first launch never overlaps, since the work ahead of it is the caller's. */
-  if (launch->overlap && !is_first)
+  /* The work ahead of the first launch is the caller's. */
+  enum { overlaps_call = 1, overlaps_stream = 2 };
+  if (launch->overlap >= (is_first ? overlaps_stream : overlaps_call))
     KB_ADD(PROGRAMMATIC_STREAM_SERIALIZATION, .programmaticStreamSerializationAllowed = 1);
   if (launch->carveout >= 0) {
     if (call->card.driver < KB_LAUNCH_CARVEOUT_SINCE)

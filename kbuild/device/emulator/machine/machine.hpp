@@ -244,6 +244,7 @@ struct Launch : LaunchRequest {
   std::deque<LazyMemory> shadow_memory;
   std::vector<u64> first_granules;  // The granule of each buffer's first cell, within its region.
   std::vector<const Launch*> launches_ahead;  // Those that may still run when this one starts.
+  bool overlaps_caller = false;               // A kernel from before this call may still run too.
   std::atomic<bool> triggers_early{false};    // See kb_launch_dependents.
   std::vector<u8> is_shared_allocated;  // For each byte of a shared window: is it in an array?
   std::atomic<Writer> writers[1 << 16] = {};  // For each site that a ShadowCell can hold.
@@ -377,8 +378,9 @@ std::string read_string(Thread&, u32 site, u64 address);
 
 // overlap.cpp
 
-// Checks an access by a lane that `may_overlap`.
+// These check an access by a lane that `may_overlap`.
 void check_overlap(const Access&, u64 buffer_index);
+void check_overlap_with_caller(const Access&);
 
 // history.cpp
 

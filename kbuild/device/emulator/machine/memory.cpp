@@ -66,6 +66,8 @@ u8* check_buffer_access(const Access& access, const void* value) {
 
   if (launch.site_counts && access.is_counted && buffer.protection != Protection::constant)
     count_access(access.lane, access.site, access.address, access.size);
+  if (access.lane.may_overlap && buffer.protection != Protection::constant)
+    check_overlap_with_caller(access);
   if (buffer.protection != Protection::writable) {
     if (access.kind & writes) report_read_only(access, buffer);
     return data;
@@ -165,10 +167,11 @@ KB_INLINE u8* try_fast_access(Lane& lane, u32 site, u64 address, u32 size, u32 o
   const MemoryRange& buffer = launch.buffers[index];
   const u64 at = offset - buffer.start;
   if (at >= buffer.size || at + size > buffer.size || buffer.is_hollow) return nullptr;
+  if (lane.may_overlap) return nullptr;
   if (buffer.protection != Protection::writable) return is_write ? nullptr : buffer.data + at;
 
   if (launch.tracks_values) return nullptr;
-  if (launch.host_threads > 1 || lane.may_overlap) return nullptr;
+  if (launch.host_threads > 1) return nullptr;
   if (buffer.written && std::memchr(buffer.written + at, 0, size)) return nullptr;
   if (is_write && touches_gap(buffer, at, size)) return nullptr;
   const u32 shift = launch.global_granule_shift;

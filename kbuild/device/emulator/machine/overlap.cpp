@@ -13,6 +13,18 @@ bool is_after_wait(Lane& lane) {
 
 }  // namespace
 
+// The caller's kernel may be writing any buffer: an input, or scratch in an earlier call.
+void check_overlap_with_caller(const Access& access) {
+  Lane& lane = access.lane;
+  if (!lane.cluster->launch->overlaps_caller) return;
+  if (is_after_wait(lane))
+    lane.may_overlap = false;
+  else
+    report(access, Finding::race,
+           "which the caller's kernel may still be writing: a launch has `overlap_stream`, and no "
+           "griddepcontrol.wait comes before the access");
+}
+
 void check_overlap(const Access& access, u64 buffer_index) {
   Lane& lane = access.lane;
   for (const Launch* ahead : lane.cluster->launch->launches_ahead) {

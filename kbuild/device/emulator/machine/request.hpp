@@ -113,7 +113,7 @@ struct LaunchRequest {
   u32 max_resident_clusters;
   u32 tracks_values;  // The kernel was translated to track undefined values.
   u32 defers_races;   // The run may be made again, so a write need not fault on an earlier read.
-  u32 overlaps;       // It may start before the launch ahead of it has ended.
+  u32 overlaps;       // 1 if it may start before the launch ahead has ended; 2 even the caller's.
   u32 keeps_shadows;  // The history keeps its shadow memory, for the next launch or kb_find_writer.
 };
 

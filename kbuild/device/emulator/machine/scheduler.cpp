@@ -183,7 +183,7 @@ void run_lane(Lane& lane, Fiber* fiber) {
   lane.cluster_barrier_clock = nullptr;
   lane.has_cluster_arrival = false;
   lane.fence_time = 0;
-  lane.may_overlap = !cluster.launch->launches_ahead.empty();
+  lane.may_overlap = cluster.launch->overlaps_caller || !cluster.launch->launches_ahead.empty();
   lane.recent_polls[0] = lane.recent_polls[1] = 0;
   lane.proved_epochs[0] = lane.proved_epochs[1] = 0;
 
@@ -469,8 +469,10 @@ void kb_launch(const LaunchRequest* request, LaunchResult* result) {
   launch.result = result;
   launch.number = launches.size() - 1;
   *result = {LaunchStatus::done, no_site, no_site, {}};
+  launch.overlaps_caller = launch.overlaps == 2;
   if (launch.overlaps && launches.size() > 1) {
     const Launch& ahead = *launches[launches.size() - 2];
+    launch.overlaps_caller = ahead.overlaps_caller && ahead.triggers_early;
     if (ahead.triggers_early) launch.launches_ahead = ahead.launches_ahead;
     launch.launches_ahead.push_back(&ahead);
   }
