@@ -10,7 +10,7 @@ from pathlib import Path
 from kbuild.base.errors import CannotRun
 
 
-def _available() -> float:
+def available_memory() -> float:
     found = [math.inf]
     with contextlib.suppress(OSError):
         stated = re.findall(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text())
@@ -21,7 +21,7 @@ def _available() -> float:
 
 
 def require_memory(nbytes: int) -> None:
-    if nbytes > (free := _available()):
+    if nbytes > (free := available_memory()):
         message = (
             f"this case needs {nbytes >> 20:,} MiB of host memory, and {int(free) >> 20:,} are free"
         )

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from kbuild.base.errors import UsageError
 from kbuild.build.lock_check import check_lock
 from kbuild.cli import devices
 from kbuild.cli import options as opt
-from kbuild.cli.output import Output, echo
+from kbuild.cli.output import Output, echo, progress_bar
 from kbuild.cli.printers.lock import print_lock_check
+
+_MAX_TIME, _SWEEP_MAX_TIME = 3, 0.1
 
 
 def bench(
@@ -34,7 +38,37 @@ def bench(
             show_default=False,
         ),
     ] = None,
-    max_time: opt.MaxTime = 3,
+    peer: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="Time only this peer: its name, `eager` or `compiled`. May be repeated.",
+        ),
+    ] = None,
+    sweep: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=10_000,
+            metavar="N",
+            help="Time N shapes that --seed draws from the recipe's `shapes`, and sum them up.",
+        ),
+    ] = None,
+    family: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Draw only from this family of shapes.")
+    ] = None,
+    shapes: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Sweep the shapes that this file lists.")
+    ] = None,
+    max_time: Annotated[
+        float | None,
+        typer.Option(
+            min=0,
+            metavar="SECONDS",
+            help="Stop timing a case after this long, even if noisy."
+            f" Default: {_MAX_TIME}, or {_SWEEP_MAX_TIME} in a sweep.",
+        ),
+    ] = None,
     save: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Save the results, for a later --against.")
     ] = None,
@@ -63,11 +97,15 @@ def bench(
     jobs: opt.Jobs = None,
     as_json: opt.Json = False,
 ) -> None:
-    """Verify each `bench` case, then time it beside its peers."""
+    """Verify each `bench` case, or each shape of a sweep, then time it beside its peers."""
     from kbuild.cli.printers.bench import print_bench_case, print_bench_summary
+    from kbuild.cli.printers.sweep import print_shape, print_sweeps
     from kbuild.deliver.markdown import bench_table
     from kbuild.measure.bench.baseline import SavedBaseline, open_baseline, save_baseline
     from kbuild.measure.bench.run import Bench, BenchOptions
+    from kbuild.measure.bench.sweep.checks import Processes
+    from kbuild.measure.bench.sweep.run import Sweeps
+    from kbuild.measure.bench.sweep.shapes import ShapeRequest
     from kbuild.measure.verify.replay import replay_options
 
     with (
@@ -75,6 +113,11 @@ def bench(
         devices.open_worker(device) as worker,
         open_baseline(against, against_ref) as baseline,
     ):
+        request = ShapeRequest.of(sweep, seed, family, shapes)
+        if peer and peers is False:
+            raise UsageError("give --peer or --no-peers, not both")
+        if max_time is None:
+            max_time = _SWEEP_MAX_TIME if request else _MAX_TIME
         selection = opt.make_selection(
             output, recipes, settings, arch, target, all_params, no_lock, shard
         )
@@ -90,15 +133,26 @@ def bench(
             warm=warm,
             max_seconds=max_time,
             peers=peers,
+            peer_names=peer or (),
             baseline=baseline,
             threshold=threshold / 100,
             replay=replay_options(selection, worker.kind, builder.compiler, target, cache_dir),
         )
-        run = Bench(builder, worker, options)
-        for outcome in run.run(selection):
-            output.add(outcome.result)
-            print_bench_case(output, outcome)
-        summary = run.summary()
+        if request:
+            processes = Processes(worker, lambda: devices.another_worker(worker), jobs)
+            sweeps = Sweeps(builder, processes, options, request)
+            for outcome in sweeps.run(selection, progress_bar, output.fail):
+                output.add(outcome.result)
+                print_shape(output, outcome)
+            run = sweeps.bench
+            print_sweeps(output, sweeps.summaries, run.results)
+            summary = replace(run.summary(), sweeps=sweeps.summaries)
+        else:
+            run = Bench(builder, worker, options)
+            for outcome in run.run(selection):
+                output.add(outcome.result)
+                print_bench_case(output, outcome)
+            summary = run.summary()
         output.attach(summary)
         print_bench_summary(output, run.results, summary)
         if error := run.baseline_error():

@@ -40,6 +40,13 @@ def open_worker(device: DeviceName) -> closing[DeviceWorker]:
     return closing(DeviceWorker.first(device.value, MACHINE.get()))
 
 
+def another_worker(worker: DeviceWorker) -> DeviceWorker:
+    """Return one more process on the device of `open_worker`. The caller closes it."""
+    from kbuild.device.worker import DeviceWorker
+
+    return DeviceWorker.first(worker.kind, MACHINE.get())
+
+
 def open_pool(device: DeviceName, cluster: RayCluster | None) -> closing[DevicePool]:
     """Return all the devices of this machine, or of the cluster."""
     from kbuild.device.pool import DevicePool

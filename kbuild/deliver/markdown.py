@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from kbuild.base.errors import KbuildError
 from kbuild.measure.bench.gate import INCONCLUSIVE, SLOWER
 from kbuild.measure.bench.result import BenchResult, BenchSummary, tally_verdicts
+from kbuild.measure.bench.sweep.result import SweepSummary
 from kbuild.recipe.cases import describe
 
 # An underscore between two letters or digits starts no emphasis, so it may stay.
@@ -28,15 +29,51 @@ def bench_table(
         heads += ["Before", "Now", "Change", "Verdict"]
     else:
         heads += ["Result", "Speed-up", "Status"]
-    rows = [heads, ["---"] * len(heads)]
-    rows += [_row(result, is_gate=summary.against is not None) for result in results]
+    rows = [_row(result, is_gate=summary.against is not None) for result in results]
     lines = [f"**{_escape(_title(results, summary))}**", ""]
-    lines += [f"| {' | '.join(row)} |" for row in rows]
+    if summary.sweeps:
+        for sweep in summary.sweeps:
+            lines += [*_sweep_lines(sweep), ""]
+        lines += ["<details><summary>Every shape</summary>", ""]
+        lines += [*_table(heads, rows), "", "</details>"]
+    else:
+        lines += _table(heads, rows)
     if throttled := {why for result in results if result.gpu for why in result.gpu.throttled}:
         lines += ["", f"The card was throttled: {', '.join(sorted(throttled))}."]
     if errors:
         lines += ["", f"This run did not pass: {_escape(errors[0].message)}"]
     return MarkdownTable("\n".join(lines))
+
+
+def _table(heads: list[str], rows: list[list[str]]) -> list[str]:
+    return [f"| {' | '.join(row)} |" for row in (heads, ["---"] * len(heads), *rows)]
+
+
+def _sweep_lines(sweep: SweepSummary) -> list[str]:
+    """Return a sweep's figures, and a table of its worst shapes and of those with no figure."""
+    mean, least = sweep.show(sweep.geometric_mean), sweep.show(sweep.least)
+    text = (
+        f"**{_escape(sweep.subject)}** ({_escape(sweep.source.options)}):"
+        f" a geometric mean of **{mean}** over {sweep.extent}, and at least {least}."
+        f" The figure is {sweep.meaning}."
+    )
+    for peer in sweep.peers:
+        if peer.message:
+            text += (
+                f" {_escape(peer.name)} ran at {peer.measured} of them: {_escape(peer.message)}."
+            )
+    if comparison := sweep.comparison:
+        change = f" ({_escape(comparison.change)})" if comparison.change else ""
+        text += f" Verdict: **{comparison.label}**{change}."
+    rows = [
+        [_escape(describe(shape.case)), f"**{shape.status}**", _escape(shape.message)]
+        for shape in sweep.unrated
+    ]
+    rows += [
+        [_escape(describe(shape.case)), sweep.show(shape.value), _escape(shape.peer or "")]
+        for shape in sweep.worst
+    ]
+    return [text, "", *_table(["Worst shapes", "Figure", "Best peer, or reason"], rows)]
 
 
 def _title(results: Sequence[BenchResult], summary: BenchSummary) -> str:

@@ -101,7 +101,12 @@ TUNING = described(
     keep=({"type": "integer", "minimum": 1}, "The most configurations that a rule may have"),
     same_for=(one_or_many(TEXT), "Variants whose values all get one rule"),
 )
-PEER = described(torch=(TEXT, "A torch expression"), recipe=(TEXT, "Another recipe"))
+PEER_KINDS = described(torch=(TEXT, "A torch expression"), recipe=(TEXT, "Another recipe"))
+TORCH_PEER_OPTIONS = described(
+    compile=(FLAG, "Whether to time it under torch.compile too. Default: true"),
+    setup=(by_name(TEXT), "Untimed values for the expression: torch, or file.py:function"),
+)
+PEER = {**PEER_KINDS, **TORCH_PEER_OPTIONS}
 _BUILDING = described(
     arch=(one_or_many({"type": ["string", "number"]}), "Architectures, such as sm_90a"),
     flags=(one_or_many(TEXT), "Compiler flags"),

@@ -264,14 +264,33 @@ def _tolerance(node: Node) -> Tolerance:
 
 def _peer(name: str, node: Node) -> PeerSpec:
     """Read `NAME = { KIND = "..." }`, or its short form `KIND = "..."`."""
+    if name in keys.TORCH_PEER_OPTIONS and not _names_a_kind(node):
+        hint = f'write NAME = {{ torch = "...", {name} = ... }}'
+        raise RecipeError(f"`{name}` belongs inside one peer's table", node.key_where, hint)
     if isinstance(node.value, str):
-        if name not in keys.PEER:
-            hint = f'{suggest(name, keys.PEER)} To name it, write {name} = {{ torch = "..." }}'
+        if name not in keys.PEER_KINDS:
+            hint = (
+                f'{suggest(name, keys.PEER_KINDS)} To name it, write {name} = {{ torch = "..." }}'
+            )
             raise RecipeError(f"`{name}` is not a kind of peer", node.key_where, hint)
         label = name if name == "torch" else Path(node.text()).stem
         return PeerSpec(label, kind=name, code=values.word(node))
-    kinds = node.table(keys.PEER).children
+    table = node.table(keys.PEER)
+    kinds = [kind for kind in keys.PEER_KINDS if table.get(kind)]
     if len(kinds) != 1:
         raise node.error("a peer has either `torch` or `recipe`")
-    ((kind, code),) = kinds.items()
-    return PeerSpec(name, kind, values.word(code))
+    (kind,) = kinds
+    for key in keys.TORCH_PEER_OPTIONS:
+        if kind != "torch" and (option := table.get(key)):
+            raise RecipeError(f"only a torch peer has `{key}`", option.key_where, "remove it")
+    compiles = table.get("compile")
+    setup = tuple(
+        (check_name(key, child.key_where), values.word(child))
+        for key, child in table.items("setup")
+    )
+    is_compiled = compiles.expect(bool) if compiles else True
+    return PeerSpec(name, kind, values.word(table.children[kind]), is_compiled, setup)
+
+
+def _names_a_kind(node: Node) -> bool:
+    return isinstance(node.value, dict) and any(kind in node.value for kind in keys.PEER_KINDS)

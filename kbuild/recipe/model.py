@@ -180,6 +180,8 @@ class PeerSpec:
     name: str
     kind: str  # "torch" or "recipe"
     code: Word
+    is_compiled: bool = True  # whether a torch peer is timed under torch.compile too
+    setup: tuple[tuple[str, Word], ...] = ()  # each name, and the untimed Python that gives it
 
 
 @record

@@ -59,7 +59,9 @@ def places(data):
             yield from ([key, *rest] for rest in places(data[key]))
 
 
-@pytest.mark.parametrize("sample", ["bench-v1-cpu.json", "bench-v1-gpu.json"])
+@pytest.mark.parametrize(
+    "sample", ["bench-v1-cpu.json", "bench-v1-gpu.json", "bench-v1-sweep.json"]
+)
 def test_any_damaged_value_is_refused_by_name_or_does_no_harm(tmp_path, sample):
     original = json.loads((ROOT / "tests/formats" / sample).read_text())
     path, refusals = tmp_path / "saved.json", []

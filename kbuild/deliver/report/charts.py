@@ -10,8 +10,9 @@ from typing import Any
 from plotly import graph_objects as go
 from plotly.subplots import make_subplots
 
-from kbuild.deliver.report.findings import CardTimings, TimedCase, TuningSpace
+from kbuild.deliver.report.findings import CardTimings, SweepFindings, TimedCase, TuningSpace
 from kbuild.measure.bench.result import GB_PER_S, TFLOP_PER_S
+from kbuild.measure.bench.sweep.result import SECTOR_SHARE, SPEEDUP
 from kbuild.recipe.cases import describe
 
 Figure = Any
@@ -128,6 +129,34 @@ def against_shape(timed: Sequence[TimedCase]) -> Figure:
     figure.update_xaxes(type="log", dtick=1, tickformat="~s", title="bytes of inputs and outputs")
     figure.update_yaxes(type="log", tickformat="~r", title="µs")
     return _finish(figure, 300)
+
+
+def sweep(found: SweepFindings) -> Figure:
+    """Plot each shape's figure against its size, with a colour for each peer that was fastest."""
+    summary, figure = found.summary, go.Figure()
+    peers = dict.fromkeys(shape.peer for shape, _ in found.shapes)
+    for peer, colour in zip(peers, itertools.cycle((_OWN, *_OTHERS))):
+        rows = [
+            (size, shape.value, f"{describe(shape.case)}: {summary.show(shape.value)}")
+            for shape, size in found.shapes
+            if shape.peer == peer
+        ]
+        name = f"against {peer}" if peer else "shapes"
+        figure.add_trace(_points(name, rows, marker={"color": colour, "size": 9}))
+    sizes = [size for _, size in found.shapes]
+    level = "level with the peer" if summary.figure == SPEEDUP else "100%"
+    for name, y, dash in (
+        (level, 1.0, "solid"),
+        ("geometric mean", summary.geometric_mean, "dash"),
+    ):
+        ends = [(x, y, summary.show(y)) for x in (min(sizes) / 1.2, max(sizes) * 1.2)]
+        figure.add_trace(_points(name, ends, mode="lines", line={"color": _GREY, "dash": dash}))
+    unit = "instructions" if summary.figure == SECTOR_SHARE else "time, µs"
+    figure.update_xaxes(type="log", tickformat="~r", title=f"kbuild's {unit}")
+    figure.update_yaxes(
+        type="log", tickformat="~r", title=_escape(summary.figure.replace("_", " "))
+    )
+    return _finish(figure)
 
 
 def tuning_space(space: TuningSpace) -> Figure:

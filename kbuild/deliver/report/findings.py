@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from kbuild.base.results import Bindings
 from kbuild.build.compile import CompileResult
 from kbuild.measure.bench.result import BenchResult, BenchSummary, GpuResult
+from kbuild.measure.bench.sweep.result import RatedShape, SweepSummary
+from kbuild.measure.bench.sweep.summary import rate, shape_of
 from kbuild.measure.saved import AnyResult, RunResults
 from kbuild.measure.tune.result import SearchSummary, TuneResult
 from kbuild.measure.verify.result import VerifyResult
@@ -56,6 +58,14 @@ class TuningSpace:
 
 
 @dataclass(frozen=True)
+class SweepFindings:
+    summary: SweepSummary
+    device_name: str
+    # Each shape that has a figure, with its time or, on the CPU device, its instructions.
+    shapes: list[tuple[RatedShape, float]]
+
+
+@dataclass(frozen=True)
 class ReportedProblem:
     subject: str
     status: str
@@ -66,6 +76,7 @@ class ReportedProblem:
 class Findings:
     cards: dict[str, CardTimings] = field(default_factory=dict)
     counts: list[tuple[str, list[int]]] = field(default_factory=list)
+    sweeps: list[SweepFindings] = field(default_factory=list)
     spaces: dict[str, TuningSpace] = field(default_factory=dict)
     # The keys are a configuration and a kernel.
     resources: dict[tuple[str, str], list[int]] = field(default_factory=dict)
@@ -76,6 +87,9 @@ class Findings:
     def add(self, run: RunResults) -> None:
         for result in run.results:
             self._add_result(result, run.bench)
+        for index, sweep in enumerate(run.bench.sweeps or ()):
+            own = [r for r in run.results if isinstance(r, BenchResult) and r.sweep == index]
+            self.sweeps.append(_sweep_findings(sweep, own))
         for error in run.errors:
             if not any(error.message in problem.message for problem in self.problems):
                 self.problems.append(ReportedProblem(error.file or "", "error", error.message))
@@ -125,18 +139,27 @@ def _timed_case(subject: str, result: BenchResult, gpu: GpuResult) -> TimedCase:
     if gpu.suspect:
         remarks.append("suspect: faster than the card's peak rates allow")
     remarks += [f"throttled: {why}" for why in gpu.throttled]
-    sizes = {name: value for name, value in result.case.items() if not isinstance(value, float)}
     return TimedCase(
         subject=subject,
-        case=describe(sizes or result.case),
+        case=describe(shape_of(result)),
         us=gpu.median_us,
         floor_us=gpu.ceiling_share * gpu.median_us,
         nbytes=gpu.gb_per_s * gpu.median_us * 1e3,
         tflop_per_s=gpu.tflop_per_s,
         peers={peer.name: peer.median_us for peer in gpu.peers if peer.median_us},
-        is_swept=bool(result.swept),
+        is_swept=bool(result.swept) or result.sweep is not None,
         remarks=tuple(remarks),
     )
+
+
+def _sweep_findings(summary: SweepSummary, results: list[BenchResult]) -> SweepFindings:
+    shapes: list[tuple[RatedShape, float]] = []
+    for result in results:
+        shape = rate(result, summary.figure)
+        if isinstance(shape, RatedShape):
+            counts = result.figures.counts
+            shapes.append((shape, result.gpu.median_us if result.gpu else counts["instructions"]))
+    return SweepFindings(summary, results[0].device_name if results else "", shapes)
 
 
 def _tuning_space(title: str, search: SearchSummary) -> TuningSpace:

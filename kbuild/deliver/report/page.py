@@ -9,6 +9,7 @@ import jinja2
 from kbuild.deliver.report.findings import Findings
 from kbuild.measure.bench.counts import TOTALS
 from kbuild.plan.artifact import RESOURCES
+from kbuild.recipe.cases import describe
 
 
 def fill(template: str, **values: object) -> bytes:
@@ -22,6 +23,8 @@ def page(findings: Findings) -> bytes:
 
     from kbuild.deliver.report import charts
 
-    library = get_plotlyjs() if findings.cards or findings.spaces else ""
+    library = get_plotlyjs() if findings.cards or findings.spaces or findings.sweeps else ""
     columns = {"totals": TOTALS, "resources": RESOURCES}
-    return fill("page.html", found=findings, charts=charts, library=library, **columns)
+    return fill(
+        "page.html", found=findings, charts=charts, describe=describe, library=library, **columns
+    )

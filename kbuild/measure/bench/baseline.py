@@ -12,6 +12,7 @@ from kbuild.base.files import replace_file
 from kbuild.base.results import Bindings
 from kbuild.measure.bench.result import BenchResult
 from kbuild.measure.bench.revision import GitRevision
+from kbuild.measure.bench.sweep.result import ShapeSource
 from kbuild.measure.saved import SAVE_HINT, read_document, read_results
 from kbuild.plan.plan import Plan
 from kbuild.recipe.cases import show
@@ -25,6 +26,7 @@ class SavedBaseline:
         self.name = display_path(path)
         saved = read_results(path)
         self._driver = saved.bench.driver
+        self._sweeps = saved.bench.sweeps or ()
         self.results = [
             result
             for result in saved.results
@@ -44,6 +46,22 @@ class SavedBaseline:
             raise UsageError(
                 f"{self.name} was measured on {min(there)}, and this run is on {min(here)}",
                 hint="save a baseline here, or use --against-ref",
+            )
+
+    def require_same_shapes(self, recipe: str, source: ShapeSource) -> None:
+        """Refuse a baseline whose shapes were drawn in another way, since few would pair."""
+        if not self._sweeps:
+            hint = "save one with the same options and --save, or use --against-ref"
+            raise UsageError(f"{self.name} holds no sweep", hint=hint)
+        saved = [sweep.source for sweep in self._sweeps if sweep.recipe == recipe]
+        # A file's shapes are paired one by one, wherever the file is now.
+        if saved and not any(
+            (each.seed, each.family) == (source.seed, source.family) for each in saved
+        ):
+            raise UsageError(
+                f"the shapes of `{recipe}` in {self.name} are from {saved[0].options},"
+                f" and this run's are from {source.options}",
+                hint=f"run with {saved[0].options}, or use --against-ref",
             )
 
     def driver_warning(self, driver: str | None) -> str | None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -22,12 +23,14 @@ from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.expr import Value
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
+from kbuild.runtime.dtypes import DType
 
 # Bandwidth is measured on a gigabyte, or on this many times the L2 cache if that is less.
 _STREAM_BYTES = 1 << 30
 _STREAM_L2_MULTIPLE = 64
 _NOISE_BYTES = 1 << 20
 _ROUNDS = 8192
+_SMALL_INPUT = 16  # an input is small if another has over this many times its elements
 _SUSPECT_RATIO = 1.1  # a time this many times below the floor cannot be right
 
 
@@ -79,6 +82,12 @@ class Ceilings:
             f"ceilings/{name}", self._builder, self._project, self._target, case
         )
 
+    @cached_property
+    def _arithmetic_types(self) -> Collection[Value]:
+        """The dtypes whose multiply-adds can be measured."""
+        config = internal_config("ceilings/arithmetic", self._project, self._target, {"T": "f32"})
+        return config.recipe.variants["T"]
+
     def _rate(self, name: str) -> float:
         if name not in self.rates:
             if name in ("read", "copy"):
@@ -99,14 +108,21 @@ class Ceilings:
         paired = 2 * min(read, written)
         memory_us = (read + written - paired) / self._rate("read")
         memory_us += paired / self._rate("copy" if 100 * paired > read + written else "read")
-        floats = [buffer.dtype for buffer in plan.inputs if buffer.dtype.kind == "float"]
-        dtype = max(floats, key=lambda dtype: dtype.size, default=None)
-        if not plan.flops or dtype is None:
+        dtype = _operand_type(plan)
+        if not plan.flops or dtype is None or dtype.name not in self._arithmetic_types:
             return Floor(memory_us, None)
         # The fastest tensor instructions of sm_100 to sm_119 are not among those measured.
         if dtype.size == 2 and 100 <= self._target.arch.number < 120:
             return Floor(memory_us, None)
         return Floor(memory_us, plan.flops / self._rate(dtype.name))
+
+
+def _operand_type(plan: Plan) -> DType | None:
+    """Return the widest type of the float inputs, apart from small ones such as scales."""
+    floats = [buffer for buffer in plan.inputs if buffer.dtype.kind == "float"]
+    largest = max((buffer.size for buffer in floats), default=0)
+    operands = [buffer.dtype for buffer in floats if buffer.size * _SMALL_INPUT >= largest]
+    return max(operands, key=lambda dtype: dtype.size, default=None)
 
 
 def _time_us(device: TimingDevice, program: Program, method: TimingMethod) -> float:

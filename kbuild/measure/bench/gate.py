@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
+from kbuild.base.results import OPTIONAL
 from kbuild.device.monitor import POWER_CAP, Clocks
 from kbuild.device.program import Program
 from kbuild.hardware.occupancy import launch_occupancy
@@ -14,6 +16,9 @@ from kbuild.measure.bench.stats import Timing
 FASTER, SAME, SLOWER, INCONCLUSIVE = "faster", "same", "slower", "inconclusive"
 THRESHOLD = 0.025
 _STANDARD_ERRORS = 3
+# Among many shapes, some move by a few percent with where their buffers lie. So one shape of a
+# sweep must change by this many thresholds.
+_SHAPE_THRESHOLDS = 3
 # Between two runs, times also move with where the buffers lie and how warm the card is.
 _DRIFT = 0.005
 _THROTTLED_DRIFT = 0.1
@@ -51,6 +56,8 @@ class Comparison:
     ratio: float | None = None  # of the time now to the time before
     margin: float | None = None  # relative, on each side of the ratio
     before: BaselineFigures | None = None
+    # The part of the margin that is not noise, and that more samples or shapes do not reduce.
+    drift: float | None = field(default=None, metadata=OPTIONAL)
 
     @property
     def label(self) -> str:
@@ -78,9 +85,7 @@ def resources(program: Program) -> dict[str, int]:
     }
 
 
-def _compare_times(
-    before: Figures, ratio: float, margin: float, threshold: float, doubt: str
-) -> Comparison:
+def _compare_times(ratio: float, margin: float, threshold: float, doubt: str) -> Comparison:
     """Judge a ratio of times. `doubt` is the reason to give if that is inconclusive.
 
     A change must be past the threshold and larger than the noise. To count as the same, the times
@@ -94,7 +99,7 @@ def _compare_times(
     else:
         verdict = INCONCLUSIVE
     reason = doubt if verdict == INCONCLUSIVE else ""
-    return Comparison(verdict, reason, ratio, margin, BaselineFigures.of(before))
+    return Comparison(verdict, reason, ratio, margin)
 
 
 def compare_paired(before: Figures, after: Figures, threshold: float) -> Comparison:
@@ -103,7 +108,8 @@ def compare_paired(before: Figures, after: Figures, threshold: float) -> Compari
     pairs = zip(after.timing.series, before.timing.series, strict=True)
     ratios = Timing.of([now / then for now, then in pairs])
     margin = _STANDARD_ERRORS * ratios.noise
-    return _compare_times(before, ratios.median_us, margin, threshold, _TOO_NOISY)
+    comparison = _compare_times(ratios.median_us, margin, threshold, _TOO_NOISY)
+    return replace(comparison, before=BaselineFigures.of(before))
 
 
 def compare_saved(before: Figures, after: Figures, threshold: float) -> Comparison:
@@ -119,7 +125,38 @@ def compare_saved(before: Figures, after: Figures, threshold: float) -> Comparis
         doubt = f"the card was throttled ({', '.join(severe)}): use --against-ref"
     ratio = after.timing.median_us / before.timing.median_us
     margin = _STANDARD_ERRORS * math.hypot(before.timing.noise, after.timing.noise) + drift
-    return _compare_times(before, ratio, margin, threshold, doubt)
+    comparison = _compare_times(ratio, margin, threshold, doubt)
+    return replace(comparison, before=BaselineFigures.of(before), drift=drift)
+
+
+def as_one_of_many(comparison: Comparison, count: int, threshold: float) -> Comparison:
+    """Judge a shape of a sweep again, so that `count` shapes give no more false alarms than one."""
+    if comparison.ratio is None or comparison.margin is None:
+        return comparison
+    normal = statistics.NormalDist()
+    errors = -normal.inv_cdf(normal.cdf(-_STANDARD_ERRORS) / count)  # Bonferroni's correction
+    drift = comparison.drift or 0.0
+    margin = (comparison.margin - drift) * errors / _STANDARD_ERRORS + drift
+    doubt = comparison.reason or _TOO_NOISY
+    again = _compare_times(comparison.ratio, margin, _SHAPE_THRESHOLDS * threshold, doubt)
+    return replace(again, before=comparison.before, drift=comparison.drift)
+
+
+def compare_mean(comparisons: Sequence[Comparison], threshold: float) -> Comparison:
+    """Judge a sweep by the geometric mean of its shapes' ratios. Noise averages out, but no drift.
+
+    Counts have no ratio, so there the worst verdict of a shape is the sweep's.
+    """
+    timed = [each for each in comparisons if each.ratio]
+    if not timed:
+        verdicts = {each.verdict for each in comparisons}
+        worst = next((v for v in (SLOWER, INCONCLUSIVE, FASTER, SAME) if v in verdicts), None)
+        return Comparison(worst, "" if worst else "no shape could be compared")
+    ratio = statistics.geometric_mean(each.ratio for each in timed if each.ratio)
+    noise = math.hypot(*((each.margin or 0) - (each.drift or 0) for each in timed)) / len(timed)
+    drift = statistics.fmean(each.drift or 0 for each in timed)
+    doubt = statistics.mode([each.reason for each in timed if each.reason] or [_TOO_NOISY])
+    return _compare_times(ratio, noise + drift, threshold, doubt)
 
 
 def _clock_gap(before: Clocks, after: Clocks) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +20,7 @@ from kbuild.measure.bench.timing import (
     program_operation,
 )
 from kbuild.measure.verify.check import check, first_inputs
+from kbuild.measure.verify.data import in_pieces
 from kbuild.plan.plan import Buffer, Plan
 
 _AGREEMENT = 0.02  # of the norm: a peer may round differently, but must compute the same thing
@@ -41,16 +42,23 @@ class Measurement:
 
 
 def measure(
-    device: TimingDevice, program: Program, peers: Sequence[Peer], method: TimingMethod
+    device: TimingDevice,
+    program: Program,
+    peers: Sequence[Peer],
+    method: TimingMethod,
+    verified_inputs: Callable[[Plan], Mapping[str, Array]] | None = None,
 ) -> Measurement:
+    """`verified_inputs` gives the data to time, for a program that has been verified already."""
     if not program.launches:
         raise CannotRun("this case launches nothing, so there is nothing to time")
-    check(device, program, method.time_limit, BENCH_ROUNDS)
+    if verified_inputs is None:
+        check(device, program, method.time_limit, BENCH_ROUNDS)
+    inputs_for = verified_inputs or first_inputs
     plan = program.plan
     ready: dict[int, TimedOperation] = {}
     errors: dict[int, KbuildError] = {}
     with device.scope() as scope:
-        buffers = TimingBuffers(device, scope, plan, first_inputs(plan), method)
+        buffers = TimingBuffers(device, scope, plan, inputs_for(plan), method)
         own = program_operation(buffers, program)
         verified = own.results()
         for index, peer in enumerate(peers):
@@ -84,7 +92,17 @@ def _check_agreement(plan: Plan, theirs: list[Array], ours: list[Array]) -> None
 def _agrees(buffer: Buffer, other: Array, own: Array) -> bool:
     if buffer.dtype.kind != "float":
         return np.array_equal(other, own)
-    own = own.astype(np.float64)
-    finite = np.isfinite(own)
-    difference = other.astype(np.float64)[finite] - own[finite]
-    return bool(np.linalg.norm(difference) <= _AGREEMENT * np.linalg.norm(own[finite]))
+    squares = {-1: (0.0, 0.0)}  # for each piece, of the difference and of our result
+
+    def add_up(part: slice) -> None:
+        ours = own[part].astype(np.float64)
+        with np.errstate(all="ignore"):
+            difference = other[part].astype(np.float64) - ours
+            finite = np.isfinite(ours)
+            if not finite.all():
+                difference, ours = difference[finite], ours[finite]
+            squares[part.start] = (np.square(difference).sum(), np.square(ours).sum())
+
+    in_pieces(own.size, add_up)
+    error, size = np.sqrt(np.sum(list(squares.values()), axis=0))
+    return bool(error <= _AGREEMENT * size)

@@ -55,6 +55,8 @@ class BenchOutcome:
         comparison = self.result.comparison
         if comparison is None or comparison.verdict not in (SLOWER, INCONCLUSIVE):
             return None
+        if self.result.sweep is not None and comparison.verdict == INCONCLUSIVE:
+            return None  # the sweep's own verdict decides
         kind = CheckFailed if comparison.verdict == SLOWER else CannotRun
         return kind(f"{self.label} is {comparison.verdict}: {comparison.change}")
 
@@ -64,12 +66,13 @@ class BenchOutcome:
         if gpu is None:
             return []
         doubts = []
-        if gpu.timing.noise > NOISE_GOAL:
+        is_in_sweep = self.result.sweep is not None  # which stops early, and gives a mean
+        if gpu.timing.noise > NOISE_GOAL and not is_in_sweep:
             doubts.append(
                 f"the noise is {gpu.timing.noise:.2%}, over the goal of {NOISE_GOAL:.1%};"
                 " sampling stopped at --max-time"
             )
-        if gpu.clocks and gpu.throttled:
+        if gpu.clocks and gpu.throttled and not is_in_sweep:
             reasons = ", ".join(gpu.throttled)
             doubts.append(f"the card was throttled ({reasons}), to {gpu.clocks.sm_mhz} MHz")
         if gpu.suspect:

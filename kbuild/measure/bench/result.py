@@ -14,6 +14,7 @@ from kbuild.measure.bench.counts import TOTALS, Counted
 from kbuild.measure.bench.gate import Comparison, Figures
 from kbuild.measure.bench.measure import Measurement, PeerTiming
 from kbuild.measure.bench.stats import Timing
+from kbuild.measure.bench.sweep.result import SweepSummary
 from kbuild.measure.verify.result import CaseResult
 from kbuild.plan.plan import Plan
 
@@ -84,6 +85,11 @@ class GpuResult:
         return Timing(self.median_us, self.spread, int(self.samples))
 
     @property
+    def best_peer(self) -> PeerResult | None:
+        timed = [peer for peer in self.peers if peer.speedup]
+        return min(timed, key=lambda peer: peer.speedup or 0, default=None)
+
+    @property
     def throttled(self) -> Sequence[str]:
         return self.clocks.throttled if self.clocks else ()
 
@@ -131,6 +137,7 @@ class BenchResult(CaseResult):
     resources: Mapping[str, int] | None = field(default=None, metadata=OPTIONAL)
     swept: bool | None = field(default=None, metadata=OPTIONAL)  # True if `report` added the shape
     comparison: Comparison | None = field(default=None, metadata=OPTIONAL)
+    sweep: int | None = field(default=None, metadata=OPTIONAL)  # its sweep's index in `sweeps`
 
     @property
     def asked_case(self) -> Bindings:
@@ -156,6 +163,7 @@ class BenchSummary:
     machine: BenchMachine | None = None  # a saved file may lack it
     ceilings: Mapping[str, Positive] | None = field(default=None, metadata=OPTIONAL)
     against: str | None = field(default=None, metadata=OPTIONAL)  # the baseline's name
+    sweeps: Sequence[SweepSummary] | None = field(default=None, metadata=OPTIONAL)
 
     @property
     def driver(self) -> str | None:

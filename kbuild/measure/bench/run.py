@@ -14,12 +14,13 @@ from kbuild.device.worker import DeviceWorker
 from kbuild.measure.bench import gate
 from kbuild.measure.bench.baseline import Baseline, SavedBaseline
 from kbuild.measure.bench.ceilings import Ceilings
-from kbuild.measure.bench.counterparts import counterpart, earlier_version
+from kbuild.measure.bench.contest import Contest, check_peer_names, recipe_peers
+from kbuild.measure.bench.counterparts import earlier_version
 from kbuild.measure.bench.counts import MOST_INSTRUCTIONS, count, halve, quick_shapes
 from kbuild.measure.bench.gate import Comparison, Figures
-from kbuild.measure.bench.measure import Measurement, PeerTiming, measure
+from kbuild.measure.bench.measure import Measurement, measure
 from kbuild.measure.bench.outcome import BenchOutcome
-from kbuild.measure.bench.peers import Peer, RecipePeer, TorchPeer
+from kbuild.measure.bench.peers import Peer, RecipePeer
 from kbuild.measure.bench.result import (
     BenchMachine,
     BenchResult,
@@ -34,10 +35,8 @@ from kbuild.measure.verify.recorder import VerdictRecorder
 from kbuild.measure.verify.trials import ConfigCases, Trial, best_trial, make_trials
 from kbuild.plan.config import configure
 from kbuild.plan.plan import Plan
-from kbuild.plan.schedule import SCHEDULES
 from kbuild.plan.selection import Selection
-from kbuild.recipe.model import PeerSpec, Word
-from kbuild.recipe.project import one_recipe
+from kbuild.recipe.model import Word
 
 # Each shape of a sweep has about a quarter of the bytes of the one before, or fewer.
 _SWEEP_STEP = 3.9
@@ -50,8 +49,9 @@ class BenchOptions:
     warm: bool = False
     max_seconds: float = 3.0
     # True requires every peer of the recipe, and False times none. None times those that can run,
-    # unless there is a baseline.
+    # unless there is a baseline and no peer is named.
     peers: bool | None = None
+    peer_names: Sequence[str] = ()  # if there are any, only these of the recipe's peers are timed
     extra_peers: Callable[[Plan], Sequence[Peer]] = lambda plan: ()
     baseline: Baseline | None = None
     threshold: float = gate.THRESHOLD
@@ -60,7 +60,9 @@ class BenchOptions:
 
     @property
     def times_peers(self) -> bool:
-        return self.baseline is None if self.peers is None else self.peers
+        if self.peers is None:
+            return self.baseline is None or bool(self.peer_names)
+        return self.peers
 
 
 class Bench:
@@ -73,15 +75,17 @@ class Bench:
         self.results: list[BenchResult] = []  # of the cases that have run so far
 
     def run(self, selection: Selection) -> Iterator[BenchOutcome]:
-        self._check_baseline(selection)
+        self.check_options(selection)
         seed = self._options.seed
         for trial in make_trials(selection, self._builder, self._worker, "bench", seed):
-            for outcome in self._run_case(trial, selection):
-                # A kernel may be only slow at this size, so running out of time is no verdict.
-                if outcome.trial.is_wrong and not isinstance(outcome.trial.error, TimedOut):
-                    self._recorder.record([outcome.trial], is_complete=False)
-                self.results.append(outcome.result)
-                yield outcome
+            yield from map(self.record, self._run_case(trial, selection))
+
+    def record(self, outcome: BenchOutcome) -> BenchOutcome:
+        # A kernel may be only slow at this size, so running out of time is no verdict.
+        if outcome.trial.is_wrong and not isinstance(outcome.trial.error, TimedOut):
+            self._recorder.record([outcome.trial], is_complete=False)
+        self.results.append(outcome.result)
+        return outcome
 
     def summary(self) -> BenchSummary:
         has_times = any(result.gpu for result in self.results)
@@ -103,16 +107,25 @@ class Bench:
         return None
 
     def _run_case(self, trial: Trial, selection: Selection) -> Iterator[BenchOutcome]:
+        if self._worker.kind == "cpu":
+            yield self.count(trial, selection)
+            return
+        outcome = self.time(self.contest(trial, selection))
+        yield outcome
+        if outcome.measurement and trial.program:
+            try:
+                yield from self._smaller_shapes(trial, trial.program.plan, selection)
+            except KbuildError as error:
+                yield self._outcome(replace(trial, error=error))
+
+    def count(self, trial: Trial, selection: Selection) -> BenchOutcome:
+        """Count a case on the CPU device, and compare it with the baseline."""
+        if trial.program is None:
+            return self._outcome(trial)
         try:
-            if trial.program is None:
-                yield self._outcome(trial)
-            elif self._worker.kind == "cpu":
-                yield self._count_and_compare(trial, trial.program.plan, selection)
-            else:
-                yield self._time_and_compare(trial, trial.program.plan, selection)
-                yield from self._sweep(trial, trial.program.plan, selection)
+            return self._count_and_compare(trial, trial.program.plan, selection)
         except KbuildError as error:
-            yield self._outcome(replace(trial, error=error))
+            return self._outcome(replace(trial, error=error))
 
     def _outcome(self, trial: Trial) -> BenchOutcome:
         """Return the outcome of `trial`, with no figures yet."""
@@ -120,8 +133,10 @@ class Bench:
         result = BenchResult.of(trial, status, self._worker, self._options.replay)
         return BenchOutcome(trial, result, peers_required=bool(self._options.peers))
 
-    def _check_baseline(self, selection: Selection) -> None:
-        """Refuse a baseline that is of no use, before any time is spent on measuring."""
+    def check_options(self, selection: Selection) -> None:
+        """Refuse an unknown peer or a useless baseline, before any time is spent on measuring."""
+        if not selection.errors:
+            check_peer_names(selection.recipes, self._options.peer_names)
         baseline = self._options.baseline
         if isinstance(baseline, GitRevision):
             for recipe in selection.recipes:
@@ -197,40 +212,66 @@ class Bench:
             return replace(outcome, result=result)
         raise AssertionError("the last shape has no budget")
 
-    def _time_and_compare(self, trial: Trial, plan: Plan, selection: Selection) -> BenchOutcome:
+    def contest(self, trial: Trial, selection: Selection) -> Contest:
+        """Compile the peers of a trial, and the baseline's version of it."""
+        if trial.program is None:
+            return Contest(trial)
+        options, plan = self._options, trial.program.plan
+        contest = Contest(trial, options.extra_peers(plan))
+        if options.times_peers:
+            peers, unprepared = recipe_peers(plan, selection, self._builder, options.peer_names)
+            contest = Contest(trial, [*contest.peers, *peers], unprepared)
+        if not isinstance(options.baseline, GitRevision):
+            return contest
+        try:
+            old = self._at_revision(options.baseline, plan, selection).program
+        except KbuildError as error:
+            return replace(contest, earlier=error)
+        assert old
+        name = Word(old.plan.config.recipe.name, trial.recipe.where)
+        return replace(contest, earlier=RecipePeer(options.baseline.name, old, name))
+
+    def time(self, contest: Contest) -> BenchOutcome:
+        """Time a case on the GPU, and compare it with the baseline."""
+        trial = contest.trial
+        if trial.program is None or trial.error:
+            return self._outcome(trial)
+        try:
+            return self._time_and_compare(contest, trial.program.plan)
+        except KbuildError as error:
+            return self._outcome(replace(trial, error=error))
+
+    def _time_and_compare(self, contest: Contest, plan: Plan) -> BenchOutcome:
         baseline = self._options.baseline
-        if isinstance(baseline, GitRevision):
-            return self._time_beside_revision(trial, plan, selection, baseline)
-        outcome = self._timed(trial, self._measure(trial, selection))
+        if baseline and isinstance(contest.earlier, RecipePeer):
+            return self._time_beside_revision(contest, contest.earlier, baseline)
+        outcome = self._timed(contest.trial, self._measure(contest))
         if baseline is None:
             return outcome
-        if saved := baseline.find(plan, plan.case):
+        if isinstance(contest.earlier, KbuildError):
+            return outcome.compared(_broken_at(baseline, contest.earlier))
+        if isinstance(baseline, SavedBaseline) and (saved := baseline.find(plan, plan.case)):
             threshold = self._options.threshold
             return outcome.compared(gate.compare_saved(saved.figures, outcome.figures, threshold))
         return outcome.compared(_missing_from(baseline))
 
     def _time_beside_revision(
-        self, trial: Trial, plan: Plan, selection: Selection, revision: GitRevision
+        self, contest: Contest, old: RecipePeer, revision: Baseline
     ) -> BenchOutcome:
         """Time the revision's kernel as one more peer, so that the two take turns."""
-        try:
-            old = self._at_revision(revision, plan, selection).program
-        except KbuildError as error:
-            outcome = self._timed(trial, self._measure(trial, selection))
-            return outcome.compared(_broken_at(revision, error))
-        assert old
-        name = Word(old.plan.config.recipe.name, trial.recipe.where)
-        measurement = self._measure(trial, selection, [RecipePeer(revision.name, old, name)])
+        measurement = self._measure(contest, [old])
         old_timing, *peers = measurement.peers
-        outcome = self._timed(trial, replace(measurement, peers=tuple(peers)))
+        outcome = self._timed(contest.trial, replace(measurement, peers=tuple(peers)))
         if old_timing.error:
             return outcome.compared(_broken_at(revision, old_timing.error))
-        before = Figures(old_timing.timing, resources=gate.resources(old))
+        before = Figures(old_timing.timing, resources=gate.resources(old.program))
         return outcome.compared(
             gate.compare_paired(before, outcome.figures, self._options.threshold)
         )
 
-    def _sweep(self, trial: Trial, plan: Plan, selection: Selection) -> Iterator[BenchOutcome]:
+    def _smaller_shapes(
+        self, trial: Trial, plan: Plan, selection: Selection
+    ) -> Iterator[BenchOutcome]:
         """Time ever smaller shapes of a case, each with the lock's choice for that shape."""
         config = plan.config
         if config.tuned_as:
@@ -245,13 +286,8 @@ class Bench:
             remaining -= 1
             wanted = ConfigCases(trial.recipe, config, [plan.case])
             best = best_trial(selection, self._builder, wanted, plan.target, plan.seed)
-            try:
-                if best.program:
-                    outcome = self._timed(best, self._measure(best, selection=None))
-                else:
-                    outcome = self._outcome(best)
-            except KbuildError as error:
-                outcome = self._outcome(replace(best, error=error))
+            extra_peers = self._options.extra_peers(best.program.plan) if best.program else ()
+            outcome = self.time(Contest(best, extra_peers))
             yield replace(outcome, result=replace(outcome.result, swept=True))
 
     def _ceilings_for(self, trial: Trial) -> Ceilings:
@@ -261,24 +297,16 @@ class Bench:
             self._ceilings = Ceilings(self._worker, self._builder, target, trial.recipe.project)
         return self._ceilings
 
-    def _measure(
-        self, trial: Trial, selection: Selection | None, first_peers: Sequence[Peer] = ()
-    ) -> Measurement:
-        """Time `trial` beside its peers. Without a selection, the recipe's peers are left out."""
+    def method_for(self, trial: Trial) -> TimingMethod:
+        options, sweep = self._options, self._ceilings_for(trial).sweep
+        return TimingMethod(sweep, options.warm, options.max_seconds, options.time_limit)
+
+    def _measure(self, contest: Contest, first_peers: Sequence[Peer] = ()) -> Measurement:
+        trial = contest.trial
         assert trial.program
-        options, plan = self._options, trial.program.plan
-        sweep = self._ceilings_for(trial).sweep
-        peers = [*first_peers, *options.extra_peers(plan)]
-        unprepared = []
-        if selection and options.times_peers:
-            for spec in trial.recipe.peers:
-                try:
-                    peers += self._prepare_peers(spec, plan, selection)
-                except KbuildError as error:
-                    unprepared.append(PeerTiming(spec.name, error=error))
-        method = TimingMethod(sweep, options.warm, options.max_seconds, options.time_limit)
-        measurement = self._worker.call(measure, trial.program, peers, method)
-        return replace(measurement, peers=(*measurement.peers, *unprepared))
+        peers, method = [*first_peers, *contest.peers], self.method_for(trial)
+        measured = self._worker.call(measure, trial.program, peers, method, contest.verified_inputs)
+        return replace(measured, peers=(*measured.peers, *contest.unprepared))
 
     def _timed(self, trial: Trial, measurement: Measurement) -> BenchOutcome:
         assert trial.program
@@ -292,28 +320,12 @@ class Bench:
         )
         return replace(outcome, result=result, measurement=measurement, floor=floor)
 
-    def _prepare_peers(self, spec: PeerSpec, plan: Plan, selection: Selection) -> list[Peer]:
-        if spec.kind == "torch":
-            return [
-                TorchPeer(f"{spec.name} eager", spec.code, False),
-                TorchPeer(f"{spec.name} compiled", spec.code, True),
-            ]
-        own = plan.config.recipe
-        recipe = one_recipe(
-            spec.code.text, own.project, SCHEDULES, own.folder_for(spec.code), spec.code.where
-        )
-        # The peer follows its own lock, and none of this command's --set or --arch.
-        defaults = Selection((), (), locks=selection.locks)
-        program = counterpart(recipe, plan, {}, defaults, self._builder, spec.code.where).program
-        assert program
-        return [RecipePeer(spec.name, program, spec.code)]
-
 
 def _missing_from(baseline: Baseline) -> Comparison:
     return Comparison(None, f"{baseline.name} lacks this case")
 
 
-def _broken_at(revision: GitRevision, error: KbuildError) -> Comparison:
+def _broken_at(revision: Baseline, error: KbuildError) -> Comparison:
     return Comparison(None, f"at {revision.name}, {error.message.splitlines()[0]}")
 
 

@@ -104,14 +104,20 @@ class Round:
         count: int,
         is_reused: bool = False,
         wide: WideData | None = None,
+        data: str | None = None,
+        given: Mapping[str, Array] | None = None,
     ) -> None:
-        """`forward` is the call that `plan` follows, if that is a backward's."""
+        """`forward` is the call that `plan` follows, if that is a backward's.
+
+        `data` replaces the round's own distribution, and the `given` inputs are not drawn.
+        """
         self.index = index
         self._count = count
         self._forward = forward
         self._wide = wide
         self._wide_sources: dict[str, str] = {}
         self._default, self.poison_byte = ROUNDS[index % len(ROUNDS)]
+        self._default = data or self._default
         self._references: list[Reference] = []
         self._first_inputs: Mapping[str, Array] = {}  # the forward's, if there is one
         if forward:
@@ -124,7 +130,7 @@ class Round:
             self._wide_sources = dict.fromkeys(given, wide.name)
             self.inputs = make_inputs(plan, index, self._default, given)
         else:
-            self.inputs = make_inputs(plan, index, self._default)
+            self.inputs = make_inputs(plan, index, self._default, given)
         self._references += written_references(plan, self.inputs, is_reused)
         # A reference that fails is reported before any kernel runs.
         self._references = [each for each in self._references if each.outputs and each.wanted]
@@ -321,6 +327,22 @@ def check(
                 round_.save(dump, got)
             del round_, got  # so that two rounds' data are never held at once
         return CheckReport(session.observations())
+
+
+def check_once(
+    device: Device, program: Program, time_limit: float, data: str, given: Mapping[str, Array]
+) -> dict[str, Array]:
+    """Check one launch, on `data` for the inputs that are not `given`, and return its inputs."""
+    plan = program.plan
+    require_reference(plan)
+    forward = next(iter(forward_plans(plan)), None)
+    round_ = Round(plan, forward, 0, 1, data=data, given=given)
+    if blind := round_.blind_outputs(plan):
+        raise _nothing_compared(forward or plan, plan.buffers[min(blind)])
+    with device.open(program) as session, round_.explained(plan):
+        round_.run(session, plan, time_limit, round_.inputs)
+        round_.judge(session, program, time_limit)
+    return round_.inputs
 
 
 def _rounds(program: Program, count: int, has_wide_data: bool) -> Iterator[Round]:

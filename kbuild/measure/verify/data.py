@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -18,17 +19,11 @@ from kbuild.plan.plan import Buffer, Plan
 from kbuild.runtime.dtypes import DType
 
 _PIECE = 1 << 20  # elements that one generator makes, so that large buffers use every core
+_PERIOD = 262_139  # of a repeating input. It is a prime, so that rows differ.
 _INTEGER_SCALE = 30  # an integer buffer gets a continuous distribution times this, rounded
 _SPECIAL_COUNT = 4  # how many NaNs or infinities the data `nan` and `inf` hold
 
 Draw = Callable[[np.random.Generator, int, type[np.floating]], Array]
-
-
-def _pick(*values: float) -> Draw:
-    return lambda rng, count, real: np.array(values, real)[
-        rng.integers(len(values), size=count, dtype=np.uint8)
-    ]
-
 
 _CONTINUOUS: dict[str, Draw] = {
     "normal": lambda rng, count, real: rng.standard_normal(count, real),
@@ -36,11 +31,11 @@ _CONTINUOUS: dict[str, Draw] = {
     "positive": lambda rng, count, real: 0.25 + 2 * rng.random(count, real),
     "negative": lambda rng, count, real: -0.25 - 2 * rng.random(count, real),
 }
-_DISCRETE: dict[str, Draw] = {
-    "ints": _pick(-3, -2, -1, 1, 2, 3),  # no zeros, so that every element counts in a sum
-    "ties": _pick(-1, 0, 1),
-    "zeros": _pick(0),
-    "ones": _pick(1),
+_DISCRETE: dict[str, tuple[int, ...]] = {
+    "ints": (-3, -2, -1, 1, 2, 3),  # no zeros, so that every element counts in a sum
+    "ties": (-1, 0, 1),
+    "zeros": (0,),
+    "ones": (1,),
 }
 DISTRIBUTIONS = (*_CONTINUOUS, *_DISCRETE, "nan", "inf", "neg_inf")
 
@@ -108,6 +103,13 @@ def make_input(
     return as_stored(buffer, _compute(plan, buffer, entropy, earlier))
 
 
+def repeating_input(plan: Plan, buffer: Buffer, distribution: str) -> Array:
+    """Make an input from one short draw, again and again, which is as quick as a copy."""
+    period = replace(buffer, shape=(min(buffer.size, _PERIOD),), strides=None)
+    piece = _draw(distribution, period, entropy_of(plan, buffer, 0))
+    return as_stored(buffer, np.resize(piece, buffer.shape))
+
+
 def as_stored(buffer: Buffer, array: Array) -> Array:
     """Return `array` as the kernel sees it, in which elements that share memory are equal."""
     if not buffer.may_overlap or array.shape != buffer.shape:
@@ -146,18 +148,19 @@ def _draw(name: str, buffer: Buffer, entropy: list[int]) -> Array:
     is_float = dtype.kind == "float"
     if name == "neg_inf":
         return np.full(buffer.shape, _extremes(dtype)[0], dtype.numpy)
-    draw = _DISCRETE.get(name) or _CONTINUOUS.get(name, _CONTINUOUS["normal"])
-    scale = 1 if is_float or name in _DISCRETE else _INTEGER_SCALE
+    draw = _CONTINUOUS.get(name, _CONTINUOUS["normal"])
+    scale = 1 if is_float else _INTEGER_SCALE
+    choices = _convert(np.array(_DISCRETE.get(name, ()), np.float64), dtype).astype(dtype.numpy)
     flat = np.empty(buffer.size, dtype.numpy)
 
     def fill(part: slice) -> None:
         piece = flat[part]
-        values = draw(
-            np.random.default_rng([*entropy, part.start]),
-            piece.size,
-            np.float64 if dtype.size == 8 else np.float32,
-        )
-        piece[:] = _convert(values * scale, dtype)
+        rng = np.random.default_rng([*entropy, part.start])
+        if choices.size:
+            piece[:] = choices.take(rng.integers(choices.size, size=piece.size, dtype=np.uint8))
+        else:
+            values = draw(rng, piece.size, np.float64 if dtype.size == 8 else np.float32)
+            piece[:] = _convert(values * scale, dtype)
 
     in_pieces(flat.size, fill)
     if name in ("nan", "inf") and flat.size:

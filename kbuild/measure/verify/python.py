@@ -109,6 +109,43 @@ def python_text(code: Word, recipe: Recipe) -> str:
     return code.text.replace("\n", " ").strip()
 
 
+def names_read(code: Word, recipe: Recipe, known: set[str]) -> set[str]:
+    """Return those of the `known` names that an expression or "file.py:function" may read."""
+    if function_file(code, recipe) is None:
+        return known.intersection(_names(compile_expression(code)))
+    try:
+        tree = ast.parse(python_text(code, recipe))
+    except (SyntaxError, ValueError):  # running it gives the error with its place
+        return known
+    for node in reversed(tree.body):
+        if isinstance(node, ast.FunctionDef) and node.name == _function_name(code):
+            parameters = {each.arg for each in (*node.args.args, *node.args.kwonlyargs)}
+            return known if node.args.kwarg else known & parameters
+    return known
+
+
+def _function_name(code: Word) -> str:
+    return code.text.strip().rpartition(":")[2]
+
+
+def plain_callable(
+    code: Word, recipe: Recipe, known: set[str], what: str
+) -> Callable[[Mapping[str, Any]], Any]:
+    """Return what evaluates `code` on values of the `known` names, which it does not convert."""
+    path = function_file(code, recipe)
+    if path is None:
+        compiled = compile_expression(code)
+        return lambda values: eval(compiled, dict(values))
+    text, name = _file_text(path, recipe, code.where), _function_name(code)
+    try:
+        module = _module(path, text, NumpyArrays.importer, None)
+    except (Exception, SystemExit) as error:
+        raise _located(error, code, path, what, known) from None
+    function = _function(module, path, name, code.where)
+    wanted = _wanted_names(function, name, known, code.where) & known
+    return lambda values: function(**{each: values[each] for each in wanted})
+
+
 def run_python(
     code: Word,
     plan: Plan,
@@ -128,7 +165,7 @@ def run_python(
     if path or re.search("""['"]""", code.text):
         import ml_dtypes  # noqa: F401  (so that NumPy knows names such as "bfloat16")
     text = _file_text(path, recipe, code.where) if path else b""
-    name = code.text.strip().rpartition(":")[2]
+    name = _function_name(code)
 
     def run(library: Library) -> Any:
         def gather(names: set[str]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from kbuild.device.protocol import Array
 from kbuild.measure.verify.arithmetic import Arithmetic
-from kbuild.measure.verify.data import is_whole
+from kbuild.measure.verify.data import in_pieces, is_whole
 from kbuild.measure.verify.leeway import Leeway
 from kbuild.measure.verify.reference import Reference
 from kbuild.measure.verify.rounding import (
@@ -138,6 +138,18 @@ def _underflow(dtype: DType) -> float:
 
 def _inexact_places(got: Array, wanted: Array, dtype: DType) -> Array:
     """Return the flat indices at which `got` is not simply `wanted`, converted to `dtype`."""
+    got, wanted = got.reshape(-1), wanted.reshape(-1)
+    found = {-1: np.empty(0, np.intp)}
+
+    def search(part: slice) -> None:
+        with np.errstate(all="ignore"):
+            found[part.start] = part.start + _inexact_in_piece(got[part], wanted[part], dtype)
+
+    in_pieces(got.size, search)
+    return np.concatenate([found[start] for start in sorted(found)])
+
+
+def _inexact_in_piece(got: Array, wanted: Array, dtype: DType) -> Array:
     if dtype.kind != "float":
         return np.flatnonzero(got != wanted)
     got, wanted = got.astype(np.float64), wanted.astype(np.float64, copy=False)

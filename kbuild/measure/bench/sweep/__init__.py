@@ -1,0 +1,1 @@
+"""`bench --sweep`: time many drawn shapes, and judge them together."""
