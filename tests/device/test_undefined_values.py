@@ -151,3 +151,28 @@ def test_the_last_writer_of_an_element_is_named(box):
     kernel, thread, where = session.last_writer("y", [37])
     assert (kernel, thread, where.line) == ("k", "thread (37, 0, 0) of block (0, 0, 0)", 10)
     assert session.last_writer("y", [40]) is None
+
+
+@pytest.mark.parametrize("layout", ["", ".trans"])
+def test_defined_words_of_all_ones_pass_through_ldmatrix_beside_undefined_ones(box, layout):
+    box.kernel(
+        f"""
+        __global__ void k(int* y, int written_rows) {{
+          __shared__ __align__(16) int s[16][4];
+          const int t = threadIdx.x;
+          for (int i = t; i < 4 * written_rows; i += 32) s[i / 4][i % 4] = -1;
+          __syncwarp();
+          int first, second;
+          asm volatile("ldmatrix.sync.aligned.m8n8.x2{layout}.b16 {{%0, %1}}, [%2];"
+                       : "=r"(first), "=r"(second) : "l"(s[t % 16]) : "memory");
+          y[t] = first;
+        }}""",
+        """
+        compiler = "nvrtc"
+        args = ["y: out i32[32]", "written_rows: i32"]
+        launch = { grid = 1, block = 32 }""",
+        "k.cu",
+    )
+    assert run_on_cpu(box, {"written_rows": 8}).fault is None
+    first_reached = 3 if layout else 28  # the first lane that gets a part of row 7
+    assert f"element {first_reached} of `y`" in run_on_cpu(box, {"written_rows": 7}).fault.message

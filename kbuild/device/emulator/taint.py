@@ -231,8 +231,12 @@ def _matrix(instruction: Instruction, op: Op, site: int, code: str) -> str:
     kind = "moved"
     if is_product:
         kind = types[0] if types[0] in ("f16", "f32", "f64") else "integer"
+    if op.name == "wgmma" and kind == "f32":
+        kind = "all_ones"
     after = ""
-    for name in op.results:
-        value = op.scope.registers[name]
-        after += f"{_taint(op, name)} = kb_matrix_result(t, {value}, MatrixResult::{kind});"
+    for index, name in enumerate(op.results):
+        taint = f"kb_matrix_result(t, {op.scope.registers[name]}, MatrixResult::{kind})"
+        if op.name == "ldmatrix":
+            taint = f"kb_ldmatrix_result(t, {index}, {int('trans' in words)})"
+        after += f"{_taint(op, name)} = {taint};"
     return before + code + after

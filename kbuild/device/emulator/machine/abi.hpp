@@ -153,7 +153,7 @@ enum class Carry : u32 {
 };
 
 // What a matrix instruction's result register holds.
-enum class MatrixResult : u32 { moved, f16, f32, f64, integer };
+enum class MatrixResult : u32 { moved, f16, f32, f64, integer, all_ones };
 
 // A `site` is the number of a PTX instruction, which lets a fault be traced to its source line.
 // All addresses are generic.
@@ -236,6 +236,7 @@ Taint kb_exchange_taint(Thread&, u32 site, u32 mask, u32 source, Taint);
 // Returns the bits to set in an operand of a matrix instruction.
 u64 kb_matrix_operand(Thread&, Taint);
 Taint kb_matrix_result(Thread&, u64 value, MatrixResult);
+Taint kb_ldmatrix_result(Thread&, u32 matrix, bool is_transposed);
 
 // printf.cpp. It returns the number of arguments.
 u32 kb_printf(Thread&, u32 site, u64 format, u64 arguments);

@@ -43,6 +43,7 @@ struct KVector {
   double values[32];
   bool is_zero;
   bool is_finite;
+  bool has_all_ones;  // An element has every bit set.
 };
 
 // A wgmma's B, which is read once and kept until all four warps have used it.
@@ -185,6 +186,7 @@ struct Lane : Thread {
   // These are used only while undefined values are tracked.
   Carry carry;
   u32 matrix_unit;
+  u8 undefined_in_row;  // A bit for each element of the row that it last read for ldmatrix.
   ByteTaints carried;  // What the current instruction has read, or is about to write.
   ByteTaints found;    // What the checks of the current access have found to be undefined.
 };

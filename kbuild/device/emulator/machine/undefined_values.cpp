@@ -4,7 +4,7 @@
 // races. Tracking is slow, so a run starts without it and stops at the first such read. It is then
 // made again, with a kernel that has a Taint beside each register, and with one for memory here.
 //
-// The matrix instructions have no rules of their own. Their undefined inputs become all ones, which
+// Most matrix instructions have no rules of their own. Their undefined inputs become all ones, which
 // is a NaN in every format, and the results that this reaches are undefined.
 #include <algorithm>
 #include <cstring>
@@ -228,6 +228,10 @@ u8* track_access(const Access& access, const void* value, u8* data) {
     }
     store(access, data, result);
   }
+  if (lane.carry == Carry::matrix_move && access.size == 16) {
+    lane.undefined_in_row = 0;
+    for (u32 i = 0; i < 16; ++i) lane.undefined_in_row |= (found.bits[i] != 0) << i / 2;
+  }
   if (is_matrix && found.has_any) data = with_nans(lane, data, access.size, found);
   if (found.has_any || lane.carried.has_any) lane.carried = found;
   found.clear();
@@ -308,9 +312,25 @@ Taint kb_matrix_result(Thread& thread, u64 value, MatrixResult type) {
       return {half_bits(0) | half_bits(16), origin};
     case MatrixResult::f32:
       return {__builtin_isnan(bit_cast<float>(u32(value))) ? 0xffffffffull : 0, origin};
+    case MatrixResult::all_ones:  // WGMMA marks its undefined f32 sums.
+      return {u32(value) == ~0u ? 0xffffffffull : 0, origin};
     case MatrixResult::f64:
       return {__builtin_isnan(bit_cast<double>(value)) ? ~0ull : 0, origin};
     default:  // Integers have no NaN, so every later product of the block counts as undefined.
       return {0xffffffffull, origin};
   }
+}
+
+// Packed integers may well be all ones, so ldmatrix follows its elements exactly.
+Taint kb_ldmatrix_result(Thread& thread, u32 matrix, bool is_transposed) {
+  Lane& lane = lane_of(thread);
+  Taint taint{0, matrix_origin(lane)};
+  for (u32 half = 0; half < 2; ++half) {
+    u32 row = lane.laneid / 4;
+    u32 column = lane.laneid % 4 * 2 + half;
+    if (is_transposed) std::swap(row, column);
+    if (lane.warp->lanes[8 * matrix + row].undefined_in_row >> column & 1)
+      taint.bits |= 0xffffull << 16 * half;
+  }
+  return taint;
 }

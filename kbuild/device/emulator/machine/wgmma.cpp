@@ -72,6 +72,17 @@ double decode_element(WgmmaType type, const u8* bytes) {
   }
 }
 
+// While undefined values are tracked, an undefined element reads as all ones.
+void set_element(KVector& vector, u32 k, WgmmaType type, double sign, const u8* bytes) {
+  const double value = decode_element(type, bytes);
+  vector.values[k] = sign * value;
+  if (k == 0) vector.has_all_ones = false;
+  if (value != value)
+    vector.has_all_ones |= std::all_of(bytes, bytes + element_bytes(type), [](u8 byte) {
+      return byte == 0xff;
+    });
+}
+
 // Returns the first of the four warps of the lane's warpgroup.
 Warp* warpgroup_of(Lane& lane, u32 site) {
   const u32 thread = &lane - lane.block->lanes;
@@ -115,7 +126,7 @@ void read_shared_operand(const WgmmaRecord& record, WgmmaOperand operand, u32 fi
       for (u32 chunk = 0; chunk < 2; ++chunk) {
         const u8* data = read_16_bytes(row_offset + chunk * chunk_step);
         for (u32 k = 0; k < 16 / size; ++k)
-          vectors[i].values[chunk * 16 / size + k] = sign * decode_element(type, data + k * size);
+          set_element(vectors[i], chunk * 16 / size + k, type, sign, data + k * size);
       }
     }
     return;
@@ -130,7 +141,7 @@ void read_shared_operand(const WgmmaRecord& record, WgmmaOperand operand, u32 fi
     for (u32 k = 0; k < 16; ++k) {
       const u8* data = read_16_bytes(mn_offset + k % 8 * row_pitch + k / 8 * k_step);
       for (u32 j = 0; j < 8; ++j)
-        vectors[i + j].values[k] = sign * decode_element(type, data + 2 * j);
+        set_element(vectors[i + j], k, type, sign, data + 2 * j);
     }
   }
 }
@@ -145,7 +156,7 @@ void read_register_fragment(const WgmmaRecord& record, const WgmmaForm& form, u3
     KVector& row = rows[laneid / 4 + r % 2 * 8];
     const u32 first_k = (r / 2 * 16 + laneid % 4 * 4) / size;
     for (u32 i = 0; i < 4 / size; ++i)
-      row.values[first_k + i] = form.signs[operand_a] * decode_element(type, bytes + i * size);
+      set_element(row, first_k + i, type, form.signs[operand_a], bytes + i * size);
   }
 }
 
@@ -193,10 +204,18 @@ void multiply_fragment(const WgmmaRecord& record, const WgmmaForm& form, u32 lan
   const u32 k = k_bytes / element_bytes(type);
   const int min_exponent = type == WgmmaType::f16 ? -14 : -126;
   const TensorAlignment alignment{{min_exponent, min_exponent, -126}, 25};
+  const bool marks_undefined =
+      record.lane->cluster->launch->tracks_values && !is_integer && !form.accumulates_in_f16;
   u32* d = record.accumulators;
   for (u32 i = 0; i < form.n / 2; ++i) {
     const KVector& row = a[laneid / 4 + i / 2 % 2 * 8];
     const KVector& column = b[i / 4 * 8 + laneid % 4 * 2 + i % 2];
+    // An undefined sum is all ones too, which tells it from a NaN that the data has caused.
+    if (marks_undefined &&
+        (row.has_all_ones || column.has_all_ones || (record.accumulates && d[i] == ~0u))) {
+      d[i] = ~0u;
+      continue;
+    }
     // Most of a ragged tile is zeros, so skipping those saves much time.
     const bool is_zero = (row.is_zero && column.is_finite) || (column.is_zero && row.is_finite);
     if (is_zero && !d[form.accumulates_in_f16 ? i / 2 : i]) continue;
