@@ -235,6 +235,22 @@ def test_a_product_is_verified_on_exact_data_and_timed_on_normal_data(box, simul
     assert Path("calls").read_text() == "."
 
 
+def test_a_sweep_has_the_variants_and_the_floats_of_bench(box, simulated):
+    source = "__global__ void k({{ T }}* x, float a, int n) { if (threadIdx.x < n) x[threadIdx.x] *= a; }"
+    recipe = """
+        args = ["x: inout T[n]", "a: f32", "n: i32"]
+        variants = { T = ["f64", "f32"] }
+        launch = { grid = 1, block = 32 }
+        reference = { x = "a * x" }
+        bench = [{ T = "f32", n = 32, a = 2 }]
+    """
+    box.kernel(source, recipe)
+    box.write("shapes.txt", "n=5\nn=6 a=3")
+    outcome = box.json("bench", "k.toml", *FILE)
+    assert [result["case"] for result in outcome.results] == [{"n": 5, "a": 2}, {"n": 6, "a": 3}]
+    assert only_sweep(outcome)["variants"] == {"T": "f32"}
+
+
 def job_of(elements, work, flops=0):
     buffer = SimpleNamespace(nbytes=4 * elements, size=elements)
     return Job(SimpleNamespace(arguments=[buffer], buffers={"x": buffer}, flops=flops), work)

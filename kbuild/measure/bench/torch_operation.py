@@ -129,7 +129,7 @@ class TorchOperation:
             compiled: Callable[..., Any] = torch.compile(
                 function, dynamic=False, fullgraph=True, options=options
             )
-        config = torch._dynamo.config
+        config = importlib.import_module("torch._dynamo").config
         if compiled is function or config.disable or config.suppress_errors:
             hint = (
                 "unset TORCHDYNAMO_DISABLE, TORCH_COMPILE_DISABLE and TORCHDYNAMO_SUPPRESS_ERRORS"

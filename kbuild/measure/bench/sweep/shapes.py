@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from kbuild.plan.config import Config
 from kbuild.plan.planner.evaluate import make_plan
 from kbuild.plan.selection import Selection
 from kbuild.recipe.cases import Settings, describe, read_settings, select_cases
-from kbuild.recipe.model import Case, Recipe
+from kbuild.recipe.model import Case, Data, Recipe
 from kbuild.recipe.sampling import draw_shapes, read_shape_file
 from kbuild.recipe.scope import Unmet
 
@@ -62,8 +62,9 @@ def list_sweeps(
     in_file = read_shape_file(recipe, request.file) if request.file else []
     chosen_by_hand = {*selection.settings, *(name for shape in in_file for name in shape)}
     configs = selection.configs(recipe, arches)
+    benched = [each for each in configs if _bench_entry(each, chosen_by_hand) is not None]
     sweeps = []
-    for config in [each for each in configs if _is_benched(each, chosen_by_hand)] or configs:
+    for config in benched or configs:
         target = card or selection.target_for(config.arch)
         if request.file:
             cases = _cases(config, in_file, selection.settings, selection)
@@ -79,20 +80,30 @@ def list_sweeps(
     return sweeps
 
 
-def _is_benched(config: Config, chosen_by_hand: set[str]) -> bool:
-    """Return whether an entry of `bench` has the variants that nothing else has chosen."""
-    left = {name: value for name, value in config.variants.items() if name not in chosen_by_hand}
-    return any(
-        all(case.get(name, value) == value for name, value in left.items())
-        for case in config.recipe.bench
-    )
+def _bench_entry(config: Config, ignored: Collection[str] = ()) -> Case | None:
+    """Return the first entry of `bench` with the variants of `config`, apart from `ignored`."""
+    variants = {name: value for name, value in config.variants.items() if name not in ignored}
+    for case in config.recipe.bench:
+        if all(case.get(name, value) == value for name, value in variants.items()):
+            return case
+    return None
 
 
 def _cases(
     config: Config, shapes: Sequence[Case], settings: Settings, selection: Selection
 ) -> list[Case]:
-    """Apply `settings` to the shapes, and merge any that are then the same."""
-    return select_cases(config.recipe, shapes, settings, config.choices, selection.all_params)
+    """Complete the shapes from `bench`, apply `settings`, and merge any that are then the same."""
+    recipe = config.recipe
+    entry = _bench_entry(config) or next(iter(recipe.bench), {})
+    # An integer may be a size or a stride, which suits only the entry's own shape.
+    others = {name for name, arg in recipe.scalars.items() if config.dtype(arg).kind != "int"}
+    common = {
+        name: value
+        for name, value in entry.items()
+        if name in others or (name not in config.choices and isinstance(value, bool | Data))
+    }
+    cases = [{**common, **shape} for shape in shapes]
+    return select_cases(recipe, cases, settings, config.choices, selection.all_params)
 
 
 def _drawn_cases(
