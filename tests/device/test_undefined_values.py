@@ -157,22 +157,22 @@ def test_the_last_writer_of_an_element_is_named(box):
 def test_defined_words_of_all_ones_pass_through_ldmatrix_beside_undefined_ones(box, layout):
     box.kernel(
         f"""
-        __global__ void k(int* y, int written_rows) {{
+        __global__ void k(int* y, int lane) {{
           __shared__ __align__(16) int s[16][4];
           const int t = threadIdx.x;
-          for (int i = t; i < 4 * written_rows; i += 32) s[i / 4][i % 4] = -1;
+          if (t < 28) s[t / 4][t % 4] = -1;  // Rows 0 to 6 are written.
           __syncwarp();
           int first, second;
           asm volatile("ldmatrix.sync.aligned.m8n8.x2{layout}.b16 {{%0, %1}}, [%2];"
                        : "=r"(first), "=r"(second) : "l"(s[t % 16]) : "memory");
-          y[t] = first;
+          y[t] = t == lane ? first : 0;
         }}""",
         """
         compiler = "nvrtc"
-        args = ["y: out i32[32]", "written_rows: i32"]
+        args = ["y: out i32[32]", "lane: i32"]
         launch = { grid = 1, block = 32 }""",
         "k.cu",
     )
-    assert run_on_cpu(box, {"written_rows": 8}).fault is None
-    first_reached = 3 if layout else 28  # the first lane that gets a part of row 7
-    assert f"element {first_reached} of `y`" in run_on_cpu(box, {"written_rows": 7}).fault.message
+    with_row_7, without = (3, 28) if layout else (28, 3)
+    assert run_on_cpu(box, {"lane": without}).fault is None
+    assert UNWRITTEN in run_on_cpu(box, {"lane": with_row_7}).fault.message
