@@ -121,6 +121,11 @@ class Builder:
         (build,) = self.build([config])
         return build.need()
 
+    def job_for(self, config: Config) -> tuple[CompileJob, str]:
+        """Return a configuration's compile job and its artifact's key. This compiles nothing."""
+        lookup = self._look_up(config, UserHeaders())
+        return lookup.job, lookup.entry.key
+
     def start(self, config: Config, pool: CompilePool) -> PendingBuild:
         """Build one configuration in the background. A spill is not traced to its lines."""
         try:

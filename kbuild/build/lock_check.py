@@ -9,10 +9,10 @@ from kbuild.base.errors import CannotRun, CheckFailed, KbuildError, UsageError, 
 from kbuild.base.record import record
 from kbuild.base.results import OPTIONAL, Bindings
 from kbuild.build.builder import Builder
-from kbuild.build.lock_audit import Outdated, audit
+from kbuild.build.lock_audit import Outdated, audit, one_for_each_rule
 from kbuild.build.results import Build
 from kbuild.plan.lock.entries import is_shipped, lock_path
-from kbuild.plan.lock.file import LockEntry
+from kbuild.plan.lock.model import LockEntry
 from kbuild.plan.selection import Selection
 from kbuild.recipe.model import Recipe
 
@@ -24,11 +24,14 @@ class OutdatedResult:
     case: Bindings
     card: str
     reason: str
+    choice: int | None = field(default=None, metadata=OPTIONAL)  # its number, in a rule
 
     @classmethod
     def of(cls, outdated: Outdated) -> OutdatedResult:
         entry = outdated.entry
-        return cls(entry.recipe, entry.variants, entry.case, entry.card.name, outdated.reason)
+        choice = entry.in_rule.number if entry.in_rule else None
+        card = entry.card.name
+        return cls(entry.recipe, entry.variants, entry.case, card, outdated.reason, choice)
 
 
 @record
@@ -51,8 +54,12 @@ def check_lock(
     locked: bool,
     is_whole_project: bool,
     finished_builds: Sequence[Build] = (),
+    is_thorough: bool = False,
 ) -> LockCheck:
-    """Audit the lock. An outdated entry is an error if `locked`, and otherwise a warning."""
+    """Audit the lock. An outdated entry is an error if `locked`, and otherwise a warning.
+
+    If `locked` or `is_thorough`, every choice of a rule is compiled, and its cubin is compared.
+    """
     if locked and (
         selection.locks is None or any(map(selection.has_manual_params, selection.recipes))
     ):
@@ -68,15 +75,18 @@ def check_lock(
         except KbuildError as error:
             errors.append(error)
     try:
-        outdated = audit(selection.in_this_shard(entries), builder, finished_builds)
+        outdated = audit(
+            selection.in_this_shard(entries), builder, finished_builds, locked or is_thorough
+        )
     except CannotRun as error:
         if locked:  # otherwise the command's own builds will meet this problem, and report it
             errors.append(error)
         return LockCheck(LockSummary(), errors, [], may_proceed=not locked)
 
     if selection.locks and is_whole_project and selection.is_complete and not errors:
-        for entry in selection.locks.orphans(selection.recipes):
-            outdated.append(Outdated(entry, "the project has no such recipe"))
+        orphans = selection.locks.orphans(selection.recipes)
+        reason = "the project has no such recipe"
+        outdated += one_for_each_rule([Outdated(entry, reason) for entry in orphans])
     summary = LockSummary()
     if entries or outdated:
         summary = LockSummary([OutdatedResult.of(each) for each in outdated])

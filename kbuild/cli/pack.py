@@ -65,7 +65,7 @@ def pack(
             return
         request = check_request(selection, name, version, package_format is Format.kernels)
         builder = opt.make_builder(cache_dir, compiler, jobs)
-        lock = check_lock(selection, builder, locked, not recipes)
+        lock = check_lock(selection, builder, locked, not recipes, is_thorough=True)
         print_lock_check(output, lock)
         if lock.errors:
             return

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from kbuild.base.errors import KbuildError
 from kbuild.cli import options as opt
 from kbuild.cli.output import Output, size_text, table
 from kbuild.plan.config import Config
 from kbuild.plan.listing import CallFeatures
+from kbuild.plan.lock.explain import ChoiceResult, explain_rule
 from kbuild.plan.plan import PlannedLaunch
 from kbuild.plan.summary import PlanFailure, PlanSummary, name_or_value, summarise
 from kbuild.recipe.cases import describe, show
@@ -30,19 +34,26 @@ def plan(
             try:
                 for found in selection.first_plans(recipe, seed):
                     summary = summarise(found)
-                    output.add(summary.result())
-                    _print_plan(output, summary)
+                    rule = selection.rule_for(recipe, found.config, found.target)
+                    choices = explain_rule(rule, found) if rule else None
+                    output.add(replace(summary.result(), rule=choices))
+                    _print_plan(output, summary, choices or ())
             except KbuildError as error:
                 output.fail(error)
                 output.add(PlanFailure.of(recipe, error))
 
 
-def _print_plan(output: Output, summary: PlanSummary) -> None:
+def _print_plan(output: Output, summary: PlanSummary, choices: Sequence[ChoiceResult]) -> None:
     plan = summary.plan
     config = plan.config
     output.say(f"{config.label} on {plan.target.name}: {describe(plan.case)}")
-    if config.tuned_as:
+    if any(choice.status == "chosen" for choice in choices):
+        output.say(f"  from the lock: {config.tuned_as}")
+    elif config.tuned_as:
         output.say(f"  from the lock's entry for {config.tuned_as}")
+    if choices:
+        listed = table([_choice_row(choice) for choice in choices], "    ")
+        output.say(f"  the rule's choices, with the times that their costs estimate\n{listed}")
     for title, rows in _tables(summary).items():
         output.say(f"  {title}\n{table(rows, '    ')}")
     output.say("  launches" if plan.launches else "  no launches: there is nothing to do")
@@ -50,6 +61,12 @@ def _print_plan(output: Output, summary: PlanSummary) -> None:
         output.say(f"    {_call_text(launch, config)}\n      {_launch_text(launch, config)}")
     if plan.notes:
         output.say("\n    ".join(["  why", *plan.notes]))
+
+
+def _choice_row(choice: ChoiceResult) -> tuple[object, ...]:
+    config = describe({**choice.params, **(choice.schedule or {})})
+    cost = "" if choice.cost_us is None else f"{choice.cost_us:.2f} us"
+    return choice.choice, config, cost, "chosen" if choice.status == "chosen" else choice.reason
 
 
 def _tables(summary: PlanSummary) -> dict[str, Rows]:

@@ -20,10 +20,27 @@ def tune(
         str,
         typer.Option(
             metavar="COUNT|TIME",
-            help="How many candidates, or how long, for each variant and shape:"
+            help="How many candidates, or how long, for each rule or entry:"
             " such as 200, 90s, 5m, or all.",
         ),
     ] = "128",
+    shapes: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Fit a rule to the shapes in this file."),
+    ] = None,
+    family: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Draw only from this family of the recipe's shapes."),
+    ] = None,
+    samples: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=100_000,
+            metavar="N",
+            help="How many shapes to time for a rule. Default: 150.",
+        ),
+    ] = None,
     fresh: Annotated[
         bool, typer.Option("--fresh", help="Measure again, even candidates whose times are cached.")
     ] = False,
@@ -50,13 +67,15 @@ def tune(
     target: opt.Card = None,
     compiler: opt.Compiler = None,
     max_time: opt.MaxTime = 3,
-    seed: opt.Seed = 0,
+    seed: Annotated[
+        int, typer.Option(min=0, metavar="N", help="The seed of the shapes and the input data.")
+    ] = 0,
     timeout: opt.Timeout = 30,
     cache_dir: opt.CacheDir = None,
     jobs: opt.Jobs = None,
     as_json: opt.Json = False,
 ) -> None:
-    """Find the fastest verified choices for each `bench` case, and write them to kbuild.lock."""
+    """Find the fastest verified choices for a recipe's shapes, and write them to kbuild.lock."""
     with (
         Output(as_json) as output,
         devices.open_cluster(ray) as cluster,
@@ -67,6 +86,7 @@ def tune(
         from kbuild.cli.printers.tune import print_changed_locks, print_event
         from kbuild.measure.tune.budget import Budget
         from kbuild.measure.tune.campaign import Campaign, merge_shards
+        from kbuild.measure.tune.ranges.sample import ShapeSource
         from kbuild.measure.tune.search import TuneOptions
         from kbuild.measure.tune.tuner_pool import TunerPool
 
@@ -81,8 +101,9 @@ def tune(
             output.warn("--target has no effect: the winners are for the card that times them")
         builder = opt.make_builder(cache_dir, compiler, jobs, cluster=cluster)
         with closing(TunerPool(builder, pool, options)) as tuners:
+            source = ShapeSource(shapes, family, samples)
             campaign = Campaign(
-                tuners, selection, not recipes, output.warn, lambda: progress_bar("tuning")
+                tuners, selection, not recipes, source, output.warn, lambda: progress_bar("tuning")
             )
             events = campaign.survey() if dry_run else campaign.run()
             for event in events:

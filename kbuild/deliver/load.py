@@ -18,27 +18,30 @@ from kbuild.base.errors import CannotRun, CheckFailed, RecipeError, UsageError, 
 from kbuild.build.builder import Builder
 from kbuild.build.cache.store import Cache
 from kbuild.build.results import CompiledConfig
-from kbuild.deliver.printers.python import PythonPrinter, preamble
+from kbuild.deliver.printers.python import PythonPrinter, checks_function, preamble, rule_function
+from kbuild.deliver.shape_log import ShapeLog
 from kbuild.device.program import Program, bind
 from kbuild.hardware.detect import gpu_present
 from kbuild.hardware.target import Arch, Target, find_card
 from kbuild.measure.verify.verdicts import VerdictStore
 from kbuild.plan.config import Config, configure
-from kbuild.plan.lock.choose import EntryUse, map_choices, tuned_choices
+from kbuild.plan.lock.choose import EntryUse, RuleUse, map_choices, tuned_choices
 from kbuild.plan.lock.entries import is_shipped, tuned_config
+from kbuild.plan.lock.rule import Rule
 from kbuild.plan.plan import Buffer
 from kbuild.plan.planner.artifact_planner import artifact_planner
 from kbuild.plan.planner.evaluate import image_for, make_plan
+from kbuild.plan.planner.recipe_planner import recipe_planner
 from kbuild.plan.schedule import SCHEDULES
 from kbuild.plan.selection import Selection, select
 from kbuild.plan.signature import arguments_of
 from kbuild.recipe.backward import backward_of
-from kbuild.recipe.cases import parse_settings, show
+from kbuild.recipe.cases import parse_settings, settable, show
 from kbuild.recipe.expr import Value
 from kbuild.recipe.model import Case, Data, Word
 from kbuild.runtime import driver
 from kbuild.runtime.card import Card
-from kbuild.runtime.choice import planning_with_lock
+from kbuild.runtime.choice import planning_with_lock, planning_with_rule
 from kbuild.runtime.driver_version import for_cubins
 from kbuild.runtime.errors import ArgumentError, DeviceError
 from kbuild.runtime.kernel import Kernel
@@ -49,14 +52,20 @@ from kbuild.runtime.work import ALIGNMENT, Work
 if TYPE_CHECKING:
     from kbuild.device.cpu import CpuDevice
 
+_PRINTED = "printed"
 _CPU_TIME_LIMIT = 30  # seconds, for one block
+_RECORD_SHAPES = "record_shapes"
 
 
 class _LoadedRecipe:
     """One recipe. Each artifact is built when a call first needs it."""
 
     def __init__(
-        self, selection: Selection, builder: Builder, load_other: Callable[..., Kernel]
+        self,
+        selection: Selection,
+        builder: Builder,
+        load_other: Callable[..., Kernel],
+        log: ShapeLog | None,
     ) -> None:
         """`load_other` loads another recipe for the same device and cache."""
         (self.recipe,) = selection.recipes
@@ -68,6 +77,7 @@ class _LoadedRecipe:
         self._entries = selection.lock_entries(self.recipe)
         self._cpu: CpuDevice | None = None
         self._load_other = load_other
+        self._log = log
         self.backward = backward_of(self.recipe, SCHEDULES)
 
     def build(self, config: Config) -> CompiledConfig:
@@ -75,6 +85,16 @@ class _LoadedRecipe:
             if config.code not in self._built:
                 self._built[config.code] = self._builder.build_one(config)
             return self._built[config.code]
+
+    def first_key(self, default: Config) -> str:
+        """Return the key of the default's artifact.
+
+        It is built now, so that an error in the source shows before any call. But under a rule no
+        call may ever need it, so it is then only rendered.
+        """
+        if any(entry.in_rule for entry in self._entries):
+            return self._builder.job_for(default)[1]
+        return self.build(default).entry.key
 
     def _restricted(self, config: Config) -> Config:
         """Return `config`, refusing the calls on which `verify` saw it fault."""
@@ -91,7 +111,7 @@ class _LoadedRecipe:
             config.variants,
             arguments_of(config, entries),
             self.recipe.dimensions,
-            partial(self._planner_for, config),
+            partial(self._logged_planner_for, config),
             partial(self._emulate, config),
             cache(partial(self._load_backward, config)) if self.backward else None,
         )
@@ -100,6 +120,10 @@ class _LoadedRecipe:
         assert self.backward
         shared = {n: value for n, value in config.variants.items() if n in self.backward.variants}
         return self._load_other(self.backward.path, **shared)
+
+    def _logged_planner_for(self, default: Config, card: Card | None) -> PlanFunction:
+        plan = self._planner_for(default, card)
+        return self._log.watching(plan, default) if self._log else plan
 
     def _planner_for(self, default: Config, card: Card | None) -> PlanFunction:
         """A GPU gets the planner as a wheel has it, since evaluating its steps takes far longer."""
@@ -112,16 +136,20 @@ class _LoadedRecipe:
 
         configs = {default.label: default}  # entries with equal choices share one planner
 
-        def config_of(use: EntryUse) -> Config:
+        def of_entry(use: EntryUse) -> Config | RuleUse:
             config = tuned_config(self.recipe, use.entry, arch, use.with_schedule)
             return configs.setdefault(config.label, config)
 
-        choices = map_choices(
-            tuned_choices(self.recipe, self._entries, default.variants), config_of
-        )
-        return planning_with_lock(
-            choices, default, card, lambda each: self._lazy_planner(each, target, each is default)
-        )
+        def plan_function(chosen: Config | RuleUse) -> PlanFunction:
+            if isinstance(chosen, Config):
+                return self._lazy_planner(chosen, target, is_default=chosen is default)
+            rule = Rule.of(self.recipe, chosen.entries, arch)
+            planners = [self._lazy_planner(c.config, target, False) for c in rule.choices]
+            return planning_with_rule(_define(rule_function(_PRINTED, rule))(card), planners)
+
+        tuned = tuned_choices(self.recipe, self._entries, default.variants)
+        choices = map_choices(tuned, of_entry, lambda use: use)
+        return planning_with_lock(choices, default, card, plan_function)
 
     def _printed_planner(self, config: Config, target: Target) -> PlanFunction:
         built = self.build(config)
@@ -130,22 +158,29 @@ class _LoadedRecipe:
         if config.arch.runs_on(target.arch):
             needed = for_cubins(needed)
         driver.require_version(needed, f"`{self.recipe.name}`")
-        source = PythonPrinter(artifact_planner(self._restricted(config), artifact)).function(
-            "planner"
-        )
-        scope: dict[str, Any] = {}
-        exec(compile(preamble("kbuild.runtime") + source, "<kbuild planner>", "exec"), scope)
+        printer = PythonPrinter(artifact_planner(self._restricted(config), artifact))
         image = image_for(config, artifact, target)
-        plan: PlanFunction = scope["planner"](target.card(), lambda: image)
+        plan: PlanFunction = _define(printer.function(_PRINTED))(target.card(), lambda: image)
         return plan
 
     def _lazy_planner(self, config: Config, target: Target, is_default: bool) -> PlanFunction:
         """Return a planner that is printed, and its artifact built, when a call first needs it."""
         printed: PlanFunction | None = None
 
+        @cache
+        def recipe_checks() -> Callable[[Values], object]:
+            try:
+                source = checks_function(_PRINTED, recipe_planner(config))
+            except RecipeError:
+                return _refuse_all
+            check: Callable[[Values], object] = _define(source)(target.card())
+            return check
+
         def plan(values: Values) -> Work:
             nonlocal printed
             if printed is None:
+                if not is_default:
+                    recipe_checks()(values)  # so that a choice which refuses is not compiled
                 try:
                     printed = self._printed_planner(config, target)
                 except (RecipeError, CheckFailed):
@@ -191,6 +226,7 @@ class _LoadedRecipe:
         def attempt(config: Config) -> Program:
             if config is default:
                 return self._program(config, values, target)
+            make_plan(config, case, target)  # so that a choice which refuses is not compiled
             return bind(make_plan(self._restricted(config), case, target), self.build(config))
 
         return self._selection.choose(self.recipe, default, case, target, attempt)
@@ -215,6 +251,13 @@ class _LoadedRecipe:
                 for buffer in program.plan.outputs:
                     if buffer.nbytes:
                         callers_array(buffer)[...] = session.read(buffer.name)
+
+
+def _define(source: str) -> Any:
+    """Return the function that a printer has written under the name _PRINTED."""
+    scope: dict[str, Any] = {}
+    exec(compile(preamble("kbuild.runtime") + source, "<kbuild planner>", "exec"), scope)
+    return scope[_PRINTED]
 
 
 def _refuse_all(values: Values) -> Work:
@@ -243,7 +286,29 @@ def load(
 
     `choices` sets variants and params. A variant that is a dtype otherwise follows the arrays.
     `device` is "auto", "cpu", "cuda" or "cuda:N". `target` is the CPU device's card.
+    `record_shapes` is a file to which each new shape is added, for `kbuild tune --shapes`.
     """
+    log_path: object = os.environ.get("KBUILD_RECORD_SHAPES")
+    if _RECORD_SHAPES in choices and not _has_name(recipe, _RECORD_SHAPES):
+        log_path = choices.pop(_RECORD_SHAPES)
+    log = ShapeLog(log_path) if log_path else None
+    return _load(recipe, log, device, arch, target, cache_dir, choices)
+
+
+def _has_name(recipe: str | os.PathLike[str], name: str) -> bool:
+    """A recipe's own variant or param comes before a keyword that `load` gained later."""
+    return any(name in settable(each) for each in select([os.fspath(recipe)], {}).recipes)
+
+
+def _load(
+    recipe: str | os.PathLike[str],
+    log: ShapeLog | None,
+    device: str,
+    arch: str | None,
+    target: str | None,
+    cache_dir: str | os.PathLike[str] | None,
+    choices: Mapping[str, object],
+) -> Kernel:
     place = re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,4}))?", str(device))
     if not place:
         raise UsageError(f"unknown device `{device}`", hint="choose auto, cpu, cuda or cuda:N")
@@ -261,7 +326,11 @@ def load(
     store = Cache.choose(Path(cache_dir) if cache_dir else None, selection.recipes[0].project)
     options: dict[str, Any] = {"device": device, "arch": arch, "target": target}
     options["cache_dir"] = os.path.abspath(cache_dir) if cache_dir else None
-    loaded = _LoadedRecipe(selection, Builder(lambda config: store), partial(load, **options))
+
+    def load_other(path: Path, /, **variants: Value) -> Kernel:
+        return _load(path, log, choices=variants, **options)
+
+    loaded = _LoadedRecipe(selection, Builder(lambda config: store), load_other, log)
     known = [*loaded.recipe.variants, *loaded.recipe.params, *loaded.recipe.knobs]
     for name in choices:
         if name not in known:
@@ -272,10 +341,10 @@ def load(
     else:
         chosen = selection.arch_to_run(loaded.recipe, _describe_gpu(ordinal))
     configs = selection.configs(loaded.recipe, [chosen])
-    built = loaded.build(configs[0])  # so that an error in the source shows now, not at a call
+    key = loaded.first_key(configs[0])
     recipes = [each for each in (loaded.recipe, loaded.backward) if each]
     texts = [file.text for each in recipes for file in (each.where, *each.bases)]
-    described = repr((kbuild.__version__, built.entry.key, texts, spelled, on_cpu, ordinal))
+    described = repr((kbuild.__version__, key, texts, spelled, on_cpu, ordinal))
     path = loaded.recipe.path
     if is_shipped(loaded.recipe):  # a pickle must not depend on where kbuild is installed
         load_again = partial(_load_shipped, path.name, **options, **spelled)

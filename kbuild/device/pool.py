@@ -52,6 +52,7 @@ class DevicePool:
         else:
             self._workers = [DeviceWorker.first(choice, self._machine)]
         self.first = self._workers[0]
+        self._helpers: list[DeviceWorker] = []
 
     def _add_other_local_gpus(self) -> None:
         info = _info_or_error(self.first)
@@ -80,8 +81,22 @@ class DevicePool:
                 warn(f"a device is left out: {answer.message}")
         return sorted(by_model.values(), key=lambda workers: workers[0].name)
 
+    def helpers(self, worker: DeviceWorker, count: int) -> list[DeviceWorker]:
+        """Start more processes on the device of `worker`. A cluster's devices get none."""
+        if worker.is_on_cluster:
+            return []
+        index = self._workers.index(worker)
+        made = [
+            DeviceWorker(worker.kind, self._machine.process(worker.kind, index))
+            for _ in range(count)
+        ]
+        self._helpers += made
+        for helper in made:
+            helper.open_ahead()
+        return made
+
     def close(self) -> None:
-        for worker in self._workers:
+        for worker in (*self._workers, *self._helpers):
             worker.retire()
 
 

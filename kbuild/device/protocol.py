@@ -108,6 +108,9 @@ class LoadedProgram(Protocol):
         A traced program needs `trace_records`: where each launch of the whole work leaves them.
         """
 
+    def for_other_case(self, program: Program) -> LoadedProgram:
+        """Return another program of the same artifact, on this copy of its module."""
+
 
 class GatedStreams(Protocol):
     """Named streams whose work is queued first and then released, to hide the host's pace."""

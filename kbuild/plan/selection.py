@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from kbuild.base.errors import CannotRun, KbuildError, UsageError, suggest
 from kbuild.base.record import record
@@ -14,7 +14,7 @@ from kbuild.hardware.detect import local_arch
 from kbuild.hardware.target import DEFAULT_ARCH, Arch, Target, default_target
 from kbuild.plan.config import Config, configurations
 from kbuild.plan.lock.entries import Locks, sizes, tuned_config, why_unusable
-from kbuild.plan.lock.file import LockEntry
+from kbuild.plan.lock.model import LockEntry
 from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe import backward
 from kbuild.recipe.cases import Settings, describe, is_asked, means, select_cases, settable
@@ -23,7 +23,10 @@ from kbuild.recipe.model import Case, Recipe
 from kbuild.recipe.project import find_project, select_recipes
 
 if TYPE_CHECKING:
+    from kbuild.plan.lock.choose import RuleUse, Use
+    from kbuild.plan.lock.rule import Rule
     from kbuild.plan.plan import Plan
+    from kbuild.runtime.choice import TunedChoice
 
 T = TypeVar("T")
 
@@ -39,6 +42,7 @@ class Selection:
     left_out: tuple[Recipe, ...] = ()  # the project's recipes that are written for another chip
     locks: Locks | None = field(default_factory=Locks)  # None with --no-lock
     shard: tuple[int, int] = (1, 1)  # its number, counted from 1, and how many there are
+    _rules: dict[object, tuple[Recipe, Rule]] = field(default_factory=dict, compare=False)
 
     def in_this_shard(self, work: Sequence[T]) -> list[T]:
         number, count = self.shard
@@ -99,7 +103,10 @@ class Selection:
         return self.all_params or bool(self.settings.keys() & {*recipe.params, *recipe.knobs})
 
     def lock_entries(self, recipe: Recipe) -> list[LockEntry]:
-        """Return the entries of the requested variants, or none if params are chosen by hand."""
+        """Return the requested variants' entries, and their rules' choices.
+
+        There are none if params are chosen by hand.
+        """
         if self.locks is None or self.has_manual_params(recipe):
             return []
         entries = self.locks.entries(recipe)
@@ -120,6 +127,31 @@ class Selection:
                     configs.append(tuned_config(recipe, entry, arch, with_schedule=False))
         return configs
 
+    def _choices_on(self, recipe: Recipe, config: Config, target: Target) -> list[TunedChoice[Use]]:
+        # A cached `compile` does without these.
+        from kbuild.plan.lock.choose import tuned_choices
+        from kbuild.runtime.choice import for_card
+
+        choices = tuned_choices(recipe, self.lock_entries(recipe), config.variants)
+        return for_card(choices, target.card())
+
+    def configured_rule(self, recipe: Recipe, use: RuleUse, arch: Arch) -> Rule:
+        from kbuild.plan.lock.rule import Rule
+
+        key = id(recipe), use.entries[0].owner_label, arch
+        if key not in self._rules:  # It holds the recipe too, so that no other gets its id.
+            self._rules[key] = recipe, Rule.of(recipe, use.entries, arch)
+        return self._rules[key][1]
+
+    def rule_for(self, recipe: Recipe, config: Config, target: Target) -> Rule | None:
+        """Return the rule that this card follows for the variant of `config`, if there is one."""
+        from kbuild.plan.lock.choose import RuleUse
+
+        for choice in self._choices_on(recipe, config, target):
+            if isinstance(choice.with_schedule, RuleUse):
+                return self.configured_rule(recipe, choice.with_schedule, config.arch)
+        return None
+
     def choose(
         self,
         recipe: Recipe,
@@ -130,25 +162,29 @@ class Selection:
     ) -> T:
         """Return what `attempt` makes of the lock's choice for this case.
 
-        An entry for which `attempt` raises is passed over, and `default` comes last.
+        An entry or a rule's choice for which `attempt` raises is passed over. `default` is last.
         """
-        # A cached `compile` does without these.
-        from kbuild.plan.lock.choose import EntryUse, tuned_choices
-        from kbuild.runtime import choice
+        from kbuild.plan.lock.choose import EntryUse
+        from kbuild.runtime.choice import nearest_first
 
-        entries = tuned_choices(recipe, self.lock_entries(recipe), default.variants)
-        choices: list[choice.TunedChoice[Any]] = choice.for_card(entries, target.card())
+        choices = self._choices_on(recipe, default, target)
         pinned = pinned_params(recipe, default, case) if choices else {}
 
-        def attempt_use(use: EntryUse | None) -> T:
-            if use is None:
-                return attempt(default)
-            config = tuned_config(recipe, use.entry, default.arch, use.with_schedule)
-            if not pinned.items() <= config.params.items():
-                raise UsageError("the case sets other params")
-            return attempt(config)
+        def configs_of(use: Use) -> list[Config]:
+            try:
+                if isinstance(use, EntryUse):
+                    return [tuned_config(recipe, use.entry, default.arch, use.with_schedule)]
+                rule = self.configured_rule(recipe, use, default.arch)
+                return [choice.config for choice in rule.cheapest_first(case, target)]
+            except KbuildError:
+                return []
 
-        return choice.choose(choices, None, sizes(recipe, case), attempt_use, KbuildError)
+        for use in nearest_first(choices, sizes(recipe, case)):
+            for config in configs_of(use):
+                if pinned.items() <= config.params.items():
+                    with contextlib.suppress(KbuildError):
+                        return attempt(config)
+        return attempt(default)
 
     def best_plan(
         self,

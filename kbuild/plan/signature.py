@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from kbuild.base.errors import RecipeError
 from kbuild.plan.config import Config
-from kbuild.plan.lock.file import LockEntry
+from kbuild.plan.lock.model import LockEntry
 from kbuild.recipe.expr import Expr, evaluate
 from kbuild.recipe.expr.syntax import free_names
 from kbuild.recipe.model import Arg
@@ -110,7 +110,10 @@ def arguments_of(config: Config, entries: Sequence[LockEntry]) -> tuple[Argument
     exprs = (expr for expr in recipe.planning_expressions() if expr is not recipe.flops)
     planned = {name for expr in exprs for name in expr.names}
     # Where the lock has a choice to make, it counts integer scalars as a part of the shape.
-    lock_has_choice = len(entries) > 1 or any(entry.schedule for entry in entries)
+    by_shape = [entry for entry in entries if not entry.in_rule]
+    lock_has_choice = any(len(entries) > 1 or entry.schedule for entry in by_shape)
+    for place in filter(None, (entry.in_rule for entry in entries)):
+        planned.update(*(expr.names for expr in place.expressions))
     arguments = []
     for arg in recipe.args:
         dtype = config.dtype(arg)

@@ -9,6 +9,7 @@ from kbuild.base.errors import KbuildError
 from kbuild.base.results import INLINE, OPTIONAL, Bindings, status_of
 from kbuild.plan.config_id import ConfigId
 from kbuild.plan.listing import CallFeatures
+from kbuild.plan.lock.explain import ChoiceResult
 from kbuild.plan.plan import Buffer, KernelArgument, Plan, PlannedLaunch, Struct
 from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.expr import Value
@@ -98,6 +99,7 @@ class PlanResult:
     symbols: Bindings
     absent: Sequence[str] | None = field(metadata=OPTIONAL)  # the optional buffers not given
     call: CallFeatures = field(metadata=INLINE)
+    rule: Sequence[ChoiceResult] | None = field(default=None, metadata=OPTIONAL)
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,17 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from kbuild.base.errors import Location, RecipeError, UsageError, suggest
+from kbuild.base.errors import Location, RecipeError, suggest
 from kbuild.base.files import read_text
 from kbuild.recipe.cases import bindable, read_binding
 from kbuild.recipe.expr import evaluate
 from kbuild.recipe.model import Case, Recipe, ShapeRange, SizeRange, Word
 
 _MOST_TRIES = 10_000  # for one shape
+
+
+class NoShapes(RecipeError):
+    """A recipe has none of the shapes that were asked for."""
 
 
 def draw_shapes(
@@ -34,13 +38,13 @@ def draw_shapes(
 def _ranges(recipe: Recipe, family: str | None) -> Sequence[ShapeRange]:
     if not recipe.shapes:
         hint = "add [[shapes]] to the recipe, or give a file of shapes with --shapes"
-        raise UsageError(f"`{recipe.name}` does not state its shapes", recipe.where, hint)
+        raise NoShapes(f"`{recipe.name}` does not state its shapes", recipe.where, hint)
     if family is None:
         return recipe.shapes
     families = {each.family for each in recipe.shapes if each.family}
     if family not in families:
         message = f"`{recipe.name}` has no family of shapes named `{family}`"
-        raise UsageError(message, hint=suggest(family, families))
+        raise NoShapes(message, hint=suggest(family, families))
     return [each for each in recipe.shapes if each.family == family]
 
 
@@ -86,7 +90,7 @@ def read_shape_file(recipe: Recipe, path: Path) -> list[Case]:
             shapes.append(_read_line(recipe, words, columns))
     if not shapes:
         message = f"this file has no shapes for `{recipe.name}`"
-        raise RecipeError(message, Location(path, text), _example(recipe))
+        raise NoShapes(message, Location(path, text), _example(recipe))
     return shapes
 
 

@@ -1,4 +1,4 @@
-"""Which entry of the lock a shape gets. The commands, `load` and wheels all ask here."""
+"""Which entry or rule of the lock a shape gets. The commands, `load` and wheels all ask here."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import Any, Generic, TypeVar
 
 from .card import Card
 from .errors import ArgumentError
-from .signature import PlanFunction
+from .signature import PlanFunction, Values
+from .work import Work
 
 # A tuned schedule suits only shapes like its own: those within this factor of it in every size.
 SCHEDULE_REACH = 2
@@ -17,13 +18,16 @@ SCHEDULE_REACH = 2
 T = TypeVar("T")
 R = TypeVar("R")
 
+# A rule, as it is printed. It gives the cost and the position of each choice whose `when` holds.
+CostFunction = Callable[[Values], list[tuple[float, int]]]
+
 
 @dataclass(slots=True)
 class TunedChoice(Generic[T]):
-    """An entry of the lock. T is whatever its user plans with."""
+    """An entry of the lock, or a rule. T is whatever its user plans with."""
 
     card: Card
-    sizes: Mapping[str, int]  # the shape that it was tuned for
+    sizes: Mapping[str, int]  # the shape that it was tuned for; none for a rule, which suits any
     with_schedule: T
     without_schedule: T  # has the entry's params, and leaves the schedule to the automatic rules
 
@@ -77,6 +81,20 @@ def choose(
             except refusal:
                 continue
     return attempt(default)
+
+
+def planning_with_rule(costs: CostFunction, choices: Sequence[PlanFunction]) -> PlanFunction:
+    """Return a function that plans each call with the cheapest choice that accepts it."""
+
+    def plan(values: Values) -> Work:
+        for _, position in sorted(costs(values)):
+            try:
+                return choices[position](values)
+            except ArgumentError:
+                continue
+        raise ArgumentError("no choice of the rule accepts this call")
+
+    return plan
 
 
 def planning_with_lock(

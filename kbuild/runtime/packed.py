@@ -11,7 +11,7 @@ from typing import NamedTuple, NoReturn
 
 from . import driver
 from .card import Card, cubin_runs_on
-from .choice import TunedChoice, planning_with_lock
+from .choice import CostFunction, TunedChoice, planning_with_lock, planning_with_rule
 from .errors import ArgumentError, DeviceError
 from .kernel import Kernel
 from .signature import PlanFunction, Signature
@@ -42,13 +42,18 @@ class PackedPlanner(NamedTuple):
     ptx: PackedFile | None = None  # None where only one chip could run it
 
 
+class PackedRule(NamedTuple):
+    printed: Callable[[Card], CostFunction]
+    choices: tuple[PackedPlanner, ...]
+
+
 class PackedArch(NamedTuple):
     """One variant, as it was built for one architecture."""
 
     number: int
     suffix: str
     default: PackedPlanner
-    tuned: Sequence[TunedChoice[PackedPlanner]]
+    tuned: Sequence[TunedChoice[PackedPlanner | PackedRule]]
 
 
 def planner_for(name: str, arches: Sequence[PackedArch], card: Card | None) -> PlanFunction:
@@ -60,7 +65,10 @@ def planner_for(name: str, arches: Sequence[PackedArch], card: Card | None) -> P
         packed = ", ".join(f"sm_{arch.number}{arch.suffix}" for arch in arches)
         raise DeviceError(f"{card.name} is sm_{card.arch}, and `{name}` was packed for {packed}")
 
-    def plan_function(planner: PackedPlanner) -> PlanFunction:
+    def plan_function(planner: PackedPlanner | PackedRule) -> PlanFunction:
+        if isinstance(planner, PackedRule):
+            choices = [plan_function(choice) for choice in planner.choices]
+            return planning_with_rule(planner.printed(card), choices)
         file = planner.cubin if native else planner.ptx
         return planner.printed(card, functools.partial(_read, file))
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from tunable import RECIPE, SOURCE
 
 from kbuild.plan.lock.file import lock_text, read_lock
+from kbuild.plan.lock.model import LockRule
 
 LOCK = Path("kbuild.lock")
 SAMPLE = ROOT / "tests/formats/lock-v1.toml"
@@ -162,7 +163,7 @@ def test_locked_needs_a_lock(box):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("version = 1", "version = 2\nnovel = 1", "kbuild.lock:2:11: error: this lock has format 2, and this kbuild reads up to 1"),
+        ("version = 1", "version = 3\nnovel = 1", "kbuild.lock:2:11: error: this lock has format 3, and this kbuild reads up to 2"),
         ("[[tuned]]", "<<<<<<< HEAD\n[[tuned]]", "the lock has a merge conflict"),
         ("sms = 132", "sms = 0", "no card has this `sms`"),
         ("cubin =", "kubin =", "unknown key `kubin`"),
@@ -192,7 +193,8 @@ def test_the_shipped_lock_is_current_and_covers_every_bench_case(box, monkeypatc
     monkeypatch.chdir(ROOT)
     outcome = box.json("compile", "--locked")
     assert (outcome.code, outcome.json["outdated"]) == (0, []), outcome.err
-    entries = {(w.recipe, str(w.variants), str(w.case)) for w in read_lock(LOCK)}
+    listed = [w for item in read_lock(LOCK) for w in (item.entries() if isinstance(item, LockRule) else [item])]  # fmt: skip
+    entries = {(w.recipe, str(w.variants), str(w.case)) for w in listed}
     for goal in box.json("tune", "--dry-run", "--set", "reduction.finish=auto").results:
         assert any(entry[:2] == (goal["recipe"], str(goal["variants"])) for entry in entries)
 

@@ -47,6 +47,7 @@ class SimulatedGpu:
         self.noise = 0.001
         self.reported_clocks = Clocks(1980, 2619)
         self.ran = []  # each plan whose kernels were executed
+        self.timed = []  # each call that a graph has captured: its plan, and its buffers' addresses
         self._cards = [self]
         self._cpu = CpuDevice()
         self._draw = random.Random(0)
@@ -120,6 +121,7 @@ class SimulatedGpu:
         elif is_ceiling:
             self._captured.append((plan.flops or 20 * plan.bytes_moved) / 60e6)
         else:
+            self.timed.append((plan, addresses))
             self._captured.append(self.cost(plan))
 
     def wait(self, time_limit, stream=None):
@@ -173,6 +175,10 @@ class _Loaded:
     def __init__(self, gpu, program):
         self._gpu = gpu
         self._program = program
+
+    def for_other_case(self, program):
+        assert program.work.image == self._program.work.image
+        return _Loaded(self._gpu, program)
 
     def enqueue(self, addresses):
         self._gpu._enqueue(self._program, addresses)

@@ -60,7 +60,8 @@ def _code_stamp() -> str:
 
 def key_for(recipe: Recipe, *more: object) -> str:
     """Return a key for something that this very kbuild derives from the recipe and `more`."""
-    return hashlib.sha256(ascii((_code_stamp(), recipe.where.text, more)).encode()).hexdigest()
+    texts = [file.text for file in (recipe.where, *recipe.bases)]
+    return hashlib.sha256(ascii((_code_stamp(), texts, more)).encode()).hexdigest()
 
 
 def recall(

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from kbuild.base.errors import display_path
 from kbuild.cli.output import INDENT, Output, table
+from kbuild.cli.printers.rule import print_rule
 from kbuild.measure.tune.campaign import CardsStarted, EntryRemoved, TuneEvent, Untunable
+from kbuild.measure.tune.ranges.result import RuleOutcome
 from kbuild.measure.tune.result import MISBEHAVED, CandidateResult, SearchSummary, TuneOutcome
 from kbuild.recipe.cases import describe
 
@@ -18,10 +20,17 @@ def print_event(output: Output, event: TuneEvent, verbose: bool) -> None:
     if isinstance(event, CardsStarted):
         output.say(f"on {event.count} x {event.card.name}")
     elif isinstance(event, EntryRemoved):
+        kind = "rule" if event.entry.in_rule else "entry"
+        reason = "the project can no longer run that case"
+        if event.is_superseded:
+            reason = "it was outdated, and the new rule serves its shape"
+        elif event.entry.in_rule:
+            reason = "the project no longer has that recipe or variant"
         output.note(
-            f"note: removed the lock's entry for {event.entry.label},"
-            " because the project can no longer run that case"
+            f"note: removed the lock's {kind} for {event.entry.owner_label}, because {reason}"
         )
+    elif isinstance(event, RuleOutcome):
+        print_rule(output, event, verbose)
     elif isinstance(event, Untunable):
         output.add(event.result)
         output.fail(event.error)

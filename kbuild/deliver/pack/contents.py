@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import kbuild
 from kbuild.build.builder import Builder
@@ -14,8 +14,16 @@ from kbuild.deliver.pack.modules import Modules
 from kbuild.hardware.target import Arch
 from kbuild.measure.verify.verdicts import Standing, VerdictStore
 from kbuild.plan.config import Config
-from kbuild.plan.lock.choose import EntryUse, map_choices, tuned_choices
+from kbuild.plan.lock.choose import (
+    EntryUse,
+    RuleUse,
+    map_choices,
+    tuned_choices,
+    usable_entries,
+)
 from kbuild.plan.lock.entries import tuned_config
+from kbuild.plan.lock.model import LockEntry
+from kbuild.plan.lock.rule import Rule
 from kbuild.plan.planner.artifact_planner import ArtifactPlanner
 from kbuild.plan.selection import Selection
 from kbuild.plan.signature import arguments_of
@@ -64,13 +72,25 @@ class Image:
         return self.build.need().job.compiler.cuda_version
 
 
+class Position(NamedTuple):
+    """A position in `Contents.planners` or, if `is_rule`, in `Contents.rules`."""
+
+    number: int
+    is_rule: bool = False
+
+
+class PackagedRule(NamedTuple):
+    rule: Rule
+    planners: Sequence[int]  # the position of each choice's planner
+
+
 @dataclass(frozen=True)
 class VariantForArch:
-    """A variant's planners for one architecture, as positions in `Contents.planners`."""
+    """A variant's planners for one architecture."""
 
     arch: Arch
-    default: int
-    tuned: Sequence[TunedChoice[int]]
+    default: int  # a position in `Contents.planners`
+    tuned: Sequence[TunedChoice[Position]]
 
 
 @dataclass(frozen=True)
@@ -91,6 +111,7 @@ class Contents:
         self._selection = selection
         self.images: list[Image] = []
         self.planners: list[ArtifactPlanner] = []
+        self.rules: list[PackagedRule] = []
         self._planner_positions: dict[tuple[str, str], int] = {}
         recipes = sorted(selection.recipes, key=lambda recipe: recipe.name)
         self._defaults = {
@@ -138,24 +159,30 @@ class Contents:
             groups.setdefault(describe(config.variants), []).append(config)
         for configs in groups.values():
             variants = configs[0].variants
-            choices = tuned_choices(recipe, self._selection.lock_entries(recipe), variants)
-            arguments = arguments_of(configs[0], [each.with_schedule.entry for each in choices])
+            entries = usable_entries(recipe, self._selection.lock_entries(recipe), variants)
             arches = [
-                VariantForArch(c.arch, self._planner(c), self._tuned(recipe, c.arch, choices))
+                VariantForArch(c.arch, self._planner(c), self._tuned(recipe, c, entries))
                 for c in configs
             ]
-            yield Variant(variants, arguments, arches)
+            yield Variant(variants, arguments_of(configs[0], entries), arches)
 
     def _tuned(
-        self, recipe: Recipe, arch: Arch, choices: Sequence[TunedChoice[EntryUse]]
-    ) -> list[TunedChoice[int]]:
-        """Return the entries of the lock whose cards run the cubins of `arch`."""
+        self, recipe: Recipe, default: Config, entries: Sequence[LockEntry]
+    ) -> list[TunedChoice[Position]]:
+        """Return the entries and rules whose cards run the cubins of the default's architecture."""
+        arch = default.arch
 
-        def planner_of(use: EntryUse) -> int:
-            return self._planner(tuned_config(recipe, use.entry, arch, use.with_schedule))
+        def of_entry(use: EntryUse) -> Position:
+            return Position(self._planner(tuned_config(recipe, use.entry, arch, use.with_schedule)))
 
-        usable = (each for each in choices if arch.runs_on(each.with_schedule.entry.card.arch))
-        return map_choices(usable, planner_of)
+        def of_rule(use: RuleUse) -> Position:
+            rule = Rule.of(recipe, use.entries, arch)
+            planners = [self._planner(choice.config) for choice in rule.choices]
+            self.rules.append(PackagedRule(rule, planners))
+            return Position(len(self.rules) - 1, is_rule=True)
+
+        usable = [entry for entry in entries if arch.runs_on(entry.card.arch)]
+        return map_choices(tuned_choices(recipe, usable, default.variants), of_entry, of_rule)
 
     def manifest(self) -> dict[str, Any]:
         artifacts = []

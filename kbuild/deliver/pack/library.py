@@ -9,13 +9,15 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from kbuild.base.terms import node_of
+from kbuild.base.terms import Term, node_of
 from kbuild.build.toolchain.cpp import c_string
 from kbuild.deliver.pack.c_functions import CFunction, c_functions, c_type
 from kbuild.deliver.pack.contents import Contents
 from kbuild.deliver.pack.names import fill
-from kbuild.deliver.printers.c import CPrinter
+from kbuild.deliver.printers.c import CPrinter, CStepPrinter
 from kbuild.hardware.target import TARGET_NAMES
+from kbuild.plan.lock.rule import COST, WHEN, Choice
+from kbuild.plan.planner.recipe_planner import recipe_planner
 from kbuild.plan.planner.steps import Assign
 from kbuild.recipe.expr.syntax import free_names
 from kbuild.runtime.arithmetic import explain
@@ -98,13 +100,13 @@ def _inputs(function: CFunction) -> dict[str, str]:
     return inputs
 
 
-def _stride_reads(c: CPrinter, function: CFunction) -> Iterator[str]:
+def _stride_reads(c: CStepPrinter, function: CFunction) -> Iterator[str]:
     """Yield the lines that read each buffer's strides into the planner's inputs.
 
     That takes the buffer's shape, and must precede the planner's checks, which may test a stride.
     So the few assignments that the shape needs are made here too, ahead of their turn.
     """
-    recipe, buffers = c.planner.config.recipe, c.planner.recipe_planner.buffers
+    recipe, buffers = c.config.recipe, c.recipe_planner.buffers
     assignments = {step.name: step for step in c.steps if isinstance(step, Assign)}
     stride_owners = {
         passed_stride_name(name, axis): name
@@ -145,6 +147,37 @@ def _stride_reads(c: CPrinter, function: CFunction) -> Iterator[str]:
         yield from read_strides(name)
 
 
+class _PrintedCost(NamedTuple):
+    """The parts of the function that gives the cost of one choice of a rule."""
+
+    label: str
+    declarations: list[str]
+    stride_reads: list[str]
+    body: list[str]
+    when: str
+    cost: str
+
+
+def _printed_cost(choice: Choice, function: CFunction, words: dict[str, int]) -> _PrintedCost:
+    # Reading strides takes the buffers' shapes, so the printer must know the planner's steps too.
+    planner = recipe_planner(choice.config)
+    c = CStepPrinter(planner, [*planner.writer.steps, *choice.steps], words)
+    body = c.body(choice.steps)
+    strided_axes = choice.config.recipe.strided_axes.items()
+    strides = {passed_stride_name(name, axis) for name, axes in strided_axes for axis in axes}
+    stride_reads = []
+    if function.has_strided_pair and strides & c.used:
+        stride_reads = list(_stride_reads(c, function))
+    when, cost = (c.formula(Term.variable(name)) for name in (WHEN, COST))
+    declarations = [
+        f"KB_UNUSED {c.type_of(name)} {c.identifier(name)} = {value};"
+        for name, value in _inputs(function).items()
+        if name in c.used
+    ]
+    declarations += c.declarations(only_used=True)
+    return _PrintedCost(choice.config.label, declarations, stride_reads, body, when, cost)
+
+
 def _word_table(words: Mapping[str, int]) -> list[_Word]:
     table = []
     for text in words:
@@ -175,6 +208,10 @@ def library_files(contents: Contents) -> dict[str, bytes]:
             positions=function.positions,
             scalars={name: config.dtype(arg) for name, arg in config.recipe.scalars.items()},
         )
+        planners.append(source.decode())
+    for number, (rule, positions) in enumerate(contents.rules):
+        costs = [_printed_cost(c, functions[c.config.recipe.name], words) for c in rule.choices]
+        source = fill("rule.c.j2", _FILTERS, number=number, choices=costs, planners=positions)
         planners.append(source.decode())
     values = {
         "package": contents,

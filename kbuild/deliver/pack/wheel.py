@@ -14,7 +14,7 @@ import kbuild
 from kbuild.deliver.pack.contents import Contents, checksum
 from kbuild.deliver.pack.functions import INIT_FILTERS, python_function
 from kbuild.deliver.pack.names import fill
-from kbuild.deliver.printers.python import PythonPrinter, preamble
+from kbuild.deliver.printers.python import PythonPrinter, preamble, rule_function
 
 _TAG = "py3-none-any"
 
@@ -37,6 +37,10 @@ def package_files(contents: Contents) -> dict[str, bytes]:
     planners = [
         PythonPrinter(planner).function(f"planner_{number}")
         for number, planner in enumerate(contents.planners)
+    ]
+    planners += [
+        rule_function(f"rule_{number}", packaged.rule)
+        for number, packaged in enumerate(contents.rules)
     ]
     filters = {"repr": repr}
     files[f"{name}/_plans.py"] = fill(

@@ -5,11 +5,12 @@ from __future__ import annotations
 import ast
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from kbuild.base.errors import RecipeError
 from kbuild.base.terms import Formula, is_known, node_of
-from kbuild.plan.planner.artifact_planner import ArtifactPlanner
+from kbuild.plan.config import Config
+from kbuild.plan.planner.artifact_planner import ArtifactPlanner, KernelLaunchFormula
 from kbuild.plan.planner.steps import Assign, Step, When, as_expr
 from kbuild.recipe.expr import Kind, Value, evaluate, infer, kind_of
 from kbuild.recipe.expr.syntax import KIND_KEEPING_FUNCTIONS, free_names
@@ -19,24 +20,24 @@ INT: Kinds = frozenset({"int"})
 FLOAT: Kinds = frozenset({"float"})
 
 
-class PlannerPrinter:
-    """A printed planner must give just what the evaluated one gives, and refuse the same cases."""
+def all_steps(planner: ArtifactPlanner) -> list[Step]:
+    return [*planner.recipe_planner.writer.steps, *planner.argument_steps, *planner.resource_steps]
 
-    def __init__(self, planner: ArtifactPlanner) -> None:
-        self.planner = planner
-        self.constants = planner.config.constants
+
+def possible_launches(planner: ArtifactPlanner) -> list[KernelLaunchFormula]:
+    launches = planner.launches
+    return [each for each in launches if not is_known(each.launch.is_on) or each.launch.is_on]
+
+
+class StepPrinter:
+    """Printed steps must give just what the evaluated ones give, and refuse the same cases."""
+
+    def __init__(self, config: Config, inputs: Mapping[str, Kind], steps: Sequence[Step]) -> None:
+        self.config = config
+        self.constants = config.constants
         self._known: dict[ast.expr, Value | None] = {}
-        self.inputs = planner.recipe_planner.inputs
-        self.steps: list[Step] = [
-            *planner.recipe_planner.writer.steps,
-            *planner.argument_steps,
-            *planner.resource_steps,
-        ]
-        self.launches = [
-            each
-            for each in planner.launches
-            if not is_known(each.launch.is_on) or each.launch.is_on
-        ]
+        self.inputs = inputs
+        self.steps = steps
         self.variables = {name: _as_kinds(kind) for name, kind in self.inputs.items()}
         self._add_variables(self.steps)
         self._identifiers = {
@@ -61,7 +62,7 @@ class PlannerPrinter:
             self._known[node] = None
             if free_names(node) <= self.constants.keys():
                 with contextlib.suppress(RecipeError):
-                    expr = as_expr(node, self.planner.config.recipe.where)
+                    expr = as_expr(node, self.config.recipe.where)
                     self._known[node] = evaluate(expr, self.constants.__getitem__)
         return self._known[node]
 

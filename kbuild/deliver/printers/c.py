@@ -14,8 +14,9 @@ from functools import reduce
 
 from kbuild.base.terms import Formula, Term, node_of
 from kbuild.build.toolchain.cpp import c_string
-from kbuild.deliver.printers.base import FLOAT, INT, PlannerPrinter
+from kbuild.deliver.printers.base import FLOAT, INT, StepPrinter, all_steps, possible_launches
 from kbuild.plan.planner.artifact_planner import ArtifactPlanner
+from kbuild.plan.planner.recipe_planner import RecipePlanner
 from kbuild.plan.planner.steps import Assign, Refusal, Step, When
 from kbuild.recipe.expr import Value, kind_of
 from kbuild.recipe.expr.emit import INFIX
@@ -25,10 +26,13 @@ _KIND_NAMES = {"bool": "KB_INT", "int": "KB_INT", "float": "KB_FLOAT", "str": "K
 _INDENT = "  "
 
 
-class CPrinter(PlannerPrinter):
-    def __init__(self, planner: ArtifactPlanner, words: dict[str, int]) -> None:
+class CStepPrinter(StepPrinter):
+    def __init__(
+        self, recipe_planner: RecipePlanner, steps: Sequence[Step], words: dict[str, int]
+    ) -> None:
         """`words` is the library's table, to which this adds. Its first entry is the empty text."""
-        super().__init__(planner)
+        super().__init__(recipe_planner.config, recipe_planner.inputs, steps)
+        self.recipe_planner = recipe_planner
         self._words = words
 
     def type_of(self, variable: str) -> str:
@@ -37,15 +41,17 @@ class CPrinter(PlannerPrinter):
             return "kb_any"
         return "double" if kinds == FLOAT else "int64_t"
 
-    def declarations(self) -> list[str]:
+    def declarations(self, only_used: bool = False) -> list[str]:
         """Return the lines that declare the variables which the steps assign."""
-        assigned = (name for name in self.variables if name not in self.inputs)
         return [
-            f"KB_UNUSED {self.type_of(name)} {self.identifier(name)} = {{0}};" for name in assigned
+            f"KB_UNUSED {self.type_of(name)} {self.identifier(name)} = {{0}};"
+            for name in self.variables
+            if name not in self.inputs and (name in self.used or not only_used)
         ]
 
-    def body(self) -> list[str]:
-        return list(self._steps(self.steps))
+    def body(self, steps: Sequence[Step] | None = None) -> list[str]:
+        """Return the lines of all the steps, or of only these."""
+        return list(self._steps(self.steps if steps is None else steps))
 
     def assignment(self, step: Assign) -> str:
         return f"{self.identifier(step.name)} = {self.expression(step.expr.tree)};"
@@ -202,3 +208,12 @@ class CPrinter(PlannerPrinter):
         if name == "clamp":
             return apply("max", operands[1], apply("min", operands[0], operands[2]))
         return reduce(lambda a, b: apply(name, a, b), operands)
+
+
+class CPrinter(CStepPrinter):
+    """Prints a whole planner."""
+
+    def __init__(self, planner: ArtifactPlanner, words: dict[str, int]) -> None:
+        super().__init__(planner.recipe_planner, all_steps(planner), words)
+        self.planner = planner
+        self.launches = possible_launches(planner)

@@ -1,31 +1,20 @@
-"""A planner as Python. A call at a new shape waits for it, so it calls few functions."""
+"""A planner, or a rule of the lock, as a Python function."""
 
 from __future__ import annotations
 
-import ast
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 
-from kbuild.base.terms import Formula, Term, is_known
-from kbuild.deliver.printers.base import INT, PlannerPrinter
-from kbuild.deliver.printers.bounds import INT64, Bounds, KnownBounds
-from kbuild.plan.planner.artifact_planner import KernelLaunchFormula, ParameterFormula
-from kbuild.plan.planner.formulas import CARD_KINDS, TensorMapFormula
-from kbuild.plan.planner.steps import Assign, Refusal, Step, When
-from kbuild.recipe.expr import Value
-from kbuild.recipe.expr.emit import INFIX
-from kbuild.recipe.expr.syntax import comparison_links
-from kbuild.runtime.arithmetic import TEXT_FUNCTIONS
-from kbuild.runtime.dtypes import DTYPES, dtype_name
-from kbuild.runtime.strides import DENSE
-from kbuild.runtime.work import ALIGNMENT
-
-_SIGNS = {**INFIX, ast.FloorDiv: "//", ast.Mod: "%"}
-_CANNOT_OVERFLOW = (ast.Mod, ast.RShift, ast.BitAnd, ast.BitOr, ast.Div)
-_FUNCTIONS_THAT_CANNOT_OVERFLOW = ("min", "max", "clamp", "prev_pow2", "sizeof")
-_INDENT = "    "
-_SMALL = 2**30 - 1
-_LONGEST_INLINED = 1000  # characters. Inlining adds parentheses, and Python nests only 200.
+from kbuild.base.terms import Formula, is_known
+from kbuild.deliver.printers.base import all_steps, possible_launches
+from kbuild.deliver.printers.python_steps import PythonStepPrinter, as_tuple, indented
+from kbuild.plan.lock.rule import COST, WHEN, Choice, Rule
+from kbuild.plan.planner.artifact_planner import (
+    ArtifactPlanner,
+    KernelLaunchFormula,
+    ParameterFormula,
+)
+from kbuild.plan.planner.formulas import TensorMapFormula
+from kbuild.plan.planner.recipe_planner import RecipePlanner
 
 
 def preamble(runtime: str) -> str:
@@ -41,107 +30,97 @@ def preamble(runtime: str) -> str:
     )
 
 
-def _indented(lines: Iterable[str], levels: int = 1) -> list[str]:
-    return [_INDENT * levels + line for line in lines]
+def _function(header: str, lines: Iterable[str]) -> str:
+    return "".join(f"{line.rstrip()}\n" for line in (f"def {header}:", *indented(lines)))
 
 
-def _tuple(items: Iterable[str]) -> str:
-    return f"({''.join(f'{item}, ' for item in items)})"
+def _refusing_on_failure(body: Iterable[str]) -> list[str]:
+    return [
+        "try:",
+        *indented(body),
+        "except ArgumentError:",
+        "    raise",
+        "except FAILURES as failure:",
+        "    raise ArgumentError(explain(failure)[0]) from None",
+    ]
 
 
-class PythonPrinter(PlannerPrinter):
+def checks_function(name: str, planner: RecipePlanner) -> str:
+    """Return `def name(card)`, which returns a function that makes the recipe's checks on a call.
+
+    Unlike a planner, that needs no artifact.
+    """
+    printer = PythonStepPrinter(planner.config, planner.inputs, planner.writer.steps)
+    body = _refusing_on_failure(printer.body() or ["pass"])
+    check = ["def check(values):", *indented([*printer.reads(), *body])]
+    return _function(f"{name}(card)", [*printer.set_up(), *check, "return check"])
+
+
+class _ChoicePrinter(PythonStepPrinter):
+    """All the choices of a rule have one variable for each input, so that it is read only once."""
+
+    def __init__(self, choice: Choice, shared: dict[str, str], inputs: dict[str, str]) -> None:
+        super().__init__(choice.config, choice.inputs, choice.steps, shared)
+        for name in self.inputs:
+            own = self._identifiers[name]
+            self._identifiers[name] = inputs.setdefault(name, f"in{len(inputs)}_{own}")
+
+
+def rule_function(name: str, rule: Rule) -> str:
+    """Return `def name(card)`, which returns the rule's CostFunction."""
+    shared: dict[str, str] = {}
+    inputs: dict[str, str] = {}
+    set_up, reads, body = [], [], []
+    for position, choice in enumerate(rule.choices):
+        printer = _ChoicePrinter(choice, shared, inputs)
+        when, cost = printer.identifier(WHEN), printer.identifier(COST)
+        body += [
+            "try:",
+            *indented(printer.body()),
+            f"    if {when} and {cost} < 1e999:",  # which is infinity, and leaves NaN out too
+            f"        found.append(({cost}, {position}))",
+            "except FAILURES:",
+            "    pass",
+        ]
+        set_up += printer.set_up()
+        reads += printer.reads()
+    costs = indented([*dict.fromkeys(reads), "found = []", *body, "return found"])
+    lines = [*dict.fromkeys(set_up), "", "def costs(values):", *costs, "", "return costs"]
+    return _function(f"{name}(card)", lines)
+
+
+class PythonPrinter(PythonStepPrinter):
+    """Prints a whole planner."""
+
+    def __init__(self, planner: ArtifactPlanner) -> None:
+        super().__init__(planner.config, planner.recipe_planner.inputs, all_steps(planner))
+        self.planner = planner
+        self.launches = possible_launches(planner)
+
     def function(self, name: str) -> str:
         """Return `def name(card, read_image)`, which returns the function that plans a call."""
-        self._shared: dict[str, str] = {}  # what no shape changes, by its text
-        self._pairs = 0  # counts the inlined calls of min and max, which each need two variables
-        self._bounds = KnownBounds(self._input_bounds(), self.constant)
-        body = [*self._steps(self.steps), *self._result()]
+        body = [*self.body(), *self._result()]
         zeroed, clean = map(self.planner.buffers_cleared_as, ("zero", "clean"))
-        inputs = [each for each in self.inputs if each in self.used]
         lines = [
-            repr(self.planner.config.label),
-            *(f"{self.identifier(n)} = {_from_card(n)}" for n in inputs if n in CARD_KINDS),
-            *(f"{variable} = {text}" for text, variable in self._shared.items()),
+            repr(self.config.label),
+            *self.set_up(),
             "image = None",
             "",
             "def plan(values):",
             "    nonlocal image",
-            *(f"    {self.identifier(n)} = values[{n!r}]" for n in inputs if n not in CARD_KINDS),
-            "    try:",
-            *_indented(body, 2),
-            "    except ArgumentError:",
-            "        raise",
-            "    except FAILURES as failure:",
-            "        raise ArgumentError(explain(failure)[0]) from None",
+            *indented([*self.reads(), *_refusing_on_failure(body)]),
             "    image = image or read_image()",
             f"    return Work(image, shapes, nbytes, {zeroed!r}, {clean!r}, symbols, launches)",
             "",
             "return plan",
         ]
-        text = "\n".join(line.rstrip() for line in _indented(lines))
-        return f"def {name}(card, read_image):\n{text}\n"
-
-    def _share(self, text: str) -> str:
-        """Return a variable for `text`, which is evaluated once, and not for each shape."""
-        return self._shared.setdefault(text, f"shared{len(self._shared)}")
-
-    def _input_bounds(self) -> dict[str, Bounds]:
-        """Return what the caller and the driver guarantee of the integers that they give."""
-        config = self.planner.config
-        bounds = {}
-        for name, kind in self.inputs.items():
-            if name in config.recipe.dimensions:
-                bounds[name] = Bounds(0, INT64.high)
-            elif name.endswith(".alignment"):
-                bounds[name] = Bounds(1, ALIGNMENT)
-            elif name in CARD_KINDS and kind == "int":
-                bounds[name] = Bounds(0, 2**31 - 1)
-            elif kind == "int" and name not in config.recipe.scalars:  # a stride
-                bounds[name] = Bounds(DENSE, INT64.high)
-            elif kind == "int":
-                own = Bounds(*config.dtype(config.recipe.scalars[name]).limits)
-                if own.within(INT64):
-                    bounds[name] = own
-        return bounds
-
-    def _steps(self, steps: Sequence[Step]) -> Iterator[str]:
-        assigned: dict[str, ast.expr] = {}
-        for step in steps:
-            if isinstance(step, Assign):
-                yield f"{self.identifier(step.name)} = {self.expression(step.expr.tree)}"
-                self._bounds.assign(step.name, step.expr.tree)
-                assigned[step.name] = step.expr.tree
-            elif isinstance(step, When):
-                outer = self._bounds
-                self._bounds = outer.copy()
-                lines = _indented(self._steps(step.steps))
-                self._bounds = outer  # what its checks have shown holds only within it
-                if lines:
-                    yield f"if {self.identifier(step.test)}:"
-                    yield from lines
-            elif not self._bounds.proves(test := _definition(step.test.tree, assigned)):
-                yield f"if not {self._test(step.test.tree)}:"
-                yield f"{_INDENT}raise ArgumentError({self._message(step.refusal)})"
-                self._bounds.assume(test)
-
-    def _message(self, refusal: Refusal) -> str:
-        def shown(value: Formula) -> str:
-            if type(value) is tuple:
-                return _tuple(map(shown, value))
-            if type(value) is list:
-                return f"[{', '.join(map(shown, value))}]"
-            if isinstance(value, Term):
-                return self.formula(value)
-            return self.literal(value if isinstance(value, int | float) else str(value))
-
-        values = ", ".join(f"{name}={shown(value)}" for name, value in refusal.values.items())
-        return f"{refusal.message!r}.format({values})"
+        return _function(f"{name}(card, read_image)", lines)
 
     def _result(self) -> Iterator[str]:
         yield "launches = []"
         for each in self.launches:
             yield f"if {self.formula(each.launch.is_on)}:"
-            yield f"{_INDENT}launches.append({self._launch(each)})"
+            yield f"    launches.append({self._launch(each)})"
         buffers = self.planner.recipe_planner.buffers.items()
         yield f"shapes = {{{', '.join(f'{n!r}: {self._shape(b.shape)}' for n, b in buffers)}}}"
         yield f"nbytes = {{{', '.join(f'{n!r}: {self.formula(b.nbytes)}' for n, b in buffers)}}}"
@@ -150,14 +129,14 @@ class PythonPrinter(PlannerPrinter):
             f" {self._share(repr(each.value.layout))}, {self._bytes(each.value)})"
             for each in self.planner.symbols
         )
-        yield f"symbols = {_tuple(writes)}"
+        yield f"symbols = {as_tuple(writes)}"
 
     def _shape(self, sizes: Iterable[Formula]) -> str:
         """A size may be a bool, as that of `max(n > 3, 1)` is. A plus sign makes it an integer."""
-        return _tuple(f"+{self.formula(size)}" for size in sizes)
+        return as_tuple(f"+{self.formula(size)}" for size in sizes)
 
     def _numbers(self, formulas: Iterable[Formula]) -> str:
-        return _tuple(map(self.formula, formulas))
+        return as_tuple(map(self.formula, formulas))
 
     def _launch(self, each: KernelLaunchFormula) -> str:
         launch = each.launch
@@ -176,7 +155,7 @@ class PythonPrinter(PlannerPrinter):
             self.formula(launch.overlap),
             self.formula(launch.cooperative),
             self._share(repr(each.function)),
-            _tuple(arguments),
+            as_tuple(arguments),
         ]
         return f"Launch({', '.join(fields)})"
 
@@ -204,121 +183,4 @@ class PythonPrinter(PlannerPrinter):
             f"({field.offset}, DTYPES[{field.dtype.name!r}], {self.formula(field.value)})"
             for field in fields
         )
-        return f"pack_fields({size}, {_tuple(listed)})"
-
-    def literal(self, value: Value) -> str:
-        if isinstance(value, float) and not math.isfinite(value):
-            return f"float('{value}')"
-        return f"({value!r})" if repr(value).startswith("-") else repr(value)
-
-    def operation(self, node: ast.expr) -> str:
-        match node:
-            case ast.Constant():
-                return f"fit({node.value!r})"
-            case ast.BinOp():
-                return self._arithmetic(node)
-            case ast.UnaryOp(op=ast.USub()):
-                return self._fit(node, f"-{self._number(node.operand)}")
-            case ast.UnaryOp(op=ast.UAdd()):
-                return f"(+{self._number(node.operand)})"
-            case ast.UnaryOp():
-                return f"(not {self._number(node.operand)})"
-            case ast.BoolOp():
-                return f"(True if {self._test(node)} else False)"
-            case ast.IfExp():
-                chosen, other = self.expression(node.body), self.expression(node.orelse)
-                return f"({chosen} if {self._test(node.test)} else {other})"
-            case ast.Compare():
-                tests = [self._comparison(*link) for link in comparison_links(node)]
-                return f"({' and '.join(tests)})"
-            case ast.Call(func=ast.Name(id=name)):
-                return self._call(name, node)
-        raise AssertionError(node)
-
-    def _test(self, node: ast.expr) -> str:
-        """Print `node` for a place where only its truth matters."""
-        if isinstance(node, ast.BoolOp) and self.constant(node) is None:
-            word = " and " if isinstance(node.op, ast.And) else " or "
-            return f"({word.join(map(self._test, node.values))})"
-        return self.expression(node)
-
-    def _number(self, node: ast.expr) -> str:
-        text = self.expression(node)
-        return f"number({text})" if "str" in self.kinds(node) else text
-
-    def _is_positive_constant(self, node: ast.expr) -> bool:
-        value = self.constant(node)
-        return isinstance(value, int) and value > 0
-
-    def _arithmetic(self, node: ast.BinOp) -> str:
-        left, right = self._number(node.left), self._number(node.right)
-        if isinstance(node.op, ast.Pow):
-            return f"power({left}, {right})"
-        if isinstance(node.op, ast.LShift):
-            return self._fit(node, f"shift_left({left}, {right})")
-        text = f"({left} {_SIGNS[type(node.op)]} {right})"
-        is_safe = (
-            isinstance(node.op, _CANNOT_OVERFLOW)
-            or "int" not in self.kinds(node)
-            or (isinstance(node.op, ast.FloorDiv) and self._is_positive_constant(node.right))
-        )
-        return text if is_safe else self._fit(node, text)
-
-    def _comparison(self, left: ast.expr, operator: ast.cmpop, right: ast.expr) -> str:
-        sign = _SIGNS[type(operator)]
-        kinds = self.kinds(left) | self.kinds(right)
-        if "str" not in kinds or not isinstance(operator, ast.Eq | ast.NotEq):
-            return f"{self._number(left)} {sign} {self._number(right)}"
-        texts = self.expression(left), self.expression(right)
-        known = [value for value in map(self.constant, (left, right)) if isinstance(value, str)]
-        if kinds == {"str"} and any(dtype_name(text) not in DTYPES for text in known):
-            return f"{texts[0]} {sign} {texts[1]}"  # no spelling of a dtype can be involved
-        return f"equal({texts[0]}, {texts[1]}) {sign} True"
-
-    def _call(self, name: str, node: ast.Call) -> str:
-        nodes = node.args
-        function = self._share(f"FUNCTIONS[{name!r}]")
-        if name in TEXT_FUNCTIONS:
-            return f"{function}({self.expression(nodes[0])})"
-        arguments = list(map(self._number, nodes))
-        if name == "byte_count":
-            product = " * ".join(arguments)
-            if self._bounds.of(node).low >= 0:
-                return f"({product})"
-            return f"(t if (t := {product}) <= {INT64.high} else -1)"
-        if name in ("cdiv", "round_up") and all(self.kinds(each) == INT for each in nodes):
-            quotient = f"(-(-{arguments[0]} // {arguments[1]}))"
-            if name == "cdiv":
-                return (
-                    quotient if self._is_positive_constant(nodes[1]) else self._fit(node, quotient)
-                )
-            if self._is_positive_constant(nodes[1]):
-                return self._fit(node, f"{quotient} * {arguments[1]}")
-        if name in ("min", "max") and len(nodes) == 2:
-            first, second = f"first{self._pairs}", f"second{self._pairs}"
-            self._pairs += 1
-            sign = ">" if name == "min" else "<"
-            test = f"({first} := {arguments[0]}) {sign} ({second} := {arguments[1]})"
-            if len(test) < _LONGEST_INLINED:
-                return f"({second} if {test} else {first})"
-        text = f"{function}({', '.join(arguments)})"
-        return text if name in _FUNCTIONS_THAT_CANNOT_OVERFLOW else self._fit(node, text)
-
-    def _fit(self, node: ast.expr, text: str) -> str:
-        """Print the test that the result of `node` has 64 bits, unless it cannot have more."""
-        if self._bounds.before_overflow(node).within(INT64):
-            return f"({text})"
-        if len(text) > _LONGEST_INLINED:
-            return f"fit({text})"
-        # Python compares small integers much more quickly than it calls a function.
-        return f"(t if {-_SMALL} < (t := {text}) < {_SMALL} else fit(t))"
-
-
-def _definition(test: ast.expr, assigned: Mapping[str, ast.expr]) -> ast.expr:
-    """A `require` is assigned first and then checked. Return what the variable stands for."""
-    return assigned.get(test.id, test) if isinstance(test, ast.Name) else test
-
-
-def _from_card(variable: str) -> str:
-    key = variable.removeprefix("target.")
-    return f"card.{key}" if key in ("name", "arch") else f"card.limits[{key!r}]"
+        return f"pack_fields({size}, {as_tuple(listed)})"

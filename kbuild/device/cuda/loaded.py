@@ -25,6 +25,9 @@ class CudaProgram:
         }
         self._launchers: dict[object, tuple[CallSlots, Launcher]] = {}
 
+    def for_other_case(self, program: Program) -> CudaProgram:
+        return CudaProgram(self._module, program, self._own_stream)
+
     @as_device_lost()
     def enqueue(
         self,

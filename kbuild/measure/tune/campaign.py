@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kbuild.base.errors import KbuildError, UsageError, display_path
 from kbuild.base.results import INLINE, Bindings, status_of
 from kbuild.device.worker import DeviceWorker
 from kbuild.hardware.target import Target
-from kbuild.measure.tune.goals import list_goals, outdated_goals
+from kbuild.measure.tune.goals import list_goals, outdated_beside_rules, outdated_goals
+from kbuild.measure.tune.ranges.goals import RuleGoal, gets_a_rule, list_rule_goals
+from kbuild.measure.tune.ranges.result import RuleOutcome
+from kbuild.measure.tune.ranges.run import survey
+from kbuild.measure.tune.ranges.sample import ShapeSource
 from kbuild.measure.tune.result import TuneOutcome
 from kbuild.measure.tune.search import Progress
+from kbuild.measure.tune.space import Goal
 from kbuild.measure.tune.tuner_pool import TunerPool
 from kbuild.measure.verify.trials import Trial
 from kbuild.plan.config_id import ConfigId
-from kbuild.plan.lock.entries import lock_path
-from kbuild.plan.lock.file import LockEntry, merge_locks, remove_entries
+from kbuild.plan.lock.entries import card_and_variant, lock_path
+from kbuild.plan.lock.model import LockEntry, Variants
+from kbuild.plan.lock.update import merge_locks, remove_entry
 from kbuild.plan.selection import Selection
+from kbuild.recipe.cases import describe
 
 
 @dataclass(frozen=True)
@@ -55,10 +62,11 @@ class CardsStarted:
 
 @dataclass(frozen=True)
 class EntryRemoved:
-    entry: LockEntry
+    entry: LockEntry  # For a choice of a rule, the whole rule is removed.
+    is_superseded: bool = False  # by a new rule. Otherwise nothing can run it any more.
 
 
-TuneEvent = TuneOutcome | Untunable | CardsStarted | EntryRemoved
+TuneEvent = TuneOutcome | RuleOutcome | Untunable | CardsStarted | EntryRemoved
 
 
 @dataclass
@@ -68,6 +76,7 @@ class Campaign:
     tuners: TunerPool
     selection: Selection
     is_whole_project: bool
+    shapes: ShapeSource
     warn: Callable[[str], None]
     progress: Callable[[], AbstractContextManager[Progress]]
     changed_locks: set[Path] = field(default_factory=set, init=False)
@@ -90,31 +99,101 @@ class Campaign:
                 yield CardsStarted(card, len(workers))
             yield from self._on_cards(card, workers)
 
+    @property
+    def _by_case(self) -> Selection:
+        """The recipes that get an entry for each case, and no rule."""
+        selection = self.selection
+        recipes = (r for r in selection.recipes if not gets_a_rule(r, selection, self.shapes))
+        return replace(selection, recipes=tuple(recipes))
+
+    def _rule_goals(self, card: Target | None) -> tuple[list[RuleGoal], list[Trial]]:
+        selection, options = self.selection, self.tuners.options
+        goals, refused = list_rule_goals(
+            selection, card, self.shapes, options, self.is_whole_project
+        )
+        return selection.in_this_shard(goals), selection.in_this_shard(refused)
+
     def _without_a_card(self, error: KbuildError | None) -> Iterator[TuneEvent]:
-        goals, refused = list_goals(self.selection, None)
+        rules, refused = self._rule_goals(None)
+        yield from map(Untunable.of, refused)
+        for rule in rules:
+            yield (
+                RuleOutcome(rule, error=error) if error else survey(rule, self.tuners.options.seed)
+            )
+        goals, refused = list_goals(self._by_case, None)
         yield from map(Untunable.of, self.selection.in_this_shard(refused))
         for goal in self.selection.in_this_shard(goals):
             yield TuneOutcome(goal, error=error) if error else self.tuners.survey(goal)
 
     def _on_cards(self, card: Target, workers: Sequence[DeviceWorker]) -> Iterator[TuneEvent]:
-        """Tune the `bench` cases, and this card's outdated entries; remove those that cannot be."""
+        """Tune the rules, the `bench` cases and this card's outdated entries, and tidy the lock."""
         selection = self.selection
-        goals, refused = list_goals(selection, card)
-        yield from map(Untunable.of, selection.in_this_shard(refused))
-        renewals, obsolete = outdated_goals(
-            selection, self.tuners.builder, card, goals, self.is_whole_project
-        )
-        for entry in obsolete:
-            assert entry.where and entry.where.path
-            remove_entries(entry.where.path, [entry])
-            self.changed_locks.add(entry.where.path)
-            yield EntryRemoved(entry)
+        rules, refused = self._rule_goals(card)
+        yield from map(Untunable.of, refused)
+        goals, unrunnable = list_goals(self._by_case, card)
+        yield from map(Untunable.of, selection.in_this_shard(unrunnable))
+        renewals, obsolete = outdated_goals(self._by_case, self.tuners.builder, card, goals)
+        if selection.locks and self.is_whole_project and selection.is_complete and (goals or rules):
+            obsolete += selection.locks.orphans(selection.recipes)
+        yield from self._remove(obsolete, ())
+
+        ruled: dict[Path, list[Variants]]
+        ruled = {goal.recipe.path: [] for goal in goals if not goal.recipe.shapes}
+        if rules:
+            for rule in self.tuners.tune_rules(rules, workers, self.progress):
+                if rule.draft:
+                    ruled.setdefault(rule.goal.recipe.path, []).extend(rule.goal.variants)
+                if rule.lock_changed:
+                    self.changed_locks.add(lock_path(rule.goal.recipe))
+                yield rule
+        yield from self._tidy_beside_rules(card, ruled)
+
         for outcome in self.tuners.tune(
             selection.in_this_shard(goals + renewals), workers, self.progress
         ):
             if outcome.lock_changed:
                 self.changed_locks.add(lock_path(outcome.goal.recipe))
+                self._warn_if_ahead_of_a_rule(outcome.goal)
             yield outcome
+
+    def _tidy_beside_rules(
+        self, card: Target, ruled: Mapping[Path, Sequence[Variants]]
+    ) -> Iterator[TuneEvent]:
+        """`ruled` has, for each recipe that is tuned, the variants that have just got a rule."""
+        selection = self.selection
+        for recipe in (each for each in selection.recipes if each.path in ruled):
+            new = ruled[recipe.path]
+            obsolete, left = outdated_beside_rules(
+                selection, self.tuners.builder, recipe, card, new
+            )
+            yield from self._remove(obsolete, new)
+            for outdated in left if selection.shard[1] == 1 else ():
+                advice = "tune it" if recipe.shapes else "tune it with --shapes, or delete it"
+                self.warn(f"{outdated.error().message}; {advice}")
+
+    def _remove(
+        self, entries: Sequence[LockEntry], ruled: Sequence[Variants]
+    ) -> Iterator[TuneEvent]:
+        for entry in entries:
+            assert entry.where and entry.where.path
+            remove_entry(entry.where.path, entry)
+            self.changed_locks.add(entry.where.path)
+            yield EntryRemoved(entry, is_superseded=entry.variants in ruled)
+
+    def _warn_if_ahead_of_a_rule(self, goal: Goal) -> None:
+        recipe, locks = goal.recipe, self.selection.locks
+        own = lock_path(recipe)
+        for entry in locks.entries(recipe) if locks else ():
+            is_shipped_rule = entry.in_rule and entry.where and entry.where.path != own
+            if is_shipped_rule and card_and_variant(entry) == (
+                goal.target.name,
+                describe(goal.variants),
+            ):
+                self.warn(
+                    f"your entries for {entry.owner_label} come before kbuild's own rule, also at"
+                    " other shapes; to get a rule of your own, tune with --shapes or without --set"
+                )
+                return
 
 
 def merge_shards(selection: Selection, shard_locks: Sequence[Path]) -> set[Path]:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from kbuild.build.builder import Builder
-from kbuild.build.lock_audit import audit
+from kbuild.build.lock_audit import Outdated, audit
 from kbuild.hardware.target import Target
+from kbuild.measure.tune.ranges.goals import own_entries
 from kbuild.measure.tune.space import Goal, explore, make_axes
 from kbuild.measure.verify.trials import Trial, list_cases
 from kbuild.plan.lock.entries import belongs_to, lock_path, sizes, slot
-from kbuild.plan.lock.file import LockEntry
+from kbuild.plan.lock.model import LockEntry, Variants
 from kbuild.plan.selection import Selection, pinned_params
-from kbuild.recipe.cases import describe
+from kbuild.recipe.cases import describe, is_asked
+from kbuild.recipe.model import Recipe
 
 
 def list_goals(selection: Selection, card: Target | None) -> tuple[list[Goal], list[Trial]]:
@@ -38,7 +41,7 @@ def list_goals(selection: Selection, card: Target | None) -> tuple[list[Goal], l
 
 
 def outdated_goals(
-    selection: Selection, builder: Builder, card: Target, goals: list[Goal], is_whole_project: bool
+    selection: Selection, builder: Builder, card: Target, goals: list[Goal]
 ) -> tuple[list[Goal], list[LockEntry]]:
     """Look at this card's outdated lock entries that none of `goals` will replace.
 
@@ -56,6 +59,7 @@ def outdated_goals(
             (recipe, entry)
             for entry in selection.lock_entries(recipe)
             if entry.card.name == card.name
+            and not entry.in_rule
             and entry.where
             and entry.where.path == lock_path(recipe)
             and not any(is_entry_for(entry, goal) for goal in recipe_goals)
@@ -68,9 +72,35 @@ def outdated_goals(
                 renewals.append(goal)
             else:
                 obsolete.append(entry)
-    if selection.locks and is_whole_project and selection.is_complete and goals:
-        obsolete += selection.locks.orphans(selection.recipes)
     return renewals, obsolete
+
+
+def outdated_beside_rules(
+    selection: Selection, builder: Builder, recipe: Recipe, card: Target, new: Sequence[Variants]
+) -> tuple[list[LockEntry], list[Outdated]]:
+    """Audit a recipe's part of the lock, given the variants for which a rule has been written.
+
+    Return what should be removed: the outdated entries that those rules supersede, and all that is
+    for a variant which is gone. Also return the rules that are outdated and were not tuned again.
+    """
+
+    def is_gone(variants: Variants) -> bool:
+        is_listed = all(value in recipe.variants.get(name, ()) for name, value in variants.items())
+        return not is_listed or variants.keys() != recipe.variants.keys()
+
+    def is_in_question(entry: LockEntry) -> bool:
+        if entry.in_rule:
+            return entry.variants not in new and is_asked(selection.settings, entry.variants)
+        return entry.variants in new or (bool(new) and is_gone(entry.variants))
+
+    entries = [(recipe, e) for e in own_entries(selection, recipe, card) if is_in_question(e)]
+    obsolete, left = [], []
+    for outdated in audit(entries, builder):
+        if outdated.entry.in_rule and not is_gone(outdated.entry.variants):
+            left.append(outdated)
+        else:
+            obsolete.append(outdated.entry)
+    return obsolete, left
 
 
 def _can_plan(goal: Goal) -> bool:

@@ -1,4 +1,4 @@
-"""Keep measurements in the cache: a file for each card and case, and a line for each candidate."""
+"""Keep measurements in the cache: a file for each search, and a line for each measurement."""
 
 from __future__ import annotations
 
@@ -14,8 +14,7 @@ from typing import Any
 from kbuild.base.errors import CannotRun, refuse_newer
 from kbuild.base.files import replace_file
 from kbuild.build.cache.store import Cache
-from kbuild.measure.tune.space import Goal
-from kbuild.measure.verify.verdict_key import other_sources, reference_files, short_digest
+from kbuild.measure.verify.verdict_key import other_sources, reference_files
 from kbuild.recipe.cases import describe
 from kbuild.recipe.expr import Value
 from kbuild.recipe.model import Recipe
@@ -30,7 +29,7 @@ class Record:
     key: str  # a digest of the cubin, its launches, and what it was verified against
     choices: Mapping[str, Value]
     space: str  # a digest of the space whose budget the measurement counted against
-    status: str  # "timed", "dropped", "wrong", "fault" or "timeout"
+    status: str  # "timed", "dropped", "passed" (a check), "wrong", "fault" or "timeout"
     us: float | None = None
     reason: str = ""
     time_limit: float | None = None  # the --timeout that it ran into, if any
@@ -56,21 +55,20 @@ def verification_digest(recipe: Recipe) -> str:
 
 
 class Records:
-    def __init__(self, cache: Cache, goal: Goal) -> None:
-        name = short_digest(goal.target.name, describe(goal.variants), describe(goal.case))
+    def __init__(self, cache: Cache, recipe: str, name: str) -> None:
         self._cache = cache
-        self.path = cache.tuning(goal.recipe.name) / f"{name}.jsonl"
+        self.path = cache.tuning(recipe) / f"{name}.jsonl"
 
     def read(self) -> dict[str, Record]:
         return {record.key: record for record in read_records(self.path)}
 
-    def add(self, record: Record) -> None:
-        # The leading newline separates the record from a line that a killed run left unfinished.
-        line = "\n" + json.dumps({"format": FORMAT, **asdict(record)})
+    def add(self, *records: Record) -> None:
+        # The leading newline separates a record from a line that a killed run left unfinished.
+        text = "".join("\n" + json.dumps({"format": FORMAT, **asdict(each)}) for each in records)
         with self._cache.staging():
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("ab", buffering=0) as file:
-                file.write(line.encode())
+                file.write(text.encode())
 
     def keep_summary(self, summary: Mapping[str, Any]) -> None:
         """Store the result of the latest search, which `kbuild report` draws."""
@@ -97,7 +95,7 @@ def read_records(path: Path) -> Iterator[Record]:
 
 def _is_valid(record: Record) -> bool:
     if record.us is None:
-        status_fits = record.status in ("wrong", "fault", "timeout")
+        status_fits = record.status in ("passed", "wrong", "fault", "timeout")
     else:
         status_fits = record.status in ("timed", "dropped") and 0 < record.us < math.inf
     return (

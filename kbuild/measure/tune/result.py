@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
-from kbuild.base.errors import KbuildError
+from kbuild.base.errors import CheckFailed, KbuildError
 from kbuild.base.results import INLINE, OPTIONAL, Bindings, Unbounded, status_of
 from kbuild.device.program import Program
 from kbuild.measure.bench.stats import Timing
 from kbuild.measure.tune.space import Goal
 from kbuild.plan.config_id import ConfigId
-from kbuild.recipe.cases import show
+from kbuild.recipe.cases import describe, show
 from kbuild.recipe.expr import Value
 
 MISBEHAVED = ("wrong", "fault", "timeout")
@@ -84,6 +85,27 @@ class Candidate:
             recalled=self.is_recalled,
             suspect=self.is_suspect,
         )
+
+
+class Rejected(Protocol):
+    """A candidate, for one shape or for a rule."""
+
+    choices: Mapping[str, Value]
+    status: str
+    reason: str
+    error: KbuildError | None
+
+
+def no_winner(candidates: Sequence[Rejected]) -> KbuildError:
+    """Return an error with the most specific reason why no candidate won."""
+    order = (*MISBEHAVED, "failed", "pruned")
+    rejected = [candidate for candidate in candidates if candidate.status in order]
+    example = min(rejected, key=lambda candidate: order.index(candidate.status))
+    cause = example.error or CheckFailed(example.reason)
+    subject = describe(example.choices) or "the only one"
+    error_type = CheckFailed if example.status in MISBEHAVED else type(cause)
+    message = f"no candidate can win; {subject}: {cause.message}"
+    return error_type(message, cause.where, cause.hint)
 
 
 @dataclass

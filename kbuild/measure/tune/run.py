@@ -22,7 +22,7 @@ from kbuild.measure.bench.timing import TimingMethod
 from kbuild.measure.tune.finals import choose_winner
 from kbuild.measure.tune.goals import is_entry_for
 from kbuild.measure.tune.records import Records
-from kbuild.measure.tune.result import MISBEHAVED, Candidate, TuneOutcome
+from kbuild.measure.tune.result import Candidate, TuneOutcome, no_winner
 from kbuild.measure.tune.runner import CandidateRunner, RunnerSetup
 from kbuild.measure.tune.search import Progress, Search, TuneOptions
 from kbuild.measure.tune.space import Goal
@@ -31,9 +31,12 @@ from kbuild.measure.verify.check import require_reference
 from kbuild.measure.verify.recorder import VerdictRecorder
 from kbuild.measure.verify.runner import TrialRunner
 from kbuild.measure.verify.trials import Trial
+from kbuild.measure.verify.verdict_key import short_digest
 from kbuild.plan.config import configure
 from kbuild.plan.lock.entries import lock_path
-from kbuild.plan.lock.file import LockEntry, read_lock, update_lock
+from kbuild.plan.lock.file import read_lock
+from kbuild.plan.lock.model import LockEntry, LockItem
+from kbuild.plan.lock.update import update_lock
 from kbuild.plan.plan import Plan
 from kbuild.recipe.cases import describe, select_cases
 from kbuild.recipe.model import Recipe
@@ -61,7 +64,8 @@ class Tuner:
 
     def _records(self, goal: Goal) -> Records:
         config = internal_config(FINGERPRINT, goal.recipe.project, goal.target, {})
-        return Records(self._builder.cache_dir(config), goal)
+        name = short_digest(goal.target.name, describe(goal.variants), describe(goal.case))
+        return Records(self._builder.cache_dir(config), goal.recipe.name, name)
 
     def tune(self, goal: Goal, progress: Progress) -> TuneOutcome:
         started = time.monotonic()
@@ -82,7 +86,8 @@ class Tuner:
         recipe = goal.recipe
         options = self._options
         lock = lock_path(recipe)
-        old_entry = next((entry for entry in read_lock(lock) if is_entry_for(entry, goal)), None)
+        entries = (item for item in read_lock(lock) if isinstance(item, LockEntry))
+        old_entry = next((entry for entry in entries if is_entry_for(entry, goal)), None)
         # The kernels that measure and hash are kbuild's own, so --compiler does not apply to them.
         tool_builder = replace(self._builder, compiler=None)
         tool_builds = [
@@ -94,7 +99,7 @@ class Tuner:
         outcome.candidates = search.candidates
         outcome.strategy = search.strategy
         if search.plan is None:
-            raise _no_winner(search.candidates)
+            raise no_winner(search.candidates)
         require_reference(search.plan)
         if not search.plan.launches:
             raise CannotRun("this case launches nothing, so there is nothing to time")
@@ -115,7 +120,7 @@ class Tuner:
             raise
         runner.take_down()  # This is not in a `finally`, so that Ctrl-C never waits for the GPU.
         if winner is None:
-            raise _no_winner(search.candidates)
+            raise no_winner(search.candidates)
 
         outcome.winner = winner
         self._flag_suspects(search.plan, search.candidates)
@@ -185,26 +190,15 @@ def _matches(candidate: Candidate, entry: LockEntry) -> bool:
     return all(chosen.get(name, "auto") == value for name, value in candidate.choices.items())
 
 
-def _with_entry(goal: Goal, new: LockEntry, entries: list[LockEntry]) -> list[LockEntry]:
+def _with_entry(goal: Goal, new: LockEntry, items: list[LockItem]) -> list[LockItem]:
     """Return the lock's entries with `new` as the goal's entry.
 
     An entry that differs only by a small change of its time is kept, so that the diff stays empty.
     """
-    others = [entry for entry in entries if not is_entry_for(entry, goal)]
-    for old in entries:
+    replaced = [i for i in items if isinstance(i, LockEntry) and is_entry_for(i, goal)]
+    others = [item for item in items if item not in replaced]
+    for old in replaced:
         is_same_choice = old == replace(new, median_us=old.median_us)
         if is_same_choice and abs(old.median_us / new.median_us - 1) < _NOTABLE_CHANGE:
             return [*others, old]
     return [*others, new]
-
-
-def _no_winner(candidates: list[Candidate]) -> KbuildError:
-    """Return an error with the most specific reason why no candidate won."""
-    order = (*MISBEHAVED, "failed", "pruned")
-    rejected = [candidate for candidate in candidates if candidate.status in order]
-    example = min(rejected, key=lambda candidate: order.index(candidate.status))
-    cause = example.error or CheckFailed(example.reason)
-    subject = describe(example.choices) or "the only one"
-    error_type = CheckFailed if example.status in MISBEHAVED else type(cause)
-    message = f"no candidate can win; {subject}: {cause.message}"
-    return error_type(message, cause.where, cause.hint)

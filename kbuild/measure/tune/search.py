@@ -43,8 +43,13 @@ class TuneOptions:
     fresh: bool = False
 
 
-def _arguments(plan: Plan) -> list[str]:
-    return [f"{buffer.name}: {buffer}" for buffer in plan.arguments]
+def changed_argument(plan: Plan, first: Plan) -> str:
+    """Return how a plan's arguments differ from those of the first candidate's, if they do."""
+    expected = [(buffer.name, str(buffer)) for buffer in first.arguments]
+    for buffer in plan.arguments:
+        if (buffer.name, str(buffer)) not in expected:
+            return f"it changes an argument to `{buffer.name}: {buffer}`"
+    return ""
 
 
 class Search:
@@ -105,10 +110,9 @@ class Search:
             _reject(candidate, "pruned", point.error)
         else:
             assert point.plan and self.plan
-            expected = _arguments(self.plan)
-            if changed := [each for each in _arguments(point.plan) if each not in expected]:
+            if changed := changed_argument(point.plan, self.plan):
                 candidate.status = "pruned"
-                candidate.reason = f"it changes an argument to `{changed[0]}`"
+                candidate.reason = changed
 
     def _plan(self, row: int) -> Plan:
         plan = self._points[row].plan

@@ -63,10 +63,10 @@ def make_axes(
     return axes
 
 
-def _coordinates(goal: Goal, seed: int) -> Iterable[tuple[int, ...]]:
-    """Return each point's index on every axis. The default is at the origin."""
-    sizes = [len(values) for values in goal.axes.values()]
-    if goal.size <= MAX_POINTS:
+def coordinates(axes: Mapping[str, Sequence[Value]], seed: int) -> Iterable[tuple[int, ...]]:
+    """Return each point's index on every axis. The first is the origin, which is the default."""
+    sizes = [len(values) for values in axes.values()]
+    if math.prod(sizes) <= MAX_POINTS:
         return itertools.product(*map(range, sizes))
     generator = random.Random(seed)
     origin = (0,) * len(sizes)
@@ -78,7 +78,7 @@ def explore(goal: Goal, seed: int) -> list[Point]:
     """Plan each point: the default first, and then in order of how many choices differ from it."""
     points: list[Point] = []
     seen: dict[tuple[str, str], Point] = {}
-    for indices in sorted(_coordinates(goal, seed), key=lambda each: len(each) - each.count(0)):
+    for indices in sorted(coordinates(goal.axes, seed), key=lambda each: len(each) - each.count(0)):
         choices = {
             name: values[index]
             for (name, values), index in zip(goal.axes.items(), indices, strict=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -14,11 +15,16 @@ from kbuild.device.pool import DevicePool, spread
 from kbuild.device.worker import DeviceWorker
 from kbuild.hardware.target import DEFAULT_ARCH, default_target
 from kbuild.measure.bench.ceilings import internal_config
+from kbuild.measure.tune.ranges.goals import RuleGoal
+from kbuild.measure.tune.ranges.result import RuleOutcome
+from kbuild.measure.tune.ranges.run import RuleTuner
 from kbuild.measure.tune.result import TuneOutcome
 from kbuild.measure.tune.run import FINGERPRINT, Tuner
 from kbuild.measure.tune.search import Progress, TuneOptions
 from kbuild.measure.tune.space import Goal
 from kbuild.plan.selection import Selection
+
+_MOST_VERIFIERS = 8  # processes on one GPU. Each takes a core, and a context's worth of its memory.
 
 
 def _no_progress() -> AbstractContextManager[Progress]:
@@ -29,7 +35,7 @@ class TunerPool:
     def __init__(self, builder: Builder, devices: DevicePool, options: TuneOptions) -> None:
         self.builder = builder
         self._devices = devices
-        self._options = options
+        self.options = options
         self._compile_pools = [CompilePool(builder.cores)]
 
     def open_cards(
@@ -51,7 +57,7 @@ class TunerPool:
 
     def survey(self, goal: Goal) -> TuneOutcome:
         """Return the goal's space, pruned by planning alone. This needs no GPU."""
-        tuner = Tuner(self.builder, self._devices.first, self._compile_pools[0], self._options)
+        tuner = Tuner(self.builder, self._devices.first, self._compile_pools[0], self.options)
         return tuner.survey(goal)
 
     def tune(
@@ -69,7 +75,7 @@ class TunerPool:
             cores = max(1, self.builder.cores // len(workers))
             self._compile_pools = [CompilePool(cores) for _ in workers]
         tuners = {
-            worker: Tuner(self.builder, worker, pool, self._options)
+            worker: Tuner(self.builder, worker, pool, self.options)
             for worker, pool in zip(workers, self._compile_pools, strict=False)
         }
 
@@ -81,6 +87,36 @@ class TunerPool:
             return TuneOutcome(goal, error=error)
 
         yield from spread(goals, workers, tune_goal, failed)
+        self.builder.trim()
+
+    def tune_rules(
+        self,
+        goals: Sequence[RuleGoal],
+        workers: Sequence[DeviceWorker],
+        show_progress: Callable[[], AbstractContextManager[Progress]],
+    ) -> Iterator[RuleOutcome]:
+        """Share the rules among GPUs of one model. They all compile in one pool."""
+        workers = workers[: len(goals)]
+        if len(self._compile_pools) > 1:
+            self.close()
+            self._compile_pools = [CompilePool(self.builder.cores)]
+        if len(workers) > 1:
+            show_progress = _no_progress
+        verifiers = min(_MOST_VERIFIERS, self.builder.cores // (2 * len(workers)))
+        helpers = {worker: self._devices.helpers(worker, verifiers - 1) for worker in workers}
+        tuners = {
+            worker: RuleTuner(self.builder, [worker, *own], self._compile_pools[0], self.options)
+            for worker, own in helpers.items()
+        }
+        following = dict(itertools.pairwise(goals)) if len(workers) == 1 else {}
+
+        def tune_goal(goal: RuleGoal, worker: DeviceWorker) -> RuleOutcome:
+            with show_progress() as progress:
+                return tuners[worker].tune(goal, following.get(goal), progress)
+
+        yield from spread(goals, workers, tune_goal, lambda goal, e: RuleOutcome(goal, error=e))
+        for helper in (each for own in helpers.values() for each in own):
+            helper.retire()
         self.builder.trim()
 
     def close(self) -> None:

@@ -19,7 +19,7 @@ from kbuild.measure.verify.check import ROUNDS
 from kbuild.measure.verify.neighbours import resized, scaled_down
 from kbuild.plan.config import Config
 from kbuild.plan.lock.entries import tuned_config, why_unusable
-from kbuild.plan.lock.file import LockEntry
+from kbuild.plan.lock.model import LockEntry
 from kbuild.plan.plan import Plan
 from kbuild.plan.planner.evaluate import make_plan
 from kbuild.plan.selection import Selection
@@ -186,6 +186,15 @@ def _tuned_configs(selection: Selection, wanted: ConfigCases) -> list[Config]:
     return [config for config in configs if config.variants == wanted.config.variants]
 
 
+def _chosen_configs(
+    selection: Selection, wanted: ConfigCases, target: Target, seed: int
+) -> Iterator[Config]:
+    """Yield the lock's choice for each case, as far as planning can tell with no compiler."""
+    for case in wanted.cases:
+        with contextlib.suppress(KbuildError):  # the case's trial reports it
+            yield selection.best_plan(wanted.recipe, wanted.config, case, target, seed).config
+
+
 def _added_by_lock(
     selection: Selection, wanted: ConfigCases, target: Target, seed: int
 ) -> list[ConfigCases]:
@@ -281,21 +290,23 @@ def make_trials(
         return bool(selection.lock_entries(recipe) and (key == "bench" or is_shape_set))
 
     pending = []
-    may_be_chosen = []  # these are compiled in the same parallel batch
+    needed: list[Config] = []  # the configurations to compile, in one parallel batch
     for wanted in listed:
         pending.append(wanted)
         if follows_lock(wanted.recipe):
-            may_be_chosen += _tuned_configs(selection, wanted)
+            needed += _chosen_configs(selection, wanted, target_of(wanted), seed)
         elif key == "cases":
             added = _added_by_lock(selection, wanted, target_of(wanted), seed)
             pending += [replace(each, is_from_lock=True) for each in added]
-    builds = builder.build([*(wanted.config for wanted in pending), *may_be_chosen])
-    for wanted, build in zip(pending, builds, strict=False):
+    needed += [wanted.config for wanted in pending if not follows_lock(wanted.recipe)]
+    builds = dict(zip(needed, builder.build(needed), strict=True))
+    for wanted in pending:
         target = target_of(wanted)
         for case in wanted.cases:
             if follows_lock(wanted.recipe):
                 yield best_trial(selection, builder, replace(wanted, cases=[case]), target, seed)
                 continue
+            build = builds[wanted.config]
             trial = _trial(wanted.recipe, build, case, target, seed)
             trial = replace(trial, added_for=wanted.added_for)
             # The lock passes over an entry that cannot launch a case, so that is no failure.

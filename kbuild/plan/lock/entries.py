@@ -11,9 +11,11 @@ from kbuild.base import shipped
 from kbuild.base.errors import KbuildError
 from kbuild.hardware.target import Arch
 from kbuild.plan.config import Config, configure
-from kbuild.plan.lock.file import LOCK_FILE, LockEntry, read_lock
+from kbuild.plan.lock.file import LOCK_FILE, read_lock
+from kbuild.plan.lock.model import LockEntry, LockItem, LockRule
 from kbuild.recipe.cases import describe, read_binding, show
 from kbuild.recipe.model import Case, Recipe
+from kbuild.recipe.names import value_names
 
 
 def is_shipped(recipe: Recipe) -> bool:
@@ -34,7 +36,7 @@ def file_of(recipe: Recipe, lock: Path) -> str:
     return os.path.relpath(recipe.path, lock.parent)
 
 
-def belongs_to(entry: LockEntry, recipe: Recipe, lock: Path) -> bool:
+def belongs_to(entry: LockItem, recipe: Recipe, lock: Path) -> bool:
     """Two recipes may share a name, so the file must match too, unless the recipe has moved."""
     if entry.recipe != recipe.name:
         return False
@@ -54,14 +56,16 @@ class Locks:
     def _by_name(self, lock: Path) -> dict[str, list[LockEntry]]:
         if lock not in self._read:
             named: dict[str, list[LockEntry]] = {}
-            for entry in read_lock(lock):
-                named.setdefault(entry.recipe, []).append(entry)
+            for item in read_lock(lock):
+                entries = item.entries() if isinstance(item, LockRule) else [item]
+                named.setdefault(item.recipe, []).extend(entries)
             self._read[lock] = named
         return self._read[lock]
 
     def entries(self, recipe: Recipe) -> list[LockEntry]:
-        """Return the recipe's entries. For a shipped recipe, kbuild's own lock fills any gaps.
+        """Return the recipe's entries, and its rules' choices.
 
+        For a shipped recipe, kbuild's own lock fills any gaps, and a user's rule leaves none.
         The answer is kept, so a loaded kernel keeps its entries when the working folder changes.
         """
         if recipe.path not in self._of_recipe:
@@ -70,8 +74,9 @@ class Locks:
                 locks.append(shipped.LOCK)
             found: dict[object, LockEntry] = {}
             for lock in dict.fromkeys(locks):
+                ruled = {card_and_variant(entry) for entry in found.values() if entry.in_rule}
                 for entry in self._by_name(lock).get(recipe.name, ()):
-                    if belongs_to(entry, recipe, lock):
+                    if belongs_to(entry, recipe, lock) and card_and_variant(entry) not in ruled:
                         found.setdefault(slot(recipe, entry), entry)
             self._of_recipe[recipe.path] = list(found.values())
         return self._of_recipe[recipe.path]
@@ -100,9 +105,15 @@ def sizes(recipe: Recipe, case: Case) -> dict[str, int]:
     return {name: value for name in names if type(value := case.get(name)) is int}
 
 
+def card_and_variant(entry: LockEntry) -> tuple[str, str]:
+    return entry.card.name, describe(entry.variants)
+
+
 def slot(recipe: Recipe, entry: LockEntry) -> tuple[str, ...]:
     """Return the entry's card, variant and shape. A recipe has one entry for each such slot."""
-    return entry.card.name, describe(entry.variants), describe(sizes(recipe, entry.case))
+    if entry.in_rule:
+        return *card_and_variant(entry), f"choice {entry.in_rule.number}"
+    return *card_and_variant(entry), describe(sizes(recipe, entry.case))
 
 
 def why_unusable(recipe: Recipe, entry: LockEntry) -> str:
@@ -123,6 +134,10 @@ def why_unusable(recipe: Recipe, entry: LockEntry) -> str:
     run_time_names = {*recipe.dimensions, *recipe.scalars, *recipe.layout_names}
     if not set(recipe.dimensions) <= entry.case.keys() <= run_time_names:
         return "the recipe's dimensions or scalars have changed"
+    if entry.in_rule:
+        used = {name for expr in entry.in_rule.expressions for name in expr.names}
+        if unknown := used - value_names(recipe):
+            return f"the recipe no longer has `{min(unknown)}`"
     try:
         for name, value in {**entry.params, **entry.schedule, **entry.case}.items():
             read_binding(recipe, name, value, entry.where or recipe.where)

@@ -2,62 +2,34 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import field, fields
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import fields
 from pathlib import Path
 
-from kbuild.base.errors import KbuildError, Location, RecipeError, refuse_newer
-from kbuild.base.files import MOST_FILE_BYTES, read_text, replace_file
-from kbuild.base.record import record
+from kbuild.base.errors import KbuildError, RecipeError, refuse_newer
+from kbuild.base.files import MOST_FILE_BYTES, read_text
 from kbuild.hardware.target import Arch, Target
-from kbuild.recipe.cases import describe, read_choice
+from kbuild.plan.lock.model import Digests, LockEntry, LockItem, LockRule, RuleChoice
+from kbuild.recipe.cases import read_choice
 from kbuild.recipe.document import Node, Table
 from kbuild.recipe.expr import Value
+from kbuild.recipe.values import expression
 
 LOCK_FILE = "kbuild.lock"
-VERSION = 1
+VERSION = 2  # It added rules. A lock that has none is still written as version 1.
 _HEADER = "# Written by `kbuild tune`. Commit it, and do not edit it."
 _LIMITS = [each.name for each in fields(Target) if each.type == "int"]
 _TABLES = ("variants", "case", "params", "schedule")
 _TEXTS = ("compiler", "source", "launches", "cubin")
 _KEYS = ("recipe", "file", "card", *_TABLES, "unlisted", "median_us", "arch", *_TEXTS)
+_RULE_KEYS = ("recipe", "file", "card", "variants", "arch", "compiler")
+_CHOICE_KEYS = ("params", "schedule", "unlisted", "when", "cost", "case", "digests")
 
 
-@record
-class LockEntry:
-    """The fastest verified choices for one recipe, card, variant and shape."""
-
-    recipe: str
-    file: str  # the recipe's path from the lock's folder, or empty for a shipped recipe
-    card: Target
-    variants: Mapping[str, Value]
-    case: Mapping[str, Value]  # the dimensions and scalars that it was timed with
-    params: Mapping[str, Value]
-    schedule: Mapping[str, Value]  # the values of the schedule's knobs
-    unlisted: tuple[str, ...]  # params whose value came from --set, and is not in the recipe
-    median_us: float
-    arch: Arch
-    compiler: str
-    source: str  # a digest of the user's source and flags
-    launches: str  # a digest of the plan that was timed
-    cubin: str  # a digest of the cubin that was timed
-    where: Location | None = field(default=None, compare=False)
-
-    @property
-    def label(self) -> str:
-        words = (self.recipe, describe(self.variants), describe(self.case), "on", self.card.name)
-        return " ".join(filter(None, words))
-
-    def sort_key(self) -> tuple[object, ...]:
-        shape = sorted(self.case.items())
-        return self.recipe, self.file, self.card.name, describe(self.variants), shape
-
-
-def read_lock(path: Path) -> list[LockEntry]:
+def read_lock(path: Path) -> list[LockItem]:
     if not os.path.lexists(path):
         return []
     try:
@@ -71,11 +43,12 @@ def read_lock(path: Path) -> list[LockEntry]:
     if version:
         refuse_newer("this lock", version.value, VERSION, version.where)
     try:
-        top = document.table(("version", "cards", "tuned"))
+        top = document.table(("version", "cards", "tuned", "rule"))
         if _need(top, "version").expect(int) < 1:
             raise top.children["version"].error("a lock's formats start at 1")
         cards = {name: _read_card(name, node) for name, node in top.items("cards")}
-        return [_read_entry(node.table(_KEYS), cards) for node in top.many("tuned")]
+        entries = [_read_entry(node.table(_KEYS), cards) for node in top.many("tuned")]
+        return [*entries, *(_read_rule(node, cards) for node in top.many("rule"))]
     except KbuildError as error:
         raise _with_restore_hint(error) from None
 
@@ -104,30 +77,78 @@ def _read_card(name: str, node: Node) -> Target:
     return Target(name, _read_arch(table), **{key: table.children[key].value for key in _LIMITS})
 
 
-def _read_entry(table: Table, cards: Mapping[str, Target]) -> LockEntry:
-    def values(key: str) -> dict[str, Value]:
-        return {name: read_choice(node.value, node.where) for name, node in table.items(key)}
+def _values(node: Node | None) -> dict[str, Value]:
+    items = node.items() if node else ()
+    return {name: read_choice(each.value, each.where) for name, each in items}
 
-    def text(key: str) -> str:
-        return _need(table, key).text()
 
+def _read_case(table: Table) -> dict[str, Value]:
     for _, node in table.items("case"):
         if isinstance(node.value, str):
             raise node.wrong_type("a number")
+    return _values(table.get("case"))
+
+
+def _read_entry(table: Table, cards: Mapping[str, Target]) -> LockEntry:
+    def text(key: str) -> str:
+        return _need(table, key).text()
+
     return LockEntry(
         recipe=text("recipe"),
         file=table.text("file"),
         card=cards[_need(table, "card").choice(cards)],
-        variants=values("variants"),
-        case=values("case"),
-        params=values("params"),
-        schedule=values("schedule"),
+        variants=_values(table.get("variants")),
+        case=_read_case(table),
+        params=_values(table.get("params")),
+        schedule=_values(table.get("schedule")),
         unlisted=tuple(node.text() for node in table.many("unlisted")),
         median_us=_need(table, "median_us").expect(float),
         arch=_read_arch(table),
         where=table.children["recipe"].where,
+        in_rule=None,
         **{key: text(key) for key in _TEXTS},
     )
+
+
+def _read_rule(node: Node, cards: Mapping[str, Target]) -> LockRule:
+    table = node.table((*_RULE_KEYS, "choice"))
+    variants = tuple(map(_values, table.many("variants"))) or ({},)
+    choices = _need(table, "choice")
+    if not choices.many():
+        raise choices.error("a rule needs at least one choice")
+    return LockRule(
+        recipe=_need(table, "recipe").text(),
+        file=table.text("file"),
+        card=cards[_need(table, "card").choice(cards)],
+        variants=variants,
+        arch=_read_arch(table),
+        compiler=_need(table, "compiler").text(),
+        choices=tuple(_read_rule_choice(each, len(variants)) for each in choices.many()),
+        where=table.children["recipe"].where,
+    )
+
+
+def _read_rule_choice(node: Node, variant_count: int) -> RuleChoice:
+    table = node.table(_CHOICE_KEYS)
+    digests = _need(table, "digests")
+    if len(digests.many()) != variant_count:
+        raise digests.error(f"the rule has {variant_count} variant(s), and each needs its digests")
+    return RuleChoice(
+        params=_values(table.get("params")),
+        schedule=_values(table.get("schedule")),
+        unlisted=tuple(each.text() for each in table.many("unlisted")),
+        when=table.optional("when", expression),
+        cost=table.optional("cost", expression),
+        case=_read_case(table),
+        digests=tuple(map(_read_digests, digests.many())),
+        where=node.key_where,
+    )
+
+
+def _read_digests(node: Node) -> Digests:
+    if not re.fullmatch(r"[0-9a-f]+:[0-9a-f]+:[0-9a-f]+", node.text()):
+        raise node.error("these are not three hexadecimal digests with colons between them")
+    return Digests(*node.text().split(":"))
 
 
 def _toml_key(key: str) -> str:
@@ -138,58 +159,40 @@ def _toml(value: object) -> str:
     if isinstance(value, Mapping):
         pairs = (f"{_toml_key(key)} = {_toml(each)}" for key, each in value.items())
         return f"{{ {', '.join(pairs)} }}"
+    if isinstance(value, Digests):
+        return _toml(":".join(value))
     if isinstance(value, tuple):
         return f"[{', '.join(map(_toml, value))}]"
     plain = value.name if isinstance(value, Target) else value
     return json.dumps(plain, ensure_ascii=False, default=str).replace("\x7f", r"\u007f")
 
 
-def lock_text(entries: Iterable[LockEntry]) -> str:
-    ordered = sorted(entries, key=LockEntry.sort_key)
-    lines = [_HEADER, f"version = {VERSION}"]
-    for name, card in sorted({entry.card.name: entry.card for entry in ordered}.items()):
-        lines += ["", f"[cards.{_toml(name)}]"]
-        lines += [f"{key} = {_toml(getattr(card, key))}" for key in ("arch", *_LIMITS)]
-    for entry in ordered:
-        present = [(key, getattr(entry, key)) for key in _KEYS]
-        lines += ["", "[[tuned]]"]
-        lines += [f"{key} = {_toml(value)}" for key, value in present if value not in ("", (), {})]
+def _block(header: str, values: Mapping[str, object]) -> Iterator[str]:
+    yield from ("", header)
+    for key, value in values.items():
+        if value not in ("", (), {}, None):
+            yield f"{key} = {_toml(value)}"
+
+
+def _fields(item: object, keys: Iterable[str]) -> dict[str, object]:
+    return {key: getattr(item, key) for key in keys}
+
+
+def lock_text(items: Iterable[LockItem]) -> str:
+    items = list(items)
+    entries = sorted((i for i in items if isinstance(i, LockEntry)), key=LockEntry.sort_key)
+    rules = sorted((i for i in items if isinstance(i, LockRule)), key=LockRule.sort_key)
+    lines = [_HEADER, f"version = {VERSION if rules else 1}"]
+    ordered: list[LockItem] = [*entries, *rules]
+    for name, card in sorted({item.card.name: item.card for item in ordered}.items()):
+        lines += _block(f"[cards.{_toml(name)}]", _fields(card, ("arch", *_LIMITS)))
+    for entry in entries:
+        lines += _block("[[tuned]]", _fields(entry, _KEYS))
+    for rule in rules:
+        values = _fields(rule, _RULE_KEYS)
+        if len(rule.variants) == 1:
+            values["variants"] = rule.variants[0]
+        lines += _block("[[rule]]", values)
+        for choice in rule.choices:
+            lines += _block("[[rule.choice]]", _fields(choice, _CHOICE_KEYS))
     return "\n".join(lines) + "\n"
-
-
-def update_lock(path: Path, change: Callable[[list[LockEntry]], list[LockEntry]]) -> bool:
-    """Apply `change` to the lock's entries, and return whether the file changed.
-
-    The folder is locked meanwhile, so runs that tune at the same time keep each other's entries.
-    """
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        fcntl.flock(folder, fcntl.LOCK_EX)
-        before = read_lock(path)
-        after = change(before)
-        if lock_text(after) == lock_text(before):
-            return False
-        replace_file(path, lock_text(after).encode(errors="replace"))
-        return True
-    finally:
-        os.close(folder)
-
-
-def merge_locks(path: Path, others: Sequence[Path]) -> bool:
-    """Take the new and renewed entries of the `others`, which began as copies of this lock."""
-    theirs = [entry for other in others for entry in read_lock(other)]
-
-    def slot(entry: LockEntry) -> object:
-        sizes = sorted((name, size) for name, size in entry.case.items() if type(size) is int)
-        return entry.recipe, entry.file, entry.card.name, describe(entry.variants), *sizes
-
-    def merged(own: list[LockEntry]) -> list[LockEntry]:
-        ours = {slot(entry): entry for entry in own}
-        changed = {slot(entry): entry for entry in theirs if entry != ours.get(slot(entry))}
-        return list((ours | changed).values())
-
-    return update_lock(path, merged)
-
-
-def remove_entries(path: Path, gone: Sequence[LockEntry]) -> None:
-    update_lock(path, lambda old: [entry for entry in old if entry not in gone])

@@ -87,20 +87,35 @@ class _Variables:
         return pack_fields(parameter.layout.size, fields) if fields else b""
 
 
+def _offset_bytes(config: Config, case: Case) -> dict[str, int]:
+    """Return how far the case moves each buffer off its alignment."""
+    data = data_of(config.recipe, case)
+    return {
+        name: data[name].offset * config.dtype(arg).size if name in data else 0
+        for name, arg in config.recipe.buffers.items()
+    }
+
+
+def input_values(config: Config, case: Case, target: Target, seed: int = 0) -> dict[str, Value]:
+    """Return the values that planning starts from: the constants, the case's and the card's."""
+    recipe = config.recipe
+    numbers = _numbers(config, case, seed)
+    inputs = {**config.constants, **numbers, **_layouts(recipe, case), **card_variables(target)}
+    offsets = _offset_bytes(config, case)
+    for arg in recipe.args:
+        if arg.shape is not None:
+            inputs[f"{arg.name}.alignment"] = math.gcd(ALIGNMENT, offsets[arg.name])
+    return inputs
+
+
 def make_plan(config: Config, case: Case, target: Target, seed: int = 0) -> Plan:
     """Plan one case, or raise the refusal of the first check that it fails."""
     recipe = config.recipe
     planner = recipe_planner(config)
-    numbers = _numbers(config, case, seed)
+    inputs = input_values(config, case, target, seed)
+    numbers = {name: inputs[name] for name in (*recipe.dimensions, *recipe.scalars)}
     data = data_of(recipe, case)
-    offsets = {
-        name: data[name].offset * buffer.dtype.size if name in data else 0
-        for name, buffer in planner.buffers.items()
-    }
-    inputs = {**config.constants, **numbers, **_layouts(recipe, case), **card_variables(target)}
-    for arg in recipe.args:
-        if arg.shape is not None:
-            inputs[f"{arg.name}.alignment"] = math.gcd(ALIGNMENT, offsets[arg.name])
+    offsets = _offset_bytes(config, case)
     variables = _Variables(config, inputs, planner.writer.steps)
 
     buffers = {

@@ -26,24 +26,30 @@ from kbuild.runtime.strides import passed_stride_name
 from kbuild.runtime.work import ALIGNMENT
 
 
+def input_kinds(config: Config) -> dict[str, Kind]:
+    """Return the variables to which a call and its card give values."""
+    recipe = config.recipe
+    return {
+        **dict.fromkeys(recipe.dimensions, "int"),
+        **{name: config.dtype(arg).kind for name, arg in recipe.scalars.items()},
+        **{f"{arg.name}.alignment": "int" for arg in recipe.args if arg.shape is not None},
+        **{arg.given_name: "bool" for arg in recipe.args if arg.is_optional},
+        **{
+            passed_stride_name(name, axis): "int"
+            for name, axes in recipe.strided_axes.items()
+            for axis in axes
+        },
+        **CARD_KINDS,
+    }
+
+
 class RecipePlanner:
     """Its steps start from the `inputs`, and give a value to each variable in its formulas."""
 
     def __init__(self, config: Config) -> None:
         recipe = config.recipe
         self.config = config
-        self.inputs: dict[str, Kind] = {
-            **dict.fromkeys(recipe.dimensions, "int"),
-            **{name: config.dtype(arg).kind for name, arg in recipe.scalars.items()},
-            **{f"{arg.name}.alignment": "int" for arg in recipe.args if arg.shape is not None},
-            **{arg.given_name: "bool" for arg in recipe.args if arg.is_optional},
-            **{
-                passed_stride_name(name, axis): "int"
-                for name, axes in recipe.strided_axes.items()
-                for axis in axes
-            },
-            **CARD_KINDS,
-        }
+        self.inputs = input_kinds(config)
         self.writer = StepWriter(config.constants, self.inputs, recipe.where)
         self._lets = {**stride_lets(recipe), **recipe.lets}
         order = let_order(replace(recipe, lets=self._lets))
@@ -65,15 +71,7 @@ class RecipePlanner:
 
     def _define(self, names: Iterable[str]) -> None:
         """Assign the lets that `names` need, unless earlier steps have done so."""
-        lets = self._lets
-        needed = set(names)
-        for name in reversed(self._lets_left):
-            if name in needed:
-                needed |= lets[name].names
-        for name in self._lets_left:
-            if name in needed:
-                self.writer.assign(name, lets[name])
-        self._lets_left = [name for name in self._lets_left if name not in needed]
+        self._lets_left = self.writer.define(self._lets, self._lets_left, names)
 
     def _check_dimension_fits(self, scalar: Arg) -> None:
         dtype = self.config.dtype(scalar)

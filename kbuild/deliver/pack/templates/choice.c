@@ -10,8 +10,31 @@ typedef struct {
   double size;
 } kb_tuned_size;
 
+/* A choice of a rule. `estimate` sets the cost of a call, or leaves it if the choice is passed over.
+ * A list of them ends with an entry of zeros. */
+typedef struct {
+  CUresult (*estimate)(const kb_call*, double* cost);
+  CUresult (*plan)(kb_call*);
+  double cost;
+} kb_choice;
+
+/* Runs the cheapest choice that accepts the call. Of equal costs, the earlier is first. */
+KB_HELPER CUresult kb_follow_rule(kb_call* call, kb_choice* choices) {
+  for (kb_choice* each = choices; each->plan; ++each) each->estimate(call, &each->cost);
+  for (;;) {
+    kb_choice* cheapest = NULL;
+    for (kb_choice* each = choices; each->plan; ++each)
+      if (each->cost < (cheapest ? cheapest->cost : INFINITY)) cheapest = each;
+    if (!cheapest) return kb_refuse("no choice of the rule accepts this call");
+    const CUresult status = cheapest->plan(call);
+    if (call->is_planned) return status;
+    cheapest->cost = INFINITY;
+  }
+}
+
 /* A function's list has, for each variant and then each architecture with the latest first, the
- * lock's entries and then the default, whose `card` is null. It ends with an entry of zeros. */
+ * lock's entries and rules, and then the default, whose `card` is null. It ends with an entry of
+ * zeros. A rule has no sizes, so only an entry of the call's very shape comes before it. */
 typedef struct {
   int variant, arch, is_for_one_chip, has_ptx;
   CUresult (*plan)(kb_call*);
