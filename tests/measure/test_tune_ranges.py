@@ -85,12 +85,38 @@ def test_a_run_resumes_and_a_change_to_tuning_measures_nothing(box, gpu):
     assert 300 not in {plan.values["n"] for plan in gpu.ran}
 
 
-def test_a_time_budget_is_kept_and_spares_the_candidates_that_are_far_behind(box, gpu, monkeypatch):
-    """The clock is the test's own, and only the GPU's work moves it."""
+@pytest.fixture
+def clock(monkeypatch):
+    """The tuner's clock, which only the test moves."""
     clock = SimpleNamespace(now=0.0, sleep=time.sleep)
     clock.monotonic = lambda: clock.now
     for module in ("run", "candidates", "measurements", "timer", "checks"):
         monkeypatch.setattr(f"kbuild.measure.tune.ranges.{module}.time", clock)
+    return clock
+
+
+def test_a_budget_that_ends_while_verifying_keeps_only_what_has_passed(box, gpu, clock):
+    open_session = gpu.open
+
+    def slowly(program):
+        clock.now += 10
+        return open_session(program)
+
+    gpu.open, command = slowly, ("tune", *FEW, "-j", 1, "--budget", "35s")
+    first = box.json(*command)
+    assert len(kept(first.only)) == 1 and "only what had passed" in first.err
+    assert sorted(kept(box.json(*command).only)) == [64, 256]
+
+
+def test_each_model_of_card_gets_a_rule_and_cards_of_one_model_share_the_variants(box, gpu):
+    box.kernel(SOURCE, RANGED + "    variants = { V = [1, 2] }")
+    gpu.become_several("A", "A", "B")
+    assert box.run("tune", "k.toml", "--samples", 1, "-j", 8).code == 0
+    rules = [(rule.card.name, rule.variants[0]["V"]) for rule in read_lock(LOCK)]
+    assert rules == [("A", 1), ("A", 2), ("B", 1), ("B", 2)]
+
+
+def test_a_time_budget_is_kept_and_spares_the_candidates_that_are_far_behind(box, gpu, clock):
     time_us = gpu.time_us
 
     def ticking(*arguments):

@@ -233,7 +233,7 @@ def test_the_commands_load_the_wheel_and_c_agree_on_random_calls(box, recorder, 
             assert answers[0] == answers[1] == answers[2], own
             assert answers[0][0][5] == f"{size},1,1", (own, answers[0])
             picked[size] += 1
-    assert len(picked) == 7 and picked[224] >= 2
+    assert sorted(picked) == [64, 96, 128, 160, 192, 224] and min(picked.values()) > 20
 
 
 def test_load_records_each_new_shape_once_in_a_file_that_tune_reads(box, recorder, monkeypatch):

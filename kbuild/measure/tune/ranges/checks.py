@@ -53,6 +53,7 @@ class Checks:
         """Check each candidate, given the shapes that it serves, for as long as there is time."""
         variants = range(len(self._goal.variants))
         tasks = [(each, variant) for each in served if not each.has_passed for variant in variants]
+        tasks.sort(key=lambda task: task[1] > 0)  # The other variants have yet to compile.
         for task in tasks:
             if time.monotonic() < deadline:
                 self._compiles.start(*task)
