@@ -96,6 +96,15 @@ def test_locks(box):
     assert survive(box, "kbuild.lock", texts, ["plan", "row_max.toml"]) >= {0, 2}
 
 
+def test_rules(box):
+    box.kernel(SOURCE, RECIPE)
+    lock, draw = tomli.loads((ROOT / "tests/formats/lock-v2.toml").read_text()), random.Random(0)
+    choice = {"params": {"BLOCK": 128}, "when": "n > 8", "cost": "1.5 * n", "case": {"n": 9}, "digests": ["a:b:c"]}  # fmt: skip
+    rule = lock["rule"][0] | {"recipe": "k", "file": "k.toml", "variants": {}, "choice": [choice] * 2}  # fmt: skip
+    texts = (toml(lock | {"rule": [mutate(rule, draw)]}) for _ in range(40 * SCALE))
+    assert survive(box, "kbuild.lock", texts, ["plan", "k.toml"]) >= {0, 2}
+
+
 def json_texts(document, count, finish=lambda document: document):
     draw = random.Random(0)
     return (json.dumps(finish(mutate(document, draw, [*ODD, None]))) for _ in range(count * SCALE))
