@@ -52,7 +52,10 @@ class CpuDevice:
         if artifact.ptx not in self._executables:
             symbols = [kernel.symbol for kernel in artifact.kernels]
             self._executables[artifact.ptx] = Executable(artifact.ptx, symbols, program.built.cache)
-        return self._executables[artifact.ptx]
+        executable = self._executables[artifact.ptx]
+        for launch in program.launches:
+            executable.entry(launch.function.symbol)
+        return executable
 
     @contextlib.contextmanager
     def open(self, program: Program) -> Iterator[CpuSession]:

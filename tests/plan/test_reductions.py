@@ -211,6 +211,11 @@ OPS = {
     ],
 )
 def test_every_operation_on_every_axis(box, device, op, axis, finish):
+    """All four configurations run dense and strided, and `verify` searches for more cases in one.
+
+    Over all these tests, the searches have each dtype, each axis unsplit, and each axis with each
+    finish.
+    """
     kept = ", ".join("abc".replace("abc"[axis], ""))
     result = "T" if op in ("min", "max") else "f32"
     outputs = {name: f"{name}: out {result if name == 'v' else 'i32'}[{kept}]" for name in OPS[op]}
@@ -223,12 +228,19 @@ def test_every_operation_on_every_axis(box, device, op, axis, finish):
         [
             f"{{ {'abc'[axis]} = [1, 37, 2051], {first} = 3, {second} = [1, 8] }}",
             f'{{ {"abc"[axis]} = 130, {first} = 2, {second} = 5, x = ["nan", "inf", "neg_inf", "@1"] }}',
+            f'{{ {"abc"[axis]} = [37, 130, 2051], {first} = 3, {second} = 8, "x.stride({axis // 2})" = [20_000, 20_003] }}',
         ],
         f"variants = {{ T = {dtypes} }}\nparams = {{ S = [1, 5] }}",
         op=op, input="x", over="abc"[axis], outputs=list(outputs), split="S", finish=finish,
     )  # fmt: skip
-    outcome = box.run("verify", "k.toml", "--all-params", "--device", device)
-    assert (outcome.code, outcome.err) == (0, ""), outcome.out
+    searched_dtype = dtypes[list(OPS).index(op) % 2]
+    searched_split = 1 if op in ("sum", "max") else 5
+    for options in (
+        ["--all-params", "--no-edges"],
+        ["--set", f"T={searched_dtype}", "--set", f"S={searched_split}"],
+    ):
+        outcome = box.run("verify", "k.toml", *options, "--device", device)
+        assert (outcome.code, outcome.err) == (0, ""), outcome.out
 
 
 @pytest.mark.parametrize(

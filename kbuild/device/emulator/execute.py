@@ -171,20 +171,30 @@ class Executable:
         self._module = parse_ptx(ptx)
         self._store = store
         self._translation = translate(self._module, kernels)
-        self._libraries = {
-            Tracking.NOTHING: host_libraries.load_kernels(store, self._translation.source)
-        }
-        self._machine = host_libraries.load_machine(store)
+        self._translations = {Tracking.NOTHING: self._translation}
+        self._libraries: dict[str, ctypes.CDLL] = {}  # by their source
+        self._entries: dict[tuple[str, Tracking], ctypes.c_void_p] = {}
         sizes = [places.total() for places in self._translation.basic_blocks]
         self._basic_block_sizes = np.array(sizes, np.uint32)
         self._digest = hashlib.sha256(ptx.encode()).hexdigest()[:16]
         self.sites = self._translation.sites
 
-    def _library(self, tracking: Tracking) -> ctypes.CDLL:
-        if tracking not in self._libraries:
-            source = translate(self._module, list(self._translation.kernels), tracking).source
-            self._libraries[tracking] = host_libraries.load_kernels(self._store, source)
-        return self._libraries[tracking]
+    @cached_property
+    def _machine(self) -> ctypes.CDLL:
+        return host_libraries.load_machine(self._store)
+
+    def entry(self, kernel: str, tracking: Tracking = Tracking.NOTHING) -> ctypes.c_void_p:
+        """Return the address of a kernel's code, which is built at the first call."""
+        if (kernel, tracking) not in self._entries:
+            if tracking not in self._translations:
+                kernels = list(self._translation.kernels)
+                self._translations[tracking] = translate(self._module, kernels, tracking)
+            source = self._translations[tracking].source_with(kernel)
+            if source not in self._libraries:
+                self._libraries[source] = host_libraries.load_kernels(self._store, source)
+            function = self._libraries[source][self._translation.kernels[kernel].symbol]
+            self._entries[kernel, tracking] = ctypes.cast(function, ctypes.c_void_p)
+        return self._entries[kernel, tracking]
 
     def new_log(self) -> Log:
         return Log(
@@ -256,10 +266,9 @@ class Executable:
         # Counts and the order of atomics repeat exactly only on one host thread.
         is_serial = is_counting or (translated.has_atomics and threads <= _MOST_THREADS_IN_ORDER)
         tracks_values = limits.tracking == Tracking.UNDEFINED_VALUES
-        library = self._library(limits.tracking)
         request = abi.LaunchRequest(
             history=history.pointer,
-            kernel=ctypes.cast(library[translated.symbol], ctypes.c_void_p),
+            kernel=self.entry(kernel, limits.tracking),
             params=params.ctypes.data,
             param_bytes=translated.parameter_bytes,
             buffers=ctypes.addressof(buffers),

@@ -37,6 +37,9 @@ _HANDLERS: dict[str, Callable[[Op], str]] = {
     for name, handler in module.HANDLERS.items()
 }
 _MAX_GRANULE = 16
+# A kernel with this many lines of C++ is built apart, and so only if it is launched. The shorter
+# ones are built together, since starting the compiler would cost more than they do.
+_LONG_KERNEL = 600
 
 
 class Tracking(Enum):
@@ -65,7 +68,8 @@ class TranslatedKernel:
 class Translation:
     address_map: AddressMap
     tracking: Tracking
-    source: str = ""
+    common_source: str = ""  # the declarations and the device functions
+    kernel_sources: dict[str, str] = field(default_factory=dict)
     kernels: dict[str, TranslatedKernel] = field(default_factory=dict)
     # The instructions that call the machine. It refers to one by its index here: its site.
     sites: list[Instruction] = field(default_factory=list)
@@ -74,6 +78,17 @@ class Translation:
     basic_block_functions: list[str] = field(default_factory=list)
     # The guarded instructions, each with the name of its function.
     guarded: list[tuple[str, Instruction]] = field(default_factory=list)
+
+    @property
+    def source(self) -> str:
+        return self.common_source + "".join(self.kernel_sources.values())
+
+    def source_with(self, kernel: str) -> str:
+        """Return the C++ of the library that holds `kernel`."""
+        sources = self.kernel_sources
+        short = [name for name, text in sources.items() if text.count("\n") < _LONG_KERNEL]
+        names = short if kernel in short else [kernel]
+        return self.common_source + "".join(sources[name] for name in names)
 
 
 def translate(
@@ -96,6 +111,9 @@ def translate(
         else:
             table.append(symbols[name])
             lines.append(f"static void {symbols[name]}(Thread&, u8* const*);")
+    # Modules that differ only in their later kernels then share the earlier ones' libraries.
+    while table and table[-1] == "nullptr":
+        table.pop()
     table.append("nullptr")  # C++ does not allow an empty array.
     lines.append(f"static constexpr DeviceFunction functions[] = {{{', '.join(table)}}};")
 
@@ -103,9 +121,13 @@ def translate(
     for name, function in functions.items():
         if function.body is not None:
             translator = _FunctionTranslator(function, translation)
-            lines += translator.definition(symbols[name])
+            definition = translator.definition(symbols[name])
+            if function.is_kernel:
+                translation.kernel_sources[name] = "\n".join(definition) + "\n"
+            else:
+                lines += definition
             writes[name] = translator.memory_writes
-    translation.source = "\n".join(lines) + "\n"
+    translation.common_source = "\n".join(lines) + "\n"
 
     for name in kernels:
         reached = set(reachable(module, [name]))

@@ -79,7 +79,7 @@ def _call(op: Op) -> str:
     if callee.text in op.scope.registers:
         trap = _trap(op, "calls through a pointer that does not point to a function")
         code += f"const u64 index = {op.read(callee, 'u64')} - {FUNCTION_BASE:#x}ull;"
-        code += f"if (index >= {len(functions)} || !functions[index]) {trap}"
+        code += f"if (index >= sizeof functions / sizeof *functions || !functions[index]) {trap}"
         return f"{code}functions[index](t, passed);"
     if callee.text not in functions or functions[callee.text].body is None:
         raise Unsupported
