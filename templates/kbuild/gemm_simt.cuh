@@ -3,7 +3,7 @@
 // Tiles of a and b reach shared memory by cp.async, several steps ahead, and a is transposed on the
 // way. Each thread reads the fragments of the next k while it multiplies those of this one.
 //
-// sgemm.cu.j2 shows a `Traits` type, and the kernel that calls this code. `Traits` has:
+// gemm_f32.cu.j2 shows a `Traits` type, and the kernel that calls this code. `Traits` has:
 //
 //   M, N, K         the tiling's axes
 //   TileA, TileB    the shared tiles of the pipeline, as [k, m] and [k, n]
@@ -12,13 +12,29 @@
 //   blocks_per_sm   how many blocks should fit on an SM
 #pragma once
 
+#include <kbuild/overlap.cuh>
+#include <kbuild/scheduler.cuh>
+#include <kbuild/split_k.cuh>
 #include <kbuild/tile.cuh>
 
 namespace kb {
 
-// `FullTiles` promises that c is at least a tile high and wide, and that the rows of b are aligned
-// to 16 bytes. A tile at an edge then shifts inwards, so only the first copy needs bounds checks.
-template <class Traits, bool FullTiles>
+// As in BLAS, lda, ldb and ldc are the distances between rows, in elements.
+template <class Stride>
+struct SimtProblem {
+  int m, n, k;
+  float alpha, beta;
+  const float *a, *b;
+  float* c;
+  Stride lda, ldb, ldc;
+  TileScheduler scheduler;
+  SplitScratch scratch;
+};
+
+// `FullTiles` promises that c is at least a tile high and wide. A tile at an edge then shifts
+// inwards, so only the first copy needs bounds checks. `Aligned` promises that the rows of b start
+// and end on 16 bytes.
+template <class Traits, bool FullTiles, bool Aligned = FullTiles>
 class SimtGemm {
   using M = typename Traits::M;
   using N = typename Traits::N;
@@ -28,7 +44,7 @@ class SimtGemm {
   using Accumulators = typename Traits::Accumulators;
 
   static constexpr int stages = TileA::stages;
-  static constexpr int b_vector = FullTiles ? 4 : 1;  // floats in one cp.async
+  static constexpr int b_vector = Aligned ? 4 : 1;  // floats in one cp.async
   static constexpr Edges edges = FullTiles ? Edges::none : Edges::anywhere;
   static constexpr int k_of_next_copy = 2;  // where in each step the next stage's copy is issued
 
@@ -82,28 +98,21 @@ class SimtGemm {
     }
   }
 
- public:
-  // These two are the kernel's launch bounds. Bounds checks need registers, so a kernel that has
-  // them asks for fewer blocks.
-  static constexpr int threads = Traits::threads;
-  static constexpr int blocks_per_sm = FullTiles || Traits::blocks_per_sm == 1
-                                           ? Traits::blocks_per_sm
-                                           : Traits::blocks_per_sm * 3 / 4;
+  // This is where a block's part of c starts.
+  struct Origin {
+    int top, left;
+  };
 
-  // This overload is for dense matrices.
-  __device__ __forceinline__ static void run(int m, int n, int k, float alpha, const float* a,
-                                             const float* b, float beta, float* c) {
-    run(m, n, k, alpha, a, b, beta, c, k, n, n);
+  // Returns where the tile that the block computes starts.
+  __device__ __forceinline__ static Origin shifted(Origin origin, int m, int n) {
+    if (!FullTiles) return origin;
+    return {min(origin.top, m - M::block()), min(origin.left, n - N::block())};
   }
 
-  // As in BLAS, lda, ldb and ldc are the distances between rows, in elements.
-  __device__ __forceinline__ static void run(int m, int n, int k, float alpha, const float* a,
-                                             const float* b, float beta, float* c, long long lda,
-                                             long long ldb, long long ldc) {
-    // The block computes the tile at (top, left), and stores the part from `origin` on.
-    const auto origin = Grid<M, N>::origin(m, n);
-    const int top = FullTiles ? min(int(origin[0]), m - M::block()) : origin[0];
-    const int left = FullTiles ? min(int(origin[1]), n - N::block()) : origin[1];
+  __device__ __forceinline__ static void multiply(Accumulators& sums, Origin origin, int m, int n,
+                                                  int k, const float* a, const float* b,
+                                                  long long lda, long long ldb) {
+    const auto [top, left] = shifted(origin, m, n);
 
     // The prologue fills all stages but one. The first takes the remainder of k, so that every
     // later step is whole.
@@ -117,7 +126,6 @@ class SimtGemm {
     for (int stage = 1; stage < stages - 1; ++stage)
       loader.template load_stage<edges>(stage, K::block());
 
-    Accumulators sums;
     Fragment<M> a_fragments[2];
     Fragment<N> b_fragments[2];
     sums.fill(0);
@@ -147,18 +155,22 @@ class SimtGemm {
       }
     }
     wait_for_copies<0>();
+  }
 
-    // The epilogue goes a row at a time. A shifted tile skips what its neighbours store.
+  // The epilogue goes a row at a time. A shifted tile skips what its neighbours store.
+  __device__ __forceinline__ static void store(Accumulators& sums, Origin origin, int m, int n,
+                                               float alpha, float beta, float* c, long long ldc) {
+    const auto [top, left] = shifted(origin, m, n);
     const auto c_tile = window(c, m, n, top, left, ldc);
 #pragma unroll
     for (int i = 0; i < M::thread; ++i) {
-      const bool owns_row = M::at(i) >= origin[0] - top && M::at(i) < c_tile.rows;
+      const bool owns_row = M::at(i) >= origin.top - top && M::at(i) < c_tile.rows;
       Window<float> c_row;
       c_row.corner = c_tile.at(M::at(i), 0);
       c_row.stride = 0;
       c_row.rows = owns_row ? 1 : 0;
       c_row.cols = c_tile.cols;
-      c_row.first_col = origin[1] - left;
+      c_row.first_col = origin.left - left;
       RegisterTile<float, N> values;
       values.fill(0);
       if (beta != 0) values.load(c_row);  // as in BLAS, c may hold anything if beta is zero
@@ -166,6 +178,58 @@ class SimtGemm {
       for (int j = 0; j < N::thread; ++j) values[j] = fmaf(alpha, sums(i, j), beta * values[j]);
       values.store(c_row);
     }
+  }
+
+  __device__ __forceinline__ static Work work_of(const TileScheduler& scheduler) {
+    constexpr int raster_group = 16;
+    unsigned block;  // It is read anew each time, so that no Work stays in registers.
+    asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(block));
+    return scheduler.work<raster_group>(block);
+  }
+
+  __device__ __forceinline__ static Origin origin_of(const Work& work) {
+    return {int(work.tile_m) * M::block(), int(work.tile_n) * N::block()};
+  }
+
+ public:
+  // These two are the kernel's launch bounds. Bounds checks need registers, so a kernel that has
+  // them asks for fewer blocks.
+  static constexpr int threads = Traits::threads;
+  static constexpr int blocks_per_sm = FullTiles || Traits::blocks_per_sm == 1
+                                           ? Traits::blocks_per_sm
+                                           : Traits::blocks_per_sm * 3 / 4;
+
+  // Each block does one Work of the scheduler.
+  template <class Stride>
+  __device__ __forceinline__ static void run(const SimtProblem<Stride>& p) {
+    Work work = work_of(p.scheduler);
+    const int first_k = work.first_step * K::block();
+    const int end_k = min(p.k, int(work.end_step) * K::block());
+    Accumulators sums;
+    wait_for_stream();
+    multiply(sums, origin_of(work), p.m, p.n, end_k - first_k, p.a + first_k,
+             p.b + static_cast<long long>(first_k) * p.ldb, p.lda, p.ldb);
+
+    work = work_of(p.scheduler);
+    const unsigned slot = work.split_tile * (threads / 32) + threadIdx.x / 32;
+    if (work.splits == 1 || sum_in_scratch(sums.item, p.scratch, slot, work.split, work.splits))
+      store(sums, origin_of(work), p.m, p.n, p.alpha, p.beta, p.c, p.ldc);
+  }
+
+  // In these two overloads, each block takes a whole tile of the tiling's own grid.
+  __device__ __forceinline__ static void run(int m, int n, int k, float alpha, const float* a,
+                                             const float* b, float beta, float* c, long long lda,
+                                             long long ldb, long long ldc) {
+    const auto corner = Grid<M, N>::origin(m, n);
+    const Origin origin{int(corner[0]), int(corner[1])};
+    Accumulators sums;
+    multiply(sums, origin, m, n, k, a, b, lda, ldb);
+    store(sums, origin, m, n, alpha, beta, c, ldc);
+  }
+
+  __device__ __forceinline__ static void run(int m, int n, int k, float alpha, const float* a,
+                                             const float* b, float beta, float* c) {
+    run(m, n, k, alpha, a, b, beta, c, k, n, n);
   }
 };
 

@@ -37,7 +37,7 @@ _DISCRETE: dict[str, tuple[int, ...]] = {
     "zeros": (0,),
     "ones": (1,),
 }
-DISTRIBUTIONS = (*_CONTINUOUS, *_DISCRETE, "nan", "inf", "neg_inf")
+DISTRIBUTIONS = (*_CONTINUOUS, *_DISCRETE, "nan", "inf", "neg_inf", "random_bits")
 
 
 def source_of(buffer: Buffer, default: str) -> str:
@@ -158,6 +158,8 @@ def _draw(name: str, buffer: Buffer, entropy: list[int]) -> Array:
         rng = np.random.default_rng([*entropy, part.start])
         if choices.size:
             piece[:] = choices.take(rng.integers(choices.size, size=piece.size, dtype=np.uint8))
+        elif name == "random_bits" and dtype.kind != "bool":
+            piece[:] = np.frombuffer(rng.bytes(piece.nbytes), piece.dtype)
         else:
             values = draw(rng, piece.size, np.float64 if dtype.size == 8 else np.float32)
             piece[:] = _convert(values * scale, dtype)
