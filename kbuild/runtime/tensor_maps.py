@@ -15,7 +15,7 @@ from .work import TENSOR_MAP_BYTES
 
 _SWIZZLE_MODES = {0: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE = 0
-_L2_PROMOTION_256B = 3
+_L2_PROMOTION_128B = 2
 _OUT_OF_BOUNDS_READS_ZERO = 0
 _MOST_AXES = 5
 _MOST_KEPT = 1024
@@ -79,7 +79,7 @@ def encode(key: MapKey, address: int) -> bytes:
         steps_at,
         _NO_INTERLEAVE,
         _SWIZZLE_MODES[swizzle],
-        _L2_PROMOTION_256B,
+        _L2_PROMOTION_128B,
         _OUT_OF_BOUNDS_READS_ZERO,
     )
     if status:

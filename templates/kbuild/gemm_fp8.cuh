@@ -12,6 +12,10 @@ namespace kb {
 struct ScaleMatrix {
   const float* data;
   long long stride, block_stride;
+
+  __device__ const float* at(int row, int block) const {
+    return data + row * stride + block * block_stride;
+  }
 };
 
 // With `HasScales`, a has a scale for each 1 x 128 block, and b one for each 128 x 128 block.
@@ -40,17 +44,19 @@ struct Fp8Mainloop {
         step + steps_ahead < work.end_step) {
       const int k_block = step * blocks_in_step + lane % 4;
       const Scales stage((scale_state_.stage + steps_ahead) % Scales::stages);
-      const auto copy = [&](int to, const ScaleMatrix& from, int row, bool is_inside) {
-        copy_word_async(&stage(lane % blocks_in_step, to),
-                        from.data + row * from.stride + k_block * from.block_stride,
-                        is_inside && k_block < scales.blocks);
-      };
-#pragma unroll 2
-      for (int row = lane / 4; row < Tile::height; row += 8)
-        copy(row, scales.a, place.top + row, place.top + row < place.m);
+      float* to = &stage(lane % blocks_in_step, 0);
+      const bool has_block = k_block < scales.blocks;
+      const float* from = scales.a.at(place.top + lane / 4, k_block);
+      const int rows = has_block ? place.m - place.top : 0;
+#pragma unroll 4
+      for (int row = lane / 4; row < Tile::height; row += 8) {
+        copy_word_async(to + row, from, row < rows);
+        from += 8 * scales.a.stride;
+      }
       for (int i = lane / 4; i < Tile::width / segment; i += 8) {
         const int col = place.left + i * segment;
-        copy(Tile::height + i, scales.b, col / block, col < place.n);
+        copy_word_async(to + Tile::height + i, scales.b.at(col / block, k_block),
+                        has_block && col < place.n);
       }
     }
     scale_state_.advance();

@@ -46,7 +46,7 @@ template <class Traits, class Wgmma>
 struct PlainMainloop {
   using Tile = typename Traits::Tile;
 
-  // Each thread has a mainloop of its own. If it has scales, the whole producer warp calls
+  // Each thread has a mainloop of its own. If it has scales, a whole producer warp calls
   // load_scales(arguments, place, work, step, stage) at each step, which uses copy_word_async.
   struct Arguments {};
   static constexpr bool has_scales = false;
@@ -90,9 +90,11 @@ class WgmmaGemm {
   // A producer warpgroup gives up registers, so that the consumers can hold their accumulators. The
   // warpgroups of a block have 512 for each thread between them.
   static constexpr bool passes_registers = Traits::producer_threads == 128;
-  static constexpr int producer_registers = Mainloop::has_scales && Tile::warps == 8 ? 56 : 40;
+  static constexpr int producer_registers = 40;
   static constexpr int consumer_registers =
       ((Tile::warps == 8 ? 504 : 512) - producer_registers) / (Tile::warps / 4) / 8 * 8;
+  // Its second warp loads the scales, which would hold up the first one's TMA copies.
+  static constexpr bool has_scale_warp = Mainloop::has_scales && Traits::producer_threads > 32;
 
  public:
   static constexpr int threads = 32 * Tile::warps + Traits::producer_threads;
@@ -133,7 +135,11 @@ class WgmmaGemm {
 
     if (warp >= Tile::warps) {
       if constexpr (passes_registers) warpgroup_release_registers<producer_registers>();
-      if (warp == Tile::warps) produce(problem, maps, first);
+      if (warp == Tile::warps)
+        produce<true, Mainloop::has_scales && !has_scale_warp>(problem, maps, first);
+      if constexpr (has_scale_warp) {
+        if (warp == Tile::warps + 1) produce<false, true>(problem, maps, first);
+      }
       if (is_split_in_cluster(problem)) cluster_sync();
     } else {
       if constexpr (passes_registers) warpgroup_acquire_registers<consumer_registers>();
@@ -175,6 +181,7 @@ class WgmmaGemm {
     }
   }
 
+  template <bool LoadsOperands, bool LoadsScales>
   __device__ __forceinline__ static void produce(const Problem& problem, const Maps& maps,
                                                  const Work& first) {
     Pipeline pipeline;
@@ -188,20 +195,20 @@ class WgmmaGemm {
 #pragma unroll 1
       for (unsigned step = work.first_step; step < work.end_step; ++step) {
         const MBarrier full = pipeline.acquire();
-        if (elect_one()) {
+        if (LoadsOperands && elect_one()) {
           full.arrive_expect_tx(a.bytes() + b.bytes());
           b.load(pipeline.stage(), step, full);
           a.load(pipeline.stage(), step, full);
         }
-        if constexpr (Mainloop::has_scales) {
+        if constexpr (LoadsScales) {
           mainloop.load_scales(problem.mainloop, place, work, step, pipeline.stage());
           arrive_after_copies(full);
         }
         pipeline.advance();
       }
     });
-    pipeline.drain();
-    if constexpr (Mainloop::has_scales) asm volatile("cp.async.wait_all;" ::: "memory");
+    if constexpr (LoadsOperands) pipeline.drain();
+    if constexpr (LoadsScales) asm volatile("cp.async.wait_all;" ::: "memory");
   }
 
   __device__ __forceinline__ static void consume(const Problem& problem, const TensorMap& c_map,

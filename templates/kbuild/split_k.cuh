@@ -11,10 +11,10 @@
 namespace kb {
 
 // Turns `sums`, which is fragment `own`, into the total of `parts` fragments that follow one
-// another. In a fragment, a thread's float4s are a warp apart. `load` takes the number of a float4.
+// another. In a fragment, a thread's float4s are a warp apart. `fragments` points to its first.
 template <int Count, class Load>
-__device__ __forceinline__ void add_fragments(float (&sums)[Count], unsigned own, unsigned parts,
-                                              Load load) {
+__device__ __forceinline__ void add_fragments(float (&sums)[Count], const float4* fragments,
+                                              unsigned own, unsigned parts, Load load) {
   static_assert(Count % 4 == 0, "a thread's accumulators move as float4s");
   // A small fragment leaves registers in which to load several parts at once.
   constexpr int parts_in_flight = Count < 32 ? 32 / Count : 1;
@@ -24,10 +24,10 @@ __device__ __forceinline__ void add_fragments(float (&sums)[Count], unsigned own
   for (int i = 0; i < Count; ++i) sums[i] = keeps_own ? sums[i] : -0.0f;
 #pragma unroll parts_in_flight
   for (unsigned turn = keeps_own ? 1 : 0; turn < parts; ++turn) {
-    const unsigned part = turn == own && keeps_own ? 0 : turn;
+    const float4* fragment = fragments + (turn == own && keeps_own ? 0 : turn) * Count * 8;
 #pragma unroll
     for (int i = 0; i < Count; i += 4) {
-      const float4 loaded = load((part * Count + i) / 4 * 32);
+      const float4 loaded = load(fragment + i * 8);
       sums[i] += loaded.x;
       sums[i + 1] += loaded.y;
       sums[i + 2] += loaded.z;
@@ -50,10 +50,10 @@ __device__ __forceinline__ bool sum_in_scratch(float (&sums)[Count], const Split
                                                unsigned slot, unsigned part, unsigned parts) {
   const unsigned lane = threadIdx.x % 32;
   float4* fragments = reinterpret_cast<float4*>(scratch.partials) + slot * parts * Count * 8 + lane;
+  float4* own = fragments + part * Count * 8;
 #pragma unroll
   for (int i = 0; i < Count; i += 4)
-    __stcg(fragments + (part * Count + i) / 4 * 32,
-           float4{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
+    __stcg(own + i * 8, float4{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
   __syncwarp();
   unsigned earlier = 0;
   if (lane == 0)  // The last arrival wraps the counter round to zero, for the next call.
@@ -63,7 +63,7 @@ __device__ __forceinline__ bool sum_in_scratch(float (&sums)[Count], const Split
                  : "memory");
   __syncwarp();
   if (__shfl_sync(all_lanes, earlier, 0) != parts - 1) return false;
-  add_fragments(sums, part, parts, [fragments](unsigned at) { return __ldcg(fragments + at); });
+  add_fragments(sums, fragments, part, parts, [](const float4* at) { return __ldcg(at); });
   return true;
 }
 
@@ -91,7 +91,7 @@ __device__ __forceinline__ bool sum_in_cluster(float (&sums)[Count], void* room,
   if (part != owner) return false;
   if (lane == 0) received.arrive_expect_tx(parts * Count * 128);
   received.wait(0);
-  add_fragments(sums, part, parts, [fragments](unsigned at) { return fragments[at]; });
+  add_fragments(sums, fragments, part, parts, [](const float4* at) { return *at; });
   return true;
 }
 

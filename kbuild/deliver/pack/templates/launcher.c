@@ -177,7 +177,7 @@ KB_HELPER CUresult kb_encode_tensor_map(CUtensorMap* map, const kb_buffer* buffe
   KB_DRIVER(cuTensorMapEncodeTiled, map, (CUtensorMapDataType)type, rank, (void*)buffer->address,
             sizes, strides, sides, ones, CU_TENSOR_MAP_INTERLEAVE_NONE,
             (CUtensorMapSwizzle)(swizzle == 128 ? 3 : swizzle / 32),
-            CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return CUDA_SUCCESS;
 }
 
