@@ -140,7 +140,7 @@ class WgmmaGemm {
       if constexpr (has_scale_warp) {
         if (warp == Tile::warps + 1) produce<false, true>(problem, maps, first);
       }
-      if (is_split_in_cluster(problem)) cluster_sync();
+      if (is_split_in_cluster(problem)) cluster_sync_shared();
     } else {
       if constexpr (passes_registers) warpgroup_acquire_registers<consumer_registers>();
       consume(problem, maps.c, first, warp);
@@ -167,7 +167,7 @@ class WgmmaGemm {
     return work;
   }
 
-  // Calls `visit` with each of this block's Works, and the place of its tile.
+  // Calls `visit` with the index of each of this block's Works, the Work, and its tile's place.
   template <class Visit>
   __device__ __forceinline__ static void for_each_work(const Problem& problem, Work work, int warp,
                                                        Visit visit) {
@@ -175,7 +175,7 @@ class WgmmaGemm {
     for (unsigned index = first_index();; work = work_at(problem, index)) {
       const int top = work.tile_m * Tile::height;
       const int left = work.tile_n * Tile::width;
-      visit(work, TilePlace{int(work.batch), top, left, problem.m, problem.n, warp});
+      visit(index, work, TilePlace{int(work.batch), top, left, problem.m, problem.n, warp});
       index += gridDim.x / Pipeline::blocks;
       if (index >= problem.scheduler.works) return;
     }
@@ -186,7 +186,7 @@ class WgmmaGemm {
                                                  const Work& first) {
     Pipeline pipeline;
     [[maybe_unused]] Mainloop mainloop;
-    for_each_work(problem, first, 0, [&](const Work& work, const TilePlace& place) {
+    for_each_work(problem, first, 0, [&](unsigned, const Work& work, const TilePlace& place) {
       // An operand that is read only once should not push the other one out of L2.
       const A a(maps.a, maps.a_edge, place.m, place.batch, place.top,
                 problem.scheduler.tiles_n == 1);
@@ -217,10 +217,16 @@ class WgmmaGemm {
     Mainloop mainloop;
     typename Traits::Store store;
     typename Tile::Sums sums;
-    for_each_work(problem, first, warp, [&](const Work& work, const TilePlace& place) {
+    for_each_work(problem, first, warp, [&](unsigned index, Work work, const TilePlace& place) {
       const Epilogue epilogue(problem.epilogue, place);
       mainloop.run(sums, pipeline, work.end_step - work.first_step, warp);
-      if (work.splits > 1 && !add_splits(sums, problem, work, warp)) return;
+      if (index >= problem.scheduler.whole_tiles && problem.scheduler.splits > 1) {
+        if constexpr (passes_registers) {  // A large tile leaves no registers to keep a Work in.
+          asm volatile("" : "+r"(index));
+          work = work_at(problem, index);
+        }
+        if (!add_splits(sums, problem, work, warp)) return;
+      }
       epilogue.apply(sums);
       store.store(sums, [](float x) { return Traits::activate(x); }, problem.c, c_map, place);
     });
@@ -234,7 +240,7 @@ class WgmmaGemm {
     unsigned part = work.split;
     unsigned parts = work.splits;
     if (is_split_in_cluster(problem)) {
-      cluster_sync();  // Afterwards the stages, at the start of shared memory, are free.
+      cluster_sync_shared();  // Afterwards the stages, at the start of shared memory, are free.
       const unsigned size = problem.cluster_splits;
       if (!sum_in_cluster(sums, dynamic_shared(), received_barrier(warp), warp, size)) return false;
       if (parts == size) return true;

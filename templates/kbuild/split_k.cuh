@@ -22,9 +22,10 @@ __device__ __forceinline__ void add_fragments(float (&sums)[Count], const float4
   const bool keeps_own = own < 2;
 #pragma unroll
   for (int i = 0; i < Count; ++i) sums[i] = keeps_own ? sums[i] : -0.0f;
+  unsigned part = own == 0 ? 1 : 0;
 #pragma unroll parts_in_flight
-  for (unsigned turn = keeps_own ? 1 : 0; turn < parts; ++turn) {
-    const float4* fragment = fragments + (turn == own && keeps_own ? 0 : turn) * Count * 8;
+  for (unsigned added = keeps_own ? 1 : 0; added < parts; part = ++added) {
+    const float4* fragment = fragments + part * Count * 8;
 #pragma unroll
     for (int i = 0; i < Count; i += 4) {
       const float4 loaded = load(fragment + i * 8);
@@ -67,11 +68,23 @@ __device__ __forceinline__ bool sum_in_scratch(float (&sums)[Count], const Split
   return true;
 }
 
+// This `cluster_sync` orders only each block's uses of its own shared memory, which spares it a
+// round trip to L2.
+__device__ __forceinline__ void cluster_sync_shared() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  cluster_arrive_relaxed();
+  cluster_wait();
+#else
+  cluster_sync();
+#endif
+}
+
 // The cluster's `parts` blocks hold the parts of one tile. Warp w of each sends its accumulators to
 // the shared memory of block w % parts, which is quicker than a round trip through L2.
 //
 // `room` holds `parts` fragments for every `parts` warps. `received` is this warp's own mbarrier,
-// which expects one arrival. A `cluster_sync` must come first, after all other uses of the two.
+// which expects one arrival. A `cluster_sync_shared` must follow all other uses of the two.
 template <int Count>
 __device__ __forceinline__ bool sum_in_cluster(float (&sums)[Count], void* room, MBarrier received,
                                                unsigned warp, unsigned parts) {
