@@ -48,6 +48,26 @@ class SimtGemm {
   static constexpr Edges edges = FullTiles ? Edges::none : Edges::anywhere;
   static constexpr int k_of_next_copy = 2;  // where in each step the next stage's copy is issued
 
+  // If c cannot be stored in vectors, neighbouring threads should have neighbouring columns. So the
+  // columns of b are interleaved: each 32 are 4 x 8 in memory, and 8 x 4 in the shared tile.
+  static constexpr bool interleaves =
+      !Aligned && N::block() % 32 == 0 && (N::thread & (N::thread - 1)) == 0;
+
+  struct FilledB : TileB {
+    using TileB::TileB;
+    __device__ static constexpr int index(int row, int col) {
+      return TileB::index(row, interleaves ? col / 32 * 32 + col % 8 * 4 + col % 32 / 8 : col);
+    }
+  };
+
+  // Returns the column of c's tile for a thread's column `j`.
+  __device__ __forceinline__ static int column_of(int j) {
+    const auto in_c = [](unsigned col) {
+      return interleaves ? col / 32 * 32 + col % 4 * 8 + col % 32 / 4 : col;
+    };
+    return in_c(N::at(0)) + in_c(N::offset(j));  // The second is a constant.
+  }
+
   // The loader holds the parts of a and b that the block has yet to copy.
   struct Loader {
     Window<const float> a, b;
@@ -59,7 +79,7 @@ class SimtGemm {
       b.rows = min(depth, k_left);
       a.cols = b.rows;
       copy_async<Traits::threads, 1, Copy::transposed, Where>(TileA(stage), a);
-      copy_async<Traits::threads, b_vector, Copy::straight, Where>(TileB(stage), b);
+      copy_async<Traits::threads, b_vector, Copy::straight, Where>(FilledB(stage), b);
       commit_copies();
       a.corner += depth;
       b.corner += depth * b.stride;
@@ -157,27 +177,61 @@ class SimtGemm {
     wait_for_copies<0>();
   }
 
-  // The epilogue goes a row at a time. A shifted tile skips what its neighbours store.
+  // Starts to bring a block's part of c into L2, where the epilogue then finds it.
+  __device__ __forceinline__ static void prefetch(const Window<float>& c) {
+    constexpr int line = 32;
+    constexpr int lines = (N::block() + line - 1) / line;
+    for (int i = threadIdx.x; i < M::block() * lines; i += Traits::threads) {
+      if (!c.has(i / lines, i % lines * line)) continue;
+      const float* address = c.at(i / lines, i % lines * line);
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+    }
+  }
+
+  // Updates c from `first_row` on, `Width` elements at a time. A load cannot pass a store, so a
+  // thread loads as many rows at once as it has registers for.
+  template <int Width>
+  __device__ __forceinline__ static void update(Accumulators& sums, const Window<float>& c,
+                                                int first_row, float alpha, float beta) {
+    using Vector = Pack<float, Width>;
+    constexpr int rows_at_once = N::thread < 16 ? 16 / N::thread : 1;
+#pragma unroll
+    for (int first = 0; first < M::thread; first += rows_at_once) {
+      const auto for_each_vector = [&](auto visit) {
+#pragma unroll
+        for (int i = first; i < first + rows_at_once && i < M::thread; ++i) {
+#pragma unroll
+          for (int j = 0; j < N::thread; j += Width) {
+            const bool is_own = (M::at(i) >= first_row) & c.has(M::at(i), column_of(j));
+            visit(&sums(i, j), reinterpret_cast<Vector*>(c.at(M::at(i), column_of(j))), is_own);
+          }
+        }
+      };
+      for_each_vector([&](float* values, const Vector* in_c, bool is_own) {
+        Vector old{};
+        if (is_own & (beta != 0)) old = *in_c;  // As in BLAS, c may hold anything if beta is zero.
+#pragma unroll
+        for (int i = 0; i < Width; ++i) values[i] = fmaf(alpha, values[i], beta * old.item[i]);
+      });
+      for_each_vector([](const float* values, Vector* in_c, bool is_own) {
+        Vector result;
+#pragma unroll
+        for (int i = 0; i < Width; ++i) result.item[i] = values[i];
+        if (is_own) *in_c = result;
+      });
+    }
+  }
+
+  // A shifted tile skips what its neighbours store.
   __device__ __forceinline__ static void store(Accumulators& sums, Origin origin, int m, int n,
                                                float alpha, float beta, float* c, long long ldc) {
     const auto [top, left] = shifted(origin, m, n);
-    const auto c_tile = window(c, m, n, top, left, ldc);
-#pragma unroll
-    for (int i = 0; i < M::thread; ++i) {
-      const bool owns_row = M::at(i) >= origin.top - top && M::at(i) < c_tile.rows;
-      Window<float> c_row;
-      c_row.corner = c_tile.at(M::at(i), 0);
-      c_row.stride = 0;
-      c_row.rows = owns_row ? 1 : 0;
-      c_row.cols = c_tile.cols;
-      c_row.first_col = origin.left - left;
-      RegisterTile<float, N> values;
-      values.fill(0);
-      if (beta != 0) values.load(c_row);  // as in BLAS, c may hold anything if beta is zero
-#pragma unroll
-      for (int j = 0; j < N::thread; ++j) values[j] = fmaf(alpha, sums(i, j), beta * values[j]);
-      values.store(c_row);
-    }
+    Window<float> tile = window(c, m, n, top, left, ldc);
+    tile.first_col = origin.left - left;
+    if (Aligned && (n | ldc) % N::vector == 0 && !elements_to_alignment<N::vector>(c))
+      update<N::vector>(sums, tile, origin.top - top, alpha, beta);
+    else
+      update<1>(sums, tile, origin.top - top, alpha, beta);
   }
 
   __device__ __forceinline__ static Work work_of(const TileScheduler& scheduler) {
@@ -207,6 +261,8 @@ class SimtGemm {
     const int end_k = min(p.k, int(work.end_step) * K::block());
     Accumulators sums;
     wait_for_stream();
+    if (p.beta != 0 && work.split == 0)
+      prefetch(window(p.c, p.m, p.n, origin_of(work).top, origin_of(work).left, p.ldc));
     multiply(sums, origin_of(work), p.m, p.n, end_k - first_k, p.a + first_k,
              p.b + static_cast<long long>(first_k) * p.ldb, p.lda, p.ldb);
 
