@@ -284,6 +284,45 @@ def test_a_scalar_gets_python_s_bits_or_its_refusal(box, recorder, monkeypatch, 
     assert refused >= 8
 
 
+# Scratch
+
+OWN_SCRATCH = 1 << 59
+UNFIT_SCRATCH = {(0, 0): "too small", (OWN_SCRATCH, 256): "too small", (OWN_SCRATCH + 4, 2**40): "not aligned"}  # fmt: skip
+
+
+def test_scratch_that_does_not_suit_the_call_is_refused(box, recorder, monkeypatch):
+    box.kernel(VIEW, view_recipe("n"))
+    library = Package(box, recorder, monkeypatch, "unfit", ["k.toml"]).library
+    library.unfit_error.restype = ctypes.c_char_p
+    for (address, size), said in UNFIT_SCRATCH.items():
+        scratch = c_void_p(address), ctypes.c_size_t(size)
+        assert library.unfit_k(ADDRESS, None, c_int64(2), c_int64(3), *scratch, None) == 1
+        assert said in library.unfit_error().decode() and recorder.notes() == []
+
+
+def test_sgemm_allocates_the_scratch_that_it_is_not_given(box, shared_cache, recorder, monkeypatch):
+    """The released sgemm needed none, so its callers may pass anything."""
+    package = Package(box, recorder, monkeypatch, "splitting", ["sgemm", "--no-lock"])
+
+    def arguments(k):
+        return c_float(1), ADDRESS, ADDRESS, c_float(0), ADDRESS, *map(c_int64, (64, k, 128))
+
+    def call(k, address, size):
+        scratch = c_void_p(address), ctypes.c_size_t(size)
+        assert package.library.splitting_sgemm(*arguments(k), *scratch, c_void_p(5)) == 0
+        return recorder.notes()
+
+    needed = package.scratch_bytes("sgemm", *arguments(4096))
+    assert needed > 256
+    for unfit in UNFIT_SCRATCH:
+        assert [note[0] for note in call(16, *unfit)] == ["launch"]  # k is not split
+        allocate, *work, free = call(4096, *unfit)
+        address = allocate[2]
+        assert (allocate, free) == (["allocate", "5", address, str(needed)], ["free", "5", address])
+        assert work == call(4096, int(address), needed)
+        assert [note[0] for note in work] == ["fill", "launch"]
+
+
 # The header
 
 

@@ -16,6 +16,10 @@ from kbuild.recipe.cases import show
 from kbuild.recipe.model import Arg, Recipe
 from kbuild.runtime.dtypes import DTYPES, DType
 
+# Callers may rely on these shipped recipes needing no scratch: sgemm at any shape, and gemm_bf16 at
+# large ones. Both need some when they split k, so they allocate what the caller does not give.
+_ALLOCATING_RECIPES = ("sgemm.toml", "gemm_bf16.toml")
+
 
 @dataclass(frozen=True)
 class CParameter:
@@ -63,6 +67,10 @@ class CFunction:
     @property
     def optional_buffers(self) -> list[str]:
         return [arg.name for arg in self.recipe.args if arg.is_optional]
+
+    @property
+    def may_allocate_scratch(self) -> bool:
+        return any(self.recipe.path == shipped.RECIPES / name for name in _ALLOCATING_RECIPES)
 
 
 def c_type(dtype: DType) -> str | None:

@@ -37,6 +37,12 @@ int main(void) {
   MUST(!cuMemcpyDtoH(halves, (CUdeviceptr)c, M * M * 2));
   for (int i = 0; i < M * M; ++i) MUST(halves[i] == 0x4580); /* 4096 */
 
+  /* With no scratch of the caller's, it allocates what the split of k needs. */
+  MUST(!cuMemsetD16((CUdeviceptr)c, 0, M * M));
+  MUST(!demo_gemm_bf16(DEMO_GEMM_BF16_EPILOGUE_NONE, a, a, 0, c, M, K, M, 0, 0, 0));
+  MUST(!cuMemcpyDtoH(halves, (CUdeviceptr)c, M * M * 2));
+  for (int i = 0; i < M * M; ++i) MUST(halves[i] == 0x4580);
+
   float small[] = {0, 1, 2, 3}, *y = upload(0, 16), *in = upload(small, 16);
   MUST(!demo_k(in, in + 2, y, 4, 2, 0, 0, 0) && !cuMemcpyDtoH(small, (CUdeviceptr)y, 16));
   MUST(small[0] == 2 && small[1] == 5 && small[2] == 6 && small[3] == 11);

@@ -121,7 +121,7 @@ static CUresult kb_choose_and_run(kb_call* call, const kb_planner* planners, int
   while (most_like && (entry = kb_next_nearest(call, entries, most_like->card, entry))) {
     const int is_near = kb_distance_to(call, entry).largest <= KB_SCHEDULE_REACH;
     const CUresult status = is_near ? entry->plan(call) : entry->plan_without_schedule(call);
-    if (call->is_planned) return status;
+    if (call->is_planned) return kb_free_scratch(call, status);
   }
-  return fallback->plan(call);
+  return kb_free_scratch(call, fallback->plan(call));
 }

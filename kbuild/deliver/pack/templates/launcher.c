@@ -27,6 +27,8 @@ typedef struct {
   CUdeviceptr scratch;
   size_t scratch_bytes;
   size_t* scratch_needed; /* not null if only the size of the scratch is asked for */
+  int may_allocate; /* whether scratch that does not suit the call is replaced, or refused */
+  CUdeviceptr allocated;
   CUstream stream;
   CUdevice device;
   kb_card card;
@@ -128,6 +130,30 @@ static CUresult kb_find_card(kb_call* call) {
   return status;
 }
 
+/* Allocating and freeing use the relaxed mode, since another thread's capture would forbid them. */
+static CUresult kb_allocate_scratch(kb_call* call, size_t bytes, kb_buffer* buffers) {
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  CUdeviceptr address;
+  KB_DRIVER(cuThreadExchangeStreamCaptureMode, &mode);
+  const CUresult status = cuMemAllocAsync(&address, bytes, call->stream);
+  cuThreadExchangeStreamCaptureMode(&mode);
+  if (status) return kb_checked("cuMemAllocAsync", status);
+  call->allocated = address;
+  for (kb_buffer* buffer = buffers; buffer->name; ++buffer)
+    if (buffer->is_scratch) buffer->address += address - call->scratch;
+  return CUDA_SUCCESS;
+}
+
+/* Returns the call's own `status` if that is a failure. */
+static CUresult kb_free_scratch(const kb_call* call, CUresult status) {
+  if (!call->allocated) return status;
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  cuThreadExchangeStreamCaptureMode(&mode);
+  const CUresult freed = cuMemFreeAsync(call->allocated, call->stream);
+  cuThreadExchangeStreamCaptureMode(&mode);
+  return status ? status : kb_checked("cuMemFreeAsync", freed);
+}
+
 /* Gives the scratch buffers their addresses, and checks those of the others. */
 static CUresult kb_place_buffers(kb_call* call, kb_buffer* buffers) {
   size_t end = 0;
@@ -145,12 +171,13 @@ static CUresult kb_place_buffers(kb_call* call, kb_buffer* buffers) {
   }
   if (call->scratch_needed) {
     *call->scratch_needed = end;
-  } else if (end && (end > call->scratch_bytes || !call->scratch)) {
-    return kb_refuse("`scratch` is too small: this call needs %zu bytes", end);
-  } else if (end && call->scratch % KB_ALIGNMENT) {
-    return kb_refuse("`scratch` is not aligned to 256 bytes");
+    return CUDA_SUCCESS;
   }
-  return CUDA_SUCCESS;
+  const int is_too_small = end > call->scratch_bytes || !call->scratch;
+  if (!end || (!is_too_small && call->scratch % KB_ALIGNMENT == 0)) return CUDA_SUCCESS;
+  if (call->may_allocate) return kb_allocate_scratch(call, end, buffers);
+  if (is_too_small) return kb_refuse("`scratch` is too small: this call needs %zu bytes", end);
+  return kb_refuse("`scratch` is not aligned to 256 bytes");
 }
 
 static CUresult kb_check_driver(const kb_call* call, const kb_image* image) {
