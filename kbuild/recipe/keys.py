@@ -177,9 +177,19 @@ def recipe_keys(schedules: Schedules) -> list[str]:
 
 def recipe_schema(schedules: Schedules) -> Schema:
     tables = {key: schedule_class().schema for key, schedule_class in schedules.items()}
-    recipe = table_of(_BEFORE_SCHEDULES | tables | _AFTER_SCHEDULES)
-    recipe["anyOf"] = [{"required": ["args"]}, {"required": ["extends"]}]
+    whole = _BEFORE_SCHEDULES | tables | _AFTER_SCHEDULES
+    partial = {key: _without_required(schema) for key, schema in whole.items()}
+    stricter = {key: schema for key, schema in whole.items() if schema != partial[key]}
+    recipe = table_of(partial)
+    # A recipe that extends another may leave any required key to that one.
+    recipe["anyOf"] = [{"required": ["args"], "properties": stricter}, {"required": ["extends"]}]
     return _document("A kbuild recipe", recipe)
+
+
+def _without_required(schema: Any) -> Any:
+    if isinstance(schema, dict):
+        return {key: _without_required(part) for key, part in schema.items() if key != "required"}
+    return [_without_required(part) for part in schema] if isinstance(schema, list) else schema
 
 
 def project_schema() -> Schema:

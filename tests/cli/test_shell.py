@@ -20,12 +20,21 @@ def validator(box):
 
 def test_the_schema_accepts_every_recipe_here(box, validator):
     paths = [*(ROOT / "recipes").rglob("*.toml"), *EXAMPLES.rglob("*.toml")]
-    texts = [text for text in (*(p.read_text() for p in paths), *RECIPES) if "[[run]]" not in text]
+    # A base is not a whole recipe: those that extend it have the arguments.
+    texts = [("args = []\n" if p.parent.name == "common" else "") + p.read_text() for p in paths]
+    texts = [text for text in (*texts, *RECIPES) if "[[run]]" not in text]
     assert len(texts) > 20
     for text in texts:
         validator.validate(tomli.loads(text))
     project = box.run("schema", "--project").json
     jsonschema.validate(tomli.loads((ROOT / "kbuild.toml").read_text()), project)
+
+
+def test_the_schema_lets_only_a_recipe_with_a_base_leave_out_required_keys(validator):
+    partial = {"tensor_maps": {"a_map": {"box": [8, 8]}}, "reduction": {"op": "max"}}
+    assert validator.is_valid({"extends": "base.toml", **partial})
+    for key, table in partial.items():
+        assert not validator.is_valid({"args": [], key: table})
 
 
 @pytest.mark.parametrize(
