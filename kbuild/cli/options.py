@@ -107,7 +107,7 @@ Jobs = Annotated[
 ]
 AllParams = Annotated[
     bool,
-    typer.Option("--all-params", help="Use every combination of params, not only the defaults."),
+    typer.Option("--all-params", help="Use every combination of params, or the candidates listed."),
 ]
 Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The seed of the random input data.")]
 Timeout = Annotated[

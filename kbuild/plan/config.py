@@ -188,15 +188,17 @@ def configurations(
 ) -> list[Config]:
     """Configure every variant, at the default params and at those that `settings` or `cases` name.
 
-    With `all_params`, take every value of the params. A combination that `require` rules out is
-    left out, unless that leaves nothing.
+    With `all_params`, take the recipe's candidates too, or if it has none, every value of the
+    params. A combination that `require` rules out is left out, unless that leaves nothing.
     """
     fixed = read_settings(recipe, settings, [*recipe.variants, *recipe.params, *recipe.knobs])
     spaces: dict[str, Sequence[Value | Data]] = dict(recipe.variants)
-    if all_params:
+    pins = _pinned_params(recipe, cases)
+    if all_params and recipe.tuning.candidates:
+        pins += recipe.tuning.candidates
+    elif all_params:
         spaces.update(recipe.params)
     spaces.update(fixed)
-    pins = _pinned_params(recipe, cases)
     if len(pins) * math.prod(map(len, spaces.values())) > MAX_CONFIGS:
         message = f"`{recipe.name}` has over {MAX_CONFIGS} configurations"
         raise RecipeError(message, recipe.where, "narrow them with --set")

@@ -12,10 +12,14 @@ from pathlib import Path
 
 import pytest
 import release
+import tomli
 from conftest import ROOT
 
 from kbuild.build.cache.store import Cache
-from kbuild.hardware.target import CARDS
+from kbuild.hardware.target import CARDS, Arch
+from kbuild.plan.config import configurations
+from kbuild.plan.schedule import SCHEDULES
+from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
 
 each_recipe = pytest.mark.parametrize("name", release.RECIPES)
@@ -40,6 +44,12 @@ def test_a_copied_recipe_has_the_released_plans(box, copied, name):
     assert found == record["plans"]
 
 
+def without_l2_promotion(launches):
+    """Blank the sixth of each recorded tensor map's 16 words. That hint changes only the speed."""
+    tensor_map = re.compile(r"(?<= )(\w{80})\w{16}(\w{160})\b")
+    return {case: [tensor_map.sub(r"\1-\2", line) for line in lines] for case, lines in launches.items()}  # fmt: skip
+
+
 @each_recipe
 def test_a_copied_recipe_builds_and_gives_the_driver_the_released_launches(
     box, copied, recorder, shared_cache, name
@@ -47,7 +57,7 @@ def test_a_copied_recipe_builds_and_gives_the_driver_the_released_launches(
     recorder.become(CARDS["H100"])
     cache = Cache.choose(None, Project())
     found = release.launches(box, recorder, name, lambda: cache.entries(name))
-    assert found == recorded(f"recipes/{name}")["launches"]
+    assert without_l2_promotion(found) == without_l2_promotion(recorded(f"recipes/{name}")["launches"])  # fmt: skip
 
 
 @pytest.mark.parametrize("name", [n for n in release.RECIPES if "source" in release.read_recipe(n)])
@@ -84,9 +94,39 @@ def test_a_shipped_recipe_keeps_its_args_variants_and_params(name):
     # An argument may come to accept more: leading axes, None, or no value at all.
     args = [re.sub(r"(?<=\[)\*|optional | = .*", "", arg) for arg in now["args"]]
     assert args[: len(before["args"])] == before["args"]
-    for kind in ("variants", "params"):
+    recipe = load_recipe(
+        ROOT / f"recipes/{name}.toml", Project(), SCHEDULES
+    )  # with its base's keys
+    for kind, listed in (("variants", recipe.variants), ("params", recipe.params)):
         for key, values in before.get(kind, {}).items():
-            assert set(values) <= set(now[kind][key]), key
+            assert set(values) <= set(listed[key]), key
+
+
+@pytest.mark.parametrize("name", ["sgemm", "gemm_bf16", "transpose"])
+def test_a_released_lock_s_params_still_configure_the_shipped_recipe(box, name):
+    lock = (release.PROJECT / "kbuild.lock").read_text()
+    box.write("kbuild.lock", lock.replace(f'file = "recipes/{name}.toml"', 'file = ""'))
+    entries = [entry for entry in tomli.loads(lock)["tuned"] if entry["recipe"] == name]
+    assert entries
+    for entry in entries:
+        options = release.set_options(entry.get("variants", {}) | entry["case"])
+        plan = box.json("plan", name, *options).only
+        assert entry["params"].items() <= plan["params"].items()
+
+
+@pytest.mark.parametrize("name", ["sgemm", "gemm_bf16", "transpose"])
+def test_all_params_of_a_shipped_recipe_are_still_few_enough_to_build(name):
+    recipe = load_recipe(ROOT / f"recipes/{name}.toml", Project(), SCHEDULES)
+    assert 1 < len(configurations(recipe, {}, recipe.arch or [Arch(90)], all_params=True)) <= 432
+
+
+def test_a_project_s_template_replaces_only_that_of_the_shipped_recipe_of_its_name(box):
+    box.write("kbuild.toml", "")
+    for name in ("gemm", "gemm_f32", "saxpy"):
+        box.write(f"templates/{name}.cu.j2", "// the project's own\n")
+    rendered = {name: box.run("render", name) for name in ("gemm_bf16", "sgemm", "saxpy")}  # fmt: skip
+    assert [each.code for each in rendered.values()] == [0, 0, 0]
+    assert [name for name, each in rendered.items() if "project's own" in each.out] == ["saxpy"]
 
 
 def parameters(signature):

@@ -181,7 +181,7 @@ def launches(box, recorder, name, entries):
 
 def package_interface(box, name):
     """Return the C declarations and the Python signatures of a package of one shipped recipe."""
-    made = box.json("pack", name, "--name=p", "--version=1", "--allow-unverified")
+    made = box.json("pack", name, "--name=p", "--version=1", "--allow-unverified", "--no-lock")
     assert made.code == 0, made.err
     header = Path(made.json["library"], "p.h").read_text()
     header = re.sub(r"/\*.*?\*/|^#.*?$", "", header, flags=re.DOTALL | re.MULTILINE)

@@ -75,7 +75,7 @@ def render(config: Config, store: DerivedStore | None = None) -> Source:
     assert recipe.source
     beside = (recipe.path.parent, recipe.folder_for(recipe.source))
     homes = (*beside, *recipe.project.templates, shipped.TEMPLATES)
-    path = _find(recipe.source, homes)
+    path = _find(recipe.source, (shipped.TEMPLATES,) if _has_fixed_source(recipe) else homes)
     folders = tuple(dict.fromkeys((path.parent, *homes)))
     headers = {dtype.header for dtype in _dtypes(config) if dtype.header}
     if recipe.is_template:
@@ -89,6 +89,17 @@ def render(config: Config, store: DerivedStore | None = None) -> Source:
     else:
         body = read_text(path)
     return Source(config, path, body, _defines(config), tuple(sorted(headers)), folders)
+
+
+def _has_fixed_source(recipe: Recipe) -> bool:
+    """Return whether this is a shipped recipe whose template has another name than its own.
+
+    A project's unrelated gemm.cu.j2 must not become the source of the shipped gemm_bf16.
+    """
+    assert recipe.source
+    if recipe.path.parent != shipped.RECIPES or recipe.source.text.startswith("kbuild/"):
+        return False
+    return recipe.source.text.partition(".")[0] != recipe.name
 
 
 def _find(source: Word, folders: tuple[Path, ...]) -> Path:
