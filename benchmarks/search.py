@@ -59,7 +59,8 @@ def load(path):
     that, so it costs the search no measurement.
     """
     saved = json.loads(path.read_text())
-    goal = only_goal(saved["recipe"], saved["settings"])
+    copy = RECORDED / saved["recipe"]  # A recipe whose space has changed since is kept here.
+    goal = only_goal(str(copy) if copy.is_file() else saved["recipe"], saved["settings"])
     points = [point for point in explore(goal, 0) if point.plan]
     recorded = {}
     for index, point in enumerate(points):
