@@ -36,7 +36,8 @@ def test_shipped_templates_take_fp8(box, device, dtype, name, settings):
 def test_register_and_shared_tiles_hold_fp8(box, device, dtype):
     recipe = copy_shipped_recipe(box, "transpose", dtype)
     box.edit(recipe, '"16 // sizeof(T)"', "8")  # a square of 16 x 16 would spill
-    assert_verifies(box, device, recipe, f"T={dtype}", "rows=48", "cols=70", "x=auto", "y=auto")
+    sizes = "rows=120", "cols=128", "cols=70"  # one case for each of its two kernels
+    assert_verifies(box, device, recipe, f"T={dtype}", *sizes, "x=auto", "y=auto")
 
 
 def test_narrow_overflows_as_numpy_does(box, device, dtype):

@@ -1,4 +1,7 @@
-"""The shipped CUDA headers still serve templates that were written for release 0.1.0."""
+"""The shipped CUDA headers still serve templates that were written for release 0.1.0.
+
+The record's `later` folder has the products and the transpose from the last main of that version.
+"""
 
 import shutil
 
@@ -21,6 +24,21 @@ def test_a_released_gemm_template_works_without_its_header(box, device, name, se
         shutil.copy(path, ".")
     shutil.copy(release.PROJECT / f"templates/{name}.cu.j2", ".")
     assert box.run("render", f"{name}.toml").out.rstrip().endswith(f'#include "{name}.cuh"')
+    options = [f"--set={each}" for each in settings.split()]
+    outcome = box.json("verify", f"{name}.toml", "--device", device, "--no-edges", *options)
+    assert set(outcome.statuses) == {"pass"}, outcome.out
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("sgemm", "m=70 n=132 k=20 a=auto b=auto c=auto beta=3"),
+        ("gemm_bf16", "EPILOGUE=bias_relu m=9 n=11 k=7 a=auto bias=auto c=auto"),
+        ("transpose", "T=f32 rows=72 cols=136 x=auto y=auto"),
+    ],
+)
+def test_a_released_template_that_includes_kbuild_s_headers_works(box, device, name, settings):
+    shutil.copytree(release.RECORD / "later", ".", dirs_exist_ok=True)
     options = [f"--set={each}" for each in settings.split()]
     outcome = box.json("verify", f"{name}.toml", "--device", device, "--no-edges", *options)
     assert set(outcome.statuses) == {"pass"}, outcome.out

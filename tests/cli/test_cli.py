@@ -10,6 +10,7 @@ from conftest import KBUILD, ROOT
 from kbuild.hardware.detect import gpu_present
 
 SHIPPED = sorted(path.stem for path in (ROOT / "recipes").glob("*.toml"))
+FOR_HOPPER = ["gemm", "gemm_bf16", "gemm_fp8", "gemm_int4"]
 
 
 def test_list_shows_the_project_and_then_what_is_shipped(box):
@@ -186,8 +187,9 @@ def test_shipped_recipes_compile_within_budget_and_without_warnings(box, arch):
     os.chdir(ROOT)
     outcome = box.json("compile", "--arch", arch)
     assert (outcome.code, set(outcome.statuses)) == (0, {"built"})
-    assert {result["recipe"] for result in outcome.results} == set(SHIPPED) - {"gemm_bf16"}
-    assert outcome.err == "note: `gemm_bf16` is left out, because it is only for sm_90a\n"
+    assert {result["recipe"] for result in outcome.results} == set(SHIPPED) - set(FOR_HOPPER)
+    notes = [f"note: `{name}` is left out, because it is only for sm_90a" for name in FOR_HOPPER]
+    assert outcome.err.splitlines() == notes
 
 
 def test_among_several_recipes_one_for_a_single_chip_keeps_to_it(box):

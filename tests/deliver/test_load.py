@@ -166,10 +166,13 @@ def test_shapes_that_take_turns_get_the_launches_that_they_get_alone(shared_cach
             kernel(*(Array(shape, "bf16", 1 + i << 44) for i, shape in enumerate(arrays)))
         return [note for note in recorder.notes() if note[0] == "launch"]
 
-    kernel, counts = recorded(name), (2, 3, 4096, 4000)
+    params = (
+        {"HEIGHT": 128} if name == "gemm_bf16" else {}
+    )  # one configuration, whatever the lock has
+    kernel, counts = recorded(name, **params), (2, 3, 4096, 4000)
     for rows in counts:  # scratch stays where it is, once it has grown to its full size
         launches(kernel, rows)
-    alone = {rows: launches(kbuild.load(name, device="cuda"), rows) for rows in counts}
+    alone = {rows: launches(kbuild.load(name, device="cuda", **params), rows) for rows in counts}
     for rows in (2, 3, 3, 2, 4096, 2, 4000, 4096, 3):
         assert launches(kernel, rows) == alone[rows]
 

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 from conftest import ROOT
+from locks import SHORT_RULES, write_short_rule
 from recording import INCLUDE, SCRATCH, Array
 from tunable import RECIPE, SOURCE, STRUCTS, STRUCTS_RECIPE
 
@@ -271,9 +272,12 @@ class Packed:
             return None
         notes = [n for n in self._recorder.notes() if n[0] not in ("allocate", "free")]
         notes = [note for note in notes if note[0] != "fill" or int(note[2]) < SCRATCH]
-        return [
-            [re.sub(r"^(\w{12}0010|0{16})$", "scratch", word) for word in note] for note in notes
-        ]
+        return [[re.sub(r"[0-9a-f]{16}", hide_scratch, word) for word in note] for note in notes]
+
+
+def hide_scratch(eight_bytes):
+    """An address of scratch, which may be a struct's member, is null if that scratch is empty."""
+    return "0" * 16 if eight_bytes[0].endswith("0010") else eight_bytes[0]
 
 
 def draw_case(recipe, draw):
@@ -305,6 +309,8 @@ def draw_case(recipe, draw):
 @pytest.mark.parametrize("name", PACKED)
 def test_both_plan_as_kbuild_does_on_many_shapes(box, shared_cache, recorder, monkeypatch, name):
     box.kernel(ODD_SOURCE, ODD_RECIPE)
+    if name in SHORT_RULES:
+        write_short_rule(box, name)
     arches = {"H100": "sm_90a" if name == "gemm_bf16" else "sm_90"}
     arches["H100-PCIe"] = arches["H100"]
     arches |= {"A100": "sm_80", "B200": "sm_90"} if name in ("k.toml", "row_max") else {}
@@ -348,7 +354,7 @@ def test_both_plan_as_kbuild_does_on_many_shapes(box, shared_cache, recorder, mo
                 scratch = (b["bytes"] for b in plan["buffers"] if b["role"] == "scratch")
                 assert packed.scratch_bytes.value == sum(-(-size // 256) * 256 for size in scratch)
                 seen.add(str((plan["params"], plan.get("schedule"))))
-    assert len(seen) == (2 if name in ("row_max", "col_sum", "sgemm") else 1)
+    assert len(seen) == (2 if name in ("row_max", "col_sum", *SHORT_RULES) else 1)
     assert (0 < refused < 120) if name == "k.toml" else refused == 0
 
 
@@ -356,6 +362,7 @@ def test_both_plan_as_kbuild_does_on_many_shapes(box, shared_cache, recorder, mo
 def test_on_a_gpu_the_wheel_runs_on_torch_and_the_library_from_c(box, shared_cache):
     torch = pytest.importorskip("torch")
     box.kernel(STRUCTS, STRUCTS_RECIPE)
+    write_short_rule(box, "gemm_bf16")
     recipes = ["row_max", "gemm_bf16", "k.toml", "--set", "T=f32", "--set", "EPILOGUE=none"]
     assert box.run("verify", *recipes, "--device", "cuda").code == 0
     made = box.json("pack", *recipes, "--name", "demo", "--version", "1.0").json

@@ -1,5 +1,6 @@
 """mbarriers, bulk copies and tensor maps: right kernels on either device, and what the CPU finds."""
 
+import shutil
 import textwrap
 
 import pytest
@@ -265,39 +266,23 @@ def test_what_tma_cannot_take_is_refused(box, file, old, new, code, said):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "said"),
+    ("header", "old", "new", "said"),
     [
-        ("empty_barrier(pipeline.stage).wait(pipeline.parity ^ 1);\n        full.", "full.", ""),
-        ("release(previous_stage);\n      previous", "release(pipeline.stage);\n      previous", ""),
-        ("    sums.wait_for_all_but_last();\n", "", "in a race with a wgmma that reads it"),
-        ("    full_barrier(pipeline.stage).wait(pipeline.parity);\n", "", "which nothing has written"),
-        ("if (lane == 0) tma_store_wait_read<TileC::stages - 1>();", "", "in a race with a bulk copy that reads it"),
-        ("i < TileA::stages; ++i)", "i < 0; ++i)", "of its cluster"),
+        ("pipeline", "    empty(stage()).wait(state_.parity ^ 1);\n", "", ""),
+        ("gemm_wgmma", "if (step > 0) pipeline.release(previous_stage);", "pipeline.release(pipeline.stage());", ""),
+        ("gemm_wgmma", "      wgmma_wait<1>();\n", "", "in a race with a wgmma that reads it"),
+        ("gemm_wgmma", "      pipeline.wait_until_full();\n", "", "which nothing has written"),
+        ("epilogue", "if (elect_one()) tma_store_wait_read<stages - 1>();", "", "in a race with a bulk copy that reads it"),
+        ("pipeline", "i < stages; ++i)", "i < 0; ++i)", "of its cluster"),
     ],
     ids=["no wait for room", "wrong stage", "early release", "no wait for data", "staging", "early exit"],
 )  # fmt: skip
-def test_a_broken_pipeline_fails(box, old, new, said):
-    for name in (
-        "templates/gemm_bf16.cu.j2",
-        "templates/kbuild/gemm_hopper.cuh",
-        "recipes/gemm_bf16.toml",
-        "recipes/gemm_bf16.py",
-    ):
-        box.write(name.partition("/")[2], (ROOT / name).read_text())
-    box.edit("kbuild/gemm_hopper.cuh", old, new)
-    settings = [
-        f"--set={each}"
-        for each in (
-            "EPILOGUE=none",
-            "m=3",
-            "n=256",
-            "k=448",
-            "WIDTH=256",
-            "c=auto",
-            "a=auto",
-            "bias=auto",
-        )
-    ]
-    outcome = box.json("verify", "gemm_bf16.toml", "--device", "cpu", *settings)
+def test_a_broken_pipeline_fails(box, header, old, new, said):
+    shutil.copytree(ROOT / "templates", ".", dirs_exist_ok=True)
+    box.write("k.toml", 'extends = "gemm_bf16.toml"')
+    box.edit(f"kbuild/{header}.cuh", old, new)
+    settings = "EPILOGUE=none m=3 n=256 k=448 HEIGHT=128 WIDTH=256 CLUSTER_M=2 STAGES=4 SPLITS=1"
+    options = [f"--set={each}" for each in f"{settings} a=auto bias=auto c=auto".split()]
+    outcome = box.json("verify", "k.toml", "--device", "cpu", *options)
     assert set(outcome.statuses) == {"fail"}
     assert said in outcome.results[0]["message"]

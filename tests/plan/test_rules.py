@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import ROOT
+from locks import write_lock
 from recording import Array
 from recording_package import Package, answer, c_strides
 from simulated import SimulatedGpu
@@ -17,16 +18,11 @@ from tunable import RECIPE, SOURCE
 
 import kbuild
 from kbuild.base import shipped
-from kbuild.build.builder import Builder
 from kbuild.build.cache.store import Cache
-from kbuild.build.lock_audit import TimedChoice, make_entry, make_rule
 from kbuild.hardware.target import CARDS, Arch
 from kbuild.plan.config import configure
 from kbuild.plan.lock.file import lock_text, read_lock
-from kbuild.plan.lock.model import PlaceInRule
-from kbuild.plan.planner.evaluate import make_plan
 from kbuild.plan.selection import select
-from kbuild.recipe.expr import parse
 from kbuild.recipe.model import Data, Word
 from kbuild.recipe.sampling import read_shape_file
 
@@ -38,22 +34,6 @@ WITH_LETS = RECIPE + """
     require = "BLOCK != 256 or n % 2 == 0"
 """  # fmt: skip
 CHOICES = [({"BLOCK": 128}, "n > 2", "2 + blocks"), ({"BLOCK": 256}, "n > 100", "4 + blocks")]
-
-
-def write_lock(box, choices, case, entries=(), name="k.toml", lock=LOCK):
-    """Each choice has its params, `when` and `cost`. Each entry has its params and its case."""
-    (recipe,) = select([name], {}).recipes
-    builder, lock = Builder(lambda _: Cache(box.cache)), lock.absolute()
-    wanted = [each[0] for each in (*choices, *entries)]
-    builds = builder.build([configure(recipe, params, Arch(90)) for params in wanted])
-    timed = []
-    for number, (_, *texts) in enumerate(choices):
-        when, cost = (parse(text, recipe.where) if text else None for text in texts)
-        timed.append(TimedChoice([builds[number]], PlaceInRule(number + 1, when, cost), case))
-    items = [make_rule(timed, H100, lock)] if timed else []
-    for build, (_, own) in zip(builds[len(choices) :], entries, strict=True):
-        items.append(make_entry(make_plan(build.config, own, H100), own, build.built, 1.0, lock))
-    lock.write_text(lock_text(items))
 
 
 @pytest.fixture

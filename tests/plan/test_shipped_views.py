@@ -22,6 +22,7 @@ PRODUCT = {"m": 70, "n": 136, "k": 24}
         ("softmax_backward", {"T": "bf16"}, ROWS),
         ("rmsnorm_backward", {"T": "bf16"}, ROWS),
         ("transpose", {"T": "f32"}, ROWS),
+        ("transpose", {"T": "f32"}, {"rows": 60, "cols": 64}),  # by vectors
         ("row_max", {"T": "f32"}, ROWS),
         ("col_sum", {"T": "f32"}, ROWS),
         ("warp_scan", {}, {"rows": 5}),
@@ -54,21 +55,24 @@ def test_overlapping_rows_give_the_bits_of_their_dense_copy(box, device, name, c
         ("c.stride(0)=40", ["gemm"]),
         ("a.stride(0)=0", ["pad_rows", "gemm"]),
         ("b.stride(0)=68", ["pad_rows", "gemm"]),
-        ("c.stride(0)=36", ["gemm", "finish"]),
+        ("c.stride(0)=36", ["gemm"]),
     ],
 )
 def test_gemm_bf16_copies_only_the_views_that_tma_cannot_take(box, setting, kernels):
     settings = ["EPILOGUE=none", "m=16", "n=32", "k=64", setting]
     plan = box.json("plan", "gemm_bf16", *(f"--set={each}" for each in settings)).only
     assert [launch["kernel"] for launch in plan["launches"]] == kernels
+    assert ("c_map" in plan["launches"][-1]["args"]) == (setting != "c.stride(0)=36")
 
 
 @pytest.mark.parametrize(
     ("name", "settings", "kernel"),
     [
-        ("sgemm", "m=70 n=132 k=20 a.stride(0)=23 b.stride(0)=136 c.stride(0)=140", "strided_sgemm<true>"),
-        ("sgemm", "m=70 n=132 k=20 b.stride(0)=133", "strided_sgemm<false>"),
+        ("sgemm", "m=70 n=132 k=20 a.stride(0)=23 b.stride(0)=136 c.stride(0)=140", "sgemm<true, true, int>"),
+        ("sgemm", "m=70 n=132 k=20 b.stride(0)=133", "sgemm<true, false, int>"),
+        ("sgemm", "m=7 n=13 k=20 a.stride(0)=23 b.stride(0)=15 c.stride(0)=14", "sgemm<false, false, long long>"),
         ("gemm_bf16", "EPILOGUE=none m=9 n=16 k=24 a.stride(0)=72 b.stride(0)=32 c.stride(0)=24", "gemm"),
+        ("gemm_bf16", "EPILOGUE=none m=9 n=16 k=24 c.stride(0)=19", "gemm"),
     ],
 )  # fmt: skip
 def test_the_gemms_on_padded_rows(box, device, name, settings, kernel):

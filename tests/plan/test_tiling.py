@@ -182,7 +182,7 @@ def test_staged_add_holds_four_values_in_registers(box):
         ("sgemm", "BM=128 BN=128 BK=16 TM=8 TN=8 STAGES=3"),
         ("gemm_bf16", "EPILOGUE=bias WIDTH=256 SPLITS=2 STAGES=3 GROUP=1 m=300 n=520 k=136"),
         ("softmax", "T=bf16 ITEMS=16 THREADS=512"),
-        ("transpose", "T=f32 DOWN=8 ACROSS=32"),
+        ("transpose", "T=f32 DOWN=8 ACROSS=32 rows=60 rows=61 cols=248"),
     ],
 )
 def test_shipped_recipes_take_other_tilings(box, device, recipe, settings):
@@ -194,7 +194,7 @@ def test_shipped_recipes_take_other_tilings(box, device, recipe, settings):
 def test_shipped_kernels_move_whole_vectors_and_read_once(box):
     for recipe in ("softmax", "transpose"):
         shape = ["--set", "T=f32", "--set", "rows=64", "--set", f"cols={2**15 if recipe == 'softmax' else 256}"]  # fmt: skip
-        result = box.json("bench", recipe, "--device", "cpu", *shape).only
+        result = box.json("bench", recipe, "--device", "cpu", "--no-lock", *shape).only
         counts, size = result["counts"], 4 * result["case"]["rows"] * result["case"]["cols"]
         assert (counts["global_bytes"], counts["global_requests"]) == (2 * size, 2 * size // 512)
         assert (counts["sectors"], counts["bank_conflicts"]) == (counts["ideal_sectors"], 0)

@@ -78,6 +78,14 @@ def test_recipes(box, name):
     assert survive(box, "k.toml", texts, ["plan", "k.toml"]) >= {0, 2}
 
 
+def test_a_base_recipe(box):
+    shutil.copytree(ROOT / "recipes", ".", dirs_exist_ok=True)
+    path = Path("common/gemm_wgmma.toml")
+    base, draw = tomli.loads(path.read_text()), random.Random(0)
+    texts = (toml(mutate(base, draw)) for _ in range(30 * SCALE))
+    assert survive(box, path, texts, ["plan", "gemm_bf16.toml"]) >= {0, 2}
+
+
 def test_project_files(box):
     project = {"name": "p", "version": "1", "recipes": ["."], "templates": ".", "arch": ["sm_90"]}
     project |= {"flags": ["-DA"], "include": ["."], "cache": "c", "cache_limit": "1GB"}
@@ -91,6 +99,7 @@ def test_project_files(box):
 def test_locks(box):
     shutil.copy(ROOT / "recipes/row_max.toml", ".")
     lock, draw = tomli.loads((ROOT / "kbuild.lock").read_text()), random.Random(0)
+    lock.pop("rule", None)  # `test_rules` has those
     own = [w | {"file": "row_max.toml"} for w in lock["tuned"] if w["recipe"] == "row_max"]
     texts = (toml(mutate(lock | {"tuned": own[:2]}, draw)) for _ in range(60 * SCALE))
     assert survive(box, "kbuild.lock", texts, ["plan", "row_max.toml"]) >= {0, 2}
