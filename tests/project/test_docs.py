@@ -26,7 +26,10 @@ def test_the_recipes_shown_pass(box, recipe):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(
+        r"```.*?```", "", page.read_text(), flags=re.DOTALL
+    )  # a lambda looks like a link
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose):
         path = page.parent / file if file else page
         assert path.is_file()
         headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
