@@ -79,20 +79,24 @@ def read_tuning(recipe: Recipe, node: Node | None, top_keys: Collection[str]) ->
     keep = table.get("keep")
     if keep and keep.expect(int) < 1:
         raise keep.error("`keep` must be at least 1")
+    candidates = (_candidate(recipe, each) for each in table.many("candidates"))
     return Tuning(
-        candidates=tuple(_candidate(recipe, each) for each in table.many("candidates")),
+        candidates=tuple(each for each in candidates if each is not None),
         cost_terms=terms,
         keep=keep.value if keep else None,
         same_for=tuple(each.choice(recipe.variants) for each in table.many("same_for")),
     )
 
 
-def _candidate(recipe: Recipe, node: Node) -> dict[str, Value]:
+def _candidate(recipe: Recipe, node: Node) -> dict[str, Value] | None:
+    """Return None for a base's candidate with a value that the recipe no longer lists."""
     chosen = {}
     for name, child in node.table(recipe.params).children.items():
         value = read_binding(recipe, name, child.value, child.where)
         assert not isinstance(value, Data)
         if value not in recipe.params[name]:
+            if child.where.path != recipe.path:
+                return None
             raise child.error(f"`{name}` does not list {child.value}", "add it in `params`")
         chosen[name] = value
     return chosen

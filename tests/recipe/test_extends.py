@@ -78,3 +78,9 @@ def test_a_bad_base_is_refused(box, base, line, said):
     box.write("common/base.toml", line)
     outcome = box.run("plan", "k.toml")
     assert (outcome.code, said in outcome.err) == (2, True), outcome.err
+
+
+def test_narrower_params_leave_out_the_candidates_of_the_base_that_need_the_others(box):
+    path = box.write("narrow.toml", 'extends = "sgemm.toml"\nparams.BM = [64]')
+    candidates = load_recipe(path, Project(), SCHEDULES).tuning.candidates
+    assert {candidate["BM"] for candidate in candidates} == {64}

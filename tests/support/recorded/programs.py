@@ -133,6 +133,15 @@ def run_wgmma(remote, form):
     return found
 
 
+def shipped_input(buffer, scale):
+    bits = noise(buffer.name)[:761]
+    if np.issubdtype(buffer.dtype.numpy, np.unsignedinteger):
+        return np.resize(bits, buffer.shape).astype(buffer.dtype.numpy)
+    pattern = np.resize((bits >> np.uint64(44)).astype(np.float64) / 2**12 - 128, buffer.shape)
+    ramp = np.arange(buffer.size).reshape(buffer.shape) % 13 / 7
+    return (scale * (pattern + ramp)).astype(buffer.dtype.numpy)
+
+
 def run_shipped(remote, name):
     """Each variant's outputs, at shapes that take each kind of schedule.
 
@@ -142,15 +151,13 @@ def run_shipped(remote, name):
     recipe = load_recipe(path, Project(), SCHEDULES)
     shapes = PRODUCTS if "k" in recipe.dimensions else SHAPES
     shapes = shapes if recipe.dimensions != ("rows",) else [{"rows": 37}]
+    if "int4" in name:  # whole groups of weights
+        shapes = [shape | {"k": shape["k"] // 128 * 128} for shape in shapes]
     for choices, shape in itertools.product(multiply(recipe.variants), shapes):
-        made = program(path, choices, {"a": 1.375, "iterations": 9} | shape)
-        inputs = {}
-        for buffer in made.plan.inputs:
-            pattern = (noise(buffer.name)[:761] >> np.uint64(44)).astype(np.float64) / 2**12 - 128
-            inputs[buffer.name] = (
-                np.resize(pattern, buffer.shape)
-                + np.arange(buffer.size).reshape(buffer.shape) % 13 / 7
-            ).astype(buffer.dtype.numpy)
+        made = program(path, choices, {"a": 1.375, "iterations": 9, "batch": 2} | shape)
+        # Inputs of the usual size would overflow a product in f16.
+        scale = 2**-6 if "k" in shape and "f16" in choices.values() else 1
+        inputs = {buffer.name: shipped_input(buffer, scale) for buffer in made.plan.inputs}
         outputs = remote.call(run, made, inputs)
         key = " ".join(map(str, (name, *choices.values(), *list(shape.values())[:3])))
         if re.search(r"(ex2|rsqrt|div)\.approx", made.built.artifact.ptx):
