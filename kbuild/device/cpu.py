@@ -93,7 +93,8 @@ class CpuSession:
         self._log = self._launcher.log
         waivers = program.plan.config.recipe.waivers
         self._waivers = SiteWaivers(waivers, program.built, executable.sites, self._log)
-        self._is_tracking = False
+        # Undefined values are tracked from this launch on. The earlier ones have met none.
+        self._first_tracked = len(program.launches)
         self._history = executable.new_history()
         # Each array that a run can change, and a copy of it from before the latest run.
         self._saved = [
@@ -177,13 +178,13 @@ class CpuSession:
     def _try_until_settled(self, limits: Limits, is_repeat: bool) -> None:
         """Make a run, and make it again from the start if it must track more undefined values."""
         self._history = self._executable.new_history()
-        for tries in range(1, _MOST_TRIES + 1):
-            if is_repeat or tries > 1:
+        tries = 1
+        while True:
+            if is_repeat:
                 for array, copy in self._saved:
                     array[:] = copy
             if limits.counts:
                 limits.counts.clear()
-            limits.tracking = Tracking.UNDEFINED_VALUES if self._is_tracking else Tracking.NOTHING
             limits.defers_races = tries < _MOST_TRIES
             try:
                 self._launch_all(limits)
@@ -192,14 +193,17 @@ class CpuSession:
                     budget = limits.instruction_budget
                     raise OverBudget(f"a launch executes over {budget} instructions") from None
                 if stop.ending == LaunchStatus.NEEDS_TRACKING:
-                    self._is_tracking = True
+                    self._first_tracked = self._launcher.latest_index
                     self._history = self._executable.new_history()
+                    tries = 1
                 # A fault of another kind may only be the result of a race that was deferred.
                 elif stop.finding or not self._history.rewind():
                     raise self._launcher.explain(stop, limits) from None
             else:
                 if not self._history.rewind():
                     return
+            tries += 1
+            is_repeat = True
 
     def _order_seed(self, launch_index: int) -> int:
         """Give each run an order of its own. The first run of seed 0 has the ascending one."""
@@ -213,5 +217,7 @@ class CpuSession:
             self._fill(name, 0, is_defined=True)
         self._launcher.write_symbols()
         for index in range(len(self._program.launches)):
+            is_tracked = index >= self._first_tracked
+            limits.tracking = Tracking.UNDEFINED_VALUES if is_tracked else Tracking.NOTHING
             order_seed = 0 if limits.counts is not None else self._order_seed(index)
             self._launcher.launch(index, limits, self._history, order_seed)

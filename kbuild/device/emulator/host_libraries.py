@@ -30,7 +30,8 @@ _COMMON_FLAGS = (
     "-fno-math-errno",
 )
 _MACHINE_FLAGS = ("-O2", "-pthread", "-fno-semantic-interposition", "-Wl,-Bsymbolic")
-_KERNEL_FLAGS = ("-O1", "-fno-plt")
+# Most of a run is spent in the machine. -O1 takes up to twice as long to compile, and gains little.
+_KERNEL_FLAGS = ("-Og", "-fno-plt")
 
 _machine: ctypes.CDLL | None = None
 

@@ -56,7 +56,7 @@ class Launcher:
             self._patches[name] = self.addresses.get(name, 0).to_bytes(POINTER_BYTES, "little")
         self.log = executable.new_log()
         self.warnings: list[KernelWarning] = []
-        self._launch: Launch  # the latest one
+        self.latest_index = 0  # of the launch that was made last
 
     def write_symbols(self) -> None:
         for write in self._program.work.symbols:
@@ -82,7 +82,7 @@ class Launcher:
             workspace = address_of(memory, len(self.memory))
         arguments = list(_argument_bytes(launch, self._patches))
         shape = self._shape(index, workspace, limits, order_seed)
-        self._launch = launch
+        self.latest_index = index
         try:
             self._executable.launch(
                 launch.function.symbol, arguments, memory, shape, limits, self.log, history
@@ -134,7 +134,7 @@ class Launcher:
 
     def explain(self, stop: Stopped, limits: Limits) -> KbuildError:
         """Return the error for what stopped the latest launch."""
-        launch = self._launch
+        launch = self._program.launches[self.latest_index]
         where = self.locate(stop.instruction)
         kernel = launch.function.name
         if stop.ending == LaunchStatus.FAULT:

@@ -99,6 +99,7 @@ class FunctionScope:
     function: Function
     address_map: AddressMap
     registers: dict[str, str] = field(default_factory=dict)
+    variable_count: int = 0  # Several registers may have one C++ variable.
     labels: dict[str, str] = field(default_factory=dict)
     labels_above: set[str] = field(default_factory=set)  # Those before the current instruction.
     branch_tables: dict[str, Sequence[Operand]] = field(default_factory=dict)  # For `brx.idx`.

@@ -25,7 +25,7 @@ _EXCHANGES = ("shfl", "vote", "match", "redux")
 
 
 def declaration(scope: FunctionScope) -> str:
-    count = len(scope.function.registers) + 1
+    count = scope.variable_count + 1
     return f"const TaintFile taint_file({count}); Taint* const s = taint_file.taints;"
 
 
@@ -225,16 +225,23 @@ def _matrix(instruction: Instruction, op: Op, site: int, code: str) -> str:
         before += _carry("matrix_product", 8 if types[0] == "f64" else 2)
     else:
         before += _carry("matrix_move", max(2, TYPE_BITS[types[0]] // 8))
-    for name in dict.fromkeys(source for source in op.sources if source in fragments):
+    operands = dict.fromkeys(source for source in op.sources if source in fragments)
+    results = op.results
+    if op.name == "wgmma" and types[0] == "f32":
+        # It may have 128 accumulators, which the machine tracks in a loop.
+        sums = [_number(op.scope, each) for each in _items(op.operands[0])]
+        before += f"static constexpr u32 sums[] = {{{', '.join(map(str, sums))}}};"
+        before += "kb_track_sums(t, s, sums);"
+        operands = dict.fromkeys(name for name in names_in(op.operands[1]) if name in fragments)
+        results = []
+    for name in operands:
         before += f"{op.scope.registers[name]} |= kb_matrix_operand(t, {_taint(op, name)});"
 
     kind = "moved"
     if is_product:
         kind = types[0] if types[0] in ("f16", "f32", "f64") else "integer"
-    if op.name == "wgmma" and kind == "f32":
-        kind = "all_ones"
     after = ""
-    for index, name in enumerate(op.results):
+    for index, name in enumerate(results):
         taint = f"kb_matrix_result(t, {op.scope.registers[name]}, MatrixResult::{kind})"
         if op.name == "ldmatrix":
             taint = f"kb_ldmatrix_result(t, {index}, {int('trans' in words)})"

@@ -29,6 +29,7 @@ from kbuild.device.emulator.handlers import (
     tensor_cores,
 )
 from kbuild.device.emulator.operands import FunctionScope, MemoryWrite, Op, Unsupported, bits_type
+from kbuild.device.emulator.shared_variables import variable_numbers
 from kbuild.plan.artifact import Place
 
 _HANDLERS: dict[str, Callable[[Op], str]] = {
@@ -40,6 +41,7 @@ _MAX_GRANULE = 16
 # A kernel with this many lines of C++ is built apart, and so only if it is launched. The shorter
 # ones are built together, since starting the compiler would cost more than they do.
 _LONG_KERNEL = 600
+_MOST_UNOPTIMISED = 12_000  # variables and instructions, each of which may need a few words
 
 
 class Tracking(Enum):
@@ -103,7 +105,7 @@ def translate(
 
     lines = ['#include "instructions.hpp"']
     if tracking == Tracking.UNDEFINED_VALUES:
-        lines.append('#include "taint.hpp"')
+        lines.insert(0, '#include "taint.hpp"')
     table = []  # An indirect call looks its target up here.
     for name, function in functions.items():
         if function.body is None or function.is_kernel:
@@ -177,12 +179,14 @@ class _FunctionTranslator:
 
     def definition(self, symbol: str) -> Iterator[str]:
         """Yield the lines of the C++ function."""
+        declarations = self._declare_registers()
         if self._function.is_kernel:
-            yield f'extern "C" void {symbol}(Thread& t) {{'
+            attribute = "KB_UNOPTIMISED " if self._is_left_unoptimised() else ""
+            yield f'extern "C" {attribute}void {symbol}(Thread& t) {{'
         else:
             yield f"static void {symbol}(Thread& t, u8* const* slots) {{"
         self._name_labels()
-        yield from self._declare_registers()
+        yield from declarations
         if self._tracking == Tracking.UNDEFINED_VALUES:
             yield taint.declaration(self._scope)
         elif self._tracking == Tracking.WIDE_OFFSETS:
@@ -191,6 +195,11 @@ class _FunctionTranslator:
         yield from self._declare_frame()
         yield from self._statements()
         yield ";}"
+
+    def _is_left_unoptimised(self) -> bool:
+        """See machine/taint.hpp. Such a function has a large frame, and that must fit a fiber."""
+        size = self._scope.variable_count + len(self._instructions)
+        return self._tracking == Tracking.UNDEFINED_VALUES and size < _MOST_UNOPTIMISED
 
     def _name_labels(self) -> None:
         labels = [statement for statement in self._body if isinstance(statement, Label)]
@@ -201,12 +210,18 @@ class _FunctionTranslator:
                 if isinstance(table, Name):
                     self._scope.branch_tables[table.text] = targets
 
-    def _declare_registers(self) -> Iterator[str]:
-        yield "bool carry = false;"
-        for i, (name, ptx_type) in enumerate(self._function.registers.items()):
-            if ptx_type in TYPE_BITS:
-                self._scope.registers[name] = f"r{i}"
-                yield f"{bits_type(ptx_type)} r{i} = 0;"
+    def _declare_registers(self) -> list[str]:
+        registers = self._function.registers
+        numbers = {name: i for i, name in enumerate(registers)}
+        if self._tracking == Tracking.UNDEFINED_VALUES:
+            numbers = variable_numbers(self._function)
+        self._scope.variable_count = len(set(numbers.values()))
+        declarations = {}
+        for name, number in numbers.items():
+            if registers[name] in TYPE_BITS:
+                self._scope.registers[name] = f"r{number}"
+                declarations[number] = f"{bits_type(registers[name])} r{number} = 0;"
+        return ["bool carry = false;", *declarations.values()]
 
     def _declare_parameters(self) -> Iterator[str]:
         """Give a slot to each of its own parameters, and to those of the calls that it makes."""

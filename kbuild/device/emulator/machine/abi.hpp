@@ -13,7 +13,10 @@ using s16 = short;
 using s32 = int;
 using s64 = long long;
 
+// taint.hpp defines this first.
+#ifndef KB_INLINE
 #define KB_INLINE inline __attribute__((always_inline))
+#endif
 
 template <class To, class From>
 KB_INLINE To bit_cast(From from) {
@@ -153,7 +156,7 @@ enum class Carry : u32 {
 };
 
 // What a matrix instruction's result register holds.
-enum class MatrixResult : u32 { moved, f16, f32, f64, integer, all_ones };
+enum class MatrixResult : u32 { moved, f16, f32, f64, integer };
 
 // A `site` is the number of a PTX instruction, which lets a fault be traced to its source line.
 // All addresses are generic.
@@ -236,6 +239,9 @@ Taint kb_exchange_taint(Thread&, u32 site, u32 mask, u32 source, Taint);
 // Returns the bits to set in an operand of a matrix instruction.
 u64 kb_matrix_operand(Thread&, Taint);
 Taint kb_matrix_result(Thread&, u64 value, MatrixResult);
+// This comes before a wgmma with f32 sums, which reads and sets its accumulators' taints itself.
+// `numbers` has the index of each in `taints`.
+void kb_track_sums(Thread&, Taint* taints, const u32* numbers);
 Taint kb_ldmatrix_result(Thread&, u32 matrix, bool is_transposed);
 
 // printf.cpp. It returns the number of arguments.

@@ -7,19 +7,19 @@
 
 namespace {
 
-// Returns the access's offset, measured from the same origin as a MemoryRange's `start`.
-s64 offset_for_range(const Access& access) {
-  return access.region() == shared_region ? offset_in_window(access.address) : access.offset();
+// Returns an address's offset, measured from the same origin as a MemoryRange's `start`.
+s64 offset_for_range(u64 address) {
+  return region_of(address) == shared_region ? offset_in_window(address)
+                                             : offset_in_region(address);
 }
 
-// Returns the buffer or shared array that an access is in or is nearest to, or null.
-const MemoryRange* nearest_range(const Access& access) {
-  const Launch& launch = *access.lane.cluster->launch;
-  if (access.region() != shared_region) {
-    const u64 index = access.region() - first_buffer_region;
+// Returns the buffer or shared array that an address is in or is nearest to, or null.
+const MemoryRange* nearest_range(const Launch& launch, u64 address) {
+  if (region_of(address) != shared_region) {
+    const u64 index = region_of(address) - first_buffer_region;
     return index < launch.buffer_count ? &launch.buffers[index] : nullptr;
   }
-  const s64 at = offset_for_range(access);
+  const s64 at = offset_for_range(address);
   const auto gap = [at](const MemoryRange& array) {
     return std::max({s64(array.start) - at, at - s64(array.start + array.size) + 1, 0ll});
   };
@@ -31,9 +31,9 @@ const MemoryRange* nearest_range(const Access& access) {
   return nearest;
 }
 
-const char* verb_of(const Access& access) {
-  if (access.kind == reads) return "reads";
-  if (access.kind == writes) return "writes";
+const char* verb_of(u32 kind) {
+  if (kind == reads) return "reads";
+  if (kind == writes) return "writes";
   return "updates";
 }
 
@@ -93,22 +93,26 @@ void fault(Lane& lane, u32 site, const std::string& what, u32 other_site) {
                describe_thread(launch, lane.cluster->id, lane.index) + " " + what, other_site);
 }
 
-std::string describe_address(const Access& access) {
-  if (const MemoryRange* range = nearest_range(access)) {
-    const s64 byte = offset_for_range(access) - range->start;
+std::string describe_address(const Launch& launch, u64 address) {
+  if (const MemoryRange* range = nearest_range(launch, address)) {
+    const s64 byte = offset_for_range(address) - range->start;
     const s64 size = range->element_size;
     s64 element = byte / size;
     if (byte % size < 0) --element;  // Round down, and not towards zero.
     return format_text("%s %lld of %s", size > 1 ? "element" : "byte", element, range->name);
   }
-  if (access.region() == local_region)
-    return format_text("byte %llu of its local memory", access.offset());
-  return format_text("address 0x%llx", access.address);
+  if (region_of(address) == local_region)
+    return format_text("byte %llu of its local memory", offset_in_region(address));
+  return format_text("address 0x%llx", address);
+}
+
+std::string describe_access(const Launch& launch, u32 kind, u32 size, u64 address) {
+  return format_text("%s %u byte(s) at %s, ", verb_of(kind), size,
+                     describe_address(launch, address).c_str());
 }
 
 std::string describe_access(const Access& access) {
-  return format_text("%s %u byte(s) at %s, ", verb_of(access), access.size,
-                     describe_address(access).c_str());
+  return describe_access(*access.lane.cluster->launch, access.kind, access.size, access.address);
 }
 
 void access_fault(const Access& access, const std::string& why, u32 other_site) {
@@ -150,11 +154,11 @@ void warn(Lane& lane, Finding finding, u32 site, const std::string& what, u32 ot
 }
 
 void out_of_bounds(const Access& access) {
-  const MemoryRange* range = nearest_range(access);
+  const MemoryRange* range = nearest_range(*access.lane.cluster->launch, access.address);
   if (!range && access.region() == 0)
     access_fault(access, "which is out of bounds: it is in no buffer, and its pointer may be null");
   if (!range) access_fault(access, "which is out of bounds: it is in no buffer");
-  const bool is_before = u64(offset_for_range(access)) < range->start;
+  const bool is_before = u64(offset_for_range(access.address)) < range->start;
   access_fault(access, format_text("which is out of bounds: %s of %s",
                                    is_before ? "before the start" : "past the end", range->name));
 }
@@ -184,7 +188,7 @@ void kb_check_wide_address(Thread& thread, u32 site, u64 address, u64 meant) {
   const Access access{lane, site, meant, 1, weak, reads};
   // A hash wraps on purpose, and its wide value lies far outside any buffer.
   if (access.region() != region_of(address) || access.region() < first_buffer_region) return;
-  const MemoryRange* buffer = nearest_range(access);
+  const MemoryRange* buffer = nearest_range(launch, meant);
   if (!buffer || access.offset() - buffer->start >= buffer->size) return;
   const s64 element = s64(offset_in_region(address) - buffer->start) / s64(buffer->element_size);
   abort_launch(
@@ -192,7 +196,7 @@ void kb_check_wide_address(Thread& thread, u32 site, u64 address, u64 meant) {
       format_text(
           "%s computes an offset that wraps in 32 bits: it accesses element %lld in place of %s",
           describe_thread(launch, lane.cluster->id, lane.index).c_str(), element,
-          describe_address(access).c_str()));
+          describe_address(launch, meant).c_str()));
 }
 
 void kb_trap(Thread& thread, u32 site, const char* what) { fault(lane_of(thread), site, what); }

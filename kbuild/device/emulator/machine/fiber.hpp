@@ -37,6 +37,12 @@ struct Context {
   }
 
   void switch_to(Context& other) { kb_switch_stacks(&stack_pointer, other.stack_pointer); }
+
+  // A block's stacks do not fit in the L1 cache together.
+  void prefetch() const {
+    for (int line = 0; line < 4; ++line)
+      __builtin_prefetch(static_cast<const u8*>(stack_pointer) + 64 * line);
+  }
 };
 
 #else
@@ -54,6 +60,7 @@ struct Context {
   }
 
   void switch_to(Context& other) { swapcontext(&state, &other.state); }
+  void prefetch() const {}
 };
 
 #endif

@@ -28,7 +28,7 @@ bool kb_rewind_history(History* history) {
   tracker.old_racing_reads += std::exchange(tracker.new_racing_reads, 0);
   history->launches.clear();
   history->printed.clear();
-  tracker.memory.clear();
+  tracker.memory = {};
   return true;
 }
 

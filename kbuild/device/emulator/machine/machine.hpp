@@ -11,6 +11,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <string_view>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -106,6 +107,8 @@ struct Block {
   Lane* lanes;
   u32 geometry[geometry_registers][3];
   u32 rank;  // Within its cluster.
+  u32 first_thread;
+  u32 threads;
   u32 live_threads;
   u32 sync_time;          // When all of its threads last waited at a barrier together.
   u32 device_fence_time;  // When a fence of one of its threads last emptied its SM's L1 cache.
@@ -186,9 +189,11 @@ struct Lane : Thread {
   // These are used only while undefined values are tracked.
   Carry carry;
   u32 matrix_unit;
+  Taint* taints;  // These two are the arguments of kb_track_sums.
+  const u32* sum_numbers;
   u8 undefined_in_row;  // A bit for each element of the row that it last read for ldmatrix.
-  ByteTaints carried;  // What the current instruction has read, or is about to write.
-  ByteTaints found;    // What the checks of the current access have found to be undefined.
+  ByteTaints carried;   // What the current instruction has read, or is about to write.
+  ByteTaints found;     // What the checks of the current access have found to be undefined.
 };
 
 // A thread of the host, which runs one cluster at a time.
@@ -242,8 +247,11 @@ struct Launch : LaunchRequest {
   u32 block_threads;
   u32 cluster_blocks;
   u32 cluster_count;
-  std::vector<ShadowCell*> shadows;  // For each buffer. A read-only one has null.
-  std::deque<LazyMemory> shadow_memory;
+  std::vector<MemoryRange> ranges;      // What `buffers` and `shared_arrays` point to.
+  std::deque<std::string> range_names;  // A later launch may describe an access of this one.
+  std::vector<ShadowCell*> shadows;     // For each buffer. A read-only one has null.
+  std::deque<LazyMemory> large_shadows;
+  std::vector<std::unique_ptr<ShadowCell[]>> small_shadows;
   std::vector<u64> first_granules;  // The granule of each buffer's first cell, within its region.
   std::vector<const Launch*> launches_ahead;  // Those that may still run when this one starts.
   bool overlaps_caller = false;               // A kernel from before this call may still run too.
@@ -334,7 +342,14 @@ inline Access hardware_access(Lane& lane, u32 site, u64 address, u32 size, Acces
 // Describes an access by a bulk copy or a wgmma.
 inline Access async_proxy_access(Lane& lane, u32 site, u64 address, u32 size, u32 kind,
                                  u32 async_op, u32 order = weak) {
-  return {lane, site, address, size, order, kind, /*is_counted=*/false, async_op,
+  return {lane,
+          site,
+          address,
+          size,
+          order,
+          kind,
+          /*is_counted=*/false,
+          async_op,
           /*is_in_async_proxy=*/true};
 }
 
@@ -353,20 +368,27 @@ Epoch epoch_of(const Access&);
 // `is_silent` says that it stores the value that is there already.
 void check_and_record(const Access&, ShadowCell&, Epoch, bool is_silent);
 
+// Records a read of shared memory in its first cells, for as long as those plainly have nothing to
+// report. Returns how many that is.
+u32 record_plain_reads(const Access&, ShadowCell* cells, u32 count, Epoch);
+
 // Reports an access that is not ordered after another, or whose value may be stale.
 void report_race(const Access&, Finding, const std::string& why, u32 other_site);
 
 // undefined_values.cpp
 
 // Makes the part of the read that is being checked undefined. `why` is as for `access_fault`.
-void report_undefined_read(const Access&, Finding, const std::string& why,
-                           u32 other_site = no_site);
+void report_undefined_read(const Access&, Finding, std::string_view why, u32 other_site = no_site);
 // Notes that a write races with an earlier read, whose value may never have been used.
 void report_earlier_read(const Access& write, Epoch read, u32 read_site, const std::string& why);
 // Returns whether an earlier try of this run found that the part of the read races.
 bool taint_if_known_to_race(const Access&);
 // Moves the taints of an access that has been checked. Returns the bytes that it should read.
 u8* track_access(const Access&, const void* value, u8* data);
+// WGMMA marks an undefined f32 sum as all ones. These turn taints into marks, and marks into
+// taints.
+void mark_undefined_sums(Lane&, u32* sums, u32 count);
+void taint_marked_sums(Lane&, const u32* sums, u32 count);
 
 // proxies.cpp
 
@@ -420,16 +442,24 @@ bool is_covered_by(const VectorClock&, Epoch, Lane&);
 bool has_observed(Lane&, Epoch write, u64 address);
 UnacquiredOrder find_unacquired_order(Lane&, Epoch);
 
+// These take a thread of the lane's cluster. Looking at its own Lane would often miss the cache.
+inline bool is_in_block_of(const Lane& lane, u32 thread) {
+  return thread - lane.block->first_thread < lane.block->threads;
+}
+// The thread must be in the lane's block.
+inline bool is_in_warp_of(const Lane& lane, u32 thread) {
+  return thread - (lane.index - lane.laneid) < 32;
+}
+
 // Tries the cheap proofs that an access happens before all that `lane` does from now on: program
 // order, and the last synchronisation of its whole block or its whole warp.
 inline bool trivially_happens_before(Epoch epoch, const Lane& lane) {
   if (epoch.cluster != lane.cluster->id || epoch.time == in_flight || epoch.order == async_order)
     return false;
   if (epoch.thread == lane.index) return true;
-  const Lane& other = lane.cluster->lanes[epoch.thread];
-  if (other.block != lane.block) return false;
+  if (!is_in_block_of(lane, epoch.thread)) return false;
   return epoch.time < lane.block->sync_time ||
-         (other.warp == lane.warp && epoch.time < lane.warp->sync_time);
+         (is_in_warp_of(lane, epoch.thread) && epoch.time < lane.warp->sync_time);
 }
 
 inline bool happens_before(Epoch epoch, Lane& lane) {
@@ -458,9 +488,10 @@ std::string describe_thread(const Launch&, u32 cluster_id, u32 thread);
 [[noreturn]] void fault(Lane&, u32 site, const std::string& what, u32 other_site = no_site);
 // `why` continues a sentence such as "thread ... reads 4 byte(s) at element 3 of `x`, ".
 [[noreturn]] void access_fault(const Access&, const std::string& why, u32 other_site = no_site);
-std::string describe_address(const Access&);
+std::string describe_address(const Launch&, u64 address);
 // Returns "reads 4 byte(s) at element 3 of `x`, ", or the like.
 std::string describe_access(const Access&);
+std::string describe_access(const Launch&, u32 kind, u32 size, u64 address);
 // Returns whether the recipe waives the finding at either site, and notes that waiver as used.
 bool is_waived(Launch&, Finding, u32 site, u32 other_site = no_site);
 // These two are `fault` and `access_fault` for what a recipe can waive. They return if it does.

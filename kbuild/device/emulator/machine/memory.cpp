@@ -131,7 +131,10 @@ u8* check_shared_access(const Access& access, const void* value) {
 
   u8* data = &block.shared[first_byte];
   const u32 shift = launch.shared_granule_shift;
-  for (u64 granule = first_byte >> shift; granule <= last_byte >> shift; ++granule) {
+  const u64 first = first_byte >> shift;
+  const u64 end = (last_byte >> shift) + 1;
+  const u32 recorded = record_plain_reads(access, &block.shadow[first], end - first, epoch);
+  for (u64 granule = first + recorded; granule < end; ++granule) {
     ShadowCell& cell = block.shadow[granule];
     access.check_granule(granule, shift);
     const bool is_defined = refresh_shared_cell(cell, cluster);

@@ -9,9 +9,8 @@ enum Distance { same_warp, same_block, same_cluster, other_cluster };
 
 Distance distance(const Lane& lane, Epoch epoch) {
   if (epoch.cluster != lane.cluster->id) return other_cluster;
-  const Lane& other = lane.cluster->lanes[epoch.thread];
-  if (other.block != lane.block) return same_cluster;
-  return other.warp != lane.warp ? same_block : same_warp;
+  if (!is_in_block_of(lane, epoch.thread)) return same_cluster;
+  return is_in_warp_of(lane, epoch.thread) ? same_warp : same_block;
 }
 
 // PTX calls two accesses morally strong if both are strong, and each one's scope includes the other
@@ -106,12 +105,25 @@ void report_non_coherent_load(const Access& access, Epoch write, u32 site) {
 
 // Decides whether the cell's latest access, which `mine` is about to replace, should be kept in
 // place of the kept one.
-bool should_keep(const Lane& lane, Epoch mine, Epoch latest, Epoch kept) {
+KB_INLINE bool should_keep(const Lane& lane, Epoch mine, Epoch latest, Epoch kept) {
   if (latest.is_write) return !mine.is_write;
   // If a read happens before this access, whatever is ordered after this access is safe from it.
   if (!latest.cluster || trivially_happens_before(latest, lane)) return false;
   if (!kept.cluster || trivially_happens_before(kept, lane)) return true;
   return !kept.is_write && distance(lane, latest) >= distance(lane, kept);
+}
+
+KB_INLINE void record_as_latest(const Lane& lane, ShadowCell& cell, Epoch mine, u16 site) {
+  const Epoch latest = cell.epochs[ShadowCell::latest_access];
+  const Epoch kept = cell.epochs[ShadowCell::kept_access];
+  if (bit_cast<u64>(latest) == bit_cast<u64>(mine)) return;
+  if (mine.is_write && kept.is_write) cell.epochs[ShadowCell::kept_access] = {};
+  if (should_keep(lane, mine, latest, kept)) {
+    cell.epochs[ShadowCell::kept_access] = latest;
+    cell.sites[ShadowCell::kept_access] = cell.sites[ShadowCell::latest_access];
+  }
+  cell.epochs[ShadowCell::latest_access] = mine;
+  cell.sites[ShadowCell::latest_access] = site;
 }
 
 }  // namespace
@@ -161,14 +173,27 @@ void check_and_record(const Access& access, ShadowCell& cell, Epoch mine, bool i
     return;
   }
 
-  const Epoch latest = cell.epochs[ShadowCell::latest_access];
-  const Epoch kept = cell.epochs[ShadowCell::kept_access];
-  if (bit_cast<u64>(latest) == bit_cast<u64>(mine)) return;
-  if (mine.is_write && kept.is_write) cell.epochs[ShadowCell::kept_access] = {};
-  if (should_keep(lane, mine, latest, kept)) {
-    cell.epochs[ShadowCell::kept_access] = latest;
-    cell.sites[ShadowCell::kept_access] = cell.sites[ShadowCell::latest_access];
+  record_as_latest(lane, cell, mine, site);
+}
+
+u32 record_plain_reads(const Access& access, ShadowCell* cells, u32 count, Epoch mine) {
+  Lane& lane = access.lane;
+  if (access.kind != reads || (access.order & non_coherent)) return 0;
+  if (!lane.cluster->launch->history->tracker.racing_reads.empty()) return 0;
+  const u16 site = std::min(access.site, 0xffffu);
+  u64 ordered_write = 0;  // Neighbouring cells usually have the same one.
+  for (u32 i = 0; i < count; ++i) {
+    ShadowCell& cell = cells[i];
+    const Epoch write = cell.epochs[ShadowCell::last_write];
+    if (write.cluster != lane.cluster->id) return i;
+    if (cell.epochs[ShadowCell::latest_access].is_write) return i;
+    if (cell.epochs[ShadowCell::kept_access].is_write) return i;
+    if (bit_cast<u64>(write) != ordered_write) {
+      const bool needs_proxy_fence = access.is_in_async_proxy && write.order != async_order;
+      if (needs_proxy_fence || (write.order & strong) || !happens_before(write, lane)) return i;
+      ordered_write = bit_cast<u64>(write);
+    }
+    record_as_latest(lane, cell, mine, site);
   }
-  cell.epochs[ShadowCell::latest_access] = mine;
-  cell.sites[ShadowCell::latest_access] = site;
+  return count;
 }

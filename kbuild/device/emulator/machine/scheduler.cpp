@@ -1,4 +1,6 @@
 // Runs a launch. Clusters are spread over host threads, and a cluster's lanes take turns as fibers.
+#include <malloc.h>
+
 #include <algorithm>
 #include <chrono>
 #include <numeric>
@@ -11,6 +13,7 @@ namespace {
 constexpr s32 branches_per_turn = 4096;
 constexpr u32 min_lanes_per_host_thread = 4096;  // Fewer are not worth starting a thread for.
 constexpr u32 max_shuffled_clusters = 16;        // So many may be in memory at once.
+constexpr u64 min_lazy_bytes = 8 << 20;
 thread_local HostThread* this_host;
 
 double now_in_seconds() {
@@ -84,6 +87,8 @@ std::unique_ptr<Cluster> make_cluster(Launch& launch, HostThread& host) {
   for (u32 rank = 0; rank < launch.cluster_blocks; ++rank) {
     Block& block = cluster->blocks[rank];
     block.rank = rank;
+    block.first_thread = rank * threads;
+    block.threads = threads;
     block.lanes = &cluster->lanes[rank * threads];
     block.shared.resize(launch.is_shared_allocated.size());
     const u64 granules = (block.shared.size() >> launch.shared_granule_shift) + 1;
@@ -221,28 +226,38 @@ void fiber_main() {
   fiber->context.switch_to(host.scheduler);
 }
 
+// Returns a lane that has been woken, or else one that has not started, or else null.
+Lane* take_ready_lane(Cluster& cluster) {
+  if (!cluster.woken.empty()) {
+    Lane* lane = cluster.woken.back();
+    cluster.woken.pop_back();
+    if (!cluster.woken.empty()) cluster.woken.back()->fiber->context.prefetch();
+    return lane;
+  }
+  if (cluster.started_threads == cluster.lanes.size()) return nullptr;
+  Lane* lane = cluster.start_order[cluster.started_threads++];
+  lane->fiber = cluster.host->fibers.take(fiber_main);
+  return lane;
+}
+
 // Runs the cluster's lanes. Returns true when all have exited, or false when those that are left
 // only poll, and so seem to wait for another cluster.
 bool resume_cluster(Cluster& cluster) {
   HostThread& host = *cluster.host;
   cluster.polls = 0;
   while (cluster.live_threads) {
-    Lane* lane;
-    if (!cluster.woken.empty()) {
-      lane = cluster.woken.back();
-      cluster.woken.pop_back();
-    } else if (cluster.started_threads < cluster.lanes.size()) {
-      lane = cluster.start_order[cluster.started_threads++];
-      lane->fiber = host.fibers.take(fiber_main);
-    } else if (cluster.yielded.empty()) {
-      if (!release_abandoned_barriers(cluster) && !time_out_waits(cluster))
-        report_deadlock(cluster);
-      continue;
-    } else if (cluster.polls > 4 * cluster.yielded.size()) {
-      if (!release_abandoned_barriers(cluster)) return false;
-      cluster.polls = 0;
-      continue;
-    } else {
+    Lane* lane = take_ready_lane(cluster);
+    if (!lane) {
+      if (cluster.yielded.empty()) {
+        if (!release_abandoned_barriers(cluster) && !time_out_waits(cluster))
+          report_deadlock(cluster);
+        continue;
+      }
+      if (cluster.polls > 4 * cluster.yielded.size()) {
+        if (!release_abandoned_barriers(cluster)) return false;
+        cluster.polls = 0;
+        continue;
+      }
       lane = cluster.yielded.front();
       cluster.yielded.pop_front();
     }
@@ -331,6 +346,18 @@ void host_main(Launch& launch, HostThread& host) {
   for (u32 i = 0; i < launch.branch_way_count; ++i) launch.branch_ways[i] |= host.branch_ways[i];
 }
 
+// The request's own ranges last only as long as the call.
+void copy_ranges(Launch& launch) {
+  std::vector<MemoryRange>& ranges = launch.ranges;
+  ranges.assign(launch.buffers, launch.buffers + launch.buffer_count);
+  ranges.insert(ranges.end(), launch.shared_arrays,
+                launch.shared_arrays + launch.shared_array_count);
+  for (MemoryRange& range : ranges)
+    range.name = launch.range_names.emplace_back(range.name).c_str();
+  launch.buffers = ranges.data();
+  launch.shared_arrays = ranges.data() + launch.buffer_count;
+}
+
 void compute_sizes(Launch& launch) {
   launch.block_threads = launch.block[0] * launch.block[1] * launch.block[2];
   launch.cluster_blocks = launch.cluster[0] * launch.cluster[1] * launch.cluster[2];
@@ -347,7 +374,26 @@ void compute_sizes(Launch& launch) {
       std::min<u64>({launch.host_threads, clusters, 1 + lanes / min_lanes_per_host_thread});
 }
 
+// Clearing used memory costs far less than faulting in new pages, unless those are huge.
+ShadowCell* new_shadow(Launch& launch, u64 granules) {
+  if (granules * sizeof(ShadowCell) < min_lazy_bytes)
+    return launch.small_shadows.emplace_back(std::make_unique<ShadowCell[]>(granules)).get();
+  LazyMemory& shadow = launch.large_shadows.emplace_back(granules * sizeof(ShadowCell));
+  madvise(shadow.data, shadow.size, MADV_HUGEPAGE);
+  return reinterpret_cast<ShadowCell*>(shadow.data);
+}
+
+#ifdef __GLIBC__
+// Each launch frees megabytes that the next one needs again. By default malloc would return them to
+// the system, and a small case would spend much of its time in page faults.
+__attribute__((constructor)) void keep_freed_memory() {
+  mallopt(M_MMAP_THRESHOLD, 2 * min_lazy_bytes);
+  mallopt(M_TRIM_THRESHOLD, 128 << 20);
+}
+#endif
+
 void run_launch(Launch& launch) {
+  copy_ranges(launch);
   compute_sizes(launch);
   launch.last_progress = now_in_seconds();
 
@@ -364,10 +410,7 @@ void run_launch(Launch& launch) {
       launch.shadows.push_back(nullptr);
       continue;
     }
-    const u64 granules = (buffer.size >> launch.global_granule_shift) + 2;
-    LazyMemory& shadow = launch.shadow_memory.emplace_back(granules * sizeof(ShadowCell));
-    madvise(shadow.data, shadow.size, MADV_HUGEPAGE);
-    launch.shadows.push_back(reinterpret_cast<ShadowCell*>(shadow.data));
+    launch.shadows.push_back(new_shadow(launch, (buffer.size >> launch.global_granule_shift) + 2));
   }
 
   static std::deque<HostThread> hosts;  // They keep their fibers between launches.
@@ -413,7 +456,15 @@ void wake_all(std::vector<Lane*>& lanes) {
 void suspend(Lane& lane, u32 site, LaneState state) {
   lane.site = site;
   lane.state = state;
-  lane.fiber->context.switch_to(lane.cluster->host->scheduler);
+  // Going straight to the next lane saves a switch. That lane has usually stopped at the same
+  // instruction, so the host also predicts where its calls return to.
+  Cluster& cluster = *lane.cluster;
+  HostThread& host = *cluster.host;
+  const bool is_aborted = cluster.launch->is_aborted.load(std::memory_order_relaxed);
+  Lane* next = is_aborted ? nullptr : take_ready_lane(cluster);
+  host.current_lane = next;
+  // The last lane to arrive at a barrier has woken itself too.
+  if (next != &lane) lane.fiber->context.switch_to(next ? next->fiber->context : host.scheduler);
   lane.state = LaneState::running;
 }
 
@@ -489,6 +540,7 @@ void kb_launch(const LaunchRequest* request, LaunchResult* result) {
   if (launch.keeps_shadows) return;
   for (auto& each : launches) {
     each->shadows.clear();
-    each->shadow_memory.clear();
+    each->large_shadows.clear();
+    each->small_shadows.clear();
   }
 }

@@ -4,8 +4,8 @@
 // races. Tracking is slow, so a run starts without it and stops at the first such read. It is then
 // made again, with a kernel that has a Taint beside each register, and with one for memory here.
 //
-// Most matrix instructions have no rules of their own. Their undefined inputs become all ones, which
-// is a NaN in every format, and the results that this reaches are undefined.
+// Most matrix instructions have no rules of their own. Their undefined inputs become all ones,
+// which is a NaN in every format, and the results that this reaches are undefined.
 #include <algorithm>
 #include <cstring>
 
@@ -13,7 +13,7 @@
 
 namespace {
 
-constexpr u32 max_origins = 1 << 17;  // After so many, each pair of sites keeps its latest message.
+constexpr u32 max_origins = 1 << 17;  // After so many, each pair of sites gets only one more.
 constexpr u32 max_racing_reads = 1 << 21;
 
 Tracker& tracker_of(const Lane& lane) { return lane.cluster->launch->history->tracker; }
@@ -22,16 +22,26 @@ void require_tracking(Launch& launch, u32 site) {
   if (!launch.tracks_values) abort_launch(launch, LaunchStatus::needs_tracking, site, "");
 }
 
-u32 new_origin(Lane& lane, Finding finding, u32 site, const std::string& what, u32 other_site) {
+u32 new_origin(const Access& access, Finding finding, std::string_view why, u32 other_site) {
+  const Lane& lane = access.lane;
   Tracker& tracker = tracker_of(lane);
-  const Launch& launch = *lane.cluster->launch;
-  u32& latest = tracker.latest_origins[u64(site) << 32 | other_site];
-  if (!latest || tracker.origins.size() < max_origins) {
-    const std::string thread = describe_thread(launch, lane.cluster->id, lane.index);
-    tracker.origins.push_back({finding, launch.number, site, other_site, thread + " " + what});
-    latest = tracker.origins.size();
+  if (tracker.origins.size() >= max_origins) {
+    const u64 sites = u64(access.site) << 32 | other_site;
+    const auto [last, is_new] = tracker.last_origins.try_emplace(sites, tracker.origins.size() + 1);
+    if (!is_new) return last->second;
   }
-  return latest;
+  if (tracker.reasons.empty() || tracker.reasons.back() != why) tracker.reasons.emplace_back(why);
+  tracker.origins.push_back({finding, lane.cluster->launch->number, access.site, other_site,
+                             lane.cluster->id, lane.index, u32(tracker.reasons.size() - 1),
+                             access.kind, access.size, access.address});
+  return tracker.origins.size();
+}
+
+std::string describe_origin(const History& history, const Origin& origin) {
+  const Launch& launch = *history.launches[origin.launch];
+  std::string message = describe_thread(launch, origin.cluster, origin.thread) + " ";
+  if (origin.size) message += describe_access(launch, origin.kind, origin.size, origin.address);
+  return message + history.tracker.reasons[origin.reason];
 }
 
 // The hardware's own reads, of an mbarrier or a tensor map, never reach a register.
@@ -42,33 +52,36 @@ bool carries_value(const Access& access) {
 
 // Marks the part of the access that is being checked.
 void taint_part(const Access& access, u32 origin) {
-  for (u32 i = 0; i < access.size; ++i)
-    if (access.address + i - access.part < access.part_size) access.lane.found.set(i, 0xff, origin);
+  const u64 end = std::min(access.part + access.part_size, access.address + access.size);
+  for (u64 at = std::max(access.part, access.address); at < end; ++at)
+    access.lane.found.set(at - access.address, 0xff, origin);
 }
 
 RacingReadKey racing_read_key(const Access& access, u32 cluster, u32 site) {
   return {access.lane.cluster->launch->number, cluster, std::min(site, 0xffffu), access.part};
 }
 
-// Memory's taints are kept by host address, in lines, and only where a line has had any.
 void load_taints(Tracker& tracker, const void* host, u32 size, ByteTaints& to) {
-  for (u32 i = 0; i < size && !tracker.memory.empty();) {
+  if (tracker.memory.is_empty()) return;
+  for (u32 i = 0, end; i < size; i = end) {
     const u64 address = reinterpret_cast<u64>(host) + i;
-    const auto line = tracker.memory.find(address / ByteTaints::size);
-    for (u32 at = address % ByteTaints::size; at < ByteTaints::size && i < size; ++at, ++i)
-      if (line != tracker.memory.end() && line->second.bits[at] && !to.bits[i])
-        to.set(i, line->second.bits[at], line->second.origins[at]);
+    u32 at = address % ByteTaints::size;
+    end = std::min(size, i + ByteTaints::size - at);
+    const ByteTaints* line = tracker.memory.line_at(address, /*may_add=*/false);
+    for (; line && i < end; ++at, ++i)
+      if (line->bits[at] && !to.bits[i]) to.set(i, line->bits[at], line->origins[at]);
   }
 }
 
 void store_taints(Tracker& tracker, const void* host, u32 size, const ByteTaints& from) {
-  for (u32 i = 0; i < size && (from.has_any || !tracker.memory.empty());) {
+  if (tracker.memory.is_empty() && !from.has_any) return;
+  for (u32 i = 0, end; i < size; i = end) {
     const u64 address = reinterpret_cast<u64>(host) + i;
-    if (from.has_any) tracker.memory.try_emplace(address / ByteTaints::size);
-    const auto line = tracker.memory.find(address / ByteTaints::size);
-    for (u32 at = address % ByteTaints::size; at < ByteTaints::size && i < size; ++at, ++i)
-      if (line != tracker.memory.end())
-        line->second.set(at, from.bits[i % ByteTaints::size], from.origins[i % ByteTaints::size]);
+    u32 at = address % ByteTaints::size;
+    end = std::min(size, i + ByteTaints::size - at);
+    ByteTaints* line = tracker.memory.line_at(address, /*may_add=*/from.has_any);
+    for (; line && i < end; ++at, ++i)
+      line->set(at, from.bits[i % ByteTaints::size], from.origins[i % ByteTaints::size]);
   }
 }
 
@@ -78,7 +91,7 @@ void use(Lane& lane, u32 site, u32 origin_number, const std::string& how) {
   if (is_waived(launch, origin.finding, site)) return;
   LaunchResult& result = *launch.result;  // Only one host thread runs.
   result = {LaunchStatus::fault, origin.site, origin.other_site, {}, origin.finding};
-  origin.message.copy(result.message, sizeof result.message - 1);
+  describe_origin(*launch.history, origin).copy(result.message, sizeof result.message - 1);
   result.origin_launch = origin.launch;
   result.use_site = site;
   format_text("in %s, the value %s", describe_thread(launch, lane.cluster->id, lane.index).c_str(),
@@ -96,8 +109,8 @@ void store(const Access& access, const u8* data, const ByteTaints& taints) {
     return store_taints(tracker_of(lane), data, access.size, taints);
   for (u32 i = 0; taints.has_any && i < access.size; ++i) {
     if (!taints.bits[i]) continue;
-    const Access byte{lane, access.site, access.address + i, 1, weak, writes};
-    return use(lane, access.site, taints.origins[i], "reaches " + describe_address(byte));
+    const std::string place = describe_address(launch, access.address + i);
+    return use(lane, access.site, taints.origins[i], "reaches " + place);
   }
 }
 
@@ -111,7 +124,9 @@ u8* with_nans(Lane& lane, const u8* data, u32 size, const ByteTaints& taints) {
   std::memcpy(copy, data, size);
   for (u32 i = 0; i < size; ++i) {
     if (!taints.bits[i]) continue;
-    std::memset(copy + i / lane.matrix_unit * lane.matrix_unit, 0xff, lane.matrix_unit);
+    const u32 element = i & -lane.matrix_unit;
+    for (u32 at = element; at < element + lane.matrix_unit; at += 2)
+      write_as<u16>(copy + at, 0xffff);
     matrix_origin(lane) = taints.origins[i];
   }
   return copy;
@@ -157,15 +172,14 @@ void exchange_taints(void* const* records, u32 members) {
 
 }  // namespace
 
-void report_undefined_read(const Access& access, Finding finding, const std::string& why,
+void report_undefined_read(const Access& access, Finding finding, std::string_view why,
                            u32 other_site) {
   Lane& lane = access.lane;
   if (is_waived(*lane.cluster->launch, finding, access.site, other_site)) return;
   require_tracking(*lane.cluster->launch, access.site);
-  if (!carries_value(access)) return report(access, finding, why, other_site);
+  if (!carries_value(access)) return report(access, finding, std::string(why), other_site);
   if (access.part >= access.address && lane.found.bits[access.part - access.address]) return;
-  taint_part(access,
-             new_origin(lane, finding, access.site, describe_access(access) + why, other_site));
+  taint_part(access, new_origin(access, finding, why, other_site));
 }
 
 void report_earlier_read(const Access& write, Epoch read, u32 read_site, const std::string& why) {
@@ -177,8 +191,7 @@ void report_earlier_read(const Access& write, Epoch read, u32 read_site, const s
   if (!launch.defers_races || tracker.racing_reads.size() > max_racing_reads)
     return report(write, Finding::race, why, read_site);
   const bool is_same_cluster = read.cluster == lane.cluster->id;
-  const u32 origin =
-      new_origin(lane, Finding::race, write.site, describe_access(write) + why, read_site);
+  const u32 origin = new_origin(write, Finding::race, why, read_site);
   tracker.racing_reads[racing_read_key(write, read.cluster, read_site)].push_back(
       {u32(read.time), is_same_cluster ? lane.cluster->time : u32(read.time),
        is_same_cluster ? lane.index : ~0u, origin});
@@ -244,8 +257,8 @@ void kb_absent_lane(Thread& thread, u32 site, u32 source_lane) {
   require_tracking(*lane.cluster->launch, site);
   const std::string what =
       format_text("shuffles from lane %u, which does not take part in the shuffle", source_lane);
-  kb_taint_stored(lane, 0, 4,
-                  {~0ull, new_origin(lane, Finding::undefined_value, site, what, no_site)});
+  const Access none{lane, site, /*address=*/0, /*size=*/0, weak, reads};
+  kb_taint_stored(lane, 0, 4, {~0ull, new_origin(none, Finding::undefined_value, what, no_site)});
 }
 
 void kb_use(Thread& thread, u32 site, Taint taint, const char* how) {
@@ -312,13 +325,34 @@ Taint kb_matrix_result(Thread& thread, u64 value, MatrixResult type) {
       return {half_bits(0) | half_bits(16), origin};
     case MatrixResult::f32:
       return {__builtin_isnan(bit_cast<float>(u32(value))) ? 0xffffffffull : 0, origin};
-    case MatrixResult::all_ones:  // WGMMA marks its undefined f32 sums.
-      return {u32(value) == ~0u ? 0xffffffffull : 0, origin};
     case MatrixResult::f64:
       return {__builtin_isnan(bit_cast<double>(value)) ? ~0ull : 0, origin};
     default:  // Integers have no NaN, so every later product of the block counts as undefined.
       return {0xffffffffull, origin};
   }
+}
+
+void kb_track_sums(Thread& thread, Taint* taints, const u32* numbers) {
+  Lane& lane = lane_of(thread);
+  lane.taints = taints;
+  lane.sum_numbers = numbers;
+}
+
+void mark_undefined_sums(Lane& lane, u32* sums, u32 count) {
+  u32 origin = matrix_origin(lane);
+  for (u32 i = 0; i < count; ++i) {
+    const Taint& taint = lane.taints[lane.sum_numbers[i]];
+    if (!taint.bits) continue;
+    sums[i] = ~0u;
+    origin = taint.origin;
+  }
+  matrix_origin(lane) = origin;
+}
+
+void taint_marked_sums(Lane& lane, const u32* sums, u32 count) {
+  const u32 origin = matrix_origin(lane);
+  for (u32 i = 0; i < count; ++i)
+    lane.taints[lane.sum_numbers[i]] = {origin && sums[i] == ~0u ? 0xffffffffull : 0, origin};
 }
 
 // Packed integers may well be all ones, so ldmatrix follows its elements exactly.

@@ -1,6 +1,8 @@
 // The data with which undefined_values.cpp tracks undefined values.
 #pragma once
 
+#include <array>
+#include <deque>
 #include <map>
 #include <string>
 #include <tuple>
@@ -26,13 +28,52 @@ struct ByteTaints {
   }
 };
 
-// The fault to report if an undefined value is used.
+// Memory's taints. They are kept by host address, in lines, and only where a line has had any.
+class MemoryTaints {
+ public:
+  bool is_empty() const { return lines_.empty(); }
+
+  // Returns the line that holds an address. If there is none, it adds one or else returns null.
+  ByteTaints* line_at(u64 address, bool may_add) {
+    const u64 number = address / page_bytes;
+    RecentPage& recent = recent_pages_[number % recent_pages_.size()];
+    if (recent.number != number) {
+      const auto found = pages_.find(number);
+      recent = {number, found == pages_.end() ? nullptr : &found->second};
+    }
+    if (!recent.page && !may_add) return nullptr;
+    if (!recent.page) recent.page = &pages_[number];
+    ByteTaints*& line = (*recent.page)[address % page_bytes / ByteTaints::size];
+    if (!line && may_add) line = &lines_.emplace_back();
+    return line;
+  }
+
+ private:
+  static constexpr u64 page_bytes = 4096;
+  using Page = std::array<ByteTaints*, page_bytes / ByteTaints::size>;
+  struct RecentPage {
+    u64 number = 0;
+    Page* page = nullptr;
+  };
+
+  std::deque<ByteTaints> lines_;
+  std::unordered_map<u64, Page> pages_;
+  std::array<RecentPage, 256> recent_pages_;
+};
+
+// The fault to report if an undefined value is used. Few are, so its message is written only then.
 struct Origin {
   Finding finding;
   u32 launch;
   u32 site;
   u32 other_site;
-  std::string message;
+  u32 cluster;
+  u32 thread;
+  u32 reason;  // The end of the message, as an index into Tracker::reasons.
+  // The access. Its size is 0 if the value did not come from memory.
+  u32 kind;
+  u32 size;
+  u64 address;
 };
 
 // A race may show only at a write that comes after the read. The run is then made again, in the
@@ -46,9 +87,10 @@ struct RacingReads {
 using RacingReadKey = std::tuple<u32, u32, u32, u64>;  // The launch, cluster, site and granule.
 
 struct Tracker {
-  std::unordered_map<u64, ByteTaints> memory;
+  MemoryTaints memory;
   std::vector<Origin> origins;
-  std::unordered_map<u64, u32> latest_origins;  // For each pair of sites.
+  std::vector<std::string> reasons;
+  std::unordered_map<u64, u32> last_origins;  // For each pair of sites, once `origins` is full.
   std::map<RacingReadKey, std::vector<RacingReads>> racing_reads;
   u64 old_racing_reads = 0;  // How many the earlier tries of this run found.
   u64 new_racing_reads = 0;

@@ -11,7 +11,7 @@
 
 namespace {
 
-constexpr u32 k_bytes = 32;  // One instruction covers this many bytes along k, for every type.
+constexpr u32 k_bytes = 32;       // One instruction covers this many bytes along k, for every type.
 constexpr int fp8_sum_bits = 13;  // A sum of fp8 products has only this many fraction bits.
 enum WgmmaOperand { operand_a, operand_b };
 
@@ -47,9 +47,16 @@ struct MatrixDescriptor {
 
 bool is_fp8(WgmmaType type) { return type == WgmmaType::e4m3 || type == WgmmaType::e5m2; }
 
+bool is_integer(WgmmaType type) { return type == WgmmaType::s8 || type == WgmmaType::u8; }
+
+bool marks_undefined_sums(const Lane& lane, const WgmmaForm& form) {
+  const bool has_f32_sums = !is_integer(form.types[operand_a]) && !form.accumulates_in_f16;
+  return has_f32_sums && lane.cluster->launch->tracks_values;
+}
+
 u32 element_bytes(WgmmaType type) {
   if (type == WgmmaType::tf32) return 4;
-  if (type == WgmmaType::s8 || type == WgmmaType::u8 || is_fp8(type)) return 1;
+  if (is_integer(type) || is_fp8(type)) return 1;
   return 2;
 }
 
@@ -78,9 +85,8 @@ void set_element(KVector& vector, u32 k, WgmmaType type, double sign, const u8* 
   vector.values[k] = sign * value;
   if (k == 0) vector.has_all_ones = false;
   if (value != value)
-    vector.has_all_ones |= std::all_of(bytes, bytes + element_bytes(type), [](u8 byte) {
-      return byte == 0xff;
-    });
+    vector.has_all_ones |=
+        std::all_of(bytes, bytes + element_bytes(type), [](u8 byte) { return byte == 0xff; });
 }
 
 // Returns the first of the four warps of the lane's warpgroup.
@@ -140,8 +146,7 @@ void read_shared_operand(const WgmmaRecord& record, WgmmaOperand operand, u32 fi
     const u32 mn_offset = byte / row_pitch * mn_step + byte % row_pitch;
     for (u32 k = 0; k < 16; ++k) {
       const u8* data = read_16_bytes(mn_offset + k % 8 * row_pitch + k / 8 * k_step);
-      for (u32 j = 0; j < 8; ++j)
-        set_element(vectors[i + j], k, type, sign, data + 2 * j);
+      for (u32 j = 0; j < 8; ++j) set_element(vectors[i + j], k, type, sign, data + 2 * j);
     }
   }
 }
@@ -200,12 +205,10 @@ double fp8_dot(const WgmmaForm& form, const double* a, const double* b, double c
 void multiply_fragment(const WgmmaRecord& record, const WgmmaForm& form, u32 laneid,
                        const KVector* a, const KVector* b) {
   const WgmmaType type = form.types[operand_a];
-  const bool is_integer = type == WgmmaType::s8 || type == WgmmaType::u8;
   const u32 k = k_bytes / element_bytes(type);
   const int min_exponent = type == WgmmaType::f16 ? -14 : -126;
   const TensorAlignment alignment{{min_exponent, min_exponent, -126}, 25};
-  const bool marks_undefined =
-      record.lane->cluster->launch->tracks_values && !is_integer && !form.accumulates_in_f16;
+  const bool marks_undefined = marks_undefined_sums(*record.lane, form);
   u32* d = record.accumulators;
   for (u32 i = 0; i < form.n / 2; ++i) {
     const KVector& row = a[laneid / 4 + i / 2 % 2 * 8];
@@ -223,7 +226,7 @@ void multiply_fragment(const WgmmaRecord& record, const WgmmaForm& form, u32 lan
       if (is_fp8(type)) return fp8_dot(form, row.values, column.values, c);
       return is_zero ? c + 0.0 : kb_tensor_dot(row.values, column.values, k, c, alignment);
     };
-    if (is_integer) {
+    if (is_integer(type)) {
       s64 total = record.accumulates ? s32(d[i]) : 0;
       for (u32 j = 0; j < k; ++j) total += s64(row.values[j] * column.values[j]);
       d[i] = form.saturates ? std::clamp<s64>(total, INT32_MIN, INT32_MAX) : total;
@@ -255,7 +258,7 @@ void execute_wgmma(void* const* records, u32) {
   Warp* warp = first.lane->warp;
   Warp* warpgroup = warpgroup_of(*first.lane, first.site);
 
-  static thread_local KVector a[16];
+  KVector a[16];
   if (first.a_registers) {
     for (u32 laneid = 0; laneid < 32; ++laneid)
       read_register_fragment(record_of(laneid), form, laneid, a);
@@ -295,10 +298,13 @@ bool have_all_committed(const Warp* warpgroup, u32 group) {
 
 void kb_wgmma(Thread& thread, u32 site, const WgmmaForm& form, u32* accumulators,
               const u32* a_registers, u64 a_descriptor, u64 b_descriptor, bool accumulates) {
-  WgmmaRecord record{&lane_of(thread), site,        form,
-                     accumulators,     a_registers, {a_descriptor, b_descriptor},
-                     accumulates};
+  Lane& lane = lane_of(thread);
+  WgmmaRecord record{
+      &lane, site, form, accumulators, a_registers, {a_descriptor, b_descriptor}, accumulates};
+  const bool has_marks = marks_undefined_sums(lane, form);
+  if (has_marks) mark_undefined_sums(lane, accumulators, form.n / 2);
   kb_warp_sync(thread, site, full_mask, WarpSync::whole_warp, execute_wgmma, &record);
+  if (has_marks) taint_marked_sums(lane, accumulators, form.n / 2);
 }
 
 void kb_wgmma_hazard(Thread& thread, u32 site, const char* what, bool is_warning) {

@@ -1,0 +1,80 @@
+"""Let PTX's short-lived registers share C++ variables.
+
+PTX has a new register for almost every result. While undefined values are tracked, each takes room
+in every thread, and a block's threads then overflow the host's caches.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from kbuild.build.ptx.syntax import Function, Instruction, Label, names_in
+from kbuild.device.emulator.handlers import arithmetic, control
+
+
+def variable_numbers(function: Function) -> dict[str, int]:
+    """Return a number for each register. Those with the same one have one type, and never overlap.
+
+    A register shares its number only if it is used in one basic block, which sets it first.
+    """
+    blocks = list(_basic_blocks(function))
+    homes: dict[str, set[int]] = defaultdict(set)
+    for index, block in enumerate(blocks):
+        for instruction in block:
+            for name in _names(instruction):
+                homes[name].add(index)
+
+    numbers: dict[str, int] = {}
+    count = 0
+    free: dict[str, list[int]] = defaultdict(list)  # by type
+    for block in blocks:
+        last_use = {name: at for at, each in enumerate(block) for name in _names(each)}
+        short_lived = set()
+        for at, instruction in enumerate(block):
+            names = [name for name in _names(instruction) if name in function.registers]
+            for name in (name for name in names if name not in numbers):
+                if len(homes[name]) == 1 and _only_sets(instruction, name):
+                    short_lived.add(name)
+                    if available := free[function.registers[name]]:
+                        numbers[name] = available.pop()
+                        continue
+                numbers[name] = count
+                count += 1
+            for name in names:
+                if name in short_lived and last_use[name] == at:
+                    short_lived.remove(name)
+                    free[function.registers[name]].append(numbers[name])
+    return numbers
+
+
+def _basic_blocks(function: Function) -> Iterator[list[Instruction]]:
+    block: list[Instruction] = []
+    for statement in function.body or ():
+        if not isinstance(statement, Label):
+            block.append(statement)
+        if isinstance(statement, Label) or _name_of(statement) in control.TERMINATORS:
+            yield block
+            block = []
+    yield block
+
+
+def _name_of(instruction: Instruction) -> str:
+    return instruction.opcode.partition(".")[0]
+
+
+def _names(instruction: Instruction) -> list[str]:
+    names = [name for operand in instruction.operands or () for name in names_in(operand)]
+    return [*names, instruction.guard.text] if instruction.guard else names
+
+
+def _only_sets(instruction: Instruction, register: str) -> bool:
+    """Return whether an instruction always sets a register, and does not read it."""
+    name = _name_of(instruction)
+    if instruction.guard or not instruction.operands:
+        return False
+    if name not in arithmetic.HANDLERS and name not in ("ld", "cvta"):
+        return False
+    return (
+        register in names_in(instruction.operands[0]) and _names(instruction).count(register) == 1
+    )
