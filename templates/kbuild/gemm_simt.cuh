@@ -272,20 +272,14 @@ class SimtGemm {
       store(sums, origin_of(work), p.m, p.n, p.alpha, p.beta, p.c, p.ldc);
   }
 
-  // In these two overloads, each block takes a whole tile of the tiling's own grid.
+  // Here the matrices are dense, and each block takes a whole tile of the tiling's own grid.
   __device__ __forceinline__ static void run(int m, int n, int k, float alpha, const float* a,
-                                             const float* b, float beta, float* c, long long lda,
-                                             long long ldb, long long ldc) {
+                                             const float* b, float beta, float* c) {
     const auto corner = Grid<M, N>::origin(m, n);
     const Origin origin{int(corner[0]), int(corner[1])};
     Accumulators sums;
-    multiply(sums, origin, m, n, k, a, b, lda, ldb);
-    store(sums, origin, m, n, alpha, beta, c, ldc);
-  }
-
-  __device__ __forceinline__ static void run(int m, int n, int k, float alpha, const float* a,
-                                             const float* b, float beta, float* c) {
-    run(m, n, k, alpha, a, b, beta, c, k, n, n);
+    multiply(sums, origin, m, n, k, a, b, k, n);
+    store(sums, origin, m, n, alpha, beta, c, n);
   }
 };
 
