@@ -59,6 +59,8 @@ class KnownBounds:
                 return self._variables.get(name, UNKNOWN)
             case ast.Compare() | ast.BoolOp() | ast.UnaryOp(op=ast.Not()):
                 return _TRUTH
+            case ast.IfExp() if (holds := self._constant(node.test)) is not None:
+                return self.of(node.body if holds else node.orelse)
             case ast.IfExp():
                 branches = self.of(node.body), self.of(node.orelse)
                 return Bounds(min(b.low for b in branches), max(b.high for b in branches))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -22,7 +23,7 @@ from kbuild.runtime.work import ALIGNMENT
 
 _SIGNS = {**INFIX, ast.FloorDiv: "//", ast.Mod: "%"}
 _CANNOT_OVERFLOW = (ast.Mod, ast.RShift, ast.BitAnd, ast.BitOr, ast.Div)
-_FUNCTIONS_THAT_CANNOT_OVERFLOW = ("min", "max", "clamp", "prev_pow2", "sizeof")
+_FUNCTIONS_THAT_CANNOT_OVERFLOW = ("prev_pow2", "sizeof")
 _INDENT = "    "
 _SMALL = 2**30 - 1
 _LONGEST_INLINED = 1000  # characters. Inlining adds parentheses, and Python nests only 200.
@@ -166,6 +167,10 @@ class PythonStepPrinter(StepPrinter):
         value = self.constant(node)
         return isinstance(value, int) and value > 0
 
+    def _quotient_fits(self, dividend: ast.expr, divisor: ast.expr) -> bool:
+        """Only the least integer divided by -1 overflows."""
+        return self._bounds.of(dividend).low > INT64.low or self._bounds.of(divisor).low >= 0
+
     def _arithmetic(self, node: ast.BinOp) -> str:
         left, right = self._number(node.left), self._number(node.right)
         if isinstance(node.op, ast.Pow):
@@ -176,7 +181,7 @@ class PythonStepPrinter(StepPrinter):
         is_safe = (
             isinstance(node.op, _CANNOT_OVERFLOW)
             or "int" not in self.kinds(node)
-            or (isinstance(node.op, ast.FloorDiv) and self._is_positive_constant(node.right))
+            or (isinstance(node.op, ast.FloorDiv) and self._quotient_fits(node.left, node.right))
         )
         return text if is_safe else self._fit(node, text)
 
@@ -205,20 +210,25 @@ class PythonStepPrinter(StepPrinter):
         if name in ("cdiv", "round_up") and all(self.kinds(each) == INT for each in nodes):
             quotient = f"(-(-{arguments[0]} // {arguments[1]}))"
             if name == "cdiv":
-                return (
-                    quotient if self._is_positive_constant(nodes[1]) else self._fit(node, quotient)
-                )
+                return quotient if self._quotient_fits(*nodes) else self._fit(node, quotient)
             if self._is_positive_constant(nodes[1]):
                 return self._fit(node, f"{quotient} * {arguments[1]}")
-        if name in ("min", "max") and len(nodes) == 2:
-            first, second = f"first{self._pairs}", f"second{self._pairs}"
-            self._pairs += 1
-            sign = ">" if name == "min" else "<"
-            test = f"({first} := {arguments[0]}) {sign} ({second} := {arguments[1]})"
-            if len(test) < _LONGEST_INLINED:
-                return f"({second} if {test} else {first})"
+        if name in ("min", "max"):
+            return functools.reduce(functools.partial(self._extreme, name), arguments)
+        if name == "clamp":
+            value, low, high = arguments
+            return self._extreme("max", low, self._extreme("min", value, high))
         text = f"{function}({', '.join(arguments)})"
         return text if name in _FUNCTIONS_THAT_CANNOT_OVERFLOW else self._fit(node, text)
+
+    def _extreme(self, name: str, left: str, right: str) -> str:
+        """Print the `min` or the `max` of two values."""
+        first, second = f"first{self._pairs}", f"second{self._pairs}"
+        self._pairs += 1
+        test = f"({first} := {left}) {'>' if name == 'min' else '<'} ({second} := {right})"
+        if len(test) < _LONGEST_INLINED:
+            return f"({second} if {test} else {first})"
+        return f"{self._share(f'FUNCTIONS[{name!r}]')}({left}, {right})"
 
     def _fit(self, node: ast.expr, text: str) -> str:
         """Print the test that the result of `node` has 64 bits, unless it cannot have more."""
