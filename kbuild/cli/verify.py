@@ -118,7 +118,9 @@ def verify(
         if not lock.may_proceed:
             return
         replay = replay_options(selection, kind, builder.compiler, target, cache_dir, sanitize)
-        options = run.VerifyOptions(seed, timeout, edges, sanitize, replay, progress_bar)
+        options = run.VerifyOptions(
+            seed, timeout, edges, sanitize, replay, progress_bar, pool.helpers
+        )
         is_whole_run = edges and not selection.settings and selection.shard == (1, 1)
         results: list[VerifyResult] = []
         summaries = []

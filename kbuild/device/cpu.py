@@ -34,6 +34,7 @@ from kbuild.plan.plan import Buffer
 
 # A run is made again while it finds more racing reads whose values are never used.
 _MOST_TRIES = 8
+_MOST_LOADED = 32  # A parsed module takes many megabytes, and a lock may choose among hundreds.
 
 
 class OverBudget(CannotRun):
@@ -45,14 +46,17 @@ class CpuDevice:
         host_compiler()
         self.info = DeviceInfo("cpu", "the CPU device", None)
         self.workers = len(os.sched_getaffinity(0))
-        self._executables: dict[str, Executable] = {}
+        self._executables: dict[str, Executable] = {}  # from the least recently used
 
     def load(self, program: Program) -> Executable:
         artifact = program.built.artifact
-        if artifact.ptx not in self._executables:
+        executable = self._executables.pop(artifact.ptx, None)
+        if executable is None:
             symbols = [kernel.symbol for kernel in artifact.kernels]
-            self._executables[artifact.ptx] = Executable(artifact.ptx, symbols, program.built.cache)
-        executable = self._executables[artifact.ptx]
+            executable = Executable(artifact.ptx, symbols, program.built.cache)
+        self._executables[artifact.ptx] = executable
+        if len(self._executables) > _MOST_LOADED:
+            del self._executables[next(iter(self._executables))]
         for launch in program.launches:
             executable.entry(launch.function.symbol)
         return executable

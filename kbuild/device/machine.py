@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -80,6 +81,8 @@ class ChildProcess:
 def _open_device(kind: str) -> Device:
     """Return this process's device."""
     if kind == "cpu":
+        # Parsing PTX makes millions of objects that live on, and frequent collections find nothing.
+        gc.set_threshold(20_000)
         from kbuild.device.cpu import CpuDevice
 
         return CpuDevice()

@@ -33,10 +33,13 @@ def runs_own_cases(trial: Trial, selection: Selection) -> bool:
 class VerdictRecorder:
     """Records how configurations fare on one device. Make it before any of them runs there."""
 
-    def __init__(self, worker: DeviceWorker, warn: Warn, is_sanitized: bool = False) -> None:
+    def __init__(
+        self, worker: DeviceWorker, warn: Warn, is_sanitized: bool = False, started_ns: int = 0
+    ) -> None:
+        """A pass does not count if a file has changed since `started_ns`, by default now."""
         self._worker = worker
         self.warn = warn
-        self._started_ns = time.time_ns()
+        self._started_ns = started_ns or time.time_ns()
         # A stored failure is identified by the command that repeats it.
         self._replay = ["--device", worker.kind, *(["--sanitize"] if is_sanitized else [])]
 

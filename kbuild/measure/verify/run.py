@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -28,6 +30,11 @@ from kbuild.recipe.cases import select_cases
 
 # Takes a title, and gives a function that takes the count done and the total.
 Progress = Callable[[str], AbstractContextManager[Callable[[int, int], None]]]
+# Starts at most so many more processes on a worker's device.
+MoreProcesses = Callable[[DeviceWorker, int], Sequence[DeviceWorker]]
+
+_CONFIGS_FOR_A_PROCESS = 4
+_MOST_PROCESSES = 8  # Each may need a gigabyte, and this process plans the cases of all of them.
 
 
 def _no_progress(title: str) -> AbstractContextManager[Callable[[int, int], None]]:
@@ -42,6 +49,7 @@ class VerifyOptions:
     sanitize: bool = False
     replay: Sequence[str] = ()  # options to add to the command that repeats a failure
     progress: Progress = _no_progress
+    more_processes: MoreProcesses = lambda worker, count: []
 
 
 def device_groups(
@@ -58,9 +66,13 @@ def verify(
     selection: Selection, builder: Builder, workers: Sequence[DeviceWorker], options: VerifyOptions
 ) -> Iterator[VerifyOutcome]:
     """Verify each case on one of `workers`, which are devices of one model."""
-    recorders = {each: VerdictRecorder(each, builder.warn, options.sanitize) for each in workers}
+    started_ns = time.time_ns()
     trials = make_trials(selection, builder, workers[0], "cases", options.seed)
     by_config = [list(group) for _, group in itertools.groupby(trials, _config_of)]
+    workers = [*workers, *_cpu_helpers(workers[0], by_config, builder.cores, options)]
+    recorders = {
+        each: VerdictRecorder(each, builder.warn, options.sanitize, started_ns) for each in workers
+    }
 
     def work(listed: list[Trial], worker: DeviceWorker) -> list[Trial]:
         is_complete = options.edges and runs_own_cases(listed[0], selection)
@@ -83,6 +95,20 @@ def verify(
         for trial in done:
             if trial.error or not trial.is_redundant:
                 yield VerifyOutcome.of(trial, workers[0], options.seed, options.replay)
+
+
+def _cpu_helpers(
+    first: DeviceWorker, by_config: Sequence[Sequence[Trial]], jobs: int, options: VerifyOptions
+) -> list[DeviceWorker]:
+    """Start more CPU devices for many configurations, since most small cases use only one core."""
+    runnable = sum(any(trial.program for trial in trials) for trials in by_config)
+    count = min(runnable // _CONFIGS_FOR_A_PROCESS, jobs, _MOST_PROCESSES) - 1
+    helpers = []
+    for helper in options.more_processes(first, count) if first.kind == "cpu" else ():
+        with contextlib.suppress(KbuildError):  # The others do its share.
+            helper.info()
+            helpers.append(helper)
+    return helpers
 
 
 def dump(trial: Trial, worker: DeviceWorker, path: Path, time_limit: float) -> bool:
