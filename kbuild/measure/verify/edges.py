@@ -19,6 +19,7 @@ _LARGEST_TILE = 1 << 16
 _MAX_GUESSES = 8
 _MAX_ELEMENTS = 1 << 19  # in any one buffer
 _MAX_THREADS = 1 << 17  # in any one launch
+_SMALL_BATCH = 17
 _SEARCH = 256  # how far from a tile's edge to look for a size that `require` allows
 
 
@@ -71,11 +72,32 @@ def edge_cases(plans: Sequence[Plan], fixed: Collection[str], plan_for: PlanFor)
     for dimension in base.config.recipe.dimensions:
         if dimension in fixed:
             continue
-        for size in sorted(set(candidates(dimension))):
+        sizes = [size for size in sorted(set(candidates(dimension))) if is_usable(dimension, size)]
+        if _is_untiled_batch(base, dimension, plan_at):
+            sizes = [size for size in sizes if size <= _SMALL_BATCH or size == sizes[-1]]
+        for size in sizes:
             case = {**dense, dimension: size}
-            if is_usable(dimension, size) and case not in own_cases and case not in added:
+            if case not in own_cases and case not in added:
                 added.append(case)
     return added
+
+
+def _is_untiled_batch(
+    base: Plan, dimension: str, plan_at: Callable[[str, int], Plan | None]
+) -> bool:
+    """Return whether a dimension counts whole products, of which each gets blocks of its own.
+
+    No tile has an edge along it. Each of its products costs a whole tile, however small it is.
+    """
+    shapes = [buffer.arg.shape or () for buffer in base.arguments]
+    rank = max(map(len, shapes), default=0)
+    if not base.flops or rank < 3 or len(base.config.recipe.dimensions) < 4:
+        return False
+    if any(len(shape) == rank and shape[0].text != dimension for shape in shapes):
+        return False
+    plans = [plan_at(dimension, size) for size in (1, 2, 3)]
+    threads = [largest_launch(plan) if plan else 0 for plan in plans]
+    return threads[0] > 0 and threads[1:] == [2 * threads[0], 3 * threads[0]]
 
 
 def rank_as_base(plan: Plan) -> tuple[bool, int, int, int]:
