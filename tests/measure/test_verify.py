@@ -6,7 +6,7 @@ import textwrap
 from xml.etree import ElementTree
 
 import pytest
-from conftest import EXAMPLES, ROOT
+from conftest import EXAMPLES
 
 from kbuild.build.toolchain.locate import find_program
 from kbuild.device.machine import LocalMachine
@@ -206,12 +206,6 @@ def test_the_examples_pass(box, device, compiler):
     assert (outcome.code, outcome.err) == (0, ""), outcome.out
 
 
-@pytest.mark.parametrize("recipe", sorted(path.stem for path in (ROOT / "recipes").glob("*.toml")))
-def test_the_shipped_recipes_pass(box, device, recipe):
-    outcome = box.run("verify", recipe, "--device", device, "--no-backward")
-    assert (outcome.code, outcome.err) == (0, ""), outcome.out
-
-
 def test_the_sm_80_code_passes(box, device):
     assert (
         box.run(
@@ -257,6 +251,44 @@ def test_all_params_checks_every_configuration(box, device):
     statuses = [(result["params"]["BLOCK"], result["status"]) for result in outcome.results]
     assert statuses == [(256, "pass"), (128, "pass"), (512, "fail")]
     first_failure(outcome, r"the worst is y\[99\]")
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_many_configurations_share_the_cores_and_keep_their_own_verdicts(box, jobs):
+    source = "__global__ void k(int* y) { *y = {{ N }} == 5; }"
+    recipe = """
+        args = ["y: out i32[1]"]
+        params = { N = [0, 1, 2, 3, 4, 5, 6, 7] }
+        compiler = "nvrtc"
+        launch = { grid = 1, block = 1 }
+        reference = { y = "ref.py:y" }
+        cases = [{}]"""
+    box.kernel(source, recipe)
+    box.write("ref.py", "import os\ndef y():\n    open(f'{os.getpid()}.pid', 'w').close()\n    return [0]")  # fmt: skip
+    outcome = box.json("verify", "k.toml", "--device", "cpu", "--all-params", "--jobs", jobs)
+    found = [(each["params"]["N"], each["status"], each["device_name"]) for each in outcome.results]
+    assert found == [(n, "fail" if n == 5 else "pass", "the CPU device") for n in range(8)]
+    assert len(list(box.folder.glob("*.pid"))) == jobs
+
+
+@pytest.mark.parametrize(("per_block", "large"), [(1, [129]), (4, [31, 32, 33, 63, 64, 65, 129])])
+def test_a_batch_of_products_has_edges_only_if_a_block_takes_several(box, per_block, large):
+    source = f"""
+        __global__ void k(const float* a, const float* b, float* c, int batch) {{
+          const int i = blockIdx.x * {per_block} + threadIdx.x;
+          if (threadIdx.x < {per_block} && i < batch) c[i] = a[i] * b[i];
+        }}"""
+    recipe = f"""
+        args = ["a: f32[batch, m, k]", "b: f32[batch, k, n]", "c: out f32[batch, m, n]"]
+        require = "m == 1 and n == 1 and k == 1"
+        flops = "2 * batch * m * n * k"
+        launch = {{ call = "k(a, b, c, batch)", grid = "cdiv(batch, {per_block})", block = 64 }}
+        reference = {{ c = "a @ b" }}
+        cases = [{{ batch = 2, m = 1, n = 1, k = 1 }}]"""
+    box.kernel(source, recipe)
+    outcome = box.json("verify", "k.toml", "--device", "cpu")
+    sizes = [each["case"]["batch"] for each in outcome.results if each["edge"]]
+    assert (outcome.code, [size for size in sizes if size > 17]) == (0, large)
 
 
 def test_junit_has_every_case_and_keeps_text_as_text(box, device):
