@@ -1,4 +1,5 @@
 import fcntl
+import gc
 import json
 import os
 import shutil
@@ -7,10 +8,13 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pytest
+from forking import ForkedWorker, ForkServer
 from hypothesis import settings
 from simulated import SimulatedGpu
 from tensors import load, place, randn, torch, way  # noqa: F401  (fixtures)
@@ -55,6 +59,13 @@ def pytest_collection_modifyitems(config, items):
         chosen = dict.fromkeys(quick_tier(items))
         config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
         items[:] = chosen
+
+
+def pytest_collection_finish():
+    # As in `kbuild.cli.main`: each full collection would otherwise go through all imported modules.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):
@@ -178,6 +189,12 @@ def starting_cache(run_folder):
     return cache.root
 
 
+@pytest.fixture(scope="session")
+def fork_server():
+    with closing(ForkServer()) as server:
+        yield server
+
+
 def share(cache, run_folder, folder):
     """Make one folder of a test's cache a link to the one that the whole run shares."""
     link, shared = cache / "v1" / folder, run_folder / "shared-cache/v1" / folder
@@ -189,7 +206,7 @@ def share(cache, run_folder, folder):
 
 
 @pytest.fixture
-def box(request, tmp_path, monkeypatch, capfd, starting_cache, run_folder):
+def box(request, tmp_path, monkeypatch, capfd, starting_cache, run_folder, fork_server):
     """A sandbox. Its verdicts and tuning records are its own, but compiled code is shared.
 
     A test that counts builds, or that looks into the cache or damages it, is marked `own_cache`.
@@ -207,6 +224,9 @@ def box(request, tmp_path, monkeypatch, capfd, starting_cache, run_folder):
     for name in ("KBUILD_REMOTE", "KBUILD_REMOTE_WRITE", "KBUILD_CACHE_LIMIT", "KBUILD_CUDA"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr("kbuild.plan.selection.local_arch", lambda: None)
+    if not gpu_present():
+        for module in ("kbuild.build.pool", "kbuild.device.machine"):
+            monkeypatch.setattr(f"{module}.Worker", partial(ForkedWorker, fork_server))
     return Sandbox(tmp_path / "work", capfd)
 
 
