@@ -107,6 +107,76 @@ def test_what_passes_here_never_goes_wrong_on_a_gpu(box, words, cluster):
         assert outcome.code == 0, outcome.out
 
 
+RESTRICTED = """\
+#include <cooperative_groups.h>
+#define PTX(text) asm volatile(text ::: "memory")
+// Block 0 writes a value, and block 1 reads it. Both also use an mbarrier of block 0.
+__global__ void k(const float* x, float* y, float* data, int place, int fence, int signal) {
+  __shared__ float slot;
+  __shared__ unsigned long long mbarrier;
+  __shared__ unsigned flag;
+  auto cluster = cooperative_groups::this_cluster();
+  volatile unsigned* remote_flag = cluster.map_shared_rank(&flag, 1);
+  float* value = place == 3 ? data : cluster.map_shared_rank(&slot, place == 2);
+  void* remote_mbarrier = cluster.map_shared_rank(&mbarrier, 0);
+  flag = 0;
+  cluster.sync();
+  if (blockIdx.x == 0) {
+    asm volatile("mbarrier.init.b64 [%0], 1;" ::"l"(&mbarrier) : "memory");
+    if (place) *value = x[0];
+    if (fence == 1) PTX("fence.mbarrier_init.release.cluster;");
+    if (fence == 2) PTX("fence.release.sync_restrict::shared::cta.cluster;");
+    if (fence >= 3) PTX("fence.release.cluster;");
+    if (signal) *remote_flag = 1;
+  } else if (signal) {
+    while (!*remote_flag) {}
+    if (fence == 4) PTX("fence.acquire.sync_restrict::shared::cluster.cluster;");
+    else PTX("fence.acquire.cluster;");
+  }
+  if (!signal) PTX("barrier.cluster.arrive.relaxed; barrier.cluster.wait;");
+  if (blockIdx.x == 1) {
+    asm volatile("mbarrier.arrive.release.cluster.b64 _, [%0];" ::"l"(remote_mbarrier) : "memory");
+    y[0] = place ? *value : x[0];
+  }
+  cluster.sync();
+}
+"""
+PLACES = ["nowhere", "the writer's shared memory", "the reader's shared memory", "global memory"]
+FENCES = ["none", "mbarrier_init", "shared::cta", "whole", "whole, acquired for shared::cluster"]
+
+
+@pytest.mark.parametrize("signal", ["a relaxed arrival", "a flag"])
+def test_a_restricted_fence_orders_only_its_own_kind_of_access(box, signal):
+    box.kernel(
+        RESTRICTED,
+        """
+        compiler = "nvrtc"
+        args = ["x: f32[1]", "y: out f32[1]", "place: i32", "fence: i32", "signal: i32"]
+        scratch = ["data: f32[1]"]
+        launch = { call = "k(x, y, data, place, fence, signal)", grid = 2, block = 1, cluster = 2 }
+        """,
+        "k.cu",
+    )
+    is_flag = signal == "a flag"
+    ordered = {}
+    for fence, name in enumerate(FENCES):
+        ordered[name] = []
+        for place, where in enumerate(PLACES):
+            run = run_on_cpu(box, {"place": place, "fence": fence, "signal": int(is_flag)})
+            if run.fault:
+                assert "race" in run.fault.message
+            else:
+                assert not run.observed.warnings
+                ordered[name].append(where)
+    assert ordered == {
+        "none": [],
+        "mbarrier_init": PLACES[:1],
+        "shared::cta": PLACES[:2],
+        "whole": PLACES,
+        "whole, acquired for shared::cluster": PLACES[:3] if is_flag else PLACES,
+    }
+
+
 OVERLAP = """\
 __global__ void first(const float* x, float* a, float* b, int test) {
   asm volatile("griddepcontrol.launch_dependents;");

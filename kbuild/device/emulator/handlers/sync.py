@@ -9,6 +9,11 @@ from kbuild.device.emulator.handlers.memory import ORDER_FLAGS, with_scope
 from kbuild.device.emulator.operands import Op, Unsupported, cpp_bool, value_type
 
 _BARRIER_REDUCTIONS = {"popc": "votes", "and": "votes == waiters", "or": "votes > 0"}
+_RESTRICTED_FENCES = {
+    "sync_restrict::shared::cluster": "cluster_shared",
+    "sync_restrict::shared::cta": "own_shared",
+    "mbarrier_init": "mbarrier_init",
+}
 
 
 def _barrier(op: Op) -> str:
@@ -56,10 +61,10 @@ def _proxy_fence(op: Op) -> str:
 def _fence(op: Op) -> str:
     if op.take("proxy"):
         return _proxy_fence(op)
-    op.take("mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster")
+    reach = _RESTRICTED_FENCES.get(op.take(*_RESTRICTED_FENCES), "all_memory")
     default = "sc" if op.name == "membar" else "acq_rel"
     semantics = op.take("sc", "acq_rel", "release", "acquire") or default
-    return f"kb_fence(t, {with_scope(op, ORDER_FLAGS[semantics])});"
+    return f"kb_fence(t, {with_scope(op, ORDER_FLAGS[semantics])}, Reach::{reach});"
 
 
 def _grid_dependency(op: Op) -> str:

@@ -65,6 +65,15 @@ enum : u32 {
   bypasses_l1 = 128,  // The load is an ld.cg or an ld.cv.
 };
 
+// The accesses that a fence orders. Each of these includes those after it.
+enum class Reach : u8 {
+  all_memory,
+  cluster_shared,  // .sync_restrict::shared::cluster
+  own_shared,      // .sync_restrict::shared::cta
+  mbarrier_init,
+};
+constexpr int reach_count = 4;
+
 // The special registers. The first seven have x, y and z, and are read from Thread::geometry.
 enum class Special : u32 {
   ntid,
@@ -175,7 +184,7 @@ u32 kb_push_frame(Thread&, u32 site, u32 bytes, u32 alignment, u32* previous_top
 void kb_pop_frame(Thread&, u32 previous_top);
 
 // happens_before.cpp
-void kb_fence(Thread&, u32 order);
+void kb_fence(Thread&, u32 order, Reach);
 
 // overlap.cpp
 void kb_wait_for_previous_grid(Thread&);

@@ -5,12 +5,11 @@
 
 namespace {
 
-// The barrier will order what the lane did before `time`. The lane is number `index` among the
-// `threads` that can use the barrier.
-void record_arrival(Barrier& barrier, Lane& lane, u32 index, u32 threads, u32 time) {
-  barrier.arrival_times.resize(threads);
-  barrier.arrival_times[index] = time;
-  if (&barrier == &lane.cluster->barrier || !merge_fence(lane, barrier.fences))
+// The block's barrier will order what the lane did before `time`.
+void record_arrival(Barrier& barrier, Lane& lane, u32 time) {
+  barrier.arrival_times.resize(lane.block->threads);
+  barrier.arrival_times[&lane - lane.block->lanes] = time;
+  if (!merge_fence(lane, barrier.fences))
     barrier.clock = join(*lane.cluster, barrier.clock, lane.clock);
 }
 
@@ -95,7 +94,7 @@ void try_complete_cluster_barrier(Cluster& cluster) {
   Barrier& barrier = cluster.barrier;
   if (!barrier.arrivals || barrier.arrivals < cluster.live_threads) return;
   cluster.barrier_clock =
-      after_barrier(cluster, barrier.clock, 0, std::exchange(barrier.arrival_times, {}));
+      after_arrivals(cluster, barrier.clock, std::exchange(cluster.barrier_arrivals, {}));
   ++cluster.barrier_phase;
   start_next_phase(barrier);
 }
@@ -129,7 +128,7 @@ u32 kb_barrier(Thread& thread, u32 site, u32 id, u32 count, bool waits, bool is_
   if (vote) ++barrier.votes;
   // A lane that goes on must advance the time, or the barrier would order its later accesses too.
   const u32 time = waits ? lane.cluster->time + 1 : tick(lane);
-  record_arrival(barrier, lane, &lane - block.lanes, block_threads, time);
+  record_arrival(barrier, lane, time);
   lane.site = site;
   if (waits) barrier.waiters.push_back(&lane);
   if (barrier.arrivals >= expected) complete_block_barrier(barrier, lane, site);
@@ -154,9 +153,8 @@ void kb_cluster_arrive(Thread& thread, u32 site, bool is_relaxed) {
     fault(lane, site, "arrives at the cluster's barrier twice without waiting");
   lane.has_cluster_arrival = true;
   lane.cluster_phase = cluster.barrier_phase;
-  // A relaxed arrival orders only what came before the lane's last fence.
-  const u32 time = is_relaxed ? lane.fence_time : tick(lane);
-  record_arrival(cluster.barrier, lane, lane.index, cluster.lanes.size(), time);
+  add_arrival(cluster.barrier_arrivals, lane, is_relaxed);
+  cluster.barrier.clock = join(cluster, cluster.barrier.clock, lane.clock);
   ++cluster.barrier.arrivals;
   if (cluster.barrier.arrivals == cluster.live_threads && cluster.launch->site_counts)
     ++cluster.launch->site_counts[site].barriers;

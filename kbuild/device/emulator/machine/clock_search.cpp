@@ -28,8 +28,8 @@ bool fence_covers(const VectorClock& node, Epoch epoch, u32 block_threads) {
          node.thread % block_threads / 32 == epoch.thread % block_threads / 32;
 }
 
-bool node_covers(const Lane& lane, const VectorClock& node, Epoch epoch) {
-  if (node.cluster != epoch.cluster) return false;
+bool node_covers(const Lane& lane, const VectorClock& node, Epoch epoch, Reach reach) {
+  if (node.cluster != epoch.cluster || node.reach > reach) return false;
   if (epoch.order != async_order) {
     if (node.kind != VectorClock::fence) return barrier_covers(node, epoch);
     return fence_covers(node, epoch, lane.cluster->launch->block_threads);
@@ -37,7 +37,7 @@ bool node_covers(const Lane& lane, const VectorClock& node, Epoch epoch) {
   const AsyncOp& op = lane.cluster->async_op(epoch.time);
   if (op.mbarrier) return node.mbarrier == op.mbarrier && node.completed_phases > op.phase;
   for (const Epoch wait : op.waits)
-    if (wait.cluster && node_covers(lane, node, wait)) return true;
+    if (wait.cluster && node_covers(lane, node, wait, reach)) return true;
   return false;
 }
 
@@ -50,11 +50,12 @@ class ClockSearch {
     observed_write,    // An observation of the access itself, at `address`.
   };
 
-  ClockSearch(Lane& lane, Epoch epoch, Goal goal, u64 address = 0)
+  ClockSearch(Lane& lane, Epoch epoch, Reach reach, Goal goal, u64 address = 0)
       : lane_(lane),
         launch_(*lane.cluster->launch),
         guard_(launch_.mutex),
         epoch_(epoch),
+        reach_(reach),
         goal_(goal),
         address_(address),
         number_(++launch_.search_count),
@@ -108,18 +109,19 @@ class ClockSearch {
   }
 
   bool is_goal(const VectorClock& node) const {
-    if (goal_ != observed_write) return node_covers(lane_, node, epoch_);
+    if (goal_ != observed_write) return node_covers(lane_, node, epoch_, reach_);
     return node.address == address_ && bit_cast<u64>(node.observed_write) == bit_cast<u64>(epoch_);
   }
 
   bool visit(SearchStep& step) {
     const VectorClock& node = *step.node;
-    if (step.needed != Scope::none && node.release_scope >= step.needed) {
+    const bool has_reach = node.reach <= reach_;
+    if (has_reach && step.needed != Scope::none && node.release_scope >= step.needed) {
       step.needed = Scope::none;
       if (step.is_unacquired && !node.is_sequential) step.is_after_threadfence = false;
       step.is_unacquired = false;
     }
-    if (step.needed == Scope::none) {
+    if (has_reach && step.needed == Scope::none) {
       if (is_goal(node)) return true;
       if (node.kind == VectorClock::fence)
         step.acquired = std::max(step.acquired, node.acquire_scope);
@@ -198,6 +200,7 @@ class ClockSearch {
   Launch& launch_;
   const std::lock_guard<std::recursive_mutex> guard_;
   const Epoch epoch_;
+  const Reach reach_;
   const Goal goal_;
   const u64 address_;
   const u64 number_;
@@ -206,7 +209,7 @@ class ClockSearch {
   std::vector<SearchStep>& queue_;
 };
 
-bool search_for_order(Lane& lane, Epoch epoch) {
+bool search_for_order(Lane& lane, Epoch epoch, Reach reach) {
   if (epoch.order == async_order) {
     for (const Epoch wait : lane.cluster->async_op(epoch.time).waits)
       if (trivially_happens_before(wait, lane)) return true;
@@ -214,33 +217,33 @@ bool search_for_order(Lane& lane, Epoch epoch) {
   if (!lane.clock) return false;
   // The answer is usually in one of the newest barriers, and reading those needs no lock.
   for (const VectorClock* node : {lane.clock, lane.clock->parents[0], lane.cluster_barrier_clock})
-    if (node && node_covers(lane, *node, epoch)) return true;
-  return ClockSearch(lane, epoch, ClockSearch::formal_order).run().exists;
+    if (node && node_covers(lane, *node, epoch, reach)) return true;
+  return ClockSearch(lane, epoch, reach, ClockSearch::formal_order).run().exists;
 }
 
 }  // namespace
 
-bool clock_covers(Lane& lane, Epoch epoch) {
-  const u64 bits = bit_cast<u64>(epoch);
-  if (bits == lane.proved_epochs[0] || bits == lane.proved_epochs[1]) return true;
-  if (epoch.time == in_flight || !search_for_order(lane, epoch)) return false;
+bool clock_covers(Lane& lane, Epoch epoch, Reach reach) {
+  const std::pair proof(bit_cast<u64>(epoch), reach);
+  if (proof == lane.proved_epochs[0] || proof == lane.proved_epochs[1]) return true;
+  if (epoch.time == in_flight || !search_for_order(lane, epoch, reach)) return false;
   lane.proved_epochs[1] = lane.proved_epochs[0];
-  lane.proved_epochs[0] = bits;
+  lane.proved_epochs[0] = proof;
   return true;
 }
 
 bool is_covered_by(const VectorClock& clock, Epoch epoch, Lane& lane) {
-  if (node_covers(lane, clock, epoch)) return true;
+  if (node_covers(lane, clock, epoch, any_fence)) return true;
   if (!clock.parents[0]) return false;
-  return ClockSearch(lane, epoch, ClockSearch::unacquired_order).run_from(&clock).exists;
+  return ClockSearch(lane, epoch, any_fence, ClockSearch::unacquired_order).run_from(&clock).exists;
 }
 
 bool has_observed(Lane& lane, Epoch write, u64 address) {
   if (!lane.clock || !write.is_write || !(write.order & strong)) return false;
-  return ClockSearch(lane, write, ClockSearch::observed_write, address).run().exists;
+  return ClockSearch(lane, write, any_fence, ClockSearch::observed_write, address).run().exists;
 }
 
-UnacquiredOrder find_unacquired_order(Lane& lane, Epoch epoch) {
+UnacquiredOrder find_unacquired_order(Lane& lane, Epoch epoch, Reach reach) {
   if (!lane.clock || epoch.time == in_flight) return {};
-  return ClockSearch(lane, epoch, ClockSearch::unacquired_order).run();
+  return ClockSearch(lane, epoch, reach, ClockSearch::unacquired_order).run();
 }

@@ -34,13 +34,14 @@ VectorClock& new_barrier_clock(Cluster& cluster, const VectorClock* parent, u32 
   return clock;
 }
 
-const VectorClock* new_fence_clock(Lane& lane, u32 order) {
+const VectorClock* new_fence_clock(Lane& lane, u32 order, Reach reach = Reach::all_memory) {
   tick(lane);
   VectorClock& clock = new_clock(*lane.cluster, VectorClock::fence, lane.clock);
   if (order & acquires) clock.acquire_scope = scope_of(order);
   if (order & releases) clock.release_scope = scope_of(order);
   clock.can_release |= bool(order & releases);
   clock.is_sequential = order & sequential;
+  clock.reach = reach;
   clock.thread = lane.index;
   clock.warp_sync_time = lane.warp->sync_time;
   clock.block_sync_time = lane.block->sync_time;
@@ -87,9 +88,35 @@ const VectorClock* after_barrier(Cluster& cluster, const VectorClock* parent, u3
   return &new_barrier_clock(cluster, parent, first_thread, std::move(times));
 }
 
-const VectorClock* after_mbarrier_phase(Cluster& cluster, const VectorClock* parent, u32 mbarrier,
-                                        u32 completed_phases, std::vector<u32> times) {
-  VectorClock& clock = new_barrier_clock(cluster, parent, 0, std::move(times));
+void add_arrival(Arrivals& arrivals, Lane& lane, bool is_relaxed) {
+  const TimeByReach released = is_relaxed ? lane.fence_times : TimeByReach{tick(lane)};
+  const Warp& warp = *lane.warp;
+  const Block& block = *lane.block;
+  u32 wider_time = 0;
+  for (int reach = 0; reach < reach_count; ++reach) {
+    const u32 now = released[reach];
+    if (now <= wider_time) continue;
+    wider_time = now;
+    std::vector<u32>& times = arrivals[reach];
+    times.resize(lane.cluster->lanes.size());
+    const auto raise_times = [&](const Lane* first, u32 count, u32 time) {
+      for (u32 i = first->index; i < first->index + count; ++i) times[i] = std::max(times[i], time);
+    };
+    raise_times(&lane, 1, now);
+    raise_times(warp.lanes, __builtin_popcount(warp.lane_mask), std::min(now, warp.sync_time));
+    raise_times(block.lanes, block.threads, std::min(now, block.sync_time));
+  }
+}
+
+const VectorClock* after_arrivals(Cluster& cluster, const VectorClock* parent, Arrivals arrivals,
+                                  u32 mbarrier, u32 completed_phases) {
+  for (int reach = reach_count - 1; reach > 0; --reach) {
+    if (arrivals[reach].empty()) continue;
+    VectorClock& restricted = new_barrier_clock(cluster, parent, 0, std::move(arrivals[reach]));
+    restricted.reach = Reach(reach);
+    parent = &restricted;
+  }
+  VectorClock& clock = new_barrier_clock(cluster, parent, 0, std::move(arrivals[0]));
   clock.mbarrier = mbarrier;
   clock.completed_phases = completed_phases;
   return &clock;
@@ -101,7 +128,8 @@ bool merge_fence(Lane& lane, VectorClock*& merged) {
       fence->thread != lane.index)
     return false;
   const auto form = [](const VectorClock& each) {
-    return std::tuple(each.parents[0], each.acquire_scope, each.release_scope, each.is_sequential);
+    return std::tuple(each.parents[0], each.acquire_scope, each.release_scope, each.reach,
+                      each.is_sequential);
   };
   if (!merged) {
     merged = &lane.cluster->clock_store->clocks.emplace_back(*fence);
@@ -133,10 +161,10 @@ void record_wait(Lane& lane, u32 async_op) {
 
 const VectorClock* snapshot_clock(Lane& lane) { return new_fence_clock(lane, weak); }
 
-void kb_fence(Thread& thread, u32 order) {
+void kb_fence(Thread& thread, u32 order, Reach reach) {
   Lane& lane = lane_of(thread);
-  lane.clock = new_fence_clock(lane, order);
-  if (order & releases) lane.fence_time = lane.clock->time;
+  lane.clock = new_fence_clock(lane, order, reach);
+  if (order & releases) lane.fence_times[int(reach)] = lane.clock->time;
   if (lane.clock->acquire_scope == Scope::device) lane.block->device_fence_time = lane.clock->time;
 }
 

@@ -6,6 +6,7 @@
 // access races with it, unless the later thread's VectorClock covers that epoch.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <deque>
 #include <unordered_map>
@@ -81,6 +82,7 @@ struct VectorClock {
   Kind kind = join;
   Scope acquire_scope = Scope::none;  // Of a fence, or of the read that made an observation.
   Scope release_scope = Scope::none;  // Of a fence.
+  Reach reach = Reach::all_memory;    // It adds nothing to its parents for any other access.
   bool is_sequential = false;
   bool can_release = false;  // It or an ancestor has something for a strong write to publish.
   mutable u16 visited_states = 0;
@@ -112,6 +114,13 @@ struct VectorClock {
   u32 first_release = 0;
   u32 end_release = 0;
 };
+
+// For each Reach, the time before which a thread has released such accesses.
+using TimeByReach = std::array<u32, reach_count>;
+
+// What the threads that arrive at an mbarrier, or at the cluster's barrier, have released. For each
+// Reach it has a time for every thread of the cluster, or is empty if that would add nothing.
+using Arrivals = std::array<std::vector<u32>, reach_count>;
 
 // A fence.proxy.async.
 struct ProxyFence {

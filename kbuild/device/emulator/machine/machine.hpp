@@ -94,7 +94,7 @@ struct Mbarrier {
   s32 pending;
   s32 tx_bytes = 0;
   u32 phase = 0;
-  std::vector<u32> arrival_times;
+  Arrivals arrivals;
   const VectorClock* clock = nullptr;            // The join of all arrivals so far.
   const VectorClock* completed_clock = nullptr;  // The same, when the last phase completed.
   // The last waiter's clock before and after its wait, which the next waiter can often reuse.
@@ -162,9 +162,10 @@ struct Lane : Thread {
 
   const VectorClock* clock;
   const VectorClock* cluster_barrier_clock;  // That of the last one that it waited at.
-  u32 fence_time;                            // When it last executed a fence.
-  u64 proved_epochs[2];  // The last two epochs that a search found to happen before this thread.
-  u64 recent_polls[2];   // Hashes of the address and the value of its last two strong reads.
+  TimeByReach fence_times;                   // When it last executed a fence that releases.
+  // The last two epochs that a search found to happen before this thread, and for which Reach.
+  std::pair<u64, Reach> proved_epochs[2];
+  u64 recent_polls[2];  // Hashes of the address and the value of its last two strong reads.
 
   bool may_overlap;  // The launch ahead may still be running, as far as this thread knows.
 
@@ -223,6 +224,7 @@ struct Cluster {
   std::deque<Lane*> yielded;  // These run when nothing else can.
 
   Barrier barrier;
+  Arrivals barrier_arrivals;
   u32 barrier_phase;
   const VectorClock* barrier_clock;  // That of the last completed phase.
 
@@ -319,6 +321,7 @@ struct Access {
   bool is_counted = true;  // It is part of a warp's access, for sectors and bank conflicts.
   u32 async_op = 0;        // The AsyncOp that makes it, or in_flight until complete_write.
   bool is_in_async_proxy = false;
+  bool uses_mbarrier = false;  // It arrives at one, or waits for one.
   // The address and size of the granule, or of the bytes, that are being checked.
   mutable u64 part = 0;
   mutable u32 part_size = 0;
@@ -418,8 +421,11 @@ u32 tick(Lane&);
 const VectorClock* join(Cluster&, const VectorClock*, const VectorClock*);
 const VectorClock* after_barrier(Cluster&, const VectorClock* parent, u32 first_thread,
                                  std::vector<u32> times);
-const VectorClock* after_mbarrier_phase(Cluster&, const VectorClock* parent, u32 mbarrier,
-                                        u32 completed_phases, std::vector<u32> times);
+// A relaxed arrival releases only what the lane's fences have.
+void add_arrival(Arrivals&, Lane&, bool is_relaxed);
+// The last two arguments are for a phase of an mbarrier.
+const VectorClock* after_arrivals(Cluster&, const VectorClock* parent, Arrivals, u32 mbarrier = 0,
+                                  u32 completed_phases = 0);
 // All threads of a block often execute a fence just before a barrier. To keep searches short, this
 // adds the lane's to one node for all of them. It returns false if the lane's clock does not fit.
 bool merge_fence(Lane&, VectorClock*& merged);
@@ -435,12 +441,15 @@ void observe(const Access&, Epoch write);
 
 // clock_search.cpp
 
-bool clock_covers(Lane&, Epoch);
+// In a search that is given a Reach, a fence counts only if it reaches at least as far.
+constexpr Reach any_fence = Reach::mbarrier_init;
+
+bool clock_covers(Lane&, Epoch, Reach);
 // Asks the same of another clock than the lane's, and lets a relaxed read stand for an acquire.
 bool is_covered_by(const VectorClock&, Epoch, Lane&);
 // Returns whether the lane is ordered after a strong read that got the value of this write.
 bool has_observed(Lane&, Epoch write, u64 address);
-UnacquiredOrder find_unacquired_order(Lane&, Epoch);
+UnacquiredOrder find_unacquired_order(Lane&, Epoch, Reach);
 
 // These take a thread of the lane's cluster. Looking at its own Lane would often miss the cache.
 inline bool is_in_block_of(const Lane& lane, u32 thread) {
@@ -462,8 +471,23 @@ inline bool trivially_happens_before(Epoch epoch, const Lane& lane) {
          (is_in_warp_of(lane, epoch.thread) && epoch.time < lane.warp->sync_time);
 }
 
-inline bool happens_before(Epoch epoch, Lane& lane) {
-  return trivially_happens_before(epoch, lane) || clock_covers(lane, epoch);
+inline bool happens_before(Epoch epoch, Lane& lane, Reach reach) {
+  return trivially_happens_before(epoch, lane) || clock_covers(lane, epoch, reach);
+}
+
+// Returns the narrowest fence that can order an earlier access before this one, at its address.
+inline Reach needed_reach(const Access& access, Epoch earlier) {
+  if (access.region() != shared_region) return Reach::all_memory;
+  if (access.uses_mbarrier) return Reach::mbarrier_init;
+  const Block& owner = access.lane.cluster->blocks[block_rank_of(access.address)];
+  const bool is_own = earlier.thread - owner.first_thread < owner.threads;
+  return is_own ? Reach::own_shared : Reach::cluster_shared;
+}
+
+inline bool happens_before(Epoch epoch, const Access& access) {
+  Lane& lane = access.lane;
+  return trivially_happens_before(epoch, lane) ||
+         clock_covers(lane, epoch, needed_reach(access, epoch));
 }
 
 // mbarrier.cpp

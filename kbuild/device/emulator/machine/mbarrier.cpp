@@ -11,7 +11,8 @@ constexpr u32 max_timeouts = 8;
 Mbarrier& find_mbarrier(Lane& lane, u32 site, u64 address) {
   if (region_of(address) != shared_region)
     fault(lane, site, "uses an mbarrier that is not in shared memory");
-  const Access access{lane, site, address, 8, strong, reads, /*is_counted=*/false};
+  Access access{lane, site, address, 8, strong, reads, /*is_counted=*/false};
+  access.uses_mbarrier = true;
   const auto found = lane.cluster->mbarriers.find(address);
   if (found == lane.cluster->mbarriers.end())
     access_fault(access,
@@ -24,19 +25,9 @@ Mbarrier& find_mbarrier(Lane& lane, u32 site, u64 address) {
 // Orders all that happens before `lane` before the completion of the current phase.
 void release_into_phase(Mbarrier& barrier, Lane& lane, bool is_relaxed) {
   Cluster& cluster = *lane.cluster;
-  std::vector<u32>& times = barrier.arrival_times;
-  times.resize(cluster.lanes.size());
-  const auto raise_times = [&](const Lane* first, u32 count, u32 time) {
-    for (u32 i = first->index; i < first->index + count; ++i) times[i] = std::max(times[i], time);
-  };
-  // A relaxed arrival orders only what came before the lane's last fence, if it has had one.
-  const u32 now = is_relaxed ? lane.fence_time : tick(lane);
-  const Warp& warp = *lane.warp;
-  const Block& block = *lane.block;
-  raise_times(&lane, 1, now);
-  raise_times(warp.lanes, __builtin_popcount(warp.lane_mask), std::min(now, warp.sync_time));
-  raise_times(block.lanes, cluster.launch->block_threads, std::min(now, block.sync_time));
-  if (now) barrier.clock = join(cluster, barrier.clock, lane.clock);
+  add_arrival(barrier.arrivals, lane, is_relaxed);
+  if (!is_relaxed || lane.fence_times != TimeByReach{})
+    barrier.clock = join(cluster, barrier.clock, lane.clock);
 }
 
 void try_complete_phase(Mbarrier& barrier, Lane& lane, u32 site) {
@@ -52,8 +43,8 @@ void try_complete_phase(Mbarrier& barrier, Lane& lane, u32 site) {
 
   Cluster& cluster = *lane.cluster;
   ++barrier.phase;
-  barrier.completed_clock = after_mbarrier_phase(cluster, barrier.clock, barrier.id, barrier.phase,
-                                                 std::exchange(barrier.arrival_times, {}));
+  barrier.completed_clock = after_arrivals(
+      cluster, barrier.clock, std::exchange(barrier.arrivals, {}), barrier.id, barrier.phase);
   barrier.clock = barrier.completed_clock;
   barrier.pending = barrier.expected;
   barrier.clock_after_wait = nullptr;

@@ -7,7 +7,7 @@ namespace {
 // A thread is safe once it, or a thread that it is ordered after, has waited.
 bool is_after_wait(Lane& lane) {
   for (const Epoch wait : lane.cluster->grid_waits)
-    if (happens_before(wait, lane)) return true;
+    if (happens_before(wait, lane, any_fence)) return true;
   return false;
 }
 

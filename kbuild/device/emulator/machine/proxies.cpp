@@ -10,9 +10,11 @@
 
 namespace {
 
-// A missing acquire has its own report, so it does not also count as a missing proxy fence.
+// A missing acquire or a fence of too little reach has its own report, so it does not also count as
+// a missing proxy fence.
 bool is_ordered_before(Epoch epoch, Lane& lane) {
-  return happens_before(epoch, lane) || find_unacquired_order(lane, epoch).exists;
+  return happens_before(epoch, lane, any_fence) ||
+         find_unacquired_order(lane, epoch, any_fence).exists;
 }
 
 // Looks among one cluster's fences for one that comes between the write and the lane.

@@ -84,7 +84,8 @@ void report_missing_acquire(const Access& access, Epoch other, u32 site, Unacqui
 
 void check_unordered(const Access& access, Epoch other, u32 site) {
   if (has_observed(access.lane, other, access.address)) return;
-  const UnacquiredOrder order = find_unacquired_order(access.lane, other);
+  const UnacquiredOrder order =
+      find_unacquired_order(access.lane, other, needed_reach(access, other));
   if (order.exists)
     report_missing_acquire(access, other, site, order);
   else if (!other.is_write && other.order != async_order)
@@ -157,7 +158,7 @@ void check_and_record(const Access& access, ShadowCell& cell, Epoch mine, bool i
     }
     if (is_silent && other.time != in_flight) continue;  // No thread can tell that it happened.
     if (are_morally_strong(lane, mine, other)) continue;
-    if (!happens_before(other, lane)) check_unordered(access, other, cell.sites[slot]);
+    if (!happens_before(other, access)) check_unordered(access, other, cell.sites[slot]);
   }
 
   const u16 site = std::min(access.site, 0xffffu);
@@ -190,7 +191,7 @@ u32 record_plain_reads(const Access& access, ShadowCell* cells, u32 count, Epoch
     if (cell.epochs[ShadowCell::kept_access].is_write) return i;
     if (bit_cast<u64>(write) != ordered_write) {
       const bool needs_proxy_fence = access.is_in_async_proxy && write.order != async_order;
-      if (needs_proxy_fence || (write.order & strong) || !happens_before(write, lane)) return i;
+      if (needs_proxy_fence || (write.order & strong) || !happens_before(write, access)) return i;
       ordered_write = bit_cast<u64>(write);
     }
     record_as_latest(lane, cell, mine, site);

@@ -123,6 +123,7 @@ void begin_cluster(Cluster& cluster, u32 index) {
   cluster.started_threads = 0;
   cluster.live_threads = cluster.lanes.size();
   cluster.barrier = {};
+  cluster.barrier_arrivals = {};
   if (!cluster.clock_store) cluster.clock_store = std::make_unique<ClockStore>();
   cluster.grid_waits.clear();
   order_warps(cluster);
@@ -169,7 +170,7 @@ void end_cluster(Cluster& cluster) {
 // A block's shared memory must exist for as long as other blocks of its cluster use it.
 void check_remote_access_at_exit(Lane& lane) {
   Block& block = *lane.block;
-  if (happens_before(block.remote_access, lane)) {
+  if (happens_before(block.remote_access, lane, any_fence)) {
     block.remote_access = {};
   } else if (!block.live_threads) {
     fault(lane.cluster->lanes[block.remote_access.thread], block.remote_access_site,
@@ -187,10 +188,10 @@ void run_lane(Lane& lane, Fiber* fiber) {
   lane.clock = nullptr;
   lane.cluster_barrier_clock = nullptr;
   lane.has_cluster_arrival = false;
-  lane.fence_time = 0;
+  lane.fence_times = {};
   lane.may_overlap = cluster.launch->overlaps_caller || !cluster.launch->launches_ahead.empty();
   lane.recent_polls[0] = lane.recent_polls[1] = 0;
-  lane.proved_epochs[0] = lane.proved_epochs[1] = 0;
+  lane.proved_epochs[0] = lane.proved_epochs[1] = {};
 
   cluster.launch->kernel(lane);
 
