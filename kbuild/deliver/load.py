@@ -18,7 +18,8 @@ from kbuild.base.errors import CannotRun, CheckFailed, RecipeError, UsageError, 
 from kbuild.build.builder import Builder
 from kbuild.build.cache.store import Cache
 from kbuild.build.results import CompiledConfig
-from kbuild.deliver.printers.python import PythonPrinter, checks_function, preamble, rule_function
+from kbuild.deliver.printers.python import PythonPrinter, checks_function, preamble
+from kbuild.deliver.printers.python_rule import rule_function
 from kbuild.deliver.shape_log import ShapeLog
 from kbuild.device.program import Program, bind
 from kbuild.hardware.detect import gpu_present

@@ -14,7 +14,8 @@ import kbuild
 from kbuild.deliver.pack.contents import Contents, checksum
 from kbuild.deliver.pack.functions import INIT_FILTERS, python_function
 from kbuild.deliver.pack.names import fill
-from kbuild.deliver.printers.python import PythonPrinter, preamble, rule_function
+from kbuild.deliver.printers.python import PythonPrinter, preamble
+from kbuild.deliver.printers.python_rule import rule_function
 
 _TAG = "py3-none-any"
 

@@ -1,4 +1,4 @@
-"""A planner, or a rule of the lock, as a Python function."""
+"""A planner as a Python function."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from kbuild.base.terms import Formula, is_known
 from kbuild.deliver.printers.base import all_steps, possible_launches
-from kbuild.deliver.printers.python_steps import PythonStepPrinter, as_tuple, indented
-from kbuild.plan.lock.rule import COST, WHEN, Choice, Rule
+from kbuild.deliver.printers.python_steps import PythonStepPrinter, as_tuple, function, indented
 from kbuild.plan.planner.artifact_planner import (
     ArtifactPlanner,
     KernelLaunchFormula,
@@ -30,10 +29,6 @@ def preamble(runtime: str) -> str:
     )
 
 
-def _function(header: str, lines: Iterable[str]) -> str:
-    return "".join(f"{line.rstrip()}\n" for line in (f"def {header}:", *indented(lines)))
-
-
 def _refusing_on_failure(body: Iterable[str]) -> list[str]:
     return [
         "try:",
@@ -53,40 +48,7 @@ def checks_function(name: str, planner: RecipePlanner) -> str:
     printer = PythonStepPrinter(planner.config, planner.inputs, planner.writer.steps)
     body = _refusing_on_failure(printer.body() or ["pass"])
     check = ["def check(values):", *indented([*printer.reads(), *body])]
-    return _function(f"{name}(card)", [*printer.set_up(), *check, "return check"])
-
-
-class _ChoicePrinter(PythonStepPrinter):
-    """All the choices of a rule have one variable for each input, so that it is read only once."""
-
-    def __init__(self, choice: Choice, shared: dict[str, str], inputs: dict[str, str]) -> None:
-        super().__init__(choice.config, choice.inputs, choice.steps, shared)
-        for name in self.inputs:
-            own = self._identifiers[name]
-            self._identifiers[name] = inputs.setdefault(name, f"in{len(inputs)}_{own}")
-
-
-def rule_function(name: str, rule: Rule) -> str:
-    """Return `def name(card)`, which returns the rule's CostFunction."""
-    shared: dict[str, str] = {}
-    inputs: dict[str, str] = {}
-    set_up, reads, body = [], [], []
-    for position, choice in enumerate(rule.choices):
-        printer = _ChoicePrinter(choice, shared, inputs)
-        when, cost = printer.identifier(WHEN), printer.identifier(COST)
-        body += [
-            "try:",
-            *indented(printer.body()),
-            f"    if {when} and {cost} < 1e999:",  # which is infinity, and leaves NaN out too
-            f"        found.append(({cost}, {position}))",
-            "except FAILURES:",
-            "    pass",
-        ]
-        set_up += printer.set_up()
-        reads += printer.reads()
-    costs = indented([*dict.fromkeys(reads), "found = []", *body, "return found"])
-    lines = [*dict.fromkeys(set_up), "", "def costs(values):", *costs, "", "return costs"]
-    return _function(f"{name}(card)", lines)
+    return function(f"{name}(card)", [*printer.set_up(), *check, "return check"])
 
 
 class PythonPrinter(PythonStepPrinter):
@@ -114,7 +76,7 @@ class PythonPrinter(PythonStepPrinter):
             "",
             "return plan",
         ]
-        return _function(f"{name}(card, read_image)", lines)
+        return function(f"{name}(card, read_image)", lines)
 
     def _result(self) -> Iterator[str]:
         yield "launches = []"
@@ -176,11 +138,22 @@ class PythonPrinter(PythonStepPrinter):
         size, fields = parameter.layout.size, parameter.fields
         if not fields:
             return "b''"
-        if len(fields) == 1 and fields[0].dtype.size == size and fields[0].dtype.kind != "float":
-            pack = self._share(f"Struct('<{fields[0].dtype.struct_code}').pack")
-            return f"{pack}({self.formula(fields[0].value)})"
+        if struct_format := _integers_format(parameter):
+            pack = self._share(f"Struct({struct_format!r}).pack")
+            return f"{pack}({', '.join(self.formula(field.value) for field in fields)})"
         listed = (
             f"({field.offset}, DTYPES[{field.dtype.name!r}], {self.formula(field.value)})"
             for field in fields
         )
         return f"pack_fields({size}, {as_tuple(listed)})"
+
+
+def _integers_format(parameter: ParameterFormula) -> str | None:
+    """Return the `struct` format of a parameter whose fields are integers, in order of offset."""
+    struct_format, end = "<", 0
+    for field in parameter.fields:
+        if field.dtype.kind == "float" or field.offset < end:
+            return None
+        struct_format += f"{field.offset - end}x{field.dtype.struct_code}"
+        end = field.offset + field.dtype.size
+    return f"{struct_format}{parameter.layout.size - end}x"

@@ -33,6 +33,10 @@ def indented(lines: Iterable[str], levels: int = 1) -> list[str]:
     return [_INDENT * levels + line for line in lines]
 
 
+def function(header: str, lines: Iterable[str]) -> str:
+    return "".join(f"{line.rstrip()}\n" for line in (f"def {header}:", *indented(lines)))
+
+
 def as_tuple(items: Iterable[str]) -> str:
     return f"({''.join(f'{item}, ' for item in items)})"
 
@@ -53,6 +57,11 @@ class PythonStepPrinter(StepPrinter):
 
     def body(self) -> list[str]:
         return list(self._steps(self.steps))
+
+    def statement(self, node: ast.expr) -> str:
+        """Print an expression that has a line to itself. Equal ones get the same text."""
+        self._pairs = 0
+        return self.expression(node)
 
     def set_up(self) -> list[str]:
         """Return the lines that run once for a card, for all that has been printed so far."""
@@ -94,7 +103,7 @@ class PythonStepPrinter(StepPrinter):
         assigned: dict[str, ast.expr] = {}
         for step in steps:
             if isinstance(step, Assign):
-                yield f"{self.identifier(step.name)} = {self.expression(step.expr.tree)}"
+                yield f"{self.identifier(step.name)} = {self.statement(step.expr.tree)}"
                 self._bounds.assign(step.name, step.expr.tree)
                 assigned[step.name] = step.expr.tree
             elif isinstance(step, When):
@@ -123,6 +132,19 @@ class PythonStepPrinter(StepPrinter):
         values = ", ".join(f"{name}={shown(value)}" for name, value in refusal.values.items())
         return f"{refusal.message!r}.format({values})"
 
+    def constant(self, node: ast.expr) -> Value | None:
+        """This also knows a node whose constants keep its variables from being read."""
+        if isinstance(node, ast.IfExp) and (holds := self.constant(node.test)) is not None:
+            return self.constant(node.body if holds else node.orelse)
+        if isinstance(node, ast.BoolOp):
+            deciding = isinstance(node.op, ast.Or)
+            for value in map(self.constant, node.values):
+                if value is None:
+                    return None
+                if bool(value) == deciding:
+                    return deciding
+        return super().constant(node)
+
     def literal(self, value: Value) -> str:
         if isinstance(value, float) and not math.isfinite(value):
             return f"float('{value}')"
@@ -142,6 +164,8 @@ class PythonStepPrinter(StepPrinter):
                 return f"(not {self._number(node.operand)})"
             case ast.BoolOp():
                 return f"(True if {self._test(node)} else False)"
+            case ast.IfExp() if (holds := self.constant(node.test)) is not None:
+                return self.expression(node.body if holds else node.orelse)
             case ast.IfExp():
                 chosen, other = self.expression(node.body), self.expression(node.orelse)
                 return f"({chosen} if {self._test(node.test)} else {other})"
@@ -198,9 +222,9 @@ class PythonStepPrinter(StepPrinter):
 
     def _call(self, name: str, node: ast.Call) -> str:
         nodes = node.args
-        function = self._share(f"FUNCTIONS[{name!r}]")
+        callee = self._share(f"FUNCTIONS[{name!r}]")
         if name in TEXT_FUNCTIONS:
-            return f"{function}({self.expression(nodes[0])})"
+            return f"{callee}({self.expression(nodes[0])})"
         arguments = list(map(self._number, nodes))
         if name == "byte_count":
             product = " * ".join(arguments)
@@ -218,14 +242,15 @@ class PythonStepPrinter(StepPrinter):
         if name == "clamp":
             value, low, high = arguments
             return self._extreme("max", low, self._extreme("min", value, high))
-        text = f"{function}({', '.join(arguments)})"
+        text = f"{callee}({', '.join(arguments)})"
         return text if name in _FUNCTIONS_THAT_CANNOT_OVERFLOW else self._fit(node, text)
 
     def _extreme(self, name: str, left: str, right: str) -> str:
         """Print the `min` or the `max` of two values."""
-        first, second = f"first{self._pairs}", f"second{self._pairs}"
+        left_kept, first = _kept_in(f"first{self._pairs}", left)
+        right_kept, second = _kept_in(f"second{self._pairs}", right)
         self._pairs += 1
-        test = f"({first} := {left}) {'>' if name == 'min' else '<'} ({second} := {right})"
+        test = f"{left_kept} {'>' if name == 'min' else '<'} {right_kept}"
         if len(test) < _LONGEST_INLINED:
             return f"({second} if {test} else {first})"
         return f"{self._share(f'FUNCTIONS[{name!r}]')}({left}, {right})"
@@ -238,6 +263,13 @@ class PythonStepPrinter(StepPrinter):
             return f"fit({text})"
         # Python compares small integers much more quickly than it calls a function.
         return f"(t if {-_SMALL} < (t := {text}) < {_SMALL} else fit(t))"
+
+
+def _kept_in(variable: str, text: str) -> tuple[str, str]:
+    """Return the text that computes a value, and the text that reads it again."""
+    if text.isidentifier() or text.isdigit():
+        return text, text
+    return f"({variable} := {text})", variable
 
 
 def _definition(test: ast.expr, assigned: Mapping[str, ast.expr]) -> ast.expr:
