@@ -93,6 +93,26 @@ def test_setup_runs_once_for_each_set_of_buffers(box, torch_device):
     assert result["peers"][0]["speedup"] == pytest.approx(0.5, rel=0.01)
 
 
+def test_a_peer_that_only_returns_a_view_gets_no_time(box, torch_device):
+    box.kernel(
+        "__global__ void k(const float* x, float* y) { y[threadIdx.x] = x[threadIdx.x]; }",
+        """
+        args = ["x: f32[1, 64]", "y: out f32[64, 1]"]
+        launch = { grid = 1, block = 64 }
+        reference = { y = "x.T" }
+        [peers]
+        view = { torch = "x.t().contiguous()", compile = false }
+        copy = { torch = "x.t().clone(memory_format=torch.contiguous_format)", compile = false }
+        in_place = { torch = "x.mul_(1).t()", compile = false }
+        """,
+        "k.cu",
+    )
+    outcome = box.json("bench", "k.toml", "--max-time", 0)
+    wanted = {"view eager": "not_run", "copy eager": "measured", "in_place eager": "measured"}
+    assert (outcome.code, statuses(outcome.only)) == (0, wanted), outcome.err
+    assert "launches nothing" in outcome.only["peers"][0]["message"]
+
+
 def test_a_peer_may_refuse_one_shape_of_a_sweep(box, torch_device):
     with_peers(
         box,

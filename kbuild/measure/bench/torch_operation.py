@@ -68,6 +68,11 @@ def _to_host(torch: Any, tensor: Any) -> Array:
     return array
 
 
+def _are_views(tensors: Sequence[Any], inputs: Sequence[Any]) -> bool:
+    storages = {each.untyped_storage().data_ptr() for each in inputs}
+    return bool(tensors) and all(each.untyped_storage().data_ptr() in storages for each in tensors)
+
+
 def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
@@ -98,6 +103,7 @@ class TorchOperation:
             {b.name: tensor_at(torch, b, each.addresses[b.name]) for b in buffers.plan.inputs}
             for each in buffers.sets
         ]
+        self._first_inputs = list(sets[0].values())
         for name, step in setup:
             self._set_up(name, step, values, sets)
         self._arguments = [list(each.values()) for each in sets]
@@ -155,6 +161,7 @@ class TorchOperation:
     def results(self) -> list[Array]:
         torch, plan = self._torch, self._buffers.plan
         self._buffers.restore()
+        writes_before = [each._version for each in self._first_inputs]
         with self._running(self._code, "the torch peer", self._is_compiled):
             returned = self._function(*self._arguments[0])
             tensors = [returned] if torch.is_tensor(returned) else list(returned)
@@ -162,7 +169,12 @@ class TorchOperation:
             if len(tensors) == len(declared):  # an output that is not given is not compared
                 pairs = zip(declared, tensors, strict=True)
                 tensors = [tensor for arg, tensor in pairs if arg.name in plan.buffers]
-            return [_to_host(torch, tensor) for tensor in tensors]
+            results = [_to_host(torch, tensor) for tensor in tensors]
+        writes_after = [each._version for each in self._first_inputs]
+        if writes_after == writes_before and _are_views(tensors, self._first_inputs):
+            hint = "have it copy, as `.clone(memory_format=torch.contiguous_format)` does"
+            raise CannotRun("it only returns a view of an input, and launches nothing", hint=hint)
+        return results
 
     def capture(self, sets: Sequence[int]) -> Replay:
         torch = self._torch
