@@ -1,7 +1,7 @@
 """Time the shipped GEMMs, softmax, RMSNorm and transpose against torch, eager and compiled.
 
 Needs a Hopper GPU, pycuda and torch. Exits 1 if a target is missed, and 3 if a peer did not run.
-Arguments choose the rows whose labels contain any of them, and --lock uses the lock.
+Arguments choose the rows whose labels contain any of them, and --no-lock times the default params.
 """
 
 import sys
@@ -86,7 +86,7 @@ def measure_row(bench, row, use_lock):
 
 
 def main(arguments):
-    words = [word for word in arguments if word != "--lock"]
+    words = [word for word in arguments if word != "--no-lock"]
     rows = TARGETS + UNTUNED
     if words:
         rows = [row for row in rows if any(word in f"{row.recipe} {row.case}" for word in words)]
@@ -94,7 +94,7 @@ def main(arguments):
         bench = Bench(make_builder(), worker, BenchOptions(peers=False, extra_peers=torch_peers))
         print(f"{worker.info().name}; times in microseconds\n")
         print_header(["Work", "kbuild", "spread", *PEERS, "speed-up", "of ceiling", "target"])
-        verdicts = [measure_row(bench, row, use_lock="--lock" in arguments) for row in rows]
+        verdicts = [measure_row(bench, row, "--no-lock" not in arguments) for row in rows]
         print_ceilings(bench)
     return not all(verdicts)
 

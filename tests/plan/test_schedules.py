@@ -103,7 +103,10 @@ def configured(**choices):
 
 
 def test_a_new_schedule_is_in_the_schema_and_the_plan(strips):
-    assert strips.run("schema").json["properties"]["strips"] == Strips.schema
+    schema = strips.run("schema").json
+    without_a_base, _ = schema["anyOf"]
+    assert without_a_base["properties"]["strips"] == Strips.schema
+    assert schema["properties"]["strips"]["properties"] == STRIP_KEYS
     plan = strips.json("plan", "k.toml").only
     assert (plan["launches"][0]["grid"], plan["values"]["half"]) == ([11, 1, 1], 48)
     assert (plan["strip_count"], plan["notes"]) == (11, ["a strip has 32 threads"])
