@@ -147,10 +147,9 @@ class HopperGemm {
     }
   }
 
-  // This kernel adds up the splits' partial sums in order, and applies the epilogue. As in BLAS,
-  // ldc is the distance between the rows of c, in elements.
+  // This kernel adds up the splits' partial sums in order, and applies the epilogue.
   __device__ __forceinline__ static void finish(const float* partials, const bf16* bias, bf16* c,
-                                                int m, int n, int splits, long long ldc) {
+                                                int m, int n, int splits) {
     const long long stride = partials_stride(n);
     const long long at = finish_vector * elementwise_thread();
     const long long row = at / stride;
@@ -172,42 +171,28 @@ class HopperGemm {
 #pragma unroll
     for (int j = 0; j < finish_vector; ++j)
       values[j] = Traits::activate(Traits::has_bias ? total[j] + float(values[j]) : total[j]);
-    values.store(window(c + row * ldc, n, col));
+    values.store(window(c + row * n, n, col));
   }
 
   // This kernel copies the rows of a, and then those of b, to zero-padded rows that are aligned as
   // TMA needs.
   __device__ __forceinline__ static void pad_rows(const bf16* a, bf16* padded_a, int m,
                                                   const bf16* b, bf16* padded_b, int n, int k,
-                                                  int padded_k, long long lda, long long ldb) {
+                                                  int padded_k) {
     const long long at = pad_vector * elementwise_thread();
     long long row = at / padded_k;
     const int col = at - row * padded_k;
     if (row >= static_cast<long long>(m) + n) return;
     const bf16* from = a;
-    long long stride = lda;
     bf16* to = padded_a;
     if (row >= m) {
       from = b;
-      stride = ldb;
       to = padded_b;
       row -= m;
     }
     RegisterVector<bf16, pad_vector> values;
-    values.load(window(from + row * stride, k, col));
+    values.load(window(from + row * k, k, col));
     values.store(window(to + row * padded_k, padded_k, col));
-  }
-
-  // These two overloads are for dense matrices.
-  __device__ __forceinline__ static void finish(const float* partials, const bf16* bias, bf16* c,
-                                                int m, int n, int splits) {
-    finish(partials, bias, c, m, n, splits, n);
-  }
-
-  __device__ __forceinline__ static void pad_rows(const bf16* a, bf16* padded_a, int m,
-                                                  const bf16* b, bf16* padded_b, int n, int k,
-                                                  int padded_k) {
-    pad_rows(a, padded_a, m, b, padded_b, n, k, padded_k, k, k);
   }
 
  private:
