@@ -171,6 +171,7 @@ KB_INLINE u8* try_fast_access(Lane& lane, u32 site, u64 address, u32 size, u32 o
   const u64 at = offset - buffer.start;
   if (at >= buffer.size || at + size > buffer.size || buffer.is_hollow) return nullptr;
   if (lane.may_overlap) return nullptr;
+  __builtin_prefetch(buffer.data + at + 256);  // Later lanes usually go on from here.
   if (buffer.protection != Protection::writable) return is_write ? nullptr : buffer.data + at;
 
   if (launch.tracks_values) return nullptr;
@@ -179,9 +180,11 @@ KB_INLINE u8* try_fast_access(Lane& lane, u32 site, u64 address, u32 size, u32 o
   if (is_write && touches_gap(buffer, at, size)) return nullptr;
   const u32 shift = launch.global_granule_shift;
   ShadowCell* const first = &buffer_cell(launch, index, offset >> shift);
+  __builtin_prefetch(first + 16, 1);
   ShadowCell* const end = first + ((size - 1) >> shift) + 1;
   const Epoch mine = make_epoch(lane.cluster->id, lane.index, weak, is_write, lane.cluster->time);
   for (const ShadowCell* cell = first; cell != end; ++cell) {
+#pragma GCC unroll 3
     for (const Epoch other : cell->epochs) {
       if (!other.cluster) continue;
       if (other.is_write && (order & non_coherent)) return nullptr;
@@ -283,8 +286,10 @@ u8* check_access(const Access& access, const void* value, u32 alignment) {
   return access.lane.cluster->launch->tracks_values ? track_access(access, value, data) : data;
 }
 
-void kb_load(Thread& thread, u32 site, u64 address, void* to, u32 size, u32 order) {
-  Lane& lane = lane_of(thread);
+namespace {
+
+__attribute__((noinline)) void load_any(Lane& lane, u32 site, u64 address, void* to, u32 size,
+                                        u32 order) {
   if (order & strong) {
     strong_access({lane, site, address, size, order, reads}, to, [](u8*) {});
     return;
@@ -294,8 +299,8 @@ void kb_load(Thread& thread, u32 site, u64 address, void* to, u32 size, u32 orde
   copy_bytes(to, data, size);
 }
 
-void kb_store(Thread& thread, u32 site, u64 address, const void* from, u32 size, u32 order) {
-  Lane& lane = lane_of(thread);
+__attribute__((noinline)) void store_any(Lane& lane, u32 site, u64 address, const void* from,
+                                         u32 size, u32 order) {
   if (order != weak) {
     strong_access({lane, site, address, size, order, writes}, nullptr,
                   [&](u8* data) { std::memcpy(data, from, size); });
@@ -304,6 +309,28 @@ void kb_store(Thread& thread, u32 site, u64 address, const void* from, u32 size,
   } else {
     check_access({lane, site, address, size, weak, writes}, from);
   }
+}
+
+}  // namespace
+
+// These two try the most common size first, for which the fast path needs no loop and no call.
+
+void kb_load(Thread& thread, u32 site, u64 address, void* to, u32 size, u32 order) {
+  Lane& lane = lane_of(thread);
+  if (size == 4 && !(order & strong)) {
+    if (const u8* data = try_fast_access(lane, site, address, 4, order, /*is_write=*/false))
+      return copy_bytes(to, data, 4);
+  }
+  load_any(lane, site, address, to, size, order);
+}
+
+void kb_store(Thread& thread, u32 site, u64 address, const void* from, u32 size, u32 order) {
+  Lane& lane = lane_of(thread);
+  if (size == 4 && order == weak) {
+    if (u8* data = try_fast_access(lane, site, address, 4, weak, /*is_write=*/true))
+      return copy_bytes(data, from, 4);
+  }
+  store_any(lane, site, address, from, size, order);
 }
 
 void kb_atomic(Thread& thread, u32 site, u64 address, void* old, u32 size, u32 order,

@@ -208,6 +208,12 @@ void run_lane(Lane& lane, Fiber* fiber) {
   if (cluster.barrier.arrivals) leave_cluster_barrier(lane);
 }
 
+// A block's lanes are too large for the host's L1 cache, so each would miss it as it starts.
+void prefetch(const Lane& lane) {
+  const char* bytes = reinterpret_cast<const char*>(&lane);
+  for (size_t at = 0; at < offsetof(Lane, carry); at += 64) __builtin_prefetch(bytes + at, 1);
+}
+
 // A fiber starts here. When its lane ends, it runs the next lane itself, which saves two switches.
 void fiber_main() {
   HostThread& host = *this_host;
@@ -216,8 +222,12 @@ void fiber_main() {
   Cluster& cluster = *lane->cluster;
   try {
     run_lane(*lane, fiber);
-    while (cluster.woken.empty() && cluster.started_threads < cluster.lanes.size())
-      run_lane(*cluster.start_order[cluster.started_threads++], fiber);
+    const u32 lanes = cluster.lanes.size();
+    while (cluster.woken.empty() && cluster.started_threads < lanes) {
+      Lane& next = *cluster.start_order[cluster.started_threads++];
+      if (cluster.started_threads < lanes) prefetch(*cluster.start_order[cluster.started_threads]);
+      run_lane(next, fiber);
+    }
   } catch (const std::bad_alloc&) {
     if (!cluster.launch->is_aborted.exchange(true)) *cluster.launch->result = out_of_memory();
   } catch (const LaunchAborted&) {
