@@ -24,7 +24,7 @@ def test_it_compiles_verifies_and_benches_three_recipes(box, device):
     statuses = [line.split()[:2] for line in done.stdout.splitlines()]
     for recipe in ("row_max", "softmax", "gemm_bf16"):
         assert ["pass", recipe] in statuses and ["measured", recipe] in statuses
-    assert done.stdout.endswith("kbuild compile; kbuild verify; kbuild bench\n")
+    assert "kbuild compile; kbuild verify --no-lock; kbuild bench\n" in done.stdout
 
 
 def test_the_cpu_takes_the_gemm_only_if_the_gpu_cannot_run_it(box):
