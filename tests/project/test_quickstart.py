@@ -24,7 +24,10 @@ def test_it_compiles_verifies_and_benches_three_recipes(box, device):
     statuses = [line.split()[:2] for line in done.stdout.splitlines()]
     for recipe in ("row_max", "softmax", "gemm_bf16"):
         assert ["pass", recipe] in statuses and ["measured", recipe] in statuses
-    assert "kbuild compile; kbuild verify --no-lock; kbuild bench\n" in done.stdout
+    assert done.stdout.endswith(
+        "kbuild compile; kbuild verify --no-lock; kbuild bench\n\n"
+        "Without --no-lock, `verify` also runs each tuned configuration, which is slow with no GPU.\n"
+    )
 
 
 def test_the_cpu_takes_the_gemm_only_if_the_gpu_cannot_run_it(box):

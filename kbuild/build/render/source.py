@@ -15,6 +15,7 @@ from kbuild.base.files import read_text
 from kbuild.base.record import record
 from kbuild.build.render.memo import DerivedStore, Expanded, recall
 from kbuild.plan.config import Config, cpp_text
+from kbuild.plan.lock.entries import is_shipped
 from kbuild.recipe.declarations import IDENTIFIER
 from kbuild.recipe.model import Recipe, Word
 from kbuild.recipe.scope import runtime_error
@@ -97,7 +98,7 @@ def _has_fixed_source(recipe: Recipe) -> bool:
     A project's unrelated gemm.cu.j2 must not become the source of the shipped gemm_bf16.
     """
     assert recipe.source
-    if recipe.path.parent != shipped.RECIPES or recipe.source.text.startswith("kbuild/"):
+    if not is_shipped(recipe) or recipe.source.text.startswith("kbuild/"):
         return False
     return recipe.source.text.partition(".")[0] != recipe.name
 

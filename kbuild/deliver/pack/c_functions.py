@@ -10,6 +10,7 @@ from kbuild.base import shipped
 from kbuild.base.errors import RecipeError
 from kbuild.deliver.pack.contents import Contents, Variant
 from kbuild.deliver.pack.names import identifier
+from kbuild.plan.lock.entries import is_shipped
 from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.backward import backward_of
 from kbuild.recipe.cases import show
@@ -70,7 +71,7 @@ class CFunction:
 
     @property
     def may_allocate_scratch(self) -> bool:
-        return any(self.recipe.path == shipped.RECIPES / name for name in _ALLOCATING_RECIPES)
+        return is_shipped(self.recipe) and self.recipe.path.name in _ALLOCATING_RECIPES
 
 
 def c_type(dtype: DType) -> str | None:

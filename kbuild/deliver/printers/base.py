@@ -11,7 +11,7 @@ from kbuild.base.errors import RecipeError
 from kbuild.base.terms import Formula, is_known, node_of
 from kbuild.plan.config import Config
 from kbuild.plan.planner.artifact_planner import ArtifactPlanner, KernelLaunchFormula
-from kbuild.plan.planner.steps import Assign, Step, When, as_expr
+from kbuild.plan.planner.steps import Step, as_expr, assignments
 from kbuild.recipe.expr import Kind, Value, evaluate, infer, kind_of
 from kbuild.recipe.expr.syntax import KIND_KEEPING_FUNCTIONS, free_names
 
@@ -34,23 +34,17 @@ class StepPrinter:
 
     def __init__(self, config: Config, inputs: Mapping[str, Kind], steps: Sequence[Step]) -> None:
         self.config = config
-        self.constants = config.constants
+        self.constants = dict(config.constants)  # A printer may add lets that it finds constant.
         self._known: dict[ast.expr, Value | None] = {}
         self.inputs = inputs
         self.steps = steps
         self.variables = {name: _as_kinds(kind) for name, kind in self.inputs.items()}
-        self._add_variables(self.steps)
+        for step in assignments(steps):
+            self.variables[step.name] = self.kinds(step.expr.tree)
         self._identifiers = {
             name: _numbered_identifier(number, name) for number, name in enumerate(self.variables)
         }
         self.used: set[str] = set()  # the variables that have been printed so far
-
-    def _add_variables(self, steps: Sequence[Step]) -> None:
-        for step in steps:
-            if isinstance(step, Assign):
-                self.variables[step.name] = self.kinds(step.expr.tree)
-            elif isinstance(step, When):
-                self._add_variables(step.steps)
 
     def identifier(self, variable: str) -> str:
         self.used.add(variable)

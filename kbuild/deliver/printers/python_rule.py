@@ -11,12 +11,12 @@ from __future__ import annotations
 
 import ast
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kbuild.deliver.printers.python_steps import PythonStepPrinter, function, indented
 from kbuild.plan.lock.rule import COST, WHEN, Choice, Rule
-from kbuild.plan.planner.steps import Assign, Step, When
+from kbuild.plan.planner.steps import Assign, assignments
 
 
 @dataclass(frozen=True)
@@ -48,14 +48,13 @@ class _Variables:
 class _ChoicePrinter(PythonStepPrinter):
     def __init__(self, choice: Choice, variables: _Variables) -> None:
         super().__init__(choice.config, choice.inputs, choice.steps, variables.shared)
-        self.constants = self._known_values = dict(self.constants)  # Lets are added to them.
         self._all = variables
         self._needed: set[str] = set()
         self._is_in_let = False
         for name in self.inputs:
             own = f"in{len(variables.inputs)}_{self._identifiers[name]}"
             self._identifiers[name] = variables.inputs.setdefault(name, own)
-        results = {step.name: self._assign(step) for step in _assignments(choice.steps)}
+        results = {step.name: self._assign(step) for step in assignments(choice.steps)}
         self.when, self.cost = results[WHEN], results[COST]
 
     def _assign(self, step: Assign) -> _Formula:
@@ -65,7 +64,7 @@ class _ChoicePrinter(PythonStepPrinter):
         formula = _Formula(self.statement(tree), frozenset(self._needed))
         self._bounds.assign(step.name, tree)
         if (value := self.constant(tree)) is not None:
-            self._known_values[step.name] = value
+            self.constants[step.name] = value
         elif self._is_in_let:
             label = self._identifiers[step.name]
             self._identifiers[step.name] = self._all.variable_for(formula, label)
@@ -79,14 +78,6 @@ class _ChoicePrinter(PythonStepPrinter):
 
     def _fit(self, node: ast.expr, text: str) -> str:
         return f"({text})" if self._is_in_let else super()._fit(node, text)
-
-
-def _assignments(steps: Sequence[Step]) -> Iterable[Assign]:
-    for step in steps:
-        if isinstance(step, When):
-            yield from _assignments(step.steps)
-        elif isinstance(step, Assign):
-            yield step
 
 
 def _unless_it_fails(lines: Iterable[str]) -> list[str]:

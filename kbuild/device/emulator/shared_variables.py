@@ -53,14 +53,10 @@ def _basic_blocks(function: Function) -> Iterator[list[Instruction]]:
     for statement in function.body or ():
         if not isinstance(statement, Label):
             block.append(statement)
-        if isinstance(statement, Label) or _name_of(statement) in control.TERMINATORS:
+        if isinstance(statement, Label) or control.ends_basic_block(statement):
             yield block
             block = []
     yield block
-
-
-def _name_of(instruction: Instruction) -> str:
-    return instruction.opcode.partition(".")[0]
 
 
 def _names(instruction: Instruction) -> list[str]:
@@ -70,7 +66,7 @@ def _names(instruction: Instruction) -> list[str]:
 
 def _only_sets(instruction: Instruction, register: str) -> bool:
     """Return whether an instruction always sets a register, and does not read it."""
-    name = _name_of(instruction)
+    name = instruction.opcode.partition(".")[0]
     if instruction.guard or not instruction.operands:
         return False
     if name not in arithmetic.HANDLERS and name not in ("ld", "cvta"):

@@ -289,7 +289,7 @@ class _FunctionTranslator:
                     basic_blocks.append(Counter())
                     self._translation.basic_block_functions.append(self._function.name)
                 basic_blocks[-1][statement.place] += 1
-                starts_basic_block = statement.opcode.partition(".")[0] in control.TERMINATORS
+                starts_basic_block = control.ends_basic_block(statement)
                 yield self._statement(statement)
 
     def _statement(self, instruction: Instruction) -> str:

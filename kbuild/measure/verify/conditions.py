@@ -11,7 +11,7 @@ from kbuild.base.terms import node_of
 from kbuild.plan.config import Config
 from kbuild.plan.plan import Plan
 from kbuild.plan.planner.recipe_planner import recipe_planner
-from kbuild.plan.planner.steps import Assign, Step, When
+from kbuild.plan.planner.steps import Assign, assignments
 from kbuild.plan.planner.writer import is_temporary
 from kbuild.recipe.expr import Expr, Value, evaluate
 from kbuild.recipe.expr.syntax import comparison_links, free_names
@@ -47,7 +47,7 @@ class Conditions:
         self._inputs = {name: frozenset([name]) for name in own}
         self._inputs_by_node: dict[ast.expr, frozenset[str]] = {}
         self._assignments: list[Assign] = []
-        for step in _assignments(self._planner.writer.steps):
+        for step in assignments(self._planner.writer.steps):
             self._inputs[step.name] = self.inputs_of(step.expr.tree)
             # A schedule's own lets are left out, but not the `when` that it gives a launch.
             if step.expr.verbatim or (step.expr.text and is_temporary(step.name)):
@@ -164,11 +164,3 @@ def is_essential(way: Way) -> bool:
     """Return whether a way runs other code, and does not merely stress what another way runs."""
     outcome = way.outcome[-1] if isinstance(way.outcome, tuple) else way.outcome
     return outcome not in (EQUAL, FAR)
-
-
-def _assignments(steps: Sequence[Step]) -> Iterator[Assign]:
-    for step in steps:
-        if isinstance(step, Assign):
-            yield step
-        elif isinstance(step, When):
-            yield from _assignments(step.steps)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kbuild.base.errors import KbuildError, Location, RecipeError
@@ -51,6 +51,15 @@ class When(NamedTuple):
 
 
 Step = Assign | Check | When
+
+
+def assignments(steps: Sequence[Step]) -> Iterator[Assign]:
+    """Yield each assignment in order, those under a `When` included."""
+    for step in steps:
+        if isinstance(step, Assign):
+            yield step
+        elif isinstance(step, When):
+            yield from assignments(step.steps)
 
 
 def as_expr(node: ast.expr, where: Location, names: frozenset[str] = frozenset()) -> Expr:

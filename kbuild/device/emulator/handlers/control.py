@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from kbuild.build.ptx.syntax import Group, Name, Operand
+from kbuild.build.ptx.syntax import Group, Instruction, Name, Operand
 from kbuild.device.emulator.address_map import FUNCTION_BASE
 from kbuild.device.emulator.operands import Op, Unsupported
 
-TERMINATORS = ("bra", "brx", "ret", "exit")  # These end a basic block.
+
+def ends_basic_block(instruction: Instruction) -> bool:
+    return instruction.opcode.partition(".")[0] in ("bra", "brx", "ret", "exit")
 
 
 def function_symbol(index: int) -> str:

@@ -451,9 +451,9 @@ bool is_covered_by(const VectorClock&, Epoch, Lane&);
 bool has_observed(Lane&, Epoch write, u64 address);
 UnacquiredOrder find_unacquired_order(Lane&, Epoch, Reach);
 
-// These take a thread of the lane's cluster. Looking at its own Lane would often miss the cache.
-inline bool is_in_block_of(const Lane& lane, u32 thread) {
-  return thread - lane.block->first_thread < lane.block->threads;
+// These take a thread of the same cluster. Looking at its own Lane would often miss the cache.
+inline bool is_in_block(const Block& block, u32 thread) {
+  return thread - block.first_thread < block.threads;
 }
 // The thread must be in the lane's block.
 inline bool is_in_warp_of(const Lane& lane, u32 thread) {
@@ -466,7 +466,7 @@ inline bool trivially_happens_before(Epoch epoch, const Lane& lane) {
   if (epoch.cluster != lane.cluster->id || epoch.time == in_flight || epoch.order == async_order)
     return false;
   if (epoch.thread == lane.index) return true;
-  if (!is_in_block_of(lane, epoch.thread)) return false;
+  if (!is_in_block(*lane.block, epoch.thread)) return false;
   return epoch.time < lane.block->sync_time ||
          (is_in_warp_of(lane, epoch.thread) && epoch.time < lane.warp->sync_time);
 }
@@ -480,8 +480,7 @@ inline Reach needed_reach(const Access& access, Epoch earlier) {
   if (access.region() != shared_region) return Reach::all_memory;
   if (access.uses_mbarrier) return Reach::mbarrier_init;
   const Block& owner = access.lane.cluster->blocks[block_rank_of(access.address)];
-  const bool is_own = earlier.thread - owner.first_thread < owner.threads;
-  return is_own ? Reach::own_shared : Reach::cluster_shared;
+  return is_in_block(owner, earlier.thread) ? Reach::own_shared : Reach::cluster_shared;
 }
 
 inline bool happens_before(Epoch epoch, const Access& access) {

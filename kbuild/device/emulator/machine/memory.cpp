@@ -286,10 +286,8 @@ u8* check_access(const Access& access, const void* value, u32 alignment) {
   return access.lane.cluster->launch->tracks_values ? track_access(access, value, data) : data;
 }
 
-namespace {
-
-__attribute__((noinline)) void load_any(Lane& lane, u32 site, u64 address, void* to, u32 size,
-                                        u32 order) {
+void kb_load(Thread& thread, u32 site, u64 address, void* to, u32 size, u32 order) {
+  Lane& lane = lane_of(thread);
   if (order & strong) {
     strong_access({lane, site, address, size, order, reads}, to, [](u8*) {});
     return;
@@ -299,8 +297,8 @@ __attribute__((noinline)) void load_any(Lane& lane, u32 site, u64 address, void*
   copy_bytes(to, data, size);
 }
 
-__attribute__((noinline)) void store_any(Lane& lane, u32 site, u64 address, const void* from,
-                                         u32 size, u32 order) {
+void kb_store(Thread& thread, u32 site, u64 address, const void* from, u32 size, u32 order) {
+  Lane& lane = lane_of(thread);
   if (order != weak) {
     strong_access({lane, site, address, size, order, writes}, nullptr,
                   [&](u8* data) { std::memcpy(data, from, size); });
@@ -309,28 +307,6 @@ __attribute__((noinline)) void store_any(Lane& lane, u32 site, u64 address, cons
   } else {
     check_access({lane, site, address, size, weak, writes}, from);
   }
-}
-
-}  // namespace
-
-// These two try the most common size first, for which the fast path needs no loop and no call.
-
-void kb_load(Thread& thread, u32 site, u64 address, void* to, u32 size, u32 order) {
-  Lane& lane = lane_of(thread);
-  if (size == 4 && !(order & strong)) {
-    if (const u8* data = try_fast_access(lane, site, address, 4, order, /*is_write=*/false))
-      return copy_bytes(to, data, 4);
-  }
-  load_any(lane, site, address, to, size, order);
-}
-
-void kb_store(Thread& thread, u32 site, u64 address, const void* from, u32 size, u32 order) {
-  Lane& lane = lane_of(thread);
-  if (size == 4 && order == weak) {
-    if (u8* data = try_fast_access(lane, site, address, 4, weak, /*is_write=*/true))
-      return copy_bytes(data, from, 4);
-  }
-  store_any(lane, site, address, from, size, order);
 }
 
 void kb_atomic(Thread& thread, u32 site, u64 address, void* old, u32 size, u32 order,

@@ -9,7 +9,7 @@ enum Distance { same_warp, same_block, same_cluster, other_cluster };
 
 Distance distance(const Lane& lane, Epoch epoch) {
   if (epoch.cluster != lane.cluster->id) return other_cluster;
-  if (!is_in_block_of(lane, epoch.thread)) return same_cluster;
+  if (!is_in_block(*lane.block, epoch.thread)) return same_cluster;
   return is_in_warp_of(lane, epoch.thread) ? same_warp : same_block;
 }
 
