@@ -123,6 +123,7 @@ _BEFORE_SCHEDULES = _BUILDING | described(
         "Each is `name: [optional] [out|inout] dtype[sizes]`, or `name: dtype [= default]`",
     ),
     scratch=(one_or_many(TEXT), "Each is `name: [zero|clean] dtype[sizes]`"),
+    allocate_scratch=(FLAG, "Whether a call from C allocates the scratch that it is not given"),
     variants=(by_name(one_or_many(EXPRESSION)), "Compile-time choices that the caller makes"),
     params=(by_name(one_or_many(EXPRESSION)), "Compile-time choices that the tuner makes"),
     defines=(one_or_many(TEXT), "The values that become macros"),

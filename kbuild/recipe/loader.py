@@ -114,6 +114,7 @@ def _read(
         source=top.optional("source", values.word),
         args=args,
         scratch=scratch,
+        allocates_scratch=top.optional("allocate_scratch", lambda node: node.expect(bool)) or False,
         variants=normalise_dtype_choices(variants, (*args, *scratch)),
         params=normalise_dtype_choices(params, (*args, *scratch)),
         lets=lets,

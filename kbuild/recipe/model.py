@@ -265,6 +265,7 @@ class Recipe:
     bench: tuple[Case, ...] = ()
     data: Mapping[str, Data] = field(default_factory=dict)  # for each case that names none
     backward: Word | None = None  # the recipe that gives the gradients
+    allocates_scratch: bool = False  # in a call from C whose caller gives none that fits
     waivers: tuple[Waiver, ...] = ()
     shapes: tuple[ShapeRange, ...] = ()
     tuning: Tuning = field(default_factory=Tuning)

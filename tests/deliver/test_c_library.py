@@ -300,9 +300,13 @@ def test_scratch_that_does_not_suit_the_call_is_refused(box, recorder, monkeypat
         assert said in library.unfit_error().decode() and recorder.notes() == []
 
 
-def test_sgemm_allocates_the_scratch_that_it_is_not_given(box, shared_cache, recorder, monkeypatch):
+@pytest.mark.parametrize("recipe", ["sgemm", "extended.toml"])
+def test_sgemm_allocates_the_scratch_that_it_is_not_given(
+    box, shared_cache, recorder, monkeypatch, recipe
+):
     """The released sgemm needed none, so its callers may pass anything."""
-    package = Package(box, recorder, monkeypatch, "splitting", ["sgemm", "--no-lock"])
+    box.write("extended.toml", 'extends = "sgemm.toml"\nname = "sgemm"')
+    package = Package(box, recorder, monkeypatch, "splitting", [recipe, "--no-lock"])
 
     def arguments(k):
         return c_float(1), ADDRESS, ADDRESS, c_float(0), ADDRESS, *map(c_int64, (64, k, 128))

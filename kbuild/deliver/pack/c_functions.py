@@ -10,16 +10,11 @@ from kbuild.base import shipped
 from kbuild.base.errors import RecipeError
 from kbuild.deliver.pack.contents import Contents, Variant
 from kbuild.deliver.pack.names import identifier
-from kbuild.plan.lock.entries import is_shipped
 from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.backward import backward_of
 from kbuild.recipe.cases import show
 from kbuild.recipe.model import Arg, Recipe
 from kbuild.runtime.dtypes import DTYPES, DType
-
-# Callers may rely on these shipped recipes needing no scratch: sgemm at any shape, and gemm_bf16 at
-# large ones. Both need some when they split k, so they allocate what the caller does not give.
-_ALLOCATING_RECIPES = ("sgemm.toml", "gemm_bf16.toml")
 
 
 @dataclass(frozen=True)
@@ -68,10 +63,6 @@ class CFunction:
     @property
     def optional_buffers(self) -> list[str]:
         return [arg.name for arg in self.recipe.args if arg.is_optional]
-
-    @property
-    def may_allocate_scratch(self) -> bool:
-        return is_shipped(self.recipe) and self.recipe.path.name in _ALLOCATING_RECIPES
 
 
 def c_type(dtype: DType) -> str | None:
