@@ -34,7 +34,7 @@ IRRELEVANT_FIELDS: Mapping[type, tuple[str, ...]] = {
     Recipe: (
         # These change neither what runs nor what it is compared with.
         *("path", "version", "description", "bench", "peers", "flops", "budget", "notes"),
-        *("backward", "shapes", "tuning"),
+        *("backward", "shapes", "tuning", "allocates_scratch"),
         # What the bases say is in the other fields.
         "bases",
         # What these change shows in the cubin or in the configuration's label.
