@@ -8,9 +8,10 @@
 
 namespace kb {
 
-// A TilePlace says where a tile starts in an m x n matrix of a batch, and which warp is asking.
+// A TilePlace says where a tile lies in an m x n matrix of a batch, and which warp is asking.
 struct TilePlace {
   int batch, top, left;
+  int height, width;
   int m, n;
   int warp;
 };
@@ -32,7 +33,8 @@ class TileVector {
     const int size = Axis == Along::m ? place.m : place.n;
 #pragma unroll
     for (int i = 0; i < count; ++i) {
-      const int at = is_along_rows ? Tile::row(place.warp, i / 2, i % 2) : 32 * i + threadIdx.x % 32;
+      const int at =
+          is_along_rows ? Tile::row(place.warp, i / 2, i % 2) : 32 * i + threadIdx.x % 32;
       held_[i] = vector[min(start + at, size - 1) * stride];
     }
   }
@@ -102,6 +104,9 @@ class TileStore {
   __device__ __forceinline__ void store(const typename Tile::Sums& sums, Activate activate,
                                         const Output<Element>& c, const TensorMap& map,
                                         const TilePlace& place) {
+    const int cols = Tile::swapped ? place.height : place.width;
+    const int bottom = min(place.m, place.top + place.height);
+    const int right = min(place.n, place.left + place.width);
 #pragma unroll
     for (int slab = 0; slab < Tile::slabs; ++slab) {
 #pragma unroll
@@ -109,7 +114,7 @@ class TileStore {
         const int warp_row = Tile::warp_row(place.warp, slab);
         const int top = place.top + (Tile::swapped ? first : warp_row);
         const int left = place.left + (Tile::swapped ? warp_row : first);
-        if (top >= place.m || left >= place.n) break;
+        if (first >= cols || top >= place.m || left >= place.n) break;
         const Staging staging(place.warp * stages + chunks_stored_++ % stages);
         if (elect_one()) tma_store_wait_read<stages - 1>();
         __syncwarp();
@@ -118,11 +123,16 @@ class TileStore {
           stage_square<Element>(sums, activate, slab, first, col, staging);
         fence_proxy_async();
         __syncwarp();
-        if (!c.has_map)
-          copy_elements(staging, window(c.data + place.batch * c.batch_stride, place.m, place.n,
-                                        top, left, c.stride));
-        else if (elect_one())
+        const auto to =
+            window(c.data + place.batch * c.batch_stride, bottom, right, top, left, c.stride);
+        if (!c.has_map) {
+          copy<1>(staging, to);
+        } else if (first + chunk_cols > cols) {  // TMA's box would reach into the next tile.
+          copy<8>(staging, to);
+          if (elect_one()) asm volatile("cp.async.bulk.commit_group;");  // Each chunk has a group.
+        } else if (elect_one()) {
           Box<Batched>{map, place.batch, top, left}.store(staging.data());
+        }
       }
     }
   }
@@ -157,14 +167,16 @@ class TileStore {
     }
   }
 
-  template <class Element>
-  __device__ __forceinline__ static void copy_elements(const Staging& from,
-                                                       const Window<Element>& to) {
+  // Copies a chunk to c, `Count` elements at a time.
+  template <int Count, class Element>
+  __device__ __forceinline__ static void copy(const Staging& from, const Window<Element>& to) {
 #pragma unroll 2
-    for (int at = threadIdx.x % 32; at < Staging::rows * Staging::cols; at += 32) {
+    for (int at = threadIdx.x % 32 * Count; at < Staging::rows * Staging::cols; at += 32 * Count) {
       const int row = at / Staging::cols;
       const int col = at % Staging::cols;
-      if (to.has(row, col)) *to.at(row, col) = from(row, col);
+      using Vector = Bits<Count * sizeof(Element)>;
+      if (to.has(row, col))
+        *reinterpret_cast<Vector*>(to.at(row, col)) = reinterpret_cast<Vector&>(from(row, col));
     }
   }
 };

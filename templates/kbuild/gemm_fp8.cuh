@@ -63,11 +63,12 @@ struct Fp8Mainloop {
   }
 
   // While one warpgroup adds a block to its totals, another has the tensor cores.
+  template <int Cols>
   __device__ __forceinline__ void run(typename Tile::Sums& sums,
                                       typename Traits::Pipeline& pipeline, int steps, int warp) {
 #pragma unroll
     for (int i = 0; i < Tile::size; ++i) sums[i] = 0;
-    float block_sums[Tile::slab_size];
+    float block_sums[Cols / 2];
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       pipeline.wait_until_full();
@@ -78,8 +79,8 @@ struct Fp8Mainloop {
         wgmma_fence();
 #pragma unroll
         for (int k = 0; k < block; k += Wgmma::k)
-          multiply_slab<Traits, Wgmma>(block_sums, pipeline.stage(), Tile::slab_row(warp, slab),
-                                       k_block * block + k, k > 0);
+          multiply_slab<Traits, Wgmma, Cols>(
+              block_sums, pipeline.stage(), Tile::slab_row(warp, slab), k_block * block + k, k > 0);
         wgmma_commit();
         const Factors factors(&Scales(scale_state_.stage)(k_block, 0), warp, slab);
         wgmma_wait_for(block_sums);
@@ -88,7 +89,7 @@ struct Fp8Mainloop {
           pipeline.release(pipeline.stage());
         }
 #pragma unroll
-        for (int j = 0; j < Tile::cols / 4; ++j) {
+        for (int j = 0; j < Cols / 4; ++j) {
 #pragma unroll
           for (int i = 0; i < 2; ++i) {
             float& sum = sums[Tile::index(slab, i, j)];

@@ -63,6 +63,7 @@ struct Int4Mainloop {
 
   // One batch of WGMMAs is in flight while the warpgroup dequantises the next. None stays in flight
   // from one step to the next, or ptxas would serialise them all.
+  template <int Cols>
   __device__ __forceinline__ void run(typename Tile::Sums& sums,
                                       typename Traits::Pipeline& pipeline, int steps, int warp) {
 #pragma unroll
@@ -88,8 +89,8 @@ struct Int4Mainloop {
         wgmma_fence();
 #pragma unroll
         for (int i = 0; i < batch_depth / Wgmma::k; ++i)
-          Wgmma::multiply(sums, fragments[i], Traits::A::descriptor(stage, 0, k + i * Wgmma::k),
-                          true);
+          Wgmma::template multiply<Cols>(sums, fragments[i],
+                                         Traits::A::descriptor(stage, 0, k + i * Wgmma::k), true);
         wgmma_commit();
         if (k + batch_depth < Traits::A::depth) wgmma_wait<1>();
       }

@@ -182,9 +182,7 @@ class SimtGemm {
     constexpr int line = 32;
     constexpr int lines = (N::block() + line - 1) / line;
     for (int i = threadIdx.x; i < M::block() * lines; i += Traits::threads) {
-      if (!c.has(i / lines, i % lines * line)) continue;
-      const float* address = c.at(i / lines, i % lines * line);
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+      if (c.has(i / lines, i % lines * line)) prefetch_to_l2(c.at(i / lines, i % lines * line));
     }
   }
 

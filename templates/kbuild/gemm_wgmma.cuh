@@ -1,4 +1,5 @@
-// A persistent, warp-specialised product for sm_90a, with a mainloop and an epilogue of your choice.
+// A persistent, warp-specialised product for sm_90a, with a mainloop and an epilogue of your
+// choice.
 //
 // In each block, a producer warp fills a pipeline by TMA, and the consumer warpgroups multiply its
 // stages with WGMMA. A cluster's blocks may take neighbouring tiles, and multicast the operands
@@ -30,15 +31,16 @@
 namespace kb {
 
 // Starts one WGMMA on a slab's operands in shared memory, which are swapped if the tile is.
-template <class Traits, class Wgmma>
+template <class Traits, class Wgmma, int Cols>
 __device__ __forceinline__ void multiply_slab(float* sums, unsigned stage, int slab_row, int k,
                                               bool adds) {
   using A = typename Traits::A;
   using B = typename Traits::B;
-  if constexpr (Traits::Tile::swapped)
-    Wgmma::multiply(sums, B::descriptor(stage, slab_row, k), A::descriptor(stage, 0, k), adds);
-  else
-    Wgmma::multiply(sums, A::descriptor(stage, slab_row, k), B::descriptor(stage, 0, k), adds);
+  constexpr bool swapped = Traits::Tile::swapped;
+  const auto first =
+      swapped ? B::descriptor(stage, slab_row, k) : A::descriptor(stage, slab_row, k);
+  const auto second = swapped ? A::descriptor(stage, 0, k) : B::descriptor(stage, 0, k);
+  Wgmma::template multiply<Cols>(sums, first, second, adds);
 }
 
 // This mainloop multiplies the operands as they are. `Wgmma` comes from kbuild/gemm_wgmma.j2.
@@ -51,8 +53,9 @@ struct PlainMainloop {
   struct Arguments {};
   static constexpr bool has_scales = false;
 
-  // Sets `sums` from the pipeline's next `steps` stages. One group of WGMMAs stays in flight, so
-  // each stage is released a step after its own.
+  // Sets the first `Cols` columns of `sums` from the pipeline's next `steps` stages. One group of
+  // WGMMAs stays in flight, so each stage is released a step after its own.
+  template <int Cols>
   __device__ __forceinline__ void run(typename Tile::Sums& sums,
                                       typename Traits::Pipeline& pipeline, int steps, int warp) {
     unsigned previous_stage = 0;
@@ -65,8 +68,8 @@ struct PlainMainloop {
       for (int k = 0; k < Traits::A::depth; k += Wgmma::k) {
 #pragma unroll
         for (int slab = 0; slab < Tile::slabs; ++slab)
-          multiply_slab<Traits, Wgmma>(sums + slab * Tile::slab_size, pipeline.stage(),
-                                       Tile::slab_row(warp, slab), k, k > 0 || step > 0);
+          multiply_slab<Traits, Wgmma, Cols>(sums + slab * Tile::slab_size, pipeline.stage(),
+                                             Tile::slab_row(warp, slab), k, k > 0 || step > 0);
       }
       wgmma_commit();
       wgmma_wait<1>();
@@ -101,6 +104,7 @@ class WgmmaGemm {
 
   struct Problem {
     int m, n;
+    typename Tile::Extent extent;
     TileScheduler scheduler;  // One of its tiles is all those of a multicasting cluster.
     unsigned cluster_splits;  // how many of a tile's splits are in one cluster
     SplitScratch scratch;
@@ -121,8 +125,8 @@ class WgmmaGemm {
       if (!multicasts && threadIdx.x < Tile::warps) received_barrier(threadIdx.x).init(1);
       fence_barrier_init();
     } else if (warp == 1 && elect_one()) {
-      A::prefetch_maps(maps.a, maps.a_edge, problem.m);
-      B::prefetch_maps(maps.b, maps.b_edge, problem.n);
+      A::prefetch_maps(maps.a, maps.a_edge, problem.m, problem.extent.height());
+      B::prefetch_maps(maps.b, maps.b_edge, problem.n, problem.extent.width());
       if (problem.c.has_map) prefetch_tensor_map(maps.c);
     }
     // The first Work takes several divisions, which overlap the barrier.
@@ -167,15 +171,20 @@ class WgmmaGemm {
     return work;
   }
 
+  __device__ __forceinline__ static TilePlace place_of(const Problem& problem, const Work& work,
+                                                       int warp) {
+    const int height = problem.extent.height(), width = problem.extent.width();
+    const int top = work.tile_m * height, left = work.tile_n * width;
+    return {int(work.batch), top, left, height, width, problem.m, problem.n, warp};
+  }
+
   // Calls `visit` with the index of each of this block's Works, the Work, and its tile's place.
   template <class Visit>
   __device__ __forceinline__ static void for_each_work(const Problem& problem, Work work, int warp,
                                                        Visit visit) {
     wait_for_stream();
     for (unsigned index = first_index();; work = work_at(problem, index)) {
-      const int top = work.tile_m * Tile::height;
-      const int left = work.tile_n * Tile::width;
-      visit(index, work, TilePlace{int(work.batch), top, left, problem.m, problem.n, warp});
+      visit(index, work, place_of(problem, work, warp));
       index += gridDim.x / Pipeline::blocks;
       if (index >= problem.scheduler.works) return;
     }
@@ -188,9 +197,9 @@ class WgmmaGemm {
     [[maybe_unused]] Mainloop mainloop;
     for_each_work(problem, first, 0, [&](unsigned, const Work& work, const TilePlace& place) {
       // An operand that is read only once should not push the other one out of L2.
-      const A a(maps.a, maps.a_edge, place.m, place.batch, place.top,
+      const A a(maps.a, maps.a_edge, place.m, place.batch, place.top, place.height,
                 problem.scheduler.tiles_n == 1);
-      const B b(maps.b, maps.b_edge, place.n, place.batch, place.left,
+      const B b(maps.b, maps.b_edge, place.n, place.batch, place.left, place.width,
                 problem.scheduler.tiles_m == 1);
 #pragma unroll 1
       for (unsigned step = work.first_step; step < work.end_step; ++step) {
@@ -219,7 +228,9 @@ class WgmmaGemm {
     typename Tile::Sums sums;
     for_each_work(problem, first, warp, [&](unsigned index, Work work, const TilePlace& place) {
       const Epilogue epilogue(problem.epilogue, place);
-      mainloop.run(sums, pipeline, work.end_step - work.first_step, warp);
+      Tile::with_columns(problem.extent, [&](auto columns) {
+        mainloop.template run<columns.count>(sums, pipeline, work.end_step - work.first_step, warp);
+      });
       if (index >= problem.scheduler.whole_tiles && problem.scheduler.splits > 1) {
         if constexpr (passes_registers) {  // A large tile leaves no registers to keep a Work in.
           asm volatile("" : "+r"(index));

@@ -133,32 +133,32 @@ struct Box {
 // A box is one swizzled panel wide. It is as high as the tile, unless several blocks of a cluster
 // are `Sharers` of the operand: each then multicasts its slice. Their ranks are `RankStride` apart.
 //
-// TMA is slow to fill rows that lie outside the tensor with zeros, so a k-major operand has a second
-// map, whose box has just the last rows. The tile's other rows keep stale data, which reaches only
-// sums that are never stored.
+// TMA is slow to fill rows that lie outside the tensor with zeros, so a k-major operand has a
+// second map, whose box has just the last rows. The tile's other rows keep stale data, which
+// reaches only sums that are never stored.
 template <class Shared, bool KMajor, bool Batched, int Sharers = 1, int RankStride = 1>
 class TmaOperand {
   static constexpr int element_bytes = sizeof(*Shared().data());
   static constexpr int panel = Shared::swizzle / element_bytes;
-  static constexpr int box_rows = Shared::rows / Sharers;
 
  public:
   using Tile = Shared;
-  static constexpr int extent = KMajor ? Shared::rows : Shared::cols;  // along m or n
-  static constexpr int depth = KMajor ? Shared::cols : Shared::rows;   // along k
+  static constexpr int depth = KMajor ? Shared::cols : Shared::rows;  // along k
 
-  // Starts to fetch the maps that an axis of `size` needs.
-  __device__ static void prefetch_maps(const TensorMap& map, const TensorMap& edge_map, int size) {
-    if (!KMajor || size >= box_rows) prefetch_tensor_map(map);
-    if (KMajor && size % box_rows) prefetch_tensor_map(edge_map);
+  // Starts to fetch the maps that an axis of `size` needs, for tiles that have `extent` of it.
+  __device__ static void prefetch_maps(const TensorMap& map, const TensorMap& edge_map, int size,
+                                       int extent) {
+    if (!KMajor || size >= box_rows(extent)) prefetch_tensor_map(map);
+    if (KMajor && size % box_rows(extent)) prefetch_tensor_map(edge_map);
   }
 
-  // The tile starts at `start` on an axis of `size`.
+  // The tile has `extent` of an axis of `size`, from `start` on.
   __device__ TmaOperand(const TensorMap& map, const TensorMap& edge_map, int size, int batch,
-                        int start, bool is_read_once)
+                        int start, int extent, bool is_read_once)
       : batch_(batch), start_(start), policy_(is_read_once) {
     inside_ = max(0, min(size - start, extent));
-    map_ = KMajor && inside_ - first_row() < box_rows ? &edge_map : &map;
+    first_row_ = slice() * box_rows(extent);
+    map_ = KMajor && inside_ - first_row_ < box_rows(extent) ? &edge_map : &map;
   }
 
   // Returns how many bytes reach this block in each step.
@@ -169,10 +169,10 @@ class TmaOperand {
   __device__ __forceinline__ void load(unsigned stage, int step, MBarrier full) const {
 #pragma unroll
     for (int col = 0; col < Shared::cols; col += panel) {
-      if ((KMajor ? first_row() : col) >= inside_) return;
-      const Box<Batched> box{*map_, batch_, (KMajor ? start_ : step * depth) + first_row(),
+      if ((KMajor ? first_row_ : col) >= inside_) return;
+      const Box<Batched> box{*map_, batch_, (KMajor ? start_ : step * depth) + first_row_,
                              (KMajor ? step * depth : start_) + col};
-      void* to = Shared(stage).data() + Shared::index(0, col) + first_row() * panel;
+      void* to = Shared(stage).data() + Shared::index(0, col) + first_row_ * panel;
       if constexpr (Sharers > 1)
         box.multicast(to, full, policy_, sharers());
       else
@@ -194,7 +194,7 @@ class TmaOperand {
 
  private:
   __device__ static int slice() { return Sharers > 1 ? cluster_rank() / RankStride % Sharers : 0; }
-  __device__ static int first_row() { return slice() * box_rows; }
+  __device__ static int box_rows(unsigned extent) { return (KMajor ? extent : depth) / Sharers; }
 
   // Returns a bit for the rank of each sharer.
   __device__ static unsigned short sharers() {
@@ -206,7 +206,8 @@ class TmaOperand {
 
   const TensorMap* map_;
   int batch_, start_;
-  int inside_;  // how much of the tile's extent lies inside the tensor
+  int inside_;     // how much of the tile's extent lies inside the tensor
+  int first_row_;  // of this block's slice
   CachePolicy policy_;
 };
 

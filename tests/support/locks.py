@@ -1,6 +1,10 @@
 """Write a lock whose rule and entries a test dictates, with current digests and no timing."""
 
+from dataclasses import replace
 from pathlib import Path
+
+import tomli
+from conftest import ROOT
 
 from kbuild.build.builder import Builder
 from kbuild.build.cache.store import Cache
@@ -27,13 +31,13 @@ SHORT_RULES = {
         (
             {"EPILOGUE": "none", "HEIGHT": 16, "WIDTH": 64, "CLUSTER_M": 1, "STAGES": 4},
             "m <= 128",
-            "max(2 + 3e-7 * input_bytes, 0.1 * wave_steps + 1e-3 * misaligned_steps)",
+            "max(2 + 3e-7 * input_bytes, 0.1 * wave_steps + 1e-3 * misaligned_rows)",
         ),
     ],
 }
 
 
-def write_lock(box, choices, case, entries=(), name="k.toml", lock=LOCK):
+def write_lock(box, choices, case, entries=(), name="k.toml", lock=LOCK, card=H100):
     """Each choice has its params, `when` and `cost`. Each entry has its params and its case."""
     (recipe,) = select([name], {}).recipes
     builder, lock = Builder(lambda _: Cache(box.cache)), lock.absolute()
@@ -44,11 +48,15 @@ def write_lock(box, choices, case, entries=(), name="k.toml", lock=LOCK):
     for number, (_, *texts) in enumerate(choices):
         when, cost = (parse(text, recipe.where) if text else None for text in texts)
         timed.append(TimedChoice([builds[number]], PlaceInRule(number + 1, when, cost), case))
-    items = [make_rule(timed, H100, lock)] if timed else []
+    items = [make_rule(timed, card, lock)] if timed else []
     for build, (_, own) in zip(builds[len(choices) :], entries, strict=True):
-        items.append(make_entry(make_plan(build.config, own, H100), own, build.built, 1.0, lock))
+        items.append(make_entry(make_plan(build.config, own, card), own, build.built, 1.0, lock))
     lock.write_text(lock_text(items))
 
 
 def write_short_rule(box, name):
-    write_lock(box, SHORT_RULES[name], {"m": 64, "n": 64, "k": 64}, name=name)
+    """It replaces the shipped rule, so it must be for the same card."""
+    shipped = tomli.loads((ROOT / "kbuild.lock").read_text())["rule"]
+    (card_name,) = {rule["card"] for rule in shipped if rule["recipe"] == name}
+    card = replace(CARDS[card_name.split()[1]], name=card_name)
+    write_lock(box, SHORT_RULES[name], {"m": 64, "n": 64, "k": 64}, name=name, card=card)
