@@ -1,4 +1,4 @@
-"""Time the shipped products and the transpose beside their peers, on shapes that are newly drawn.
+"""Time the shipped recipes beside their peers, on shapes that are newly drawn.
 
 Needs a Hopper GPU, pycuda and torch. Exits 1 if a target is missed, or if a peer did not run.
 """
@@ -27,6 +27,7 @@ class Row(NamedTuple):
         return f"`{self.recipe}` {self.settings}, {self.family}"
 
 
+REDUCTIONS = ("row_sum", "row_max", "col_sum", "col_max")
 TARGETS = [
     Row("gemm_bf16", "EPILOGUE=none", "layer", 1.0, 0.85),
     Row("gemm_bf16", "EPILOGUE=none", "matrix", 1.0, 0.8),
@@ -35,6 +36,9 @@ TARGETS = [
     Row("gemm_fp8", "SCALING=block", "layer", 1.0, 0.85),
     Row("gemm_int4", "T=bf16", "decode", 1.5, 1.0),
     Row("transpose", "T=f32", "rows", 1.05, 0.9),
+    *(Row(name, "T=f32", "rows", 1.15, 0.9) for name in REDUCTIONS),
+    Row("softmax", "T=bf16", "rows", 1.15, 0.9),
+    Row("rmsnorm", "T=bf16", "rows", 1.05, 0.9),
 ]
 
 

@@ -178,8 +178,7 @@ def _listed_values(plan: Plan) -> list[tuple[str, Value]]:
     for _, launch in config.launches:
         expressions += launch.expressions()
     card_names = {name for expr in expressions for name in expr.names if name.startswith("target.")}
-    unlisted = recipe.schedule.unlisted_lets if recipe.schedule else ()
-    lets = [name for name in recipe.lets if name not in unlisted]
+    lets = [name for name in recipe.lets if recipe.lists_let(name)]
     names = [*config.variants, *config.params, *plan.case, *recipe.layout_names]
     names += [*sorted(card_names), *lets]
     return [(name, plan.values[name]) for name in dict.fromkeys(names) if name in plan.values]

@@ -10,14 +10,13 @@ from pathlib import Path
 from kbuild.base import shipped
 from kbuild.base.errors import KbuildError, RecipeError, display_path, suggest
 from kbuild.base.files import read_text
-from kbuild.recipe.cases import bindable, describe, show
-from kbuild.recipe.loader import load_recipe
+from kbuild.recipe.cases import shared_cases, show
+from kbuild.recipe.loader import derived_backward, load_recipe
 from kbuild.recipe.model import Arg, Recipe
 from kbuild.recipe.project import find_project, one_recipe, recipe_files
 from kbuild.recipe.schedule import Schedules
 from kbuild.runtime.dtypes import DTYPES
 from kbuild.runtime.signature import GRADIENT
-from kbuild.runtime.strides import is_stride_name
 
 # For each role of a forward's buffer, the role that its gradient has in the backward.
 _GRADIENT_ROLES = {"in": "out", "out": "in", "inout": "inout"}
@@ -36,6 +35,8 @@ def _load_backward(recipe: Recipe, schedules: Schedules) -> Recipe | None:
     """A name means a file beside the recipe before it means one of the project's or kbuild's."""
     if recipe.backward is None:
         return None
+    if recipe.derives_backward:
+        return derived_backward(recipe)
     name, folder = recipe.backward.text, recipe.path.parent
     if (folder / f"{name}.toml") in recipe_files([folder]):
         return load_recipe(folder / f"{name}.toml", recipe.project, schedules)
@@ -44,14 +45,19 @@ def _load_backward(recipe: Recipe, schedules: Schedules) -> Recipe | None:
 
 def forward_of(recipe: Recipe, schedules: Schedules) -> Recipe | None:
     """Return the first recipe, beside this one or in its project, that has it as its backward."""
+    if recipe.carried_forward:
+        return recipe.carried_forward
+    if recipe.schedule and (forward := recipe.schedule.derived_from):
+        return forward
     if not any(arg.is_output and arg.name.startswith(GRADIENT) for arg in recipe.args):
         return None
     folders = (recipe.path.parent, *find_project(recipe.path.parent).recipes)
     for file in recipe_files(dict.fromkeys(folders)):
         with contextlib.suppress(KbuildError):  # a command reports this when it takes that file
-            if "backward" in read_text(file):
+            text = read_text(file)
+            if "backward" in text and (recipe.name in text or recipe.path.stem in text):
                 forward = load_recipe(file, recipe.project, schedules)
-                backward = _load_backward(forward, schedules)
+                backward = None if forward.derives_backward else _load_backward(forward, schedules)
                 if backward and backward.path == recipe.path:
                     return forward
     return None
@@ -103,10 +109,7 @@ def _completed(backward: Recipe, forward: Recipe) -> Recipe:
     backward = replace(backward, args=tuple(args))
     if backward.cases:
         return backward
-    # The forward's params and strides are its own, and only what it reads can be given data.
-    shared = {name for name in bindable(backward) if not is_stride_name(name)} - set(forward.params)
-    cases = ({n: value for n, value in case.items() if n in shared} for case in forward.cases)
-    return replace(backward, cases=tuple({describe(case): case for case in cases}.values()))
+    return replace(backward, cases=shared_cases(forward.cases, backward, forward.params))
 
 
 def _check_pair(forward: Recipe, backward: Recipe) -> None:

@@ -12,6 +12,7 @@ from kbuild.recipe.document import Node
 from kbuild.recipe.expr import Value, evaluate, kind_of, parse
 from kbuild.recipe.model import Case, Data, Recipe, Word
 from kbuild.runtime.dtypes import DTYPES, dtype_name
+from kbuild.runtime.strides import is_stride_name
 
 MAX_CASES = 100_000
 
@@ -243,3 +244,15 @@ def describe(bindings: Mapping[str, object]) -> str:
 def show(value: object) -> str:
     """Return `value` as a recipe spells it."""
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def shared_cases(
+    cases: Iterable[Case], backward: Recipe, own_names: Collection[str] = ()
+) -> tuple[Case, ...]:
+    """Return a forward's cases for its backward.
+
+    The forward's strides and `own_names` are left out, and only what the backward reads has data.
+    """
+    shared = {name for name in bindable(backward) if not is_stride_name(name)} - set(own_names)
+    kept = ({name: value for name, value in case.items() if name in shared} for case in cases)
+    return tuple({describe(case): case for case in kept}.values())

@@ -8,10 +8,10 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from kbuild.base.errors import Location, RecipeError, suggest
+from kbuild.base.errors import Location, RecipeError, display_path, suggest
 from kbuild.recipe import keys, values
 from kbuild.recipe.bases import load_with_bases
-from kbuild.recipe.cases import read_cases, read_choice, read_data
+from kbuild.recipe.cases import read_cases, read_choice, read_data, shared_cases
 from kbuild.recipe.declarations import (
     check_name,
     normalise_arg_dtypes,
@@ -36,6 +36,7 @@ from kbuild.recipe.schedule import Schedule, Schedules
 from kbuild.recipe.shapes import read_shapes, read_tuning
 from kbuild.recipe.waivers import read_waivers
 
+DERIVED_SUFFIX = "_backward"  # follows a recipe's name in that of its derived backward
 # In these tables, each key declares a name that the recipe's expressions can use.
 _DECLARING_TABLES = ("variants", "params", "let", "formulas", "tensor_maps", "structs")
 # These are keys of a recipe, and a variant, param or let may also have them as its name.
@@ -49,6 +50,8 @@ _ALSO_VALID_NAMES = (
     "extends",
     "shapes",
     "tuning",
+    "compute",
+    "allocate_scratch",
 )
 # Beside `source` and `launch`, these are of use only to a hand-written kernel.
 _KERNEL_INPUT_KEYS = ("tensor_maps", "formulas", "structs", "symbols")
@@ -56,6 +59,8 @@ _KERNEL_INPUT_KEYS = ("tensor_maps", "formulas", "structs", "symbols")
 
 def load_recipe(path: Path, project: Project, schedules: Schedules) -> Recipe:
     path = Path(os.path.abspath(path))
+    if derived := derived_backward_at(path, project, schedules):
+        return derived
     top_keys = keys.recipe_keys(schedules)
     document, bases = load_with_bases(path)
     _refuse_scenario(document)
@@ -143,6 +148,34 @@ def _read(
         symbols=read_symbols(top),
         overrides=top.optional("overrides", values.words) or (),
     )
+
+
+def derived_backward(forward: Recipe) -> Recipe:
+    """Return the backward that a recipe's schedule derives. Its path is that of no file."""
+    assert forward.schedule and forward.backward
+    path = forward.path.with_stem(forward.path.stem + DERIVED_SUFFIX)
+    if os.path.exists(path):
+        message = f"the derived backward takes the place of {display_path(path)}, which exists"
+        raise RecipeError(message, forward.backward.where, "name that file here, or rename it")
+    backward = forward.schedule.derive_backward(forward)
+    return replace(
+        backward,
+        path=path,
+        name=forward.name + DERIVED_SUFFIX,
+        backward=None,
+        cases=shared_cases(forward.cases, backward),
+        bench=shared_cases(forward.bench, backward),
+        bases=(forward.where, *forward.bases),
+    )
+
+
+def derived_backward_at(path: Path, project: Project, schedules: Schedules) -> Recipe | None:
+    """Return the derived backward that has this path, if there is one."""
+    source = path.with_name(path.name.replace(f"{DERIVED_SUFFIX}.toml", ".toml"))
+    if source == path or os.path.exists(path) or not os.path.isfile(source):
+        return None
+    forward = load_recipe(source, project, schedules)
+    return derived_backward(forward) if forward.derives_backward else None
 
 
 def _refuse_scenario(document: Node) -> None:

@@ -351,6 +351,16 @@ class Recipe:
         """The choices that the schedule leaves to the tuner, with the values to try."""
         return self.schedule.knobs if self.schedule else {}
 
+    def lists_let(self, name: str) -> bool:
+        """Return whether a let says something that its schedule does not."""
+        return self.schedule is None or self.schedule.lists_let(name)
+
+    @property
+    def derives_backward(self) -> bool:
+        """Whether its schedule derives its backward. Any other recipe's "auto" names a file."""
+        is_auto = self.backward is not None and self.backward.text == "auto"
+        return is_auto and self.schedule is not None and self.schedule.derives_backward
+
     @property
     def is_template(self) -> bool:
         return self.source is None or self.source.text.endswith(".j2")

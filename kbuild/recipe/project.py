@@ -15,7 +15,7 @@ from kbuild.base.files import read_text
 from kbuild.recipe import keys, values
 from kbuild.recipe.caches import from_environment, read_remote, read_size
 from kbuild.recipe.document import MOST_BYTES, Node
-from kbuild.recipe.loader import load_recipe
+from kbuild.recipe.loader import DERIVED_SUFFIX, derived_backward, load_recipe
 from kbuild.recipe.model import CUDA_MAJORS, Project, Recipe
 from kbuild.recipe.schedule import Schedules
 
@@ -124,6 +124,8 @@ def find_recipe(
     """Load what a command-line word means: a recipe's name, or a file or folder from `base`."""
     path = base / name
     is_path = name.lower().endswith(".toml") or os.sep in name or name in (".", "..")
+    if derived := _derived_backward(name, is_path, project, schedules, base, files_by_name):
+        return derived
     if is_path:
         if not os.path.exists(path):
             files = recipe_files([path.parent])
@@ -144,6 +146,30 @@ def find_recipe(
         return _load_all([path], find_project(path.parent), schedules)
     found = _load_folder(path, schedules)
     return found or [UsageError(f"there are no recipes in `{name}`")]
+
+
+def _derived_backward(
+    name: str,
+    is_path: bool,
+    project: Project,
+    schedules: Schedules,
+    base: Path,
+    files_by_name: Callable[[tuple[Path, ...]], dict[str, list[Path]]],
+) -> list[Recipe | KbuildError]:
+    """Load what `name` means if that is a derived backward, which has no file."""
+    stem = name.removesuffix(".toml")
+    if not stem.endswith(DERIVED_SUFFIX) or os.path.exists(base / f"{stem}.toml"):
+        return []
+    if not is_path and name in files_by_name(project.recipes):
+        return []
+    forward_name = stem.removesuffix(DERIVED_SUFFIX) + name.removeprefix(stem)
+    forward = find_recipe(forward_name, project, schedules, base, files_by_name)[0]
+    if isinstance(forward, KbuildError):
+        return [] if isinstance(forward, UsageError) else [forward]
+    try:
+        return [derived_backward(forward)] if forward.derives_backward else []
+    except KbuildError as error:
+        return [error]
 
 
 def _load_folder(folder: Path, schedules: Schedules) -> list[Recipe | KbuildError]:

@@ -39,6 +39,7 @@ class Schedule(ABC):
     schema: ClassVar[Schema]  # the table's JSON Schema, with a description
     writes_kernels: ClassVar[bool] = False  # if so, the recipe has no `source` and no `launch`
     sizes_launches: ClassVar[bool] = False  # if so, `launch`, `grid` and `block` are optional
+    derives_backward: ClassVar[bool] = False  # if so, `backward = "auto"` names no file
     headers: ClassVar[tuple[str, ...]] = ()  # included ahead of the recipe's template
     # What `kbuild plan --json` has in place of `plan_fields` for a recipe without this schedule.
     absent_plan_fields: ClassVar[Mapping[str, object]] = {}
@@ -100,16 +101,24 @@ class Schedule(ABC):
         The text of each added expression and condition is hashed into verdicts' keys.
         """
 
+    def derive_backward(self, recipe: Recipe) -> Recipe:
+        """Return `recipe` with the arguments and the schedule that give its gradients."""
+        raise NotImplementedError
+
+    @property
+    def derived_from(self) -> Recipe | None:
+        """The forward, if this is the schedule of a derived backward."""
+        return None
+
     # After lowering. Each `scope` is of the lowered recipe.
 
     def template_values(self, scope: Scope) -> Mapping[str, object]:
         """Return what a template can use beside the recipe's compile-time values."""
         return {}
 
-    @property
-    def unlisted_lets(self) -> Collection[str]:
-        """The lets that `edge_sizes` and `plan_tables` cover, so that nothing else lists them."""
-        return ()
+    def lists_let(self, name: str) -> bool:
+        """Return false for a let that `edge_sizes` and `plan_tables` cover, or that is a detail."""
+        return True
 
     def edge_sizes(self, dimension: str, constants: Mapping[str, Value]) -> list[int]:
         """Return the sizes around which `verify` varies `dimension`, or none to let it guess."""

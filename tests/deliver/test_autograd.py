@@ -220,3 +220,20 @@ with torch.compiler.set_stance("fail_on_recompile"):
     compiled(x)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.slow
+def test_a_derived_backward_gives_torch_s_gradients_and_repeats_its_bits(load, torch, randn, run):
+    layernorm = load("layernorm")
+    ours = run(lambda x, w, b: layernorm(x[..., :40], w, b).sin())
+
+    def theirs(x, w, b):
+        return torch.nn.functional.layer_norm(x[..., :40], (40,), w, b).sin()
+
+    for of_weights in (True, False):
+        x = randn(2, 33, 48, grad=True, dtype=torch.float32)
+        w, b = (randn(40, grad=of_weights, dtype=torch.float32) for _ in range(2))
+        assert_same_gradients(torch, ours, theirs, x, w, b)
+    w.requires_grad_()
+    first, second = (torch.autograd.grad(ours(x, w, b).sum(), (x, w)) for _ in range(2))
+    assert all(map(torch.equal, first, second))

@@ -11,6 +11,7 @@ import pytest
 from conftest import ROOT
 
 from kbuild.plan.schedule import SCHEDULES
+from kbuild.plan.schedule.compute.schedule import Compute
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
 
@@ -35,6 +36,11 @@ NOT_SEARCHED = {
     "gemm_bf16 EPILOGUE=bias",
     "gemm_bf16 EPILOGUE=bias_relu",
     "gemm_int4 T=f16",
+    *(
+        v
+        for v in VARIANTS
+        if isinstance(RECIPES[v.split()[0]].schedule, Compute) and "=bf16" not in v
+    ),
 }
 
 
@@ -125,6 +131,14 @@ PATHS = {
     "f32 in small tiles, split through scratch": (
         "sgemm BM=32 BN=32 TM=4 TN=4 STAGES=4 SPLITS=3", "m=70 n=36 k=200",
         {"splits": 3},
+    ),
+    "a tile that drops columns to fill the wave": (
+        "gemm_bf16 EPILOGUE=bias HEIGHT=64 WIDTH=64 CLUSTER_M=1 SHRINK=24 SPLITS=1", "m=330 n=1000 k=72",
+        {"tile_cols": 48},
+    ),
+    "only one operand is padded": (
+        f"gemm_bf16 EPILOGUE=none {SMALL}", "m=20 n=72 k=136 'a.stride(0)=139'",
+        {"a_in_place": False, "b_in_place": True},
     ),
     "transposed in single elements": (
         "transpose T=f16 ITEMS=2 VECTORS=false", "rows=256 cols=256",

@@ -153,34 +153,12 @@ def test_each_input_has_its_own_strides(box, device, args, over, reference, stri
     assert (outcome.code, outcome.err) == (0, ""), outcome.out
 
 
-def test_only_a_strided_buffer_takes_the_strided_kernels(box):
-    def kernels(name, setting):
-        plan = box.json("plan", name, "--set=rows=16", "--set=cols=2**20", "--set", setting).only
-        return [launch["kernel"] for launch in plan["launches"]]
-
-    assert kernels("row_sum", "x.stride(0)=2**20") == ["reduce_rows", "merge_partials"]
-    assert kernels("row_sum", "x.stride(0)=2**21") == ["strided_rows", "strided_merge"]
-    assert kernels("row_sum", "sums.stride(0)=2") == ["strided_rows", "strided_merge"]
-    assert kernels("col_sum", "x.stride(0)=0") == ["strided_columns"]
-
-
 def test_a_reduction_of_a_whole_array_reads_no_stride(box):
     args = ["x: f32[m, n]", "r: out f32[1]"]
     cases = ['{ m = 2, n = 3, "x.stride(0)" = 4 }']
     write_reduction(box, args, cases=cases, op="sum", input="x", over=["m", "n"], outputs="r")
     outcome = box.run("plan", "k.toml")
     assert (outcome.code, "does not read `x.stride(0)`" in outcome.err) == (2, True), outcome.err
-
-
-def test_strides_work_with_a_projects_copy_of_the_dense_template(box, device):
-    """`bench --against` builds with such a copy, when it takes a revision's templates."""
-    dense = (ROOT / "templates/kbuild/reduction.cu.j2").read_text()
-    box.write("kbuild/reduction.cu.j2", dense.replace("{{ problem.before }}", "2 * v_x"))
-    cases = ['{ m = 3, n = 70, "x.stride(0)" = [70, 75] }']
-    args, reference = ["x: f32[m, n]", "r: out f32[m]"], {"r": "2 * x.sum(1)"}
-    write_reduction(box, args, reference, cases, op="sum", input="x", over="n", outputs="r")
-    outcome = box.run("verify", "k.toml", "--no-edges", "--device", device)
-    assert (outcome.code, outcome.err) == (0, ""), outcome.out
 
 
 @pytest.mark.parametrize("name", ["x", "b", "r"])
@@ -274,9 +252,10 @@ def test_a_forced_split_of_256_gives_16_by_256_partials(box):
 @pytest.mark.parametrize(
     ("rows", "cols", "kernels", "why"),
     [
-        ("2**19", 32, ["reduce_short_rows"], "lane(s) of a warp"),
-        (4096, 4096, ["reduce_rows"], "each row gets a block of"),
-        (16, "2**20", ["reduce_rows", "merge_partials"], "16 block(s) cannot keep 132 SMs busy"),
+        ("2**19", 32, ["aligned_rows"], "each row gets 4 threads of one block"),
+        ("2**19", 8, ["short_rows"], "lane(s) of a warp"),
+        (4096, 4096, ["aligned_rows"], "threads of one block"),
+        (16, "2**20", ["aligned_rows", "looped_rows"], "16 row(s) cannot keep 132 SMs busy"),
     ],
 )
 def test_auto_picks_from_the_shape_and_says_why(box, rows, cols, kernels, why):
@@ -328,10 +307,10 @@ def test_every_shape_that_fits_a_card_has_a_plan_with_small_scratch(config, card
         rows = 2**36 // cols
     plan = make_plan(config, {"rows": rows, "cols": cols}, card)
     splits, outputs = plan.values["reduction.splits"], plan.outputs[0].size
-    assert splits * plan.values["reduction.chunk"] >= plan.values["reduction.length"]
-    assert sum(buffer.nbytes for buffer in plan.scratch) == (
-        4 * outputs * splits if splits > 1 else 0
-    )
+    if config.recipe.name == "row_sum":
+        assert splits * plan.values["reduction.chunk"] >= cols
+    is_in_scratch = plan.values["reduction.finish"] == "second-kernel"
+    assert sum(buffer.nbytes for buffer in plan.scratch) == 4 * outputs * splits * is_in_scratch
     assert all(math.prod(step.grid) == step.grid[0] for step in plan.launches)
 
 
@@ -351,6 +330,40 @@ def test_fp8_is_reduced_in_f32(box, device):
         outputs = ["y", "at"]
         """,
     )
-    buffers = {buffer["name"]: buffer for buffer in box.json("plan", "k.toml").only["buffers"]}
-    assert buffers["reduction.partials"]["dtype"] == "f32"
+    assert "using Real = float;" in box.run("render", "k.toml").out
     assert box.json("verify", "k.toml", "--no-edges", "--device", device).statuses == ["pass"] * 2
+
+
+@pytest.mark.parametrize("over", ["m", "n"])
+@pytest.mark.parametrize(
+    "keys",
+    [{"threads": 32, "unroll": 1}, {"lanes": 2, "unroll": 3}, {"threads": 512, "lanes": 32, "unroll": 16}],
+    ids=str,
+)  # fmt: skip
+def test_threads_lanes_and_unroll_decide_the_launch(box, device, over, keys):
+    kept, axis = ("n", 0) if over == "m" else ("m", 1)
+    cases = [f"{{ {over} = [5, 1000, 9001], {kept} = [3, 8] }}"]
+    args, reference = ["x: f32[m, n]", f"r: out f32[{kept}]"], {"r": f"x.sum({axis})"}
+    write_reduction(
+        box, args, reference, cases, op="sum", input="x", over=over, outputs="r", **keys
+    )
+    outcome = box.run("verify", "k.toml", "--no-edges", "--device", device)
+    assert (outcome.code, outcome.err) == (0, ""), outcome.out
+    launch = box.json("plan", "k.toml", f"--set={over}=100", f"--set={kept}=5000").only["launches"][
+        0
+    ]
+    lanes, rows, _ = launch["block"]
+    assert (lanes, lanes * rows) == (keys.get("lanes", lanes), keys.get("threads", lanes * rows))
+
+
+def test_a_variant_may_leave_the_widest_input_out_of_before(box, device):
+    write_reduction(
+        box,
+        ["x: f32[m, n]", "s: f32[m]", "r: out f32[m]"],
+        {"r": "x.sum(1) if WIDE else s * n"},
+        ["{ m = 3, n = [5, 1003] }"],
+        "variants = { WIDE = [true, false] }",
+        op="sum", input=["x", "s"], over="n", before="x if WIDE else s", outputs="r",
+    )  # fmt: skip
+    outcome = box.run("verify", "k.toml", "--no-edges", "--device", device)
+    assert (outcome.code, outcome.err) == (0, ""), outcome.out

@@ -34,7 +34,7 @@ class Strips(Schedule):
     sizes_launches = True
     headers = ("kbuild/element.cuh",)
     absent_plan_fields: ClassVar = {"strip_count": None}
-    names = unlisted_lets = ("strips.width", "strips.threads")
+    names = ("strips.width", "strips.threads")
     knobs: ClassVar = {"strips.threads": ("auto", 32, 64)}
 
     width: Expr

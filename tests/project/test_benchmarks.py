@@ -5,8 +5,10 @@ import importlib
 import pytest
 from conftest import ROOT
 
-# call.py imports torch and Triton.
-SCRIPTS = sorted({path.stem for path in (ROOT / "benchmarks").glob("*.py")} - {"call"})
+# The two that are left out import torch and Triton.
+SCRIPTS = sorted(
+    {path.stem for path in (ROOT / "benchmarks").glob("*.py")} - {"call", "liger_peers"}
+)
 
 
 @pytest.fixture(autouse=True)

@@ -23,6 +23,10 @@ from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
 
 each_recipe = pytest.mark.parametrize("name", release.RECIPES)
+# kbuild writes the kernels and launches of these, and is free to write better ones.
+REDUCTIONS = [name for name in release.RECIPES if "reduction" in release.read_recipe(name)]
+each_reduction = pytest.mark.parametrize("name", REDUCTIONS)
+each_written_recipe = pytest.mark.parametrize("name", sorted({*release.RECIPES} - {*REDUCTIONS}))
 
 
 def recorded(name):
@@ -34,7 +38,7 @@ def copied(box):
     release.copy_project()
 
 
-@each_recipe
+@each_written_recipe
 def test_a_copied_recipe_has_the_released_plans(box, copied, name):
     record, plans = recorded(f"recipes/{name}"), release.plans(box, name)
     paths = set(record["plan_keys"].split())
@@ -44,13 +48,30 @@ def test_a_copied_recipe_has_the_released_plans(box, copied, name):
     assert found == record["plans"]
 
 
+@each_reduction
+def test_a_copied_reduction_still_plans_every_case_and_takes_its_locked_knobs(box, copied, name):
+    record, plans = recorded(f"recipes/{name}"), release.plans(box, name)
+    for label, line in record["plans"].items():
+        for word, result in zip(line.split(), plans[label], strict=False):
+            if re.fullmatch("[0-9a-f]{6}", word):  # the digest of a plan, and no refusal
+                assert result["status"] == "ok", label
+    before, now = json.loads(record["first_plan"]), next(iter(plans.values()))[0]
+    assert before.keys() <= now.keys()
+    for key in ("outer", "length", "inner", "splits", "finish", "lanes", "threads"):
+        assert f"reduction.{key}" in now["values"]
+    for entry in tomli.loads(Path("kbuild.lock").read_text())["tuned"]:
+        if entry["recipe"] == name and "schedule" in entry:
+            options = release.set_options(entry["variants"] | entry["case"])
+            assert box.json("plan", name, *options).only["schedule"] == entry["schedule"]
+
+
 def without_l2_promotion(launches):
     """Blank the sixth of each recorded tensor map's 16 words. That hint changes only the speed."""
     tensor_map = re.compile(r"(?<= )(\w{80})\w{16}(\w{160})\b")
     return {case: [tensor_map.sub(r"\1-\2", line) for line in lines] for case, lines in launches.items()}  # fmt: skip
 
 
-@each_recipe
+@each_written_recipe
 def test_a_copied_recipe_builds_and_gives_the_driver_the_released_launches(
     box, copied, recorder, shared_cache, name
 ):
@@ -77,7 +98,7 @@ def entries_outdated_by_their_launches(box, name):
     return [entry for entry in outcome.json["outdated"] if "launches" in entry["reason"]]
 
 
-@each_recipe
+@each_written_recipe
 def test_the_released_lock_still_has_the_digests_of_its_plans(box, copied, name):
     assert entries_outdated_by_their_launches(box, name) == []
 
@@ -89,7 +110,7 @@ def test_a_wrong_digest_in_the_released_lock_would_be_noticed(box, copied):
 
 
 @each_recipe
-def test_a_shipped_recipe_keeps_its_args_variants_and_params(name):
+def test_a_shipped_recipe_keeps_its_args_variants_and_params(box, name):
     before, now = release.read_recipe(name), release.read_recipe(name, ROOT)
     # An argument may come to accept more: leading axes, None, or no value at all.
     args = [re.sub(r"(?<=\[)\*|optional | = .*", "", arg) for arg in now["args"]]
@@ -97,12 +118,14 @@ def test_a_shipped_recipe_keeps_its_args_variants_and_params(name):
     recipe = load_recipe(
         ROOT / f"recipes/{name}.toml", Project(), SCHEDULES
     )  # with its base's keys
-    for kind, listed in (("variants", recipe.variants), ("params", recipe.params)):
-        for key, values in before.get(kind, {}).items():
-            assert set(values) <= set(listed[key]), key
+    for key, values in before.get("variants", {}).items():
+        assert set(values) <= set(recipe.variants[key]), key
+    for key, values in before.get("params", {}).items():
+        for value in set(values) - set(recipe.params[key]):  # The tuner no longer tries it.
+            assert box.run("plan", name, f"--set={key}={value}").code == 0
 
 
-@pytest.mark.parametrize("name", ["sgemm", "gemm_bf16", "transpose"])
+@pytest.mark.parametrize("name", ["sgemm", "gemm_bf16", "transpose", "softmax", "rmsnorm"])
 def test_a_released_lock_s_params_still_configure_the_shipped_recipe(box, name):
     lock = (release.PROJECT / "kbuild.lock").read_text()
     box.write("kbuild.lock", lock.replace(f'file = "recipes/{name}.toml"', 'file = ""'))

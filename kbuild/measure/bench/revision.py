@@ -90,7 +90,7 @@ class GitRevision:
         """Load this revision of `recipe`: the same file or, if it has moved, one of that name."""
         path = self.locate(recipe)
         project = find_project(path.parent).with_caches_of(recipe.project)
-        if path.is_file() and not path.resolve().samefile(recipe.path):
+        if path.is_file() and path.resolve() != recipe.path.resolve():
             return load_recipe(path, project, SCHEDULES)
         for found in find_recipe(recipe.name, project, SCHEDULES, path.parent):
             if isinstance(found, Recipe) and found.path.is_relative_to(self._folder.name):

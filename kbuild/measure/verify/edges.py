@@ -131,12 +131,10 @@ def _guess_tile_sizes(plans: Sequence[Plan]) -> list[int]:
     one of those integers is its number of elements for each thread.
     """
     config = plans[0].config
-    schedule = config.recipe.schedule
-    ignored = {"arch", *schedule.unlisted_lets} if schedule else {"arch"}
     constants = {
         int(value)
         for name, value in config.constants.items()
-        if type(value) is int and name not in ignored
+        if type(value) is int and name != "arch" and config.recipe.lists_let(name)
     }
     blocks = {
         size

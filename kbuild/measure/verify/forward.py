@@ -30,7 +30,7 @@ def for_other_machine(recipe: Recipe) -> Recipe:
 
 
 def find_forward(recipe: Recipe) -> Recipe | None:
-    return recipe.carried_forward or forward_of(recipe, SCHEDULES)
+    return forward_of(recipe, SCHEDULES)
 
 
 @lru_cache(maxsize=4)

@@ -16,5 +16,6 @@ def _imported_on_use(package: str, class_name: str) -> Callable[[], type[Schedul
 
 SCHEDULES = {
     "reduction": _imported_on_use("reduction", "Reduction"),
+    "compute": _imported_on_use("compute", "Compute"),
     "tiling": _imported_on_use("tiling", "Tiling"),
 }

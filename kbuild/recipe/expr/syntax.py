@@ -38,6 +38,8 @@ ELEMENT_FUNCTIONS: Functions = {
     **{name: PLANNING_FUNCTIONS[name] for name in KIND_KEEPING_FUNCTIONS},
     **dict.fromkeys(("sqrt", "rsqrt", "exp", "log", "log1p", "tanh", "erf", "sin", "cos"), (1, 1)),
 }
+# With these, any name may be called, also with keywords. The expression's reader checks the calls.
+ANY_CALL: Functions = {"*": (0, 99)}
 
 # A recipe may declare these as names of its own. If it does not, they stand for the dtypes.
 UNRESERVED_DTYPES = frozenset(name for name, dtype in DTYPES.items() if dtype.is_storage_only)
@@ -105,7 +107,9 @@ def _operands(node: ast.expr) -> list[ast.expr]:
         case ast.BinOp():
             return [node.left, node.right]
         case ast.Call():
-            return node.args
+            return [*node.args, *(keyword.value for keyword in node.keywords)]
+        case ast.Tuple():
+            return node.elts
         case ast.Compare():
             return [node.left, *node.comparators]
         case ast.BoolOp():
@@ -259,6 +263,15 @@ def _admit(node: ast.expr, functions: Functions, depth: int) -> ast.expr:
                     return _name_in_place_of(node, stride_name(buffer, axis))
             hint = f"write `{stride_name(buffer, 0)}` for the first of the declared axes"
             raise _refuse(node, "`stride` takes the number of an axis, counted from 0", hint)
+        case ast.Call(func=ast.Name()) if functions == ANY_CALL and all(
+            k.arg for k in node.keywords
+        ):
+            node.args = [admit(argument) for argument in node.args]
+            for keyword in node.keywords:
+                if isinstance(keyword.value, ast.Tuple):
+                    keyword.value.elts = [admit(item) for item in keyword.value.elts]
+                else:
+                    keyword.value = admit(keyword.value)
         case ast.Call(func=ast.Name(id=name), keywords=[]):
             if name not in functions:
                 raise _refuse(node.func, f"unknown function `{name}`", suggest(name, functions))

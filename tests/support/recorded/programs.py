@@ -23,7 +23,12 @@ from recorded.operands import FLOATS, FP8, THREADS, bits_of, noise, operand
 
 HERE = Path(__file__).parent
 ANSWERS, PROFILE = HERE / "answers.npz", HERE / "profile.json"
-SHIPPED = sorted(path.stem for path in RECIPES.glob("*.toml"))
+# These are made of the same kernels and instructions as softmax, rmsnorm and the reductions.
+NOT_RECORDED = {
+    *("adamw", "add_rmsnorm", "add_rmsnorm_fp8", "cross_entropy", "cross_entropy_grad"),
+    *("layernorm", "log_softmax", "rope", "swiglu"),
+}
+SHIPPED = sorted({path.stem for path in RECIPES.glob("*.toml")} - NOT_RECORDED)
 SHAPES = [{"rows": r, "cols": c, "n": r * c} for r, c in [(3, 70_001), (300, 33), (20_001, 16)]]
 PRODUCTS = [{"m": 130, "n": 264, "k": 136}, {"m": 20, "n": 67, "k": 1101}]
 WGMMA_FORMS = load_recipe(HERE / "wgmma.toml", Project(), SCHEDULES).variants["FORM"]

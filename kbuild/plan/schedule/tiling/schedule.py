@@ -106,9 +106,8 @@ class Tiling(Schedule):
     def lower(self, constants: Scope, knobs: Mapping[str, Value]) -> Recipe:
         return lower_tiling(self, constants)
 
-    @property
-    def unlisted_lets(self) -> Collection[str]:
-        return self.names
+    def lists_let(self, name: str) -> bool:
+        return name not in self.names
 
     def edge_sizes(self, dimension: str, constants: Mapping[str, Value]) -> list[int]:
         """Return the tile sizes along this dimension, unless they vary with the shape."""

@@ -1,0 +1,1 @@
+"""`[compute]`: formulas become a graph, the graph becomes stages, and a stage becomes kernels."""

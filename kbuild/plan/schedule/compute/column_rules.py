@@ -1,0 +1,162 @@
+"""The rules for a stage that reduces down columns. Its kernels are those of compute_columns.cuh."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from kbuild.plan.schedule.compute.passes import Passes
+from kbuild.plan.schedule.compute.rules import (
+    Choices,
+    Kernel,
+    Launch,
+    Limit,
+    Rules,
+    early_blocks,
+    is_power_of_two,
+    split_lets,
+    split_limits,
+    split_notes,
+)
+
+_REGISTERS = 64  # for the inputs and the partial results of a thread that also reduces its row
+
+
+def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
+    # Few threads keep columns on an SM, so each needs more loads in flight if it has the registers.
+    registers = passes.held_registers + passes.width * passes.column_bytes // 4
+    is_light = passes.is_light and not passes.element_stores
+    rows = max(2, passes.vectors_within(8 if is_light and registers <= 12 else 4))
+    # An SM then holds two blocks of 512 threads. From sm_100 on, this code needs more registers.
+    fits_64_registers = is_light and registers <= 20 and arch < 100 and not choices.unroll
+    resident = 2 if fits_64_registers else 1
+    rows = choices.unroll or rows
+    spread = min(4, passes.width)
+    wide_rows = max(1, 2 * rows // spread)
+    lets = {
+        # A thread takes a vector of columns, or several single ones if there are many, or else one.
+        "is_wide": """
+            not $aligned and $cols >= 512
+            and ($cols >= 2**16 or $groups * $length * $cols >= 2**21)""",
+        "units": f"max(1, $vectors if $aligned else cdiv($cols, {spread}) if $is_wide else $cols)",
+        "deepest": f"{rows} if $aligned else {wide_rows} if $is_wide else {2 * rows}",
+        # A small array is spread thinly, so that no thread waits for several loads in turn.
+        "most_sharers": "next_pow2(max(1, cdiv($length, 4 if $aligned or $is_wide else 8)))",
+        "is_small": "$groups * $units * $most_sharers <= 256 * target.sms",
+        "wanted_sharers": "$most_sharers if $is_small else next_pow2(max(1, cdiv($length, 12)))",
+        "threads": "128 if $wanted_sharers <= (32 if $is_small else 4) else 256",
+        # Narrow tiles are many, so long columns need less of a split. Wide ones suit the memory.
+        "least_units": """
+            (4 if $is_small else 8) if $aligned else 8 if $is_small or $cols <= 32 else 32""",
+        "tile_units": "clamp(prev_pow2(max(1, $groups * $units // target.sms)), $least_units, 64)",
+        "lanes": "min(next_pow2($units), max($tile_units, min($threads, 512) // $wanted_sharers))",
+        "tiles": "cdiv($units, max(1, $lanes))",
+        "block_rows": "max(1, min($threads, 512) // max(1, $lanes))",
+        "sharers": "min($block_rows, $wanted_sharers)",
+        "batches": "cdiv($length, $sharers * $deepest)",
+        # Where the tiles are few, so many splits would take long to merge.
+        "goal": f"""
+            target.sms * (512 if $aligned and $tiles <= 2 else {512 * resident})
+            // max(1, $threads)""",
+        "wanted_splits": """
+            1 if $batches <= 2 or $group_blocks * $tiles >= 2 * target.sms else
+            clamp($goal // max(1, $group_blocks * $tiles), 1, $batches)""",
+    }
+    if choices.has_fixed_order:
+        lets["wanted_sharers"] = "next_pow2(max(1, cdiv($length, 4 * max(1, $splits))))"
+        lets["threads"] = "256"
+        lets["lanes"] = "max(8, min($threads, 512) // $wanted_sharers)"
+    kernels = {
+        "$aligned": _kernel("aligned_columns", f"{passes.width}, 1, {rows}", resident),
+        "$is_wide": _kernel("wide_odd_columns", f"1, {spread}, {wide_rows}", resident),
+        "not $aligned and not $is_wide": _kernel("odd_columns", f"1, 1, {2 * rows}", resident),
+    }
+    rules = _rules(passes, choices, lets, kernels)
+    message = "down columns, `lanes` must be a power of two from 1 to 512, and is {$lanes}"
+    rules.limits.append(Limit("lanes", is_power_of_two("$lanes", 512), message))
+    return rules
+
+
+def along_rows_and_down_columns(passes: Passes, choices: Choices) -> Rules:
+    """Its let `fits` says whether a block can hold the row, which the stage needs."""
+    vectors = passes.vectors_within(4, _REGISTERS, passes.width * passes.column_bytes // 4)
+    lets = {
+        "needed": f"max(cdiv($vectors, {vectors}), min($vectors, 8), 1)",
+        "lanes": "next_pow2($needed) if $needed <= 32 else round_up($needed, 32)",
+        "fits": f"""
+            $aligned and 0 < $vectors <= $lanes * {vectors}
+            and ($lanes % 32 == 0 and $lanes <= 512 or {is_power_of_two("$lanes", 32)})""",
+        "tiles": "1",
+        "threads": "256",
+        "sharers": """
+            max(cdiv(32, $lanes), min(prev_pow2(max(1, min($threads, 512) // $lanes)),
+            next_pow2(max(1, cdiv($groups * $length, target.sms)))))""",
+        "block_rows": "$sharers",
+        "resident": "target.sms * max(1, 512 // ($lanes * $sharers))",
+        "wanted_splits": "max(1, min(cdiv($length, $sharers), $resident // max(1, $groups)))",
+    }
+    kernels = {"true": _kernel("rows_and_columns", f"{passes.width}, {vectors}, 1", 1)}
+    rules = _rules(passes, choices, lets, kernels)
+    note = "a block holds a row, so its reductions and those down the columns share one read"
+    return rules._replace(notes=[("true", note), *rules.notes])
+
+
+def _kernel(name: str, tile: str, blocks: int) -> Kernel:
+    return Kernel(name, f"run_columns<kb::ColumnTile<{tile}>>", "ColumnSchedule", f"512, {blocks}")
+
+
+def _rules(
+    passes: Passes, choices: Choices, own_lets: dict[str, str], kernels: Mapping[str, Kernel]
+) -> Rules:
+    lets = {
+        "vectors": f"cdiv($cols, {passes.width})",
+        **own_lets,
+        "group_blocks": "cdiv($groups * $sharers, $block_rows)",
+        "prefers_cluster": "$groups * $length * $vectors <= 2**19",
+        **split_lets(choices),
+        "early_blocks": early_blocks(passes, "$groups * $length"),
+        "merge_lanes": "32 if $splits <= 32 else 16 if $splits <= 256 else 8",
+        "mergers": "min(next_pow2(cdiv($splits, 4)), 512 // $merge_lanes)",
+        "merge_rows": "max($mergers, 128 // $merge_lanes)",
+    }
+    notes = [
+        (
+            "true",
+            "each of {$tiles} tile(s) of columns gets {$splits} block(s), in which {$sharers}"
+            " row(s) of {$lanes} threads take turns",
+        ),
+        ("not $aligned", "the rows are not aligned, so their elements move singly"),
+        *split_notes(
+            choices, "{$group_blocks * $tiles} block(s) cannot keep {target.sms} SMs busy"
+        ),
+    ]
+    limits = split_limits(choices, "$group_blocks * $tiles * $splits")
+    partials = [*(["$groups"] if passes.domain.groups else []), "$partial_count", "$cols"]
+    arrivals = "$group_blocks * $tiles if $finish == 'last-block' else 0"
+    return Rules(lets, limits, notes, _launches(passes, kernels), partials, arrivals)
+
+
+def _launches(passes: Passes, kernels: Mapping[str, Kernel]) -> list[Launch]:
+    names = ("groups", "length", "cols", "tiles", "splits", "sharers", "early_blocks", "merge")
+    schedule = {name: f"${name}" for name in names}
+    smem = f"$lanes * $block_rows * ({passes.width} if $aligned else 1) * {passes.column_bytes}"
+    launches = [
+        Launch(
+            kernel,
+            when,
+            grid="$group_blocks * $tiles * $splits",
+            block=("$lanes", "$block_rows"),
+            schedule=schedule,
+            cluster="$splits if $finish == 'cluster' else 1",
+            smem=f"{smem} if $sharers > 1 or $finish == 'cluster' else 0",
+        )
+        for when, kernel in kernels.items()
+    ]
+    merge = Launch(
+        Kernel("merge_columns", "merge_columns", "ColumnSchedule", "1024, 1"),
+        when="$finish == 'second-kernel'",
+        grid="cdiv($groups * $mergers, $merge_rows) * cdiv($cols, $merge_lanes)",
+        block=("$merge_lanes", "$merge_rows"),
+        schedule=schedule | {"tiles": "cdiv($cols, $merge_lanes)", "sharers": "$mergers"},
+        smem=f"$merge_lanes * $merge_rows * {passes.column_bytes}",
+    )
+    return [*launches, merge]

@@ -1,0 +1,136 @@
+"""How a stage is spread over the GPU, as planning expressions and the kernels that they choose.
+
+`row_rules.py` and `column_rules.py` have the rules themselves, and docs/compute.md gives their
+reasons. In them `$name` is one of the stage's lets. The lowering gives `$cols`, `$aligned`, and
+either `$rows` or, for a stage down columns, `$groups` and `$length`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from kbuild.base.errors import Location
+from kbuild.plan.schedule.compute.passes import Passes
+
+FINISHES = ("second-kernel", "last-block", "cluster")  # as in kb::Merge, where 0 is no split
+
+
+class Choices(NamedTuple):
+    """What the recipe, the lock or --set has decided in place of the rules."""
+
+    lets: Mapping[str, str]  # These replace the rules' `splits`, `lanes` or `threads`.
+    places: Mapping[str, Location]  # where the recipe gives each of those
+    finish: str = "auto"
+    unroll: int | None = None  # the vectors that a thread loads at a time
+    # If so, the order of a sum depends on the reduced axis and these choices, and on nothing else.
+    has_fixed_order: bool = False
+
+
+class Kernel(NamedTuple):
+    name: str
+    call: str  # the function of the engine's headers
+    schedule: str  # the type of its second argument
+    bounds: str
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    when: str
+    grid: str
+    block: tuple[str, str]
+    schedule: Mapping[str, str]
+    cluster: str = "1"
+    smem: str = "0"
+
+
+class Limit(NamedTuple):
+    """A condition on one of the choices."""
+
+    let: str
+    test: str
+    message: str
+
+
+Notes = list[tuple[str, str]]  # a condition, and what `kbuild plan` says when it holds
+
+
+class Rules(NamedTuple):
+    lets: dict[str, str]
+    limits: list[Limit]
+    notes: Notes
+    launches: list[Launch]
+    partials: list[str]  # the shape of the partial results in scratch
+    arrivals: str  # how many counters it has
+
+
+def is_power_of_two(name: str, most: int) -> str:
+    return f"(1 <= {name} <= {most} and {name} == next_pow2({name}))"
+
+
+def early_blocks(passes: Passes, rows: str) -> str:
+    """Return how many blocks may start before the kernel ahead has ended, and should prefetch.
+
+    Once a single pass keeps the memory busy, its prefetches would only compete with its loads.
+    """
+    most_bytes = 2**25 if passes.count > 1 else 2**22 + 2**21
+    most_vectors = most_bytes // max(4, 4 * passes.held_registers)
+    is_worthwhile = f"arch >= 90 and {rows} * $vectors <= {most_vectors}"
+    return f"1024 * target.sms // max(1, $lanes * $block_rows) if {is_worthwhile} else 0"
+
+
+def split_lets(choices: Choices, may_use_last_block: bool = True) -> dict[str, str]:
+    """Return the lets that say how a reduction is split and merged.
+
+    They need `$wanted_splits`, and `$prefers_cluster`.
+    """
+    finish = repr(choices.finish)
+    if choices.finish == "auto" and choices.has_fixed_order:
+        finish = "'second-kernel'"  # Every card has this one.
+    elif choices.finish == "auto" or (choices.finish == "last-block" and not may_use_last_block):
+        finish = "'cluster' if $prefers_cluster and $splits <= $max_cluster else 'second-kernel'"
+    codes = (f"{code} if $finish == {name!r} else " for code, name in enumerate(FINISHES, 1))
+    is_cluster = choices.finish == "cluster"
+    return {
+        "max_cluster": "min(8, target.max_cluster) if arch >= 90 else 1",
+        "splits": "min($wanted_splits, $max_cluster)" if is_cluster else "$wanted_splits",
+        "finish": f"'none' if $splits == 1 else {finish}",
+        "merge": f"{''.join(codes)}0",
+        "partial_count": "$splits if $finish in ('second-kernel', 'last-block') else 0",
+    }
+
+
+def split_limits(choices: Choices, blocks: str) -> list[Limit]:
+    limits = [
+        Limit("splits", "$splits >= 1", "`split` must be at least 1, and is {$splits}"),
+        Limit(
+            "splits",
+            "$finish != 'cluster' or $splits <= $max_cluster",
+            "a cluster cannot merge {$splits} splits: here it has at most {$max_cluster} block(s)",
+        ),
+        Limit(
+            "threads",
+            f"{is_power_of_two('$threads', 1024)} and $threads >= 32",
+            "`threads` must be a power of two from 32 to 1024, and is {$threads}",
+        ),
+    ]
+    if "splits" in choices.lets and not choices.has_fixed_order:
+        # This keeps the tuner from timing absurd splits.
+        message = f"a split of {{$splits}} is too fine: it makes {{{blocks}}} blocks"
+        limits.append(Limit("splits", f"$splits == 1 or {blocks} <= 256 * target.sms", message))
+    return limits
+
+
+def split_notes(choices: Choices, why_split: str) -> Notes:
+    if choices.has_fixed_order:
+        reason = ("true", "the recipe fixes the split at {$splits}")
+    elif "splits" in choices.lets:
+        reason = ("true", "the lock or --set gives a split of {$splits}")
+    else:
+        reason = ("$splits > 1", f"split, because {why_split}")
+    return [
+        reason,
+        ("$finish == 'second-kernel'", "the next kernel merges the partial results"),
+        ("$finish == 'last-block'", "the last block to finish merges the partial results"),
+        ("$finish == 'cluster'", "a cluster merges the partial results through shared memory"),
+    ]

@@ -1,0 +1,284 @@
+// How the kernels of [compute] read and write a few neighbouring elements of a row.
+#pragma once
+
+#include "compute_math.cuh"
+#include "overlap.cuh"
+#include "pack.cuh"
+
+namespace kb {
+
+// A Vector is N elements as they lie in memory. As words, they stay packed in their registers.
+template <class T, int N>
+struct Vector {
+  static constexpr int bytes = N * sizeof(T);
+  static constexpr int words = (bytes + 3) / 4;
+  unsigned word[words];
+
+  // Returns an element. A float of under 32 bits is widened to f32.
+  __device__ __forceinline__ auto operator[](int i) const {
+    if constexpr (is_same<T, __nv_bfloat16>) {
+      return __uint_as_float(i % 2 ? word[i / 2] & 0xffff0000 : word[i / 2] << 16);
+    } else {
+      const int first = i * sizeof(T) / 4;
+      const unsigned long long bits = sizeof(T) == 8 ? word[first] | (0ull + word[first + 1]) << 32
+                                                     : word[first] >> i * sizeof(T) % 4 * 8;
+      T element;
+      memcpy(&element, &bits, sizeof element);
+      if constexpr (is_half<T> || is_fp8<T>)
+        return static_cast<float>(element);
+      else
+        return element;
+    }
+  }
+
+  // Sets an element that is still zero.
+  __device__ __forceinline__ void set(int i, const Bits<sizeof(T)>& bits) {
+    if constexpr (sizeof(T) < 4) {
+      word[i * sizeof(T) / 4] |= unsigned(bits.word) << i * sizeof(T) % 4 * 8;
+    } else {
+#pragma unroll
+      for (int j = 0; j < sizeof(T) / 4; ++j) word[i * sizeof(T) / 4 + j] = bits.word[j];
+    }
+  }
+
+  template <class From>
+  __device__ __forceinline__ static Vector rounded(const From (&values)[N]) {
+    Vector vector{};
+    if constexpr (N > 1 && is_same<From, float> && (is_half<T> || is_fp8<T>)) {
+#pragma unroll
+      for (int i = 0; i < N; i += 2)
+        vector.word[i * sizeof(T) / 4] |= round_pair<T>(values[i], values[i + 1])
+                                          << i * sizeof(T) % 4 * 8;
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const T element = round_to<T>(values[i]);
+        Bits<sizeof(T)> bits;
+        memcpy(&bits, &element, sizeof bits);
+        vector.set(i, bits);
+      }
+    }
+    return vector;
+  }
+
+  __device__ __forceinline__ static Vector load_elements(const T* from) {
+    Vector vector{};
+#pragma unroll
+    for (int i = 0; i < N; ++i) vector.set(i, reinterpret_cast<const Bits<sizeof(T)>*>(from)[i]);
+    return vector;
+  }
+
+  __device__ __forceinline__ void store_elements(T* to) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      Bits<sizeof(T)> bits;
+      if constexpr (sizeof(T) < 4)
+        bits.word = word[i * sizeof(T) / 4] >> i * sizeof(T) % 4 * 8;
+      else
+        memcpy(&bits, word + i * sizeof(T) / 4, sizeof bits);
+      reinterpret_cast<Bits<sizeof(T)>*>(to)[i] = bits;
+    }
+  }
+
+  // These three need an address that is a multiple of `bytes`.
+  __device__ __forceinline__ static Vector load(const T* from) {
+    Vector vector{};
+    const Bits<bytes> bits = *reinterpret_cast<const Bits<bytes>*>(from);
+    memcpy(&vector, &bits, bytes);
+    return vector;
+  }
+
+  // This leaves nothing in L1. Unlike pack.cuh's load_once, it may read what its kernel writes.
+  __device__ __forceinline__ static Vector stream(const T* from) {
+    if constexpr (bytes == 16) {
+      Vector v;
+      asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+                   : "l"(__cvta_generic_to_global(from)));
+      return v;
+    } else {
+      return load(from);
+    }
+  }
+
+  __device__ __forceinline__ void store(T* to) const {
+    if constexpr (bytes == 8) {
+      __stcs(reinterpret_cast<uint2*>(to), uint2{word[0], word[1]});
+    } else {
+      Bits<bytes> bits;
+      memcpy(&bits, this, bytes);
+      store_bits<Reuse::never>(reinterpret_cast<Bits<bytes>*>(to), bits);
+    }
+  }
+};
+
+// Returns one element, widened as a Vector's are.
+template <class T>
+__device__ __forceinline__ auto load(const T* from) {
+  return Vector<T, 1>::load_elements(from)[0];
+}
+
+__device__ __forceinline__ bool is_inside(long long position, long long length) {
+  return static_cast<unsigned long long>(position) < length;
+}
+
+// The compiler then computes the pointer once, and not from its parts for each access.
+template <class T>
+__device__ __forceinline__ T* pinned(T* pointer) {
+  const char* bytes = reinterpret_cast<const char*>(pointer);
+  asm("" : "+l"(bytes));
+  __builtin_assume(__isGlobal(bytes));
+  return reinterpret_cast<T*>(const_cast<char*>(bytes));
+}
+
+// The compiler then keeps no result that it has computed from `value`.
+template <class T>
+__device__ __forceinline__ void hide_from_compiler(T& value) {
+  unsigned words[(sizeof(T) + 3) / 4] = {};
+  memcpy(words, &value, sizeof value);
+#pragma unroll
+  for (unsigned& word : words) asm volatile("" : "+r"(word));
+  memcpy(&value, words, sizeof value);
+}
+
+// A Span is the N neighbouring columns that a thread works on at one time. They lie `offset`
+// elements after the pointers that it takes. If `Aligned`, every buffer has a Vector there.
+template <int N, bool Aligned, class Offset = int>
+struct Span {
+  static constexpr int size = N;
+  template <class T>
+  using Values = Vector<T, N>;
+  long long first;  // the number of its first column
+  Offset offset;
+
+  __device__ long long col(int i) const { return first + i; }
+  __device__ bool has(int) const { return true; }
+
+  // Comparing these two is the same as comparing the columns, and takes only 32 bits.
+  __device__ int place(int i) const { return i; }
+  __device__ int place_of(long long col) const { return clamp(col, first - 1, first + N) - first; }
+
+  // A buffer that is not `given` has zeros.
+  template <class T>
+  __device__ __forceinline__ Values<T> load(const T* row, bool given = true) const {
+    if (!given) return {};
+    if (Aligned || !elements_to_alignment<N>(row + offset)) return Values<T>::load(row + offset);
+    return Values<T>::load_elements(row + offset);
+  }
+
+  // This is `load` for elements that are not needed again. Rows that are not aligned share their
+  // cache lines, so they still need L1.
+  template <class T>
+  __device__ __forceinline__ Values<T> stream(const T* row) const {
+    return Aligned ? Values<T>::stream(row + offset) : load(row);
+  }
+
+  template <class T>
+  __device__ __forceinline__ void prefetch(const T* row) const {
+    prefetch_to_l2(row + offset);
+  }
+
+  template <class T, class From>
+  __device__ __forceinline__ void store(T* row, const From (&values)[N]) const {
+    const auto vector = Values<T>::rounded(values);
+    if (Aligned || !elements_to_alignment<N>(row + offset))
+      vector.store(row + offset);
+    else
+      vector.store_elements(row + offset);
+  }
+
+  // Sets `values` to the elements at `position(column)` in a row of `length`, or to `outside`. That
+  // position must rise by one from each column to the next, except where it wraps around.
+  template <class Value, class T, class Position>
+  __device__ __forceinline__ void gather(Value (&values)[N], const T* row, long long length,
+                                         Value outside, Position position) const {
+    const long long start = position(first);
+    const bool is_run = position(first + N - 1) - start == N - 1;
+    if (is_run && start >= 0 && start <= length - N && !elements_to_alignment<N>(row + start)) {
+      const auto vector = Values<T>::load(row + start);
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] = vector[i];
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = outside;
+    if (is_run && (start <= -N || start >= length)) return;
+    // The values move down by one each time, so that this rare loop need not be unrolled.
+#pragma unroll 1
+    for (int i = 0; i < N; ++i) {
+#pragma unroll
+      for (int j = 1; j < N; ++j) values[j - 1] = values[j];
+      const long long at = is_run ? start + i : position(first + i);
+      values[N - 1] = is_inside(at, length) ? Value(kb::load(row + at)) : outside;
+    }
+  }
+};
+
+// A SparseSpan has the members of a Span, for a short row that is not aligned. Its columns are a
+// row's threads apart, and those beyond the row's end stand for the first.
+template <int N>
+struct SparseSpan {
+  static constexpr int size = N;
+  template <class T>
+  struct Values {
+    Vector<T, 1> items[N];
+    __device__ __forceinline__ auto operator[](int i) const { return items[i][0]; }
+  };
+  int left;  // how many columns the row has from the first on
+
+  __device__ long long col(int i) const { return threadIdx.x + (has(i) ? place(i) : 0); }
+  __device__ bool has(int i) const { return i == 0 || place(i) < left; }
+  __device__ int place(int i) const { return i * blockDim.x; }
+  __device__ int place_of(long long col) const { return clamp(col, -1ll, 32ll * N) - threadIdx.x; }
+
+  template <class T>
+  __device__ __forceinline__ Values<T> load(const T* row, bool given = true) const {
+    Values<T> values{};
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      if (given && has(i)) values.items[i] = Vector<T, 1>::load_elements(row + place(i));
+    return values;
+  }
+
+  template <class T>
+  __device__ __forceinline__ Values<T> stream(const T* row) const {
+    return load(row);
+  }
+
+  template <class T>
+  __device__ __forceinline__ void prefetch(const T* row) const {
+#pragma unroll
+    for (int i = 0; i < N; i += N / 2)
+      if (has(i)) prefetch_to_l2(row + place(i));
+  }
+
+  template <class T, class From>
+  __device__ __forceinline__ void store(T* row, const From (&values)[N]) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      if (has(i)) row[place(i)] = round_to<T>(values[i]);
+  }
+
+  template <class Value, class T, class Position>
+  __device__ __forceinline__ void gather(Value (&values)[N], const T* row, long long length,
+                                         Value outside, Position position) const {
+#pragma unroll 1
+    for (int i = 0; i < N; ++i) {
+#pragma unroll
+      for (int j = 1; j < N; ++j) values[j - 1] = values[j];
+      const long long at = position(col(i));
+      values[N - 1] = is_inside(at, length) ? Value(kb::load(row + at)) : outside;
+    }
+  }
+};
+
+// Prefetches of one address wait for each other, so only one row's threads take what rows share.
+template <class Stage, class Span>
+__device__ __forceinline__ void prefetch_inputs(const Stage& stage, const typename Stage::Row& row,
+                                                Span span, bool is_first_row) {
+  stage.for_each_input(row, [&](const auto* start, bool is_shared) {
+    if (!is_shared || is_first_row) span.prefetch(start);
+  });
+}
+
+}  // namespace kb

@@ -1,0 +1,293 @@
+// The kernels of a [compute] stage that reduces down columns. Its rows are in groups of `length`,
+// and each column of each group has a result. Such a `Stage` has what compute_rows.cuh lists, and:
+//
+//   row(group, number, col)      in place of row(number, col)
+//   Column                       the Reducers of one column, with merge(other)
+//   finish(group, col, column)   stores what follows from a column's results
+//
+// The block's x lies along the columns, and each of its y takes some rows of one group. A thread
+// keeps the same columns throughout. If the block spans the whole row, `run` may reduce that too.
+#pragma once
+
+#include "compute_rows.cuh"
+#include "tile.cuh"
+
+namespace kb {
+
+struct ColumnSchedule {
+  long long groups, length, cols;
+  unsigned tiles;         // how many blocks lie side by side
+  unsigned splits;        // how many blocks share a group's rows
+  unsigned sharers;       // how many of a block's y do so, which is a power of two
+  unsigned early_blocks;  // These prefetch while the kernel ahead of this one ends.
+  Merge merge;
+};
+
+// A thread loads `Vectors` of `Width` elements at a time, from each of `Rows` rows.
+template <int Width, int Vectors, int Rows>
+struct ColumnTile {
+  static constexpr int width = Width;
+  static constexpr int vectors = Vectors;
+  static constexpr int rows = Rows;
+};
+
+// This is one thread's place in the grid.
+struct ColumnPlace {
+  unsigned tile, split, sharer;
+  long long group;
+
+  __device__ ColumnPlace(const ColumnSchedule& schedule, unsigned splits) {
+    // A cluster is neighbouring blocks. Otherwise those read neighbouring memory.
+    const unsigned per_group = splits * schedule.tiles;
+    const unsigned in_group = blockIdx.x % per_group;
+    const bool is_cluster = schedule.merge == Merge::cluster;
+    const unsigned fast = is_cluster ? splits : schedule.tiles;
+    split = is_cluster ? in_group % fast : in_group / fast;
+    tile = is_cluster ? in_group / fast : in_group % fast;
+    sharer = threadIdx.y & schedule.sharers - 1;
+    const long long y = static_cast<long long>(blockIdx.x / per_group) * blockDim.y + threadIdx.y;
+    group = y >> __ffs(schedule.sharers) - 1;
+  }
+};
+
+// These are the partial results of N neighbouring columns, which start at `col`.
+template <class Stage, int N>
+class ColumnResults {
+  using Column = typename Stage::Column;
+
+ public:
+  Column columns[N];
+
+  // Leaves the results of all the block's sharers in the first of them.
+  __device__ __forceinline__ void merge_sharers(const ColumnSchedule& schedule, unsigned sharer) {
+#pragma unroll 1
+    for (unsigned distance = schedule.sharers / 2; distance > 0; distance /= 2) {
+      if (sharer >= distance && sharer < 2 * distance) share();
+      __syncthreads();
+      if (sharer < distance) merge_shared(shared() + distance * blockDim.x);
+    }
+  }
+
+#if __CUDA_ARCH__ >= 900
+  // Leaves the cluster's results in its first block.
+  __device__ __forceinline__ void merge_cluster(const ColumnPlace& place, unsigned splits) {
+    if (place.sharer == 0) share();
+    cluster_sync();
+#pragma unroll 1
+    for (unsigned split = 1; split < splits && place.split == 0 && place.sharer == 0; ++split)
+      merge_shared(static_cast<Column*>(__cluster_map_shared_rank(shared(), split)));
+    cluster_sync();
+  }
+#endif
+
+  __device__ __forceinline__ void save(const Stage& stage, const ColumnSchedule& schedule,
+                                       const ColumnPlace& place, long long col) const {
+    Saved saved;
+    memcpy(&saved, columns, sizeof columns);
+    *partial(stage, schedule, place.group, place.split, col) = saved;
+  }
+
+  // Replaces the results with those of this sharer's part of the splits.
+  __device__ __forceinline__ void restore(const Stage& stage, const ColumnSchedule& schedule,
+                                          const ColumnPlace& place, long long col) {
+    constexpr int in_flight = N * sizeof(Column) > 16 ? 1 : 4;
+#pragma unroll
+    for (Column& column : columns) column = Column();
+#pragma unroll in_flight
+    for (unsigned split = place.sharer; split < schedule.splits; split += schedule.sharers) {
+      const Saved saved = *partial(stage, schedule, place.group, split, col);
+#pragma unroll
+      for (int i = 0; i < N; ++i) columns[i].merge(saved.columns[i]);
+    }
+  }
+
+  __device__ __forceinline__ void finish(const Stage& stage, long long group, long long col) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) stage.finish(group, col + i, columns[i]);
+  }
+
+ private:
+  struct alignas(N * sizeof(Column) % 16 ? alignof(Column) : 16) Saved {
+    Column columns[N];
+  };
+
+  __device__ static Saved* partial(const Stage& stage, const ColumnSchedule& schedule,
+                                   long long group, unsigned split, long long col) {
+    const long long at = (group * schedule.splits + split) * schedule.cols + col;
+    return reinterpret_cast<Saved*>(reinterpret_cast<Column*>(stage.partials) + at);
+  }
+
+  // A thread's N slots are a block's threads apart.
+  __device__ static Column* shared() {
+    return reinterpret_cast<Column*>(dynamic_shared()) + threadIdx.y * blockDim.x + threadIdx.x;
+  }
+
+  __device__ __forceinline__ void share() const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) shared()[i * blockDim.x * blockDim.y] = columns[i];
+  }
+
+  __device__ __forceinline__ void merge_shared(const Column* slots) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) columns[i].merge(slots[i * blockDim.x * blockDim.y]);
+  }
+};
+
+// A ColumnWalk is one thread's share of one row at a time. It has the members of a RowWalk.
+template <class Stage, class Tile>
+class ColumnWalk {
+ public:
+  // A Span here also has the partial results of its columns.
+  struct Span : kb::Span<Tile::width, true> {
+    typename Stage::Column* columns;
+  };
+
+  __device__ __forceinline__ ColumnWalk(const Stage& stage, const ColumnSchedule& schedule)
+      : stage_(stage), schedule_(schedule), place_(schedule, schedule.splits) {
+    first_ = (static_cast<long long>(place_.tile) * Tile::vectors * blockDim.x + threadIdx.x) *
+             Tile::width;
+    left_ = place_.group < schedule.groups ? clamp_to_tile(schedule.cols - first_) : 0;
+  }
+
+  __device__ __forceinline__ void run() {
+    const long long first_row = place_.split * schedule_.sharers;
+    if (blockIdx.x < schedule_.early_blocks)
+      prefetch(first_row, place_.split + place_.sharer + place_.group == 0);
+    wait_for_stream();
+    // All the block's threads make the same turns, since a merge along the row needs them all.
+#pragma unroll 1
+    for (long long top = first_row; top < schedule_.length; top += Tile::rows * step(), ++turn_) {
+      Held held[Tile::rows][Tile::vectors];
+      for_each_row(top, [&](int r, const Row& row) {
+        for_each_vector([&](int i, Span span) { held[r][i] = stage_.load(row, span); });
+      });
+      // The block's threads wait for one another, so without this nothing would be in flight.
+      if constexpr (Stage::merges > 0) prefetch(top + Tile::rows * step(), false);
+      for_each_row(top, [&](int r, const Row& row) {
+        held_ = held[r];
+        if (Stage::merges > 0 || has_row_) stage_.run(row, *this);
+      });
+    }
+    has_row_ = true;
+    finish();
+  }
+
+  template <class Use>
+  __device__ __forceinline__ void pass(Use use) {
+    for_each_vector([&](int i, Span span) {
+      if constexpr (Stage::merges > 0) hide_from_compiler(held_[i]);
+      use(span, held_[i]);
+    });
+  }
+
+  template <class... Reducers>
+  __device__ __forceinline__ bool merge(Reducers&... reducers) {
+    RowExchange<Stage>::in_block(turn_, true, reducers...);
+    return true;
+  }
+
+  __device__ bool leads() const {
+    return has_row_ && place_.group < schedule_.groups && threadIdx.x == 0 && place_.tile == 0;
+  }
+
+ private:
+  using Row = typename Stage::Row;
+  using Held = typename Stage::template Held<Span>;
+
+  __device__ unsigned step() const { return schedule_.splits * schedule_.sharers; }
+
+  // Calls `visit` with each of the thread's rows in the turn that starts at `top`.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_row(long long top, Visit visit) {
+    const long long own = top + place_.sharer;
+    const int rows_left =
+        place_.group < schedule_.groups ? clamp_to_tile(schedule_.length - own) : 0;
+#pragma unroll
+    for (int r = 0; r < Tile::rows; ++r) {
+      has_row_ = int(r * step()) < rows_left;
+      // A thread with no row still takes part in its merges, and reads the first row's values.
+      const bool is_idle = Stage::merges > 0 && !has_row_;
+      visit(r, stage_.row(is_idle ? 0 : place_.group, is_idle ? 0 : own + r * step(), first_));
+    }
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_vector(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < Tile::vectors; ++i) {
+      const int offset = i * blockDim.x * Tile::width;
+      if (has_row_ && offset < left_)
+        visit(i, Span{{first_ + offset, offset}, results_[i].columns});
+    }
+  }
+
+  __device__ __forceinline__ void prefetch(long long top, bool is_first) {
+    for_each_row(top, [&](int r, const Row& row) {
+      for_each_vector(
+          [&](int, Span span) { prefetch_inputs(stage_, row, span, is_first && r == 0); });
+    });
+  }
+
+  __device__ __forceinline__ void merge_sharers() {
+#pragma unroll
+    for (auto& results : results_) {
+      if (schedule_.sharers > 1) __syncthreads();
+      results.merge_sharers(schedule_, place_.sharer);
+    }
+  }
+
+  __device__ __forceinline__ void finish() {
+    merge_sharers();
+#if __CUDA_ARCH__ >= 900
+    if (schedule_.merge == Merge::cluster) {
+#pragma unroll
+      for (auto& results : results_) results.merge_cluster(place_, schedule_.splits);
+      if (place_.split != 0) return;
+    }
+#endif
+    if (schedule_.merge == Merge::second_kernel || schedule_.merge == Merge::last_block) {
+      if (place_.sharer == 0)
+        for_each_vector(
+            [&](int i, Span span) { results_[i].save(stage_, schedule_, place_, span.first); });
+      if (schedule_.merge == Merge::second_kernel) return;
+      const unsigned sharing = blockIdx.x / (schedule_.splits * schedule_.tiles) * schedule_.tiles;
+      if (!is_last_block(stage_.arrivals + sharing + place_.tile, schedule_.splits)) return;
+      for_each_vector(
+          [&](int i, Span span) { results_[i].restore(stage_, schedule_, place_, span.first); });
+      merge_sharers();
+    }
+    if (place_.sharer == 0)
+      for_each_vector(
+          [&](int i, Span span) { results_[i].finish(stage_, place_.group, span.first); });
+  }
+
+  const Stage& stage_;
+  const ColumnSchedule& schedule_;
+  const ColumnPlace place_;
+  long long first_;  // of the thread's columns
+  int left_;         // how many columns there are from that one on
+  unsigned turn_ = 0;
+  bool has_row_;
+  Held* held_;
+  ColumnResults<Stage, Tile::width> results_[Tile::vectors];
+};
+
+template <class Tile, class Stage>
+__device__ __forceinline__ void run_columns(const Stage& stage, const ColumnSchedule& schedule) {
+  ColumnWalk<Stage, Tile>(stage, schedule).run();
+}
+
+// This is the kernel of Merge::second_kernel, in which each thread has a single column.
+template <class Stage>
+__device__ __forceinline__ void merge_columns(const Stage& stage, const ColumnSchedule& schedule) {
+  const ColumnPlace place(schedule, 1);
+  const long long col = static_cast<long long>(place.tile) * blockDim.x + threadIdx.x;
+  const bool exists = place.group < schedule.groups && col < schedule.cols;
+  ColumnResults<Stage, 1> results;
+  wait_for_stream();
+  if (exists) results.restore(stage, schedule, place, col);
+  results.merge_sharers(schedule, place.sharer);
+  if (exists && place.sharer == 0) results.finish(stage, place.group, col);
+}
+
+}  // namespace kb

@@ -1,0 +1,391 @@
+// The kernels of a [compute] stage that works along rows. kbuild writes a `Stage` from the
+// formulas, and this header decides which thread takes which elements. A `Stage` is the kernel's
+// arguments, and:
+//
+//   partials, arrivals           scratch for the partial results of blocks, and their counters
+//   merges                       how many times its threads merge their reductions
+//   passes                       how many times they go over the row
+//   state_words                  the size of its largest Reducer
+//   finds_positions              whether it has an argmin or argmax, whose elements must come in
+//   order Row, row(number, col)        where a column of a row lies in each buffer
+//   leading_pointer(row)         that of the buffer whose alignment the vectors follow
+//   for_each_input(row, visit)   calls visit(pointer, whether rows share it) for each input
+//   Held<Span>, load(row, span)  the inputs that stay in registers if the row fits
+//   run(row, walk)               the formulas: a `pass` and a `merge` for each level of reductions
+//
+// The threads of a row lie along the block's x, and the block's rows along its y.
+#pragma once
+
+#include "compute_reducer.cuh"
+#include "hopper.cuh"
+
+namespace kb {
+
+struct RowSchedule {
+  long long rows, cols;
+  unsigned parts;            // how many blocks of this launch share a row
+  unsigned chunk;            // the most elements that one of them takes
+  unsigned rows_per_thread;  // which is 1 unless the rows are short
+  unsigned early_blocks;     // These prefetch while the kernel ahead of this one ends.
+  Merge merge;
+  // Blocks that merge through scratch make one pass in each launch. It is the one that follows so
+  // many merges.
+  int merges_before;
+  unsigned partial_count;  // for each row and reduction
+};
+
+// A thread loads `Vectors` of `Width` elements at a time. If it `Holds` them, those are all its
+// elements, and they stay in registers. Otherwise each pass loads them again.
+//
+// Unless rows are `Aligned`, the vectors start at each row's first aligned element. The elements
+// before and after them are its edges, of which a thread takes one at a time.
+template <int Width, int Vectors, bool Aligned, bool Holds>
+struct RowTile {
+  static constexpr int width = Width;
+  static constexpr int vectors = Vectors;
+  static constexpr bool aligned = Aligned;
+  static constexpr bool holds = Holds;
+};
+
+// These are the ways in which the warps and the blocks of a row exchange their partial results.
+template <class Stage>
+class RowExchange {
+ public:
+  // Gives the results of all the row's threads in this block to its first warp, or `to_all`. A
+  // block that takes several rows in turn must alternate the `turn`.
+  template <class... Reducers>
+  __device__ __forceinline__ static void in_block(unsigned turn, bool to_all,
+                                                  Reducers&... reducers) {
+    (reducers.merge_lanes(blockDim.x), ...);
+    if (blockDim.x <= 32) return;
+    const unsigned warps = blockDim.x / 32;
+    const unsigned first = turn % 2 * max_warps + threadIdx.y * warps;
+    if (threadIdx.x % 32 == 0)
+      ((slots<Reducers>().of_warps[first + threadIdx.x / 32] = reducers.state), ...);
+    __syncthreads();
+    if (to_all || threadIdx.x < 32)
+      (merge_slots(reducers, slots<Reducers>().of_warps + first, warps), ...);
+  }
+
+#if __CUDA_ARCH__ >= 900
+  // The blocks arrive at the cluster's barrier here and wait only in their first merge, so that the
+  // loads between the two hide its latency.
+  __device__ static void prepare_cluster() {
+    if (threadIdx.x == 0) {
+#pragma unroll
+      for (int merge = 0; merge < Stage::merges; ++merge) barrier(merge).init(1);
+      fence_barrier_init();
+    }
+    cluster_arrive_relaxed();
+  }
+
+  // Thread r sends this block's results to block r, so every block receives them all.
+  template <class... Reducers>
+  __device__ __forceinline__ static void in_cluster(int merge, unsigned parts,
+                                                    Reducers&... reducers) {
+    if (merge == 0) cluster_wait();
+    if (threadIdx.x == 0) barrier(merge).arrive_expect_tx(parts * (sizeof reducers.state + ...));
+    if (threadIdx.x < parts) (send(reducers, barrier(merge)), ...);
+    barrier(merge).wait(0);
+    (merge_slots(reducers, slots<Reducers>().of_blocks, parts), ...);
+  }
+#endif
+
+ private:
+  static constexpr int max_warps = 32;  // in a block
+  static constexpr int max_parts = 8;   // the largest portable cluster
+
+  template <class Reducer>
+  struct Slots {
+    typename Reducer::State of_warps[2 * max_warps];
+    typename Reducer::State of_blocks[max_parts];
+  };
+
+  template <class Reducer>
+  __device__ static Slots<Reducer>& slots() {
+    __shared__ Slots<Reducer> storage;
+    return storage;
+  }
+
+  template <class Reducer>
+  __device__ __forceinline__ static void merge_slots(Reducer& reducer,
+                                                     const typename Reducer::State* states,
+                                                     unsigned count) {
+    const unsigned lanes = 1u << 32 - __clz(count - 1);
+    const unsigned slot = threadIdx.x & lanes - 1;
+    reducer.state = slot < count ? states[slot] : Reducer::Op::empty();
+    reducer.merge_lanes(lanes);
+  }
+
+#if __CUDA_ARCH__ >= 900
+  __device__ static MBarrier barrier(int merge) {
+    __shared__ unsigned long long words[Stage::merges + 1];
+    return {words[merge]};
+  }
+
+  template <class Reducer>
+  __device__ __forceinline__ static void send(const Reducer& reducer, MBarrier arrival) {
+    const unsigned to =
+        remote_shared_address(threadIdx.x, slots<Reducer>().of_blocks + cluster_rank());
+    unsigned words[sizeof reducer.state / 4];
+    memcpy(words, &reducer.state, sizeof words);
+#pragma unroll
+    for (int i = 0; i < sizeof words / 4; ++i)
+      asm volatile(
+          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+              to + 4 * i),
+          "r"(words[i]), "r"(remote_shared_address(threadIdx.x, &arrival.word))
+          : "memory");
+  }
+#endif
+};
+
+// A RowWalk is one thread's share of one row.
+template <class Stage, class Tile>
+class RowWalk {
+  using Wide = Span<Tile::width, Tile::aligned, unsigned>;
+  using Single = Span<1, true, long long>;
+  using Exchange = RowExchange<Stage>;
+
+ public:
+  __device__ __forceinline__ RowWalk(const Stage& stage, const RowSchedule& schedule)
+      : stage_(stage), schedule_(schedule) {
+    const unsigned block = schedule.parts > 1 ? blockIdx.x / schedule.parts : blockIdx.x;
+    part_ = blockIdx.x - block * schedule.parts;
+    // A thread beyond the last row takes part in the merges, with no elements.
+    const long long number = static_cast<long long>(block) * blockDim.y + threadIdx.y;
+    has_row_ = number < schedule.rows;
+    number_ = has_row_ ? number : 0;
+    if constexpr (!Tile::aligned) {
+      head_ = elements_to_alignment<Tile::width>(stage.leading_pointer(stage.row(number_, 0)));
+      if (schedule.cols < head_) head_ = schedule.cols;
+      edges_ = head_ + static_cast<unsigned>(schedule.cols - head_) % Tile::width;
+    }
+    body_ = schedule.cols - edges_;
+    const long long before = static_cast<long long>(part_) * schedule.chunk;
+    const int count = clamp<long long>(body_ - before, 0, schedule.chunk);
+    left_ = has_row_ ? max(0, count - int(threadIdx.x * Tile::width)) : 0;
+    if (part_ != 0 || !has_row_) edges_ = 0;
+    first_ = before + head_ + threadIdx.x * Tile::width;
+    row_ = stage.row(number_, first_);
+  }
+
+  __device__ __forceinline__ void run() {
+#if __CUDA_ARCH__ >= 900
+    if (Stage::merges > 0 && schedule_.merge == Merge::cluster) Exchange::prepare_cluster();
+#endif
+    if (blockIdx.x < schedule_.early_blocks)
+      for_each_vector(0,
+                      [&](int, Wide span) { prefetch_inputs(stage_, row_, span, number_ == 0); });
+    wait_for_stream();
+    if constexpr (Tile::holds) {
+      load_vectors(0);
+      if (threadIdx.x < edges_) held_edge_ = stage_.load(row_, edge(threadIdx.x));
+    }
+    stage_.run(row_, *this);
+  }
+
+  // Calls `use` with each of the thread's Spans, and with the Held inputs there.
+  template <class Use>
+  __device__ __forceinline__ void pass(Use use) {
+    const int early_edges = Stage::finds_positions ? min(head_, edges_) : 0;
+    if constexpr (Tile::holds) {
+      // Keeping what an earlier pass has computed would take more registers than the inputs do.
+      if (merges_ > 0) hide_from_compiler(held_);
+      const bool is_early = int(threadIdx.x) < early_edges;
+      if (is_early) use(edge(threadIdx.x), held_edge_);
+      use_vectors(0, use);
+      if (!is_early && threadIdx.x < edges_) use(edge(threadIdx.x), held_edge_);
+    } else if (!merges_in_scratch() || merges_ == schedule_.merges_before) {
+      // An edge's load would otherwise wait for all the vectors.
+      if (threadIdx.x < edges_) held_edge_ = stage_.load(row_, edge(threadIdx.x));
+      use_edges(0, early_edges, use);
+#pragma unroll 1
+      for (unsigned offset = 0; offset < left_; offset += Tile::vectors * step()) {
+        load_vectors(offset);
+        use_vectors(offset, use);
+      }
+      use_edges(early_edges, edges_, use);
+    }
+  }
+
+  // Gives each thread the whole row's results. It returns false if the thread has no more to do in
+  // this launch.
+  template <class... Reducers>
+  __device__ __forceinline__ bool merge(Reducers&... reducers) {
+    const int merge = merges_++;
+    if (merges_in_scratch()) {
+      if (merge == schedule_.merges_before) {
+        Exchange::in_block(1, false, reducers...);
+        if (threadIdx.x == 0) ((partial<Reducers>(part_) = reducers.state), ...);
+        if (schedule_.merge != Merge::last_block) return false;
+        if (!is_last_block(stage_.arrivals + number_, schedule_.parts)) return false;
+        part_ = 0;
+      }
+      ((reducers = Reducers()), ...);
+#pragma unroll 4
+      for (unsigned part = threadIdx.x; part < schedule_.partial_count; part += blockDim.x)
+        (reducers.merge(partial<Reducers>(part)), ...);
+    }
+    const bool has_later_pass = merges_ < Stage::passes;
+    Exchange::in_block(0, has_later_pass, reducers...);
+#if __CUDA_ARCH__ >= 900
+    if (schedule_.merge == Merge::cluster)
+      Exchange::in_cluster(merge, schedule_.parts, reducers...);
+#endif
+    return has_later_pass || threadIdx.x == 0;
+  }
+
+  // Returns whether this is the one thread that stores the row's own results.
+  __device__ bool leads() const { return threadIdx.x == 0 && part_ == 0 && has_row_; }
+
+ private:
+  __device__ static unsigned step() { return blockDim.x * Tile::width; }
+
+  __device__ Single edge(unsigned i) const {
+    const long long col = i < head_ ? i : body_ + i;
+    return {col, col - first_};
+  }
+
+  __device__ bool merges_in_scratch() const {
+    return !Tile::holds && Stage::merges > 0 && schedule_.partial_count > 0;
+  }
+
+  template <class Reducer>
+  __device__ typename Reducer::State& partial(unsigned part) const {
+    const long long line = Reducer::slot * schedule_.rows + number_;
+    const long long at = (line * schedule_.partial_count + part) * Stage::state_words;
+    return *reinterpret_cast<typename Reducer::State*>(
+        reinterpret_cast<unsigned*>(stage_.partials) + at);
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_vector(unsigned offset, Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < Tile::vectors && offset < left_; ++i, offset += step())
+      visit(i, Wide{first_ + offset, offset});
+  }
+
+  // No branch lies between these loads, so they all start before any is used.
+  __device__ __forceinline__ void load_vectors(unsigned offset) {
+#pragma unroll
+    for (int i = 0; i < Tile::vectors; ++i, offset += step())
+      if (offset < left_) held_[i] = stage_.load(row_, Wide{first_ + offset, offset});
+  }
+
+  template <class Use>
+  __device__ __forceinline__ void use_vectors(unsigned offset, Use use) const {
+    for_each_vector(offset, [&](int i, Wide span) { use(span, held_[i]); });
+  }
+
+  // A row of few threads may have more edges than those, and only the first were loaded ahead.
+  template <class Use>
+  __device__ __forceinline__ void use_edges(unsigned begin, unsigned end, Use use) const {
+#pragma unroll 1
+    for (unsigned i = threadIdx.x; i < end; i += blockDim.x)
+      if (i >= begin) use(edge(i), i == threadIdx.x ? held_edge_ : stage_.load(row_, edge(i)));
+  }
+
+  const Stage& stage_;
+  const RowSchedule& schedule_;
+  typename Stage::Row row_;
+  long long number_;
+  bool has_row_;
+  unsigned part_;
+  unsigned head_ = 0, edges_ = 0;  // The edges are the head and then the tail.
+  long long body_;                 // how many elements lie between the two
+  long long first_;                // of this thread's columns
+  unsigned left_;                  // how many of the block's columns there are from that one on
+  int merges_ = 0;
+  typename Stage::template Held<Wide> held_[Tile::vectors];
+  typename Stage::template Held<Single> held_edge_;
+};
+
+template <class Tile, class Stage>
+__device__ __forceinline__ void run_rows(const Stage& stage, const RowSchedule& schedule) {
+  RowWalk<Stage, Tile>(stage, schedule).run();
+}
+
+// A ShortWalk is a thread's share of a row that some lanes of one warp hold. It has `Spans` vectors
+// of `Width` elements if the rows are `Aligned`, and else one SparseSpan of so many.
+template <class Stage, int Width, int Spans, bool Aligned>
+class ShortWalk {
+  __device__ __forceinline__ auto span(int i) const {
+    if constexpr (Aligned)
+      return Span<Width, true>{(threadIdx.x + i * blockDim.x) * Width, int(i * blockDim.x * Width)};
+    else
+      return SparseSpan<Width>{left_};
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_span(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < Spans; ++i)
+      if (int(i * blockDim.x * Width) < left_) visit(i, span(i));
+  }
+
+ public:
+  __device__ __forceinline__ void start(const Stage& stage, int cols, long long number,
+                                        bool has_row) {
+    const int first = threadIdx.x * (Aligned ? Width : 1);
+    row_ = stage.row(has_row ? number : 0, first);
+    has_row_ = has_row;
+    left_ = has_row ? cols - first : 0;
+  }
+
+  __device__ __forceinline__ void prefetch(const Stage& stage, bool is_first_row) const {
+    for_each_span([&](int, auto span) { prefetch_inputs(stage, row_, span, is_first_row); });
+  }
+
+  __device__ __forceinline__ void load(const Stage& stage) {
+    for_each_span([&](int i, auto span) { held_[i] = stage.load(row_, span); });
+  }
+
+  __device__ __forceinline__ void run(const Stage& stage) { stage.run(row_, *this); }
+
+  template <class Use>
+  __device__ __forceinline__ void pass(Use use) const {
+    for_each_span([&](int i, auto span) { use(span, held_[i]); });
+  }
+
+  template <class... Reducers>
+  __device__ __forceinline__ bool merge(Reducers&... reducers) const {
+    __builtin_assume(blockDim.x <= 32);
+    (reducers.merge_lanes(blockDim.x), ...);
+    return true;
+  }
+
+  __device__ bool leads() const { return threadIdx.x == 0 && has_row_; }
+
+ private:
+  typename Stage::Row row_;
+  bool has_row_;
+  int left_;  // how many columns there are from this thread's first on
+  typename Stage::template Held<Either<Aligned, Span<Width, true>, SparseSpan<Width>>> held_[Spans];
+};
+
+// Each thread loads its share of up to `Rows` rows before it works on any.
+template <int Width, int Spans, int Rows, bool Aligned, class Stage>
+__device__ __forceinline__ void run_short_rows(const Stage& stage, const RowSchedule& schedule) {
+  ShortWalk<Stage, Width, Spans, Aligned> walks[Rows];
+  const auto for_each_row = [&](auto visit) {
+#pragma unroll
+    for (int i = 0; i < Rows && (i == 0 || i < schedule.rows_per_thread); ++i) visit(walks[i], i);
+  };
+  const unsigned block_rows = schedule.rows_per_thread * blockDim.y;
+  const long long top = static_cast<long long>(blockIdx.x) * block_rows;
+  const unsigned rows = min(schedule.rows - top, static_cast<long long>(block_rows));
+#pragma unroll
+  for (int i = 0; i < Rows; ++i) {
+    const unsigned own = threadIdx.y + i * blockDim.y;
+    walks[i].start(stage, schedule.cols, top + own, own < rows);
+  }
+  if (blockIdx.x < schedule.early_blocks)
+    for_each_row([&](auto& walk, int i) { walk.prefetch(stage, top + threadIdx.y + i == 0); });
+  wait_for_stream();
+#pragma unroll
+  for (auto& walk : walks) walk.load(stage);
+  for_each_row([&](auto& walk, int) { walk.run(stage); });
+}
+
+}  // namespace kb

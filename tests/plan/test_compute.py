@@ -1,0 +1,150 @@
+"""`[compute]` gives the right results: for each kind of formula, and under any schedule."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+from formulas import random_recipe, write_compute
+
+import kbuild
+
+FUZZ = int(os.environ.get("FUZZ", "1"))
+
+
+def verified(box, device, *options):
+    outcome = box.json("verify", "k.toml", "--no-edges", "--device", device, *options)
+    assert set(outcome.statuses) == {"pass"}, [
+        r["message"] for r in outcome.results if r["message"]
+    ]
+    return outcome
+
+
+def knobs(**values):
+    return [f"--set=compute.{name}={value}" for name, each in values.items() for value in each]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3 * FUZZ))
+def test_random_formulas_and_their_gradients_agree_with_torch(box, device, torch, seed):
+    args, formulas, extra = random_recipe(seed, steps=2)
+    cases = ["a = 3, b = 5, c = [7, 16, 264]", "a = 2, b = 37, c = 1", "a = 1, b = 2, c = 1101"]
+    write_compute(box, args, formulas, cases, extra)
+    verified(box, device, *knobs(split=["auto", [3, 9][seed % 2]]))
+
+
+PATTERNS = {
+    "batch norm with running statistics": (
+        "x: f32[n, c, w]; running: inout f32[c]; y: out f32[n, c, w]",
+        "mu = mean(x, over=(n, w)); y = (x - mu) * rsqrt(mean((x - mu) ** 2, over=(n, w)) + 0.1);"
+        " running = 0.9 * running + 0.1 * mu",
+        "(0.9 * running + 0.1 * x.mean((0, 2)),"
+        " (x - x.mean((0, 2), keepdims=True)) / np.sqrt(x.var((0, 2), keepdims=True) + 0.1))",
+        "n = 5, c = 3, w = [8, 141]",
+    ),
+    "group norm, whose weight has one of the reduced axes": (
+        "x: f16[g, c, w]; weight: f16[g, c]; y: out f16[g, c, w]",
+        "d = x - mean(x, over=(c, w)); y = d * rsqrt(mean(d * d, over=(c, w)) + 0.1) * weight",
+        "(x - x.mean((1, 2), keepdims=True)) / np.sqrt(x.var((1, 2), keepdims=True) + 0.1) * weight[..., None]",
+        "g = 2, c = 3, w = [8, 141]",
+    ),
+    "a softmax down columns, with its first maxima": (
+        "x: f32[m, n]; y: out f32[m, n]; best: out i32[n]",
+        "e = exp(x - max(x, over=m)); y = e / sum(e, over=m); best = argmax(x, over=m)",
+        "((e := np.exp(x - x.max(0))) / e.sum(0), x.argmax(0))",
+        "m = [3, 300], n = [5, 40]",
+    ),
+    "an embedding with holes, and a transposed output": (
+        "table: bf16[v, d]; ids: i32[t]; y: out f32[t, d]; turned: out f32[d, v]",
+        "y = 0 if ids < 0 else at(table, v=ids); turned = table",
+        "(np.where(ids[:, None] < 0, 0, table[ids]), table.T)",
+        'v = 9, d = [7, 24, 200], t = 11, ids = "rng.integers(-1, v, shape)"',
+    ),
+    "halves of one buffer, quantised to integers": (
+        "x: f32[m, width]; q: out i8[m, width // 2]; count: out i64[1]",
+        "p = at(x, width=index(width // 2)) * at(x, width=index(width // 2) + width // 2);"
+        " q = p / 0.01; count = sum(p > 0, over=(m, width // 2))",
+        "(np.clip(np.rint((p := x[:, : width // 2] * x[:, width // 2 :]) / 0.01), -128, 127), (p > 0).sum())",
+        "m = 5, width = [6, 16, 400]",
+    ),
+    "in place, from other elements": (
+        "x: inout f32[m, n]; scale: inout f32[m]",
+        "x = (at(x, n=(index(n) + 1) % n) - at(x, n=0)) * scale; scale = scale + sum(x, over=n)",
+        "((new := (np.roll(x, -1, 1) - x[:, :1]) * scale[:, None]), scale + new.sum(1))",
+        "m = 5, n = [3, 16, 1300]",
+    ),
+    "a mean loss, rounded on the way, with an optional weight": (
+        "x: bf16[*m, n]; w: optional f32[n]; loss: out f32[1]; rows: optional out f32[*m]",
+        "rows = sum(bf16(x * 3) * (w if w.given else 2), over=n); loss = mean(rows, over=m)",
+        "((r := ((x * 3).astype('bfloat16').astype(float) * (2 if w is None else w)).sum(1)).mean(), r)",
+        'm = 37, n = [3, 200], "w.given" = [true, false], "rows.given" = [true, false]',
+    ),
+    "names that C++ has": (
+        "int: i16[new, NULL]; row: i16[NULL]; span: out i64[new]; exp: out bool[new, NULL]",
+        "i = int // 7 + (row & 3); Real = max(i, over=NULL); span = Real - argmin(i, over=NULL); exp = i == Real",
+        "((i := int // 7 + (row & 3)).max(1) - i.argmin(1), i == i.max(1, keepdims=True))",
+        "new = 3, NULL = [5, 16, 301]",
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PATTERNS)
+def test_each_pattern_agrees_with_numpy_and_with_its_own_formulas(box, device, name):
+    args, formulas, reference, case = PATTERNS[name]
+    write_compute(box, args, formulas, [case], f"reference = {json.dumps(reference)}")
+    verified(box, device, *knobs(split=["auto", 3]))
+    write_compute(box, args, formulas, [case])
+    verified(box, device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("over", ["m", "n"])
+@pytest.mark.parametrize("passes", [1, 3])
+def test_every_schedule_gives_the_same_results(box, device, over, passes):
+    kept, axis = ("n", 0) if over == "m" else ("m", 1)
+    args = f"x: f16[m, n]; best: out i64[{kept}]; spread: out f32[{kept}]"
+    formulas = f"best = argmax(x, over={over}); spread = mean((x - mean(x, over={over})) ** 2, over={over})"
+    reference = f"x.argmax({axis}), x.var({axis})"
+    if passes == 3:
+        args += "; y: out f16[m, n]"
+        formulas += f"; y = x / sum(abs(x - spread), over={over})"
+        reference += f", x / abs(x - x.var({axis}, keepdims=True)).sum({axis}, keepdims=True)"
+    cases = [
+        f"{over} = [3, 64, 1203], {kept} = 8",
+        f'{over} = 1200, {kept} = 3, x = ["ties", "@1"]',
+    ]
+    write_compute(box, args, formulas, cases, f'reference = "{reference}"')
+    verified(box, device, *knobs(split=[2, 7], finish=["second-kernel", "last-block", "cluster"]))
+    verified(box, device, *knobs(split=[1], lanes=[1, 16, 64], threads=[32, 512]))
+
+
+@pytest.mark.slow
+def test_masked_rows_infinities_empty_axes_and_large_means(box, device):
+    write_compute(
+        box,
+        "x: f32[m, n]; total: out f32[m]; variance: out f32[m]; p: out f32[m, n]",
+        "total = logsumexp(x, over=n); variance = mean((x - mean(x, over=n)) ** 2, over=n);"
+        " e = exp(x - max(x, over=n)); p = e / sum(e, over=n)",
+    )
+    x = np.zeros((4, 1001), np.float32)
+    x[0], x[1, 1:], x[2, 700], x[3] = -np.inf, -np.inf, np.inf, 10_000 + np.arange(1001) % 7 - 3
+    for chosen in ({}, {"compute.split": 3}, {"compute.split": 9}):
+        k = kbuild.load("k.toml", device=device, **chosen)
+        total, variance, p = k(x)
+        assert total[:3].tolist() == [-np.inf, 0, np.inf] and np.isnan(variance[:3]).all()
+        assert np.isnan(p[[0, 2]]).all() and p[1].tolist() == [1] + [0] * 1000
+        assert variance[3] == pytest.approx(4, rel=1e-3)
+        total, variance, p = k(np.zeros((2, 0), np.float32))
+        assert total.tolist() == [-np.inf] * 2 and np.isnan(variance).all() and p.shape == (2, 0)
+
+
+@pytest.mark.slow
+def test_at_is_nan_or_zero_outside_its_axis(box, device):
+    args = "x: f32[n]; c: i32[n]; i: i64[k]; y: out f32[k]; z: out i32[k]; after: out f32[n]"
+    write_compute(box, args, "y = at(x, n=i); z = at(c + 1, n=i); after = at(x, n=index(n) + 1)")
+    x, i = np.arange(8, dtype=np.float32), np.array([-1, 0, 7, 8, 2**40])
+    y, z, after = kbuild.load("k.toml", device=device)(x, x.astype(np.int32), i)
+    np.testing.assert_array_equal(y, [np.nan, 0, 7, np.nan, np.nan])
+    np.testing.assert_array_equal(after, [*range(1, 8), np.nan])
+    assert z.tolist() == [0, 1, 8, 0, 0]

@@ -1,0 +1,66 @@
+"""What `plan` says of a `[compute]`, and what holds at sizes that no test can allocate."""
+
+import json
+from pathlib import Path
+
+import pytest
+from formulas import write_compute
+from on_cpu import program_of
+
+from kbuild.device.offsets import check_offsets
+
+EXAMPLES = Path(__file__).parent / "compute_examples"
+
+
+def plan(box, name, *settings):
+    return box.json("plan", name, "--target=H100", *(f"--set={each}" for each in settings)).only
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "reads", "why"),
+    [
+        ("layernorm", (4096, 4096), 1, "a row stays in registers for its 2 passes"),
+        ("softmax", (64, 131_072), 1, "a cluster merges the partial results"),
+        ("softmax", (4, 2_000_000), 2, "a row is loaded again for each of its 2 passes"),
+        ("rmsnorm_backward", (4096, 4096), 1, "those down the columns share one read"),
+        ("rmsnorm_backward", (4096, 4097), 2, "the rows are not aligned"),
+    ],
+)
+def test_plan_says_how_often_an_input_is_read_and_why(box, name, shape, reads, why):
+    found = plan(box, name, "T=bf16", "rows={}".format(*shape), "cols={1}".format(*shape))
+    assert found["reads"]["x"] == reads
+    assert why in " ".join(found["notes"])
+
+
+@pytest.mark.slow
+def test_the_printed_formulas_of_a_backward_are_a_backward_themselves(box, device):
+    args = "x: f32[m, n]; w: f32[n]"
+    formula = "y = x * rsqrt(mean(x * x, over=n) + 0.1) * w"
+    write_compute(box, f"{args}; y: out f32[m, n]", formula, ["m = 3, n = 40"], 'backward = "auto"')
+    printed = plan(box, "k_backward.toml")["formulas"]
+    gradients = ["grad_y: f32[m, n]", "grad_x: out f32[m, n]", "grad_w: out f32[n]"]
+    lines = [f"args = {json.dumps([*args.split('; '), *gradients])}", "[compute]"]
+    box.write("own.toml", "\n".join([*lines, *(f'{k} = "{v}"' for k, v in printed.items())]))
+    box.edit("k.toml", '"auto"', '"own"')
+    verify = ["verify", "own.toml", "--no-edges", "--device", device]
+    assert set(box.json(*verify).statuses) == {"pass"}
+    # Its reference is the forward's derivative, and not its own formulas.
+    box.edit("own.toml", 'grad_w = "', 'grad_w = "2 * ')
+    assert "fail" in box.json(*verify).statuses
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["add_rmsnorm_fp8", "cross_entropy"])
+def test_the_examples_pass_with_their_formulas_as_the_reference(box, device, name):
+    options = ["--set=T=bf16", "--no-edges", "--device", device]
+    outcome = box.json("verify", EXAMPLES / f"{name}.toml", *options)
+    assert (outcome.code, set(outcome.statuses)) == (0, {"pass"}), outcome.err
+
+
+@pytest.mark.slow
+def test_no_offset_wraps_past_2_to_the_31(box):
+    args = "x: bf16[m, n]; i: i64[m]; y: out bf16[m, n]; r: out f32[m]; c: out f32[n]"
+    formulas = "r = sum(x, over=n); y = x * r + at(x, n=i); c = sum(y, over=m)"
+    write_compute(box, args, formulas)
+    for m, n in [(2**30 + 1, 5), (2**29, 16), (2**21, 4096), (2**17, 70_001), (3, 2**31 + 8)]:
+        assert check_offsets(program_of(box, {"m": m, "n": n}), 120) is None
