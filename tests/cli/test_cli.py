@@ -182,14 +182,28 @@ def test_a_cached_compile_starts_no_process_and_loads_no_compiler(box):
 
 
 @pytest.mark.own_cache
-@pytest.mark.parametrize("arch", ["sm_80", "sm_120"])
-def test_shipped_recipes_compile_within_budget_and_without_warnings(box, arch):
+@pytest.mark.parametrize(("arch", "dtype"), [("sm_80", "f16"), ("sm_120", "bf16")])
+def test_shipped_recipes_compile_within_budget_and_without_warnings(box, arch, dtype):
+    """Those with no budget are made of the same headers as softmax, so one dtype of each will do."""
     os.chdir(ROOT)
-    outcome = box.json("compile", "--arch", arch)
-    assert (outcome.code, set(outcome.statuses)) == (0, {"built"})
-    assert {result["recipe"] for result in outcome.results} == set(SHIPPED) - set(FOR_HOPPER)
-    notes = [f"note: `{name}` is left out, because it is only for sm_90a" for name in FOR_HOPPER]
-    assert outcome.err.splitlines() == notes
+    texts = {name: (ROOT / f"recipes/{name}.toml").read_text() for name in SHIPPED}
+    fused = [name for name, text in texts.items() if "[compute]" in text and "budget" not in text]
+    others = sorted(set(SHIPPED) - {*fused, *FOR_HOPPER})
+    for names, options in ((others, []), (fused, [f"--set=T={dtype}"])):
+        outcome = box.json("compile", *names, *options, "--arch", arch)
+        assert (outcome.code, set(outcome.statuses), outcome.err) == (0, {"built"}, "")
+        assert {result["recipe"] for result in outcome.results} >= set(names)
+
+
+def test_a_project_leaves_out_a_recipe_that_is_for_another_chip(box):
+    box.write("kbuild.toml", 'recipes = ["."]')
+    box.kernel(
+        "__global__ void k(float* x) {}", 'args = ["x: f32[1]"]\nlaunch = { grid = 1, block = 1 }'
+    )
+    box.write("hopper.toml", 'extends = "k.toml"\narch = "sm_90a"')
+    outcome = box.json("compile", "--arch", "sm_80")
+    assert [result["recipe"] for result in outcome.results] == ["k"]
+    assert outcome.err == "note: `hopper` is left out, because it is only for sm_90a\n"
 
 
 def test_among_several_recipes_one_for_a_single_chip_keeps_to_it(box):

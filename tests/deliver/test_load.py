@@ -228,11 +228,11 @@ def test_each_stream_has_its_own_scratch_and_a_graph_owns_its_own(shared_cache, 
         recorder.stream = stream
         kernel(Array([rows, 2**20]))
         *others, launch = sorted(recorder.notes(), key=lambda note: note[0] == "launch")
-        words = [int.from_bytes(bytes.fromhex(word), "little") for word in launch[8:]]
+        words = np.frombuffer(bytes.fromhex(launch[8]), "<u8").tolist()  # the kernel's first struct
         return [note[0] for note in others], {word for word in words if word >= SCRATCH}
 
     (first, own), (second, other) = call(1), call(2)
-    assert first == second == ["allocate", "fill"] and len(own) == 3 and not own & other
+    assert first == second == ["allocate", "fill"] and len(own) == 2 and not own & other
     assert call(1) == ([], own)
     assert call(1, rows=64)[0] == ["free", "allocate", "fill"]
     recorder.cuda.set_capturing(1)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 from conftest import ROOT
-from locks import SHORT_RULES, write_short_rule
+from locks import SHORT_RULES, write_lock, write_short_rule
 from recording import INCLUDE, SCRATCH, Array
 from tunable import RECIPE, SOURCE, STRUCTS, STRUCTS_RECIPE
 
@@ -311,6 +311,9 @@ def test_both_plan_as_kbuild_does_on_many_shapes(box, shared_cache, recorder, mo
     box.kernel(ODD_SOURCE, ODD_RECIPE)
     if name in SHORT_RULES:
         write_short_rule(box, name)
+    elif name in ("row_max", "col_sum"):
+        (case,) = find_recipe(name, find_project(Path()), SCHEDULES)[0].bench
+        write_lock(box, [], {}, [(TUNED[name] | {"reduction.split": 16}, case)], name)
     arches = {"H100": "sm_90a" if name == "gemm_bf16" else "sm_90"}
     arches["H100-PCIe"] = arches["H100"]
     arches |= {"A100": "sm_80", "B200": "sm_90"} if name in ("k.toml", "row_max") else {}

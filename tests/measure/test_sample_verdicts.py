@@ -1,6 +1,7 @@
 """Right kernels pass, and wrong ones fail for the right reason. Each recipe's first line says why."""
 
 import pytest
+import release
 from conftest import ROOT
 
 SAMPLES = ROOT / "tests/verdicts"
@@ -50,8 +51,7 @@ def test_the_wrong_kernels_fail(box):
 def test_a_softmax_whose_maximum_starts_at_zero_fails(box):
     box.write("softmax.cu.j2", (ROOT / "templates/softmax.cu.j2").read_text())
     box.edit("softmax.cu.j2", "float max = lowest;", "float max = 0;")
-    box.write("softmax.toml", (ROOT / "recipes/softmax.toml").read_text())
-    box.edit("softmax.toml", 'backward = "softmax_backward"', "")
+    box.write("softmax.toml", (release.PROJECT / "recipes/softmax.toml").read_text())
     case = ("--set=T=f32", "--set=rows=37", "--set=cols=7")
     outcome = box.json("verify", "softmax.toml", *case, "--device", "cpu")
     assert "a large negative mean" in failures(outcome)["softmax"]

@@ -3,10 +3,10 @@
 import re
 import shlex
 import shutil
-from pathlib import Path
 
 import pytest
 from conftest import ROOT
+from locks import write_lock
 
 # `bug` is a run-time switch, so that all the wrong kernels share one artifact.
 SOURCE = """
@@ -145,11 +145,11 @@ def test_a_misaligned_access_that_no_pointer_explains_fails(box):
 def test_a_schedule_that_only_the_lock_chooses_is_run(box):
     box.write("kbuild.toml", 'recipes = ["."]\ntemplates = ["templates"]')
     shutil.copytree(ROOT / "templates", "templates")
-    box.edit("templates/kbuild/reduce.cuh", "&& tile.is_last(scratch.tickets)", "&& false")
+    box.edit("templates/kbuild/compute_reducer.cuh", "earlier == blocks - 1", "false")
     shutil.copy(ROOT / "recipes/row_max.toml", ".")
     box.edit("row_max.toml", "{ rows = 70_000, cols = 7 },", "")
-    lock = (ROOT / "kbuild.lock").read_text().replace("recipes/row_max", "row_max")
-    Path("kbuild.lock").write_text(lock)
+    choice = {"T": "bf16", "reduction.split": 32, "reduction.finish": "last-block"}
+    write_lock(box, [], {}, [(choice, {"rows": 16, "cols": 2**20})], "row_max.toml")
     outcome = box.json("verify", "row_max.toml", "--set=T=bf16", "--device=cpu", "--no-edges")
     failure, ragged = failures(outcome)
     assert ragged["case"]["cols"] == failure["case"]["cols"] + 1

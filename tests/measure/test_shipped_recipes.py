@@ -134,7 +134,7 @@ PATHS = {
     ),
     "a tile that drops columns to fill the wave": (
         "gemm_bf16 EPILOGUE=bias HEIGHT=64 WIDTH=64 CLUSTER_M=1 SHRINK=24 SPLITS=1", "m=330 n=1000 k=72",
-        {"tile_cols": 48},
+        {"tile_width": 48},
     ),
     "only one operand is padded": (
         f"gemm_bf16 EPILOGUE=none {SMALL}", "m=20 n=72 k=136 'a.stride(0)=139'",

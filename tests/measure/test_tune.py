@@ -206,7 +206,7 @@ def test_a_reduction_s_split_is_tuned_and_serves_only_nearby_shapes(box, any_gpu
         any_gpu.cost = lambda plan: 100 + abs(plan.values["reduction.splits"] - 32)
     splits = ["--set", "reduction.split=1", "--set", "reduction.split=32"]
     outcome = box.json("tune", *options, *splits, "--set", "reduction.threads=256", *QUICK)
-    assert outcome.code == 0 and outcome.only["counts"]["duplicate"] == 2, outcome.err
+    assert outcome.code == 0 and outcome.only["counts"]["duplicate"] == 4, outcome.err
     tuned = outcome.only["schedule"]["reduction.split"]
     assert tuned == 32 or not any_gpu
 

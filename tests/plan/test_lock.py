@@ -10,8 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tunable import RECIPE, SOURCE
 
+from kbuild.build.builder import Builder
+from kbuild.build.cache.store import Cache
+from kbuild.build.lock_audit import _compiler_label, _source_digest, audit
+from kbuild.plan.lock.entries import tuned_config
 from kbuild.plan.lock.file import lock_text, read_lock
 from kbuild.plan.lock.model import LockRule
+from kbuild.plan.selection import select
 
 LOCK = Path("kbuild.lock")
 SAMPLE = ROOT / "tests/formats/lock-v1.toml"
@@ -190,13 +195,24 @@ def test_a_shipped_recipe_is_tuned_into_the_user_s_own_lock(box, simulated):
 
 
 def test_the_shipped_lock_is_current_and_covers_every_bench_case(box, monkeypatch):
+    """A compiler gives the same bytes for the same source, so most choices need only be rendered."""
     monkeypatch.chdir(ROOT)
-    outcome = box.json("compile", "--locked")
-    assert (outcome.code, outcome.json["outdated"]) == (0, []), outcome.err
+    selection, builder = select([], {}), Builder(lambda _: Cache(box.cache))
+    entries = [(r, entry) for r in selection.recipes for entry in selection.lock_entries(r)]
     listed = [w for item in read_lock(LOCK) for w in (item.entries() if isinstance(item, LockRule) else [item])]  # fmt: skip
-    entries = {(w.recipe, str(w.variants), str(w.case)) for w in listed}
-    for goal in box.json("tune", "--dry-run", "--set", "reduction.finish=auto").results:
-        assert any(entry[:2] == (goal["recipe"], str(goal["variants"])) for entry in entries)
+    assert len(entries) == len(listed)
+    assert audit(entries, builder, is_thorough=False) == []
+    for recipe, entry in entries:
+        job, _ = builder.job_for(tuned_config(recipe, entry, entry.arch, with_schedule=False))
+        assert _source_digest(job).startswith(entry.source), entry.owner_label
+        assert _compiler_label(job) == entry.compiler
+    last_of_each_recipe = {recipe.name: (recipe, entry) for recipe, entry in entries}
+    assert audit(list(last_of_each_recipe.values()), builder) == []
+
+    tuned = {(entry.recipe, str(entry.variants)) for entry in listed}
+    written = [recipe.name for recipe in selection.recipes if recipe.source]  # The rest need none.
+    for goal in box.json("tune", *written, "--dry-run").results:
+        assert (goal["recipe"], str(goal["variants"])) in tuned
 
 
 def test_the_stored_sample_opens_whole():

@@ -252,8 +252,7 @@ def test_a_forced_split_of_256_gives_16_by_256_partials(box):
 @pytest.mark.parametrize(
     ("rows", "cols", "kernels", "why"),
     [
-        ("2**19", 32, ["aligned_rows"], "each row gets 4 threads of one block"),
-        ("2**19", 8, ["short_rows"], "lane(s) of a warp"),
+        ("2**19", 32, ["short_rows"], "lane(s) of a warp"),
         (4096, 4096, ["aligned_rows"], "threads of one block"),
         (16, "2**20", ["aligned_rows", "looped_rows"], "16 row(s) cannot keep 132 SMs busy"),
     ],

@@ -18,13 +18,13 @@ import numpy as np
 from kbuild.device.protocol import Array
 from kbuild.measure.verify.libraries import CONVERTERS, MAKERS, NumpyArrays, Overlay, TorchArrays
 
-Compute = Callable[[Sequence[Any]], Any]  # does an operation on these operands
+Evaluator = Callable[[Sequence[Any]], Any]  # does an operation on these operands
 
 
 class Handler:
     """Changes the results of a reference's operations. This one leaves them as they are."""
 
-    def __call__(self, name: str, compute: Compute, operands: Sequence[Any]) -> Any:
+    def __call__(self, name: str, compute: Evaluator, operands: Sequence[Any]) -> Any:
         """Do an operation on arrays, and return the result to use."""
         return compute(operands)
 

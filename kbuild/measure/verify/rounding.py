@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from kbuild.device.protocol import Array
-from kbuild.measure.verify.intercept import Compute, Handler
+from kbuild.measure.verify.intercept import Evaluator, Handler
 from kbuild.runtime.dtypes import DType
 
 FEW_OPERATIONS = 16  # roundings that any result is allowed, besides those of a sum
@@ -91,7 +91,7 @@ class RoundingErrors(Handler):
     precision: Precision
     probe: int
 
-    def __call__(self, name: str, compute: Compute, operands: Sequence[Any]) -> Any:
+    def __call__(self, name: str, compute: Evaluator, operands: Sequence[Any]) -> Any:
         result = compute(operands)
         if name.partition(".")[0] in _EXACT:
             return result
@@ -193,7 +193,7 @@ class LimitedRange(Handler):
         errors = np.abs(angles) * FEW_OPERATIONS * 2.0**-self.precision.working.precision
         return np.asarray((errors > 0.25) & ~_fits_f32(angles))
 
-    def __call__(self, name: str, compute: Compute, operands: Sequence[Any]) -> Any:
+    def __call__(self, name: str, compute: Evaluator, operands: Sequence[Any]) -> Any:
         narrow = self.precision.narrow
         if narrow and self.precision.has_tensor_cores and name in _SUMS:
             operands = [_as_operand(x, narrow) if _is_f64(x) else x for x in operands]
