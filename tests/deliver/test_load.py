@@ -234,7 +234,7 @@ def test_each_stream_has_its_own_scratch_and_a_graph_owns_its_own(shared_cache, 
     (first, own), (second, other) = call(1), call(2)
     assert first == second == ["allocate", "fill"] and len(own) == 2 and not own & other
     assert call(1) == ([], own)
-    assert call(1, rows=64)[0] == ["free", "allocate", "fill"]
+    assert call(1, rows=300)[0] == ["free", "allocate", "fill"]
     recorder.cuda.set_capturing(1)
     assert call(2)[0] == call(2)[0] == ["allocate", "fill", "free"]
     recorder.cuda.set_capturing(0)
