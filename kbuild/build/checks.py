@@ -2,24 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from kbuild.base.errors import CheckFailed, RecipeError
 from kbuild.build.textures import refuse_textures
-from kbuild.plan.artifact import LIBRARY_TYPES, Artifact, CompiledKernel, Parameter
+from kbuild.plan.artifact import LIBRARY_TYPES, Artifact, CompiledKernel, Parameter, member_owner
 from kbuild.plan.config import Config
 from kbuild.recipe.expr import Expr, Kind
 from kbuild.recipe.model import Arg
 from kbuild.runtime.dtypes import DType
 
 _KIND_NAMES = {"int": "an integer", "float": "a float", "bool": "true or false", "str": "text"}
+_ACQUIRE = "fence.proxy.tensormap::generic.acquire"
+
+
+class _Place(NamedTuple):
+    """A parameter, a variable, a struct's member or an array's item."""
+
+    type: Parameter
+    owner: str  # under which the artifact has its members' layouts, if it holds a struct
+    lead: str  # what a message says ahead of its type, such as "the member `x` is"
+    is_in_table: bool = False  # If so, it is in global memory.
+
+    def __str__(self) -> str:
+        return f"{self.lead} {self.type}"
 
 
 def check_calls(config: Config, artifact: Artifact) -> list[str]:
     """Refuse a call that does not fit its kernel. Return a note for each unchecked argument."""
     by_name = dict(zip(config.kernels, artifact.kernels, strict=True))
-    notes: list[str] = []
+    checker = _ArgumentChecker(config, artifact)
     for name, launch in config.launches:
         kernel, call = by_name[name], launch.call
         refuse_textures(artifact, kernel, call.where)
@@ -30,52 +44,119 @@ def check_calls(config: Config, artifact: Artifact) -> list[str]:
                 call.where,
                 f"it takes {', '.join(map(str, kernel.parameters)) or 'nothing'}",
             )
-        for position, (arg, parameter) in enumerate(
-            zip(call.args, kernel.parameters, strict=True), 1
-        ):
-            place = f"parameter {position} of `{kernel.name}` is {parameter}"
-            notes += _check_argument(config, arg, parameter, place)
-            notes += _check_members(config, artifact, config.owner(name, position - 1), arg)
+        for position, (arg, parameter) in enumerate(zip(call.args, kernel.parameters, strict=True)):
+            lead = f"parameter {position + 1} of `{kernel.name}` is"
+            checker.check(arg, _Place(parameter, config.owner(name, position), lead))
     for name, expr in config.recipe.symbols.items():
-        variable = artifact.layout(name).type
-        place = f"the variable `{name}` holds {variable}"
-        buffer = config.recipe.buffers.get(expr.text)
-        if buffer and not variable.is_pointer:
-            if buffer.role != "in":
-                raise RecipeError(f"only an input can be copied to `{name}`", expr.where)
-            variable = replace(variable, is_pointer=True)
-        notes += _check_argument(config, expr, variable, place)
-        notes += _check_members(config, artifact, name, expr)
-    notes += _check_tensor_map_fence(config, artifact)
-    return list(dict.fromkeys(notes))
+        checker.check_variable(name, expr)
+    return list(dict.fromkeys(checker.notes))
 
 
-def _check_members(config: Config, artifact: Artifact, owner: str, arg: Expr) -> Iterator[str]:
-    for name, expr in config.recipe.structs.get(arg.text, {}).items():
-        member = artifact.layout(owner, name).type
-        yield from _check_argument(config, expr, member, f"the member `{name}` is {member}")
+class _ArgumentChecker:
+    """Refuses an argument that its place does not take, and notes one that it cannot check."""
+
+    def __init__(self, config: Config, artifact: Artifact) -> None:
+        self._config = config
+        self._recipe = config.recipe
+        self._artifact = artifact
+        self.notes: list[str] = []
+
+    def check_variable(self, name: str, arg: Expr) -> None:
+        place = _Place(self._artifact.layout(name).type, name, f"the variable `{name}` holds")
+        buffer = self._recipe.buffers.get(arg.text)
+        if buffer is None or place.type.is_pointer:
+            self.check(arg, place)
+        elif buffer.role == "in":
+            self._check_declared(arg, buffer, replace(place.type, is_pointer=True), place)
+        else:
+            raise RecipeError(f"only an input can be copied to `{name}`", arg.where)
+
+    def check(self, arg: Expr, place: _Place) -> None:
+        recipe = self._recipe
+        if arg.text in recipe.arrays:
+            self._check_array(arg, place)
+        elif arg.text in recipe.structs:
+            self._check_struct(arg, place)
+        elif arg.text in recipe.tensor_maps:
+            self._check_tensor_map(arg, place)
+        elif declared := recipe.buffers.get(arg.text) or recipe.scalars.get(arg.text):
+            self._check_declared(arg, declared, place.type, place)
+        elif not _takes_expression(place.type, arg, kind := self._config.kind(arg)):
+            raise _misfit(arg, _KIND_NAMES[kind], place, _hint_for(place.type))
+
+    def _check_struct(self, arg: Expr, place: _Place) -> None:
+        if place.type.is_pointer and not self._artifact.item_size(place.owner):
+            hint = "set one of its members, or pass 0 for a null pointer"
+            raise _misfit(arg, "an empty struct", place, hint)
+        is_in_table = place.is_in_table or place.type.is_pointer
+        for name, expr in self._recipe.structs[arg.text].items():
+            member = self._artifact.layout(place.owner, name).type
+            owner = member_owner(place.owner, name)
+            self.check(expr, _Place(member, owner, f"the member `{name}` is", is_in_table))
+
+    def _check_tensor_map(self, arg: Expr, place: _Place) -> None:
+        if not place.type.can_be_tensor_map:
+            hint = "declare it `const __grid_constant__ kb::TensorMap`, or `const CUtensorMap*`"
+            raise _misfit(arg, "a tensor map", place, hint)
+        # Each call may write another map to the same address, and the copy engine caches them.
+        ptx = self._artifact.ptx_bytes
+        is_in_global_memory = place.is_in_table or place.type.is_pointer
+        if is_in_global_memory and b".bulk.tensor" in ptx and _ACQUIRE.encode() not in ptx:
+            self.notes.append(
+                f"`{arg}` is in global memory, and no kernel acquires it with `{_ACQUIRE}`,"
+                " so a copy may use an earlier call's tensor map"
+            )
+
+    def _check_declared(self, arg: Expr, declared: Arg, taken_as: Parameter, place: _Place) -> None:
+        """Check a buffer or a scalar."""
+        dtype = self._config.dtype(declared)
+        is_buffer = declared.shape is not None
+        is_same_kind = is_buffer == taken_as.is_pointer
+        if is_same_kind and (
+            _same_type(dtype, taken_as) or (is_buffer and _carries_bytes(taken_as))
+        ):
+            return
+        what = f"{dtype}[{', '.join(map(str, declared.shape or ()))}]" if is_buffer else str(dtype)
+        if is_same_kind and _may_take(taken_as, dtype):
+            self.notes.append(f"the type of `{arg}` ({what}) cannot be checked: {place}")
+        elif is_same_kind and taken_as.dtype:
+            raise _misfit(arg, what, place, f"declare it as {taken_as.dtype}, or change the kernel")
+        else:
+            raise _misfit(arg, what, place, _hint_for(taken_as))
+
+    def _check_array(self, arg: Expr, place: _Place) -> None:
+        array, parameter = self._recipe.arrays[arg.text], place.type
+        is_of_maps = array.items[0].text in self._recipe.tensor_maps
+        struct_size = 0
+        if is_of_maps:
+            what, hint = "an array of tensor maps", "declare it `const CUtensorMap*`"
+            fits = parameter.can_be_tensor_map or parameter.element == "struct"
+        elif array.items[0].text in self._recipe.structs:
+            what, hint = "an array of structs", "it needs a parameter such as `const Params*`"
+            struct_size = self._artifact.item_size(place.owner)
+            fits = struct_size > 0
+        elif array.is_slices:
+            what = "an array of pointers"
+            hint = "slices need a parameter such as `const float* const*`"
+            fits = parameter.is_pointer and parameter.holds_pointers
+        else:
+            what = "an array"
+            hint = "it needs a parameter such as `float**`, `const int*` or `float2`"
+            fits = parameter.holds_pointers or parameter.element_dtype is not None
+        if not fits:
+            raise _misfit(arg, what, place, hint)
+        item = parameter.item(is_of_maps, struct_size)
+        room = parameter.size // item.size
+        if not parameter.is_pointer and len(array.items) > room:
+            message = f"`{arg}` has {len(array.items)} items, but {place}, with room for {room}"
+            raise RecipeError(message, arg.where)
+        is_in_table = place.is_in_table or parameter.is_pointer
+        for expr in array.items:
+            self.check(expr, _Place(item, place.owner, f"{place}, whose items are", is_in_table))
 
 
-def _check_tensor_map_fence(config: Config, artifact: Artifact) -> Iterator[str]:
-    """Each call may write another map to the same address, and the copy engine caches them."""
-    recipe = config.recipe
-    maps = set(recipe.tensor_maps)
-    maps.update(name for name, array in recipe.arrays.items() if array.items[0].text in maps)
-    if not maps:
-        return
-    kernels = dict(zip(config.kernels, artifact.kernels, strict=True))
-    passed = [(expr, artifact.layout(*key).type) for key, expr in config.layout_queries.items()]
-    for name, launch in config.launches:
-        passed += zip(launch.call.args, kernels[name].parameters, strict=True)
-    for expr, parameter in passed:
-        if expr.text in maps and parameter.is_pointer:
-            ptx = artifact.ptx_bytes
-            if b".bulk.tensor" in ptx and b"fence.proxy.tensormap::generic.acquire" not in ptx:
-                yield (
-                    f"`{expr}` is in global memory, and no kernel acquires it with"
-                    " `fence.proxy.tensormap::generic.acquire`, so a copy may use an earlier"
-                    " call's tensor map"
-                )
+def _misfit(arg: Expr, what: str, place: _Place, hint: str) -> RecipeError:
+    return RecipeError(f"`{arg}` is {what}, but {place}", arg.where, hint)
 
 
 def _same_type(dtype: DType, parameter: Parameter) -> bool:
@@ -101,88 +182,27 @@ def _may_carry(pointer: Parameter, dtype: DType) -> bool:
     return is_narrow and (is_word or is_float_vector)
 
 
-def _check_argument(config: Config, arg: Expr, parameter: Parameter, place: str) -> Iterator[str]:
-    """Refuse `arg` unless `parameter`, which `place` describes, takes it. Yield any note."""
-    recipe = config.recipe
-    if arg.text in recipe.arrays:
-        yield from _check_array(config, arg, parameter, place)
-        return
-    if declared := recipe.buffers.get(arg.text) or recipe.scalars.get(arg.text):
-        yield from _check_declared(config, arg, declared, parameter, place)
-        return
-    hint = _hint_for(parameter)
-    if arg.text in recipe.tensor_maps:
-        what = "a tensor map"
-        hint = "declare it `const __grid_constant__ kb::TensorMap`, or `const CUtensorMap*`"
-        fits = parameter.can_be_tensor_map
-    elif arg.text in recipe.structs:
-        what = "a struct"
-        fits = not parameter.is_pointer
-    else:
-        kind = config.kind(arg)
-        what = _KIND_NAMES[kind]
-        fits = _takes_expression(parameter, arg, kind)
-    if not fits:
-        raise RecipeError(f"`{arg}` is {what}, but {place}", arg.where, hint)
+def _may_take(parameter: Parameter, dtype: DType) -> bool:
+    """Return whether a buffer or a scalar of `dtype` may be right for a type that differs."""
+    if parameter.dtype:
+        return parameter.is_pointer and _may_carry(parameter, dtype)
+    if parameter.holds_pointers:  # A buffer of floats cannot hold addresses.
+        return parameter.is_pointer and dtype.kind == "int"
+    # A struct by value may be a kernel's own type for a half or an fp8.
+    is_narrow_float = dtype.kind == "float" and parameter.size == dtype.size <= 2
+    return parameter.is_pointer or (parameter.element == "struct" and is_narrow_float)
 
 
 def _hint_for(parameter: Parameter) -> str:
     if parameter.holds_pointers:
         return "list the buffers in `arrays`, and pass that by its name"
+    if parameter.is_pointer and parameter.element == "struct":
+        return "pass a buffer, or give its members in `structs` and pass that by its name"
     if parameter.is_pointer or parameter.dtype:
         return "check the order of the arguments"
     if parameter.element in LIBRARY_TYPES:
         return "list its real and imaginary parts in `arrays`, and pass that by its name"
     return "give its members in `structs`, and pass that by its name"
-
-
-def _check_declared(
-    config: Config, arg: Expr, declared: Arg, parameter: Parameter, place: str
-) -> Iterator[str]:
-    """Check a buffer or a scalar."""
-    dtype = config.dtype(declared)
-    is_buffer = declared.shape is not None
-    what = f"{dtype}[{', '.join(map(str, declared.shape or ()))}]" if is_buffer else str(dtype)
-    hint = _hint_for(parameter)
-    if is_buffer == parameter.is_pointer:
-        if _same_type(dtype, parameter) or (is_buffer and _carries_bytes(parameter)):
-            return
-        if parameter.dtype:
-            hint = f"declare it as {parameter.dtype}, or change the kernel"
-            may_fit = is_buffer and _may_carry(parameter, dtype)
-        elif parameter.holds_pointers:  # A buffer of floats cannot hold addresses.
-            may_fit = is_buffer and dtype.kind == "int"
-        else:  # A struct by value may be a kernel's own type for a half or an fp8.
-            is_narrow_float = dtype.kind == "float" and parameter.size == dtype.size <= 2
-            may_fit = is_buffer or (parameter.element == "struct" and is_narrow_float)
-        if may_fit:
-            yield f"the type of `{arg}` ({what}) cannot be checked: {place}"
-            return
-    raise RecipeError(f"`{arg}` is {what}, but {place}", arg.where, hint)
-
-
-def _check_array(config: Config, arg: Expr, parameter: Parameter, place: str) -> Iterator[str]:
-    recipe = config.recipe
-    array = recipe.arrays[arg.text]
-    is_of_maps = array.items[0].text in recipe.tensor_maps
-    if is_of_maps:
-        what, hint = "an array of tensor maps", "declare it `const CUtensorMap*`"
-        fits = parameter.can_be_tensor_map or parameter.element == "struct"
-    elif array.is_slices:
-        what, hint = "an array of pointers", "slices need a parameter such as `const float* const*`"
-        fits = parameter.is_pointer and parameter.holds_pointers
-    else:
-        what, hint = "an array", "it needs a parameter such as `float**`, `const int*` or `float2`"
-        fits = parameter.holds_pointers or parameter.element_dtype is not None
-    if not fits:
-        raise RecipeError(f"`{arg}` is {what}, but {place}", arg.where, hint)
-    item = parameter.item(is_of_maps)
-    room = parameter.size // item.size
-    if not parameter.is_pointer and len(array.items) > room:
-        message = f"`{arg}` has {len(array.items)} items, but {place}, with room for {room}"
-        raise RecipeError(message, arg.where)
-    for expr in array.items:
-        yield from _check_argument(config, expr, item, f"{place}, whose items are {item}")
 
 
 def _takes_expression(parameter: Parameter, arg: Expr, kind: Kind) -> bool:

@@ -70,10 +70,13 @@ class Parameter:
             return self.element in ("struct", "void", "char", "u8")
         return self.element == "struct" and self.size == _TENSOR_MAP_BYTES
 
-    def item(self, is_tensor_map: bool = False) -> Parameter:
-        """Return the type of one item, where this is an array or points to one."""
-        if is_tensor_map:
-            return Parameter(False, "struct", _TENSOR_MAP_BYTES, 1)
+    def item(self, is_tensor_map: bool, struct_size: int) -> Parameter:
+        """Return the type of one item, where this is an array or points to one.
+
+        `struct_size` is 0 unless the items are the recipe's structs.
+        """
+        if is_tensor_map or struct_size:
+            return Parameter(False, "struct", struct_size or _TENSOR_MAP_BYTES, 1)
         if self.holds_pointers:
             target = "void" if self.element == "pointer" else self.element[:-1]
             return Parameter(True, target, 8, 1)
@@ -120,6 +123,11 @@ class CompiledKernel:
         )
 
 
+def member_owner(owner: str, member: str) -> str:
+    """Return the name of a member that holds a struct of its own, or points to one."""
+    return f"{owner}/{member}"
+
+
 @record
 class MemberLayout:
     """The type and offset that the compiler gives a variable, or a member of a struct."""
@@ -129,6 +137,7 @@ class MemberLayout:
     type: Parameter
     offset: int
     symbol: str  # the variable's mangled name
+    item_size: int = 0  # of the struct, if the owner points to structs or is an array of them
 
 
 @record
@@ -146,5 +155,13 @@ class Artifact:
     def ptx(self) -> str:
         return self.ptx_bytes.decode()
 
+    @cached_property
+    def _layouts_by_name(self) -> dict[tuple[str, str], MemberLayout]:
+        return {(each.owner, each.member): each for each in self.layouts}
+
     def layout(self, owner: str, member: str = "") -> MemberLayout:
-        return next(each for each in self.layouts if (each.owner, each.member) == (owner, member))
+        return self._layouts_by_name[owner, member]
+
+    def item_size(self, owner: str) -> int:
+        """Return the size of each struct in an array or behind a pointer, and otherwise 0."""
+        return max((each.item_size for each in self.layouts if each.owner == owner), default=0)

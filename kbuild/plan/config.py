@@ -14,6 +14,7 @@ from kbuild.base.errors import RecipeError
 from kbuild.base.pickled_once import PickledOnce
 from kbuild.hardware.occupancy import BlockResources, occupancy
 from kbuild.hardware.target import Arch, default_target
+from kbuild.plan.artifact import member_owner
 from kbuild.recipe.cases import Settings, describe, multiply, read_settings, show
 from kbuild.recipe.declarations import IDENTIFIER
 from kbuild.recipe.expr import Expr, Kind, Value, evaluate, parse
@@ -57,12 +58,13 @@ class Config(PickledOnce):
     def kernels(self) -> list[str]:
         return list(dict.fromkeys(kernel for kernel, _ in self.launches))
 
-    @property
+    @cached_property
     def layout_queries(self) -> dict[tuple[str, str], Expr]:
         """The variables and struct members that the recipe sets, whose layout the compiler gives.
 
-        A key is an owner and a member. The owner is a variable's name, or what `owner` gives for a
-        kernel's parameter. The member is empty for a variable as a whole.
+        A key is an owner and a member. The owner is what holds a struct, or points to one: a
+        variable's name, what `owner` gives for a kernel's parameter, or what `member_owner` gives
+        for another struct's member. The member is empty for a variable as a whole.
         """
         recipe = self.recipe
         queries = {(variable, ""): expr for variable, expr in recipe.symbols.items()}
@@ -73,8 +75,12 @@ class Config(PickledOnce):
             for position, arg in enumerate(launch.call.args):
                 assignments.append((self.owner(kernel, position), arg))
         for owner, expr in assignments:
+            if array := recipe.arrays.get(expr.text):
+                assignments += [(owner, item) for item in array.items]
             for member, value in recipe.structs.get(expr.text, {}).items():
                 queries[owner, member] = value
+                if value.text in recipe.structs or value.text in recipe.arrays:
+                    assignments.append((member_owner(owner, member), value))
         return queries
 
     def owner(self, kernel: str, position: int) -> str:

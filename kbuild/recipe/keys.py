@@ -140,7 +140,10 @@ _BEFORE_SCHEDULES = _BUILDING | described(
 _AFTER_SCHEDULES = described(
     tensor_maps=(by_name(table_of(TENSOR_MAP, "buffer", "box")), "Views for bulk copies"),
     formulas=(by_name(TEXT), "Element expressions for a template"),
-    structs=(by_name({"type": "object"}), "The members of structs that are passed by value"),
+    structs=(
+        by_name({"type": "object"}),
+        "The members of structs, for a kernel to take by value or by pointer",
+    ),
     arrays=(
         by_name({"anyOf": [{"type": "array", "items": EXPRESSION}, table_of(SLICES, "slices")]}),
         "Arrays of pointers to buffers, of tensor maps, or of numbers",

@@ -14,6 +14,8 @@ from kbuild.recipe.expr.syntax import UNRESERVED_DTYPES
 from kbuild.recipe.model import Arg, Recipe, Word
 from kbuild.runtime.dtypes import AMBIGUOUS, DTYPES, dtype_name
 
+_MAX_NESTING = 16
+_MAX_NESTED_VALUES = 100_000
 MAX_LET_CHAIN = 1000
 
 
@@ -100,8 +102,9 @@ def check_names(recipe: Recipe, declared: list[tuple[str, Location]]) -> None:
     if recipe.schedule:
         recipe.schedule.check_names(recipe, known)
     _check_expressions(recipe, known)
-    _check_structs_and_tensor_maps(recipe)
+    _check_tensor_maps(recipe)
     _check_arrays(recipe)
+    _check_nesting(recipe)
     _check_let_chains(recipe)
     _check_arguments(recipe)
 
@@ -191,11 +194,34 @@ def _check_complex(recipe: Recipe, arg: Arg) -> None:
     raise RecipeError(f"`{arg.name}` is complex, so it cannot {problem}", arg.where, hint)
 
 
-def _check_structs_and_tensor_maps(recipe: Recipe) -> None:
-    members = [expr for struct in recipe.structs.values() for expr in struct.values()]
-    for expr in members:
-        if expr.text in recipe.structs:
-            raise RecipeError("a member cannot name a struct", expr.where, "nest its table here")
+def _check_nesting(recipe: Recipe) -> None:
+    """Refuse a struct that holds itself or points to itself, through any others."""
+    contents = {name: list(struct.values()) for name, struct in recipe.structs.items()}
+    contents |= {name: list(array.items) for name, array in recipe.arrays.items()}
+
+    def count_values(path: list[str]) -> int:
+        count = 0
+        for expr in contents[path[-1]]:
+            if expr.text in path:
+                cycle = " -> ".join([*path[path.index(expr.text) :], expr.text])
+                raise RecipeError(f"`{expr}` contains itself: {cycle}", expr.where)
+            if expr.text not in contents:
+                count += 1
+            elif len(path) == _MAX_NESTING:
+                message = f"structs and arrays can be nested at most {_MAX_NESTING} deep"
+                raise RecipeError(message, expr.where)
+            else:
+                count += 1 + count_values([*path, expr.text])
+                if count > _MAX_NESTED_VALUES:
+                    message = f"`{path[-1]}` holds over {_MAX_NESTED_VALUES} values in all"
+                    raise RecipeError(message, expr.where, "pass them in a buffer")
+        return count
+
+    for name in recipe.structs:
+        count_values([name])
+
+
+def _check_tensor_maps(recipe: Recipe) -> None:
     for tensor_map in recipe.tensor_maps.values():
         buffer = tensor_map.buffer
         if buffer.text not in recipe.buffers:
@@ -211,11 +237,12 @@ def _check_arrays(recipe: Recipe) -> None:
             message = f"`{first}` is not a buffer with an axis to slice"
             raise RecipeError(message, first.where, suggest(first.text, recipe.buffers))
         for item in array.items:
-            if item.text in recipe.structs or item.text in recipe.arrays:
-                hint = "its items are buffers, tensor maps or numbers"
-                raise RecipeError("an array cannot hold a struct or an array", item.where, hint)
-            if (item.text in recipe.tensor_maps) != (first.text in recipe.tensor_maps):
-                raise RecipeError("an array of tensor maps can hold nothing else", item.where)
+            if item.text in recipe.arrays:
+                hint = "its items are buffers, structs, tensor maps or numbers"
+                raise RecipeError("an array cannot hold an array", item.where, hint)
+            for kind, names in (("tensor maps", recipe.tensor_maps), ("structs", recipe.structs)):
+                if (item.text in names) != (first.text in names):
+                    raise RecipeError(f"an array of {kind} can hold nothing else", item.where)
 
 
 def _check_let_chains(recipe: Recipe) -> None:

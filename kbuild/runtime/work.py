@@ -109,7 +109,7 @@ class SymbolWrite(NamedTuple):
 
 
 class Table(NamedTuple):
-    """An array in global memory that each call writes before its launches, for a kernel to read.
+    """An array or a struct in global memory, which each call writes before its launches.
 
     Its memory is scratch under its name. It has no bytes if no launch of this shape needs it.
     """

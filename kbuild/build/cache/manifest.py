@@ -56,9 +56,17 @@ def encode(config: Config, inputs: Mapping[str, Any], artifact: Artifact) -> dic
         "files": {name: hashlib.sha256(data).hexdigest() for name, data in files.items()},
     }
     if artifact.layouts:
-        manifest["facts"] = [asdict(layout) for layout in artifact.layouts]
+        manifest["facts"] = list(map(_stored_layout, artifact.layouts))
     text = json.dumps({**manifest, "checksum": _digest(manifest)}, indent=1, sort_keys=True)
     return {**files, MANIFEST: f"{text}\n".encode()}
+
+
+def _stored_layout(layout: MemberLayout) -> dict[str, Any]:
+    """Leave out a field that is not used, since an earlier kbuild may share the cache."""
+    stored = asdict(layout)
+    if not layout.item_size:
+        del stored["item_size"]
+    return stored
 
 
 def decode_manifest(data: bytes, key: str) -> Manifest:
@@ -120,7 +128,7 @@ def _is_valid_parameter(parameter: Parameter) -> bool:
 def _is_valid_layout(layout: MemberLayout) -> bool:
     return (
         _is_symbol(layout.symbol)
-        and _are_counts([layout.offset], least=0)
+        and _are_counts((layout.offset, layout.item_size), least=0)
         and _is_valid_parameter(layout.type)
     )
 

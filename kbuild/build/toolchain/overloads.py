@@ -10,11 +10,12 @@ from kbuild.plan.config import Config
 from kbuild.recipe.expr import Expr
 
 
-def _may_take(config: Config, arg: Expr, parameter: CppVariable) -> bool:
+def _may_take(config: Config, arg: Expr, parameter: CppVariable, by_pointer: bool) -> bool:
+    """`by_pointer` says whether a struct or a tensor map may be passed behind a pointer."""
     recipe = config.recipe
     dtype = config.known_dtypes.get(parameter.dtype.name) if parameter.dtype else None
     if arg.text in recipe.structs or arg.text in recipe.tensor_maps:
-        return not parameter.is_pointer and (dtype is None or parameter.lanes > 1)
+        return (by_pointer or not parameter.is_pointer) and (dtype is None or parameter.lanes > 1)
     if arg.text == "0" or arg.text in recipe.arrays:  # Each may be a value or a pointer.
         return True
     is_buffer = arg.text in recipe.buffers
@@ -44,12 +45,18 @@ def resolve(config: Config, kernel: str, declarations: Sequence[KernelDeclaratio
     if len({d.parameters for d in overloads}) < 2 or kernel.endswith(")"):
         return kernel
     args = next(launch.call.args for own, launch in config.launches if own == kernel)
-    fitting = set()
-    for declaration in overloads:
-        parameters = _parameters(declaration, split_list(template_args[:-1]))
-        if len(parameters) == len(args) and all(
-            _may_take(config, arg, parameter)
-            for arg, parameter in zip(args, parameters, strict=True)
-        ):
-            fitting.add(", ".join(parameter.type for parameter in parameters))
-    return f"{kernel}({fitting.pop()})" if len(fitting) == 1 else kernel
+    signatures = [_parameters(each, split_list(template_args[:-1])) for each in overloads]
+
+    def fitting(by_pointer: bool) -> set[str]:
+        return {
+            ", ".join(parameter.type for parameter in parameters)
+            for parameters in signatures
+            if len(parameters) == len(args)
+            and all(
+                _may_take(config, arg, parameter, by_pointer)
+                for arg, parameter in zip(args, parameters, strict=True)
+            )
+        }
+
+    found = fitting(by_pointer=False) or fitting(by_pointer=True)
+    return f"{kernel}({found.pop()})" if len(found) == 1 else kernel

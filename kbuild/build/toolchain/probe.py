@@ -16,7 +16,7 @@ from typing import Any
 from kbuild.base.errors import CannotRun
 from kbuild.build.ptx.entries import find_kernel
 from kbuild.build.toolchain.type_codes import element_name, library_type
-from kbuild.plan.artifact import CompiledKernel, MemberLayout, Parameter
+from kbuild.plan.artifact import CompiledKernel, MemberLayout, Parameter, member_owner
 from kbuild.runtime.dtypes import DTYPES
 
 _PROBE_VARIABLE = re.compile(
@@ -31,7 +31,7 @@ _TARGET = struct.Struct("<4i180s")  # KbTarget, below
 # This finds what is behind a type's pointers and array bounds, and has the compiler name it.
 # signature.cuh is part of every cache key and this is not, so what it tells must only add to that.
 # Nor may it instantiate a static member, as KbAlign has: NVRTC would put that into the cubin.
-# A compiler that cannot evaluate it gives no answer. `#line` numbers the lines after it from 1.
+# A compiler that cannot evaluate it gives no answer.
 _TARGETS = """\
 #if __cplusplus >= 201402L && (!defined(__GNUC__) || __GNUC__ >= 9 || defined(__clang__))
 namespace kbuild_signature {
@@ -71,7 +71,23 @@ template <class... KbTs> struct KbTargets<void (*)(KbTs...)> {
 #define KBUILD_TARGETS(kb_name, kb_type)
 #define KBUILD_TARGET(kb_name, kb_type)
 #endif
-#line 1
+"""
+
+# This follows members.cuh. KbStructIn is the struct that a type points to, or is an array of.
+# KBUILD_LAYOUT gives what KBUILD_FACT does, and that struct's size beside the offset.
+_LAYOUTS = """\
+namespace kbuild_signature {
+template <class KbT> struct KbStructIn : KbBare<KbT> { enum { kb_size = 0 }; };
+template <class KbT> struct KbStructIn<KbT*> : KbBare<KbT> { enum { kb_size = sizeof(KbT) }; };
+template <class KbT, decltype(sizeof 0) kb_count>
+struct KbStructIn<KbT[kb_count]> : KbStructIn<KbT*> {};
+}
+#define KBUILD_STRUCT_IN(kb_type) \\
+  kbuild_signature::KbStructIn<kbuild_signature::KbValue<kb_type>::KbType>
+#define KBUILD_LAYOUT(kb_name, kb_type, kb_offset, kb_size) \\
+  __device__ kbuild_signature::KbFact kb_name{ \\
+      kbuild_signature::KbDescribe<kbuild_signature::KbValue<kb_type>::KbType>::kb_value, \\
+      {(int)(kb_offset), kb_size, 0, 0, 0}, {1, 1, 1, 1, 1}};
 """
 
 
@@ -84,8 +100,9 @@ class ProbedKernel:
 def probe_text(kernels: Sequence[str], layout_queries: Sequence[tuple[str, str]]) -> str:
     """Return the probe: one line for each kernel, and then one for each layout query."""
     lines = [_kernel_probe(index, kernel) for index, kernel in enumerate(kernels)]
-    lines += [_layout_probe(index, *query) for index, query in enumerate(layout_queries)]
-    return _TARGETS + "".join(f"{line}\n" for line in lines)
+    lines += [_layout_probe(index, layout_queries) for index in range(len(layout_queries))]
+    definitions = _TARGETS + _LAYOUTS if layout_queries else _TARGETS
+    return definitions + "".join(f"{line}\n" for line in ("#line 1", *lines))
 
 
 def _kernel_probe(index: int, kernel: str) -> str:
@@ -106,23 +123,32 @@ def _kernel_probe(index: int, kernel: str) -> str:
     )
 
 
-def _layout_probe(index: int, owner: str, member: str) -> str:
-    """`owner` is a variable's name, or "KERNEL:POSITION" for a kernel's parameter."""
-    kernel, _, position = owner.partition(":")
-    if kernel.isdigit():
-        whole = f"kbuild_signature::KbNth<{position}, decltype(kbuild_kernel_{kernel})>::KbType"
-    else:
-        whole = f"decltype(::{owner})"
+def _layout_probe(index: int, queries: Sequence[tuple[str, str]]) -> str:
+    owner, member = queries[index]
+    aliases = f"using KbOwner{index} = {_owner_type(owner, queries)};"
     if member:
-        part = f"((KbOwner{index}*)0)->{member}"
-        own_type, offset = f"decltype({part})", f"KBUILD_OFFSET(&{part})"
+        struct_in = f"KBUILD_STRUCT_IN(KbOwner{index})"
+        part = f"(({struct_in}::KbType*)0)->{member}"
+        aliases += f" using KbMember{index} = decltype({part});"
+        own_type, place = f"KbMember{index}", f"KBUILD_OFFSET(&{part}), {struct_in}::kb_size"
         address = ""
     else:
-        own_type, offset = f"KbOwner{index}", "0"
+        own_type, place = f"KbOwner{index}", "0, 0"
         address = f"__device__ auto kbuild_address_{index} = &::{owner};"
-    layout = f"KBUILD_FACT(kbuild_fact_{index}, {own_type}, {offset})"
+    layout = f"KBUILD_LAYOUT(kbuild_fact_{index}, {own_type}, {place})"
     layout += f" KBUILD_TARGET(kbuild_fact_target_{index}, {own_type})"
-    return f'using KbOwner{index} = {whole}; extern "C" {{ {layout} {address} }}'
+    return f'{aliases} extern "C" {{ {layout} {address} }}'
+
+
+def _owner_type(owner: str, queries: Sequence[tuple[str, str]]) -> str:
+    """`owner` is a variable's name, "KERNEL:POSITION" for a parameter, or an earlier member."""
+    for index, query in enumerate(queries):
+        if member_owner(*query) == owner:
+            return f"KbMember{index}"
+    kernel, _, position = owner.partition(":")
+    if kernel.isdigit():
+        return f"kbuild_signature::KbNth<{position}, decltype(kbuild_kernel_{kernel})>::KbType"
+    return f"decltype(::{owner})"
 
 
 def _unpack(form: struct.Struct, initializer: str) -> list[tuple[Any, ...]]:
@@ -168,11 +194,11 @@ def read_probe(
     for index, (owner, member) in enumerate(layout_queries):
         records = _records(values.get(("fact", index), ""))
         if len(records) == 2:
-            offset = records[1][0]
+            offset, item_size = records[1][:2]
             symbol = values.get(("address", index), "").removeprefix("generic(").rstrip(")")
             targets = iter(_unpack(_TARGET, values.get(("fact_target", index), "")))
             own_type = _parameter(records[0], targets)
-            layouts.append(MemberLayout(owner, member, own_type, offset, symbol))
+            layouts.append(MemberLayout(owner, member, own_type, offset, symbol, item_size))
     return kernels, layouts
 
 

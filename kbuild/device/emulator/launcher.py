@@ -54,10 +54,12 @@ def _final_bytes(layout: ParameterLayout, value: Argument, patches: Mapping[str,
     return bytes(data)
 
 
-def _allocate_table(table: Table, nbytes: int) -> Memory:
+def _allocate_table(table: Table, program: Program) -> Memory:
+    is_struct = table.name.partition("#")[0] in program.plan.config.recipe.structs
+    label = f"the {'struct' if is_struct else 'array'} `{table.name}`"
     is_of_pointers = table.slices_of or table.layout.patches
-    element_size = POINTER_BYTES if is_of_pointers else 1
-    return Memory(f"the array `{table.name}`", np.zeros(nbytes, np.uint8), element_size)
+    element_size = POINTER_BYTES if is_of_pointers and not is_struct else 1
+    return Memory(label, np.zeros(program.work.nbytes[table.name], np.uint8), element_size)
 
 
 class Launcher:
@@ -68,8 +70,7 @@ class Launcher:
     ) -> None:
         self._executable = executable
         self._program = program
-        work = program.work
-        tables = {each.name: _allocate_table(each, work.nbytes[each.name]) for each in work.tables}
+        tables = {each.name: _allocate_table(each, program) for each in program.work.tables}
         self._buffers = buffers = {**buffers, **tables}
         self._variables = executable.variables()
         self.memory = [*self._variables.values(), *buffers.values()]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kbuild.base.terms import Formula, all_of, is_known, negate, product, select
-from kbuild.plan.artifact import Artifact, CompiledKernel, Parameter
+from kbuild.plan.artifact import Artifact, CompiledKernel, Parameter, member_owner
 from kbuild.plan.config import Config
 from kbuild.plan.planner.formulas import (
     BufferFormula,
@@ -65,7 +65,7 @@ class ParameterFormula(NamedTuple):
 
 
 class TableFormula(NamedTuple):
-    """An array or a tensor map that a kernel takes by pointer. See `Table`."""
+    """An array, a struct or a tensor map that a kernel takes by pointer. See `Table`."""
 
     name: str
     is_on: Formula  # if not, the rest has no value, and the table has no bytes
@@ -89,6 +89,15 @@ class SymbolFormula(NamedTuple):
     symbol: str
     buffer: str  # the buffer that is copied there; empty if `value` is written instead
     value: ParameterFormula
+
+
+class _Destination(NamedTuple):
+    """A parameter, a variable, a struct's member or an array's item, and what it is given."""
+
+    expr: Expr
+    type: Parameter
+    owner: str  # under which the artifact has its members' layouts, if it holds a struct
+    user: str  # the kernel or the variable, for messages
 
 
 class ArtifactPlanner:
@@ -133,7 +142,7 @@ class ArtifactPlanner:
                     continue
                 expr = launch.spec.call.args[position]
                 owner = self.config.owner(launch.kernel, position)
-                packed = self._pack(value, expr, parameter, owner, kernel.name)
+                packed = self._pack(value, _Destination(expr, parameter, owner, kernel.name))
                 parameters.append(packed)
                 layouts.append(packed.layout)
         return KernelLaunchFormula(launch, kernel.function(tuple(layouts)), tuple(parameters))
@@ -143,7 +152,7 @@ class ArtifactPlanner:
         self._is_on = True
         expr = self.config.recipe.symbols[name]
         if not isinstance(value, BufferFormula) or variable.type.is_pointer:
-            packed = self._pack(value, expr, variable.type, name, name)
+            packed = self._pack(value, _Destination(expr, variable.type, name, name))
             return SymbolFormula(variable.symbol, "", packed)
         self._writer.check(
             value.nbytes <= variable.type.size,
@@ -163,49 +172,42 @@ class ArtifactPlanner:
         nothing = ParameterFormula(ParameterLayout(0))
         return SymbolFormula(variable.symbol, value.arg.name, nothing)
 
-    def _pack(
-        self, value: Formula, expr: Expr, parameter: Parameter, owner: str, user: str
-    ) -> ParameterFormula:
-        """Lay out a parameter or a variable. `user` is the kernel or variable, for messages."""
-        parts: list[Part] = []
-        if expr.text in self.config.recipe.structs:
-            for name, member_expr in self.config.recipe.structs[expr.text].items():
-                member = self._artifact.layout(owner, name)
-                parts += self._parts(
-                    member.offset, value.members[name], member_expr, member.type, user
-                )
-        else:
-            parts = self._parts(0, value, expr, parameter, user)
-        return ParameterFormula.of(parameter.size, parts)
+    def _pack(self, value: Formula, to: _Destination) -> ParameterFormula:
+        """Lay out a parameter or a variable."""
+        return ParameterFormula.of(to.type.size, self._parts(0, value, to))
 
-    def _parts(
-        self, offset: int, value: Formula, expr: Expr, parameter: Parameter, user: str
-    ) -> list[Part]:
-        """Return what fills anything but a struct."""
-        if isinstance(value, TensorMapFormula | StructFormula) and parameter.is_pointer:
-            return [Patch(offset, self._table(value, parameter, user))]
+    def _parts(self, offset: int, value: Formula, to: _Destination) -> list[Part]:
+        if isinstance(value, TensorMapFormula | StructFormula) and to.type.is_pointer:
+            return [Patch(offset, self._table(value, to))]
         if isinstance(value, TensorMapFormula):
             return [MapField(offset, value)]
+        if isinstance(value, StructFormula) and value.name in self.config.recipe.structs:
+            return self._members(offset, value, to)
         if isinstance(value, StructFormula):
-            return self._items(offset, value, parameter, user)[0]
-        part = self._part(offset, value, expr, parameter, user)
+            return self._items(offset, value, to)[0]
+        part = self._part(offset, value, to)
         return [part] if part else []
 
-    def _items(
-        self, offset: int, array: StructFormula, parameter: Parameter, user: str
-    ) -> tuple[list[Part], int]:
+    def _members(self, offset: int, struct: StructFormula, to: _Destination) -> list[Part]:
+        parts: list[Part] = []
+        for name, expr in self.config.recipe.structs[struct.name].items():
+            member = self._artifact.layout(to.owner, name)
+            inner = _Destination(expr, member.type, member_owner(to.owner, name), to.user)
+            parts += self._parts(offset + member.offset, struct.members[name], inner)
+        return parts
+
+    def _items(self, offset: int, array: StructFormula, to: _Destination) -> tuple[list[Part], int]:
         """Lay out an array's items, one after another. Return their parts, and their size."""
         recipe = self.config.recipe
         exprs = recipe.arrays[array.name].items
-        item = parameter.item(is_tensor_map=exprs[0].text in recipe.tensor_maps)
+        item = to.type.item(exprs[0].text in recipe.tensor_maps, self._artifact.item_size(to.owner))
         parts: list[Part] = []
         for index, (expr, value) in enumerate(zip(exprs, array.members.values(), strict=True)):
-            parts += self._parts(offset + index * item.size, value, expr, item, user)
+            inner = to._replace(expr=expr, type=item)
+            parts += self._parts(offset + index * item.size, value, inner)
         return parts, len(exprs) * item.size
 
-    def _table(
-        self, value: TensorMapFormula | StructFormula, parameter: Parameter, user: str
-    ) -> str:
+    def _table(self, value: TensorMapFormula | StructFormula, to: _Destination) -> str:
         """Add a table that holds `value`, and return its name. Each use has a table of its own."""
         if is_known(self._is_on) and not self._is_on:
             return value.name  # Its launch is never made.
@@ -214,12 +216,14 @@ class ArtifactPlanner:
         parts: list[Part]
         if isinstance(value, TensorMapFormula):
             parts, size = [MapField(0, value)], TENSOR_MAP_BYTES
+        elif value.name in self.config.recipe.structs:
+            parts, size = self._members(0, value, to), self._artifact.item_size(to.owner)
         elif self.config.recipe.arrays[value.name].is_slices:
             (buffer,) = value.members.values()
             self.tables.append(self._slices(name, buffer))
             return name
         else:
-            parts, size = self._items(0, value, parameter, user)
+            parts, size = self._items(0, value, to)
         content = ParameterFormula.of(round_up(size, WORD_BYTES), parts)
         nbytes = select(self._is_on, size, 0)
         self.tables.append(TableFormula(name, self._is_on, nbytes, content))
@@ -235,11 +239,10 @@ class ArtifactPlanner:
         nothing = ParameterFormula(ParameterLayout(0))
         return TableFormula(name, self._is_on, nbytes, nothing, buffer.arg.name, step)
 
-    def _part(
-        self, offset: int, value: Formula, expr: Expr, parameter: Parameter, user: str
-    ) -> Field | Patch | None:
+    def _part(self, offset: int, value: Formula, to: _Destination) -> Field | Patch | None:
         """Return what fills one pointer or number. A null pointer needs nothing."""
         recipe = self.config.recipe
+        expr, parameter, user = to.expr, to.type, to.user
         if isinstance(value, BufferFormula):
             if parameter.alignment > value.dtype.size:
                 self._writer.check(
