@@ -20,6 +20,7 @@ from kbuild.recipe.declarations import (
 )
 from kbuild.recipe.document import Node, Table
 from kbuild.recipe.expr import Value
+from kbuild.recipe.flags import read_flags
 from kbuild.recipe.launches import (
     read_arrays,
     read_launches,
@@ -152,7 +153,7 @@ def _read(
         flops=top.optional("flops", values.expression),
         compiler=_compiler(top),
         arch=values.architectures(top),
-        flags=values.flags(top),
+        flags=read_flags(top),
         include=values.folders(top, "include"),
         structs=read_structs(top),
         arrays=read_arrays(top, top_keys),

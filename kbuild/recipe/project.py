@@ -15,6 +15,7 @@ from kbuild.base.files import read_text
 from kbuild.recipe import keys, values
 from kbuild.recipe.caches import from_environment, read_remote, read_size
 from kbuild.recipe.document import MOST_BYTES, Node
+from kbuild.recipe.flags import read_flags
 from kbuild.recipe.loader import DERIVED_SUFFIX, derived_backward, load_recipe
 from kbuild.recipe.model import CUDA_MAJORS, Project, Recipe
 from kbuild.recipe.schedule import Schedules
@@ -49,7 +50,7 @@ def _load_project(file: Path) -> Project:
         include=values.folders(table, "include"),
         libraries=table.optional("libraries", values.words) or (),
         arch=values.architectures(table),
-        flags=values.flags(table),
+        flags=read_flags(table),
         cache=table.optional("cache", lambda node: values.path_from(root, node)),
         name=table.text("name"),
         version=table.text("version"),

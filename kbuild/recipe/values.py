@@ -14,8 +14,6 @@ from kbuild.recipe.model import Word
 
 _SIZE = re.compile(r"\s*([0-9]{1,9})\s*(K|KB|KiB|B)\s*", re.IGNORECASE)
 _BLANK_OR_OTHER_SIZE = r"\s*([\d.]+\s*[A-Za-z]+)?\s*"  # such as "1.5KB" or "1MB"
-_FOLDER_FLAGS = ("-I", "--include-path", "-isystem", "--system-include")
-_FOLDER_FLAG = re.compile(r"(?:-I=?|(?:--include-path|-isystem|--system-include)=)(.+)")
 
 
 def expression(node: Node) -> Expr:
@@ -77,31 +75,4 @@ def folders(table: Table, key: str) -> tuple[Path, ...]:
         if not os.path.isdir(found[-1]):
             hint = "a relative path starts at the folder of this file"
             raise node.error(f"there is no folder `{node.value}`", hint)
-    return tuple(found)
-
-
-def flags(table: Table) -> tuple[str, ...]:
-    """Read compiler flags. An item such as "-Xptxas -O2" is split into its words.
-
-    An include folder starts at the folder of the file that names it.
-    """
-    found: list[str] = []
-    for node in table.many("flags"):
-        text = node.text().strip()
-        if text.startswith("-D") and " -" not in text:
-            found.append(text)  # a macro's value may have spaces
-            continue
-        for word in text.split():
-            if word.startswith("'") and word.endswith("'"):
-                word = word[1:-1]  # A setup.py writes "'-fPIC'" for the shell's sake.
-            folder = _FOLDER_FLAG.fullmatch(
-                f"{found[-1]}={word}" if found and found[-1] in _FOLDER_FLAGS else word
-            )
-            if folder is None:
-                found.append(word)
-                continue
-            if found and found[-1] in _FOLDER_FLAGS:
-                found.pop()
-            assert node.origin.path
-            found += [f"-I{node.origin.path.parent / each}" for each in folder[1].split(",")]
     return tuple(found)

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from kbuild.build.toolchain.cpp import find_kernels, plain_name
+from kbuild.build.toolchain.cpp import find_kernels
 from kbuild.build.toolchain.locate import cuda_roots
+from kbuild.build.toolchain.mangling import plain_name
 
 ONE = 'args = ["x: out f32[1]"]\nlaunch = { grid = 1, block = 1 }\n'
 SCALE = """

@@ -83,7 +83,7 @@ def render(config: Config, store: DerivedStore | None = None) -> Source:
     assert recipe.source
     beside = (recipe.path.parent, recipe.folder_for(recipe.source))
     homes = (*beside, *recipe.project.templates, shipped.TEMPLATES)
-    path = _find(recipe.source, (shipped.TEMPLATES,) if _has_fixed_source(recipe) else homes)
+    path = _find(recipe.source, homes if _takes_projects_source(recipe) else (shipped.TEMPLATES,))
     folders = tuple(dict.fromkeys((path.parent, *homes)))
     headers = {dtype.header for dtype in _dtypes(config) if dtype.header}
     if recipe.is_template:
@@ -105,15 +105,14 @@ def render(config: Config, store: DerivedStore | None = None) -> Source:
     return Source(config, path, body, defines, tuple(sorted(headers)), folders, tuple(linked))
 
 
-def _has_fixed_source(recipe: Recipe) -> bool:
-    """Return whether this is a shipped recipe whose template has another name than its own.
+def _takes_projects_source(recipe: Recipe) -> bool:
+    """Return whether a file in the project comes before kbuild's own file of the same name.
 
-    A project's unrelated gemm.cu.j2 must not become the source of the shipped gemm_bf16.
+    A project replaces a shipped recipe's source on purpose by naming a file after that recipe, or
+    by putting it in a `kbuild` folder. A file with any other name may match by chance.
     """
     assert recipe.source
-    if not is_shipped(recipe) or recipe.source.text.startswith("kbuild/"):
-        return False
-    return recipe.source.text.partition(".")[0] != recipe.name
+    return not is_shipped(recipe) or recipe.source.text.startswith((f"{recipe.name}.", "kbuild/"))
 
 
 def _find(source: Word, folders: tuple[Path, ...]) -> Path:

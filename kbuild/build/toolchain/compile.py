@@ -15,11 +15,12 @@ from kbuild.build.ptx import link
 from kbuild.build.ptx.entries import kernel_symbols
 from kbuild.build.toolchain import find_compiler, patches, probe
 from kbuild.build.toolchain.base import ToolResult
-from kbuild.build.toolchain.cpp import KernelDeclaration, find_kernels, plain_name
+from kbuild.build.toolchain.cpp import KernelDeclaration, find_kernels
 from kbuild.build.toolchain.headers import header_digests
 from kbuild.build.toolchain.host_code import compile_to_ptx
 from kbuild.build.toolchain.job import CALLS, CompileJob
 from kbuild.build.toolchain.locate import CompilerMemo
+from kbuild.build.toolchain.mangling import plain_name
 from kbuild.build.toolchain.portable import portable_ptx, portable_text
 from kbuild.build.toolchain.probe import ProbedKernel
 from kbuild.build.toolchain.source_tree import MAIN, linked_unit
@@ -36,6 +37,13 @@ class CompileFailure:
     kernels_found: tuple[str, ...] | None = None  # set if there had to be one, and there was not
     missing_headers: tuple[str, ...] = ()  # what the compile went without
     undefined: tuple[str, ...] = ()  # the symbols that the kernels use, and no source defines
+
+
+@dataclass(frozen=True)
+class _CompiledUnit:
+    result: ToolResult
+    ptx: str
+    is_whole: bool  # as against having only the device code that was wanted
 
 
 def preload() -> None:
@@ -89,7 +97,7 @@ def _compile(job: CompileJob, folder: Path) -> Artifact | CompileFailure:
     if isinstance(compiled, CompileFailure):
         return compiled
 
-    front_end, ptx = compiled
+    front_end, ptx = compiled.result, compiled.ptx
     probed, layouts = probe.read_probe(ptx, job.layout_queries)
     if len(probed) != len(names) or len(layouts) != len(job.layout_queries):
         problem = "the compiler left kbuild's signature probe out of the PTX"
@@ -133,8 +141,7 @@ def _compile(job: CompileJob, folder: Path) -> Artifact | CompileFailure:
 
 def _compile_unit(
     job: CompileJob, folder: Path, source: bytes, wanted: Sequence[str] | None
-) -> tuple[ToolResult, str] | CompileFailure:
-    """Return what the compiler said of one source, and its PTX."""
+) -> _CompiledUnit | CompileFailure:
     if job.linked and job.compiler.name != "nvrtc":
         source = _NAMES_THE_MODULE + source
     front_end = compile_to_ptx(job, folder, source, wanted)
@@ -144,25 +151,29 @@ def _compile_unit(
     ptx = portable_ptx(
         result.output.decode("utf-8", "replace"), job.compiler.system_folders, folder
     )
-    return result, link.with_plain_names(ptx) if job.linked else ptx
+    return _CompiledUnit(
+        result, link.with_plain_names(ptx) if job.linked else ptx, front_end.is_whole
+    )
 
 
 def _link(job: CompileJob, folder: Path, ptx: str, roots: Sequence[str]) -> str | CompileFailure:
     """Return PTX that has the `roots`, with what they need from the linked sources."""
     others = replace(job, flags=job.flags.without_debugging())  # Debug sections cannot be joined.
     wanted: set[str] = set()
+    units: dict[int, _CompiledUnit] = {}
     linked = link.link([ptx], roots)
     # A source that does not compile whole gives only what is wanted, which may want more in turn.
     while new := set(map(plain_name, link.undefined_symbols(linked))) - wanted:
         wanted |= new
-        modules = [ptx]
         for number in range(job.linked):
+            if number in units and units[number].is_whole:
+                continue
             compiled = _compile_unit(others, folder, job.tree.files[linked_unit(number)], [*wanted])
             if isinstance(compiled, CompileFailure):
                 return compiled
-            modules.append(compiled[1])
+            units[number] = compiled
         try:
-            linked = link.link(modules, roots)
+            linked = link.link([ptx, *(unit.ptx for unit in units.values())], roots)
         except link.DuplicateSymbol as error:
             problem = f"`{plain_name(str(error))}` is defined in two of the linked sources"
             return CompileFailure(f"error: {problem}\n")
@@ -207,6 +218,6 @@ def _only_kernel(job: CompileJob, folder: Path) -> str | CompileFailure:
     compiled = _compile_unit(job, folder, job.tree.files[MAIN], None)
     if isinstance(compiled, CompileFailure):
         return compiled
-    names = map(plain_name, kernel_symbols(compiled[1]))
+    names = map(plain_name, kernel_symbols(compiled.ptx))
     found = tuple(name for name in names if not name.startswith(("cub::", "thrust::")))
     return found[0] if len(found) == 1 else CompileFailure("", kernels_found=found)

@@ -1,4 +1,8 @@
-"""Read just enough of C++ text to find its kernels. The compiler has the last word."""
+"""Read just enough of C++ text to find its kernels. The compiler has the last word.
+
+This reads a source as it is written, in which `#if` may leave brackets unbalanced, and it runs on
+every cached build. declarations.py reads preprocessed text, and only after a compile has failed.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +14,12 @@ from functools import lru_cache
 from kbuild.base.record import record
 from kbuild.runtime.dtypes import DTYPES, DType
 
-_COMMENT_OR_STRING = re.compile(
-    r"""//(?:\\\n|[^\n])*|/\*.*?\*/|R"(\w*)\(.*?\)\1"|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'""",
-    re.DOTALL,
+# A number comes before a character, so that the separators in 1'000'000 open no literal.
+LITERAL = (
+    r"""\b(?:u8|[uUL])?R"(?P<delimiter>\w*)\((?s:.*?)\)(?P=delimiter)"|\b\d[\w.']*"""
+    r"""|"(?:\\(?s:.)|[^"\\\n])*"|'(?:\\.|[^'\\\n])+'"""
 )
+_COMMENT_OR_LITERAL = re.compile(rf"//(?:\\\n|[^\n])*|/\*(?s:.*?)\*/|{LITERAL}")
 _DIRECTIVE = re.compile(r"^[ \t]*#(?:\\\n|[^\n])*", re.MULTILINE)
 _QUALIFIERS = re.compile(r"\b(?:const|volatile|static|extern|struct|enum|constexpr|inline)\b")
 _TYPE_WORDS = ("const", "volatile", "char", "short", "int", "long", "float", "double", "unsigned")
@@ -143,14 +149,14 @@ def c_string(text: str) -> str:
     return '"' + "".join(characters) + '"'
 
 
-def without_comments(text: str) -> str:
-    """Return `text` with a space in place of each comment and each string literal."""
-    return _COMMENT_OR_STRING.sub(" ", text)
+def _without_comments(text: str) -> str:
+    """Return `text` with a space in place of each comment, string and character."""
+    return _COMMENT_OR_LITERAL.sub(lambda match: match[0] if match[0][0].isdigit() else " ", text)
 
 
-def find_keyword(text: str, word: str) -> Iterator[tuple[list[str], str, str]]:
+def _find_keyword(text: str, word: str) -> Iterator[tuple[list[str], str, str]]:
     """Yield, for each use of `word`: its namespaces, its statement so far, and all that follows."""
-    text = _DIRECTIVE.sub("", without_comments(text))
+    text = _DIRECTIVE.sub("", _without_comments(text))
     scopes: list[str] = []  # a name for each open namespace, and "" for any other brace
     statement_start = 0
     for token in re.finditer(rf"\bnamespace\b\s*([\w:]*)\s*\{{|[{{}};]|\b{word}\b", text):
@@ -169,7 +175,7 @@ def find_keyword(text: str, word: str) -> Iterator[tuple[list[str], str, str]]:
 def find_kernels(text: str) -> tuple[KernelDeclaration, ...]:
     """Return the kernels that `text` defines, leaving out any that a macro writes."""
     kernels = []
-    for namespaces, before, after in find_keyword(text, "__global__"):
+    for namespaces, before, after in _find_keyword(text, "__global__"):
         head = _HEAD.match(after)
         if head is None:  # It is only a prototype.
             continue
@@ -189,27 +195,3 @@ def find_kernels(text: str) -> tuple[KernelDeclaration, ...]:
             )
         )
     return tuple(kernels)
-
-
-def plain_name(symbol: str) -> str:
-    """Return the qualified name in a mangled symbol, without template arguments or parameters."""
-    start = re.match(r"_Z(?P<nested>N?)L?", symbol)
-    if not start:
-        return symbol
-    parts, position = [], start.end()
-    while length := re.match(r"L?(\d+)", symbol[position:]):
-        position += length.end() + int(length[1])
-        parts.append(symbol[position - int(length[1]) : position])
-        if not start["nested"]:
-            break
-    return "::".join(part for part in parts if not part.startswith(("_GLOBAL__N", "_INTERNAL_")))
-
-
-def variable_name(symbol: str) -> str:
-    """Return the unqualified name in a variable's mangled symbol."""
-    if symbol.startswith("_ZZ"):  # It is local to a function: _ZZ<function>E<length><name>[_<n>]
-        for match in re.finditer(r"(?=E(\d+)(\w+)$)", symbol):
-            length, rest = int(match[1]), match[2]
-            if len(rest) >= length and re.fullmatch(r"(_\d+)?", rest[length:]):
-                return rest[:length]
-    return plain_name(symbol).rpartition("::")[2] or symbol

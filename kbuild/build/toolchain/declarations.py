@@ -12,12 +12,10 @@ from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
+from kbuild.build.toolchain.cpp import LITERAL
+
 LINE_MARKER = re.compile(r'^# (\d+) "(.*)".*\n', re.MULTILINE)
-_TOKEN = re.compile(
-    r"""^[ \t]*\#.*|\n|\w*R"(\w*)\((?s:.*?)\)\1"|\w*"(?:\\.|[^"\\\n])*"|\d[\w.']*"""
-    r"""|\w*'(?:\\.|[^'\\\n])+'|[\w$]+|::|->|[=!<>]=|\S""",
-    re.MULTILINE,
-)
+_TOKEN = re.compile(rf"^[ \t]*#.*|\n|{LITERAL}|[\w$]+|::|->|[=!<>]=|\S", re.MULTILINE)
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
 _CLASS_KEYS = ("struct", "class", "union", "enum")
 # Brackets follow these, which are not names that a declaration gives.

@@ -16,9 +16,9 @@ from kbuild.base.errors import (
 )
 from kbuild.base.files import read_text
 from kbuild.build.render import Source
-from kbuild.build.toolchain.cpp import plain_name
 from kbuild.build.toolchain.job import BODY, CALLS, PRELUDE, RECIPE_PRELUDE, CompileJob
 from kbuild.build.toolchain.libraries import missing_header_hint
+from kbuild.build.toolchain.mangling import plain_name
 from kbuild.build.toolchain.source_tree import REDEFINED
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from kbuild.base.errors import UsageError
 from kbuild.base.record import record
+from kbuild.recipe.flags import with_absolute_folders
 
-_FOLDER = ("-I", "--include-path", "-isystem", "--system-include")
 _PRE_INCLUDE = ("-include", "--pre-include")
 _DEFINE = ("-D", "--define-macro")
 _OPTIONS_FILE = ("-optf", "--options-file")
@@ -63,7 +63,6 @@ _ONLY_NVCC = re.compile(
 # Torch's extensions define these, which take the operators and conversions from __half.
 _NO_HALF = ("__CUDA_NO_HALF", "__CUDA_NO_BFLOAT")
 _TAKES_VALUE = (
-    *_FOLDER,
     *_PRE_INCLUDE,
     *_PTXAS,
     *_MAX_REGISTERS,
@@ -174,7 +173,7 @@ def _spell(name: str, value: str | None) -> str:
 
 
 def gather_flags(written: Sequence[str], variables: Iterable[str]) -> Flags:
-    """Combine the `written` flags, KBUILD_FLAGS, and the compiler's environment `variables`."""
+    """Combine the flags from `read_flags`, KBUILD_FLAGS, and the compiler's other `variables`."""
     words = list(written)
     folders = []
     for variable in ("KBUILD_FLAGS", *variables):
@@ -188,6 +187,8 @@ def gather_flags(written: Sequence[str], variables: Iterable[str]) -> Flags:
             raise UsageError(f"cannot read ${variable}: {error}") from None
         if variable == "PTXAS_FLAGS":
             added = [f"-Xptxas={word}" for word in added]
+        if added:
+            added = list(with_absolute_folders((word, Path.cwd()) for word in added))
         words = added + words if "PREPEND" in variable else words + added
 
     options: dict[object, tuple[str, str | None]] = {}
@@ -197,8 +198,8 @@ def gather_flags(written: Sequence[str], variables: Iterable[str]) -> Flags:
         _refuse_if_hidden_from_key(name, value or "")
         if reason := _why_set_aside(name, value):
             set_aside.append(f"the flag `{name}` is set aside, because {reason}")
-        elif name in _FOLDER:
-            folders += (value or "").split(",")
+        elif name == "-I" and value:
+            folders.append(value)
         elif name in _PRE_INCLUDE:
             pre_includes += (value or "").split(",")
         elif name in _ONLY_ONCE:

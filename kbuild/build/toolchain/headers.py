@@ -15,12 +15,11 @@ from pathlib import Path
 
 from kbuild.base.files import plain_newlines, read_bytes
 from kbuild.build.toolchain.libraries import (
-    STANDARD_HEADERS,
     TORCH,
-    TORCH_FOR_DEVICES,
     Libraries,
     is_torch_host_core,
     library_of,
+    stand_in_includes,
 )
 from kbuild.recipe.model import Word
 
@@ -73,6 +72,25 @@ def _read_users_header(path: str) -> bytes:
     return plain_newlines(read_bytes(Path(path)))
 
 
+def _read_installed_header(path: str, name: str) -> tuple[bytes, list[str]]:
+    """Return a header's bytes, and the names that it includes.
+
+    A header that it finds beside itself is named as this one is in `name`, by a path of that form.
+    """
+    data = read_bytes(Path(path))
+    names = []
+    for included, quoted in included_names(data):
+        if quoted and os.path.isfile(_beside(path, included)):
+            names.append(_beside(name, included))
+        elif included:
+            names.append(included)
+    return data, names
+
+
+def _beside(path: str, name: str) -> str:
+    return os.path.normpath(os.path.join(os.path.dirname(path), name))
+
+
 def header_digests(path: Path) -> list[str]:
     """Return the digests that `path` has as a toolkit's header, and as a user's."""
     contents = read_bytes(path), _read_users_header(str(path))
@@ -113,12 +131,8 @@ class SystemHeaders:
     def read(self, path: str) -> tuple[str, list[str]]:
         """Return the digest of a header, and the names that it includes."""
         if path not in self._files:
-            data = read_bytes(Path(path))
-            names = []
-            for name, quoted in included_names(data):
-                beside = os.path.normpath(os.path.join(os.path.dirname(path), name))
-                names.append(beside if quoted and os.path.isfile(beside) else name)
-            self._files[path] = hashlib.sha256(data).hexdigest(), list(filter(None, names))
+            data, names = _read_installed_header(path, path)
+            self._files[path] = hashlib.sha256(data).hexdigest(), names
         return self._files[path]
 
 
@@ -136,13 +150,7 @@ class LibraryHeaders:
         path = None if self._system.find(name) else self._libraries.find(name)
         if path is None or ".." in name.split("/"):
             return None
-        data = read_bytes(Path(path))
-        names = []
-        for included, quoted in included_names(data):
-            is_beside = quoted and os.path.isfile(os.path.join(os.path.dirname(path), included))
-            beside = os.path.normpath(os.path.join(os.path.dirname(name), included))
-            names.append(beside if is_beside else included)
-        return data, list(filter(None, names))
+        return _read_installed_header(path, name)
 
     def _is_given(self, name: str) -> bool:
         """Return whether the compiler is to see a header. It sees none for torch's Tensor."""
@@ -231,10 +239,8 @@ class IncludeScan:
             header = self.libraries.read(name) if self.libraries.is_given(name) else None
             if header:
                 self.library_files[name], included = header
-            elif library := library_of(name):
-                included = [*STANDARD_HEADERS, *(TORCH_FOR_DEVICES if library is TORCH else ())]
             else:
-                continue
+                included = list(stand_in_includes(name))
             new = [each for each in included if each not in seen]
             seen.update(new)
             self._follow_system(new)

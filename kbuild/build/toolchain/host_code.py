@@ -26,7 +26,7 @@ from kbuild.build.toolchain.declarations import (
 )
 from kbuild.build.toolchain.diagnostics import ERROR
 from kbuild.build.toolchain.job import CALLS, CompileJob
-from kbuild.build.toolchain.libraries import STANDARD_HEADERS, TORCH, TORCH_FOR_DEVICES, library_of
+from kbuild.build.toolchain.libraries import TORCH, library_of, stand_in_includes
 from kbuild.build.toolchain.missing_macros import doubtful_macro
 from kbuild.build.toolchain.nvcc import Nvcc
 from kbuild.build.toolchain.source_tree import LIBRARY_FOLDER, MAIN
@@ -42,6 +42,7 @@ _QUIET = "#pragma nv_diag_suppress 114, 177, 550, 821\n"
 class FrontEnd:
     result: ToolResult
     missing_headers: tuple[str, ...] = ()
+    is_whole: bool = False  # If so, the PTX has all the source's device code, whatever was wanted.
 
 
 def compile_to_ptx(
@@ -51,7 +52,7 @@ def compile_to_ptx(
     (folder / MAIN).write_bytes(source)
     whole = job.compiler.to_ptx(folder, job.tree, job.arch, job.flags)
     if whole.output is not None or not isinstance(job.compiler, Nvcc):
-        return FrontEnd(whole)
+        return FrontEnd(whole, is_whole=True)
     if job.is_template and not _NOT_FOUND.search(whole.log):
         return FrontEnd(whole)  # A template is written for kbuild, so this is a mistake in it.
     return _KernelsOnly(job, job.compiler, folder, source, wanted).compile(whole)
@@ -115,13 +116,11 @@ class _KernelsOnly:
         if header in self._missing or not path.is_relative_to(self._folder / "missing"):
             return False
         self._missing.append(header)
-        library = library_of(header)
-        lines = [f"#include <{name}>" for name in STANDARD_HEADERS] if library else []
-        if library is TORCH:
-            given = [name for name in TORCH_FOR_DEVICES if name in self._job.tree.library_files]
-            lines += [f"#include <{name}>" for name in given]
-            if given:
-                lines.append("namespace torch { using namespace at; }")
+        from_wheels = self._job.tree.library_files
+        names = [n for n in stand_in_includes(header) if n in from_wheels or not library_of(n)]
+        lines = [f"#include <{name}>" for name in names]
+        if TORCH in map(library_of, names):
+            lines.append("namespace torch { using namespace at; }")
         (self._folder / _STAND_INS).mkdir(parents=True, exist_ok=True)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("".join(f"{line}\n" for line in lines))

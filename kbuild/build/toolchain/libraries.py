@@ -57,7 +57,7 @@ LIBRARIES = (
 
 # Most of torch's headers lead to its Tensor, which takes a minute to compile and is only for the
 # host. In place of such a header, a source gets these, which have what device code can use.
-TORCH_FOR_DEVICES = (
+_TORCH_FOR_DEVICES = (
     "c10/macros/Macros.h",
     "c10/util/Half.h",
     "c10/util/BFloat16.h",
@@ -68,7 +68,7 @@ TORCH_FOR_DEVICES = (
 )
 _TORCH_HOST_CORE = ("c10/core/TensorImpl.h", "ATen/core/TensorBody.h", "Python.h", "cublas_v2.h")
 # A known library's header includes these, so a source may rely on them without naming them.
-STANDARD_HEADERS = (
+_STANDARD_HEADERS = (
     *("algorithm", "cassert", "cfloat", "climits", "cmath", "cstdint", "cstdio", "limits"),
     *("type_traits", "cuda.h", "cuda_fp16.h", "cuda_bf16.h"),
 )
@@ -76,6 +76,14 @@ STANDARD_HEADERS = (
 
 def library_of(header: str) -> Library | None:
     return next((library for library in LIBRARIES if header.startswith(library.headers)), None)
+
+
+def stand_in_includes(header: str) -> tuple[str, ...]:
+    """Return the headers that a source gets in place of one that is missing or withheld."""
+    library = library_of(header)
+    if library is TORCH:
+        return *_STANDARD_HEADERS, *_TORCH_FOR_DEVICES
+    return _STANDARD_HEADERS if library else ()
 
 
 def is_torch_host_core(header: str) -> bool:

@@ -18,7 +18,7 @@ import numpy as np
 from kbuild.build.cache.store import Cache
 from kbuild.build.ptx.parser import parse_ptx
 from kbuild.build.ptx.syntax import TYPE_BITS, Instruction
-from kbuild.build.toolchain.cpp import variable_name
+from kbuild.build.toolchain.mangling import variable_name
 from kbuild.device.emulator import abi, host_libraries
 from kbuild.device.emulator.address_map import BUFFER_START, buffer_address
 from kbuild.device.emulator.translate import Tracking, TranslatedKernel, translate

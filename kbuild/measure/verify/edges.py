@@ -19,7 +19,7 @@ _LARGEST_TILE = 1 << 16
 _MAX_GUESSES = 8
 _MAX_ELEMENTS = 1 << 19  # in any one buffer
 _MAX_THREADS = 1 << 17  # in any one launch
-_SMALL_BATCH = 17
+_FEW_PROBLEMS = 17
 _SEARCH = 256  # how far from a tile's edge to look for a size that `require` allows
 
 
@@ -73,8 +73,8 @@ def edge_cases(plans: Sequence[Plan], fixed: Collection[str], plan_for: PlanFor)
         if dimension in fixed:
             continue
         sizes = [size for size in sorted(set(candidates(dimension))) if is_usable(dimension, size)]
-        if _is_untiled_batch(base, dimension, plan_at):
-            sizes = [size for size in sizes if size <= _SMALL_BATCH or size == sizes[-1]]
+        if _counts_whole_problems(base, dimension, plan_at):
+            sizes = [size for size in sizes if size <= _FEW_PROBLEMS or size == sizes[-1]]
         for size in sizes:
             case = {**dense, dimension: size}
             if case not in own_cases and case not in added:
@@ -82,18 +82,17 @@ def edge_cases(plans: Sequence[Plan], fixed: Collection[str], plan_for: PlanFor)
     return added
 
 
-def _is_untiled_batch(
+def _counts_whole_problems(
     base: Plan, dimension: str, plan_at: Callable[[str, int], Plan | None]
 ) -> bool:
-    """Return whether a dimension counts whole products, of which each gets blocks of its own.
+    """Return whether a dimension, such as a batch or heads, gives each index blocks of its own.
 
-    No tile has an edge along it. Each of its products costs a whole tile, however small it is.
+    No tile has an edge along it. Where the recipe states `flops`, each of those problems is also
+    slow to check, since it costs the arithmetic of a whole tile however small it is.
     """
-    shapes = [buffer.arg.shape or () for buffer in base.arguments]
+    shapes = [[size.text for size in buffer.arg.shape or ()] for buffer in base.arguments]
     rank = max(map(len, shapes), default=0)
-    if not base.flops or rank < 3 or len(base.config.recipe.dimensions) < 4:
-        return False
-    if any(len(shape) == rank and shape[0].text != dimension for shape in shapes):
+    if not base.flops or not all(dimension in axes[:-2] for axes in shapes if len(axes) == rank):
         return False
     plans = [plan_at(dimension, size) for size in (1, 2, 3)]
     threads = [largest_launch(plan) if plan else 0 for plan in plans]

@@ -1,0 +1,29 @@
+"""Read the C++ names in mangled symbols."""
+
+from __future__ import annotations
+
+import re
+
+
+def plain_name(symbol: str) -> str:
+    """Return the qualified name in a mangled symbol, without template arguments or parameters."""
+    start = re.match(r"_Z(?P<nested>N?)L?", symbol)
+    if not start:
+        return symbol
+    parts, position = [], start.end()
+    while length := re.match(r"L?(\d+)", symbol[position:]):
+        position += length.end() + int(length[1])
+        parts.append(symbol[position - int(length[1]) : position])
+        if not start["nested"]:
+            break
+    return "::".join(part for part in parts if not part.startswith(("_GLOBAL__N", "_INTERNAL_")))
+
+
+def variable_name(symbol: str) -> str:
+    """Return the unqualified name in a variable's mangled symbol."""
+    if symbol.startswith("_ZZ"):  # It is local to a function: _ZZ<function>E<length><name>[_<n>]
+        for match in re.finditer(r"(?=E(\d+)(\w+)$)", symbol):
+            length, rest = int(match[1]), match[2]
+            if len(rest) >= length and re.fullmatch(r"(_\d+)?", rest[length:]):
+                return rest[:length]
+    return plain_name(symbol).rpartition("::")[2] or symbol
