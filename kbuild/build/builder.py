@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from kbuild.build.cache.manifest import DamagedEntry, encode, make_key
 from kbuild.build.cache.store import Cache, CacheEntry
 from kbuild.build.checks import check_budget, check_calls
 from kbuild.build.render import Source, render
+from kbuild.build.render.memo import key_for
 from kbuild.build.results import Build, CompiledConfig
 from kbuild.build.toolchain import find_compiler
 from kbuild.build.toolchain.base import Compiler
@@ -272,7 +274,7 @@ def _finish(lookup: _Lookup, obtained: _Obtained | None, locate_spills: bool = T
         built = CompiledConfig(lookup.source, lookup.job, lookup.cache, lookup.entry, artifact)
         if artifact.log:
             warnings.append(built.compiler_warnings())
-        warnings += check_calls(config, artifact)
+        warnings += _checked_calls(lookup, artifact)
         if not config.is_traced:
             explain = built.explain_local_memory if locate_spills else lambda kernel: ""
             check_budget(config, artifact.kernels, explain)
@@ -287,6 +289,17 @@ def _finish(lookup: _Lookup, obtained: _Obtained | None, locate_spills: bool = T
         miss=lookup.miss_reasons,
         is_downloaded=obtained.is_downloaded,
     )
+
+
+def _checked_calls(lookup: _Lookup, artifact: Artifact) -> list[str]:
+    """Return what `check_calls` does. It reads all the PTX, so the cache remembers a pass."""
+    config, cache = lookup.source.config, lookup.cache
+    key = key_for(config.recipe, config.choices, lookup.entry.key)
+    if lookup.artifact and (saved := cache.read_derived("checked", key)):
+        return list(json.loads(saved))
+    notes = check_calls(config, artifact)
+    cache.write_derived("checked", key, json.dumps(notes).encode())
+    return notes
 
 
 def _artifact_or_raise(lookup: _Lookup, obtained: _Obtained) -> Artifact:

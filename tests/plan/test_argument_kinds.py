@@ -107,6 +107,37 @@ ends = ["s", 3]
 rows = { slices = "y" }
 """
 
+# A struct behind a pointer, in an array, in a variable and in another struct, by value and by pointer.
+STRUCTS = """
+struct Term { const float* x; short weight; double unset; };
+struct Params { char flag; Term own; const Term* pointed; Term pair[2]; float* y; long long n; };
+__constant__ Term constant_terms[3];
+__constant__ const Term* constant_pointer;
+
+__device__ float at(const Term& term, int i) { return term.weight * term.x[i] + term.unset; }
+
+__global__ void k(const Params* __restrict__ params, const Term* terms) {
+  const Params p = *params;
+  for (int i = threadIdx.x; i < p.n; i += blockDim.x)
+    p.y[i] = at(p.own, i) + 10 * at(*p.pointed, i) + 100 * at(p.pair[1], i) + at(terms[2], i) +
+             at(constant_terms[1], i) + at(*constant_pointer, i) + p.flag;
+}
+"""
+STRUCTS_RECIPE = """
+args = ["a: f32[n]", "b: f32[n]", "y: out f32[n]"]
+arrays = { two = ["first", "second"], three = ["first", "first", "second"] }
+symbols = { constant_terms = "two", constant_pointer = "first" }
+launch = { call = "k(p, three)", grid = 1, block = 32 }
+reference = { y = "2 * 2 * a + (10 + 100 + 1 + 1) * n * b" }
+cases = [{ n = 5 }]
+bench = [{ n = 4096 }]
+
+[structs]
+p = { own = "first", pointed = "second", pair = "two", y = "y", n = "n" }
+first = { x = "a", weight = 2 }
+second = { x = "b", weight = "n" }
+"""
+
 # These have the names and the layouts of the libraries' own types.
 LIBRARIES = """
 #include <cuda_fp16.h>
@@ -154,9 +185,16 @@ def as_tensors(device, *arrays):
     return [torch.from_numpy(array).to(device) for array in arrays]
 
 
-@pytest.mark.parametrize("kind", ["maps", "pointers"])
+KINDS = {
+    "maps": (MAPS, MAPS_RECIPE),
+    "pointers": (POINTERS, POINTERS_RECIPE),
+    "structs": (STRUCTS, STRUCTS_RECIPE),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_kernels_copy_through_the_maps_and_follow_the_pointers(box, device, kind):
-    box.kernel(*((MAPS, MAPS_RECIPE) if kind == "maps" else (POINTERS, POINTERS_RECIPE)))
+    box.kernel(*KINDS[kind])
     outcome = box.json("verify", "k.toml", "--device", device)
     assert (outcome.code, set(outcome.statuses)) == (0, {"pass"}), outcome.out + outcome.err
     assert "warning" not in outcome.err
@@ -173,6 +211,27 @@ def test_the_cpu_device_checks_the_bounds_of_an_array_and_of_what_it_points_to(b
     box.edit("k.toml", "(2 + s) * b", "b.sum()")
     outcome = box.run("verify", "k.toml", "--device", "cpu")
     assert outcome.code == 1 and "`b` (f32[4])" in outcome.out + outcome.err
+
+
+def test_a_struct_behind_a_pointer_has_its_bounds_and_its_members_checked(box):
+    box.kernel(STRUCTS, STRUCTS_RECIPE.replace("k(p, three)", "k(p, second)"))
+    outcome = box.run("verify", "k.toml", "--device", "cpu")
+    assert outcome.code == 1 and "the struct `second" in outcome.out + outcome.err
+    for old, new, said in (
+        ('x = "b"', "x = 1.5", "`1.5` is a float, but the member `x` is `float*`"),
+        ('pair = "two"', 'pair = "three"', "with room for 2"),
+        ('own = "first"', 'own = "two"', "`two` is an array of structs, but the member `own`"),
+        ('x = "b"', 'z = "b"', "cannot set the member `z`"),
+    ):
+        box.kernel(STRUCTS, STRUCTS_RECIPE.replace(old, new))
+        outcome = box.run("compile", "k.toml")
+        assert outcome.code == 2 and said in outcome.err and "k.toml:" in outcome.err
+
+
+def test_nvcc_takes_the_overload_whose_struct_is_behind_a_pointer(box):
+    other = "__global__ void k(const float* x, int n) {}"
+    box.kernel(STRUCTS + other, STRUCTS_RECIPE, "k.cu")
+    assert set(box.json("verify", "k.toml", "--device", "cpu", "--no-edges").statuses) == {"pass"}
 
 
 def test_libraries_types_and_complex_arrays_reach_the_kernel(box, device):
@@ -270,11 +329,15 @@ def build(box):
     return Builder(lambda _: Cache(box.cache)).build_one(config_of(box))
 
 
-@pytest.mark.parametrize("kind", ["maps", "pointers"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_commands_wheels_and_c_give_the_driver_the_same_bytes(box, recorder, monkeypatch, kind):
     if kind == "maps":
         box.kernel(MAPS, MAPS_RECIPE)
         shapes, numbers = {"x": (8, 24), "w": (3, 8, 8), "y": (6, 3, 8, 8)}, {"n": 3}
+    elif kind == "structs":
+        source = re.sub(r"at\(\*?constant_\S+ i\)", "0", STRUCTS)
+        box.kernel(source, re.sub("symbols = .*", "", STRUCTS_RECIPE))
+        shapes, numbers = {"a": (5,), "b": (5,), "y": (5,)}, {"n": 5}
     else:  # Its `terms` are too many for one launch of the writer.
         recipe = POINTERS_RECIPE.replace('["a", "b", "c"]', json.dumps(["a", "b", "c"] * 43))
         box.kernel(POINTERS, recipe.replace("block = 32", "block = 32, overlap_stream = true"))
@@ -316,6 +379,11 @@ def test_commands_wheels_and_c_give_the_driver_the_same_bytes(box, recorder, mon
         assert second[6] == "<1024>" and words(second[-1])[:2] == [addresses["c"], 0]
         assert rows[2] == "3,1,1" and words("".join(rows[7:])) == [300, addresses["y"], 20]
         assert kernel[5] == ""  # It must not overlap the launch that writes its table.
+    elif kind == "structs":
+        pointed, params, three, kernel = wanted
+        assert words(pointed[-1])[:4] == [addresses["b"], 5, 0, 0]
+        assert pointed[6] in params[-1] and kernel[6:] == [params[6], three[6]]
+        assert words(three[-1])[:9:3] == [addresses[name] for name in "aab"]
     else:  # The stand-in's map has the address, and then each axis's size, box and stride.
         panels = words(wanted[-3][-1])
         assert (panels[0], panels[7:16]) == (addresses["x"], [8, 8, 96, 8, 8, 32, 3, 1, 0])
@@ -398,7 +466,9 @@ def test_which_parameter_takes_which_argument(box, compiler):
         ('[8, "x.stride(0)", 1]', "[8, 24, 2]", "a last one of 1"),
         ('[8, "x.stride(0)", 1]', "[-8, 24, 1]", "a stride of `panels`"),
         ('["whole", "panels"]', '["whole", "x"]', "can hold nothing else"),
-        ('["whole", "panels"]', '["p"]', "cannot hold a struct"),
+        ('["whole", "panels"]', '["both"]', "cannot hold an array"),
+        ('["whole", "panels"]', '["p", "x"]', "an array of structs can hold nothing else"),
+        ("scale = 2", 'scale = "p"', "`p` contains itself: p -> p"),
         ('["whole", "panels"]', "[]", "is empty"),
         ('["whole", "panels"]', '"x"', "a list such as"),
         ('["whole", "panels"]', '["z"]', "unknown name `z`"),
@@ -429,8 +499,12 @@ def test_a_plan_shows_and_hashes_its_maps_and_arrays(box):
 
 def test_a_map_in_global_memory_without_its_fence_gets_a_warning(box):
     box.kernel(re.sub(r".*fence.proxy.tensormap.*\n", "", MAPS), MAPS_RECIPE)
-    outcome = box.run("compile", "k.toml")
-    assert outcome.code == 0 and "`panels` is in global memory, and no kernel acquires" in outcome.err  # fmt: skip
+    for _ in range(2):  # The second time, the warning comes from the cache.
+        outcome = box.run("compile", "k.toml")
+        assert outcome.code == 0 and "`panels` is in global memory, and no kernel acquires" in outcome.err  # fmt: skip
+    box.edit("k.toml", '"x: f32[8, 8 * n]"', '"x: f32[8, 8 * n]", "z: f32[n]"')
+    box.edit("k.toml", "scale = 2", 'scale = "z"')  # The artifact is the same, and the call is not.
+    assert "`z` is f32[n], but the member `scale`" in box.run("compile", "k.toml").err
 
 
 def test_a_texture_or_a_surface_is_refused_before_any_launch(box):

@@ -36,14 +36,24 @@ from kbuild.recipe.model import Project
 _ABANDONED_AFTER_S = 3600
 _TRIMMED_SHARE = 0.9  # of the limit, so that the next builds need not trim again
 # Derived files can be made again, and suit only this machine. They are the CPU device's libraries,
-# the text of rendered templates, and the digests of plans.
-_DERIVED = ("host", "rendered", "planned")
+# the text of rendered templates, the digests of plans, and the notes on calls that were checked.
+_DERIVED = ("host", "rendered", "planned", "checked")
 _CHECKSUM_BYTES = 32  # the SHA-256 that ends a derived file
 _TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# The artifact cache of kbuild.\n"
 
 
 def _checksum(key: str, content: bytes) -> bytes:
     return hashlib.sha256(key.encode() + content).digest()
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:  # quicker than pathlib
+        return file.read()
+
+
+def _mark_used(path: Path | str) -> None:
+    with contextlib.suppress(OSError):  # a read-only cache still serves hits
+        os.utime(path)
 
 
 @record
@@ -60,8 +70,7 @@ class CacheEntry:
 
     def _bytes(self, name: str) -> bytes:
         try:
-            with open(f"{self.path}/{name}", "rb", buffering=0) as file:  # quicker than pathlib
-                return file.read()
+            return _read(f"{self.path}/{name}")
         except OSError as error:
             raise DamagedEntry(f"{name} cannot be read: {error.strerror}") from None
 
@@ -103,8 +112,7 @@ class CacheEntry:
         return 0.0
 
     def mark_used(self) -> None:
-        with contextlib.suppress(OSError):  # a read-only cache still serves hits
-            os.utime(self.path)
+        _mark_used(self.path)
 
 
 @record
@@ -189,12 +197,12 @@ class Cache:
 
     def read_derived(self, kind: str, key: str) -> bytes | None:
         """Return the content of a derived file, if it is there and intact."""
-        path = self._base / kind / key
+        path = f"{self._base}/{kind}/{key}"
         try:
-            data = path.read_bytes()
+            data = _read(path)
         except OSError:
             return None
-        CacheEntry(path).mark_used()
+        _mark_used(path)
         content, checksum = data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:]
         return content if _checksum(key, content) == checksum else None
 

@@ -7,7 +7,7 @@ import importlib.util
 import json
 import os
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -58,9 +58,14 @@ def _code_stamp() -> str:
     return hashlib.sha256(repr(stamps).encode()).hexdigest()
 
 
+@lru_cache(maxsize=256)
+def _texts_digest(texts: tuple[str, ...]) -> str:
+    return hashlib.sha256(ascii(texts).encode()).hexdigest()
+
+
 def key_for(recipe: Recipe, *more: object) -> str:
     """Return a key for something that this very kbuild derives from the recipe and `more`."""
-    texts = [file.text for file in (recipe.where, *recipe.bases)]
+    texts = _texts_digest(tuple(file.text for file in (recipe.where, *recipe.bases)))
     return hashlib.sha256(ascii((_code_stamp(), texts, more)).encode()).hexdigest()
 
 

@@ -57,7 +57,7 @@ def included_names(data: bytes) -> Sequence[tuple[str, bool]]:
         if match.re is _HAS_INCLUDE or not before or before.endswith(b"*/"):
             quoted, bracketed, _ = match.groups()
             found.append((os.fsdecode(quoted or bracketed or b""), bool(quoted)))
-    return found
+    return tuple(found)
 
 
 def _names_in_definitions(data: bytes) -> Iterator[str]:
@@ -103,6 +103,7 @@ class UserHeaders:
     def __init__(self) -> None:
         self.exists = cache(os.path.isfile)
         self.read = cache(_read_users_header)
+        self.scans: dict[object, IncludeScan] = {}  # by all that each depends on
 
 
 class SystemHeaders:
@@ -198,7 +199,7 @@ class IncludeScan:
         self.system_digests: dict[str, str] = {}
         self.system_names: set[str] = set()  # the toolkit's headers that the user's files name
         self._pending: list[tuple[bytes, str, int | None]] = []  # a file's text, folder and root
-        self._computed_at: set[tuple[str, int | None]] = set()  # where a macro names a header
+        self.computed_at: set[tuple[str, int | None]] = set()  # where a macro names a header
 
     def run(self, source: bytes, definitions: bytes, implicit_headers: Sequence[str]) -> None:
         """`definitions` has a `#define` for each macro that the flags set."""
@@ -211,11 +212,11 @@ class IncludeScan:
             has_include_next = b"include_next" in data
             for name, quoted in included_names(data):
                 if not name:
-                    self._computed_at.add((folder, root))
+                    self.computed_at.add((folder, root))
                     self._add_every_header(folder, root)
                 else:
                     self._include(name, folder if quoted else "", root, has_include_next)
-            if self._computed_at and not self._pending:
+            if self.computed_at and not self._pending:
                 self._add_defined_headers(texts)
 
     def _include(self, name: str, folder: str, root: int | None, every: bool = False) -> None:
@@ -253,7 +254,7 @@ class IncludeScan:
                 for path in _headers_below(name):
                     self._add(path, None)
             elif "\0" not in name:
-                for folder, root in sorted(self._computed_at, key=str):
+                for folder, root in sorted(self.computed_at, key=str):
                     self._include(name, folder, root)
 
     def _resolve(self, spelled: str, root: int | None) -> str:
@@ -335,13 +336,25 @@ def scan_includes(
     implicit_headers: Sequence[str],
 ) -> IncludeScan:
     """Follow a link only if a `..` leads out of it, since its target is a path of this machine."""
+    key = (
+        included_names(source),
+        b"include_next" in source,
+        tuple(roots),
+        libraries,
+        *implicit_headers,
+    )
+    if key in user.scans:
+        return user.scans[key]
     followed: frozenset[str] = frozenset()
     while True:
         scan = IncludeScan(roots, user, system, libraries, followed)
         scan.run(source, definitions, implicit_headers)
         if scan.escaped <= followed:
-            return scan
+            break
         followed |= scan.escaped
+    if not scan.computed_at:  # Otherwise the source's macros count too, and not just its includes.
+        user.scans[key] = scan
+    return scan
 
 
 def _headers_below(top: str) -> Iterator[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from kbuild.base.record import record
@@ -43,7 +44,7 @@ class CompileJob:
 
         Cache keys hash this, and manifests store it, so its keys must keep their spelling.
         """
-        files = {name: hashlib.sha256(data).hexdigest() for name, data in self.tree.files.items()}
+        files = {name: _digest(data) for name, data in self.tree.files.items()}
         inputs: dict[str, Any] = {
             "compiler": self.compiler.name,
             "versions": dict(self.compiler.versions),
@@ -66,6 +67,11 @@ class CompileJob:
 
     def declarations(self) -> list[KernelDeclaration]:
         return _declarations(self.tree)
+
+
+@lru_cache(maxsize=256)  # Most of a job's files are those of the job before it.
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
 def _declarations(tree: SourceTree) -> list[KernelDeclaration]:
@@ -97,7 +103,12 @@ def prepare(
     ending += define_codes(config.known_dtypes.values())
 
     include_folders = (*recipe.include, *recipe.project.include, *flags.folders, *source.folders)
-    overrides = [word.text for word in recipe.overrides]
+    macros = Macros(
+        defines=tuple(source.defines.items()),
+        overrides=tuple(word.text for word in recipe.overrides),
+        from_flags=tuple(flags.definitions()),
+        expands_pragmas=compiler.name != "nvrtc",
+    )
     tree = gather(
         [
             SourcePart(PRELUDE, prelude, is_users=False),
@@ -110,7 +121,7 @@ def prepare(
         system,
         system.with_libraries((*recipe.libraries, *recipe.project.libraries)),
         compiler.implicit_headers,
-        Macros(source.defines, overrides, flags.definitions(), compiler.name != "nvrtc"),
+        macros,
         [os.path.relpath(path, source.path.parent) for path in source.linked],
     )
     # A template is written for kbuild, so its recipe can name an `overload` where it needs one.

@@ -10,6 +10,8 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 from kbuild.base.record import record
@@ -41,9 +43,9 @@ class SourcePart:
 class Macros:
     """The macros that the recipe defines."""
 
-    defines: Mapping[str, str]
-    overrides: Sequence[str] = ()  # those whose definitions in the source are dropped
-    from_flags: Sequence[str] = ()  # each as `-D` has it, such as NAME=value
+    defines: tuple[tuple[str, str], ...] = ()  # each a name and its text
+    overrides: tuple[str, ...] = ()  # those whose definitions in the source are dropped
+    from_flags: tuple[str, ...] = ()  # each as `-D` has it, such as NAME=value
     expands_pragmas: bool = False  # whether kbuild must do that for the compiler
 
 
@@ -90,6 +92,29 @@ def gather(
     scan = scan_includes(
         source, os.fsencode(definitions), roots, user, system, libraries, implicit_headers
     )
+    headers = _copy_headers(scan, macros)
+    files = dict(headers.files)
+
+    def joined(own: Sequence[SourcePart]) -> bytes:
+        return b"\n".join(
+            _protect_macros(
+                part.text.encode(),
+                part.label,
+                macros if part.is_users else Macros(),
+                scan.system_names,
+            )
+            for part in own
+        )
+
+    files[MAIN] = joined(parts)
+    for number, name in enumerate(linked):
+        files[linked_unit(number)] = joined([parts[0]]) + f'\n#include "{name}"\n'.encode()
+    return replace(headers, files=files)
+
+
+@lru_cache(maxsize=16)  # A recipe's configurations mostly have the same headers.
+def _copy_headers(scan: IncludeScan, macros: Macros) -> SourceTree:
+    """Return a tree that lacks only the source itself."""
     include = {root: f"include{index}" for index, root in enumerate(sorted(scan.used_roots))}
     files, links, origins = {}, {}, {}
     for number, group in enumerate(_root_groups(scan)):
@@ -106,21 +131,6 @@ def gather(
             copy = _copied_path(path, top, number)
             files[copy] = _protect_macros(scan.contents[path], copy, macros, scan.system_names)
             origins[copy] = Path(path)
-
-    def joined(own: Sequence[SourcePart]) -> bytes:
-        return b"\n".join(
-            _protect_macros(
-                part.text.encode(),
-                part.label,
-                macros if part.is_users else Macros({}),
-                scan.system_names,
-            )
-            for part in own
-        )
-
-    files[MAIN] = joined(parts)
-    for number, name in enumerate(linked):
-        files[linked_unit(number)] = joined([parts[0]]) + f'\n#include "{name}"\n'.encode()
 
     digests = {
         f"{os.path.basename(path)} ({number})": digest
@@ -174,7 +184,7 @@ def _protect_macros(data: bytes, label: str, macros: Macros, system_names: set[s
     A directive that would redefine one becomes an `#error`, which fires only if it is reached.
     They are also hidden from the toolkit's headers, which use names such as T and BLOCK_THREADS.
     """
-    lines, defines = [f"#line 1 {c_string(label)}".encode()], macros.defines
+    lines, defines = [f"#line 1 {c_string(label)}".encode()], dict(macros.defines)
     data = _with_unroll_counts(data, macros)
     if not defines:
         return lines[0] + b"\n" + data

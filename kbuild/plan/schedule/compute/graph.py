@@ -73,6 +73,9 @@ _NODES: weakref.WeakValueDictionary[object, Node] = weakref.WeakValueDictionary(
 
 
 def _node(op: str, operands: Sequence[Node], kind: Kind, detail: object = None) -> Node:
+    key = op, tuple(operands), repr(detail), kind
+    if known := _NODES.get(key):
+        return known
     axes = frozenset[str]().union(*(operand.axes for operand in operands))
     if op == "index":
         axes = frozenset([str(detail)])
@@ -80,7 +83,6 @@ def _node(op: str, operands: Sequence[Node], kind: Kind, detail: object = None) 
         axes = operands[0].axes - {detail} | operands[1].axes
     elif isinstance(detail, tuple):
         axes -= set(detail[1])
-    key = op, tuple(operands), repr(detail), kind
     return _NODES.setdefault(key, Node(op, tuple(operands), detail, kind, axes))
 
 
