@@ -201,6 +201,23 @@ def test_a_reference_in_torch_gets_rounding_errors_too(plan_of):
     assert "times the wanted one" in failure(plan, lambda x: (1 - np.cos(x)) * 1.001)
 
 
+def test_a_fourier_transform_in_torch_gets_the_errors_that_numpy_s_does(plan_of):
+    pytest.importorskip("torch")
+    plan = plan_of(RIGHT["fourier_transform"][0], "torch.fft.rfft(x).abs()")
+    assert failure(plan, direct_transform) == ""
+    assert "`y` differs" in failure(plan, lambda x: direct_transform(x) * 1.001)
+
+
+def test_complex_intermediate_values_get_rounding_errors(plan_of):
+    plan = plan_of(MAP, "abs(np.exp(0.37j * np.arange(2000)) - 1)")
+
+    def kernel(x):
+        return abs(np.exp(1j * (np.arange(2000, dtype=F) * F(0.37))) - 1)
+
+    assert failure(plan, kernel) == ""
+    assert "`y` differs" in failure(plan, lambda x: kernel(x) * 1.001)
+
+
 WRONG_ON_WIDE_DATA = {
     "large values": (ROWS, SOFTMAX, lambda x: softmax(x, 0), EXP),
     "huge values": (MAP, "np.trunc(x)", lambda x: x.astype(np.int32), ""),

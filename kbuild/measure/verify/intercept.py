@@ -160,15 +160,15 @@ class InterceptedTorch(TorchArrays):
             yield
 
     def _dispatch(self, op: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
-        """The handler sees f64 tensors as NumPy arrays, and all else as it is."""
+        """The handler sees tensors of f64 or complex128 as NumPy arrays, and all else as it is."""
         import torch
 
         if op.is_view or op._schema.is_mutable:
             return op(*args, **options)
 
         def to_numpy(value: Any) -> Any:
-            is_f64 = torch.is_tensor(value) and value.dtype == torch.float64
-            return value.numpy(force=True) if is_f64 else value
+            is_wide = torch.is_tensor(value) and value.dtype in (torch.float64, torch.complex128)
+            return value.numpy(force=True) if is_wide else value
 
         def to_torch(value: Any) -> Any:
             return torch.from_numpy(value) if isinstance(value, np.ndarray) else value

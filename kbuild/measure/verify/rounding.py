@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from kbuild.device.protocol import Array
+from kbuild.measure.verify.complex_numbers import as_complex, as_parts
 from kbuild.measure.verify.intercept import Evaluator, Handler
 from kbuild.runtime.dtypes import DType
 
@@ -32,10 +33,8 @@ _SUMS = frozenset(
     | {"solve", "inv", "cholesky", "det", "matrix_power"}
 )
 _TRANSFORMS = frozenset(
-    f"{inverse}{kind}fft{axes}"
-    for inverse in ("", "i")
-    for kind in ("", "r")
-    for axes in ("", "2", "n")
+    {"fft", "ifft", "fft2", "ifft2", "fftn", "ifftn", "rfft", "irfft", "rfft2", "irfft2", "rfftn"}
+    | {"irfftn", "hfft", "ihfft", "_fft_c2c", "_fft_r2c", "_fft_c2r"}
 )
 _PERIODIC = frozenset({"sin", "cos", "tan"})
 _QUOTIENTS = frozenset({"divide", "true_divide", "div"})
@@ -44,12 +43,17 @@ _EXACT = frozenset(
     | {"absolute", "abs", "fabs", "negative", "neg", "sort", "topk", "astype", "_to_copy", "clone"}
     | {"copy", "concatenate", "cat", "stack", "take", "take_along_axis", "index", "gather", "pad"}
     | {"reshape", "transpose", "repeat", "tile", "broadcast_to", "expand_dims", "squeeze", "relu"}
+    | {"conjugate", "conj_physical", "complex", "fftshift", "ifftshift"}
 )
 _MAY_WRAP = ("add", "subtract", "multiply", "negative", "absolute", "square", "matmul", "dot")
 
 
 def _is_f64(value: Any) -> bool:
     return isinstance(value, np.ndarray | np.float64) and value.dtype == np.float64
+
+
+def _is_complex(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.complex128) and value.dtype == np.complex128
 
 
 def _fits_f32(values: Any) -> Array:
@@ -99,8 +103,7 @@ class RoundingErrors(Handler):
             return self._rounded_transform(result)
         moved = result
         if name in _SUMS:  # Where the terms cancel, the error follows them and not the result.
-            error = self.precision.sum_error
-            moved = compute([self._moved(x, error) if _is_f64(x) else x for x in operands])
+            moved = compute([self._as_term(operand) for operand in operands])
         if name in _VARIANCES and operands and _is_f64(result):
             moved = self._by_two_moments(name, moved, operands[0])
         if type(result) is tuple:
@@ -108,7 +111,15 @@ class RoundingErrors(Handler):
             return tuple(self._rounded(name, *pair, operands) for pair in pairs)
         return self._rounded(name, result, moved, operands)
 
+    def _as_term(self, operand: Any) -> Any:
+        """Give an operand of a sum the error that the sum has."""
+        if _is_complex(operand):
+            return as_complex(self._as_term(as_parts(operand)))
+        return self._moved(operand, self.precision.sum_error) if _is_f64(operand) else operand
+
     def _rounded(self, name: str, result: Any, moved: Any, operands: Sequence[Any]) -> Any:
+        if _is_complex(result):
+            return as_complex(self._rounded(name, as_parts(result), as_parts(moved), ()))
         if not _is_f64(result):
             return result
         dtype = self.precision.type_of(name, result)
@@ -142,8 +153,10 @@ class RoundingErrors(Handler):
         ).tolist()
         return factors
 
-    def _rounded_transform(self, result: Array) -> Array:
+    def _rounded_transform(self, result: Any) -> Any:
         """A Fourier transform's partial sums, and so its errors, follow its largest result."""
+        if not isinstance(result, np.ndarray):  # It is a tensor of a narrower type.
+            return result
         roundoff = 2.0**-self.precision.working.precision
         largest = np.abs(result).max(initial=0)
         parts = np.ascontiguousarray(result).view(np.real(result).dtype).astype(np.float64)
