@@ -7,6 +7,7 @@ import hashlib
 import importlib.util
 import logging
 import os
+import pickle
 import signal
 import socket
 import threading
@@ -28,24 +29,33 @@ def _code_digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def _attempt(
-    code: str, function: Callable[..., Any], *args: Any, **kwargs: Any
-) -> tuple[bool, Any]:
-    """Call `function` on a node whose kbuild has the digest `code`.
+def _request(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[str, bytes]:
+    """Return the arguments of `_attempt`. Calls and replies pass through Ray only as bytes.
 
-    Return (True, its result) or (False, its error), since Ray would wrap an error that is raised.
+    Ray Client's server would otherwise unpickle them, and so import kbuild on several threads at
+    once. An error there ends its connection, and leaves the call waiting.
     """
-    if code != _code_digest():
-        message = f"the node {os.uname().nodename} has another version of kbuild"
-        return False, CannotRun(message, hint="install the same one on every node")
+    return _code_digest(), pickle.dumps((function, args, kwargs))
+
+
+def _attempt(code: str, call: bytes, worker: Worker | None = None) -> bytes:
+    """Make a call on a node whose kbuild has the digest `code`, in its `worker` if it has one.
+
+    The reply is (True, its result) or (False, its error), since Ray would wrap a raised error.
+    """
     try:
-        return True, function(*args, **kwargs)
+        if code != _code_digest():
+            message = f"the node {os.uname().nodename} has another version of kbuild"
+            raise CannotRun(message, hint="install the same one on every node")
+        function, args, kwargs = pickle.loads(call)
+        result = worker.call(function, *args, **kwargs) if worker else function(*args, **kwargs)
     except KbuildError as error:
-        return False, error
+        return pickle.dumps((False, error))
+    return pickle.dumps((True, result))
 
 
-def _unwrap(reply: tuple[bool, Any]) -> Any:
-    returned, value = reply
+def _unwrap(reply: bytes) -> Any:
+    returned, value = pickle.loads(reply)
     if not returned:
         raise value
     return value
@@ -57,8 +67,8 @@ class _DeviceActor:
     def __init__(self) -> None:
         self._worker = Worker()
 
-    def call(self, code: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        return _attempt(code, self._worker.call, function, *args, **kwargs)
+    def call(self, code: str, call: bytes) -> bytes:
+        return _attempt(code, call, self._worker)
 
     def close(self) -> None:
         self._worker.close()
@@ -97,7 +107,7 @@ class RayCluster:
         """Call `function` on any CPU. Ray starts it again if its worker or its node dies."""
         try:
             with _while_connected(self._ray):
-                task = self._task.remote(_code_digest(), function, *args)
+                task = self._task.remote(*_request(function, *args))
                 while not self._ray.wait([task], timeout=_TIMEOUT_S)[0]:
                     if not self._ray.cluster_resources().get("CPU"):
                         raise CannotRun("the Ray cluster has no CPU left")
@@ -181,7 +191,7 @@ class RayWorker:
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
             with _while_connected(self._ray):
-                task = self._started().call.remote(_code_digest(), function, args, kwargs)
+                task = self._started().call.remote(*_request(function, *args, **kwargs))
                 reply = self._ray.get(task)
             return _unwrap(reply)
         except self._ray.exceptions.RayError as error:
