@@ -28,6 +28,11 @@ def worst(codes: Iterable[Exit]) -> Exit:
     return next((c for c in (Exit.USAGE, Exit.FAILED, Exit.NOT_RUN) if c in seen), Exit.OK)
 
 
+def listed(names: Iterable[object]) -> str:
+    """Return the names as a message shows them, such as "`x`, `y`"."""
+    return ", ".join(f"`{name}`" for name in names)
+
+
 def display_path(path: Path) -> str:
     """Return `path` relative to the working folder, if it lies below it."""
     absolute = Path(os.path.abspath(path))

@@ -9,6 +9,7 @@ import pytest
 from kbuild.build.toolchain.declarations import read_declarations
 from kbuild.build.toolchain.flags import gather_flags
 from kbuild.build.toolchain.libraries import TORCH
+from kbuild.recipe.project import find_project
 
 SAMPLES = Path(__file__).parent / "foreign"
 RECIPE = """
@@ -221,6 +222,18 @@ def test_the_flags_of_a_setup_py_leave_every_recipe_building(box):
 )
 def test_ptxas_gets_what_nvcc_would_give_it(flags, for_ptxas):
     assert gather_flags(flags.split(), ()).for_ptxas() == for_ptxas.split()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["-Ia,b", "-I a -I=b", "-isystem a,b", "-isystema -isystem=b", "--include-path a --system-include=b"],
+)  # fmt: skip
+def test_include_folders_are_read_alike_in_a_recipe_and_in_the_environment(box, monkeypatch, flags):
+    box.write("x,y/kbuild.toml", f'flags = ["{flags}"]')
+    monkeypatch.setenv("KBUILD_FLAGS", flags)
+    found = gather_flags(find_project(box.folder / "x,y").flags, ())
+    assert found.folders == tuple(box.folder / name for name in ("x,y/a", "x,y/b", "a", "b"))
+    assert found.options == ()
 
 
 def test_declarations_end_where_the_compiler_ends_them():

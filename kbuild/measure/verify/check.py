@@ -22,7 +22,9 @@ from kbuild.measure.verify.dump import save_arrays
 from kbuild.measure.verify.forward import forward_plans
 from kbuild.measure.verify.gradient import Gradient, backward_inputs
 from kbuild.measure.verify.leeway import Leeway
+from kbuild.measure.verify.poison import fill_with_poison, holds_poison, other_poison
 from kbuild.measure.verify.reference import Reference, WrittenReference, written_references
+from kbuild.measure.verify.reference_errors import compare_with_kernel
 from kbuild.measure.verify.reference_kernel import KernelReference, ReferenceLost
 from kbuild.measure.verify.reference_program import (
     ReferenceProgram,
@@ -31,13 +33,12 @@ from kbuild.measure.verify.reference_program import (
     unavailable_references,
 )
 from kbuild.measure.verify.reference_recipe import ReferenceUnavailable
+from kbuild.measure.verify.repeatability import problems_without_reference
 from kbuild.measure.verify.side_effects import side_effects
 from kbuild.measure.verify.tolerance import Conditions
 from kbuild.measure.verify.unreferenced import (
-    holds_poison,
     index_hint,
     missing_references,
-    problems_without_reference,
     with_what_was_checked,
 )
 from kbuild.measure.verify.wide import WideData, domain_hint, kinds_for, wide_inputs
@@ -176,10 +177,8 @@ class Round:
             raise error
 
     def poison(self, session: Session, plan: Plan) -> None:
-        stale = [b for b in plan.outputs if not b.arg.is_input]
-        if self.index == 0:  # later rounds get the scratch that the one before has left
-            stale += [b for b in plan.scratch if b.arg.clear != "clean"]
-        session.poison([buffer.name for buffer in stale], self.poison_byte)
+        # Later rounds get the scratch that the one before has left.
+        fill_with_poison(session, plan, self.poison_byte, with_scratch=self.index == 0)
 
     def run(
         self, session: Session, plan: Plan, time_limit: float, inputs: Mapping[str, Array]
@@ -222,7 +221,9 @@ class Round:
             )
             for output in (each for each in reference.outputs if each.name in got):
                 if isinstance(reference, KernelReference):
-                    mismatch = reference.mismatch(got[output.name], output, program, conditions)
+                    mismatch = compare_with_kernel(
+                        got[output.name], output, reference, program, conditions
+                    )
                 else:
                     mismatch = compare(got[output.name], output, reference, conditions)
                 if mismatch:
@@ -302,7 +303,7 @@ class Round:
         """Return which elements hold the poison, and hold another after a launch with that."""
         holds = holds_poison(session.read(output.name), self.poison_byte)
         if holds.take(mismatch.places).any():
-            other = self.poison_byte ^ 0x10
+            other = other_poison(self.poison_byte)
             again = self._repeated(session, plan, time_limit, other)
             holds &= holds_poison(again[output.name], other)
         return holds

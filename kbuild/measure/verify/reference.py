@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from kbuild.base.errors import RecipeError
+from kbuild.base.errors import RecipeError, listed
 from kbuild.device.protocol import Array
 from kbuild.measure.verify.complex_numbers import as_parts
 from kbuild.measure.verify.data import in_pieces, widened
@@ -22,7 +22,7 @@ from kbuild.plan.plan import Buffer, Plan
 from kbuild.recipe.model import Word
 
 _NUDGE = 2.0**-32  # the relative size of the random change to each input
-_KEPT_BYTES = 1 << 30  # the most memory for the results of probes
+KEPT_BYTES = 1 << 30  # the most memory for the results of probes
 _TINY = 2.0**-60  # what a nudge that moves zeros is relative to, for them
 
 
@@ -100,7 +100,7 @@ class Reference:
             return self._probes[key][name].take(places)
         coarse, fine = (self.changes(Nudge(probe, size)) for size in (_NUDGE, _NUDGE / 16))
         nbytes = sum(change.nbytes for change in coarse.values())
-        if self._keeps_probes and probe * nbytes < _KEPT_BYTES:
+        if self._keeps_probes and probe * nbytes < KEPT_BYTES:
             self._probes[key] = {n: _slope(coarse[n], fine[n], counts_jumps) for n in coarse}
         return _slope(coarse[name].take(places), fine[name].take(places), counts_jumps)
 
@@ -125,7 +125,7 @@ class WrittenReference(Reference):
         super().__init__(plan, outputs, inputs, is_reused)
         self.code = code
         self._names = names
-        self.title = f"the reference of {_listed(names)}"
+        self.title = f"the reference of {listed(names)}"
 
     def on(self, inputs: Mapping[str, Array]) -> WrittenReference:
         return WrittenReference(self.plan, self.code, self._names, inputs)
@@ -170,7 +170,7 @@ class WrittenReference(Reference):
         if isinstance(made, Mapping):
             if missing := [name for name in present if name not in made]:
                 message = f"{self.title} returns a dict with no `{missing[0]}`"
-                raise RecipeError(message, self.code.where, f"it has {_listed(list(made))}")
+                raise RecipeError(message, self.code.where, f"it has {listed(list(made))}")
             return {name: made[name] for name in present}
         is_sequence = isinstance(made, tuple | list)
         if len(self._names) == 1:
@@ -205,10 +205,6 @@ class WrittenReference(Reference):
             message = f"{what} has the shape {list(wanted.shape)}, and the buffer is {output}"
             raise RecipeError(message, self.code.where)
         return wanted.reshape(output.shape)
-
-
-def _listed(names: Sequence[object]) -> str:
-    return ", ".join(f"`{name}`" for name in names)
 
 
 def _long_axes(shape: Sequence[int]) -> list[int]:

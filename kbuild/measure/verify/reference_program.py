@@ -183,9 +183,9 @@ def _launches(plan: Plan, new_names: dict[str, str]) -> str:
 def compared_with_itself(programs: Sequence[Program]) -> dict[str, ReferenceUnavailable]:
     """Return the outputs whose reference is the very same kernel and launches in every case."""
     references = [reference for program in programs for reference in references_of(program)]
-    telling = {each.code.text for each in references if not each.is_identical}
+    differing = {each.code.text for each in references if not each.is_identical}
     found = {}
-    for reference in (each for each in references if each.code.text not in telling):
+    for reference in (each for each in references if each.code.text not in differing):
         code = reference.code
         error = ReferenceUnavailable(
             f"the reference `{code.text}` has the same code and launches as the kernel,"

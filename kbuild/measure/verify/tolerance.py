@@ -160,11 +160,19 @@ def _inexact_in_piece(got: Array, wanted: Array, dtype: DType) -> Array:
     return np.flatnonzero(differs)
 
 
-def _typical_size(array: Array) -> float:
+def typical_size(array: Array) -> float:
     """Return the upper quartile of the magnitudes, which a few huge ones do not move."""
     sample = np.abs(array.flat[:: array.size // _SAMPLE | 1].astype(np.float64))
     sample = sample[np.isfinite(sample)]
     return float(np.quantile(sample, 0.75, method="lower")) if sample.size else 0.0
+
+
+def is_biased(got: Array, wanted: Array) -> bool:
+    """Return whether many different values are nearly all off in one direction."""
+    if np.unique(wanted).size < 2 * _PATTERN:
+        return False
+    directions = (got > wanted, abs(got) > abs(wanted))
+    return any(not 0.05 < np.mean(is_over) < 0.95 for is_over in directions)
 
 
 def wrong_elements(
@@ -243,7 +251,7 @@ class _Judge:
     def _as_relative(self, stated: Tolerance) -> float:
         """Return a stated tolerance as a share of the results that the usual data gives."""
         for reference in self._conditions.redrawn() if stated.atol else ():
-            if usual := _typical_size(reference.wanted[self._output.name]):
+            if usual := typical_size(reference.wanted[self._output.name]):
                 return stated.rtol + stated.atol / usual
         return stated.rtol
 
@@ -319,7 +327,7 @@ class _Judge:
         share = _TYPICAL_ROUNDINGS * 2.0 ** -arithmetic.working_type(self._output).precision
         share += _TYPICAL_APPROXIMATIONS * arithmetic.function_error
         for reference in references:
-            error = share * _typical_size(reference.wanted[self._output.name])
+            error = share * typical_size(reference.wanted[self._output.name])
             suspects.allow(np.minimum(suspects.fixed + error, suspects.cap))
             if not suspects:
                 return
@@ -410,11 +418,7 @@ class _Judge:
         is_near = ~np.isin(suspects.places, far.places)
         if not is_near.any():
             return
-        got, wanted = suspects.got[is_near], suspects.wanted[is_near]
-        is_one_sided = any(
-            not 0.05 < np.mean(is_over) < 0.95 for is_over in (got > wanted, abs(got) > abs(wanted))
-        )
-        if np.unique(wanted).size < 2 * _PATTERN or not is_one_sided:
+        if not is_biased(suspects.got[is_near], suspects.wanted[is_near]):
             suspects.excuse(is_near)
 
     def _misrounded_ties(self) -> Suspects | None:
