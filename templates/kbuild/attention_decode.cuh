@@ -1,0 +1,411 @@
+// Attention of one query token for each sequence, over a paged cache of keys and values.
+//
+// Its speed is that of memory. In each step, every warp copies a slab with cp.async: the keys and
+// values of 16 tokens for one key head. Rows past the sequence's length are filled with zeros and
+// never read, and neither are their entries in the block table. The products are transposed, so
+// that the query heads of a key head are the columns of an mma.sync, eight to a warp. Each warp
+// keeps an online softmax of its own, and the block merges those where the sequence or its run of
+// steps ends.
+//
+// The launch's shape says what each warp does:
+//
+//   threadIdx.x / 32  which eight query heads. These warps all read one another's slabs.
+//   threadIdx.y       which key head
+//   threadIdx.z       which slice of the step's keys
+//   blockIdx.x, y     the same as the first two, where a block cannot take all the heads
+//   blockIdx.z        the team, as in kbuild/attention_decode_schedule.cuh
+//
+// `Traits` has the `Element` type, a block's `most_warps`, the pipeline's `stages`,
+// `evicts_first`, and the instructions `mma` and `round_pair`.
+#pragma once
+
+#include "attention_decode_merge.cuh"
+#include "tile.cuh"
+
+namespace kb {
+
+template <class Element>
+struct PagedCache {
+  const Element* data;
+  long long page_stride, token_stride, head_stride;
+};
+
+template <class Element>
+struct DecodeInputs {
+  const Element* q;
+  long long q_sequence_stride, q_head_stride;
+  PagedCache<Element> k, v;
+  const int* block_table;
+  long long table_stride;
+  Divisor page_size;
+  int group;  // the query heads of a key head
+  float scale;
+};
+
+// Loads four 8 x 8 matrices of 16-bit elements. Lane 8 * m + r passes row r of matrix m.
+template <bool Transposed>
+__device__ __forceinline__ void ldmatrix_x4(unsigned (&pairs)[4], const void* row) {
+  if constexpr (Transposed)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+// Transposes an 8 x 8 matrix of 16-bit elements, of which each lane holds one pair.
+__device__ __forceinline__ unsigned movmatrix(unsigned pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// The layout of shared memory, and this warp's place in the block, for heads of size D
+template <class Traits, int D>
+struct DecodeLayout {
+  using Element = typename Traits::Element;
+  static constexpr int slab_keys = 16;
+  static constexpr int warp_heads = 8;
+  static constexpr int panel_cols = 64;
+  static constexpr int most_slabs = Traits::most_warps * Traits::stages;
+
+  using Softmax = SharedTile<float2, Traits::most_warps, warp_heads, 1, 0, 0, 0>;
+  using Rows = SharedTile<Element, slab_keys, D, 2 * most_slabs, 0, 128, Softmax::stage_bytes>;
+  using Sums = SharedTile<float, warp_heads, D, 1, 4, 0, 0>;
+  static_assert(Sums::stage_bytes <= 2 * Rows::stage_bytes && Softmax::stage_bytes % 128 == 0);
+
+  __device__ static int slab(int stage, int warp) { return warp * Traits::stages + stage; }
+  __device__ static Rows keys(int slab) { return Rows(2 * slab); }
+  __device__ static Rows values(int slab) { return Rows(2 * slab + 1); }
+
+  // A warp leaves its sums for the merge in a slab that has been read.
+  __device__ static Sums sums(int slab) {
+    Sums sums;
+    sums.start = keys(slab).start;
+    return sums;
+  }
+
+  // Returns an element of the swizzled panel that starts at the column `panel`. Written so, the
+  // addresses in all panels come from the same registers.
+  __device__ static Element* at(const Rows& rows, int row, int panel, int col) {
+    return &rows(row, col) + Rows::index(0, panel);
+  }
+
+  __device__ static unsigned lane() { return threadIdx.x % 32; }
+  __device__ static int sharers() { return blockDim.x / 32; }
+  __device__ static int sharer() { return threadIdx.x / 32; }
+  __device__ static int kv_head() { return blockIdx.y * blockDim.y + threadIdx.y; }
+  __device__ static int first_in_group() {
+    return (blockIdx.x * sharers() + sharer()) * warp_heads;
+  }
+
+  // Returns the warp that has the same key head as this one, and the given slice and query heads.
+  __device__ static int warp(int slice = threadIdx.z, int which = sharer()) {
+    return (slice * blockDim.y + threadIdx.y) * sharers() + which;
+  }
+
+  // Returns where the slab of one of the sharers starts in a step.
+  __device__ static int slab_start(int which) {
+    return (threadIdx.z * sharers() + which) * slab_keys;
+  }
+};
+
+// A SlabLoader copies this warp's slab of each step, ahead of the steps that are being computed.
+template <class Traits, int D>
+class SlabLoader {
+  using Element = typename Traits::Element;
+  using Layout = DecodeLayout<Traits, D>;
+
+ public:
+  __device__ SlabLoader(const DecodeInputs<Element>& inputs, const DecodeBatch& batch,
+                        const StepCursor& first, int steps)
+      : inputs_(inputs), batch_(batch), cursor_(first), steps_left_(steps) {
+    look_up_page();
+  }
+
+  // Commits one group of copies, which is empty after the last step.
+  __device__ __forceinline__ void load_next() {
+    if (steps_left_ > 0) {
+      const int rows = cursor_.length - slab_start();
+      const Element* own_row = row_address();
+      // If the address were computed later, keeping the old page would mean waiting for the new.
+      asm volatile("" : "+l"(own_row));
+      if (--steps_left_ > 0) {
+        cursor_.advance(batch_);
+        look_up_page();
+      }
+      if (rows > 0) copy_slab(own_row, rows);
+      state_.advance();
+    }
+    commit_copies();
+  }
+
+ private:
+  __device__ int slab_start() const { return cursor_.key + Layout::slab_start(Layout::sharer()); }
+
+  // Lanes r and 16 + r find row r of the keys and of the values, so a page may have any size. They
+  // do so a step early, which hides the block table's latency.
+  __device__ void look_up_page() {
+    const int key = slab_start() + Layout::lane() % Layout::slab_keys;
+    const int* pages = inputs_.block_table + cursor_.sequence * inputs_.table_stride;
+    const int entry = inputs_.page_size.divide(key);
+    token_ = key - entry * inputs_.page_size.value;
+    page_ = key < cursor_.length ? pages[entry] : 0;
+  }
+
+  __device__ const Element* row_address() const {
+    const PagedCache<Element> cache = Layout::lane() < Layout::slab_keys ? inputs_.k : inputs_.v;
+    return cache.data + page_ * cache.page_stride + token_ * cache.token_stride +
+           Layout::kv_head() * cache.head_stride;
+  }
+
+  // Each instruction of the warp copies a line of 128 bytes from each of four rows.
+  __device__ __forceinline__ void copy_slab(const Element* own_row, int rows) const {
+    const int slab = Layout::slab(state_.stage, Layout::warp());
+    const int col = Layout::lane() % 8 * 8;
+#pragma unroll
+    for (int i = 0; i < 2 * Layout::slab_keys; i += 4) {
+      const auto to = i < Layout::slab_keys ? Layout::keys(slab) : Layout::values(slab);
+      const int row = i % Layout::slab_keys + Layout::lane() / 8;
+      const auto* from = reinterpret_cast<const Element*>(__shfl_sync(
+          all_lanes, reinterpret_cast<unsigned long long>(own_row), i + Layout::lane() / 8));
+#pragma unroll
+      for (int panel = 0; panel < D; panel += Layout::panel_cols)
+        copy(Layout::at(to, row, panel, col), from + panel + col, row >= rows);
+    }
+  }
+
+  __device__ __forceinline__ static void copy(void* to, const void* from, int is_zeros) {
+    if constexpr (Traits::evicts_first)
+      asm volatile(
+          "{ .reg .pred p; setp.ne.s32 p, %2, 0;"
+          " cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3; }" ::"r"(
+              shared_address(to)),
+          "l"(from), "r"(is_zeros), "l"(CachePolicy(true).bits)
+          : "memory");
+    else
+      asm volatile(
+          "{ .reg .pred p; setp.ne.s32 p, %2, 0;"
+          " cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(shared_address(to)),
+          "l"(from), "r"(is_zeros)
+          : "memory");
+  }
+
+  const DecodeInputs<Element>& inputs_;
+  const DecodeBatch& batch_;
+  StepCursor cursor_;
+  PipelineState<Traits::stages> state_;
+  int steps_left_;
+  unsigned page_, token_;
+};
+
+// One warp's online softmax of up to eight query heads. As in an mma.sync's accumulators, a thread
+// has two neighbouring heads, and one row in every eight: a key of the scores, or an element of the
+// result.
+template <class Traits, int D>
+class WarpAttention {
+  using Element = typename Traits::Element;
+  using Layout = DecodeLayout<Traits, D>;
+
+ public:
+  // The warp's `heads` queries start at `q`. Its other columns are zeros.
+  __device__ __forceinline__ WarpAttention(const Element* q, long long head_stride, int heads) {
+    const int head = Layout::lane() / 4;
+    const auto* pairs = reinterpret_cast<const unsigned*>(q + head * head_stride);
+#pragma unroll
+    for (int i = 0; i < D / 8; ++i) q_[i] = head < heads ? pairs[4 * i + Layout::lane() % 4] : 0;
+  }
+
+  // Takes in the first `keys` keys of a slab, or all if it has fewer.
+  __device__ __forceinline__ void attend(int slab, int keys, float scale) {
+    float scores[4];
+    multiply_keys(scores, Layout::keys(slab));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) scores[i] = row(i / 2) < keys ? scores[i] * scale : -infinity();
+#pragma unroll
+    for (int i = 0; i < 2; ++i) update_softmax(i, scores[i], scores[2 + i]);
+    const unsigned weights[] = {movmatrix(Traits::round_pair(scores[0], scores[1])),
+                                movmatrix(Traits::round_pair(scores[2], scores[3]))};
+    multiply_values(weights, Layout::values(slab));
+  }
+
+  // Writes the warp's result to a stage of shared memory, for `load_part`.
+  __device__ __forceinline__ void store_part(int stage) const {
+    const auto sums = Layout::sums(Layout::slab(stage, Layout::warp())).from(head(0), row(0));
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float total = join_rows(total_[i], [](float a, float b) { return a + b; });
+      if (row(0) == 0) typename Layout::Softmax()(Layout::warp(), head(i)) = {top_[i], total};
+#pragma unroll
+      for (int j = 0; j < D / 8; ++j) sums(i, 8 * j) = sums_[2 * j + i];
+    }
+  }
+
+  __device__ static AttentionPart load_part(int stage, int warp, int head, int col) {
+    const auto sums = Layout::sums(Layout::slab(stage, warp));
+    return {typename Layout::Softmax()(warp, head), reinterpret_cast<float4&>(sums(head, col))};
+  }
+
+ private:
+  __device__ static int head(int i) { return Layout::lane() % 4 * 2 + i; }
+  __device__ static int row(int i) { return 8 * i + Layout::lane() / 4; }
+
+  // Reduces over the lanes that have the same heads.
+  template <class Join>
+  __device__ __forceinline__ static float join_rows(float value, Join join) {
+#pragma unroll
+    for (int distance = 4; distance < 32; distance *= 2)
+      value = join(value, __shfl_xor_sync(all_lanes, value, distance));
+    return value;
+  }
+
+  __device__ __forceinline__ void multiply_keys(float (&scores)[4],
+                                                const typename Layout::Rows& keys) const {
+    const unsigned lane = Layout::lane();
+    float chains[2][4] = {};  // Two chains of dependent products take half the time of one.
+#pragma unroll
+    for (int i = 0; i < D / 16; ++i) {
+      unsigned pairs[4];
+      ldmatrix_x4<false>(pairs, Layout::at(keys, lane % 16, i / 4 * 64, i % 4 * 16 + lane / 16 * 8));
+      Traits::mma(chains[i % 2], pairs, q_ + 2 * i);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) scores[i] = chains[0][i] + chains[1][i];
+  }
+
+  // Turns the two scores of the thread's head i into weights, and rescales what it has so far.
+  __device__ __forceinline__ void update_softmax(int i, float& first, float& second) {
+    const auto larger = [](float a, float b) { return fmaxf(a, b); };
+    const float top = join_rows(larger(top_[i], larger(first, second)), larger);
+    const float rescale = quick_exp(top_[i] - top);
+    first = quick_exp(first - top);
+    second = quick_exp(second - top);
+    top_[i] = top;
+    total_[i] = total_[i] * rescale + (first + second);
+#pragma unroll
+    for (int j = 0; j < D / 8; ++j) sums_[2 * j + i] *= rescale;
+  }
+
+  __device__ __forceinline__ void multiply_values(const unsigned (&weights)[2],
+                                                  const typename Layout::Rows& values) {
+    const unsigned lane = Layout::lane();
+#pragma unroll
+    for (int i = 0; i < D / 16; ++i) {
+      unsigned pairs[4];
+      ldmatrix_x4<true>(pairs, Layout::at(values, lane / 16 * 8 + lane % 8, i / 4 * 64, i % 4 * 16 + lane / 8 % 2 * 8));
+      Traits::mma(sums_ + 4 * i, pairs, weights);
+    }
+  }
+
+  unsigned q_[D / 8];
+  float sums_[D / 4] = {};
+  float top_[2] = {lowest_score, lowest_score};
+  float total_[2] = {};  // of this thread's weights
+};
+
+// The body of the first kernel. It stores the result of each sequence that lies in one team's run,
+// and the parts of the others.
+template <class Traits, int D>
+class DecodeAttention {
+  using Element = typename Traits::Element;
+  using Layout = DecodeLayout<Traits, D>;
+  using Attention = WarpAttention<Traits, D>;
+
+ public:
+  __device__ __forceinline__ static void run(const DecodeInputs<Element>& inputs,
+                                             const DecodeBatch& batch,
+                                             const DecodeResults<Element>& results) {
+    if (Layout::warp() == 0) prefetch_indices(inputs, batch);
+    wait_for_stream();
+
+    const int team = blockIdx.z;
+    const DecodeSchedule schedule(batch);
+    const int first_step = schedule.run_start(team);
+    int steps_left = schedule.run_start(team + 1) - first_step;
+    if (steps_left == 0) return;
+    StepCursor cursor(batch, schedule.sequence_at(first_step), first_step);
+    SlabLoader<Traits, D> loader(inputs, batch, cursor, steps_left);
+#pragma unroll 1
+    for (int i = 0; i < Traits::stages - 1; ++i) loader.load_next();
+
+    const int first_head = Layout::kv_head() * inputs.group + Layout::first_in_group();
+    const int heads = min(inputs.group - Layout::first_in_group(), Layout::warp_heads);
+    PipelineState<Traits::stages> state;
+#pragma unroll 1
+    do {
+      const int sequence = cursor.sequence;
+      const bool has_start = cursor.key == 0;
+      Attention attention(
+          inputs.q + sequence * inputs.q_sequence_stride + first_head * inputs.q_head_stride,
+          inputs.q_head_stride, heads);
+      int stage;
+      bool has_end;
+#pragma unroll 1
+      do {
+        stage = state.stage;
+        state.advance();
+        wait_for_copies<Traits::stages - 2>();
+        __syncthreads();  // This stage is full, and the one before it is free.
+        loader.load_next();
+        attend_step(attention, stage, cursor.length - cursor.key, inputs.scale);
+        has_end = cursor.advance(batch);
+      } while (--steps_left > 0 && !has_end);
+
+      merge_slices(attention, stage, heads, [&](int head, int col, const AttentionPart& part) {
+        if (has_start && has_end)
+          results.store(sequence, first_head + head, col, part);
+        else
+          results.store_part(results.slot(team, has_start), first_head + head, col, part);
+      });
+    } while (steps_left > 0);
+  }
+
+ private:
+  // The first copy waits for a length and then for a page's number. So while the kernel ahead ends,
+  // one warp of each block brings some of those into L2, from the start of the table's rows on.
+  __device__ static void prefetch_indices(const DecodeInputs<Element>& inputs,
+                                          const DecodeBatch& batch) {
+    constexpr unsigned sector = 32 / sizeof(int);
+    const unsigned block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+    const unsigned thread = 32 * block + Layout::lane();
+    if (thread * sector < batch.size) prefetch_to_l2(batch.lengths + thread * sector);
+    const long long entry = thread / batch.size * sector;
+    if (entry * inputs.page_size.value < batch.capacity)
+      prefetch_to_l2(inputs.block_table + thread % batch.size * inputs.table_stride + entry);
+  }
+
+  // The sequence has `keys` keys from the start of the step on.
+  __device__ __forceinline__ static void attend_step(Attention& attention, int stage, int keys,
+                                                     float scale) {
+#pragma unroll 1
+    for (int i = 0; i < Layout::sharers() && Layout::slab_start(i) < keys; ++i)
+      attention.attend(Layout::slab(stage, Layout::warp(threadIdx.z, i)),
+                       keys - Layout::slab_start(i), scale);
+  }
+
+  // The warps that have the same heads merge their results, and share the work out by head.
+  template <class Store>
+  __device__ __forceinline__ static void merge_slices(const Attention& attention, int stage,
+                                                      int heads, Store store) {
+    constexpr int head_lanes = D / 4;
+    constexpr int heads_at_once = 32 / head_lanes;
+    __syncthreads();
+    attention.store_part(stage);
+    __syncthreads();
+    const int col = Layout::lane() % head_lanes * 4;
+#pragma unroll 1
+    for (int head = threadIdx.z * heads_at_once + Layout::lane() / head_lanes; head < heads;
+         head += blockDim.z * heads_at_once) {
+      AttentionPart part;
+      part.merge_range<4>(0, blockDim.z, 1, [&](int slice) {
+        return Attention::load_part(stage, Layout::warp(slice), head, col);
+      });
+      store(head, col, part);
+    }
+  }
+};
+
+}  // namespace kb

@@ -1,0 +1,146 @@
+// Merges the results of attention over separate parts of a sequence's keys, and stores them. The
+// order of the parts depends only on the sizes and the lengths, so every run gives the same bits.
+#pragma once
+
+#include "attention_decode_schedule.cuh"
+#include "compute_math.cuh"
+#include "hopper.cuh"
+#include "overlap.cuh"
+#include "pack.cuh"
+
+namespace kb {
+
+// A running maximum starts here and not at -inf, so that subtracting it never gives NaN.
+inline constexpr float lowest_score = -3.402823466e38f;
+
+// Four columns of one head's result over some keys. Each key weighs exp(score - top).
+struct AttentionPart {
+  float2 softmax = {lowest_score, 0};  // `top`, which is the largest score, and the sum of weights
+  float4 values = {0, 0, 0, 0};        // the weighted sum
+
+  template <int Count>
+  __device__ void merge(const AttentionPart (&others)[Count]) {
+    float top = softmax.x;
+#pragma unroll
+    for (int i = 0; i < Count; ++i) top = fmaxf(top, others[i].softmax.x);
+    const AttentionPart own = *this;
+    *this = {{top, 0}};
+    add(own);
+#pragma unroll
+    for (int i = 0; i < Count; ++i) add(others[i]);
+  }
+
+  // Merges in `load(i)` for every `stride`th i in [first, end), with `InFlight` loads at a time.
+  template <int InFlight, class Load>
+  __device__ void merge_range(int first, int end, int stride, Load load) {
+#pragma unroll 1
+    for (; first < end; first += InFlight * stride) {
+      AttentionPart loaded[InFlight];
+#pragma unroll
+      for (int i = 0; i < InFlight; ++i)
+        if (first + i * stride < end) loaded[i] = load(first + i * stride);
+      merge(loaded);
+    }
+  }
+
+  __device__ AttentionPart shuffle_xor(int distance) const {
+    const auto other = [&](float own) { return __shfl_xor_sync(all_lanes, own, distance); };
+    return {{other(softmax.x), other(softmax.y)},
+            {other(values.x), other(values.y), other(values.z), other(values.w)}};
+  }
+
+ private:
+  __device__ void add(const AttentionPart& other) {
+    const float weight = quick_exp(other.softmax.x - softmax.x);
+    softmax.y += weight * other.softmax.y;
+    values.x += weight * other.values.x;
+    values.y += weight * other.values.y;
+    values.z += weight * other.values.z;
+    values.w += weight * other.values.w;
+  }
+};
+
+// The outputs, and the scratch for the parts of split sequences
+template <class Element>
+struct DecodeResults {
+  Element* out;
+  float* lse;           // It may be null.
+  float* part_softmax;  // [slot, head, 2]
+  float* part_values;   // [slot, head, d]
+  int heads, d;
+
+  // A team has at most two parts: one that continues a sequence, and one that starts another.
+  __device__ static int slot(int team, bool starts_sequence) { return 2 * team + starts_sequence; }
+
+  __device__ void store_part(int slot, int head, int col, const AttentionPart& part) const {
+    const long long at = row(slot, head);
+    *reinterpret_cast<float4*>(part_values + at * d + col) = part.values;
+    if (col == 0) *reinterpret_cast<float2*>(part_softmax + at * 2) = part.softmax;
+  }
+
+  __device__ AttentionPart load_part(int slot, int head, int col) const {
+    const long long at = row(slot, head);
+    return {*reinterpret_cast<const float2*>(part_softmax + at * 2),
+            *reinterpret_cast<const float4*>(part_values + at * d + col)};
+  }
+
+  // `whole` covers all the sequence's keys. If there are none, it gives zeros and an lse of -inf.
+  __device__ void store(int sequence, int head, int col, const AttentionPart& whole) const {
+    const long long at = row(sequence, head);
+    const float sum = whole.softmax.y;
+    const float scale = sum == 0 ? 0 : quick_divide(1.0f, sum);
+    const float4 values = whole.values;
+    *reinterpret_cast<Pack<Element, 4>*>(out + at * d + col) = {
+        {Element(values.x * scale), Element(values.y * scale), Element(values.z * scale),
+         Element(values.w * scale)}};
+    if (lse && col == 0) lse[at] = whole.softmax.x + logf(sum);
+  }
+
+ private:
+  __device__ long long row(long long outer, int head) const { return outer * heads + head; }
+};
+
+// The body of the second kernel, which finishes the split sequences. Along y, its grid has a block
+// for each sequence or for each team but the last, whichever are fewer. Along x, it has
+// `part_lanes` threads for each four columns of each head. Those share the parts, in one warp.
+template <class Element>
+__device__ __forceinline__ void merge_split_sequences(const DecodeBatch& batch,
+                                                      const DecodeResults<Element>& results,
+                                                      int part_lanes) {
+#if __CUDA_ARCH__ >= 900
+  launch_dependent_grids();
+#endif
+  // The lengths may be read before the wait: the first kernel lets this one start only after its
+  // own wait for whatever wrote them.
+  const DecodeSchedule schedule(batch);
+  const bool is_by_sequence = batch.size < batch.teams.value;
+  const SequenceStart start = is_by_sequence
+                                  ? schedule.start_of(blockIdx.y)
+                                  : schedule.sequence_at(schedule.run_start(blockIdx.y + 1) - 1);
+  const int first_team = schedule.team_of(start.step);
+  const int parts = schedule.team_of(schedule.after(start).step - 1) - first_team + 1;
+
+  const int lane = threadIdx.x % 32;
+  const int col_lanes = 32 / part_lanes;
+  const int warp = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
+  const int element = 4 * (warp * col_lanes + lane % col_lanes);
+  const int head = element / results.d;
+  const int col = element % results.d;
+  const int first_part = lane / col_lanes;
+  // A block with nothing to do waits too, since the kernel after this one waits only for this one.
+  wait_for_stream();
+  if (parts == 1 || (!is_by_sequence && first_team != blockIdx.y)) return;
+
+  AttentionPart whole;
+  whole.merge_range<8>(first_part, parts, part_lanes, [&](int part) {
+    // The last warp may have lanes past the last head, which must stay for the shuffles.
+    return results.load_part(results.slot(first_team + part, part == 0),
+                             min(head, results.heads - 1), col);
+  });
+#pragma unroll 1
+  for (int distance = col_lanes; distance < 32; distance *= 2)
+    whole.merge({whole.shuffle_xor(distance)});
+  if (first_part == 0 && head < results.heads) results.store(start.sequence, head, col, whole);
+}
+
+}  // namespace kb
