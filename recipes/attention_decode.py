@@ -39,7 +39,9 @@ def block_table(batch, pages, page_size, max_pages):
     """The pages are shuffled, and shared if there are too few. Unused entries are wild."""
     rng = np.random.default_rng([batch, pages, max_pages])
     table = rng.choice([-(2**31), -1, 2**31 - 1], (batch, max_pages))
-    is_used = page_size * np.arange(max_pages) < lengths(batch, pages, page_size, max_pages)[:, None]
+    is_used = (
+        page_size * np.arange(max_pages) < lengths(batch, pages, page_size, max_pages)[:, None]
+    )
     table[is_used] = np.resize(rng.permutation(pages), is_used.sum())
     return table
 

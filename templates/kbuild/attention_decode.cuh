@@ -15,8 +15,8 @@
 //   blockIdx.x, y     the same as the first two, where a block cannot take all the heads
 //   blockIdx.z        the team, as in kbuild/attention_decode_schedule.cuh
 //
-// `Traits` has the `Element` type, a block's `most_warps`, the pipeline's `stages`,
-// `evicts_first`, and the instructions `mma` and `round_pair`.
+// `Traits` has the `Element` type, the pipeline's `stages`, `evicts_first`,
+// `has_clusters`, and the instructions `mma` and `round_pair`.
 #pragma once
 
 #include "attention_decode_merge.cuh"
@@ -70,22 +70,22 @@ struct DecodeLayout {
   static constexpr int slab_keys = 16;
   static constexpr int warp_heads = 8;
   static constexpr int panel_cols = 64;
-  static constexpr int most_slabs = Traits::most_warps * Traits::stages;
 
-  using Softmax = SharedTile<float2, Traits::most_warps, warp_heads, 1, 0, 0, 0>;
-  using Rows = SharedTile<Element, slab_keys, D, 2 * most_slabs, 0, 128, Softmax::stage_bytes>;
-  using Sums = SharedTile<float, warp_heads, D, 1, 4, 0, 0>;
-  static_assert(Sums::stage_bytes <= 2 * Rows::stage_bytes && Softmax::stage_bytes % 128 == 0);
+  // The launch says how many slabs there are.
+  using Rows = SharedTile<Element, slab_keys, D, 1, 0, 128, 0>;
+  // Each row is one head's `AttentionPart`s: the values, and then the softmax in the padding.
+  using Parts = SharedTile<float, warp_heads, D, 1, 4, 0, 0>;
+  static_assert(Parts::stage_bytes <= 2 * Rows::stage_bytes);
 
   __device__ static int slab(int stage, int warp) { return warp * Traits::stages + stage; }
   __device__ static Rows keys(int slab) { return Rows(2 * slab); }
   __device__ static Rows values(int slab) { return Rows(2 * slab + 1); }
 
-  // A warp leaves its sums for the merge in a slab that has been read.
-  __device__ static Sums sums(int slab) {
-    Sums sums;
-    sums.start = keys(slab).start;
-    return sums;
+  // Results that wait for a merge lie in a slab that has been read.
+  __device__ static Parts parts(int slab) {
+    Parts parts;
+    parts.start = keys(slab).start;
+    return parts;
   }
 
   // Returns an element of the swizzled panel that starts at the column `panel`. Written so, the
@@ -95,6 +95,7 @@ struct DecodeLayout {
   }
 
   __device__ static unsigned lane() { return threadIdx.x % 32; }
+  __device__ static int warps() { return blockDim.z * blockDim.y * sharers(); }
   __device__ static int sharers() { return blockDim.x / 32; }
   __device__ static int sharer() { return threadIdx.x / 32; }
   __device__ static int kv_head() { return blockIdx.y * blockDim.y + threadIdx.y; }
@@ -232,21 +233,15 @@ class WarpAttention {
     multiply_values(weights, Layout::values(slab));
   }
 
-  // Writes the warp's result to a stage of shared memory, for `load_part`.
-  __device__ __forceinline__ void store_part(int stage) const {
-    const auto sums = Layout::sums(Layout::slab(stage, Layout::warp())).from(head(0), row(0));
+  __device__ __forceinline__ void store(const typename Layout::Parts& parts) const {
+    const auto own = parts.from(head(0), row(0));
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const float total = join_rows(total_[i], [](float a, float b) { return a + b; });
-      if (row(0) == 0) typename Layout::Softmax()(Layout::warp(), head(i)) = {top_[i], total};
+      if (row(0) == 0) own.template pack<2>(i, D) = {{top_[i], total}};
 #pragma unroll
-      for (int j = 0; j < D / 8; ++j) sums(i, 8 * j) = sums_[2 * j + i];
+      for (int j = 0; j < D / 8; ++j) own(i, 8 * j) = sums_[2 * j + i];
     }
-  }
-
-  __device__ static AttentionPart load_part(int stage, int warp, int head, int col) {
-    const auto sums = Layout::sums(Layout::slab(stage, warp));
-    return {typename Layout::Softmax()(warp, head), reinterpret_cast<float4&>(sums(head, col))};
   }
 
  private:
@@ -269,7 +264,8 @@ class WarpAttention {
 #pragma unroll
     for (int i = 0; i < D / 16; ++i) {
       unsigned pairs[4];
-      ldmatrix_x4<false>(pairs, Layout::at(keys, lane % 16, i / 4 * 64, i % 4 * 16 + lane / 16 * 8));
+      ldmatrix_x4<false>(pairs,
+                         Layout::at(keys, lane % 16, i / 4 * 64, i % 4 * 16 + lane / 16 * 8));
       Traits::mma(chains[i % 2], pairs, q_ + 2 * i);
     }
 #pragma unroll
@@ -295,7 +291,8 @@ class WarpAttention {
 #pragma unroll
     for (int i = 0; i < D / 16; ++i) {
       unsigned pairs[4];
-      ldmatrix_x4<true>(pairs, Layout::at(values, lane / 16 * 8 + lane % 8, i / 4 * 64, i % 4 * 16 + lane / 8 % 2 * 8));
+      ldmatrix_x4<true>(pairs, Layout::at(values, lane / 16 * 8 + lane % 8, i / 4 * 64,
+                                          i % 4 * 16 + lane / 8 % 2 * 8));
       Traits::mma(sums_ + 4 * i, pairs, weights);
     }
   }
@@ -306,8 +303,81 @@ class WarpAttention {
   float total_[2] = {};  // of this thread's weights
 };
 
-// The body of the first kernel. It stores the result of each sequence that lies in one team's run,
-// and the parts of the others.
+// Calls `visit(row, col)` for this thread's four columns of some of `rows` rows, which the warps of
+// all slices share out.
+template <int D, class Visit>
+__device__ __forceinline__ void share_rows(int rows, Visit visit) {
+  constexpr int row_lanes = D / 4;
+  constexpr int at_once = 32 / row_lanes;
+  const int lane = threadIdx.x % 32;
+#pragma unroll 1
+  for (int row = threadIdx.z * at_once + lane / row_lanes; row < rows; row += blockDim.z * at_once)
+    visit(row, lane % row_lanes * 4);
+}
+
+// Merges the parts that a cluster's `blocks` have of one sequence. Block h % blocks gets the parts
+// of a warp's head h, by st.async. The rows that receive them follow the slabs in shared memory.
+template <class Traits, int D>
+class ClusterMerge {
+  using Layout = DecodeLayout<Traits, D>;
+
+ public:
+  __device__ ClusterMerge(int blocks, int heads) : blocks_(blocks), heads_(heads) {}
+
+  __device__ bool is_used() const { return Traits::has_clusters && blocks_ > 1; }
+
+  // All the cluster's threads call this, and then `cluster_wait` before they send.
+  __device__ void start() const {
+    if (threadIdx.z == 0 && Layout::lane() == 0) {
+      received().init(1);
+      received().arrive_expect_tx(own_heads() * blocks_ * (D * sizeof(float) + sizeof(float2)));
+      fence_barrier_init();
+    }
+    cluster_arrive_relaxed();
+  }
+
+  __device__ void send(int head, int col, const AttentionPart& part) const {
+    const int owner = head & (blocks_ - 1);
+    float* row = &inbox()(head - owner + cluster_rank(), 0);
+    store_remote_async(owner, row + col, {part.values.x, part.values.y}, received());
+    store_remote_async(owner, row + col + 2, {part.values.z, part.values.w}, received());
+    if (col == 0) store_remote_async(owner, row + D, part.softmax, received());
+  }
+
+  // Calls `store(head, col, whole)` for the heads that this block owns.
+  template <class Store>
+  __device__ void finish(Store store) const {
+    share_rows<D>(own_heads(), [&](int own, int col) {
+      received().wait(0);
+      AttentionPart whole;
+      whole.merge_range<8>(own * blocks_, (own + 1) * blocks_, 1, [&](int row) {
+        return AttentionPart::load(&inbox()(row, D), &inbox()(row, col));
+      });
+      store(own * blocks_ + cluster_rank(), col, whole);
+    });
+  }
+
+ private:
+  __device__ int own_heads() const {
+    return (heads_ + blocks_ - 1 - cluster_rank()) >> (31 - __clz(blocks_));
+  }
+
+  __device__ static typename Layout::Parts inbox() {
+    typename Layout::Parts rows(Layout::warp(0));
+    rows.start += Layout::keys(Layout::slab(0, Layout::warps())).start;
+    return rows;
+  }
+
+  // It lies in the padding of the first row, after the softmax.
+  __device__ static MBarrier received() {
+    return {reinterpret_cast<unsigned long long&>(inbox()(0, D + 2))};
+  }
+
+  int blocks_, heads_;
+};
+
+// The body of the first kernel. It stores each sequence's result, or its parts if they are left to
+// the second kernel.
 template <class Traits, int D>
 class DecodeAttention {
   using Element = typename Traits::Element;
@@ -318,22 +388,24 @@ class DecodeAttention {
   __device__ __forceinline__ static void run(const DecodeInputs<Element>& inputs,
                                              const DecodeBatch& batch,
                                              const DecodeResults<Element>& results) {
+    const int team = blockIdx.z;
+    const int first_head = Layout::kv_head() * inputs.group + Layout::first_in_group();
+    const int heads = clamp(inputs.group - Layout::first_in_group(), 0, Layout::warp_heads);
+    const ClusterMerge<Traits, D> cluster(batch.sequence_teams, heads);
     if (Layout::warp() == 0) prefetch_indices(inputs, batch);
+    if (cluster.is_used()) cluster.start();
     wait_for_stream();
 
-    const int team = blockIdx.z;
-    const DecodeSchedule schedule(batch);
-    const int first_step = schedule.run_start(team);
-    int steps_left = schedule.run_start(team + 1) - first_step;
-    if (steps_left == 0) return;
-    StepCursor cursor(batch, schedule.sequence_at(first_step), first_step);
-    SlabLoader<Traits, D> loader(inputs, batch, cursor, steps_left);
+    const DecodeRun run = run_of(batch, team);
+    if (run.steps == 0) return;
+    StepCursor cursor(batch, run);
+    SlabLoader<Traits, D> loader(inputs, batch, cursor, run.steps);
 #pragma unroll 1
     for (int i = 0; i < Traits::stages - 1; ++i) loader.load_next();
+    if (cluster.is_used()) cluster_wait();
 
-    const int first_head = Layout::kv_head() * inputs.group + Layout::first_in_group();
-    const int heads = min(inputs.group - Layout::first_in_group(), Layout::warp_heads);
     PipelineState<Traits::stages> state;
+    int steps_left = run.steps;
 #pragma unroll 1
     do {
       const int sequence = cursor.sequence;
@@ -350,17 +422,24 @@ class DecodeAttention {
         wait_for_copies<Traits::stages - 2>();
         __syncthreads();  // This stage is full, and the one before it is free.
         loader.load_next();
-        attend_step(attention, stage, cursor.length - cursor.key, inputs.scale);
+        if (heads > 0) attend_step(attention, stage, cursor.length - cursor.key, inputs.scale);
         has_end = cursor.advance(batch);
       } while (--steps_left > 0 && !has_end);
 
       merge_slices(attention, stage, heads, [&](int head, int col, const AttentionPart& part) {
-        if (has_start && has_end)
+        if (cluster.is_used())
+          cluster.send(head, col, part);
+        else if (has_start && has_end)
           results.store(sequence, first_head + head, col, part);
         else
           results.store_part(results.slot(team, has_start), first_head + head, col, part);
       });
     } while (steps_left > 0);
+
+    if (cluster.is_used())
+      cluster.finish([&](int head, int col, const AttentionPart& whole) {
+        results.store(run.sequence, first_head + head, col, whole);
+      });
   }
 
  private:
@@ -386,25 +465,21 @@ class DecodeAttention {
                        keys - Layout::slab_start(i), scale);
   }
 
-  // The warps that have the same heads merge their results, and share the work out by head.
+  // The block's warps that have the same heads merge their results, in a stage that they have read.
   template <class Store>
   __device__ __forceinline__ static void merge_slices(const Attention& attention, int stage,
                                                       int heads, Store store) {
-    constexpr int head_lanes = D / 4;
-    constexpr int heads_at_once = 32 / head_lanes;
     __syncthreads();
-    attention.store_part(stage);
+    attention.store(Layout::parts(Layout::slab(stage, Layout::warp())));
     __syncthreads();
-    const int col = Layout::lane() % head_lanes * 4;
-#pragma unroll 1
-    for (int head = threadIdx.z * heads_at_once + Layout::lane() / head_lanes; head < heads;
-         head += blockDim.z * heads_at_once) {
+    share_rows<D>(heads, [&](int head, int col) {
       AttentionPart part;
       part.merge_range<4>(0, blockDim.z, 1, [&](int slice) {
-        return Attention::load_part(stage, Layout::warp(slice), head, col);
+        const auto parts = Layout::parts(Layout::slab(stage, Layout::warp(slice)));
+        return AttentionPart::load(&parts(head, D), &parts(head, col));
       });
       store(head, col, part);
-    }
+    });
   }
 };
 

@@ -18,6 +18,16 @@ struct AttentionPart {
   float2 softmax = {lowest_score, 0};  // `top`, which is the largest score, and the sum of weights
   float4 values = {0, 0, 0, 0};        // the weighted sum
 
+  __device__ static AttentionPart load(const float* softmax, const float* values) {
+    return {*reinterpret_cast<const float2*>(softmax), *reinterpret_cast<const float4*>(values)};
+  }
+
+  // All the parts of a head have the same softmax, so only one thread `stores_softmax`.
+  __device__ void store(float* to_softmax, float* to_values, bool stores_softmax) const {
+    *reinterpret_cast<float4*>(to_values) = values;
+    if (stores_softmax) *reinterpret_cast<float2*>(to_softmax) = softmax;
+  }
+
   template <int Count>
   __device__ void merge(const AttentionPart (&others)[Count]) {
     float top = softmax.x;
@@ -74,14 +84,12 @@ struct DecodeResults {
 
   __device__ void store_part(int slot, int head, int col, const AttentionPart& part) const {
     const long long at = row(slot, head);
-    *reinterpret_cast<float4*>(part_values + at * d + col) = part.values;
-    if (col == 0) *reinterpret_cast<float2*>(part_softmax + at * 2) = part.softmax;
+    part.store(part_softmax + at * 2, part_values + at * d + col, col == 0);
   }
 
   __device__ AttentionPart load_part(int slot, int head, int col) const {
     const long long at = row(slot, head);
-    return {*reinterpret_cast<const float2*>(part_softmax + at * 2),
-            *reinterpret_cast<const float4*>(part_values + at * d + col)};
+    return AttentionPart::load(part_softmax + at * 2, part_values + at * d + col);
   }
 
   // `whole` covers all the sequence's keys. If there are none, it gives zeros and an lse of -inf.
@@ -112,7 +120,7 @@ __device__ __forceinline__ void merge_split_sequences(const DecodeBatch& batch,
 #endif
   // The lengths may be read before the wait: the first kernel lets this one start only after its
   // own wait for whatever wrote them.
-  const DecodeSchedule schedule(batch);
+  const BalancedSchedule schedule(batch);
   const bool is_by_sequence = batch.size < batch.teams.value;
   const SequenceStart start = is_by_sequence
                                   ? schedule.start_of(blockIdx.y)

@@ -3,7 +3,10 @@
 // A step is as many keys of one sequence as a block takes at a time. The steps of all sequences are
 // laid end to end, and each team gets an equal run of them, as in Stream-K. A team has blocks for
 // all the heads, so those read the same pages at the same time. A sequence that the end of a run
-// splits has a part in each of several teams.
+// splits has a part in each of several teams, and a second kernel merges those.
+//
+// A small cache is read too soon for that to pay. There each sequence has a fixed number of teams
+// to itself. Their blocks form clusters, and merge their parts in shared memory.
 #pragma once
 
 #include "warp.cuh"
@@ -27,7 +30,7 @@ struct DecodeBatch {
   int capacity;   // the keys that a row of the block table has room for
   int step_keys;  // a power of two
   Divisor teams;
-  int least_steps;  // A run is no shorter than this, so some teams may get none.
+  int sequence_teams;  // for each sequence, as a power of two; or 0 to balance the whole batch
 
   __device__ int length(int sequence) const { return min(lengths[sequence], capacity); }
 
@@ -43,11 +46,12 @@ struct SequenceStart {
   int step;
 };
 
-// Each warp works the schedule out for itself. All its lanes must make each call together.
-class DecodeSchedule {
+// The runs of a balanced batch. Each warp works them out for itself. All its lanes must make each
+// call together.
+class BalancedSchedule {
  public:
   // Each lane counts the steps of some neighbouring sequences, and a scan adds those up.
-  __device__ explicit DecodeSchedule(const DecodeBatch& batch) : batch_(batch) {
+  __device__ explicit BalancedSchedule(const DecodeBatch& batch) : batch_(batch) {
     const int lane = threadIdx.x % 32;
     const int first = lane * sequences_per_lane();
     const int end = min(first + sequences_per_lane(), batch.size);
@@ -62,7 +66,7 @@ class DecodeSchedule {
       }
     }
     steps_ = __reduce_add_sync(all_lanes, own);
-    run_steps_ = max(batch.teams.divide(steps_ - 1) + 1, batch.least_steps);
+    run_steps_ = batch.teams.divide(steps_ - 1) + 1;
     int so_far = own;
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
@@ -108,6 +112,30 @@ class DecodeSchedule {
   int lane_start_;  // the first step of this lane's sequences
 };
 
+// A team's steps: `steps` of them from the step `first` of `sequence` on
+struct DecodeRun {
+  int sequence, first, steps;
+};
+
+// All the warp's lanes must call this together. In a balanced batch, the last teams may get no
+// step.
+__device__ __forceinline__ DecodeRun run_of(const DecodeBatch& batch, int team) {
+  if (batch.sequence_teams > 0) {
+    const int shift = 31 - __clz(batch.sequence_teams);
+    const int sequence = team >> shift;
+    const int steps = batch.steps(sequence);
+    const int run_steps = ((steps - 1) >> shift) + 1;
+    const int first = (team - (sequence << shift)) * run_steps;
+    // A team past the end takes a step with no keys, because its cluster expects a part from it.
+    return {sequence, first, max(min(steps - first, run_steps), 1)};
+  }
+  const BalancedSchedule schedule(batch);
+  const int first = schedule.run_start(team);
+  if (first == schedule.steps()) return {};
+  const SequenceStart start = schedule.sequence_at(first);
+  return {start.sequence, first - start.step, schedule.run_start(team + 1) - first};
+}
+
 // A StepCursor walks along the steps, from one sequence into the next.
 class StepCursor {
  public:
@@ -115,10 +143,10 @@ class StepCursor {
   int key;  // the step's first
   int length;
 
-  __device__ StepCursor(const DecodeBatch& batch, SequenceStart start, int step)
-      : sequence(start.sequence),
-        key((step - start.step) * batch.step_keys),
-        length(max(batch.length(start.sequence), 0)) {
+  __device__ StepCursor(const DecodeBatch& batch, const DecodeRun& run)
+      : sequence(run.sequence),
+        key(run.first * batch.step_keys),
+        length(max(batch.length(run.sequence), 0)) {
     load_next_length(batch);
   }
 
