@@ -7,20 +7,12 @@
 // keeps an online softmax of its own, and the block merges those where the sequence or its run of
 // steps ends.
 //
-// The launch's shape says what each warp does:
-//
-//   threadIdx.x / 32  which eight query heads. These warps all read one another's slabs.
-//   threadIdx.y       which key head
-//   threadIdx.z       which slice of the step's keys
-//   blockIdx.x, y     the same as the first two, where a block cannot take all the heads
-//   blockIdx.z        the team, as in kbuild/attention_decode_schedule.cuh
-//
-// `Traits` has the `Element` type, the pipeline's `stages`, `evicts_first`,
-// `has_clusters`, and the instructions `mma` and `round_pair`.
+// `Traits` has the `Element` type, the pipeline's `stages`, `evicts_first`, `has_clusters`, and the
+// instructions `mma` and `round_pair`.
 #pragma once
 
+#include "attention_decode_layout.cuh"
 #include "attention_decode_merge.cuh"
-#include "tile.cuh"
 
 namespace kb {
 
@@ -62,57 +54,6 @@ __device__ __forceinline__ unsigned movmatrix(unsigned pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;
 }
-
-// The layout of shared memory, and this warp's place in the block, for heads of size D
-template <class Traits, int D>
-struct DecodeLayout {
-  using Element = typename Traits::Element;
-  static constexpr int slab_keys = 16;
-  static constexpr int warp_heads = 8;
-  static constexpr int panel_cols = 64;
-
-  // The launch says how many slabs there are.
-  using Rows = SharedTile<Element, slab_keys, D, 1, 0, 128, 0>;
-  // Each row is one head's `AttentionPart`s: the values, and then the softmax in the padding.
-  using Parts = SharedTile<float, warp_heads, D, 1, 4, 0, 0>;
-  static_assert(Parts::stage_bytes <= 2 * Rows::stage_bytes);
-
-  __device__ static int slab(int stage, int warp) { return warp * Traits::stages + stage; }
-  __device__ static Rows keys(int slab) { return Rows(2 * slab); }
-  __device__ static Rows values(int slab) { return Rows(2 * slab + 1); }
-
-  // Results that wait for a merge lie in a slab that has been read.
-  __device__ static Parts parts(int slab) {
-    Parts parts;
-    parts.start = keys(slab).start;
-    return parts;
-  }
-
-  // Returns an element of the swizzled panel that starts at the column `panel`. Written so, the
-  // addresses in all panels come from the same registers.
-  __device__ static Element* at(const Rows& rows, int row, int panel, int col) {
-    return &rows(row, col) + Rows::index(0, panel);
-  }
-
-  __device__ static unsigned lane() { return threadIdx.x % 32; }
-  __device__ static int warps() { return blockDim.z * blockDim.y * sharers(); }
-  __device__ static int sharers() { return blockDim.x / 32; }
-  __device__ static int sharer() { return threadIdx.x / 32; }
-  __device__ static int kv_head() { return blockIdx.y * blockDim.y + threadIdx.y; }
-  __device__ static int first_in_group() {
-    return (blockIdx.x * sharers() + sharer()) * warp_heads;
-  }
-
-  // Returns the warp that has the same key head as this one, and the given slice and query heads.
-  __device__ static int warp(int slice = threadIdx.z, int which = sharer()) {
-    return (slice * blockDim.y + threadIdx.y) * sharers() + which;
-  }
-
-  // Returns where the slab of one of the sharers starts in a step.
-  __device__ static int slab_start(int which) {
-    return (threadIdx.z * sharers() + which) * slab_keys;
-  }
-};
 
 // A SlabLoader copies this warp's slab of each step, ahead of the steps that are being computed.
 template <class Traits, int D>
@@ -303,79 +244,6 @@ class WarpAttention {
   float total_[2] = {};  // of this thread's weights
 };
 
-// Calls `visit(row, col)` for this thread's four columns of some of `rows` rows, which the warps of
-// all slices share out.
-template <int D, class Visit>
-__device__ __forceinline__ void share_rows(int rows, Visit visit) {
-  constexpr int row_lanes = D / 4;
-  constexpr int at_once = 32 / row_lanes;
-  const int lane = threadIdx.x % 32;
-#pragma unroll 1
-  for (int row = threadIdx.z * at_once + lane / row_lanes; row < rows; row += blockDim.z * at_once)
-    visit(row, lane % row_lanes * 4);
-}
-
-// Merges the parts that a cluster's `blocks` have of one sequence. Block h % blocks gets the parts
-// of a warp's head h, by st.async. The rows that receive them follow the slabs in shared memory.
-template <class Traits, int D>
-class ClusterMerge {
-  using Layout = DecodeLayout<Traits, D>;
-
- public:
-  __device__ ClusterMerge(int blocks, int heads) : blocks_(blocks), heads_(heads) {}
-
-  __device__ bool is_used() const { return Traits::has_clusters && blocks_ > 1; }
-
-  // All the cluster's threads call this, and then `cluster_wait` before they send.
-  __device__ void start() const {
-    if (threadIdx.z == 0 && Layout::lane() == 0) {
-      received().init(1);
-      received().arrive_expect_tx(own_heads() * blocks_ * (D * sizeof(float) + sizeof(float2)));
-      fence_barrier_init();
-    }
-    cluster_arrive_relaxed();
-  }
-
-  __device__ void send(int head, int col, const AttentionPart& part) const {
-    const int owner = head & (blocks_ - 1);
-    float* row = &inbox()(head - owner + cluster_rank(), 0);
-    store_remote_async(owner, row + col, {part.values.x, part.values.y}, received());
-    store_remote_async(owner, row + col + 2, {part.values.z, part.values.w}, received());
-    if (col == 0) store_remote_async(owner, row + D, part.softmax, received());
-  }
-
-  // Calls `store(head, col, whole)` for the heads that this block owns.
-  template <class Store>
-  __device__ void finish(Store store) const {
-    share_rows<D>(own_heads(), [&](int own, int col) {
-      received().wait(0);
-      AttentionPart whole;
-      whole.merge_range<8>(own * blocks_, (own + 1) * blocks_, 1, [&](int row) {
-        return AttentionPart::load(&inbox()(row, D), &inbox()(row, col));
-      });
-      store(own * blocks_ + cluster_rank(), col, whole);
-    });
-  }
-
- private:
-  __device__ int own_heads() const {
-    return (heads_ + blocks_ - 1 - cluster_rank()) >> (31 - __clz(blocks_));
-  }
-
-  __device__ static typename Layout::Parts inbox() {
-    typename Layout::Parts rows(Layout::warp(0));
-    rows.start += Layout::keys(Layout::slab(0, Layout::warps())).start;
-    return rows;
-  }
-
-  // It lies in the padding of the first row, after the softmax.
-  __device__ static MBarrier received() {
-    return {reinterpret_cast<unsigned long long&>(inbox()(0, D + 2))};
-  }
-
-  int blocks_, heads_;
-};
-
 // The body of the first kernel. It stores each sequence's result, or its parts if they are left to
 // the second kernel.
 template <class Traits, int D>
@@ -402,7 +270,6 @@ class DecodeAttention {
     SlabLoader<Traits, D> loader(inputs, batch, cursor, run.steps);
 #pragma unroll 1
     for (int i = 0; i < Traits::stages - 1; ++i) loader.load_next();
-    if (cluster.is_used()) cluster_wait();
 
     PipelineState<Traits::stages> state;
     int steps_left = run.steps;
@@ -426,6 +293,7 @@ class DecodeAttention {
         has_end = cursor.advance(batch);
       } while (--steps_left > 0 && !has_end);
 
+      if (cluster.is_used()) cluster_wait();  // A cluster's run has only one sequence.
       merge_slices(attention, stage, heads, [&](int head, int col, const AttentionPart& part) {
         if (cluster.is_used())
           cluster.send(head, col, part);

@@ -2,6 +2,7 @@
 // order of the parts depends only on the sizes and the lengths, so every run gives the same bits.
 #pragma once
 
+#include "attention_decode_layout.cuh"
 #include "attention_decode_schedule.cuh"
 #include "compute_math.cuh"
 #include "hopper.cuh"
@@ -106,6 +107,79 @@ struct DecodeResults {
 
  private:
   __device__ long long row(long long outer, int head) const { return outer * heads + head; }
+};
+
+// Calls `visit(row, col)` for this thread's four columns of some of `rows` rows, which the warps of
+// all slices share out.
+template <int D, class Visit>
+__device__ __forceinline__ void share_rows(int rows, Visit visit) {
+  constexpr int row_lanes = D / 4;
+  constexpr int at_once = 32 / row_lanes;
+  const int lane = threadIdx.x % 32;
+#pragma unroll 1
+  for (int row = threadIdx.z * at_once + lane / row_lanes; row < rows; row += blockDim.z * at_once)
+    visit(row, lane % row_lanes * 4);
+}
+
+// Merges the parts that a cluster's `blocks` have of one sequence. Block h % blocks gets the parts
+// of a warp's head h, by st.async. The rows that receive them follow the slabs in shared memory.
+template <class Traits, int D>
+class ClusterMerge {
+  using Layout = DecodeLayout<Traits, D>;
+
+ public:
+  __device__ ClusterMerge(int blocks, int heads) : blocks_(blocks), heads_(heads) {}
+
+  __device__ bool is_used() const { return Traits::has_clusters && blocks_ > 1; }
+
+  // All the cluster's threads call this, and then `cluster_wait` before they send.
+  __device__ void start() const {
+    if (threadIdx.z == 0 && Layout::lane() == 0) {
+      received().init(1);
+      received().arrive_expect_tx(own_heads() * blocks_ * (D * sizeof(float) + sizeof(float2)));
+      fence_barrier_init();
+    }
+    cluster_arrive_relaxed();
+  }
+
+  __device__ void send(int head, int col, const AttentionPart& part) const {
+    const int owner = head & (blocks_ - 1);
+    float* row = &inbox()(head - owner + cluster_rank(), 0);
+    store_remote_async(owner, row + col, {part.values.x, part.values.y}, received());
+    store_remote_async(owner, row + col + 2, {part.values.z, part.values.w}, received());
+    if (col == 0) store_remote_async(owner, row + D, part.softmax, received());
+  }
+
+  // Calls `store(head, col, whole)` for the heads that this block owns.
+  template <class Store>
+  __device__ void finish(Store store) const {
+    share_rows<D>(own_heads(), [&](int own, int col) {
+      received().wait(0);
+      AttentionPart whole;
+      whole.merge_range<8>(own * blocks_, (own + 1) * blocks_, 1, [&](int row) {
+        return AttentionPart::load(&inbox()(row, D), &inbox()(row, col));
+      });
+      store(own * blocks_ + cluster_rank(), col, whole);
+    });
+  }
+
+ private:
+  __device__ int own_heads() const {
+    return (heads_ + blocks_ - 1 - cluster_rank()) >> (31 - __clz(blocks_));
+  }
+
+  __device__ static typename Layout::Parts inbox() {
+    typename Layout::Parts rows(Layout::warp(0));
+    rows.start += Layout::keys(Layout::slab(0, Layout::warps())).start;
+    return rows;
+  }
+
+  // It lies in the padding of the first row, after the softmax.
+  __device__ static MBarrier received() {
+    return {reinterpret_cast<unsigned long long&>(inbox()(0, D + 2))};
+  }
+
+  int blocks_, heads_;
 };
 
 // The body of the second kernel, which finishes the split sequences. Along y, its grid has a block
