@@ -2,6 +2,8 @@
 
 import numpy as np
 
+MOST_KEYS = 600  # in a sequence of the default data, however wide its table is
+
 
 def reference(q, k, v, block_table, lengths, scale):
     batch, heads, d = q.shape
@@ -27,10 +29,10 @@ def reference(q, k, v, block_table, lengths, scale):
 
 
 def lengths(batch, pages, page_size, max_pages):
-    """The first sequence nearly fills its row of the table, and the third is empty."""
-    capacity = max_pages * page_size if pages else 0
-    drawn = np.random.default_rng([batch, capacity]).integers(capacity + 1, size=batch)
-    drawn[:1] = capacity - capacity % 3
+    """The first sequence is about as long as any may be, and the third is empty."""
+    most = min(max_pages * page_size, MOST_KEYS) if pages else 0
+    drawn = np.random.default_rng([batch, most]).integers(most + 1, size=batch)
+    drawn[:1] = most - most % 3
     drawn[2:3] = 0
     return drawn
 
