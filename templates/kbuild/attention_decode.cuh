@@ -300,7 +300,7 @@ class DecodeAttention {
         else if (has_start && has_end)
           results.store(sequence, first_head + head, col, part);
         else
-          results.store_part(results.slot(team, has_start), first_head + head, col, part);
+          part.store(results.part_row(team, has_start, first_head + head), D, col);
       });
     } while (steps_left > 0);
 
@@ -344,7 +344,7 @@ class DecodeAttention {
       AttentionPart part;
       part.merge_range<4>(0, blockDim.z, 1, [&](int slice) {
         const auto parts = Layout::parts(Layout::slab(stage, Layout::warp(slice)));
-        return AttentionPart::load(&parts(head, D), &parts(head, col));
+        return AttentionPart::load(&parts(head, 0), D, col);
       });
       store(head, col, part);
     });

@@ -24,7 +24,7 @@ struct DecodeLayout {
 
   // The launch says how many slabs there are.
   using Rows = SharedTile<Element, slab_keys, D, 1, 0, 128, 0>;
-  // Each row is one head's `AttentionPart`s: the values, and then the softmax in the padding.
+  // A row holds one head's `AttentionPart`, whose softmax lies in the padding.
   using Parts = SharedTile<float, warp_heads, D, 1, 4, 0, 0>;
   static_assert(Parts::stage_bytes <= 2 * Rows::stage_bytes);
 

@@ -19,14 +19,14 @@ struct AttentionPart {
   float2 softmax = {lowest_score, 0};  // `top`, which is the largest score, and the sum of weights
   float4 values = {0, 0, 0, 0};        // the weighted sum
 
-  __device__ static AttentionPart load(const float* softmax, const float* values) {
-    return {*reinterpret_cast<const float2*>(softmax), *reinterpret_cast<const float4*>(values)};
+  // In memory, a head's part is a row of d + 4 floats: the values, and then the softmax.
+  __device__ static AttentionPart load(const float* row, int d, int col) {
+    return {*reinterpret_cast<const float2*>(row + d), *reinterpret_cast<const float4*>(row + col)};
   }
 
-  // All the parts of a head have the same softmax, so only one thread `stores_softmax`.
-  __device__ void store(float* to_softmax, float* to_values, bool stores_softmax) const {
-    *reinterpret_cast<float4*>(to_values) = values;
-    if (stores_softmax) *reinterpret_cast<float2*>(to_softmax) = softmax;
+  __device__ void store(float* row, int d, int col) const {
+    *reinterpret_cast<float4*>(row + col) = values;
+    if (col == 0) *reinterpret_cast<float2*>(row + d) = softmax;
   }
 
   template <int Count>
@@ -75,27 +75,18 @@ struct AttentionPart {
 template <class Element>
 struct DecodeResults {
   Element* out;
-  float* lse;           // It may be null.
-  float* part_softmax;  // [slot, head, 2]
-  float* part_values;   // [slot, head, d]
+  float* lse;    // It may be null.
+  float* parts;  // [team, 2, head, d + 4]
   int heads, d;
 
-  // A team has at most two parts: one that continues a sequence, and one that starts another.
-  __device__ static int slot(int team, bool starts_sequence) { return 2 * team + starts_sequence; }
-
-  __device__ void store_part(int slot, int head, int col, const AttentionPart& part) const {
-    const long long at = row(slot, head);
-    part.store(part_softmax + at * 2, part_values + at * d + col, col == 0);
-  }
-
-  __device__ AttentionPart load_part(int slot, int head, int col) const {
-    const long long at = row(slot, head);
-    return AttentionPart::load(part_softmax + at * 2, part_values + at * d + col);
+  // A team has at most two parts: one that continues a sequence, and then one that starts another.
+  __device__ float* part_row(int team, bool starts_sequence, int head) const {
+    return parts + ((2 * team + starts_sequence) * heads + head) * (d + 4);
   }
 
   // `whole` covers all the sequence's keys. If there are none, it gives zeros and an lse of -inf.
   __device__ void store(int sequence, int head, int col, const AttentionPart& whole) const {
-    const long long at = row(sequence, head);
+    const long long at = static_cast<long long>(sequence) * heads + head;
     const float sum = whole.softmax.y;
     const float scale = sum == 0 ? 0 : quick_divide(1.0f, sum);
     const float4 values = whole.values;
@@ -104,9 +95,6 @@ struct DecodeResults {
          Element(values.w * scale)}};
     if (lse && col == 0) lse[at] = whole.softmax.x + logf(sum);
   }
-
- private:
-  __device__ long long row(long long outer, int head) const { return outer * heads + head; }
 };
 
 // Calls `visit(row, col)` for this thread's four columns of some of `rows` rows, which the warps of
@@ -156,9 +144,8 @@ class ClusterMerge {
     share_rows<D>(own_heads(), [&](int own, int col) {
       received().wait(0);
       AttentionPart whole;
-      whole.merge_range<8>(own * blocks_, (own + 1) * blocks_, 1, [&](int row) {
-        return AttentionPart::load(&inbox()(row, D), &inbox()(row, col));
-      });
+      whole.merge_range<8>(own * blocks_, (own + 1) * blocks_, 1,
+                           [&](int row) { return AttentionPart::load(&inbox()(row, 0), D, col); });
       store(own * blocks_ + cluster_rank(), col, whole);
     });
   }
@@ -202,27 +189,33 @@ __device__ __forceinline__ void merge_split_sequences(const DecodeBatch& batch,
   const int first_team = schedule.team_of(start.step);
   const int parts = schedule.team_of(schedule.after(start).step - 1) - first_team + 1;
 
-  const int lane = threadIdx.x % 32;
-  const int col_lanes = 32 / part_lanes;
-  const int warp = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
-  const int element = 4 * (warp * col_lanes + lane % col_lanes);
+  const unsigned lane = threadIdx.x % 32;
+  const unsigned col_lanes = 32u / part_lanes;
+  const unsigned warp = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
+  const unsigned element = 4 * (warp * col_lanes + lane % col_lanes);
   const int head = element / results.d;
   const int col = element % results.d;
   const int first_part = lane / col_lanes;
-  // A block with nothing to do waits too, since the kernel after this one waits only for this one.
+  const float* first_row = results.part_row(first_team, false, head);
+  const unsigned half_team = results.part_row(0, true, 0) - results.parts;
+
+  // Lanes that shuffle with one another have the same head, so they leave together. One block must
+  // wait even if it is idle, since the kernel after this one waits only for this one.
+  const bool is_idle =
+      parts == 1 || head >= results.heads || !(is_by_sequence || first_team == blockIdx.y);
+  if (is_idle && blockIdx.x + blockIdx.y > 0) return;
   wait_for_stream();
-  if (parts == 1 || (!is_by_sequence && first_team != blockIdx.y)) return;
+  if (is_idle) return;
 
   AttentionPart whole;
   whole.merge_range<8>(first_part, parts, part_lanes, [&](int part) {
-    // The last warp may have lanes past the last head, which must stay for the shuffles.
-    return results.load_part(results.slot(first_team + part, part == 0),
-                             min(head, results.heads - 1), col);
+    // The sequence starts in its first team's second half, and goes on in the others' first.
+    return AttentionPart::load(first_row + max(2 * part, 1) * half_team, results.d, col);
   });
 #pragma unroll 1
   for (int distance = col_lanes; distance < 32; distance *= 2)
     whole.merge({whole.shuffle_xor(distance)});
-  if (first_part == 0 && head < results.heads) results.store(start.sequence, head, col, whole);
+  if (first_part == 0) results.store(start.sequence, head, col, whole);
 }
 
 }  // namespace kb
