@@ -238,6 +238,16 @@ def shared_cache(box, run_folder):
 
 
 @pytest.fixture
+def unoptimised_cxx(tmp_path, monkeypatch):
+    """For a test that builds the emulator anew, and gives it little to do."""
+    wrapper = tmp_path / "unoptimised-g++"
+    wrapper.write_text('#!/bin/sh\nexec g++ "$@" -O0\n')
+    wrapper.chmod(0o755)
+    monkeypatch.setenv("CXX", str(wrapper))
+    return wrapper
+
+
+@pytest.fixture
 def browse():
     """Opens a file in Chromium. The page must raise no error, and fetch nothing."""
     browser = shutil.which("chromium") or shutil.which("chromium-browser")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,8 +20,8 @@ Span = tuple[int, int]  # an offset in the text, and a width
 
 # After any spaces and comments: a string of one of the four kinds, punctuation, a word, or the end.
 _TOKEN = re.compile(
-    r"""(?:\s|\#[^\n]*)*
-        ( \"\"\"(?:\\.|[^\\])*?\"{3,5} | '''.*?'{3,5} | "(?:\\.|[^"\\])*" | '[^']*'
+    r"""\s*(?:\#[^\n]*\s*)*
+        ( \"\"\"(?:\\.|[^\\])*?\"{3,5} | '''.*?'{3,5} | "[^"\\]*(?:\\.[^"\\]*)*" | '[^']*'
         | [\[\]{},=] | [^\s\[\]{},=\#"']+ | \Z )""",
     re.VERBOSE | re.DOTALL,
 )
@@ -123,6 +124,11 @@ class _Positions:
             self._tokens.pop()  # the time that follows a date after a space
 
 
+@lru_cache(maxsize=64)  # A file is read again for each recipe that extends it or derives from it.
+def _positions_in(text: str) -> _Positions:
+    return _Positions(text)
+
+
 def _syntax_hint(text: str, error: tomli.TOMLDecodeError) -> str:
     line = text.split("\n")[error.lineno - 1]
     character = text[error.pos : error.pos + 1]
@@ -147,11 +153,14 @@ class Node:
         self.positions = positions
 
     @classmethod
-    def load(cls, path: Path, most: int = MOST_BYTES) -> Node:
-        """Read a file of at most `most` bytes, and return its top-level table."""
-        text = read_text(path, most)
+    def load(cls, path: Path) -> Node:
+        """Read a file, and return its top-level table."""
+        return cls.parse(path, read_text(path, MOST_BYTES))
+
+    @classmethod
+    def parse(cls, path: Path, text: str) -> Node:
         try:
-            return cls(tomli.loads(text), (), Location(path, text), _Positions(text))
+            return cls(tomli.loads(text), (), Location(path, text), _positions_in(text))
         except tomli.TOMLDecodeError as error:
             where = Location(path, text, error.pos)
             raise RecipeError(f"bad TOML: {error.msg}", where, _syntax_hint(text, error)) from None

@@ -303,7 +303,7 @@ def test_kbuilds_own_kernels_keep_to_the_projects_caches(team, simulated, monkey
     assert limits == {99 << 30} and len(stored()) == len(team.entries()) > 1
 
 
-def test_builds_that_trim_each_others_entries_all_succeed(box):
+def test_builds_that_trim_each_others_entries_all_succeed(box, unoptimised_cxx):
     box.kernel(SOURCE, RECIPE)
     box.write("kbuild.toml", 'cache_limit = "1KB"')
     commands = [["verify", "--device", "cpu", "--no-edges"]]

@@ -159,9 +159,9 @@ def test_three_axes_of_blocks_and_threads(box, device):
     assert box.json("verify", "k.toml", "--device", device).statuses == ["pass"]
 
 
-def test_fibers_work_without_the_x86_switch(box, monkeypatch):
+def test_fibers_work_without_the_x86_switch(box, monkeypatch, unoptimised_cxx):
     box.examples()
-    monkeypatch.setenv("CXX", "g++ -DKB_PORTABLE_FIBERS")
+    monkeypatch.setenv("CXX", f"{unoptimised_cxx} -DKB_PORTABLE_FIBERS")
     assert box.json("verify", "dot.toml", "--device", "cpu", "--set", "n=1000").statuses == ["pass"]
 
 

@@ -21,6 +21,9 @@ _IMPORTS = (
     "ml_dtypes",
     "numpy.random",
     "kbuild.build.builder",
+    "kbuild.build.toolchain.compile",
+    "kbuild.build.toolchain.nvrtc_library",
+    "kbuild.build.toolchain.nvrtc",
     "kbuild.device.cpu",
     "kbuild.measure.verify.runner",
 )

@@ -40,7 +40,7 @@ _HEADER_SUFFIXES = (
 )
 
 
-@lru_cache(256)
+@lru_cache(2048)  # nvcc includes over 400 headers unasked.
 def included_names(data: bytes) -> Sequence[tuple[str, bool]]:
     """Return each name that `data` includes, and whether it is quoted.
 

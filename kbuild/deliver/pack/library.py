@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import re
 import struct
-import textwrap
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -39,7 +38,8 @@ class _Word(NamedTuple):
 def _as_uint64(data: bytes) -> str:
     """Spell bytes as 64-bit words, which are aligned and quick to compile. A zero ends PTX."""
     words = struct.iter_unpack("<Q", data + bytes(8 - len(data) % 8))
-    return textwrap.fill(" ".join(f"{word:#x}," for (word,) in words), 2000, break_on_hyphens=False)
+    text = " ".join([f"{word:#x}," for (word,) in words])
+    return "\n".join(re.findall(r"0x.{0,1997},", text))  # `textwrap` is much slower.
 
 
 def _comment(text: str) -> str:

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields
+from functools import lru_cache
 from pathlib import Path
 
 from kbuild.base.errors import KbuildError, RecipeError, refuse_newer
@@ -33,9 +34,18 @@ def read_lock(path: Path) -> list[LockItem]:
     if not os.path.lexists(path):
         return []
     try:
-        document = Node.load(path, MOST_FILE_BYTES)
+        text = read_text(path, MOST_FILE_BYTES)
     except RecipeError as error:
-        if error.where and re.search(r"^<{7} ", read_text(path), re.MULTILINE):
+        raise _with_restore_hint(error) from None
+    return list(_parse_lock(path, text))
+
+
+@lru_cache(maxsize=4)  # Each kernel that a program loads reads the lock again.
+def _parse_lock(path: Path, text: str) -> tuple[LockItem, ...]:
+    try:
+        document = Node.parse(path, text)
+    except RecipeError as error:
+        if re.search(r"^<{7} ", text, re.MULTILINE):
             hint = "take either side (`git checkout --ours`), and run `kbuild tune`"
             raise RecipeError("the lock has a merge conflict", error.where, hint) from None
         raise _with_restore_hint(error) from None
@@ -48,7 +58,7 @@ def read_lock(path: Path) -> list[LockItem]:
             raise top.children["version"].error("a lock's formats start at 1")
         cards = {name: _read_card(name, node) for name, node in top.items("cards")}
         entries = [_read_entry(node.table(_KEYS), cards) for node in top.many("tuned")]
-        return [*entries, *(_read_rule(node, cards) for node in top.many("rule"))]
+        return *entries, *(_read_rule(node, cards) for node in top.many("rule"))
     except KbuildError as error:
         raise _with_restore_hint(error) from None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal, cast
 
 from kbuild.recipe.expr.syntax import KIND_KEEPING_FUNCTIONS, Expr
@@ -64,53 +64,59 @@ TOO_SMALL = "{what} must be at least {least}, and is {value}"
 def evaluate(expr: Expr, lookup: Callable[[str], Value], node: ast.expr | None = None) -> Value:
     """Return the value of `expr`, or of one `node` in it."""
     node = node or expr.tree
-    if isinstance(node, ast.Name):
+    # A search for cases plans thousands of them, so the commonest kinds of node come first.
+    if type(node) is ast.Name:
         return lookup(node.id)
-    operands: Sequence[ast.expr]
-    function: Callable[..., Any]
-    takes_text = False
-    if isinstance(node, ast.Constant):
-        return _apply(expr, node, fit, [cast(Value, node.value)], takes_text=True)
-    if isinstance(node, ast.BinOp):
-        function, operands = _OPERATORS[type(node.op)], (node.left, node.right)
-    elif isinstance(node, ast.UnaryOp):
-        function, operands = _OPERATORS[type(node.op)], (node.operand,)
-    elif isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
-        function, operands = FUNCTIONS[node.func.id], node.args
-        takes_text = node.func.id in TEXT_FUNCTIONS
-    elif isinstance(node, ast.BoolOp):
-        values = (evaluate(expr, lookup, operand) for operand in node.values)
-        return all(values) if isinstance(node.op, ast.And) else any(values)
-    elif isinstance(node, ast.IfExp):
+    if type(node) is ast.Constant:
+        value = cast(Value, node.value)
+        is_small = type(value) is int and 0 <= value < 2**63
+        return value if is_small else _apply(expr, node, fit, value)
+    if type(node) is ast.BinOp:
+        left, right = evaluate(expr, lookup, node.left), evaluate(expr, lookup, node.right)
+        return _apply_to_numbers(expr, node, _OPERATORS[type(node.op)], left, right)
+    if type(node) is ast.Compare:
+        return _compare(expr, lookup, node)
+    if type(node) is ast.BoolOp:
+        decisive = type(node.op) is ast.Or
+        for operand in node.values:
+            if bool(evaluate(expr, lookup, operand)) is decisive:
+                return decisive
+        return not decisive
+    if type(node) is ast.IfExp:
         taken = node.body if evaluate(expr, lookup, node.test) else node.orelse
         return evaluate(expr, lookup, taken)
-    else:
-        assert isinstance(node, ast.Compare), node
-        return _compare(expr, lookup, node)
-    arguments = [evaluate(expr, lookup, operand) for operand in operands]
-    return _apply(expr, node, function, arguments, takes_text)
+    if type(node) is ast.UnaryOp:
+        value = evaluate(expr, lookup, node.operand)
+        return _apply_to_numbers(expr, node, _OPERATORS[type(node.op)], value)
+    assert isinstance(node, ast.Call) and isinstance(node.func, ast.Name), node
+    apply = _apply if node.func.id in TEXT_FUNCTIONS else _apply_to_numbers
+    arguments = [evaluate(expr, lookup, operand) for operand in node.args]
+    return apply(expr, node, FUNCTIONS[node.func.id], *arguments)
 
 
 def _compare(expr: Expr, lookup: Callable[[str], Value], node: ast.Compare) -> bool:
     left = evaluate(expr, lookup, node.left)
     for op, operand in zip(node.ops, node.comparators, strict=True):
         right = evaluate(expr, lookup, operand)
-        takes_text = isinstance(op, ast.Eq | ast.NotEq)
-        if not _apply(expr, node, _OPERATORS[type(op)], [left, right], takes_text):
+        apply = _apply if type(op) in (ast.Eq, ast.NotEq) else _apply_to_numbers
+        if not apply(expr, node, _OPERATORS[type(op)], left, right):
             return False
         left = right
     return True
 
 
-def _apply(
-    expr: Expr,
-    node: ast.expr,
-    function: Callable[..., Any],
-    arguments: Sequence[Value],
-    takes_text: bool,
+def _apply_to_numbers(
+    expr: Expr, node: ast.expr, function: Callable[..., Any], *arguments: Value
 ) -> Value:
+    for argument in arguments:
+        if type(argument) is str:
+            _apply(expr, node, number, argument)
+    return _apply(expr, node, function, *arguments)
+
+
+def _apply(expr: Expr, node: ast.expr, function: Callable[..., Any], *arguments: Value) -> Value:
     try:
-        result: Value = fit(function(*(arguments if takes_text else map(number, arguments))))
+        result: Value = fit(function(*arguments))
     except FAILURES as failure:
         raise expr.error(node, *explain(failure)) from None
     return result
