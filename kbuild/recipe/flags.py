@@ -10,6 +10,7 @@ from kbuild.recipe.document import Table
 
 # The group has the folders. It is empty if they are in the next word.
 _FOLDER_FLAG = re.compile(r"(?:-I|-isystem|--(?:include-path|system-include)(?==|$))=?(.*)")
+_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")  # Quotes may hold spaces.
 
 
 def read_flags(table: Table) -> tuple[str, ...]:
@@ -24,8 +25,16 @@ def read_flags(table: Table) -> tuple[str, ...]:
 def _split(text: str) -> list[str]:
     if text.startswith("-D") and " -" not in text:
         return [text]  # A macro's value may have spaces.
-    # A setup.py writes "'-fPIC'" for the shell's sake.
-    return [word[1:-1] if word[0] == word[-1] == "'" else word for word in text.split()]
+    return list(map(_unquoted, _WORD.findall(text)))
+
+
+def _unquoted(word: str) -> str:
+    """Remove the quotes that a build system writes for the shell's sake, as in "'-fPIC'"."""
+    if word[0] == word[-1] == "'":
+        return word[1:-1]
+    if " " in word and not word.startswith("-D"):  # A macro's quotes make it a string.
+        return re.sub("[\"']", "", word)
+    return word
 
 
 def with_absolute_folders(words: Iterable[tuple[str, Path]]) -> Iterator[str]:

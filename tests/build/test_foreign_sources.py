@@ -236,6 +236,13 @@ def test_include_folders_are_read_alike_in_a_recipe_and_in_the_environment(box, 
     assert found.options == ()
 
 
+def test_quotes_keep_the_spaces_in_a_flag(box):
+    box.write("kbuild.toml", """flags = ['-O3 -DNAME="a b" -Xptxas "-O2 -v" -I"my headers"']""")
+    found = gather_flags(find_project(box.folder).flags, ())
+    assert found.spelled() == ["-O3", '-DNAME="a b"', "-Xptxas=-O2 -v"]
+    assert found.folders == (box.folder / "my headers",)
+
+
 def test_declarations_end_where_the_compiler_ends_them():
     text = """# 1 "a.cu"
     namespace a::b { extern "C" { int table[2] = {1, 2}, more; } }

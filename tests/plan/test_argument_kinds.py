@@ -228,9 +228,9 @@ def test_a_struct_behind_a_pointer_has_its_bounds_and_its_members_checked(box):
         assert outcome.code == 2 and said in outcome.err and "k.toml:" in outcome.err
 
 
-def test_nvcc_takes_the_overload_whose_struct_is_behind_a_pointer(box):
-    other = "__global__ void k(const float* x, int n) {}"
-    box.kernel(STRUCTS + other, STRUCTS_RECIPE, "k.cu")
+def test_nvcc_takes_the_overload_whose_structs_are_behind_a_reference_and_a_pointer(box):
+    source = STRUCTS.replace("Params* __restrict__ params", "Params& params").replace("*params", "params")  # fmt: skip
+    box.kernel(source + "__global__ void k(const float* x, int n) {}", STRUCTS_RECIPE, "k.cu")
     assert set(box.json("verify", "k.toml", "--device", "cpu", "--no-edges").statuses) == {"pass"}
 
 
@@ -400,6 +400,8 @@ FITS, UNCHECKED = "fits", "cannot be checked"
 SIGNATURES = [
     *((f"{c}*", "f16[n]", FITS) for c in ("const int4", "uint4", "uint2", "char", "unsigned char")),
     ("int4*", "f64[n]", FITS),
+    ("float&", "f32[1]", FITS),
+    ("const float&", "f32", "`x` is f32, but"),
     ("void*", "f16[n]", UNCHECKED),
     ("float4*", "bf16[n]", UNCHECKED),
     ("unsigned*", "f16[n]", UNCHECKED),

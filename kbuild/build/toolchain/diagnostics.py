@@ -165,7 +165,12 @@ def _no_single_kernel(found: tuple[str, ...], source: Source, job: CompileJob) -
 def _bad_layout_query(query: tuple[str, str], said: str, source: Source) -> RecipeError:
     owner, member = query
     subject = f"the member `{member}`" if member else f"the variable `{owner}`"
-    return RecipeError(f"cannot set {subject}: {said}", source.config.layout_queries[query].where)
+    hint = ""
+    if "pointer-to-class" in said:
+        said = "its struct goes to a type that is neither a struct nor a pointer to one"
+        hint = "check the order of the arguments. In place of `void*`, declare the struct's type"
+    where = source.config.layout_queries[query].where
+    return RecipeError(f"cannot set {subject}: {said}", where, hint)
 
 
 def _bad_call(kernel: str, said: str, source: Source, job: CompileJob) -> RecipeError:

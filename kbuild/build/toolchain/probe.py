@@ -31,8 +31,9 @@ _TARGET = struct.Struct("<4i180s")  # KbTarget, below
 # This finds what is behind a type's pointers and array bounds, and has the compiler name it.
 # signature.cuh is part of every cache key and this is not, so what it tells must only add to that.
 # Nor may it instantiate a static member, as KbAlign has: NVRTC would put that into the cubin.
-# A compiler that cannot evaluate it gives no answer.
+# A compiler that cannot evaluate it gives no answer. A kernel receives a reference as a pointer.
 _TARGETS = """\
+namespace kbuild_signature { template <class KbT> struct KbDescribe<KbT&> : KbDescribe<KbT*> {}; }
 #if __cplusplus >= 201402L && (!defined(__GNUC__) || __GNUC__ >= 9 || defined(__clang__))
 namespace kbuild_signature {
 struct KbTarget { int kb_pointers, kb_letter, kb_size, kb_align; char kb_name[180]; };
@@ -56,6 +57,7 @@ template <class KbT> struct KbBehind<KbT*> {
     return KbBehind<typename KbBare<KbT>::KbType>::kb_get(kb_pointers + 1);
   }
 };
+template <class KbT> struct KbBehind<KbT&> : KbBehind<KbT*> {};
 template <class KbT> struct KbBehind<KbT* __restrict__> : KbBehind<KbT*> {};
 template <class KbT, decltype(sizeof 0) kb_count>
 struct KbBehind<KbT[kb_count]> : KbBehind<typename KbBare<KbT>::KbType> {};
@@ -81,6 +83,8 @@ template <class KbT> struct KbStructIn : KbBare<KbT> { enum { kb_size = 0 }; };
 template <class KbT> struct KbStructIn<KbT*> : KbBare<KbT> { enum { kb_size = sizeof(KbT) }; };
 template <class KbT, decltype(sizeof 0) kb_count>
 struct KbStructIn<KbT[kb_count]> : KbStructIn<KbT*> {};
+template <class KbT> struct KbReceived { using KbType = KbT; };
+template <class KbT> struct KbReceived<KbT&> { using KbType = KbT*; };
 }
 #define KBUILD_STRUCT_IN(kb_type) \\
   kbuild_signature::KbStructIn<kbuild_signature::KbValue<kb_type>::KbType>
@@ -147,7 +151,8 @@ def _owner_type(owner: str, queries: Sequence[tuple[str, str]]) -> str:
             return f"KbMember{index}"
     kernel, _, position = owner.partition(":")
     if kernel.isdigit():
-        return f"kbuild_signature::KbNth<{position}, decltype(kbuild_kernel_{kernel})>::KbType"
+        declared = f"kbuild_signature::KbNth<{position}, decltype(kbuild_kernel_{kernel})>::KbType"
+        return f"kbuild_signature::KbReceived<{declared}>::KbType"
     return f"decltype(::{owner})"
 
 
