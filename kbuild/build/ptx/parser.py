@@ -85,14 +85,16 @@ def parse_ptx(text: str) -> PtxModule:
 class _Parser:
     def __init__(self, text: str) -> None:
         self._text = text
-        self._matches = [match for match in _TOKEN.finditer(text) if match[1]]
-        self._tokens = [match[1] for match in self._matches]
+        # Two empty tokens mark the end, so that looking ahead needs no test.
+        self._tokens: list[str] = [*filter(None, _TOKEN.findall(text)), "", ""]
+        self._plain_operands: dict[str, Operand] = {}  # by their single token
         self._at = 0
         self._lines = LineTracker(text)
         self._scope_count = 0
 
     def _error(self, message: str) -> PtxError:
-        offset = self._matches[self._at - 1].start() if self._at else 0
+        starts = [match.start() for match in _TOKEN.finditer(self._text) if match[1]]
+        offset = starts[self._at - 1] if self._at else 0
         line = self._text.count("\n", 0, offset) + 1
         return PtxError(
             f"the CPU device cannot read line {line} of the PTX: {message}",
@@ -100,16 +102,16 @@ class _Parser:
         )
 
     def _peek(self, ahead: int = 0) -> str:
-        return self._tokens[self._at + ahead] if self._at + ahead < len(self._tokens) else ""
+        return self._tokens[self._at + ahead]
 
     def _next(self) -> str:
-        if not (token := self._peek()):
+        if not (token := self._tokens[self._at]):
             raise self._error("it ends too early")
         self._at += 1
         return token
 
     def _accept(self, token: str) -> bool:
-        if self._peek() != token:
+        if self._tokens[self._at] != token:
             return False
         self._at += 1
         return True
@@ -257,10 +259,11 @@ class _Parser:
             token = self._peek()
             if token in _SPACES:
                 function.variables.update((v.name, v) for v in self._declaration(scopes[-1]))
-            elif self._accept("{"):
+            elif token == "{":
+                self._next()
                 self._scope_count += 1
                 self._block(function, [*scopes, _Scope(self._scope_count)], out)
-            elif re.match(r"\.loc\s", token):
+            elif token.startswith((".loc ", ".loc\t")):
                 self._lines.follow(self._next())
             elif token in (";", *_LINKAGE):
                 self._next()
@@ -309,6 +312,19 @@ class _Parser:
         return Instruction(opcode, tuple(operands), guard, self._lines.place)
 
     def _operand(self) -> Operand:
+        """Most operands are one token that has been seen before, so those are remembered."""
+        start = self._at
+        token = self._tokens[start]
+        is_alone = self._tokens[start + 1] in (",", ";")
+        if is_alone and token in self._plain_operands:
+            self._at += 1
+            return self._plain_operands[token]
+        operand = self._new_operand()
+        if is_alone and self._at == start + 1:
+            self._plain_operands[token] = operand
+        return operand
+
+    def _new_operand(self) -> Operand:
         if self._accept("["):
             return self._address()
         if self._accept("{"):
@@ -391,28 +407,40 @@ def _resolve(
     statement: Instruction | Label, scopes: list[_Scope], function: Function
 ) -> Instruction | Label:
     """Give a statement's names their unique forms, and record its registers in `function`."""
-
-    def name(written: Name) -> Name:
-        for scope in reversed(scopes):
-            register_type = scope.find(written.text)
-            if register_type is None:
-                continue
-            unique = scope.unique(written.text)
-            if register_type:
-                function.registers[unique] = register_type
-            return written if unique == written.text else replace(written, text=unique)
-        return written
-
-    def operand(written: Operand) -> Operand:
-        if isinstance(written, Group):
-            return Group(written.kind, tuple(map(operand, written.items)))
-        if isinstance(written, Address) and written.base:
-            base = name(written.base)
-            return Address(base, written.offset, tuple(map(operand, written.coordinates)))
-        return name(written) if isinstance(written, Name) else written
-
     if isinstance(statement, Label):
         return statement
-    operands = None if statement.operands is None else tuple(map(operand, statement.operands))
-    guard = name(statement.guard) if statement.guard else None
+    operands, guard = statement.operands, statement.guard
+    if operands is not None:
+        operands = tuple([_resolve_operand(each, scopes, function) for each in operands])
+    if guard:
+        guard = _resolve_name(guard, scopes, function)
+    if len(scopes) == 1:  # The names of the outermost scope are unique as they are.
+        return statement
     return Instruction(statement.opcode, operands, guard, statement.place)
+
+
+def _resolve_operand(written: Operand, scopes: list[_Scope], function: Function) -> Operand:
+    if isinstance(written, Name):
+        return _resolve_name(written, scopes, function)
+    if isinstance(written, Group):
+        items = tuple(_resolve_operand(each, scopes, function) for each in written.items)
+        return Group(written.kind, items)
+    if isinstance(written, Address) and written.base:
+        base = _resolve_name(written.base, scopes, function)
+        coordinates = (_resolve_operand(each, scopes, function) for each in written.coordinates)
+        return Address(base, written.offset, tuple(coordinates))
+    return written
+
+
+def _resolve_name(written: Name, scopes: list[_Scope], function: Function) -> Name:
+    if len(scopes) == 1 and written.text in function.registers:
+        return written
+    for scope in reversed(scopes):
+        register_type = scope.find(written.text)
+        if register_type is None:
+            continue
+        unique = scope.unique(written.text)
+        if register_type:
+            function.registers[unique] = register_type
+        return written if unique == written.text else replace(written, text=unique)
+    return written
