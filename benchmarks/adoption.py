@@ -1,7 +1,8 @@
 """How many kernels of other people's projects build unchanged, and get a right draft from `init`.
 
-adoption.toml lists the kernels. Their packages are fetched with pip, and none of their code is kept
-here. pip runs the setup.py of a package that has no wheel, to read its name.
+adoption.toml lists the kernels. Their packages are fetched with pip or apt-get, and none of their
+code is kept here. pip runs the setup.py of a package that has no wheel, to read its name. apt-get
+needs `deb-src` lines for Debian 12.
 """
 
 import argparse
@@ -31,24 +32,35 @@ KERNELS = Path(__file__).with_suffix(".toml")
 LEAST_BUILT, LEAST_READY = 0.9, 0.6
 
 
+def download(package, folder):
+    """Put a package's one archive into `folder`."""
+    if package.startswith("debian:"):
+        wanted = package.removeprefix("debian:").replace("==", "=")
+        command = ["apt-get", "source", "--download-only", "--tar-only", wanted]
+    else:
+        pip = [sys.executable, "-m", "pip"]
+        command = [*pip, "download", "--no-deps", "--no-build-isolation", package]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    archives = [each for each in folder.iterdir() if ".debian." not in each.name]
+    if len(archives) != 1:
+        sys.exit(f"cannot fetch {package}:\n{done.stderr}")
+    return archives[0]
+
+
 def fetch(package, downloads):
     """Return the folder in which a package such as `rwkv==0.8.26` lies unpacked."""
-    folder = downloads / package.replace("==", "-")
+    folder = downloads / package.removeprefix("debian:").replace("==", "-")
     if not folder.exists():
         downloads.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=downloads) as temporary:
-            pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--no-build-isolation"]
-            done = subprocess.run([*pip, "-d", temporary, package], capture_output=True, text=True)
-            if done.returncode:
-                sys.exit(f"cannot fetch {package}:\n{done.stderr}")
-            (archive,) = Path(temporary).iterdir()
+            archive = download(package, Path(temporary))
             unpacked = Path(temporary, "unpacked")
             if archive.suffix == ".whl":
                 shutil.unpack_archive(archive, unpacked, "zip")
-                (unpacked / "PKG-INFO").touch()  # It marks the root, as it does in an sdist.
             else:
                 shutil.unpack_archive(archive, unpacked, filter="data")
                 (unpacked,) = unpacked.iterdir()
+            (unpacked / "PKG-INFO").touch()  # It marks the root, as it does in an sdist.
             unpacked.rename(folder)
     return folder
 

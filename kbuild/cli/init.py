@@ -80,18 +80,20 @@ def _write_files(output: Output, files: Sequence[NewFile], written: list[Path]) 
 
 def _write_drafts(output: Output, adoption: Adoption, tries: bool, written: list[Path]) -> None:
     from kbuild.cli.printers.init import print_draft
+    from kbuild.deliver.adopt.recipe_text import recipe_text
     from kbuild.deliver.adopt.result import InitResult
     from kbuild.deliver.adopt.sizing import guess_the_rest
-    from kbuild.deliver.adopt.trial import DraftTrial
+    from kbuild.deliver.adopt.trial import best_draft
 
     builder = opt.make_builder(None, None, None)
     with devices.open_worker(opt.DeviceName.cpu) as worker:
-        for path, draft in adoption.drafts.items():
+        for path, drafts in adoption.drafts.items():
             if tries and not os.path.lexists(path):
-                DraftTrial(draft, adoption.project, builder, worker).complete()
+                draft = best_draft(drafts, adoption.project, builder, worker)
             else:
+                draft = next(drafts)
                 guess_the_rest(draft)
-            status = _write(path, draft.text(path.parent), written)
+            status = _write(path, recipe_text(draft, path.parent), written)
             result = InitResult.of(path, draft, status)
             output.add(result)
             print_draft(output, result)

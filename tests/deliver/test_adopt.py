@@ -11,9 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tunable import STRUCTS, STRUCTS_RECIPE
 
-from kbuild.deliver.adopt.reading import read_draft
+from kbuild.deliver.adopt.reading import read_drafts
+from kbuild.deliver.adopt.recipe_text import recipe_text
+from kbuild.deliver.adopt.repository import Repository
 from kbuild.deliver.adopt.sizing import guess_the_rest
-from kbuild.deliver.adopt.source_index import Repository
 from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
@@ -69,11 +70,42 @@ def test_the_ptx_and_runs_give_roles_and_sizes(box, files):
     assert drafted("spmv")["args"][:3] == ["starts: i32[rows + 1]", "columns: i32[starts_range]", "x: f32[columns_range]"]  # fmt: skip
     assert drafted("spmv")["data"]["starts"] == "np.linspace(0, starts_range, shape[-1])"
     assert drafted("strided")["let"] == {"ldx": "cols"}
-    assert drafted("tiled")["require"] == ["m % 8 == 0", "n % 4 == 0"]
+    assert sorted(drafted("tiled")["require"]) == ["m % 8 == 0", "n % 4 == 0"]
     assert drafted("scale_planes")["args"][:2] == ["x: inout f32[batch, height, width]", "scales: f32[batch]"]  # fmt: skip
     assert "that is a bug" in results["tiled"]["notes"][0]
     assert results["racy"]["trial"] == "fault" and "race" in results["racy"]["problem"]
     assert "TODO: it faults" in Path("racy.toml").read_text()
+
+
+def test_runs_give_accessors_windows_data_shared_memory_and_a_launch(box, files):
+    for result in box.json("init", "observed.cu").results:
+        assert (result["trial"], result["guesses"]) == ("ran", []), result
+    scatter, corner, means = map(drafted, ("scatter_rows", "corner", "row_means"))
+    assert scatter["args"][2] == "y: inout f32[y_size0, y_size1]"
+    assert (scatter["let"], scatter["require"]) == ({"y_size1": "x_size1"}, ["y_size0 >= x_size0"])
+    assert scatter["data"] == {"ids": "rng.choice(y_size0, shape, replace=False)"}
+    assert scatter["structs"]["y_struct"] == {"data_": "y", "sizes_": ["y_size0", "y_size1"], "strides_": ["y_size1", 1]}  # fmt: skip
+    assert (corner["args"][0], corner["require"]) == ("x: f32[batch, side, side]", ["cut <= side"])
+    assert means["args"][:2] == ["x: f32[rows, cols]", "y: out f32[rows]"]
+    assert (means["launch"]["grid"], means["launch"]["smem"]) == ("cdiv(rows, threads_x)", 1024)
+
+
+def test_flags_helpers_early_returns_and_every_caller_s_type_are_read(box):
+    box.write("setup.py", "CUDAExtension(extra_compile_args=['-DTILE=64', '-DOTHER'])")
+    box.write("grid.c", "dim3 grid_for(int n) { int x = (n - 1) / 64 + 1; if (x > 999) x = lost(); return dim3(x); }")  # fmt: skip
+    source = """
+        template <class T, class U> __global__ void k(T* y, U* z, int n) { y[TILE] = z[n]; }
+        template <class T> void f(T* y, int n) { if (n % 4) return; k<T, T><<<grid_for(n), TILE>>>(y, y, n); }
+        void g(float* y, int n) { f(y, n); }
+        void h(int* y, int n) { f(y, n); }
+        template void f<double>(double*, int);
+    """
+    box.write("k.cu", source)
+    assert box.run("init", "k.cu", "--no-try").code == 0
+    recipe = drafted("k")
+    assert (recipe["flags"], recipe["variants"]) == (["-DTILE=64"], {"T": ["f32", "i32", "f64"]})
+    assert recipe["launch"] == {"call": "k<T, T>(y, z, n)", "grid": "cdiv(n, 64)", "block": 64}
+    assert recipe["require"] == ["cdiv(n, 64) <= 999", "not n % 4"]
 
 
 def test_a_launch_is_followed_through_files_helpers_and_macros(box, files):
@@ -152,9 +184,9 @@ def test_a_file_with_a_piece_missing_still_gives_a_draft(tmp_path_factory, file,
     repository = Repository()
     index = repository.index(path)
     for kernel in index.kernels:
-        draft = read_draft(repository, index, kernel)
-        guess_the_rest(draft)
-        assert "call" in tomli.loads(draft.text(path.parent))["launch"]
+        for draft in read_drafts(repository, index, kernel):
+            guess_the_rest(draft)
+            assert "call" in tomli.loads(recipe_text(draft, path.parent))["launch"]
 
 
 def test_names_that_a_recipe_reserves_are_changed(box):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kbuild.build.ptx.call_graph import reachable
 from kbuild.build.ptx.syntax import (
@@ -12,6 +12,7 @@ from kbuild.build.ptx.syntax import (
     Function,
     Group,
     Instruction,
+    Number,
     PtxModule,
     names_in,
 )
@@ -31,6 +32,16 @@ class Access:
     is_updated: bool = False  # by another atomic operation, such as a maximum
     is_index: bool = False  # whether what is read from it becomes part of an address
     is_compared: bool = False
+    indexed_by: set[str] = field(default_factory=set)  # the buffers that its addresses come from
+
+    @property
+    def steers(self) -> bool:
+        """Whether its values may choose an address or a branch."""
+        return self.is_index or self.is_compared
+
+    @property
+    def is_used(self) -> bool:
+        return self.is_read or self.is_written
 
     @property
     def is_written(self) -> bool:
@@ -107,19 +118,24 @@ def _loaded_parameters(
     positions = {each.name: position for position, each in enumerate(kernel.parameters)}
     if instruction.opcode.startswith("ld.param") and instruction.operands:
         results, address = instruction.operands[:2]
-        if isinstance(address, Address) and address.base:
-            base = _moved_from(kernel, address.base.text)
-            if base in positions and instruction.opcode.endswith("64"):
+        if isinstance(address, Address) and address.base and instruction.opcode.endswith("64"):
+            base, start = _origin(kernel, address.base.text)
+            if base in positions:
                 for lane, name in enumerate(names_in(results)):
-                    yield name, positions[base], address.offset + lane * POINTER_BYTES
+                    yield name, positions[base], start + address.offset + lane * POINTER_BYTES
 
 
-def _moved_from(kernel: Function, name: str) -> str:
-    """Return the parameter whose address a register holds, or else `name` itself."""
-    for each in kernel.instructions() if name in kernel.registers else ():
-        if each.opcode.startswith("mov") and each.operands and names_in(each.operands[0]) == [name]:
-            return "".join(names_in(each.operands[1]))
-    return name
+def _origin(kernel: Function, name: str) -> tuple[str, int]:
+    """Follow moves and constant additions back from a register, and return a name and an offset."""
+    offset = 0
+    for each in reversed(list(kernel.instructions())):
+        result, *sources = each.operands or (Group("{", ()),)
+        if names_in(result) == [name] and each.opcode.startswith(("mov", "add")):
+            if not all(isinstance(source, Number) for source in sources[1:]):
+                break
+            offset += sum(int(n.value) for n in sources[1:] if isinstance(n, Number))
+            name = "".join(names_in(sources[0]))
+    return name, offset
 
 
 def find_accesses(
@@ -149,10 +165,12 @@ def find_accesses(
         if opcode.startswith(("ld.param", "st.param", "prefetch")):
             continue
         for position, address in enumerate(each for each in operands if isinstance(each, Address)):
-            for name in flow.of(flow.origins, function.name, names_in(address)):
+            origins = flow.of(flow.origins, function.name, names_in(address))
+            for name in origins:
                 accesses[name].is_index = True
             for name in flow.of(flow.pointers, function.name, names_in(address)):
                 _record(accesses[name], opcode, position)
+                accesses[name].indexed_by |= origins
     return accesses
 
 

@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from tree_sitter import Node
 
 from kbuild.build.toolchain.cpp import CppVariable
-from kbuild.deliver.adopt.draft import Draft, DraftArgument
-from kbuild.deliver.adopt.host_values import HostValue, Pointer, Record, Tensor
+from kbuild.deliver.adopt import kernel_text, syntax
+from kbuild.deliver.adopt.draft import Descriptor, Draft, DraftArgument
+from kbuild.deliver.adopt.host_values import HostValue, Pointer, Record, Tensor, is_constant
 from kbuild.deliver.adopt.source_index import SourceIndex, plain_type, with_type
-from kbuild.deliver.adopt.syntax import Declared
+from kbuild.deliver.adopt.syntax import Declared, Function
 
 _MOST_LISTED = 16  # elements of an array in a struct
 _MOST_DEPTH = 4  # of structs within structs
+
+# The members in which torch's structs keep a tensor's pointer, sizes and strides.
+_ACCESSOR = ("data_", "sizes_", "strides_")
+_TENSOR_INFO = ("data", "sizes", "strides")
+_TORCH_STRUCT = re.compile(
+    r"[\w:]*(PackedTensorAccessor\d*|detail::TensorInfo) ?<([^,]+),([^,]+).*>"
+)
+_SHOW_PROTECTED = "-Dprotected=public"
 
 
 @dataclass(frozen=True)
@@ -37,12 +48,14 @@ class ArgumentDrafter:
         self,
         draft: Draft,
         index: SourceIndex,
+        kernel: Function,
         types: Mapping[str, str | CppVariable],
         constant: Callable[[Node | None], int | None],
     ) -> None:
         """`types` gives a variant's name or a fixed type for each of the template's types."""
         self._draft = draft
         self._index = index
+        self._kernel = kernel
         self._types = types
         self._constant = constant
         self.scalars: list[tuple[DraftArgument, HostValue]] = []  # with what the host passes
@@ -69,7 +82,8 @@ class ArgumentDrafter:
         value = self._value(member)
         if isinstance(value, str):
             return value
-        name = self._draft.new_name(member.wanted_name)
+        is_taken = any(each.name == member.wanted_name for each in self._draft.buffers)
+        name = self._draft.new_name(member.wanted_name + ("_struct" if is_taken else ""))
         self._draft.structs[name] = value
         return name
 
@@ -88,6 +102,8 @@ class ArgumentDrafter:
         variable, dtype = self._resolve(member.variable)
         if variable.is_pointer or (dtype and variable.lanes == 1):
             return self._add(member).name
+        if match := _TORCH_STRUCT.fullmatch(variable.base):
+            return self._torch_struct(member, *match.groups())
         if variable.dtype and not variable.dtype.is_storage_only:  # fp8 vectors have no x and y
             lane = plain_type(variable.dtype.ctype)
             fields = [Declared(replace(lane, name=axis)) for axis in "xyzw"[: variable.lanes]]
@@ -96,6 +112,8 @@ class ArgumentDrafter:
             fields = self._index.members(variable.base) if member.depth < _MOST_DEPTH else []
             prefix = ""
         if not fields and not self._index.is_struct(variable.base):
+            if member.position is not None and not member.path:
+                return self._add(replace(member, value=None)).name
             self._draft.guesses.append(f"give the members of `{variable.base}` in `structs`")
         given = member.value.members if isinstance(member.value, Record) else {}
         return {
@@ -113,6 +131,48 @@ class ArgumentDrafter:
             for each in fields
         }
 
+    def _torch_struct(self, member: _Member, kind: str, element: str, second: str) -> object:
+        """Return the members of an accessor or a TensorInfo, over a new buffer."""
+        given = member.value.target if isinstance(member.value, Pointer) else None
+        tensor = given or Tensor(member.wanted_name)
+        if "Accessor" in kind:
+            data, sizes, strides = _ACCESSOR
+            tensor.set_rank(self._constant(syntax.expression(second)) or 1)
+            members: dict[str, object] = {}
+            if _SHOW_PROTECTED not in self._draft.flags:
+                self._draft.flags.append(_SHOW_PROTECTED)
+                self._draft.notes.append(f"{_SHOW_PROTECTED} lets `structs` fill in an accessor")
+        else:
+            data, sizes, strides = _TENSOR_INFO
+            tensor.set_rank(1)
+            members = {"dims": len(tensor.likely_shape() or ())}
+        pointer = replace(plain_type(element), is_pointer=True)
+        path = f"{member.path}.{data}".lstrip(".")
+        buffer = self._add(replace(member, variable=pointer, value=Pointer(tensor), path=path))
+        buffer.descriptor = Descriptor(members, sizes, strides)
+        members[data] = buffer.name
+        return members
+
+    def _pointee(self, member: _Member) -> tuple[CppVariable, str | None, int]:
+        """Return a variable's type, its dtype, and the number of elements in what it points to."""
+        variable, dtype = self._resolve(member.variable)
+        if variable.base == "void" and member.position is not None:
+            parameter = self._kernel.parameters[member.position].name
+            cast = kernel_text.cast_type(self._kernel, f"{parameter}.{member.path}".rstrip("."))
+            given = member.value.element if isinstance(member.value, Pointer) else None
+            if cast or (given and given.choices):
+                base = cast or (given.choices[0].base if given else "")
+                variable, dtype = self._resolve(replace(variable, base=base))
+        if dtype is None and (fields := self._index.members(variable.base)):
+            # A struct whose members have one type, such as a point, is a vector of that.
+            types = [self._resolve(each.variable) for each in fields]
+            counts = [math.prod(self._constant(n) or 0 for n in each.extents) for each in fields]
+            is_plain = all(counts) and not any(each.is_pointer for each, _ in types)
+            if is_plain and len({each for _, each in types}) == 1:
+                lanes = sum(n * each.lanes for n, (each, _) in zip(counts, types, strict=True))
+                return variable, types[0][1], lanes
+        return variable, dtype, variable.lanes
+
     def _elements(self, array: _Member) -> list[object]:
         count = self._constant(array.extents[0])
         if count is None or count > _MOST_LISTED:
@@ -127,20 +187,26 @@ class ArgumentDrafter:
         ]
 
     def _add(self, member: _Member) -> DraftArgument:
-        variable, dtype = self._resolve(member.variable)
+        variable, dtype, lanes = self._pointee(member)
         argument = DraftArgument(
             self._draft.new_name(member.wanted_name),
-            dtype or "u8",
+            dtype or ("u8" if variable.is_pointer else "i32"),
             variable.is_pointer,
-            variable.lanes,
+            lanes,
             variable.is_const,
             place=None if member.position is None else (member.position, member.path),
         )
         if dtype is None:
-            argument.guess = f"it points to `{variable.base}`; give its real dtype"
+            verb = "points to" if variable.is_pointer else "is"
+            argument.guess = f"it {verb} `{variable.base}`; give its real dtype"
+        if dtype is None or self._index.is_enum(member.variable.base):
+            argument.unknown_type = variable.base
         self._draft.arguments.append(argument)
         if not variable.is_pointer:
-            self.scalars.append((argument, member.value))
+            is_open_choice = self._index.is_enum(member.variable.base) and not is_constant(
+                member.value
+            )
+            self.scalars.append((argument, 0 if is_open_choice else member.value))
         elif isinstance(member.value, Pointer) and member.value.target:
             self.tensors.append((argument, member.value.target))
         return argument

@@ -1,185 +1,192 @@
-"""Learn from a draft's runs which values its kernel is meant for."""
+"""Changes to a draft that narrow it to the values that its kernel seems to be meant for."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator
 
 from kbuild.base.errors import KbuildError
-from kbuild.deliver.adopt.draft import Draft, Input, Numbers, listed
-from kbuild.deliver.adopt.fitting import Fit, bracketed, fit_exactly
+from kbuild.deliver.adopt.draft import Draft, DraftArgument, Input, Numbers, listed, multiplied
+from kbuild.deliver.adopt.fitting import fit_exactly
 from kbuild.deliver.adopt.measurements import Measurements, Run
-from kbuild.deliver.adopt.sampling import is_stride
+from kbuild.deliver.adopt.terms import parsed
 
-_MULTIPLES = {1: (256,), 2: (32, 128), 3: (8, 32), 4: (8,)}  # by the number of inputs
+_MULTIPLES = {1: (32, 256), 2: (32, 128), 3: (8, 32), 4: (8,)}  # by the number of inputs
+_STEPS = tuple(2**n for n in range(1, 11))
+_LEAST_RUNS = 5  # that have to bear out a condition
 _LIMITS = (32, 64, 128, 256, 512, 1024)
 
 
-class Conditions:
-    """A method that returns True has changed the draft, which must be measured again."""
+def _require(draft: Draft, condition: str, reason: str) -> None:
+    draft.require.append(condition)
+    draft.notes.append(
+        f"the kernel {reason}, so the draft requires {condition}."
+        " If it is meant for other sizes, that is a bug"
+    )
 
-    def __init__(self, draft: Draft, seen: Measurements) -> None:
-        self._draft = draft
-        self._seen = seen
-        self._multiples: dict[str, int] = {}  # that the runs have shown to be needed
 
-    def require_what_runs(self) -> bool:
-        """Odd sizes may fault in any buffer, as when they misalign a vector."""
-        base, has_learned = self._seen.runs[0].numbers, False
-        for name, value in base.items():
-            if value % 2 == 0 and value and {**base, name: value + 1} in self._seen.faulted:
-                least = value & -value
-                with contextlib.suppress(KbuildError):
-                    while least > 2:
-                        self._seen.measure({**base, name: value + least // 2})
-                        least //= 2
-                has_learned |= self._require_multiple(name, least, f"faults at an odd `{name}`")
-        return has_learned
+def _require_multiple(draft: Draft, name: str, multiple: int, reason: str) -> None:
+    """This replaces a smaller multiple, and does nothing if the draft has one as large."""
+    pattern = re.compile(rf"{re.escape(name)} % (\d+) == 0")
+    old = {each: int(match[1]) for each in draft.require if (match := pattern.fullmatch(each))}
+    is_range = name in draft.inputs and draft.inputs[name].is_range  # It may yet be dropped.
+    if is_range or any(each % multiple == 0 for each in (1, *old.values())):
+        return
+    for condition in (each for each in old if multiple % old[each] == 0):
+        draft.require.remove(condition)
+        draft.notes = [each for each in draft.notes if f"requires {condition}." not in each]
+    _require(draft, f"{name} % {multiple} == 0", reason)
 
-    def require_groups(self) -> bool:
-        has_learned = False
-        for buffer in self._seen.buffers:
-            is_known = self._seen.has_host_sizes(buffer) and self._seen.is_within_sizes(buffer)
-            fit = None if is_known else self._seen.fit(buffer)
-            if fit and (groups := fit.whole_groups()):
-                reason = f"touches `{buffer.name}` in whole groups of {groups[1]}"
-                has_learned |= self._require_multiple(*groups, reason)
-        return has_learned
 
-    def _require_multiple(self, name: str, multiple: int, reason: str) -> bool:
-        """Return whether this is new. It replaces a smaller multiple."""
-        draft, old = self._draft, self._multiples.get(name, 1)
-        if name in self._seen.new_ranges:  # It may not be in the finished draft.
-            return False
-        if multiple <= old or f"{name} % {multiple} == 0" in draft.require:
-            return False
-        self._multiples[name] = multiple
-        replaced = f"{name} % {old} == 0"
-        draft.require[:] = [each for each in draft.require if each != replaced]
-        draft.notes[:] = [each for each in draft.notes if f"requires {replaced}." not in each]
-        self._require(f"{name} % {multiple} == 0", reason)
-        return True
+def _if_changed(seen: Measurements, draft: Draft) -> Iterator[Draft]:
+    if draft.require != seen.draft.require:
+        yield draft
 
-    def factor_count(self) -> bool:
-        """A count of threads that the kernel divides into axes is the product of those axes."""
-        draft = self._draft
-        in_grid = set().union(*map(self._seen.sampler.inputs_of, draft.launch["grid"]))
-        counts = [
-            name for name in in_grid - set(draft.divisors) if self._seen.sampler.is_size(name)
-        ]
-        divisors = [name for name in draft.divisors if name in draft.inputs and name not in in_grid]
-        is_settled = all(
-            self._seen.is_plain(each) for each in self._seen.buffers if self._seen.touching(each)
-        )
-        if is_settled or len(counts) != 1 or not divisors:
-            return False
+
+def require_what_runs(seen: Measurements) -> Iterator[Draft]:
+    """Some sizes fault whatever the buffers' sizes, as when they misalign a vector."""
+    draft, base = seen.draft.copy(), seen.runs[0].numbers
+
+    def runs_with(name: str, value: int) -> bool:
+        with contextlib.suppress(KbuildError):
+            return bool(seen.measure({**base, name: value}))
+        return False
+
+    for name, faulty in seen.faulty_values().items():
+        # Odd multiples of each power of two are tried, near the largest value that faulted.
+        steps = (step for step in _STEPS if all(each % step for each in faulty))
+        step = next((n for n in steps if runs_with(name, (max(faulty) // n | 1) * n)), None)
+        if step:
+            _require_multiple(draft, name, step, f"faults unless `{name}` is round")
+        elif all(run.numbers[name] < min(faulty) for run in seen.runs):
+            limits = (each for each in reversed(_STEPS) if base[name] <= each < min(faulty))
+            limit = next((each for each in limits if runs_with(name, each)), None)
+            if limit and not draft.inputs[name].is_range and not runs_with(name, limit + 1):
+                _require(draft, f"{name} <= {limit}", f"faults if `{name}` is above {limit}")
+    return _if_changed(seen, draft)
+
+
+def require_groups(seen: Measurements) -> Iterator[Draft]:
+    draft = seen.draft.copy()
+    for buffer in seen.buffers:
+        is_known = seen.has_host_sizes(buffer) and buffer not in seen.unexplained
+        fit = None if is_known else seen.fit(buffer)
+        if fit and (groups := fit.whole_groups()):
+            reason = f"touches `{buffer.name}` in whole groups of {groups[1]}"
+            _require_multiple(draft, *groups, reason)
+    return _if_changed(seen, draft)
+
+
+def factor_count(seen: Measurements) -> Iterator[Draft]:
+    """A count of threads that the kernel divides into axes is the product of those axes."""
+    draft, sampler = seen.draft.copy(), seen.sampler
+    in_grid = set().union(*(parsed(each).names for each in draft.launch["grid"]))
+    counts = [n for n in in_grid if sampler.is_size(n) or n in draft.lets]
+    counts = [name for name in counts if sampler.inputs_of(name)]
+    if in_grid & set(draft.divisors):  # The host has multiplied the axes itself.
+        return
+    if len(counts) != 1 or all(seen.is_plain(each) for each in seen.buffers if seen.touching(each)):
+        return
+    divisors = [each for each in draft.divisors if not sampler.depends_on(each, counts[0])]
+    divisors = [each for each in divisors if sampler.inputs_of(each)]
+    note = f"`{counts[0]}` is taken to be a multiple of {listed(divisors)}"
+    if divisors and note not in draft.notes:
         outer = draft.new_name("batch")
         draft.inputs[outer] = Input()
-        draft.define(counts[0], " * ".join([outer, *reversed(divisors)]))
-        draft.notes.append(f"`{counts[0]}` is taken to be a multiple of {listed(divisors)}")
-        return True
+        draft.define(counts[0], multiplied([outer, *reversed(divisors)]))
+        draft.notes.append(note)
+        yield draft
 
-    def require_limits(self) -> bool:
-        """A kernel may cover a dimension only up to a limit, such as the size of its block."""
-        for buffer in self._seen.buffers:
-            runs = self._seen.touching(buffer)
-            if not runs or self._seen.explained(buffer):
+
+def require_limits(seen: Measurements) -> Iterator[Draft]:
+    """A kernel may cover a dimension only up to a limit, such as the size of its block."""
+    for buffer in seen.unexplained:
+        for name, limit in itertools.product(_sizes_that_change(seen, buffer), _LIMITS):
+            clamped = [
+                Run({**run.numbers, name: min(run.numbers[name], limit)}, run.extents)
+                for run in seen.touching(buffer)
+            ]
+            inputs = seen.series(seen.draft.inputs, clamped)
+            is_new = any(run.numbers[name] > limit for run in seen.runs)
+            if is_new and fit_exactly(seen.sizes_of(buffer), inputs, {}, is_plain=True):
+                draft = seen.draft.copy()
+                _require(draft, f"{name} <= {limit}", f"covers `{name}` only up to {limit}")
+                yield draft
+
+
+def require_windows(seen: Measurements) -> Iterator[Draft]:
+    """A kernel may work on a window of a buffer, which then has to fit into it."""
+    for buffer in seen.unsized:
+        for inner, outer in itertools.permutations(_sizes_that_change(seen, buffer), 2):
+            inside = seen.of(seen.draft)
+            inside.runs = [r for r in seen.touching(buffer) if r.numbers[inner] <= r.numbers[outer]]
+            if len(inside.runs) < _LEAST_RUNS:
                 continue
-            for name, limit in itertools.product(
-                sorted(self._seen.influences(buffer) - set(self._seen.new_ranges)), _LIMITS
-            ):
-                clamped = [
-                    Run({**run.numbers, name: min(run.numbers[name], limit)}, run.extents)
-                    for run in runs
-                ]
-                sizes = tuple(run.extents[buffer.name].size for run in runs)
-                if fit_exactly(
-                    sizes, self._seen.series(self._draft.inputs, clamped), {}, is_plain=True
-                ):
-                    self._require(f"{name} <= {limit}", f"covers `{name}` only up to {limit}")
-                    return True
-        return False
+            fit, is_tight = inside.fit_from_above(buffer)
+            if is_tight and outer in fit.sizes() and inner not in fit.sizes():
+                draft = seen.draft.copy()
+                _require(draft, f"{inner} <= {outer}", f"touches a window of `{buffer.name}`")
+                yield draft
 
-    def require_multiples(self) -> bool:
-        """A kernel with no check at a tile's edge makes sense only for round sizes."""
-        odd = [
-            b
-            for b in self._seen.buffers
-            if self._seen.touching(b) and not self._seen.is_within_sizes(b)
-        ]
-        names = sorted(
-            set().union(*map(self._seen.influences, odd)) - set(self._seen.ranges.values())
-        )
-        names = [name for name in names if self._seen.sampler.is_size(name)]
-        for multiple in _MULTIPLES.get(len(names), ()):
-            round_numbers = {**self._seen.runs[0].numbers, **dict.fromkeys(names, multiple)}
-            changes = [{}, *({name: times * multiple} for name in names for times in (2, 3))]
-            with contextlib.suppress(KbuildError):
-                runs = [self._seen.measure({**round_numbers, **each}) for each in changes]
-                inputs = self._seen.series(names, runs)
-                sizes = {b.name: tuple(run.extents[b.name].size for run in runs) for b in odd}
-                fits = {name: fit_exactly(each, inputs, {}, True) for name, each in sizes.items()}
-                if all(fit and fit.factors for fit in fits.values()):
-                    return self._require_least_multiples(round_numbers, names, fits)
-        return False
 
-    def _require_least_multiples(
-        self, numbers: Numbers, names: list[str], fits: Mapping[str, Fit | None]
-    ) -> bool:
-        def is_exact(numbers: Numbers) -> bool:
-            with contextlib.suppress(KbuildError):
-                extents = self._seen.measure(numbers).extents
-                return all(
-                    fit and extents[name].size == self._seen.sampler.size(fit.sizes(), numbers)
-                    for name, fit in fits.items()
-                )
-            return False
+def _sizes_that_change(seen: Measurements, buffer: DraftArgument) -> list[str]:
+    names = filter(seen.sampler.is_size, seen.influences(buffer))
+    return sorted(name for name in names if not seen.draft.inputs[name].is_range)
 
-        has_learned = False
-        for name in names:
-            least = numbers[name]
-            while least > 1 and is_exact({**numbers, name: 3 * least // 2}):
-                least //= 2
-            reason = f"covers `{name}` in steps of {least}"
-            has_learned |= self._require_multiple(name, least, reason)
-        return has_learned
 
-    def _require(self, condition: str, reason: str) -> None:
-        self._draft.require.append(condition)
-        self._draft.notes.append(
-            f"the kernel {reason}, so the draft requires {condition}."
-            " If it is meant for other sizes, that is a bug"
-        )
+def require_multiples(seen: Measurements) -> Iterator[Draft]:
+    """A kernel with no check at a tile's edge makes sense only for round sizes."""
+    for buffer in seen.unexplained:
+        names = _sizes_that_change(seen, buffer)
+        for rounded in [*([name] for name in names), *([names] if names[1:] else [])]:
+            for multiple in _MULTIPLES.get(len(rounded), ()):
+                numbers = {**seen.runs[0].numbers, **dict.fromkeys(rounded, multiple)}
+                if sizes := _sizes_at_round_numbers(seen, buffer, numbers, names, rounded):
+                    draft = seen.draft.copy()
+                    for name in rounded:
+                        least = _least_multiple(seen, buffer, sizes, numbers, name)
+                        _require_multiple(
+                            draft, name, least, f"covers `{name}` in steps of {least}"
+                        )
+                    yield from _if_changed(seen, draft)
+                    break
 
-    def make_strides_dense(self) -> None:
-        """Give each stride the value that it has in a contiguous buffer.
 
-        With all strides 0, a buffer's extent is its innermost axis. With one of them 1, the extent
-        grows by one less than the length of that stride's axis.
-        """
-        strides = [name for name in self._draft.inputs if is_stride(self._draft, name)]
-        zeros = dict.fromkeys(strides, 0)
-        axes: dict[str, list[tuple[str, list[str]]]] = {}
-        with contextlib.suppress(KbuildError):
-            if not strides:
-                return
-            self._seen.measure_all(zeros)
-            for stride in strides:
-                moved = [self._seen.measure({**run.numbers, stride: 1}) for run in self._seen.runs]
-                for name in self._seen.accesses:
-                    pairs = zip(moved, self._seen.runs, strict=True)
-                    lengths = [a.extents[name].size - b.extents[name].size + 1 for a, b in pairs]
-                    if max(lengths) > 1 and (fit := self._seen.fit_sizes(lengths, self._seen.runs)):
-                        axes.setdefault(name, []).append((stride, fit.sizes()))
-        dense: dict[str, str] = {}
-        for buffer in self._seen.buffers:
-            if buffer.name in axes and (innermost := self._seen.fit(buffer)):
-                sizes = [each for each in innermost.sizes() if each != "1"]
-                for stride, length in reversed(axes[buffer.name]):
-                    dense.setdefault(stride, " * ".join(map(bracketed, sizes)) or "1")
-                    sizes = length + sizes
-        for stride, value in dense.items():
-            self._draft.define(stride, value)
-        if dense:
-            self._draft.notes.append(f"{listed(dense)}: these strides are for contiguous buffers")
+def _sizes_at_round_numbers(
+    seen: Measurements,
+    buffer: DraftArgument,
+    numbers: Numbers,
+    names: list[str],
+    rounded: list[str],
+) -> list[str]:
+    """Return the sizes that a buffer has if the `rounded` inputs are round, or nothing."""
+    changes = [{}, *({name: times * numbers[name]} for name in rounded for times in (2, 3))]
+    changes += ({name: numbers[name] + 1} for name in names if name not in rounded)
+    with contextlib.suppress(KbuildError):
+        drawn = (seen.sampler.repaired({**numbers, **each}) for each in changes)
+        runs = [seen.measure(each) for each in drawn if each]
+        if runs and seen.has_host_sizes(buffer):
+            return buffer.host_sizes if seen.stays_in_host_sizes(buffer, runs) else []
+        sizes = tuple(run.extents[buffer.name].size for run in runs)
+        fit = fit_exactly(sizes, seen.series(names, runs), {}, is_plain=True)
+        if fit and set(rounded) <= set(fit.sizes()):
+            return fit.sizes()
+    return []
+
+
+def _least_multiple(
+    seen: Measurements, buffer: DraftArgument, sizes: list[str], numbers: Numbers, name: str
+) -> int:
+    least = numbers[name]
+    with contextlib.suppress(KbuildError):
+        while least > 1:
+            # Each is an odd multiple of the next smaller step.
+            for value in (least // 2, 3 * least // 2, 2 * numbers[name] + least // 2):
+                run = seen.measure({**numbers, name: value})
+                spare = seen.sampler.size(sizes, run.numbers) - run.extents[buffer.name].size
+                if spare < 0 or (spare > 0 and not seen.has_host_sizes(buffer)):
+                    return least
+            least //= 2
+    return least

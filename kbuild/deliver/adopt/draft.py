@@ -1,12 +1,11 @@
-"""A recipe in the making, and its text."""
+"""A recipe in the making."""
 
 from __future__ import annotations
 
-import json
+import copy
 import keyword
-import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,6 +16,36 @@ from kbuild.runtime.dtypes import DTYPES, DType
 
 Numbers = dict[str, int]  # a value for each of a draft's inputs
 _FUNCTIONS = ("min", "max", "cdiv", "next_pow2", "np", "rng", "shape")
+
+
+@dataclass
+class Descriptor:
+    """A struct that gives the kernel a buffer's sizes and strides, as torch's accessors do."""
+
+    members: dict[str, object]  # as `structs` has them
+    sizes_member: str
+    strides_member: str
+
+
+@dataclass
+class Indices:
+    """The contents of an input that chooses what the kernel accesses."""
+
+    limit: str  # Each is below this, or at most this if they are offsets.
+    offsets: list[str] = field(default_factory=list)  # their number, if they ascend from 0
+    part: str = ""  # "starts", "ends" or "lengths", if it holds only that of each segment
+
+    @property
+    def code(self) -> str:
+        """The Python that `data` makes them with."""
+        if not self.offsets:
+            bound = self.limit if self.limit.isdecimal() else f"max({self.limit}, 1)"
+            return f"rng.integers({bound}, size=shape)"
+        if not self.part:
+            return f"np.linspace(0, {self.limit}, shape[-1])"
+        edges = f"np.linspace(0, {self.limit}, np.prod(shape) + 1, dtype=int)"
+        parts = {"starts": f"{edges}[:-1]", "ends": f"{edges}[1:]", "lengths": f"np.diff({edges})"}
+        return f"{parts[self.part]}.reshape(shape)"
 
 
 @dataclass
@@ -33,6 +62,10 @@ class DraftArgument:
     is_allocated: bool = False  # whether the host allocates exactly those
     filling: str = ""  # "zeros" or "empty", if the host allocates it
     place: tuple[int, str] | None = None  # its parameter's position, and its member if any
+    unknown_type: str = ""  # its C++ type, while only the compiler can tell its dtype
+    descriptor: Descriptor | None = None
+    indices: Indices | None = None
+    fill: float | None = None  # what it holds while it is measured, if not the usual value
     default: float | None = None
     remark: str = ""
     guess: str = ""  # what is not known about it
@@ -44,6 +77,8 @@ class Input:
 
     hint: int | None = None  # the value that the file gives it
     is_flag: bool = False
+    is_stride: bool = False  # whether the host takes it from a tensor's `stride`
+    is_range: bool = False  # whether it was added as the limit of some indices
 
 
 @dataclass
@@ -51,6 +86,9 @@ class Draft:
     kernel: KernelDeclaration
     source: Path
     include: list[Path]
+    flags: list[str]
+    switches: Mapping[str, set[str]]  # macros that a build might define, as `Preprocessed` has them
+    headers: list[str] = field(default_factory=list)  # to include before the source
     arguments: list[DraftArgument] = field(default_factory=list)
     inputs: dict[str, Input] = field(default_factory=dict)
     variants: dict[str, list[Value]] = field(default_factory=dict)
@@ -62,6 +100,7 @@ class Draft:
     symbols: dict[str, str] = field(default_factory=dict)
     data: dict[str, str] = field(default_factory=dict)
     divisors: list[str] = field(default_factory=list)  # that split a thread's index into axes
+    local_sizes: list[str] = field(default_factory=list)  # that the kernel computes for itself
     callee: str = ""
     passed: list[str] = field(default_factory=list)
     overload: str = ""
@@ -77,6 +116,12 @@ class Draft:
     _taken: set[str] = field(
         default_factory=lambda: {*RESERVED, *DTYPES, *keyword.kwlist, *_FUNCTIONS}
     )
+
+    def copy(self) -> Draft:
+        return copy.deepcopy(self, {id(self.switches): self.switches})
+
+    def argument(self, name: str) -> DraftArgument:
+        return next(each for each in self.arguments if each.name == name)
 
     def is_free(self, name: str) -> bool:
         return name not in self._taken
@@ -102,123 +147,45 @@ class Draft:
         return DTYPES[str(self.variants.get(argument.dtype, [argument.dtype])[0])]
 
     def define(self, name: str, expression: str) -> None:
-        """Turn an input into a derived value."""
-        del self.inputs[name]
+        """Make a value a derived one, if it was an input."""
+        self.inputs.pop(name, None)
         self.arguments = [each for each in self.arguments if each.name != name]
         self.lets[name] = expression
+
+    def describe(self, buffer: DraftArgument, sizes: list[str]) -> None:
+        """Give a buffer and its descriptor these sizes, and the strides of a contiguous buffer."""
+        assert buffer.descriptor
+        buffer.sizes = buffer.host_sizes = sizes
+        buffer.is_allocated = True
+        # A scalar keeps its own type in a struct, and a let takes that of the member.
+        scalars = {each.name for each in self.arguments} & set(sizes)
+        lets = {size: self.new_name(f"{buffer.name}_{size}") for size in sorted(scalars)}
+        self.lets.update({name: size for size, name in lets.items()})
+        sizes = [lets.get(size, size) for size in sizes]
+        strides = [multiplied(sizes[axis + 1 :]) for axis in range(len(sizes))]
+        buffer.descriptor.members[buffer.descriptor.sizes_member] = sizes
+        buffer.descriptor.members[buffer.descriptor.strides_member] = strides
+
+    def drop_unused_inputs(self) -> None:
+        """Remove each value of the host code, and each range of indices, that nothing mentions."""
+        sizes = [each.sizes for each in self.arguments]
+        users = [sizes, self.launch, self.lets, self.require, self.structs, self.data]
+        used = {*re.findall(r"\w+", str(users)), *(each.name for each in self.arguments)}
+        self.inputs = {name: each for name, each in self.inputs.items() if name in used}
 
     def all_guesses(self) -> list[str]:
         of_arguments = (f"`{each.name}`: {each.guess}" for each in self.arguments if each.guess)
         of_launch = (f"the launch's `{key}` is a guess" for key in self.guessed_launch)
         return [*self.guesses, *of_arguments, *of_launch]
 
-    def text(self, folder: Path) -> str:
-        """Return the recipe, for a file in `folder`."""
-        sections = [self._heading(folder), self._arguments(), self._checks(), self._launch()]
-        return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
 
-    def _heading(self, folder: Path) -> list[str]:
-        lines = [f"# {self.kernel}"]
-        for todo in (*self.guesses, *filter(None, [self.problem])):
-            lines += (f"# {line}".rstrip() for line in _printable(f"TODO: {todo}").splitlines())
-        lines += (f"# Note: {note}." for note in self.notes)
-        lines.append(f"source = {_string(os.path.relpath(self.source, folder))}")
-        if self.include:
-            folders = (_string(os.path.relpath(each, folder)) for each in self.include)
-            lines.append(f"include = [{', '.join(folders)}]")
-        return lines
+def bracketed(text: str) -> str:
+    return text if text.isidentifier() or text.isdecimal() else f"({text})"
 
-    def _arguments(self) -> list[str]:
-        declared = {each.name for each in self.arguments}
-        declared.update(re.findall(r"\w+", " ".join(s for a in self.buffers for s in a.sizes)))
-        lines = ["args = [", *map(_argument_line, self.arguments)]
-        lines += (
-            f'  "{name}: i64",  # a value of the host code'
-            for name in self.inputs
-            if name not in declared
-        )
-        lines.append("]")
-        optional: list[tuple[str, object, str]] = [
-            ("structs", self.structs, "Structs passed by value. A member left out is zero."),
-            ("symbols", self.symbols, "These variables are set before each call."),
-            ("variants", self.variants, "The caller chooses among these. All are built."),
-            ("params", self.params, "If one only affects speed, list more for `kbuild tune`."),
-            ("overrides", self.overrides, "These params replace the file's own #define."),
-            ("let", self.lets, "Values that follow from the others."),
-            ("require", self.require, "kbuild refuses sizes that break these conditions."),
-        ]
-        for key, value, comment in optional:
-            if value:
-                lines += [f"# {comment}", f"{key} = {toml(value)}"]
-        return lines
 
-    def _checks(self) -> list[str]:
-        outputs = {argument.name: "..." for argument in self.arguments if argument.role}
-        lines = [
-            "# Say what each output should be, as a NumPy expression of the inputs.",
-            f"# reference = {toml(outputs)}",
-        ]
-        if self.data:
-            lines += [
-                "# These inputs choose what the kernel accesses.",
-                f"data = {toml(self.data)}",
-            ]
-        lines.append("# The sizes to verify and to time. A float scalar is drawn at random.")
-        for key, cases in (("cases", self.cases), ("bench", self.bench)):
-            if cases:
-                lines.append(f"{key} = {toml([self._case(each) for each in cases])}")
-        return lines
-
-    def _case(self, numbers: Mapping[str, int]) -> dict[str, int]:
-        return {
-            name: bool(numbers[name]) if name in self.booleans else numbers[name]
-            for name in self.inputs
-        }
-
-    def _launch(self) -> list[str]:
-        lines = []
-        if self.written_launch:
-            lines.append(f"# The file launches it with <<<{_printable(self.written_launch)}>>>.")
-        call = f"{self.callee}({', '.join(self.passed)})"
-        lines += ["[launch]", f"call = {toml(call)}"]
-        if self.overload:
-            lines.append(f"overload = {_string(self.overload)}")
-        for key, sizes in self.launch.items():
-            line = f"{key} = {toml(sizes if len(sizes) > 1 else sizes[0])}"
-            lines.append(f"{line}  # TODO: a guess" if key in self.guessed_launch else line)
-        return lines
+def multiplied(sizes: Sequence[str]) -> str:
+    return sizes[0] if len(sizes) == 1 else " * ".join(map(bracketed, sizes)) or "1"
 
 
 def listed(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
-
-
-def _printable(text: str) -> str:
-    return "".join(each if each.isprintable() or each == "\n" else " " for each in text)
-
-
-def _string(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def toml(value: object) -> str:
-    """Spell `value` as inline TOML. Text that is a whole number becomes that number."""
-    if isinstance(value, dict):
-        pairs = [f"{k if k.isidentifier() else toml(k)} = {toml(v)}" for k, v in value.items()]
-        return f"{{ {', '.join(pairs)} }}" if pairs else "{}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(toml, value))}]"
-    if isinstance(value, str) and re.fullmatch(r"0|[1-9][0-9]{0,17}", value):
-        return value
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _argument_line(argument: DraftArgument) -> str:
-    declared = argument.dtype
-    if argument.is_buffer:
-        declared = f"{argument.role} {argument.dtype}[{', '.join(argument.sizes) or 1}]".strip()
-    elif argument.default is not None:
-        declared += f" = {argument.default}"
-    line = f'  "{argument.name}: {declared}",'
-    comment = f"TODO: {argument.guess}" if argument.guess else argument.remark
-    return f"{line}  # {comment}" if comment else line

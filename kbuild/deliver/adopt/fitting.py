@@ -8,9 +8,15 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from kbuild.deliver.adopt.draft import multiplied
+
 Series = tuple[int, ...]  # a value in each run
 _DIVISORS = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 _MOST_FACTORS = 7
+_MOST_CANDIDATES = 14  # from which a product is made that need not be exact
+_LEAST_ROWS = 32  # in one of the runs, for a fit to count as tight
 _MOST_STATES = 300
 _MOST_MARGIN = 32  # elements that a buffer may have beyond a product, as a halo does
 
@@ -33,17 +39,18 @@ class Fit:
         if self.scale != 1 or not sizes:
             sizes.append(str(self.scale))
         if self.margin:
-            return [f"{' * '.join(map(bracketed, sizes))} + {self.margin}"]
+            return [f"{multiplied(sizes)} + {self.margin}"]
         return sizes
+
+    def is_contrived(self) -> bool:
+        """A few sizes can be matched by chance, with several quotients of the same value."""
+        divided = [each.rounds[0] for each in self.factors if each.rounds]
+        return len(set(divided)) < len(divided)
 
     def whole_groups(self) -> tuple[str, int] | None:
         """Return `n` and 4, if the kernel touches such as `4 * cdiv(n, 4)` elements."""
         rounded = (each.rounds for each in self.factors if each.rounds)
         return next((each for each in rounded if self.scale % each[1] == 0), None)
-
-
-def bracketed(text: str) -> str:
-    return text if text.isidentifier() or text.isdecimal() else f"({text})"
 
 
 def _derived(values: Mapping[str, Series]) -> Iterator[Factor]:
@@ -114,7 +121,8 @@ def fit_exactly(
     wider = [*plain, *(Factor(name, named[name]) for name in others if name in named)]
     widest = [*wider, *_derived(named), *(Factor(text, each) for text, each in others.items())]
     for factors in (plain, wider, widest, [*widest, *_combined(named)]):
-        if fit := _product(sizes, factors, _MOST_FACTORS):
+        fit = _product(sizes, factors, _MOST_FACTORS)
+        if fit and not fit.is_contrived():
             return fit
     for margin in range(1, _MOST_MARGIN + 1):
         # The last record may not be touched to its end.
@@ -126,16 +134,26 @@ def fit_exactly(
     return None
 
 
-def fit_from_above(sizes: Series, values: Mapping[str, Series]) -> Fit:
-    """Return the product that is never too small, and wastes the least."""
-    factors = [Factor(name, series) for name, series in values.items() if min(series) > 0]
-    best, least_waste = Fit((), max(sizes)), math.inf
-    for count in range(5):
-        for chosen in itertools.combinations(factors, count):
-            products = [math.prod(each.values[i] for each in chosen) for i in range(len(sizes))]
-            pairs = list(zip(sizes, products, strict=True))
-            scale = max(1, *(-(-size // product) for size, product in pairs))
-            waste = sum(math.log(scale * product / max(size, 1)) for size, product in pairs)
-            if waste < least_waste - 1e-9:
-                best, least_waste = Fit(chosen, scale), waste
-    return best
+def fit_from_above(sizes: Series, values: Mapping[str, Series]) -> tuple[Fit, bool]:
+    """Return the product that is never too small and wastes the least, and whether it is tight.
+
+    It is tight if every run reached the last row along one of its axes, as a kernel does that
+    touches a part of each row. The lengths of the rows then leave no other choice.
+    """
+    usable = {each: name for name, each in reversed([*values.items()]) if 0 < min(each) < max(each)}
+    factors = [Factor(name, each) for name, each in values.items() if usable.get(each) == name]
+    factors = factors[:_MOST_CANDIDATES]
+    # The last row stands for no factor.
+    table = np.array([*(each.values for each in factors), [1] * len(sizes)], float)
+    choices = np.array(list(itertools.combinations_with_replacement(range(len(table)), 6))[::-1])
+    products = np.prod([table[column] for column in choices.T], axis=0)
+    scales = np.ceil((np.array(sizes) / products).max(axis=1))
+    totals = scales[:, None] * products
+    best = int(np.log(totals).sum(axis=1).round(9).argmin())
+    chosen = tuple(factors[each] for each in choices[best] if each < len(factors))
+    spare = totals[best] - sizes
+    is_tight = any(
+        max(each.values) >= _LEAST_ROWS and all(spare * each.values < totals[best])
+        for each in chosen
+    )
+    return Fit(chosen, int(scales[best])), is_tight

@@ -10,10 +10,14 @@ from kbuild.deliver.adopt.source_index import plain_type
 from kbuild.deliver.adopt.terms import TERMS, Operation, Symbol, Term, apply, expand
 
 ASSERTIONS = ("assert", "TORCH_CHECK", "AT_ASSERTM", "AT_ASSERT", "TORCH_INTERNAL_ASSERT", "CHECK")
+EXITS = ("exit(", "abort(", "AT_ERROR(", "TORCH_CHECK(false")
+ROUNDINGS = ("ceil", "ceilf", "floor", "floorf", "round")
 _CEILING_DIVISIONS = ("ceildiv", "cdiv", "divup", "atenceildiv", "thcceildiv", "divceil")
 _ALLOCATORS = ("empty", "zeros", "ones", "full", "rand", "randn")
 _SAME_TENSOR = ("contiguous", "to", "cuda", "detach", "value", "toType", "type_as", "clone")
 TENSOR_METHODS = ("size", "sizes", "numel", "stride", "data_ptr", "contiguous")
+THREAD_POSITIONS = ("threadIdx", "blockIdx", "blockDim", "gridDim")
+MOST_AXES = 8
 TORCH_THREADS = 1024  # at::cuda::detail::CUDA_NUM_THREADS
 _NEXT_POWER = re.compile(r"(?i)(get_?)?next_?pow(er)?_?(of)?_?(2|two)")
 _SM_COUNT = Symbol("sms", recipe_name="target.sms")
@@ -68,6 +72,8 @@ def call_function(name: str, arguments: list[HostValue], is_defined: bool) -> Ho
         return dim3(arguments)
     if name.removesuffix("_like") in _ALLOCATORS:
         return _allocate(name.removesuffix("_like"), first)
+    if name == "getTensorInfo" and isinstance(first, Tensor):
+        return Pointer(first)
     if name == "warp_size":
         return 32
     if name in ("GET_BLOCKS", "get_blocks") and not is_defined and operands:
@@ -107,6 +113,12 @@ def _allocate(filling: str, shape: HostValue) -> Tensor:
     return tensor
 
 
+def sliced(tensor: Tensor) -> Tensor:
+    """Return such as `x[i]`, which lacks the first axis."""
+    shape = tensor.shape[1:] if tensor.shape else None
+    return Tensor(tensor.name, shape, filling=tensor.filling)
+
+
 def call_method(
     tensor: Tensor, name: str, types: list[HostValue], arguments: list[HostValue]
 ) -> HostValue:
@@ -121,6 +133,10 @@ def call_method(
     if name in ("dim", "ndimension"):
         return len(tensor.shape) if tensor.shape else None
     if name.endswith("data_ptr") or name == "data":
+        return Pointer(tensor, types[0] if types and isinstance(types[0], Type) else None)
+    if "packed_accessor" in name:
+        if len(types) > 1 and isinstance(types[1], int) and 0 < types[1] <= MOST_AXES:
+            tensor.set_rank(types[1])
         return Pointer(tensor, types[0] if types and isinstance(types[0], Type) else None)
     if name.startswith("new_") and name[4:] in _ALLOCATORS:
         return _allocate(name[4:], first)

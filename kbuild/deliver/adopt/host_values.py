@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from kbuild.build.toolchain.cpp import CppVariable
-from kbuild.deliver.adopt.terms import Symbol, Term, apply, product
+from kbuild.deliver.adopt.terms import TERMS, Symbol, Term, apply, product, value_of
 
 
 @dataclass(eq=False)
@@ -26,7 +26,7 @@ class Tensor:
             return self.like.size(axis)
         if self.shape and -len(self.shape) <= axis < len(self.shape):
             return self.shape[axis]
-        label = f"size{axis}" if axis >= 0 else "cols"
+        label = f"size{axis}" if axis >= 0 else "cols" if axis == -1 else "rows"
         return self.axes.setdefault(axis, Symbol(f"{self.name}_{label}"))
 
     def numel(self) -> Term:
@@ -44,10 +44,14 @@ class Tensor:
             return product(self.shape[axis % len(self.shape) + 1 :])
         if axis == -1:
             return 1
-        return self.strides.setdefault(axis, Symbol(f"{self.name}_stride{abs(axis)}"))
+        return self.strides.setdefault(
+            axis, Symbol(f"{self.name}_stride{abs(axis)}", is_stride=True)
+        )
 
     def set_rank(self, rank: int) -> None:
-        if self.like is None and self.shape is None:
+        if self.like:
+            self.like.set_rank(rank)
+        elif self.shape is None:
             known = {axis % rank: size for axis, size in self.axes.items()}
             self.shape = [known.get(axis) or self.size(axis) for axis in range(rank)]
             if self.count and self.count.definition is None:
@@ -112,3 +116,7 @@ class Type:
 
 
 HostValue = Term | Tensor | Pointer | Sizes | Record | Type | list["HostValue"] | None
+
+
+def is_constant(value: HostValue) -> bool:
+    return isinstance(value, TERMS) and isinstance(value_of(value), int)

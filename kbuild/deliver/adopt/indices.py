@@ -1,138 +1,203 @@
-"""Find valid data for the inputs that choose what a kernel accesses."""
+"""Find valid data for the inputs that choose what a kernel accesses.
+
+Each buffer of indices starts with a range of its own, which is an input of the draft. The runs then
+show which sizes follow that range, or which other value it has to be.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import re
+from collections.abc import Iterator, Mapping
 
 from kbuild.base.errors import KbuildError
-from kbuild.deliver.adopt.draft import Draft, Input
-from kbuild.deliver.adopt.fitting import bracketed
-from kbuild.deliver.adopt.measurements import Measurements, touched
+from kbuild.deliver.adopt.accesses import Access
+from kbuild.deliver.adopt.draft import Draft, DraftArgument, Indices, Input, bracketed, multiplied
+from kbuild.deliver.adopt.measurements import LARGEST_RANGE, Measurements
 
-_OFFSETS = re.compile(r"(?i).*(indptr|rowptr|colptr|cu_seq).*|ptr(_.*)?")
-_LARGEST_RANGE = 1 << 12
+_ALMOST_ONE = 1 - 2**-7  # A fraction with this value reaches the last element. It fits 16 bits.
+_FLOAT_FILLS = (0.5, 0.0, 8.0)  # other values for floats that choose an address or a branch
 
 
-class Indices:
-    """A method that returns True has changed the draft, which must be measured again."""
+def with_ranges(draft: Draft, accesses: Mapping[str, Access]) -> Draft:
+    draft = draft.copy()
+    for name, access in accesses.items():
+        buffer = draft.argument(name)
+        dtype = draft.dtype_of(buffer)
+        if dtype.kind == "float" and access.is_index:
+            buffer.fill = _ALMOST_ONE
+        if dtype.kind != "int" or access.is_written:
+            continue
+        if dtype.size >= 4 and buffer.lanes == 1 and access.steers:
+            buffer.indices = Indices(draft.new_name(f"{name}_range"))
+            draft.inputs[buffer.indices.limit] = Input(is_range=True)
+        elif dtype.size < 4 and access.is_index:  # A narrow index may have any value.
+            buffer.fill = dtype.limits[1]
+    return draft
 
-    def __init__(self, draft: Draft, seen: Measurements) -> None:
-        self._draft = draft
-        self._seen = seen
 
-    def add_ranges(self) -> None:
-        draft = self._draft
-        for buffer in self._seen.buffers:
-            access, dtype = self._seen.accesses[buffer.name], draft.dtype_of(buffer)
-            is_wide_integer = dtype.kind == "int" and dtype.size >= 4 and buffer.lanes == 1
-            if (
-                is_wide_integer
-                and not access.is_written
-                and (access.is_index or access.is_compared)
-            ):
-                self._seen.ranges[buffer.name] = draft.new_name(f"{buffer.name}_range")
-                draft.inputs[self._seen.ranges[buffer.name]] = Input()
-            elif (
-                dtype.kind == "int" and dtype.size < 4 and not access.is_written and access.is_index
-            ):
-                self._seen.narrow_indices[buffer.name] = int(dtype.limits[1])
-        self._seen.new_ranges = list(self._seen.ranges.values())
+def replace_range(draft: Draft, limit: str, value: str) -> None:
+    del draft.inputs[limit]
 
-    def choose_masks(self) -> None:
-        """A mask may mark the elements to skip, or those to keep."""
-        for buffer in self._seen.buffers:
-            dtype = self._draft.dtype_of(buffer)
-            is_byte = dtype.kind != "float" and dtype.size == 1
-            if is_byte and not buffer.role and self._seen.accesses[buffer.name].is_compared:
-                with contextlib.suppress(KbuildError):
-                    with_ones = self._seen.first_run({})
-                    self._seen.cleared_masks.append(buffer.name)
-                    if touched(self._seen.measure(with_ones.numbers)) <= touched(with_ones):
-                        self._seen.cleared_masks.pop()
+    def replaced(text: str) -> str:
+        return value if text == limit else re.sub(rf"\b{limit}\b", bracketed(value), text)
 
-    def find_offsets(self) -> bool:
-        """An index buffer of `rows + 1` elements holds each row's start, as in a CSR matrix."""
-        for buffer in self._seen.buffers:
-            if buffer.name in self._seen.ranges and buffer.name not in self._seen.offsets:
-                fit = self._seen.fit(buffer)
-                if fit and (fit.margin == 1 or [s for s in fit.sizes() if s.endswith(" + 1")]):
-                    self._seen.offsets[buffer.name] = fit.sizes()
-                    return True
-                if buffer.host_sizes and _OFFSETS.fullmatch(buffer.name):
-                    self._seen.offsets[buffer.name] = buffer.host_sizes
-                    return True
-        return False
+    draft.lets = {name: replaced(each) for name, each in draft.lets.items()}
+    for indices in (each.indices for each in draft.buffers if each.indices):
+        indices.limit = replaced(indices.limit)
+        indices.offsets = [replaced(each) for each in indices.offsets]
 
-    def tie_ranges(self) -> bool:
-        """Replace a range by the input that it must stay below, if that explains more sizes."""
-        draft = self._draft
-        for (
-            buffer
-        ) in self._seen.buffers:  # The host may know the length of the axis that is indexed.
-            fit = self._seen.fit(buffer) if buffer.host_sizes else None
-            fitted, known = set(fit.sizes() if fit else ()), set(buffer.host_sizes)
-            for index, limit in self._seen.ranges.items():
-                is_new = limit in self._seen.new_ranges and limit in draft.inputs
-                if is_new and fitted - known == {limit} and len(known - fitted) == 1:
-                    del draft.inputs[limit]
-                    (self._seen.ranges[index],) = known - fitted
-                    return True
-        unexplained = [
-            b for b in self._seen.buffers if self._seen.touching(b) and not self._seen.explained(b)
-        ]
-        for buffer in unexplained:
-            runs = self._seen.touching(buffer)
-            sizes = [run.extents[buffer.name].size for run in runs]
-            for index, limit in self._seen.ranges.items():
-                if limit not in self._seen.new_ranges or limit not in self._seen.influences(buffer):
-                    continue
-                for name in sorted(self._seen.influences(buffer) - set(self._seen.ranges.values())):
-                    # An index or a length may be the innermost term of an offset.
-                    gaps = [run.numbers[name] - run.numbers[limit] for run in runs]
-                    ends = [size + gap for size, gap in zip(sizes, gaps, strict=True)]
-                    if any(self._seen.fit_sizes([end + i for end in ends], runs) for i in (0, 1)):
-                        del draft.inputs[limit]
-                        self._seen.ranges[index] = name
-                        return True
-        return False
 
-    def _fit_range(self, limit: str) -> str | None:
-        """Find the range of an index into buffers whose sizes are known without it."""
-        base = self._seen.runs[0].numbers
-        runs = [run for run in self._seen.runs if all(run.numbers[n] <= base[n] + 8 for n in base)]
-        with contextlib.suppress(KbuildError):
-            largest = [self._seen.largest_range(limit, run.numbers) for run in runs]
-            fit = self._seen.fit_sizes(largest, runs) if max(largest) < _LARGEST_RANGE - 1 else None
-            return " * ".join(map(bracketed, fit.sizes())) if fit else None
-        return None
+def _with_range(draft: Draft, limit: str, value: str) -> Draft:
+    draft = draft.copy()
+    replace_range(draft, limit, value)
+    return draft
 
-    def describe_indices(self) -> None:
-        draft = self._draft
-        used = re.findall(
-            r"\w+", " ".join(size for each in self._seen.buffers for size in each.sizes)
+
+def _open_ranges(draft: Draft) -> list[str]:
+    return [name for name, each in draft.inputs.items() if each.is_range]
+
+
+def _as_offsets(seen: Measurements, buffer: DraftArgument, sizes: list[str]) -> Draft:
+    draft = seen.draft.copy()
+    assert buffer.indices
+    draft.argument(buffer.name).indices = Indices(buffer.indices.limit, sizes)
+    return draft
+
+
+def _plain_indices(seen: Measurements) -> list[DraftArgument]:
+    return [each for each in seen.buffers if each.indices and not each.indices.offsets]
+
+
+def as_offsets(seen: Measurements) -> Iterator[Draft]:
+    """A buffer of `rows + 1` indices holds each row's start, as in a CSR matrix."""
+    for buffer in _plain_indices(seen):
+        fit = seen.fit(buffer)
+        if fit and (fit.margin == 1 or any(each.endswith(" + 1") for each in fit.sizes())):
+            yield _as_offsets(seen, buffer, fit.sizes())
+
+
+def _known_sizes(seen: Measurements, buffer: DraftArgument) -> list[str]:
+    if seen.has_host_sizes(buffer):
+        return buffer.host_sizes
+    fit = seen.fit(buffer)
+    return fit.sizes() if fit else []
+
+
+def as_segments(seen: Measurements) -> Iterator[Draft]:
+    """Two buffers may hold where each segment starts, and where it ends or how long it is."""
+    pairs = itertools.permutations(_plain_indices(seen), 2)
+    for first, second in pairs if seen.untouched or not all(map(seen.is_plain, seen.used)) else ():
+        sizes = _known_sizes(seen, first)
+        is_pair = sizes == _known_sizes(seen, second) and any(map(seen.sampler.inputs_of, sizes))
+        if is_pair and seen.accesses[first.name].is_index:
+            assert first.indices
+            for part in ("ends", "lengths"):
+                draft = seen.draft.copy()
+                draft.argument(first.name).indices = Indices(first.indices.limit, sizes, "starts")
+                draft.argument(second.name).indices = Indices(first.indices.limit, sizes, part)
+                yield draft
+
+
+def with_other_contents(seen: Measurements) -> Iterator[Draft]:
+    """A kernel may skip work unless its indices ascend, or a mask is clear, or a float is small."""
+    is_sampled = any(seen.is_indexed_by_floats(each) for each in seen.unexplained)
+    steering = [each for each in seen.buffers if seen.accesses[each.name].steers]
+    floats = [each for each in steering if seen.draft.dtype_of(each).kind == "float"]
+    for buffer in steering if seen.untouched else ():
+        if buffer in _plain_indices(seen) and (sizes := _known_sizes(seen, buffer)):
+            yield _as_offsets(seen, buffer, sizes)
+        if buffer not in floats and not seen.accesses[buffer.name].is_index:
+            draft = seen.draft.copy()
+            draft.argument(buffer.name).indices = None
+            draft.argument(buffer.name).fill = 0
+            yield draft
+    for fill in _FLOAT_FILLS if floats and (seen.untouched or is_sampled) else ():
+        draft = seen.draft.copy()
+        for buffer in floats:
+            draft.argument(buffer.name).fill = fill
+        yield draft
+
+
+def tie_to_known_axes(seen: Measurements) -> Iterator[Draft]:
+    """The host may know the length of the axis that is indexed."""
+    for buffer in seen.buffers:
+        fit = seen.fit(buffer) if buffer.host_sizes else None
+        fitted, known = set(fit.sizes() if fit else ()), set(buffer.host_sizes)
+        for limit in _open_ranges(seen.draft):
+            if len(known - fitted) == 1 and fitted - known == {limit}:
+                yield _with_range(seen.draft, limit, *(known - fitted))
+            elif len(known - fitted) == 1 and fitted - known == {f"{limit} + 1"}:
+                yield _with_range(seen.draft, limit, f"{bracketed(*(known - fitted))} - 1")
+
+
+def tie_to_other_values(seen: Measurements) -> Iterator[Draft]:
+    """Where a range leaves a size unexplained, try each other value on which that size depends."""
+    for buffer in seen.unexplained:
+        influences = seen.influences(buffer)
+        for limit in (each for each in _open_ranges(seen.draft) if each in influences):
+            # Two buffers may index the same axis, and the greater range then hides the other.
+            others = [each for each in _open_ranges(seen.draft) if each in influences]
+            names = sorted(influences - set(others))
+            names.sort(key=lambda name: not _is_its_axis(seen, buffer, limit, name))
+            products = map(multiplied, itertools.combinations(names, 2)) if len(names) < 5 else ()
+            for value in (*others, *names, *products):
+                if not seen.sampler.depends_on(value, limit):
+                    yield _with_range(seen.draft, limit, value)
+
+
+def _is_its_axis(seen: Measurements, buffer: DraftArgument, limit: str, name: str) -> bool:
+    """Return whether a step in the range or in `name` could be a step along the same axis."""
+    base = seen.runs[0]
+
+    def slope(changed: str) -> float:
+        for run in seen.runs[1:]:
+            if [n for n in run.numbers if run.numbers[n] != base.numbers[n]] == [changed]:
+                growth = run.extents[buffer.name].size - base.extents[buffer.name].size
+                return growth / (run.numbers[changed] - base.numbers[changed])
+        return 0
+
+    # With the range at `name`, the extent would be proportional to `name`.
+    gap = base.numbers[name] - base.numbers[limit]
+    size = base.extents[buffer.name].size + gap * slope(limit)
+    return size == base.numbers[name] * (slope(name) + slope(limit))
+
+
+def _largest_safe_range(seen: Measurements, draft: Draft, limit: str) -> str | None:
+    """Find the range of an index into buffers whose sizes are known without it."""
+    base = seen.runs[0].numbers
+    runs = [run for run in seen.runs if all(run.numbers[n] <= base[n] + 8 for n in base)]
+    with contextlib.suppress(KbuildError):
+        largest = [seen.largest_range(draft, limit, run.numbers) for run in runs]
+        fit = seen.fit_sizes(largest, runs) if max(largest) < LARGEST_RANGE - 1 else None
+        return multiplied(fit.sizes()) if fit else None
+    return None
+
+
+def write_data(seen: Measurements, draft: Draft) -> None:
+    """Give `data` to each buffer of indices in `draft`, which has its sizes."""
+    sizes = [size for each in draft.buffers for size in each.sizes]
+    for limit in _open_ranges(draft):
+        if any(seen.sampler.depends_on(size, limit) for size in sizes):
+            continue
+        users = [each for each in draft.buffers if each.indices and each.indices.limit == limit]
+        matters = any(seen.accesses[each.name].is_index for each in users) or any(
+            limit in seen.influences(each) for each in seen.buffers
         )
-        unused = [
-            limit for limit in self._seen.new_ranges if limit in draft.inputs and limit not in used
-        ]
-        for name, limit in self._seen.ranges.items():
-            if limit in unused:
-                is_index = self._seen.accesses[name].is_index or name in self._seen.offsets
-                if not is_index and not self._limits_accesses(limit):
-                    continue
-                found = self._fit_range(limit) if draft.cases else None
-                if found is None:
-                    draft.guesses.append(f"the range of the indices in `{name}` is a guess")
-                limit = found or "1"
-            if name in self._seen.offsets:
-                draft.data[name] = f"np.linspace(0, {limit}, shape[-1])"
-            else:
-                bound = limit if limit.isdecimal() else f"max({limit}, 1)"
-                draft.data[name] = f"rng.integers({bound}, size=shape)"
-        for limit in unused:
-            del draft.inputs[limit]
-
-    def _limits_accesses(self, limit: str) -> bool:
-        return bool(self._seen.runs) and any(
-            limit in self._seen.influences(each) for each in self._seen.buffers
-        )
+        found = _largest_safe_range(seen, draft, limit) if matters else None
+        for buffer in users:
+            if not matters and not (buffer.indices and buffer.indices.offsets):
+                buffer.indices = None
+            elif found is None:
+                draft.guesses.append(f"the range of the indices in `{buffer.name}` is a guess")
+        replace_range(draft, limit, found or "1")
+    for buffer in draft.buffers:
+        if buffer.indices:
+            draft.data[buffer.name] = buffer.indices.code
+        elif (
+            buffer.fill
+            and draft.dtype_of(buffer).kind == "int"
+            and draft.dtype_of(buffer).limits[0]
+        ):
+            draft.data[buffer.name] = f"rng.integers({buffer.fill + 1}, size=shape)"

@@ -4,49 +4,38 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
 
 from tree_sitter import Node
 
 from kbuild.deliver.adopt import syntax
-from kbuild.deliver.adopt.source_index import SourceIndex
-from kbuild.deliver.adopt.syntax import Declared, Function, items, part, text_of
+from kbuild.deliver.adopt.syntax import Function, items, part, text_of
 
 _MOST_DEPTH = 4  # of variables that are defined by other variables
 _MOST_TERMS = 64
 
 
-def has_dynamic_shared_memory(index: SourceIndex, words: set[str]) -> bool:
-    """`words` are the names that the kernel uses, including its own."""
-    return any(
-        node.type == "declaration" and {"extern", "__shared__"} <= set(text_of(node).split())
-        for name in words
-        for function in index.functions.get(name, ())
-        for node in syntax.walk(function.body)
-    )
+def declarations(kernel: Function) -> list[Node]:
+    return [node for node in syntax.walk(kernel.body) if node.type == "declaration"]
 
 
-def with_cast_type(kernel: Function, parameter: Declared) -> Declared:
-    """Give a `void*` the type to which the kernel casts it, if that is always the same."""
+def cast_type(kernel: Function, pointer: str) -> str | None:
+    """Return the type to which the kernel casts a `void*`, if that is always the same."""
     types = set()
-    for node in syntax.walk(kernel.body) if parameter.variable.base == "void" else ():
+    for node in syntax.walk(kernel.body):
         name, template_arguments = syntax.split_name(part(node, "function"))
-        if node.type == "cast_expression" and text_of(part(node, "value")) == parameter.name:
+        if node.type == "cast_expression" and text_of(part(node, "value")) == pointer:
             types.add(text_of(part(part(node, "type"), "type")))
-        elif name.endswith("_cast") and text_of(part(node, "arguments")) == f"({parameter.name})":
+        elif name.endswith("_cast") and text_of(part(node, "arguments")) == f"({pointer})":
             types.update(text_of(part(each, "type")) for each in template_arguments)
-    if len(types) != 1:
-        return parameter
-    variable = replace(parameter.variable, base=syntax.base_type(types.pop()))
-    return replace(parameter, variable=variable)
+    return syntax.base_type(types.pop()) if len(types) == 1 else None
 
 
-def index_bound(kernel: Function, axis: str) -> tuple[Node | None, bool]:
+def index_bound(body: Node | None, axis: str) -> tuple[Node | None, bool]:
     """Return the `n` of `if (i < n)`, for the index that the kernel makes from `blockIdx`.
 
     Also return whether each thread has its own index, and not each block.
     """
-    nodes = list(syntax.walk(kernel.body))
+    nodes = list(syntax.walk(body))
     for node in nodes:
         value = text_of(part(node, "value"))
         if node.type == "init_declarator" and f"blockIdx.{axis}" in value:
@@ -60,20 +49,27 @@ def index_bound(kernel: Function, axis: str) -> tuple[Node | None, bool]:
     return None, True
 
 
-def index_divisors(kernel: Function) -> list[str]:
-    """Return the `w` and `h` of `x = i % w; y = i / w % h`, where `i` comes from `blockIdx`."""
+def index_divisors(kernel: Function) -> list[Node]:
+    """Return the `w` and `h` of `x = i % w; y = i / w % h`, where `i` comes from `blockIdx`.
+
+    Where there are several remainders, a divisor that gives none is left out, as a stride would be.
+    """
     indices = {"blockIdx"}
     divisors: list[Node] = []
+    moduli: set[str] = set()
     for node in syntax.walk(kernel.body):
         if node.type == "init_declarator" and indices & syntax.words_in(part(node, "value")):
             if not any(each.type == "subscript_expression" for each in syntax.walk(node)):
                 indices.add(text_of(part(node, "declarator")))
         elif text_of(part(node, "operator")) in ("/", "%", "/=", "%="):
-            is_of_index = indices & syntax.words_in(part(node, "left"))
-            if is_of_index:
-                divisors += syntax.walk(part(node, "right"))
-    in_order = sorted(divisors, key=lambda each: each.start_byte)
-    return list(dict.fromkeys(text_of(each) for each in in_order if each.type == "identifier"))
+            divisor = part(node, "right")
+            if divisor and indices & syntax.words_in(part(node, "left")):
+                divisors.append(divisor)
+                if "%" in text_of(part(node, "operator")):
+                    moduli.update(syntax.words_in(divisor))
+    if len(moduli) > 2:
+        divisors = [each for each in divisors if syntax.words_in(each) <= moduli]
+    return sorted(divisors, key=lambda each: each.start_byte)
 
 
 def asserted(kernel: Function) -> list[Node]:

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
 from tree_sitter import Node
 
 from kbuild.deliver.adopt import syntax
-from kbuild.deliver.adopt.host_code import Findings, HostFrame
-from kbuild.deliver.adopt.host_values import HostValue
-from kbuild.deliver.adopt.source_index import Call, Repository, SourceIndex
+from kbuild.deliver.adopt.host_expressions import Findings
+from kbuild.deliver.adopt.host_library import dim3
+from kbuild.deliver.adopt.host_statements import HostFrame
+from kbuild.deliver.adopt.host_values import HostValue, Pointer, is_constant
+from kbuild.deliver.adopt.repository import Repository
+from kbuild.deliver.adopt.source_index import Call, SourceIndex
 from kbuild.deliver.adopt.syntax import Function, text_of
 
 _MOST_CALLERS = 2  # that are followed, above the function that launches
-_MOST_SITES = 8
+_MOST_LAUNCHES = 8
+_MOST_PATHS = 6  # to each launch
 
 
 @dataclass(frozen=True)
@@ -24,53 +31,98 @@ class LaunchSite:
     findings: Findings = field(default_factory=Findings)
     text: str = ""  # what stands between `<<<` and `>>>`
 
+    def only_types(self) -> LaunchSite:
+        """Return the site with a block if that is a constant, and with no other number."""
+        block = dim3(self.shape[1:2] or [None])
+        is_fixed = all(map(is_constant, block.members.values()))
+        shape: list[HostValue] = [None, block, None] if is_fixed else []
+        arguments = [_only_its_type(each) for each in self.arguments]
+        return LaunchSite(
+            self.template_args, shape, arguments, replace(self.findings, conditions=[]), self.text
+        )
 
-def find_sites(repository: Repository, index: SourceIndex, kernel: Function) -> list[LaunchSite]:
+
+@dataclass(frozen=True)
+class _Path:
+    """Calls that lead to a launch, which is the last of them."""
+
+    calls: tuple[Call, ...]
+    instantiation: tuple[Node, ...] = ()  # the template arguments of the first caller
+
+
+def find_sites(
+    repository: Repository, index: SourceIndex, kernel: Function, follows_callers: bool
+) -> list[LaunchSite]:
+    """Return each launch once for each path that leads to it.
+
+    Without `follows_callers`, the callers above the launching function give it only its types.
+    """
     sites = []
-    for call in repository.calls_of(kernel, index)[:_MOST_SITES]:
-        findings = Findings()
-        try:
-            frame = _frame_at(repository, call, findings, _MOST_CALLERS)
-            name, template_args = call.callee
-            if name != kernel.name:
-                template_args = _instantiation(call, kernel)
-            arguments = [frame.evaluate(each) for each in call.arguments]
-            if call.is_api_launch:
-                arguments = arguments[3] if isinstance(arguments[3], list) else []
-            site = LaunchSite(
-                [frame.evaluate(each) for each in template_args],
-                [frame.evaluate(each) for each in call.shape[:3]],
-                arguments,
-                findings,
-                ", ".join(map(text_of, call.shape[:3])),
-            )
-        except RecursionError:  # The code is nested too deeply to follow.
-            continue
-        sites.append(site)
+    for launch in repository.calls_of(kernel, index)[:_MOST_LAUNCHES]:
+        for path in itertools.islice(_paths(repository, (launch,)), _MOST_PATHS):
+            with contextlib.suppress(RecursionError):  # The code is nested too deeply to follow.
+                sites.append(_follow(repository, path, kernel, follows_callers))
+    frame = HostFrame(repository, index, Findings())
+    for arguments in index.instantiations.get(kernel.name, ()):
+        sites.append(LaunchSite([frame.evaluate(each) for each in arguments]))
+    # A kernel that is launched through a table of pointers is at least named somewhere.
+    for function in () if sites else itertools.chain(*index.functions.values()):
+        for arguments in _mentions(kernel, function):
+            frame.enter(function, [], [])
+            sites.append(LaunchSite([frame.evaluate(each) for each in arguments]))
     return sites
 
 
-def _frame_at(repository: Repository, call: Call, findings: Findings, callers: int) -> HostFrame:
-    """Return the caller's variables just before `call`."""
-    types: list[HostValue] = []
+def _paths(repository: Repository, calls: tuple[Call, ...]) -> Iterator[_Path]:
+    """Only a template's callers can differ in a way that matters, which is in their types."""
+    caller, index = calls[0].caller, calls[0].index
+    outer = repository.calls_of(caller, index) if len(calls) <= _MOST_CALLERS else []
+    for call in outer if caller.template_parameters else outer[:1]:
+        yield from _paths(repository, (call, *calls))
+    instantiations = index.instantiations.get(caller.name, [])
+    yield from (_Path(calls, tuple(each)) for each in instantiations)
+    if not outer and not instantiations:
+        yield _Path(calls)
+
+
+def _follow(
+    repository: Repository, path: _Path, kernel: Function, follows_callers: bool
+) -> LaunchSite:
+    findings, launch = Findings(), path.calls[-1]
+    frame = HostFrame(repository, path.calls[0].index, findings)
+    types = [frame.evaluate(each) for each in path.instantiation]
     arguments: list[HostValue] = []
-    outer_calls = repository.calls_of(call.caller, call.index) if callers else []
-    if outer_calls:
-        outer = _frame_at(repository, outer_calls[0], findings, callers - 1)
-        types = [outer.evaluate(each) for each in outer_calls[0].callee[1]]
-        arguments = [outer.evaluate(each) for each in outer_calls[0].arguments]
-    frame = HostFrame(call.index, findings)
-    frame.enter(call.caller, types, arguments)
-    frame.run_until(call.caller.body, call.node)
-    return frame
+    for call in path.calls:
+        if call is launch and not follows_callers:
+            findings = Findings()
+            arguments = [_only_its_type(each) for each in arguments]
+        frame = HostFrame(repository, call.index, findings)
+        frame.enter(call.caller, types, arguments)
+        frame.run_until(call.caller.body, call.node)
+        name, template_args = call.callee
+        if call is launch and name != kernel.name:
+            template_args = _instantiation(call, kernel)
+        types = [frame.evaluate(each) for each in template_args]
+        arguments = [frame.evaluate(each) for each in call.arguments]
+    if launch.is_api_launch:
+        arguments = arguments[3] if isinstance(arguments[3], list) else []
+    shape = [frame.evaluate(each) for each in launch.shape[:3]]
+    return LaunchSite(types, shape, arguments, findings, ", ".join(map(text_of, launch.shape[:3])))
+
+
+def _only_its_type(value: HostValue) -> HostValue:
+    return Pointer(None, value.element) if isinstance(value, Pointer) else None
 
 
 def _instantiation(call: Call, kernel: Function) -> list[Node]:
     """Return the template arguments with which a launch through a pointer names its kernel."""
     words = sorted(call.caller.words)
     helpers = (each for word in words for each in call.index.functions.get(word, ()))
-    for function in (call.caller, *helpers):
-        for node in syntax.walk(function.body):
-            if node.type == "template_function" and syntax.split_name(node)[0] == kernel.name:
-                return syntax.split_name(node)[1]
-    return []
+    return next((each for f in (call.caller, *helpers) for each in _mentions(kernel, f)), [])
+
+
+def _mentions(kernel: Function, function: Function) -> Iterator[list[Node]]:
+    """Yield the template arguments of each `kernel<...>` in a function."""
+    for node in syntax.walk(function.body) if kernel.name in function.words else ():
+        if node.type == "template_function" and syntax.split_name(node)[0] == kernel.name:
+            yield syntax.split_name(node)[1]

@@ -4,84 +4,84 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from kbuild.base.errors import CannotRun, KbuildError
+from kbuild.deliver.adopt import extents
 from kbuild.deliver.adopt.accesses import Access
 from kbuild.deliver.adopt.draft import Draft, DraftArgument, Numbers
-from kbuild.deliver.adopt.extents import Extent, Request, measure_extents, stays_within
-from kbuild.deliver.adopt.fitting import Fit, Series, fit_exactly
-from kbuild.deliver.adopt.sampling import Sampler
-from kbuild.device.program import Program
+from kbuild.deliver.adopt.extents import Extent, Request
+from kbuild.deliver.adopt.fitting import Fit, Series, fit_exactly, fit_from_above
+from kbuild.deliver.adopt.runner import DraftRunner
+from kbuild.deliver.adopt.sampling import ATTEMPTS, Sampler
+from kbuild.deliver.adopt.terms import factors_of_text
 from kbuild.device.protocol import KernelFault
-from kbuild.device.worker import DeviceWorker
 
-ATTEMPTS = 12  # to find values at which the kernel runs
-_LARGEST_RANGE = 1 << 12
+LARGEST_RANGE = 1 << 12
 
 
 @dataclass(frozen=True)
 class Run:
     numbers: Numbers
-    extents: Mapping[str, Extent]
+    extents: Mapping[str, Extent]  # of each buffer, and of SHARED if its size is not known
+
+    @property
+    def touched(self) -> int:
+        return sum(extent.size > 0 for extent in self.extents.values())
 
 
 class Measurements:
-    """An index buffer is filled with its greatest value, so that the runs show what it indexes.
+    """The runs of one draft, which is not changed.
 
-    One more than that value is its range, which is an input like any other.
+    A buffer of indices is filled with its greatest value, so that the runs show what it indexes.
     """
 
-    def __init__(
-        self,
-        draft: Draft,
-        accesses: Mapping[str, Access],
-        program: Callable[[Numbers], Program],
-        worker: DeviceWorker,
-    ) -> None:
-        self._draft = draft
+    def __init__(self, draft: Draft, accesses: Mapping[str, Access], runner: DraftRunner) -> None:
+        self.draft = draft
         self.accesses = accesses
-        self._program = program
-        self._worker = worker
+        self._runner = runner
         self.sampler = Sampler(draft)
         self.buffers = [each for each in draft.buffers if each.name in accesses]
-        self.ranges: dict[str, str] = {}  # by the index buffer's name
-        self.offsets: dict[str, list[str]] = {}  # the sizes of each buffer of ascending offsets
-        self.new_ranges: list[str] = []  # the inputs that were added for them
         self.runs: list[Run] = []
-        self.narrow_indices: dict[str, int] = {}  # whose range is that of their dtype
-        self.cleared_masks: list[str] = []  # Other integer inputs are filled with ones.
-        self.faulted: list[Numbers] = []  # whatever the buffers' sizes
-        self._fits: dict[str, Fit | None] = {}  # of those runs
+        self._faulted: list[Numbers] = []  # whatever the buffers' sizes
+        self._fits: dict[str, Fit | None] = {}
+
+    def of(self, draft: Draft) -> Measurements:
+        """Return the measurements of another draft of the same kernel, with no runs yet."""
+        return Measurements(draft, self.accesses, self._runner)
 
     def _requests(self, numbers: Numbers) -> dict[str, Request]:
         return {
             buffer.name: Request(
                 self.accesses[buffer.name].is_written,
                 self._likely_sizes(buffer, numbers),
-                self._contents(buffer.name, numbers),
+                self._contents(buffer, numbers),
             )
             for buffer in self.buffers
         }
 
     def measure(self, numbers: Numbers) -> Run:
-        program = self._program(numbers)
+        program = self._runner.program_to_measure(self.draft, numbers)
         if not program.launches:
             raise CannotRun("its grid is empty")
-        return Run(numbers, self._worker.call(measure_extents, program, self._requests(numbers)))
+        requests, with_shared = self._requests(numbers), "smem" in self.draft.guessed_launch
+        return Run(
+            numbers, self._runner.worker.call(extents.measure, program, requests, with_shared)
+        )
 
-    def _contents(self, name: str, numbers: Numbers) -> list[int]:
-        if name in self.narrow_indices:
-            return [self.narrow_indices[name]]
-        if name not in self.ranges:
-            return [0] if name in self.cleared_masks else []
-        limit = self.sampler.size([self.ranges[name]], numbers)
-        if name in self.offsets:
-            count = self.sampler.size(self.offsets[name], numbers)
-            return [int(each) for each in np.linspace(0, limit, max(count, 2))]
+    def _contents(self, buffer: DraftArgument, numbers: Numbers) -> list[float]:
+        if not buffer.indices:
+            return [] if buffer.fill is None else [buffer.fill]
+        limit = self.sampler.size([buffer.indices.limit], numbers)
+        if buffer.indices.offsets:
+            count = self.sampler.size(buffer.indices.offsets, numbers)
+            edges = np.linspace(0, limit, max(count + bool(buffer.indices.part), 2), dtype=int)
+            parts = {"starts": edges[:-1], "ends": edges[1:], "lengths": np.diff(edges)}
+            return [int(each) for each in parts.get(buffer.indices.part, edges)]
         return [limit - 1]
 
     def _likely_sizes(self, buffer: DraftArgument, numbers: Numbers) -> list[int]:
@@ -103,10 +103,8 @@ class Measurements:
             likely.insert(0, self.sampler.size(buffer.host_sizes, numbers))
         return likely
 
-    def first_run(self, fixed: Mapping[str, int]) -> Run:
+    def _first_run(self, fixed: Mapping[str, int]) -> Run:
         """Return a run that touches as many buffers as can be."""
-        self.runs, self._fits, self.faulted = [], {}, []
-        used = sum(each.is_read or each.is_written for each in self.accesses.values())
         runs: list[Run] = []
         error: KbuildError = CannotRun("no sizes were found that meet `require`")
         for position, numbers in enumerate(self.sampler.starts(ATTEMPTS)):
@@ -116,42 +114,104 @@ class Measurements:
                 error = failure if position == 0 else error
                 if "lacks the instruction" in failure.message:
                     raise
-            if runs and touched(runs[-1]) >= used:
+            if runs and all(runs[-1].extents[each.name].size for each in self.used):
                 break
         if not runs:
             raise error
-        return max(runs, key=touched)
+        return max(runs, key=lambda run: run.touched)
 
     def measure_all(self, fixed: Mapping[str, int] | None = None) -> None:
-        self.runs = [self.first_run(fixed or {})]
-        for numbers in self.sampler.around(self.runs[0].numbers):
-            if all(run.numbers != {**numbers, **(fixed or {})} for run in self.runs):
-                try:
-                    self.runs.append(self.measure({**numbers, **(fixed or {})}))
-                except KernelFault:
-                    self.faulted.append(numbers)
-                except KbuildError:  # The kernel need not take every size.
-                    continue
+        self.runs = [self._first_run(fixed or {})]
+        base = self.runs[0].numbers
+        for numbers in self.sampler.around(base):
+            self._add_run({**numbers, **(fixed or {})})
+        for name in self.never_varied():  # Its large values may have been too large to run.
+            if doubled := self.sampler.repaired({**base, name: 2 * base[name]}, name):
+                self._add_run({**doubled, **(fixed or {})})
+
+    def _add_run(self, numbers: Numbers) -> None:
+        if all(run.numbers != numbers for run in self.runs):
+            try:
+                self.runs.append(self.measure(numbers))
+            except KernelFault:
+                self._faulted.append(numbers)
+            except KbuildError:  # The kernel need not take every size.
+                return
+
+    @property
+    def used(self) -> list[DraftArgument]:
+        return [each for each in self.buffers if self.accesses[each.name].is_used]
+
+    @property
+    def untouched(self) -> list[DraftArgument]:
+        """The buffers that the PTX accesses, and that no run did."""
+        return [each for each in self.used if not self.touching(each)]
+
+    @property
+    def unexplained(self) -> list[DraftArgument]:
+        """The buffers for which no size was found that holds exactly what each run touched."""
+        return [
+            each for each in self.buffers if self.touching(each) and not self._is_explained(each)
+        ]
+
+    @property
+    def unsized(self) -> list[DraftArgument]:
+        """Those of the unexplained buffers that do not even have a tight size."""
+        return [
+            b for b in self.unexplained if self.has_host_sizes(b) or not self.fit_from_above(b)[1]
+        ]
+
+    @cached_property
+    def score(self) -> tuple[int, ...]:
+        """This is greater where the runs are explained better."""
+        touched = [each for each in self.buffers if self.touching(each)]
+        # A change that pins a size to 1 would explain much, and leave little to be tested.
+        ones = [
+            n for n, value in self.runs[0].numbers.items() if value == 1 and self.sampler.is_size(n)
+        ]
+        flaws = self.faulty_values(), ones, self.unexplained, self.unsized
+        return len(touched), *(-len(each) for each in flaws), sum(map(self.is_plain, touched))
+
+    def faulty_values(self) -> dict[str, list[int]]:
+        """Return the values of each input that fault, while the others are as in the first run."""
+        base = self.runs[0].numbers
+        found = {
+            name: [each[name] for each in self._faulted if {**each, name: base[name]} == base]
+            for name in base
+        }
+        return {name: values for name, values in found.items() if values}
 
     def series(self, texts: Iterable[str], runs: list[Run]) -> dict[str, Series]:
         return {t: tuple(self.sampler.size([t], run.numbers) for run in runs) for t in texts}
 
+    @cached_property
+    def _derived_sizes(self) -> list[str]:
+        """The expressions that the host or the kernel computes from the inputs."""
+        draft = self.draft
+        products = [*draft.lets.values(), *draft.local_sizes]
+        factors = [each for text in products for each in factors_of_text(text)]
+        return list(dict.fromkeys([*draft.lets, *factors]))
+
     def fit_sizes(self, sizes: Iterable[int], runs: list[Run]) -> Fit | None:
-        draft = self._draft
-        grid = [] if "grid" in draft.guessed_launch else draft.launch["grid"]
-        others = self.series([*draft.lets, *grid], runs)
-        inputs = sorted(draft.inputs, key=lambda name: name not in self.ranges.values())
+        inputs = sorted(self.draft.inputs, key=lambda name: not self.draft.inputs[name].is_range)
+        grid = [] if "grid" in self.draft.guessed_launch else self.draft.launch["grid"]
+        others = self.series([*self._derived_sizes, *grid], runs)
         return fit_exactly(tuple(sizes), self.series(inputs, runs), others)
 
     def touching(self, buffer: DraftArgument) -> list[Run]:
         return [run for run in self.runs if run.extents[buffer.name].size]
 
+    def sizes_of(self, buffer: DraftArgument) -> Series:
+        return tuple(run.extents[buffer.name].size for run in self.touching(buffer))
+
     def fit(self, buffer: DraftArgument) -> Fit | None:
         if buffer.name not in self._fits:
-            runs = self.touching(buffer)
-            sizes = (run.extents[buffer.name].size for run in runs)
-            self._fits[buffer.name] = self.fit_sizes(sizes, runs)
+            self._fits[buffer.name] = self.fit_sizes(self.sizes_of(buffer), self.touching(buffer))
         return self._fits[buffer.name]
+
+    def fit_from_above(self, buffer: DraftArgument) -> tuple[Fit, bool]:
+        values = self.series([*self.draft.inputs, *self._derived_sizes], self.touching(buffer))
+        return fit_from_above(self.sizes_of(buffer), values)
 
     def influences(self, buffer: DraftArgument) -> set[str]:
         """Return the inputs whose change alone has changed a buffer's extent."""
@@ -162,53 +222,75 @@ class Measurements:
                 found.add(changed[0])
         return found
 
+    def is_indexed_by_floats(self, buffer: DraftArgument) -> bool:
+        """Such as an image that is sampled. What a run touches of it depends on the data."""
+        sources = map(self.draft.argument, self.accesses[buffer.name].indexed_by)
+        return any(self.draft.dtype_of(each).kind == "float" for each in sources)
+
     def has_host_sizes(self, buffer: DraftArgument) -> bool:
         """Return whether the runs bear out the sizes that the host code suggests."""
-        if not buffer.host_sizes:
-            return False
-        pairs = [
-            (self.sampler.size(buffer.host_sizes, run.numbers), run.extents[buffer.name].size)
+        if not buffer.host_sizes or buffer.descriptor:
+            return bool(buffer.host_sizes)
+        ratios = {
+            self.sampler.size(buffer.host_sizes, run.numbers) / run.extents[buffer.name].size
             for run in self.touching(buffer)
-        ]
-        ratios = {declared / touched for declared, touched in pairs}
+        }
         if len(ratios) <= 1:  # A constant other than 1 means that the host has another dtype.
             return ratios <= {1}
-        return buffer.is_allocated or (min(ratios) >= 1 and self.fit(buffer) is None)
+        is_partial = self.is_indexed_by_floats(buffer) or self.fit(buffer) is None
+        return buffer.is_allocated or (min(ratios) >= 1 and is_partial)
 
-    def is_within_sizes(self, buffer: DraftArgument) -> bool:
-        if not self.has_host_sizes(buffer):
-            return self.fit(buffer) is not None
+    def stays_in_host_sizes(self, buffer: DraftArgument, runs: list[Run]) -> bool:
         return all(
             self.sampler.size(buffer.host_sizes, run.numbers) >= run.extents[buffer.name].size
-            for run in self.runs
+            for run in runs
         )
 
-    def explained(self, buffer: DraftArgument) -> bool:
-        return self.has_host_sizes(buffer) or self.fit(buffer) is not None
+    def _is_explained(self, buffer: DraftArgument) -> bool:
+        if self.has_host_sizes(buffer):
+            return self.stays_in_host_sizes(buffer, self.runs)
+        return self.fit(buffer) is not None
 
     def is_plain(self, buffer: DraftArgument) -> bool:
+        """Return whether its size is the host's, or a product of names."""
+        if self.has_host_sizes(buffer):
+            return True
         fit = self.fit(buffer)
-        is_product = fit and all(each.text.isidentifier() for each in fit.factors)
-        return bool(is_product) or self.has_host_sizes(buffer)
+        return bool(fit and not fit.margin and all(f.text.isidentifier() for f in fit.factors))
 
-    def largest_range(self, limit: str, numbers: Numbers) -> int:
-        """Return the largest range of an index at which the kernel stays within its buffers."""
-        sizes = {each.name: self.sampler.size(each.sizes, numbers) for each in self.buffers}
-        program = self._program(numbers)
+    def largest_range(self, draft: Draft, limit: str, numbers: Numbers) -> int:
+        """Return the largest range of an index at which the kernel stays within a draft's sizes."""
+        sizes = {
+            b.name: self.sampler.size(draft.argument(b.name).sizes, numbers) for b in self.buffers
+        }
+        program = self._runner.program_to_measure(self.draft, numbers)
 
         def is_too_large(value: int) -> bool:
             requests = self._requests({**numbers, limit: value})
-            return not self._worker.call(stays_within, program, requests, sizes)
+            return not self._runner.worker.call(extents.stays_within, program, requests, sizes)
 
-        return bisect.bisect_left(range(1, _LARGEST_RANGE), True, key=is_too_large)
+        return bisect.bisect_left(range(1, LARGEST_RANGE), True, key=is_too_large)
+
+    def reads_before_writing(self, buffer: DraftArgument) -> bool:
+        """An option may decide that, so each is tried both ways."""
+        base = self.runs[0].numbers
+        options = [name for name in base if self.sampler.is_option(name)]
+        for numbers in [base, *({**base, name: int(not base[name])} for name in options)]:
+            try:
+                program = self._runner.program_to_measure(self.draft, numbers)
+                arguments = program, self._requests(numbers), buffer.name
+                if self._runner.worker.call(extents.reads_before_writing, *arguments):
+                    return True
+            except KbuildError:
+                return True
+        return False
 
     def never_varied(self) -> list[str]:
-        """Return the sizes at which the kernel ran with only one of the values that were tried."""
+        """Return the sizes at which the kernel ran only near the first value that was tried."""
         base = self.runs[0].numbers
-        tried = {n for each in self.sampler.around(base) for n in base if each[n] != base[n]}
-        varied = {n for run in self.runs for n in base if run.numbers[n] != base[n]}
+
+        def far(values: Iterable[Numbers]) -> set[str]:
+            return {n for each in values for n in base if each[n] >= min(2 * base[n], base[n] + 16)}
+
+        tried, varied = far(self.sampler.around(base)), far(run.numbers for run in self.runs)
         return sorted(filter(self.sampler.is_size, tried - varied))
-
-
-def touched(run: Run) -> int:
-    return sum(extent.size > 0 for extent in run.extents.values())

@@ -6,11 +6,13 @@ import os
 import re
 import subprocess
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from kbuild.base.errors import CannotRun
 from kbuild.base.files import read_text
+from kbuild.deliver.adopt.build_files import BuildSettings, read_build_files
 from kbuild.device.emulator.host_libraries import host_compiler
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(["<])([^">\n\0]+)[">].*', re.MULTILINE)
@@ -18,6 +20,7 @@ _DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(.*?)[ \t]*(?://.*|/\*.*\*
 _INTEGER = re.compile(r"\s+\(?\s*(0[xX][0-9a-fA-F]{1,15}|[1-9][0-9]{0,17}|0)[uUlL]{0,3}\s*\)?")
 # An integer macro expands to this, which has its value in an `#if` and shows its name afterwards.
 _MARKED = re.compile(r"\(\s*(\d+)\s*\+\s*0\s*\*\s*kbuild_macro_(\w+)\s*\)")
+_TEST_OF_MACRO = re.compile(r"\s*#\s*if(?:n?def\s+|\s*!?\s*defined[\s(]*)([A-Za-z]\w*)")
 _PREDEFINED = """
 #define __CUDACC__ 1
 #define __NVCC__ 1
@@ -48,6 +51,10 @@ class Preprocessed:
     own_macros: set[str]  # those that the file itself defines, with no `#ifndef`
     guarded_macros: set[str]
     include_folders: list[Path]  # those that a compiler must be told of
+    flags: list[str]  # those of the repository's build files that bear on it
+    switches: dict[
+        str, set[str]
+    ]  # each macro that it tests and lacks, with the words under the test
     files: set[str]  # the real paths of the file and its headers
 
 
@@ -61,8 +68,9 @@ def folders_around(file: Path) -> list[Path]:
 
 
 class _Inliner:
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, settings: BuildSettings) -> None:
         self._around = folders_around(file)
+        self._listed_folders = settings.include
         self.include_folders: list[Path] = []
         self.files: set[str] = set()
 
@@ -81,19 +89,29 @@ class _Inliner:
         for folder in [beside, *self.include_folders] if is_quoted else self.include_folders:
             if os.path.isfile(folder / name):
                 return folder / name
-        patterns = (".", "include*", "*", "*/*") if is_quoted else ("include*",)
-        for above in (*self._around, self._around[-1].parent):
-            for pattern in patterns if above in self._around else ("include*",):
-                for folder in [above] if pattern == "." else sorted(above.glob(pattern)):
-                    if os.path.isfile(folder / name) and folder.parent != Path("/usr"):
-                        self.include_folders.append(folder)
-                        return folder / name
+        # A name such as <math.h> is the system's, even if the repository has such a file somewhere.
+        for folder in self._likely_folders(is_wide=is_quoted or "/" in name or ".cuh" in name):
+            if os.path.isfile(folder / name) and folder.parent != Path("/usr"):
+                self.include_folders.append(folder)
+                return folder / name
         return None
+
+    def _likely_folders(self, is_wide: bool) -> Iterator[Path]:
+        yield from self._listed_folders
+        for above in self._around:
+            if is_wide:
+                yield above
+            for pattern in ("include*", "*", "*/*") if is_wide else ("include*",):
+                yield from sorted(above.glob(pattern))
+        yield from sorted(self._around[-1].parent.glob("include*"))
 
 
 def preprocess(file: Path) -> Preprocessed:
-    inliner = _Inliner(file)
+    settings = read_build_files(folders_around(file))
+    inliner = _Inliner(file, settings)
     whole = inliner.text_of(file)
+    defined = settings.macros_for(whole)
+    flags = [*settings.flags, *(f"-D{name}={value}" for name, value in defined.items())]
     counts = Counter(name for name, _ in _DEFINE.findall(whole))
     macros: dict[str, int] = {}
 
@@ -104,9 +122,11 @@ def preprocess(file: Path) -> Preprocessed:
         macros[line[1]] = int(number[1], 0)
         return f"#define {line[1]} ({macros[line[1]]} + 0 * kbuild_macro_{line[1]})"
 
-    expanded = _expand(_DEFINE.sub(marked, whole))
+    given = "".join(f"#define {name} {value}\n" for name, value in defined.items())
+    kept = _DEFINE.sub(lambda line: line[0] if line[1] in defined else marked(line), whole)
+    expanded = _expand(given + kept)
     text = _MARKED.sub(r" \2 ", whole if expanded is None else expanded)
-    text = re.sub(r"^[ \t]*#(?:\\\n|.)*", "", text, flags=re.MULTILINE)
+    text = without_directives(text)
     text = re.sub(r"<<\s+<([^;]*?)>>\s*>", r"<<<\1>>>", text)  # as some formatters leave a launch
     guarded = set(re.findall(r"#\s*(?:ifndef\s+|if\s*!\s*defined\s*\(?\s*)(\w+)", whole))
     own = {name for name, _ in _DEFINE.findall(read_text(file))} - guarded
@@ -116,8 +136,28 @@ def preprocess(file: Path) -> Preprocessed:
         own & macros.keys(),
         guarded & macros.keys(),
         inliner.include_folders,
+        flags,
+        _switches(whole, {*counts, *defined}),
         inliner.files,
     )
+
+
+def _switches(text: str, defined: set[str]) -> dict[str, set[str]]:
+    found: dict[str, set[str]] = {}
+    tests: list[str] = []  # for each `#if` that is open, the macro that it tests
+    for line in text.splitlines():
+        if re.match(r"\s*#\s*if", line):
+            test = _TEST_OF_MACRO.match(line)
+            tests.append(test[1] if test and test[1] not in defined else "")
+        elif re.match(r"\s*#\s*endif", line):
+            del tests[-1:]
+        elif tests and tests[-1]:
+            found.setdefault(tests[-1], set()).update(re.findall(r"\w+", line))
+    return found
+
+
+def without_directives(text: str) -> str:
+    return re.sub(r"^[ \t]*#(?:\\\n|.)*", "", text, flags=re.MULTILINE)
 
 
 def _expand(text: str) -> str | None:

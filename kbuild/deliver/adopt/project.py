@@ -13,8 +13,9 @@ from pathlib import Path
 from kbuild.base.errors import KbuildError, UsageError, display_path, suggest
 from kbuild.build.toolchain.cpp import KernelDeclaration
 from kbuild.deliver.adopt.draft import Draft
-from kbuild.deliver.adopt.reading import read_draft
-from kbuild.deliver.adopt.source_index import CUDA_SUFFIXES, Repository, SourceIndex, source_files
+from kbuild.deliver.adopt.reading import read_drafts
+from kbuild.deliver.adopt.repository import CUDA_SUFFIXES, Repository, source_files
+from kbuild.deliver.adopt.source_index import SourceIndex
 from kbuild.deliver.adopt.syntax import Function, text_of
 from kbuild.recipe.model import Project
 from kbuild.recipe.project import NOT_RECIPES, PROJECT_FILE, find_project
@@ -95,7 +96,7 @@ class Adoption:
 
     project: Project
     project_files: list[NewFile]  # kbuild.toml, if there is none
-    drafts: dict[Path, Draft]  # as far as the text gives them
+    drafts: dict[Path, Iterator[Draft]]  # for each recipe, the ways to read its kernel's launch
 
 
 def adopt(
@@ -124,7 +125,7 @@ def adopt(
         spellings = {kernel.declaration.name, kernel.name, name}
         matched |= spellings
         if not wanted or spellings.intersection(wanted):
-            drafts[folder / f"{name}.toml"] = read_draft(repository, index, kernel)
+            drafts[folder / f"{name}.toml"] = read_drafts(repository, index, kernel)
     for name in wanted:
         if name not in matched:
             message = f"{display_path(path)} has no kernel `{name}`"

@@ -3,61 +3,77 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tree_sitter import Node
 
-from kbuild.base.errors import KbuildError
-from kbuild.build.toolchain.cpp import CppVariable
-from kbuild.deliver.adopt import kernel_text, terms
+from kbuild.deliver.adopt import kernel_text, launch_guess, terms
 from kbuild.deliver.adopt.arguments import ArgumentDrafter
 from kbuild.deliver.adopt.draft import Draft, DraftArgument, Input
-from kbuild.deliver.adopt.host_code import HostFrame, deduce
 from kbuild.deliver.adopt.host_library import dim3
-from kbuild.deliver.adopt.host_values import HostValue, Tensor, Type
+from kbuild.deliver.adopt.host_statements import HostFrame
+from kbuild.deliver.adopt.host_values import HostValue, Tensor
 from kbuild.deliver.adopt.launch_site import LaunchSite, find_sites
-from kbuild.deliver.adopt.source_index import Repository, SourceIndex, plain_type
-from kbuild.deliver.adopt.syntax import Function, TemplateParameter, text_of
+from kbuild.deliver.adopt.repository import Repository
+from kbuild.deliver.adopt.source_index import SourceIndex
+from kbuild.deliver.adopt.spelling import Speller
+from kbuild.deliver.adopt.syntax import Function, items, text_of
+from kbuild.deliver.adopt.template_arguments import TemplateArguments
 from kbuild.deliver.adopt.terms import TERMS, Operation, Symbol, Term, apply, expand
 
-GUESSED_BLOCK = 256
-# Scalars with these names probably give the number of threads, in one or two dimensions.
-_COUNT = re.compile(r"n|size|count|len|length|total|elements|nthreads|num.*|n_.*")
-_PLANES = (("cols", "rows"), ("width", "height"), ("w", "h"), ("n", "m"), ("nx", "ny"))
 _EPSILON = 1e-5
-_MOST_PARTS = 10  # of a host variable's definition that is written out, and not made a let
-_MOST_LENGTH = 300  # of an expression
 
 
-def read_draft(repository: Repository, index: SourceIndex, kernel: Function) -> Draft:
-    return _Reader(index, kernel, find_sites(repository, index, kernel)).draft
+def read_drafts(repository: Repository, index: SourceIndex, kernel: Function) -> Iterator[Draft]:
+    """Yield a draft from all of the host code, and then drafts from less and less of it.
+
+    Host code that was followed only in part can mislead, so a later draft may run better.
+    """
+    yield _Reader(repository, index, kernel, find_sites(repository, index, kernel, True)).draft
+    yield _Reader(repository, index, kernel, find_sites(repository, index, kernel, False)).draft
+    sites = [each.only_types() for each in find_sites(repository, index, kernel, False)]
+    draft = _Reader(repository, index, kernel, sites).draft
+    if draft.inputs.keys() <= {each.name for each in draft.arguments}:  # The kernel has bounds.
+        yield draft
 
 
 class _Reader:
-    def __init__(self, index: SourceIndex, kernel: Function, sites: Sequence[LaunchSite]) -> None:
-        self.draft = draft = Draft(kernel.declaration, index.path, index.source.include_folders)
+    def __init__(
+        self,
+        repository: Repository,
+        index: SourceIndex,
+        kernel: Function,
+        sites: Sequence[LaunchSite],
+    ) -> None:
+        source = index.source
+        self.draft = draft = Draft(
+            kernel.declaration,
+            index.path,
+            source.include_folders,
+            list(source.flags),
+            source.switches,
+        )
         self._index = index
         self._kernel = kernel
-        self._sites = sites
         self._site = site = sites[0] if sites else LaunchSite()
         self._words = index.words_used_by(kernel)
-        self._frame = HostFrame(index, site.findings)  # It has the kernel's own names.
-        self._types: dict[str, str | CppVariable] = {}
+        self._frame = HostFrame(repository, index, site.findings)  # It has the kernel's own names.
+        self._speller = Speller(draft, index, self._frame, site.findings)
 
         for name in sorted(self._words):
-            self._make_param(name)
+            self._speller.make_param(name)
+        template = TemplateArguments(self._speller, index, kernel, self._frame, sites or [site])
         draft.callee = draft.kernel.name
-        if kernel.template_parameters:
-            listed = [self._template_argument(*p) for p in enumerate(kernel.template_parameters)]
-            draft.callee += f"<{', '.join(listed)}>"
+        if template.spelled:
+            draft.callee += f"<{', '.join(template.spelled)}>"
         if sum(each.declaration.name == draft.kernel.name for each in index.kernels) > 1:
-            draft.overload = ", ".join(self._overload_type(p.variable) for p in kernel.parameters)
-
-        drafter = ArgumentDrafter(draft, index, self._types, self._constant)
+            draft.overload = ", ".join(
+                template.overload_type(each.variable) for each in kernel.parameters
+            )
+        drafter = ArgumentDrafter(draft, index, kernel, template.types, self._constant)
         for position, declared in enumerate(kernel.parameters):
             value = site.arguments[position] if position < len(site.arguments) else None
-            typed = kernel_text.with_cast_type(kernel, declared)
-            draft.passed.append(drafter.add_parameter(position, typed, value))
+            draft.passed.append(drafter.add_parameter(position, declared, value))
         for name, declared in index.symbols.items():
             if declared.name in self._words:
                 draft.symbols[name] = drafter.add_symbol(declared)
@@ -65,17 +81,18 @@ class _Reader:
         shapes = {tensor: tensor.likely_shape() for tensor in site.findings.tensors}
         self._unify_equal_sizes()
         self._name_scalars(drafter.scalars)
+        for argument, tensor in drafter.tensors:
+            if argument.descriptor:
+                sizes = [self._speller.spell(each) or "1" for each in tensor.likely_shape() or ()]
+                draft.describe(argument, sizes)
+        self._frame.declare(items(kernel.body))
         self._read_launch()
         self._read_conditions()
-        draft.divisors = [n for n in kernel_text.index_divisors(kernel) if n in draft.inputs]
-        for buffer in draft.buffers:
-            if buffer.place and not buffer.place[1]:
-                pointer = kernel.parameters[buffer.place[0]].name
-                buffer.multipliers = kernel_text.multipliers(kernel, pointer)
+        self._read_kernel()
         for argument, tensor in drafter.tensors:
             self._read_sizes(argument, tensor, shapes.get(tensor) or tensor.likely_shape())
         for argument, extents in drafter.arrays:
-            sizes = [self._spell(self._frame.evaluate(each)) or "1" for each in extents]
+            sizes = [self._speller.spell(self._frame.evaluate(each)) or "1" for each in extents]
             argument.sizes = sizes + ([str(argument.lanes)] if argument.lanes > 1 else [])
 
     def _constant(self, node: Node | None) -> int | None:
@@ -83,75 +100,25 @@ class _Reader:
         known = terms.value_of(value) if isinstance(value, TERMS) else None
         return known if isinstance(known, int) else None
 
-    def _make_param(self, name: str) -> None:
-        """Make a param of an integer macro that the recipe can replace."""
-        source = self._index.source
-        if name not in source.own_macros | source.guarded_macros or not name.isascii():
-            return
-        symbol = self._frame.constant(name)
-        if isinstance(symbol, Symbol) and not symbol.recipe_name and self.draft.is_free(name):
-            symbol.recipe_name = self.draft.new_name(name)
-            self.draft.params[name] = [source.macros[name]]
-            if name in source.own_macros:
-                self.draft.overrides.append(name)
-
-    def _given(self, site: LaunchSite, position: int, parameter: TemplateParameter) -> HostValue:
-        if position < len(site.template_args):
-            return site.template_args[position]
-        deduced = deduce(parameter.name, self._kernel, site.arguments)
-        return deduced or self._frame.evaluate(parameter.default)
-
-    def _template_argument(self, position: int, parameter: TemplateParameter) -> str:
-        """Return the call's template argument: a new variant or param if it can be one."""
-        given = [self._given(site, position, parameter) for site in self._sites or [self._site]]
-        if parameter.type == "typename":
-            return self._type_argument(parameter, given)
-        first = given[0] if isinstance(given[0], TERMS) else Symbol(parameter.name)
-        self._frame.variables[parameter.name] = first
-        symbol = terms.last_alias(first)
-        if symbol and symbol.name in self._index.source.macros:
-            self._make_param(symbol.name)
-        roots = terms.symbols_in(first)
-        if roots and all(each.recipe_name in self.draft.params for each in roots):
-            return terms.spell(expand(first))
-
-        known = [terms.value_of(each) for each in given if isinstance(each, TERMS)]
-        values = list(dict.fromkeys(each for each in known if isinstance(each, int)))
-        name = self.draft.new_name(parameter.name)
-        if parameter.type == "bool":
-            self.draft.variants[name] = [bool(each) for each in values] or [False, True]
-        elif values:
-            self.draft.params[name] = [int(values[0])]
-        else:
-            self.draft.guesses.append(f"the template argument `{parameter.name}` is a guess")
-            is_block = re.search("(?i)block|thread", name)
-            self.draft.params[name] = [GUESSED_BLOCK if is_block else 4]
-        if symbol is None:
-            symbol = self._frame.variables[parameter.name] = Symbol(name, first)
-        symbol.recipe_name = symbol.recipe_name or name
-        if parameter.type in self._index.aliases and not plain_type(parameter.type).dtype:
-            return f"({parameter.type}){name}"  # an enum
-        return name
-
-    def _type_argument(self, parameter: TemplateParameter, given: list[HostValue]) -> str:
-        choices = [choice for each in given if isinstance(each, Type) for choice in each.choices]
-        if choices and (not choices[0].dtype or choices[0].lanes > 1 or choices[0].is_pointer):
-            self._types[parameter.name] = choices[0]
-            self._frame.variables[parameter.name] = Type(choices[:1])
-            return choices[0].type
-        dtypes = [each.dtype.name for each in choices if each.dtype and each.lanes == 1]
-        is_index = re.search("(?i)ind|idx|int", parameter.name)
-        name = self._types[parameter.name] = self.draft.new_name(parameter.name)
-        self.draft.variants[name] = list(dict.fromkeys(dtypes)) or ["i64" if is_index else "f32"]
-        chosen = given[0] if isinstance(given[0], Type) else Type([])
-        chosen.size.recipe_name = f"sizeof({name})"
-        self._frame.variables[parameter.name] = chosen
-        return name
-
-    def _overload_type(self, variable: CppVariable) -> str:
-        meaning = self._types.get(variable.base, variable.base)
-        spelled = meaning if isinstance(meaning, str) else meaning.type
-        return variable.type.replace(variable.base, spelled) + ("*" if variable.extents else "")
+    def _read_kernel(self) -> None:
+        """Find the sizes that the kernel computes from its parameters, and how it uses them."""
+        draft, kernel = self.draft, self._kernel
+        self._frame.declare(kernel_text.declarations(kernel))
+        spelled = {
+            name: self._speller.spell(value, adds_inputs=False)
+            for name, value in self._frame.variables.items()
+        }
+        draft.local_sizes = [each for each in spelled.values() if each and not each.isidentifier()]
+        divisors = map(self._frame.evaluate, kernel_text.index_divisors(kernel))
+        factors = (
+            f for each in divisors if isinstance(each, TERMS) for f in terms.factors(expand(each))
+        )
+        texts = (self._speller.spell(each, adds_inputs=False) for each in factors)
+        draft.divisors = [each for each in dict.fromkeys(texts) if each and not each.isdecimal()]
+        for buffer in draft.buffers:
+            if buffer.place and not buffer.place[1]:
+                pointer = kernel.parameters[buffer.place[0]].name
+                buffer.multipliers = kernel_text.multipliers(kernel, pointer)
 
     def _unify_equal_sizes(self) -> None:
         """Where the host checks that a size equals something, make that its definition."""
@@ -193,9 +160,14 @@ class _Reader:
         ):
             self._name_derived(argument, value)
         for argument, _ in scalars:
-            if argument.place and not argument.place[1]:
-                name = self._kernel.parameters[argument.place[0]].name
-                self._frame.variables[name] = Symbol(name, recipe_name=argument.name)
+            if argument.place:
+                position, member = argument.place
+                self._frame.bind(
+                    self._kernel.parameters[position].name,
+                    member,
+                    argument.name,
+                    self.draft.dtype_of(argument).kind == "float",
+                )
 
     def _name_derived(self, argument: DraftArgument, value: Term) -> None:
         kind = self.draft.dtype_of(argument).kind
@@ -203,139 +175,66 @@ class _Reader:
         roots = terms.symbols_in(value)
         if isinstance(known, Symbol) and not known.recipe_name and kind == "int":
             known.recipe_name = argument.name
-            self.draft.inputs[argument.name] = Input()
+            self.draft.inputs[argument.name] = Input(is_stride=known.is_stride)
             return
         is_fixed = bool(symbol and symbol.is_checked)
         has_new_roots = any(not each.recipe_name for each in roots)
         is_input = (not roots and not is_fixed) or (kind != "int" and has_new_roots)
         is_input = is_input or any(each.is_unknown and not each.recipe_name for each in roots)
-        spelled = None if is_input or kind == "bool" else self._spell(value)
+        spelled = None if is_input or kind == "bool" else self._speller.spell(value)
         if spelled is not None:
             self.draft.arguments.remove(argument)
             self.draft.lets[argument.name] = spelled
             if isinstance(known, Operation) and isinstance(known.operands[-1], Symbol):
-                self._require_no_remainder([value])  # such as the channels of each group
+                self._speller.require_no_remainder([value])  # such as the channels of each group
         elif kind != "float":
             hint = known if isinstance(known, int) else None
             self.draft.inputs[argument.name] = Input(hint, kind == "bool")
         if symbol and not symbol.recipe_name:
             symbol.recipe_name = argument.name
 
-    def _spell(self, value: HostValue, adds_inputs: bool = True) -> str | None:
-        """Return a recipe's expression for `value`, or None if there is none."""
-        if not isinstance(value, TERMS):
-            return None
-        for symbol in terms.symbols_on_the_way(value) if adds_inputs else ():
-            if symbol.name in self._index.source.macros:
-                self._make_param(symbol.name)
-        new = [each for each in dict.fromkeys(terms.symbols_in(value)) if not each.recipe_name]
-        floats = self._site.findings.floats
-        is_lost = any(each.is_unknown for each in new) and isinstance(expand(value), Symbol)
-        if is_lost or any(each in floats or not adds_inputs for each in new):
-            return None
-        for symbol in new:
-            symbol.recipe_name = self.draft.new_name(symbol.name)
-            self.draft.inputs[symbol.recipe_name] = Input(is_flag=symbol.is_flag)
-            if symbol.is_unknown:
-                self.draft.guesses.append(
-                    f"the host computes `{symbol.recipe_name}` in a way that was not followed"
-                )
-        for symbol in terms.symbols_on_the_way(value) if adds_inputs else ():
-            is_long = len(list(terms.parts(expand(symbol)))) > _MOST_PARTS
-            if is_long and symbol is not terms.last_alias(value):
-                definition = terms.spell(expand(symbol))
-                symbol.recipe_name = self.draft.new_name(symbol.name)
-                self.draft.lets[symbol.recipe_name] = definition
-        text = terms.spell(expand(value))
-        try:
-            terms.parsed(text)
-        except KbuildError:
-            return None
-        return text if len(text) <= _MOST_LENGTH else None
-
     def _read_launch(self) -> None:
-        draft, shape = self.draft, [*self._site.shape, None, None, None]
+        draft, speller = self.draft, self._speller
+        grid, block, smem = [*self._site.shape, None, None, None][:3]
+        functions = (each for word in self._words for each in self._index.functions.get(word, ()))
+        text = " ".join(text_of(each.body) for each in functions if each.is_for_device)
         draft.written_launch = self._site.text
-        found: dict[str, list[str | None]] = {}
-        for key, value in zip(("grid", "block"), shape, strict=False):
-            axes = list(dim3([value]).members.values())
-            found[key] = [self._spell(axis) for axis in axes]
-            while len(found[key]) > 1 and found[key][-1] == "1":
-                found[key].pop()
-            if key == "grid" and all(found[key]):
-                self._require_no_remainder(axes)
-        smem = self._spell(shape[2])
-        if kernel_text.has_dynamic_shared_memory(self._index, self._words) or smem not in (
-            None,
-            "0",
-        ):
-            found["smem"] = [smem]
-        for key in ("block", "grid", "smem"):
-            if key in found and not all(found[key]):
-                draft.guessed_launch.append(key)
-                found[key] = [*self._guess_launch(key, [each or "1" for each in found["block"]])]
-        draft.launch = {key: [each or "1" for each in axes] for key, axes in found.items()}
+        threads, blocks = self._spell_axes(block), self._spell_axes(grid)
+        if not threads:
+            draft.guessed_launch.append("block")
+            threads = launch_guess.guess_block(speller, text)
+        if blocks:
+            speller.require_no_remainder(list(dim3([grid]).members.values()))
+        else:
+            draft.guessed_launch.append("grid")
+            blocks = launch_guess.guess_grid(speller, self._frame, self._kernel.body, text, threads)
+        draft.launch = {"grid": blocks, "block": threads}
+        nbytes = speller.spell(smem)
+        if nbytes not in (None, "0"):
+            draft.launch["smem"] = [str(nbytes)]
+        elif re.search(r"extern [\w ]*__shared__|__shared__ extern", text):
+            draft.guessed_launch.append("smem")
+            draft.launch["smem"] = [str(launch_guess.GUESSED_SMEM)]
+            if self._site.shape and (nbytes or len(self._site.shape) < 3):
+                draft.notes.append(
+                    "the host gives the kernel no dynamic shared memory, and it uses some"
+                )
 
-    def _guess_launch(self, key: str, block: list[str]) -> list[str]:
-        text = text_of(self._kernel.body)
-        if key == "smem":
-            return [f"4 * ({' * '.join(block)})"]
-        if key == "block":
-            likely = [name for name in self.draft.params if re.search("(?i)block|thread", name)]
-            if "threadIdx.y" in text:
-                return ["8", "8", "4"] if "threadIdx.z" in text else ["16", "16"]
-            return likely[:1] or [str(GUESSED_BLOCK)]
-        if "blockIdx" not in self._words:
-            return ["1"]
-        used = [axis for axis in "xyz" if f"blockIdx.{axis}" in text] or ["x"]
-        axes = zip("xyz"[: "xyz".index(used[-1]) + 1], [*block, "1", "1"], strict=False)
-        return [self._guess_blocks(axis, threads) for axis, threads in axes]
-
-    def _guess_blocks(self, axis: str, threads: str) -> str:
-        """Cover the bound that the kernel checks its index against, as in `if (i < n)`."""
-        node, is_per_thread = kernel_text.index_bound(self._kernel, axis)
-        if bound := self._spell(self._frame.evaluate(node), adds_inputs=False):
-            return f"cdiv({bound}, {threads})" if is_per_thread else bound
-        integers = {name.lower(): name for name in (*self.draft.inputs, *self.draft.lets)}
-        plane = next((pair for pair in _PLANES if integers.keys() >= set(pair)), ())
-        counts = plane or [name for name in integers if _COUNT.fullmatch(name)][:1]
-        if not is_per_thread and len(plane) == 2:
-            return integers[plane[1]]
-        if not is_per_thread or not counts or axis != "x":
-            name = self.draft.new_name(f"blocks_{axis}")
-            self.draft.inputs[name] = Input()
-            return name
-        return f"cdiv({' * '.join(integers[name] for name in counts)}, {threads})"
-
-    def _require_no_remainder(self, values: list[HostValue]) -> None:
-        """A grid of `n / 64` blocks leaves out any remainder."""
-        for value in (expand(each) for each in values if isinstance(each, TERMS)):
-            for factor in terms.factors(value):
-                if not isinstance(factor, Operation) or factor.operator != "//":
-                    continue
-                if not terms.operators_in(factor.operands[0]) & {"+", "-"}:
-                    self._require(apply("==", apply("%", *factor.operands), 0))
+    def _spell_axes(self, value: HostValue) -> list[str]:
+        """Return the sizes of a `dim3` without its last ones, or nothing if one is not known."""
+        axes = list(dim3([value]).members.values())
+        if not all(isinstance(each, TERMS) and terms.is_followed(each) for each in axes):
+            return []
+        sizes = [self._speller.spell(each) or "" for each in axes]
+        while len(sizes) > 1 and sizes[-1] == "1":
+            sizes.pop()
+        return sizes if all(sizes) else []
 
     def _read_conditions(self) -> None:
         asserted = map(self._frame.evaluate, kernel_text.asserted(self._kernel))
         for condition in (*self._site.findings.conditions, *asserted):
             if isinstance(condition, TERMS):
-                self._require(condition)
-
-    def _require(self, condition: Term) -> None:
-        known = expand(condition)
-        names = {each.recipe_name for each in terms.symbols_in(known)}
-        if names.isdisjoint((*self.draft.inputs, *self.draft.lets)):
-            return
-        if (
-            isinstance(known, Operation)
-            and known.operator == "=="
-            and len(set(known.operands)) == 1
-        ):
-            return
-        text = self._spell(known, adds_inputs=False)
-        if text and text not in self.draft.require:
-            self.draft.require.append(text)
+                self._speller.require(condition)
 
     def _element_count(self, argument: DraftArgument, nbytes: Term) -> list[Term]:
         """Return the factors of the number of elements in an allocation."""
@@ -349,9 +248,11 @@ class _Reader:
         self, argument: DraftArgument, tensor: Tensor, shape: list[Term] | None
     ) -> None:
         argument.filling = tensor.filling
+        if argument.descriptor:
+            return
         if tensor.nbytes is not None:
             shape = self._element_count(argument, expand(tensor.nbytes))
-        sizes = [self._spell(each, adds_inputs=False) for each in shape or ()]
+        sizes = [self._speller.spell(each, adds_inputs=False) for each in shape or ()]
         # A `bool` cannot be a dimension.
         if all(each and self.draft.booleans.isdisjoint(terms.parsed(each).names) for each in sizes):
             argument.host_sizes = [each for each in sizes if each]

@@ -8,6 +8,7 @@ import math
 import random
 import re
 from collections.abc import Iterator
+from functools import cached_property
 
 from kbuild.base.errors import KbuildError
 from kbuild.deliver.adopt.draft import Draft, Numbers
@@ -17,9 +18,10 @@ from kbuild.recipe.expr import Value, evaluate
 # Inputs with such names are seldom large. Those of the first kind choose what the kernel does.
 _OPTION = re.compile(r"(?i)(.*_)?(mode|type|flag|act|offset|seed|start)(_.*)?|(is|has|use|do)_.*")
 _SMALL = re.compile(
-    r"(?i).*(pad|dilat|group|radius|ksize|kernel_?(size|[hwxy])).*"
+    r"(?i).*(pad|dilat|radius|ksize|kernel_?(size|[hwxy])).*"
     r"|(stride|up|down)_?[hwxyd]|[ksdp][hw]"
 )
+_OF_WINDOW = re.compile(r"(?i)strides?|size|.*groups?")  # These are small in a convolution.
 _THREADS = re.compile(r"(?i).*(threads_?per_?block|block_?(size|dim)).*|(n|num_)?threads")
 _STRIDE = re.compile(r"(?i).*(stride|pitch).*|ld_?[a-z]{0,3}")
 _LARGEST_HINT = 16  # A larger value in the file is only the size at which its author ran it.
@@ -29,14 +31,9 @@ _REPAIRS = (
     *(2**n + k for n in range(10, 15) for k in (0, 32)),
 )
 _MOST_FIXES = 80  # that are compared, when each breaks another condition
+ATTEMPTS = 12  # to find values at which the kernel runs
 _SMS = 132
 _BENCH_ELEMENTS = 1 << 24
-
-
-def is_stride(draft: Draft, name: str) -> bool:
-    """Return whether an input is probably a buffer's stride, and not a convolution's."""
-    has_window = any(re.search("(?i)pad|dilat|kernel", each) for each in draft.inputs)
-    return bool(_STRIDE.fullmatch(name)) and not has_window
 
 
 class Sampler:
@@ -111,12 +108,36 @@ class Sampler:
         larger = sorted({*range(value + 1, value + 33), *(n for n in _REPAIRS if n > value)})
         return [*larger, *(each for each in reversed(_REPAIRS) if each < value), 0]
 
+    def depends_on(self, text: str, name: str) -> bool:
+        """Return whether an expression uses an input or a let, itself or through other lets."""
+        names, lets = parsed(text).names, self._draft.lets
+        return name in names or any(self.depends_on(lets[n], name) for n in names & lets.keys())
+
+    @cached_property
+    def _has_window(self) -> bool:
+        """Whether it seems to be a convolution or a pooling, whose stride is not a buffer's."""
+        return any(re.search("(?i)pad|dilat|kernel|ksize", each) for each in self._draft.inputs)
+
+    def is_stride(self, name: str) -> bool:
+        is_named_so = bool(_STRIDE.fullmatch(name)) and not self._has_window
+        return is_named_so or self._draft.inputs[name].is_stride
+
+    def is_option(self, name: str) -> bool:
+        """Return whether an input probably chooses what the kernel does."""
+        each = self._draft.inputs[name]
+        return each.is_flag or each.hint == 0 or bool(_OPTION.fullmatch(name))
+
+    def _is_small(self, name: str) -> bool:
+        return bool(_SMALL.fullmatch(name)) or (
+            self._has_window and bool(_OF_WINDOW.fullmatch(name))
+        )
+
     def is_size(self, name: str) -> bool:
         """Return whether an input may well be large."""
         each = self._draft.inputs.get(name)
-        if each is None or each.is_flag or (each.hint is not None and each.hint <= 1):
+        if each is None or (each.hint is not None and each.hint <= 1):
             return False
-        return not (_OPTION.fullmatch(name) or _SMALL.fullmatch(name))
+        return each.is_range or not (self.is_option(name) or self._is_small(name))
 
     def _has_small_hint(self, name: str) -> bool:
         hint = self._draft.inputs[name].hint
@@ -126,10 +147,10 @@ class Sampler:
         each = self._draft.inputs[name]
         if each.hint is not None and each.hint <= _LARGEST_HINT:
             return each.hint
-        if each.is_flag or _OPTION.fullmatch(name):
+        if self.is_option(name) and not each.is_range:
             return attempt % 2
-        if _SMALL.fullmatch(name):
-            return 2 if re.search("(?i)^k|_k|radius", name) else 1
+        if self._is_small(name) and not each.is_range and attempt < ATTEMPTS - 3:
+            return 2 if re.search("(?i)^k|_k|radius|^size", name) else 1
         if _THREADS.fullmatch(name) and name in self._draft.launch["block"]:
             return 64
         count = sum(map(self.is_size, self._draft.inputs))
@@ -155,7 +176,7 @@ class Sampler:
         """Yield values that differ from `base` in one input, and then some that differ in all."""
         seen = [base]
         sizes = [name for name in self._draft.inputs if self.is_size(name)]
-        small = [name for name in self._draft.inputs if _SMALL.fullmatch(name)]
+        small = [name for name in self._draft.inputs if self._is_small(name)]
         large = (2, 37, 302, 1101) if len(sizes) <= 3 else (70,)
         changes = [(name, base[name] + step) for name in sizes for step in (1, *large)]
         changes += [(name, base[name] + 1) for name in small]
@@ -165,6 +186,14 @@ class Sampler:
             drawn.append(({**base, **{n: base[n] + self._random.randint(1, 4) for n in sizes}}, ""))
         for name in sizes if 1 < len(sizes) <= 3 else ():  # One input may matter only to another.
             drawn.append(({**base, **{n: 2 * base[n] for n in sizes}, name: 601}, name))
+        for name in sizes if len(sizes) > 3 else ():  # A count of threads is cheap to make large.
+            if self._draft.launch["grid"][0].removeprefix("min(").startswith(f"cdiv({name},"):
+                drawn.append(({**base, name: 1101}, name))
+        for _ in range(3):  # A formula that fits the runs near `base` by chance will not fit these.
+            spread = {n: self._random.randint(2, 7 if len(sizes) > 4 else 24) for n in sizes}
+            drawn.append(
+                ({**base, **spread, **{n: base[n] + self._random.randint(0, 2) for n in small}}, "")
+            )
         for changed, name in drawn:
             numbers = self.repaired(changed, name)
             if numbers is not None and numbers not in seen:

@@ -2,123 +2,152 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator, Mapping
+
+from kbuild.base.errors import KbuildError
+from kbuild.deliver.adopt import indices
 from kbuild.deliver.adopt.accesses import Access
-from kbuild.deliver.adopt.conditions import Conditions
-from kbuild.deliver.adopt.draft import Draft, DraftArgument, listed
-from kbuild.deliver.adopt.fitting import fit_from_above
-from kbuild.deliver.adopt.indices import Indices
-from kbuild.deliver.adopt.measurements import ATTEMPTS, Measurements, Run
-from kbuild.deliver.adopt.sampling import Sampler
+from kbuild.deliver.adopt.draft import Draft, DraftArgument, Numbers, listed, multiplied
+from kbuild.deliver.adopt.extents import SHARED
+from kbuild.deliver.adopt.measurements import Measurements, Run
+from kbuild.deliver.adopt.sampling import ATTEMPTS, Sampler
 from kbuild.deliver.adopt.terms import parsed
 
-_MOST_ROUNDS = 6  # Each thing that is learned about the inputs calls for new runs.
 _LARGEST_CASE = 100_000  # elements of a buffer
+_OPTION_VALUES = (0, 1, 2)
 
 
-class Sizer:
-    def __init__(self, draft: Draft, seen: Measurements) -> None:
-        self._draft = draft
-        self._seen = seen
+def assume_roles(draft: Draft, accesses: Mapping[str, Access]) -> None:
+    """Give the roles that the PTX suggests. They stand if the kernel cannot be run."""
+    for name, access in accesses.items():
+        draft.argument(name).role = _role(draft.argument(name), access, is_whole=True)
 
-    def fit(self) -> None:
-        seen = self._seen
-        for buffer in seen.buffers:  # These stand if the kernel cannot be run.
-            buffer.role = _role(buffer, seen.accesses[buffer.name], is_whole=True)
-        conditions, indices = Conditions(self._draft, seen), Indices(self._draft, seen)
-        lessons = (
-            conditions.require_what_runs,
-            indices.find_offsets,
-            indices.tie_ranges,
-            conditions.require_groups,
-            conditions.factor_count,
-            conditions.require_limits,
-            conditions.require_multiples,
-        )
-        indices.add_ranges()
-        try:
-            indices.choose_masks()
-            conditions.make_strides_dense()
-            seen.measure_all()
-            for _ in range(_MOST_ROUNDS):
-                if not any(learn() for learn in lessons):
-                    break
-                seen.measure_all()
-            for buffer in seen.buffers:
-                self._settle(buffer)
-            self._choose_cases()
-        finally:
-            indices.describe_indices()
 
-    def _settle(self, buffer: DraftArgument) -> None:
-        runs, access = self._seen.touching(buffer), self._seen.accesses[buffer.name]
-        if self._seen.has_host_sizes(buffer):
-            buffer.sizes = buffer.host_sizes
-        elif fit := self._seen.fit(buffer):
-            buffer.sizes = self._in_memory_order(buffer, fit.sizes())
-            block = {name for each in self._draft.launch["block"] for name in parsed(each).names}
-            if block & self._draft.lets.keys() & set(buffer.sizes) and "cdiv" in str(buffer.sizes):
-                buffer.guess = "this size follows the launch, so the kernel may lack a bounds check"
-            if stuck := self._seen.never_varied():
-                buffer.guess = buffer.guess or f"it may also depend on {listed(stuck)}"
-        elif runs:
-            sizes = tuple(run.extents[buffer.name].size for run in runs)
-            values = self._seen.series([*self._draft.inputs, *self._draft.lets], runs)
-            buffer.sizes = fit_from_above(sizes, values).sizes()
-            buffer.guess = buffer.guess or "this size only covers what the kernel touched"
+def settle(seen: Measurements) -> Draft:
+    """Return the draft with all that its runs have shown."""
+    draft = seen.draft.copy()
+    draft.cases = _cases(seen)
+    sources = dict.fromkeys(seen.accesses, seen)
+    for other in _with_other_options(seen):
+        for name in sources:
+            if name in _names(sources[name].untouched) - _names(other.untouched):
+                sources[name] = other
+                draft.cases += [n for n in [other.runs[0].numbers] if n not in draft.cases]
+        if all(name not in _names(each.untouched) for name, each in sources.items()):
+            break
+    for name, source in sources.items():
+        _settle_size(source, draft.argument(name))
+        _settle_role(source, draft.argument(name))
+    if "smem" in draft.guessed_launch:
+        _settle_shared_memory(seen, draft)
+    indices.write_data(seen, draft)
+    draft.drop_unused_inputs()
+    return draft
+
+
+def _names(buffers: list[DraftArgument]) -> set[str]:
+    return {each.name for each in buffers}
+
+
+def _with_other_options(seen: Measurements) -> Iterator[Measurements]:
+    """A kernel may use a buffer only with another value of an option, such as `has_bias`."""
+    base = seen.runs[0].numbers
+    for name in filter(seen.sampler.is_option, base) if seen.untouched else ():
+        for value in _OPTION_VALUES[: 2 if seen.draft.inputs[name].is_flag else None]:
+            with contextlib.suppress(KbuildError):
+                if value != base[name]:
+                    run = seen.measure({**base, name: value})
+                    if any(run.extents[each.name].size for each in seen.untouched):
+                        other = seen.of(seen.draft)
+                        other.measure_all({name: value})
+                        yield other
+
+
+def _settle_size(seen: Measurements, buffer: DraftArgument) -> None:
+    draft = seen.draft
+    if seen.has_host_sizes(buffer):
+        buffer.sizes = buffer.host_sizes
+    elif not seen.touching(buffer):
+        buffer.sizes = _guessed_sizes(draft, buffer)
+        if seen.accesses[buffer.name].is_used:
+            buffer.guess = buffer.guess or "no run touched it, so its size is not known"
         else:
-            buffer.sizes = _guessed_sizes(self._draft, buffer)
-            if access.is_read or access.is_written:
-                buffer.guess = buffer.guess or "no run touched it, so its size is not known"
-            else:
-                buffer.remark = "the kernel does not use it"
-        is_whole = all(
-            run.extents[buffer.name].written >= self._seen.sampler.size(buffer.sizes, run.numbers)
-            for run in runs
-        )
-        buffer.role = _role(buffer, access, is_whole)
-        if buffer.role == "inout" and not (access.is_read or access.is_updated):
-            buffer.remark = "the kernel writes only a part of it"
+            buffer.remark = "the kernel does not use it"
+    else:
+        exact = seen.fit(buffer)
+        fit, is_tight = (exact, True) if exact else seen.fit_from_above(buffer)
+        buffer.sizes = _in_memory_order(seen, buffer, fit.sizes())
+        block = {name for each in draft.launch["block"] for name in parsed(each).names}
+        if not is_tight:
+            buffer.guess = buffer.guess or "this size only covers what the kernel touched"
+        elif block & draft.lets.keys() & set(buffer.sizes) and "cdiv" in str(buffer.sizes):
+            buffer.guess = "this size follows the launch, so the kernel may lack a bounds check"
+        elif stuck := seen.never_varied():
+            buffer.guess = buffer.guess or f"it may also depend on {listed(stuck)}"
 
-    def _in_memory_order(self, buffer: DraftArgument, sizes: list[str]) -> list[str]:
-        """Put the outermost axis first, as far as the kernel's offsets show which that is."""
-        draft = self._draft
 
-        def depth(size: str) -> tuple[bool, int, int, bool, bool]:
-            names = parsed(size).names
-            scalars = [
-                each
-                for each in draft.passed
-                if self._seen.sampler.inputs_of(size) & self._inputs_behind(each)
-            ]
-            divided = [
-                draft.divisors[::-1].index(each) + 1 for each in scalars if each in draft.divisors
-            ]
-            terms = max((buffer.multipliers.get(each, 0) for each in scalars), default=0)
-            return not names, terms, max(divided, default=0), bool(scalars), size.isidentifier()
+def _settle_role(seen: Measurements, buffer: DraftArgument) -> None:
+    access = seen.accesses[buffer.name]
+    is_whole = bool(seen.touching(buffer)) and all(
+        run.extents[buffer.name].written >= seen.sampler.size(buffer.sizes, run.numbers)
+        for run in seen.touching(buffer)
+    )
+    buffer.role = _role(buffer, access, is_whole)
+    if buffer.role == "inout" and not (access.is_read or access.is_updated or is_whole):
+        buffer.remark = "the kernel writes only a part of it"
+    elif buffer.role == "inout" and is_whole and not seen.reads_before_writing(buffer):
+        buffer.role = "out"
 
-        return sorted(sizes, key=depth)
 
-    def _inputs_behind(self, name: str) -> set[str]:
-        """A let that is a product, such as a count of threads, says nothing about any one axis."""
-        inputs = self._seen.sampler.inputs_of(name)
-        return inputs if len(inputs) == 1 else set()
+def _settle_shared_memory(seen: Measurements, draft: Draft) -> None:
+    if fit := seen.fit_sizes([run.extents[SHARED].size for run in seen.runs], seen.runs):
+        draft.launch["smem"] = [multiplied(fit.sizes())]
+        draft.guessed_launch.remove("smem")
+        draft.notes.append("`smem` is what the kernel touched of its dynamic shared memory")
 
-    def _choose_cases(self) -> None:
-        """Take the first run, and the small one that has the most blocks."""
 
-        def elements(run: Run) -> int:
-            sizes = (
-                self._seen.sampler.size(each.sizes, run.numbers) for each in self._seen.buffers
-            )
-            return max(sizes, default=0)
+def _in_memory_order(seen: Measurements, buffer: DraftArgument, sizes: list[str]) -> list[str]:
+    """Put the outermost axis first, as far as the kernel's offsets show which that is."""
+    draft = seen.draft
 
-        def blocks(run: Run) -> tuple[int, int]:
-            return self._seen.sampler.size(self._draft.launch["grid"], run.numbers), elements(run)
+    def depth(size: str) -> tuple[int, ...]:
+        names = parsed(size).names
+        scalars = [
+            each
+            for each in draft.passed
+            if each == size or seen.sampler.inputs_of(size) & _inputs_behind(seen, each)
+        ]
+        divided = [
+            draft.divisors[::-1].index(each) + 1 for each in scalars if each in draft.divisors
+        ]
+        terms = max((buffer.multipliers.get(each, 0) for each in scalars), default=0)
+        is_of_blocks = size in draft.launch["grid"]
+        order = terms, max(divided, default=0), not is_of_blocks, bool(scalars), size.isidentifier()
+        return not names, *order
 
-        first, *others = self._seen.runs
-        small = [run for run in others if elements(run) <= _LARGEST_CASE]
-        chosen = [first, *sorted(small, key=blocks)[-1:]]
-        self._draft.cases = [run.numbers for run in chosen]
+    return sorted(sizes, key=depth)
+
+
+def _inputs_behind(seen: Measurements, name: str) -> set[str]:
+    """A let that is a product, such as a count of threads, says nothing about any one axis."""
+    inputs = seen.sampler.inputs_of(name)
+    return inputs if len(inputs) == 1 else set()
+
+
+def _cases(seen: Measurements) -> list[Numbers]:
+    """Take the first run, and the small one that has the most blocks."""
+
+    def elements(run: Run) -> int:
+        return max((each.size for each in run.extents.values()), default=0)
+
+    def blocks(run: Run) -> tuple[int, int]:
+        return seen.sampler.size(seen.draft.launch["grid"], run.numbers), elements(run)
+
+    first, *others = seen.runs
+    small = [run for run in others if elements(run) <= _LARGEST_CASE]
+    chosen = [first, *sorted(small, key=blocks)[-1:]]
+    return [run.numbers for run in chosen]
 
 
 def _role(buffer: DraftArgument, access: Access, is_whole: bool) -> str:

@@ -1,27 +1,20 @@
-"""What a `.cu` file and its repository's headers declare, and the files around it."""
+"""What a `.cu` file and its repository's headers declare."""
 
 from __future__ import annotations
 
-import contextlib
-import os
+import re
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tree_sitter import Node
 
-from kbuild.base.errors import KbuildError
 from kbuild.build.toolchain.cpp import CppVariable
 from kbuild.deliver.adopt import syntax
-from kbuild.deliver.adopt.preprocess import folders_around, preprocess
+from kbuild.deliver.adopt.preprocess import preprocess
 from kbuild.deliver.adopt.syntax import Declared, Function, items, part, text_of
 
-CUDA_SUFFIXES = (".cu", ".cuh")
-_HOST_SUFFIXES = (*CUDA_SUFFIXES, ".cpp", ".cc", ".h", ".hpp")
 _MOST_ALIASES = 8  # that are followed in a row
-_MOST_NEIGHBOURS = 4  # files that are parsed in a search for one function's callers
-_MOST_FILES = 2000  # that are searched for a name
 _LIBRARY_TYPES = {
     **dict.fromkeys(("at::Half", "c10::Half", "torch::Half", "cutlass::half_t"), "__half"),
     **dict.fromkeys(("at::BFloat16", "c10::BFloat16", "cutlass::bfloat16_t"), "__nv_bfloat16"),
@@ -68,6 +61,10 @@ class SourceIndex:
         self.constants: dict[str, Node | int] = {}  # the values of const variables and enumerators
         self.symbols: dict[str, Declared] = {}  # the `__constant__` data that the host must set
         self.aliases: dict[str, CppVariable] = {}
+        self._enums: set[str] = set()
+        # The template arguments of each `template void f<float>(...);`, by the function's name.
+        self.instantiations: dict[str, list[list[Node]]] = defaultdict(list)
+        self._alias_parameters: dict[str, list[str]] = {}
         self._structs: dict[str, Node] = {}
         pending = [syntax.parse(self.source.text)]
         while pending:
@@ -85,18 +82,30 @@ class SourceIndex:
                 self.kernels.append(function)
         elif node.type in ("declaration", "field_declaration"):
             self._add_variables(node)
+        elif node.type == "template_instantiation":
+            name, arguments = syntax.split_name(part(part(node, "declarator"), "declarator"))
+            if arguments:
+                self.instantiations[name].append(arguments)
         elif node.type == "type_definition":
             for declared in syntax.declared_by(node):
-                if body := part(part(node, "type"), "body"):
+                if text_of(part(node, "type")).startswith("enum"):
+                    self.aliases[declared.name] = plain_type("int")
+                    self._enums.add(declared.name)
+                elif body := part(part(node, "type"), "body"):
                     self._structs[declared.name] = body
                 else:
                     self.aliases[declared.name] = declared.variable
         elif node.type == "alias_declaration" and (meaning := part(node, "type")):
             self.aliases[name] = syntax.declared_by(meaning)[0].variable
+            if parameters := syntax.template_nodes(node):
+                self._alias_parameters[name] = [
+                    syntax.template_parameter(n).name for n in parameters
+                ]
         elif node.type in ("struct_specifier", "class_specifier") and (body := part(node, "body")):
             self._structs.setdefault(name, body)
         elif node.type == "enum_specifier" and part(node, "body"):
             self.aliases[name] = plain_type(text_of(part(node, "base")) or "int")
+            self._enums.add(name)
             for position, each in enumerate(items(part(node, "body"))):
                 self.constants[text_of(part(each, "name"))] = part(each, "value") or position
 
@@ -113,11 +122,24 @@ class SourceIndex:
         for _ in range(_MOST_ALIASES):
             if variable.base in _LIBRARY_TYPES:
                 return replace(variable, base=_LIBRARY_TYPES[variable.base])
-            inner = self.aliases.get(variable.base.rpartition("::")[2])
+            inner = self._meaning(variable.base)
             if variable.dtype or inner is None:
                 break
             variable = with_type(variable, inner)
         return variable
+
+    def _meaning(self, spelled: str) -> CppVariable | None:
+        """Return what an alias stands for, with the arguments of an alias template put in."""
+        name = _last_name(spelled) if spelled.endswith(">") else spelled.rpartition("::")[2]
+        meaning = self.aliases.get(name)
+        if meaning is None or name not in self._alias_parameters:
+            return meaning
+        arguments = spelled.partition("<")[2].removesuffix(">").split(",")
+        given = dict(zip(self._alias_parameters[name], map(str.strip, arguments), strict=False))
+        return replace(meaning, base=re.sub(r"\w+", lambda w: given.get(w[0], w[0]), meaning.base))
+
+    def is_enum(self, name: str) -> bool:
+        return _last_name(name) in self._enums
 
     def is_struct(self, name: str) -> bool:
         return _last_name(name) in self._structs
@@ -190,55 +212,3 @@ def with_type(variable: CppVariable, meaning: CppVariable) -> CppVariable:
     is_const = meaning.is_const or (variable.is_const and not meaning.is_pointer)
     is_pointer = variable.is_pointer or meaning.is_pointer
     return replace(variable, base=meaning.base, is_pointer=is_pointer, is_const=is_const)
-
-
-def source_files(folder: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
-    for above, folders, names in os.walk(folder):
-        is_installed = "pyvenv.cfg" in names
-        kept = (name for name in folders if not name.startswith(".") and name != "site-packages")
-        folders[:] = [] if is_installed else sorted(kept)
-        yield from (Path(above, name) for name in sorted(names) if name.endswith(suffixes))
-
-
-class Repository:
-    """Parses each file once, and finds a function's callers in the files around it."""
-
-    def __init__(self) -> None:
-        self._indexes: dict[str, SourceIndex] = {}
-        self._contents: dict[Path, dict[Path, bytes]] = {}
-
-    def index(self, path: Path) -> SourceIndex:
-        real = os.path.realpath(path)
-        if real not in self._indexes:
-            self._indexes[real] = SourceIndex(path)
-        return self._indexes[real]
-
-    def calls_of(self, function: Function, index: SourceIndex) -> list[Call]:
-        if calls := index.calls_of(function):
-            return calls
-        for file in self._files_naming(function.name, index)[:_MOST_NEIGHBOURS]:
-            with contextlib.suppress(KbuildError):  # It cannot be read.
-                other = self.index(file)
-                # A file may have a function of its own by that name.
-                own = other.functions.get(function.name, [])
-                is_same = all(text_of(each.body) == text_of(function.body) for each in own)
-                if is_same and (calls := other.calls_of(function)):
-                    return calls
-        return []
-
-    def _files_naming(self, name: str, index: SourceIndex) -> list[Path]:
-        """Return the nearest first."""
-        root = folders_around(index.path)[:3][-1]
-        if root not in self._contents:
-            self._contents[root] = {}
-            for _, file in zip(
-                range(_MOST_FILES), source_files(root, _HOST_SUFFIXES), strict=False
-            ):
-                with contextlib.suppress(OSError):
-                    self._contents[root][file] = file.read_bytes() if file.is_file() else b""
-        found = [
-            file
-            for file, content in self._contents[root].items()
-            if name.encode() in content and os.path.realpath(file) not in index.source.files
-        ]
-        return sorted(found, key=lambda file: os.path.relpath(file, index.path).count(os.sep))

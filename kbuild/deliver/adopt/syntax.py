@@ -21,6 +21,10 @@ def parse(text: str) -> Node:
     return parser.parse(text.encode(errors="replace")).root_node
 
 
+def expression(text: str) -> Node | None:
+    return part(part(parse(f"int x = {text};").named_child(0), "declarator"), "value")
+
+
 def text_of(node: Node | None) -> str:
     return " ".join((node.text or b"").decode(errors="replace").split()) if node else ""
 
@@ -131,7 +135,14 @@ class TemplateParameter:
     default: Node | None
 
 
-def _template_parameter(node: Node) -> TemplateParameter:
+def template_nodes(declaration: Node) -> list[Node]:
+    above = declaration.parent
+    return (
+        items(part(above, "parameters")) if above and above.type == "template_declaration" else []
+    )
+
+
+def template_parameter(node: Node) -> TemplateParameter:
     if "type_parameter" in node.type or "template_template" in node.type:
         name = next((each for each in items(node) if each.type == "type_identifier"), None)
         return TemplateParameter(text_of(name), "typename", part(node, "default_type"))
@@ -177,9 +188,16 @@ class Function:
         return words_in(self.node)
 
     @property
+    def _head(self) -> bytes:
+        return (self.node.text or b"")[: self.declarator.start_byte - self.node.start_byte]
+
+    @property
     def is_kernel(self) -> bool:
-        head = (self.node.text or b"")[: self.declarator.start_byte - self.node.start_byte]
-        return b"__global__" in head
+        return b"__global__" in self._head
+
+    @property
+    def is_for_device(self) -> bool:
+        return self.is_kernel or b"__device__" in self._head
 
     @cached_property
     def _parameter_nodes(self) -> list[Node]:
@@ -194,13 +212,11 @@ class Function:
 
     @cached_property
     def _template_nodes(self) -> list[Node]:
-        above = self.node.parent
-        is_template = above and above.type == "template_declaration"
-        return items(part(above, "parameters")) if is_template else []
+        return template_nodes(self.node)
 
     @cached_property
     def template_parameters(self) -> list[TemplateParameter]:
-        return [_template_parameter(node) for node in self._template_nodes]
+        return [template_parameter(node) for node in self._template_nodes]
 
     @cached_property
     def declaration(self) -> KernelDeclaration:

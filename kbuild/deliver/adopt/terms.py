@@ -20,7 +20,9 @@ class Symbol:
     definition: Term | None = None
     is_unknown: bool = False  # whether the host computes it in a way that could not be followed
     is_flag: bool = False
+    is_stride: bool = False
     is_checked: bool = False  # whether its definition comes from an assertion
+    assumption: Term | None = None  # a condition without which the definition does not hold
     recipe_name: str = ""  # once the draft has a value that stands for it
 
     @cached_property
@@ -71,6 +73,14 @@ def apply(operator: str, *operands: Term) -> Term:
         return last
     if operator == "not" and isinstance(first, Operation) and first.operator in _OPPOSITES:
         return Operation(_OPPOSITES[first.operator], first.operands)
+    if operator == "not" and isinstance(first, Operation) and first.operator == "not":
+        return first.operands[0]
+    if (operator, last) == ("+", 1) and isinstance(first, Operation) and first.operator == "//":
+        dividend, divisor = first.operands  # `(n - 1) / d + 1` rounds up.
+        if isinstance(dividend, Operation) and dividend == Operation(
+            "-", (dividend.operands[0], 1)
+        ):
+            return apply("cdiv", dividend.operands[0], divisor)
     if operator == "//":
         return _quotient(first, last)
     return whole
@@ -106,6 +116,14 @@ def factors(term: Term) -> list[Term]:
     if isinstance(term, Operation) and term.operator == "*":
         return [factor for operand in term.operands for factor in factors(operand)]
     return [term]
+
+
+def factors_of_text(text: str) -> list[str]:
+    """Return `a` and `b // 2` for the expression `a * (b // 2)`."""
+    node = ast.parse(text, mode="eval").body
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
+        return [*factors_of_text(ast.unparse(node.left)), *factors_of_text(ast.unparse(node.right))]
+    return [text]
 
 
 def product(terms: Iterable[Term]) -> Term:
@@ -166,6 +184,11 @@ def parts(term: Term) -> Iterator[Term]:
 
 def symbols_in(term: Term) -> list[Symbol]:
     return [each for each in parts(expand(term)) if isinstance(each, Symbol)]
+
+
+def is_followed(term: Term) -> bool:
+    """Return whether every part of a term could be followed through the host's code."""
+    return not any(each.is_unknown and not each.recipe_name for each in symbols_in(term))
 
 
 def spell(term: Term) -> str:

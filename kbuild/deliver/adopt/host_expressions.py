@@ -1,9 +1,10 @@
-"""Follow host code as far as one call, computing with symbols where the values are not known."""
+"""Evaluate expressions of host code, with symbols where the values are not known."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import re
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
 from tree_sitter import Node
@@ -13,7 +14,7 @@ from kbuild.deliver.adopt import host_library as library
 from kbuild.deliver.adopt import syntax
 from kbuild.deliver.adopt.host_values import HostValue, Pointer, Record, Sizes, Tensor, Type
 from kbuild.deliver.adopt.source_index import SourceIndex, plain_type
-from kbuild.deliver.adopt.syntax import Declared, Function, contains, items, part, text_of
+from kbuild.deliver.adopt.syntax import items, part, text_of
 from kbuild.deliver.adopt.terms import (
     TERMS,
     Operation,
@@ -21,7 +22,7 @@ from kbuild.deliver.adopt.terms import (
     Term,
     apply,
     expand,
-    symbols_in,
+    is_followed,
     weight,
 )
 
@@ -29,9 +30,7 @@ _OPERATORS = {"&&": "and", "||": "or", "and": "and", "or": "or"}
 _OPERATORS |= {each: each for each in "+ - * / % << >> & | < > <= >= == !=".split()}  # noqa: SIM905
 _CASTS = ("static_cast", "reinterpret_cast", "const_cast")
 _NAMES = ("identifier", "type_identifier", "qualified_identifier")
-_LOOPS = ("for_statement", "while_statement", "do_statement", "for_range_loop")
 _MOST_WEIGHT = 2000  # of a term, which may double with each statement
-_MOST_DEPTH = 6  # of helpers that call helpers
 
 
 @dataclass
@@ -44,158 +43,23 @@ class Findings:
     floats: set[Term] = field(default_factory=set)  # the terms that C++ gives a floating type
 
 
-class HostFrame:
-    """The variables of one function."""
+class HostExpressions(ABC):
+    """The variables of one function, and the values of expressions over them."""
 
-    def __init__(self, index: SourceIndex, findings: Findings, depth: int = 0) -> None:
+    def __init__(self, index: SourceIndex, findings: Findings) -> None:
         self._index = index
         self._findings = findings
-        self._depth = depth
         self.variables: dict[str, HostValue] = {}
 
-    def enter(
-        self, function: Function, types: Sequence[HostValue], arguments: Sequence[HostValue]
-    ) -> None:
-        """Give a function's parameters their values. One that has none stands for itself."""
-        for position, parameter in enumerate(function.template_parameters):
-            value = types[position] if position < len(types) else self.evaluate(parameter.default)
-            if parameter.type != "typename":
-                value = Symbol(parameter.name, value if isinstance(value, TERMS) else None)
-            elif not isinstance(value, Type):
-                value = deduce(parameter.name, function, arguments) or Type([])
-            self.variables[parameter.name] = value
-        for position, declared in enumerate(function.parameters):
-            given = arguments[position] if position < len(arguments) else None
-            if position >= len(arguments) > 0:
-                given = self.evaluate(declared.value)
-            if isinstance(given, TERMS) and any(each.is_unknown for each in symbols_in(given)):
-                given = None
-            self._define(declared, given, is_parameter=True)
+    @abstractmethod
+    def _call_helper(
+        self, call: Node, types: list[HostValue], arguments: list[HostValue]
+    ) -> HostValue:
+        """Return the result of a function that the repository defines."""
 
-    def run_until(self, node: Node | None, goal: Node) -> None:
-        """Execute what comes before `goal`, taking the branches that lead to it."""
-        while node and node != goal:
-            inner = next((each for each in items(node) if contains(each, goal)), None)
-            if node.type in ("compound_statement", "case_statement"):
-                for statement in items(node):
-                    if statement == inner:
-                        break
-                    self._execute([statement], is_certain=True)
-            self._note_branch(node, inner)
-            node = inner
-
-    def _note_branch(self, node: Node, taken: Node | None) -> None:
-        if node.type == "if_statement":
-            condition = self.evaluate(part(node, "condition"))
-            if isinstance(condition, TERMS):
-                is_else = taken == part(node, "alternative")
-                self._findings.conditions.append(apply("not", condition) if is_else else condition)
-        elif node.type == "case_statement" and node.parent:
-            chosen = self.evaluate(part(node.parent.parent, "condition"))
-            if sides := library.numbers([chosen, self.evaluate(part(node, "value"))]):
-                self._findings.conditions.append(apply("==", *sides))
-        elif node.type == "for_statement" and (start := part(node, "initializer")):
-            self._execute([start], is_certain=True)
-        elif node.type == "call_expression" and "DISPATCH" in text_of(part(node, "function")):
-            macro = text_of(part(node, "function"))
-            given = " ".join(map(text_of, items(part(node, "arguments"))[:-1]))
-            name = "index_t" if "INDEX" in macro else "scalar_t"
-            self.variables[name] = library.dispatched_types(macro, given)
-
-    def _execute(self, statements: list[Node], is_certain: bool) -> HostValue:
-        """Execute statements, and return the value that they return."""
-        for position, node in enumerate(statements):
-            rest = statements[position + 1 :]
-            if node.type == "return_statement":
-                return self.evaluate(next(iter(items(node)), None))
-            if node.type in ("compound_statement", "else_clause"):
-                return self._execute([*items(node), *rest], is_certain)
-            if node.type == "if_statement":
-                if self._depth and any(n.type == "return_statement" for n in syntax.walk(node)):
-                    return self._branch(node, rest, is_certain)
-                self._branch(node, [], is_certain)
-            elif node.type == "declaration":
-                for declared in syntax.declared_by(node):
-                    self._define(declared, self.evaluate(declared.value))
-            elif node.type == "alias_declaration":
-                self.variables[text_of(part(node, "name"))] = self.evaluate(part(node, "type"))
-            elif node.type == "type_definition":
-                for declared in syntax.declared_by(node):
-                    self.variables[declared.name] = self.type_of(declared.variable)
-            elif node.type == "expression_statement" and items(node):
-                self._expression_statement(items(node)[0], is_certain)
-            elif node.type == "do_statement" and text_of(part(node, "condition")) == "(0)":
-                self._execute(items(part(node, "body")), is_certain)
-            elif node.type in (*_LOOPS, "switch_statement") and not self._doubling_loop(node):
-                self._forget_assigned(node)
-        return None
-
-    def _expression_statement(self, node: Node, is_certain: bool) -> None:
-        if text_of(part(node, "function")) not in library.ASSERTIONS:
-            self.evaluate(node)
-        elif is_certain and (arguments := items(part(node, "arguments"))):
-            self._assume(arguments[0])
-
-    def _assume(self, node: Node) -> None:
-        left, right = part(node, "left"), part(node, "right")
-        operator = text_of(part(node, "operator"))
-        if node.type == "parenthesized_expression" and items(node):
-            self._assume(items(node)[0])
-        elif operator == "&&" and left and right:
-            self._assume(left)
-            self._assume(right)
-        elif isinstance(condition := self.evaluate(node), TERMS):
-            self._findings.conditions.append(condition)
-        elif operator == "==" and syntax.split_name(part(left, "function"))[0] == "dim":
-            tensor = self.evaluate(part(part(left, "function"), "argument"))
-            rank = self.evaluate(right)
-            if isinstance(tensor, Tensor) and isinstance(rank, int) and 0 < rank <= 8:
-                tensor.set_rank(rank)
-
-    def _branch(self, node: Node, rest: list[Node], is_certain: bool) -> HostValue:
-        """Execute both ways of an `if`, each followed by `rest`, and merge their variables."""
-        condition = self.evaluate(part(node, "condition"))
-        ways = [
-            [way, *rest] if way else rest
-            for way in (part(node, "consequence"), part(node, "alternative"))
-        ]
-        if isinstance(condition, TERMS) and isinstance(known := expand(condition), int):
-            return self._execute(ways[0 if known else 1], is_certain)
-        before, results, variables = self.variables, [], []
-        for way in ways:
-            self.variables = {
-                name: Record(dict(value.members)) if isinstance(value, Record) else value
-                for name, value in before.items()
-            }
-            results.append(self._execute(way, is_certain=False))
-            variables.append(self.variables)
-        self.variables = {
-            name: _either(condition, variables[0][name], variables[1][name]) for name in before
-        }
-        return _either(condition, *results)
-
-    def _doubling_loop(self, node: Node) -> bool:
-        """Execute such as `while (threads < n && threads < 1024) threads *= 2`."""
-        steps = [each for each in syntax.walk(node) if each.type == "assignment_expression"]
-        if node.type != "while_statement" or len(steps) != 1:
-            return False
-        name = text_of(part(steps[0], "left"))
-        if text_of(steps[0]).replace(" ", "") not in (f"{name}*=2", f"{name}<<=1"):
-            return False
-        tests = syntax.walk(part(node, "condition"))
-        limits = library.numbers(
-            [
-                self.evaluate(part(test, "right"))
-                for test in tests
-                if (text_of(part(test, "left")), text_of(part(test, "operator"))) == (name, "<")
-            ]
-        )
-        start = self.variables.get(name)
-        if not limits or not isinstance(start, TERMS):
-            return False
-        limit = apply("min", *limits) if len(limits) > 1 else limits[0]
-        self.variables[name] = apply("max", start, apply("next_pow2", limit))
-        return True
+    @abstractmethod
+    def _evaluate_globally(self, node: Node) -> HostValue:
+        """Evaluate an expression that cannot see this function's variables."""
 
     def _forget_assigned(self, node: Node) -> None:
         for each in syntax.walk(node):
@@ -204,46 +68,16 @@ class HostFrame:
                 if isinstance(self.variables.get(name), TERMS):
                     self.variables[name] = Symbol(name, is_unknown=True)
 
+    def bind(self, parameter: str, member: str, recipe_name: str, is_float: bool) -> None:
+        """Let a kernel's parameter, or a member of it, stand for a value of the recipe."""
+        symbol = Symbol(parameter, recipe_name=recipe_name)
+        self.variables[f"{parameter}.{member}" if member else parameter] = symbol
+        if is_float:
+            self._findings.floats.add(symbol)
+
     def type_of(self, variable: CppVariable) -> Type:
         named = self.variables.get(variable.base)
         return named if isinstance(named, Type) else Type([self._index.resolve(variable)])
-
-    def _define(self, declared: Declared, value: HostValue, is_parameter: bool = False) -> None:
-        name, variable = declared.name, self._index.resolve(declared.variable)
-        if variable.base == "dim3":
-            has_axes = declared.value or is_parameter
-            value = library.dim3(value if isinstance(value, list) else [value] if has_axes else [])
-        elif declared.extents:
-            value = value if isinstance(value, list) else None
-        elif variable.is_pointer:
-            target = value.target if isinstance(value, Pointer) else None
-            element = self.type_of(plain_type(declared.variable.base))
-            value = Pointer(target or Tensor(name), element)
-        elif variable.base.endswith("Tensor") or "Tensor>" in variable.base:
-            value = value if isinstance(value, Tensor) else Tensor(name)
-        elif variable.dtype and variable.lanes == 1:
-            only = value[0] if isinstance(value, list) and len(value) == 1 else value
-            number = self._convert(only, Type([variable]))
-            value = Symbol(name, number if isinstance(number, TERMS) else None)
-            value.is_unknown = number is None and not is_parameter
-            value.is_flag = variable.dtype.kind == "bool"
-            if variable.dtype.kind == "float":
-                self._findings.floats.add(value)
-        elif isinstance(value, TERMS):
-            is_float = self._is_float(value)
-            value = Symbol(name, value)
-            if is_float:
-                self._findings.floats.add(value)
-        elif members := self._index.members(variable.base):
-            if not isinstance(value, Record):
-                listed = value if isinstance(value, list) else []
-                value = Record(dict(zip((each.name for each in members), listed, strict=False)))
-        elif value is None and variable.base == "auto":
-            value = _of_unknown_type(name, declared.value)
-        if isinstance(value, Tensor):
-            value.name = name if value.name == "out" else value.name
-            self._findings.tensors.append(value)
-        self.variables[name] = value
 
     def _is_float(self, term: Term) -> bool:
         return isinstance(term, float) or term in self._findings.floats
@@ -295,7 +129,7 @@ class HostFrame:
             return self._sizeof(part(node, "type") or part(node, "value"))
         if kind == "conditional_expression":
             ways = ("condition", "consequence", "alternative")
-            return _either(*(self.evaluate(part(node, way)) for way in ways))
+            return either(*(self.evaluate(part(node, way)) for way in ways))
         if kind == "call_expression":
             return self._call(node)
         if kind == "assignment_expression":
@@ -312,16 +146,22 @@ class HostFrame:
             name = text_of(part(node, "field"))
             if isinstance(operand, Record) and name in operand.members:
                 return operand.members[name]
+            if text_of(part(node, "argument")) in library.THREAD_POSITIONS:
+                return None
             value = library.device_property(name)
             if value is None and isinstance(operand, Record):
                 value = operand.members[name] = Symbol(name)
-            return value
+            return self._outside_value(node) if value is None else value
         if node.type == "subscript_expression":
             position = self.evaluate(next(iter(items(part(node, "indices"))), None))
             if isinstance(position, int) and isinstance(operand, Sizes):
                 return operand.tensor.size(position)
             if isinstance(position, int) and isinstance(operand, list):
                 return operand[position] if 0 <= position < len(operand) else None
+            if isinstance(operand, Tensor):
+                return library.sliced(operand)
+            if isinstance(position, int):
+                return self._outside_value(node)
         if node.type == "pointer_expression" and operator == "&":
             return operand  # An address stands for its variable, as in `cudaMalloc(&x, ...)`.
         if node.type == "unary_expression" and isinstance(operand, TERMS):
@@ -331,6 +171,12 @@ class HostFrame:
         if node.type == "update_expression":
             self._forget_assigned(node)
         return None
+
+    def _outside_value(self, node: Node) -> HostValue:
+        """Return a symbol for such as `shape[0]` or `config.rows()`, which the caller chooses."""
+        spelled = text_of(node)
+        name = "_".join(re.findall(r"\w+", spelled)[-2:])
+        return self.variables.setdefault(spelled, Symbol(name))
 
     def _binary(self, operator: str, left: HostValue, right: HostValue) -> HostValue:
         if not (isinstance(left, TERMS) and isinstance(right, TERMS) and operator in _OPERATORS):
@@ -353,6 +199,8 @@ class HostFrame:
         old = self.variables.get(name)
         if left and left.type == "field_expression" and isinstance(owner, Record):
             owner.members[text_of(part(left, "field"))] = value
+        elif left and left.type in ("field_expression", "subscript_expression"):
+            self.variables[name] = Symbol("member", is_unknown=True) if value is None else value
         elif isinstance(old, Record) and old.members.keys() == set("xyz"):
             self.variables[name] = library.dim3([value])
         elif isinstance(old, TERMS):
@@ -383,10 +231,7 @@ class HostFrame:
         if name not in known:
             known[name] = None  # It may be defined by itself.
             value = self._index.source.macros.get(name, self._index.constants.get(name))
-            if isinstance(value, Node):
-                found = HostFrame(self._index, self._findings, self._depth + 1).evaluate(value)
-            else:
-                found = value
+            found = self._evaluate_globally(value) if isinstance(value, Node) else value
             known[name] = Symbol(name, found) if isinstance(found, TERMS) else found
         return known[name]
 
@@ -396,8 +241,7 @@ class HostFrame:
         value = self._look_up(named) if named and named.type in _NAMES else None
         if node.type == "parameter_declaration" and part(node, "declarator"):
             # Such as `dim3 grid(a * b)`, or `dim3 grid(f(n))`.
-            statement = syntax.parse(f"int x = {text_of(node)};").named_child(0)
-            return self.evaluate(part(part(statement, "declarator"), "value"))
+            return self.evaluate(syntax.expression(text_of(node)))
         if value is not None or node.type == "parameter_declaration":
             return value
         if node.type == "primitive_type":
@@ -430,7 +274,8 @@ class HostFrame:
                 owner = self._other_tensor(text_of(part(function, "argument")))
             if isinstance(owner, Tensor):
                 return library.call_method(owner, name, types, arguments)
-            return None
+            is_getter = all(isinstance(each, int) for each in arguments)
+            return self._outside_value(node) if is_getter else None
         listed = items(part(node, "arguments"))
         if name == "cudaDeviceGetAttribute" and listed and "MultiProcessorCount" in text_of(node):
             variable = text_of(part(listed[0], "argument"))
@@ -442,48 +287,35 @@ class HostFrame:
         if len(arguments) == 1 and (is_number or name.startswith("__float2")):
             return self._convert(arguments[0], named_type)
         result = library.call_function(name, arguments, name in self._index.functions)
+        if name in library.ROUNDINGS and result is None and len(arguments) == 1:
+            is_whole = isinstance(arguments[0], TERMS) and not self._is_float(arguments[0])
+            return arguments[0] if is_whole else None
         if name.startswith("sqrt") and isinstance(result, TERMS):
             self._findings.floats.add(result)
-        helpers = [
-            each for each in self._index.functions.get(name, ()) if each.takes(len(arguments))
-        ]
-        if result is None and helpers and self._depth < _MOST_DEPTH and not helpers[0].is_kernel:
-            frame = HostFrame(self._index, self._findings, self._depth + 1)
-            frame.enter(helpers[0], types, arguments)
-            return frame._execute(items(helpers[0].body), is_certain=False)
-        return result
+        return self._call_helper(node, types, arguments) if result is None else result
 
 
-def deduce(name: str, function: Function, arguments: Sequence[HostValue]) -> Type | None:
-    """Return the type that the arguments give to a function's template parameter."""
-    for parameter, argument in zip(function.parameters, arguments, strict=False):
-        if parameter.variable.base == name and isinstance(argument, Pointer) and argument.element:
-            return argument.element
-    return None
-
-
-def _of_unknown_type(name: str, initializer: Node | None) -> HostValue:
-    """Return what an `auto` variable probably is, when its value cannot be followed."""
-    methods = (each for each in syntax.walk(initializer) if each.type == "field_identifier")
-    if not {text_of(each) for each in methods} & {"size", "numel", "item", "dim", "stride"}:
-        return Tensor(name)
-    is_arithmetic = initializer and initializer.type != "call_expression"
-    is_size = syntax.split_name(part(initializer, "function"))[0] in ("size", "item", "stride")
-    return Symbol(name, is_unknown=not is_size) if is_arithmetic or is_size else Tensor(name)
-
-
-def _either(condition: HostValue, first: HostValue, second: HostValue) -> HostValue:
+def either(condition: HostValue, first: HostValue, second: HostValue) -> HostValue:
     if first is second:
         return first
     if isinstance(first, Record) and isinstance(second, Record):
         members = first.members.items()
-        return Record({k: _either(condition, v, second.members.get(k)) for k, v in members})
+        return Record({k: either(condition, v, second.members.get(k)) for k, v in members})
     if isinstance(first, TERMS) and isinstance(second, TERMS):
         if isinstance(condition, TERMS) and weight(first) + weight(second) <= _MOST_WEIGHT:
-            return apply("if", _as_condition(condition), first, second)
+            return _either_number(_as_condition(condition), first, second)
         return first if first == second else None
     # An optional buffer is taken to be given.
     return second if first is None or first == Pointer(None) else first
+
+
+def _either_number(condition: Term, first: Term, second: Term) -> Term:
+    """If only one way could be followed, take that one, and assume the condition for it."""
+    if is_followed(first) == is_followed(second) or not is_followed(condition):
+        return apply("if", condition, first, second)
+    if is_followed(first):
+        return Symbol("chosen", first, assumption=condition)
+    return Symbol("chosen", second, assumption=apply("not", condition))
 
 
 def _as_condition(term: Term) -> Term:

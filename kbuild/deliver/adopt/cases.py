@@ -1,0 +1,155 @@
+"""Run a sized draft on its cases with random data, as `verify` will."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from kbuild.base.errors import CheckFailed, KbuildError
+from kbuild.deliver.adopt.accesses import Access
+from kbuild.deliver.adopt.draft import Draft, DraftArgument, listed, multiplied
+from kbuild.deliver.adopt.runner import DraftRunner
+from kbuild.deliver.adopt.sampling import Sampler
+from kbuild.device.program import Program
+from kbuild.device.protocol import Array, Device
+from kbuild.measure.verify.check import ROUNDS
+from kbuild.measure.verify.data import make_inputs
+
+_TIME_LIMIT = 20
+_LIKENESS = 1e-2  # of two results that differ only in the order of a sum
+
+
+@dataclass(frozen=True)
+class Outcome:
+    outputs: dict[str, Array]
+    unwritten: set[str]  # the outputs that are not written in full
+
+
+def run(device: Device, program: Program) -> Outcome:
+    """Launch it on each of the distributions that `verify` starts with."""
+    plan, unwritten = program.plan, set[str]()
+    with device.open(program) as session:
+        for number, kind in reversed(list(enumerate(ROUNDS))):
+            session.poison([each.name for each in plan.outputs if not each.arg.is_input], 0xFF)
+            for name, array in make_inputs(plan, number, kind.data).items():
+                session.write(name, array)
+            session.run(_TIME_LIMIT)
+            flags = {each.name: session.unwritten(each.name) for each in plan.outputs}
+            unwritten.update(
+                name for name, each in flags.items() if each is not None and each.any()
+            )
+        return Outcome({each.name: session.read(each.name) for each in plan.outputs}, unwritten)
+
+
+def _run_cases(draft: Draft, runner: DraftRunner) -> list[Outcome]:
+    return [runner.worker.call(run, runner.program(draft, each)) for each in draft.cases]
+
+
+def make_cases_run(draft: Draft, accesses: Mapping[str, Access], runner: DraftRunner) -> None:
+    """Find data on which the cases show no fault, or raise the first fault."""
+    try:
+        outcomes = _run_cases(draft, runner)
+    except CheckFailed as fault:
+        for other in _with_other_data(draft, accesses):
+            with contextlib.suppress(KbuildError):
+                outcomes = _run_cases(other, runner)
+                draft.data, draft.require = other.data, other.require
+                draft.cases, draft.notes = other.cases, other.notes
+                break
+        else:
+            raise fault from None
+    for buffer in draft.buffers:  # The data may decide which elements of an output are written.
+        if buffer.role == "out" and any(buffer.name in each.unwritten for each in outcomes):
+            buffer.role = "out zero" if buffer.filling else "inout"
+            buffer.remark = "the kernel writes only a part of it"
+
+
+def _with_other_data(draft: Draft, accesses: Mapping[str, Access]) -> Iterator[Draft]:
+    """Yield drafts in which one input has a narrower kind of data, and then all that can."""
+    inputs = [each for each in draft.buffers if each.name in accesses and each.role != "out"]
+    floats = [each for each in inputs if draft.dtype_of(each).kind == "float"]
+    indices = [each for each in inputs if each.indices and not each.indices.offsets]
+    kinds = {
+        "in [0, 1)": [each for each in floats if accesses[each.name].steers],
+        "distinct": indices,
+        "distinct in each row": indices,
+        "sorted": indices,
+    }
+    for kind, buffers in kinds.items():
+        for chosen in [*([each] for each in buffers), *([buffers] if buffers[1:] else [])]:
+            other = draft.copy()
+            for buffer in chosen:
+                _narrow(other, buffer, kind)
+            repaired = [Sampler(other).repaired(each) for each in other.cases]
+            other.cases = [each for each in repaired if each is not None]
+            other.notes.append(
+                f"the kernel faults unless the values of {listed(each.name for each in chosen)} are"
+                f" {kind}, so `data` gives such values. If it is meant for others, that is a bug"
+            )
+            if len(other.cases) == len(repaired):
+                yield other
+
+
+def _narrow(draft: Draft, buffer: DraftArgument, kind: str) -> None:
+    if not buffer.indices:
+        draft.data[buffer.name] = "uniform"
+        return
+    limit = buffer.indices.limit
+    if kind == "sorted":
+        draft.data[buffer.name] = f"np.sort({draft.data[buffer.name]})"
+    elif kind == "distinct":
+        draft.data[buffer.name] = f"rng.choice({limit}, shape, replace=False)"
+        draft.require.append(f"{limit} >= {multiplied(buffer.sizes)}")
+    else:
+        draft.data[buffer.name] = f"rng.random((*shape[:-1], {limit})).argsort()[..., : shape[-1]]"
+        draft.require.append(f"{limit} >= {buffer.sizes[-1]}")
+
+
+def confirm_launch(draft: Draft, runner: DraftRunner) -> None:
+    """A guessed launch stands if one with more blocks, or smaller ones, gives the same results."""
+    guessed = [key for key in ("block", "grid") if key in draft.guessed_launch]
+    if not guessed or any(each.guess for each in draft.buffers):
+        return
+    expected = _run_cases(draft, runner)
+    other = draft.copy()
+    if "grid" in guessed:
+        # A size of the grid that the cases choose has to be one of the buffers' dimensions.
+        free = draft.inputs.keys() - {each.name for each in draft.arguments}
+        dimensions = {size for each in draft.buffers for size in each.sizes}
+        if not free & set(draft.launch["grid"]) <= dimensions:
+            return
+        other.launch["grid"] = [
+            size if size in (*free, "1") else f"2 * ({size})" for size in draft.launch["grid"]
+        ]
+    if "block" in guessed:
+        if not draft.lets.keys() >= set(draft.launch["block"]):
+            return
+        first = draft.launch["block"][0]
+        other.lets[first] = str(int(draft.lets[first]) // 2)
+    with contextlib.suppress(KbuildError):
+        if all(map(_are_alike, expected, _run_cases(other, runner))):
+            draft.guessed_launch = [key for key in draft.guessed_launch if key not in guessed]
+            what = " and ".join(guessed)
+            draft.notes.append(
+                f"the {what} did not come from the host code. Another gave the same results"
+            )
+
+
+def _are_alike(first: Outcome, second: Outcome) -> bool:
+    pairs = ((each, second.outputs[name]) for name, each in first.outputs.items())
+    return all(
+        np.allclose(a.astype(float), b.astype(float), _LIKENESS, _LIKENESS, equal_nan=True)
+        for a, b in pairs
+    )
+
+
+def choose_bench(draft: Draft, runner: DraftRunner) -> None:
+    draft.bench = draft.cases[-1:]
+    for numbers in reversed(list(Sampler(draft).larger(draft.cases[0]))):
+        with contextlib.suppress(KbuildError):
+            runner.program(draft, numbers)
+            draft.bench = [numbers]
+            return

@@ -1,0 +1,49 @@
+"""Take from the compiler the types that the text did not give, as those of traits and enums."""
+
+from __future__ import annotations
+
+import re
+
+from kbuild.deliver.adopt.draft import Draft, DraftArgument, Input
+from kbuild.plan.artifact import Artifact, Parameter
+
+
+def correct_types(draft: Draft, artifact: Artifact) -> bool:
+    """Return whether the draft has changed."""
+    before = draft.copy()
+    for argument in [each for each in draft.arguments if each.unknown_type and each.place]:
+        assert argument.place
+        position, member = argument.place
+        if member:
+            compiled = artifact.layout(f"0:{position}", member).type
+        else:
+            compiled = artifact.kernels[0].parameters[position]
+        if compiled.element_dtype:
+            _set_dtype(draft, argument, compiled)
+        elif not argument.is_buffer and not member:
+            _make_struct(draft, argument, compiled)
+    return draft != before
+
+
+def _set_dtype(draft: Draft, argument: DraftArgument, compiled: Parameter) -> None:
+    dtype = compiled.element_dtype
+    assert dtype
+    # A type that is computed from a variant, and equals it, probably follows it.
+    words = set(re.findall(r"\w+", argument.unknown_type))
+    variants = (n for n, values in draft.variants.items() if n in words and values[0] == dtype.name)
+    argument.dtype = next(variants, dtype.name)
+    argument.unknown_type = argument.guess = ""
+    if argument.is_buffer:
+        argument.lanes = max(1, compiled.alignment // dtype.size)
+    elif dtype.kind == "float":
+        draft.inputs.pop(argument.name, None)
+    elif dtype.kind == "bool":
+        draft.inputs[argument.name] = Input(is_flag=True)
+
+
+def _make_struct(draft: Draft, argument: DraftArgument, compiled: Parameter) -> None:
+    draft.arguments.remove(argument)
+    draft.inputs.pop(argument.name, None)
+    draft.structs[argument.name] = {}
+    if compiled.size > 1:  # If not, it has no members, as a functor may.
+        draft.guesses.append(f"give the members of `{argument.unknown_type}` in `structs`")

@@ -1,0 +1,285 @@
+"""Follow the statements of host code as far as one call."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+from tree_sitter import Node
+
+from kbuild.deliver.adopt import host_library as library
+from kbuild.deliver.adopt import syntax
+from kbuild.deliver.adopt.host_expressions import Findings, HostExpressions, either
+from kbuild.deliver.adopt.host_values import HostValue, Pointer, Record, Tensor, Type
+from kbuild.deliver.adopt.repository import Repository
+from kbuild.deliver.adopt.source_index import SourceIndex, plain_type
+from kbuild.deliver.adopt.syntax import Declared, Function, contains, items, part, text_of
+from kbuild.deliver.adopt.terms import (
+    TERMS,
+    Symbol,
+    apply,
+    expand,
+    is_followed,
+)
+
+_LOOPS = ("for_statement", "while_statement", "do_statement", "for_range_loop")
+_MOST_DEPTH = 6  # of helpers that call helpers
+
+
+class HostFrame(HostExpressions):
+    """One call of a host function."""
+
+    def __init__(
+        self, repository: Repository, index: SourceIndex, findings: Findings, depth: int = 0
+    ) -> None:
+        super().__init__(index, findings)
+        self._repository = repository
+        self._depth = depth
+
+    def _inner_frame(self) -> HostFrame:
+        return HostFrame(self._repository, self._index, self._findings, self._depth + 1)
+
+    def _evaluate_globally(self, node: Node) -> HostValue:
+        return self._inner_frame().evaluate(node)
+
+    def _call_helper(
+        self, call: Node, types: list[HostValue], arguments: list[HostValue]
+    ) -> HostValue:
+        name = syntax.split_name(part(call, "function"))[0]
+        helpers = self._index.functions.get(name, [])
+        if not helpers and call.parent and call.parent.type != "expression_statement":
+            helpers = self._repository.definitions_of(name, self._index)
+        helper = next((each for each in helpers if each.takes(len(arguments))), None)
+        if helper is None or helper.is_kernel or self._depth >= _MOST_DEPTH:
+            return None
+        frame = self._inner_frame()
+        frame.enter(helper, types, arguments)
+        return frame._execute(items(helper.body), is_certain=False)
+
+    def enter(
+        self, function: Function, types: Sequence[HostValue], arguments: Sequence[HostValue]
+    ) -> None:
+        """Give a function's parameters their values. One that has none stands for itself."""
+        for position, parameter in enumerate(function.template_parameters):
+            value = types[position] if position < len(types) else self.evaluate(parameter.default)
+            if parameter.type != "typename":
+                value = Symbol(parameter.name, value if isinstance(value, TERMS) else None)
+            elif not isinstance(value, Type):
+                value = deduce(parameter.name, function, arguments) or Type([])
+            self.variables[parameter.name] = value
+        for position, declared in enumerate(function.parameters):
+            given = arguments[position] if position < len(arguments) else None
+            if position >= len(arguments) > 0:
+                given = self.evaluate(declared.value)
+            if isinstance(given, TERMS) and not is_followed(given):
+                given = None
+            self._define(declared, given, is_parameter=True)
+
+    def declare(self, statements: Iterable[Node]) -> None:
+        """Execute only the declarations among `statements`."""
+        self._execute([each for each in statements if each.type == "declaration"], is_certain=False)
+
+    def run_until(self, node: Node | None, goal: Node) -> None:
+        """Execute what comes before `goal`, taking the branches that lead to it."""
+        while node and node != goal:
+            inner = next((each for each in items(node) if contains(each, goal)), None)
+            if node.type in ("compound_statement", "case_statement"):
+                for statement in items(node):
+                    if statement == inner:
+                        break
+                    self._execute([statement], is_certain=True)
+            self._note_branch(node, inner)
+            node = inner
+
+    def _note_branch(self, node: Node, taken: Node | None) -> None:
+        if node.type == "if_statement":
+            condition = self.evaluate(part(node, "condition"))
+            if isinstance(condition, TERMS):
+                is_else = taken == part(node, "alternative")
+                self._findings.conditions.append(apply("not", condition) if is_else else condition)
+        elif node.type == "case_statement" and node.parent:
+            chosen = self.evaluate(part(node.parent.parent, "condition"))
+            if sides := library.numbers([chosen, self.evaluate(part(node, "value"))]):
+                self._findings.conditions.append(apply("==", *sides))
+        elif node.type == "for_statement" and (start := part(node, "initializer")):
+            self._execute([start], is_certain=True)
+        elif node.type == "call_expression" and "DISPATCH" in text_of(part(node, "function")):
+            macro = text_of(part(node, "function"))
+            given = " ".join(map(text_of, items(part(node, "arguments"))[:-1]))
+            name = "index_t" if "INDEX" in macro else "scalar_t"
+            self.variables[name] = library.dispatched_types(macro, given)
+
+    def _execute(self, statements: list[Node], is_certain: bool) -> HostValue:
+        """Execute statements, and return the value that they return."""
+        for position, node in enumerate(statements):
+            rest = statements[position + 1 :]
+            if node.type == "return_statement":
+                return self.evaluate(next(iter(items(node)), None))
+            if node.type in ("compound_statement", "else_clause"):
+                return self._execute([*items(node), *rest], is_certain)
+            if node.type == "if_statement":
+                if self._depth and any(n.type == "return_statement" for n in syntax.walk(node)):
+                    return self._branch(node, rest, is_certain)
+                if _leaves(part(node, "consequence")) and is_certain:
+                    self._assume_not_taken(node)
+                else:
+                    self._branch(node, [], is_certain)
+            elif node.type == "declaration":
+                for declared in syntax.declared_by(node):
+                    self._define(declared, self.evaluate(declared.value))
+            elif node.type == "alias_declaration":
+                self.variables[text_of(part(node, "name"))] = self.evaluate(part(node, "type"))
+            elif node.type == "type_definition":
+                for declared in syntax.declared_by(node):
+                    self.variables[declared.name] = self.type_of(declared.variable)
+            elif node.type == "expression_statement" and items(node):
+                self._expression_statement(items(node)[0], is_certain)
+            elif node.type == "do_statement" and text_of(part(node, "condition")) == "(0)":
+                self._execute(items(part(node, "body")), is_certain)
+            elif node.type in (*_LOOPS, "switch_statement") and not self._doubling_loop(node):
+                self._forget_assigned(node)
+        return None
+
+    def _expression_statement(self, node: Node, is_certain: bool) -> None:
+        if text_of(part(node, "function")) not in library.ASSERTIONS:
+            self.evaluate(node)
+        elif is_certain and (arguments := items(part(node, "arguments"))):
+            self._assume(arguments[0])
+
+    def _assume(self, node: Node) -> None:
+        left, right = part(node, "left"), part(node, "right")
+        operator = text_of(part(node, "operator"))
+        if node.type == "parenthesized_expression" and items(node):
+            self._assume(items(node)[0])
+        elif operator == "&&" and left and right:
+            self._assume(left)
+            self._assume(right)
+        elif isinstance(condition := self.evaluate(node), TERMS):
+            self._findings.conditions.append(condition)
+        elif operator == "==" and syntax.split_name(part(left, "function"))[0] == "dim":
+            tensor = self.evaluate(part(part(left, "function"), "argument"))
+            rank = self.evaluate(right)
+            if (
+                isinstance(tensor, Tensor)
+                and isinstance(rank, int)
+                and 0 < rank <= library.MOST_AXES
+            ):
+                tensor.set_rank(rank)
+
+    def _assume_not_taken(self, node: Node) -> None:
+        """Pass an `if` that returns early. A test for an empty tensor needs no `require`."""
+        condition = self.evaluate(part(node, "condition"))
+        is_about_emptiness = re.search(r"(==|<=) ?0|< ?1\b|!\w", text_of(part(node, "condition")))
+        if isinstance(condition, TERMS) and not is_about_emptiness:
+            self._findings.conditions.append(apply("not", condition))
+        self._execute(items(part(node, "alternative")), is_certain=True)
+
+    def _branch(self, node: Node, rest: list[Node], is_certain: bool) -> HostValue:
+        """Execute both ways of an `if`, each followed by `rest`, and merge their variables."""
+        condition = self.evaluate(part(node, "condition"))
+        ways = [
+            [way, *rest] if way else rest
+            for way in (part(node, "consequence"), part(node, "alternative"))
+        ]
+        if isinstance(condition, TERMS) and isinstance(known := expand(condition), int):
+            return self._execute(ways[0 if known else 1], is_certain)
+        before, results, variables = self.variables, [], []
+        for way in ways:
+            self.variables = {
+                name: Record(dict(value.members)) if isinstance(value, Record) else value
+                for name, value in before.items()
+            }
+            results.append(self._execute(way, is_certain=False))
+            variables.append(self.variables)
+        self.variables = {
+            name: either(condition, variables[0][name], variables[1][name]) for name in before
+        }
+        return either(condition, *results)
+
+    def _doubling_loop(self, node: Node) -> bool:
+        """Execute such as `while (threads < n && threads < 1024) threads *= 2`."""
+        steps = [each for each in syntax.walk(node) if each.type == "assignment_expression"]
+        if node.type != "while_statement" or len(steps) != 1:
+            return False
+        name = text_of(part(steps[0], "left"))
+        if text_of(steps[0]).replace(" ", "") not in (f"{name}*=2", f"{name}<<=1"):
+            return False
+        tests = syntax.walk(part(node, "condition"))
+        limits = library.numbers(
+            [
+                self.evaluate(part(test, "right"))
+                for test in tests
+                if (text_of(part(test, "left")), text_of(part(test, "operator"))) == (name, "<")
+            ]
+        )
+        start = self.variables.get(name)
+        if not limits or not isinstance(start, TERMS):
+            return False
+        limit = apply("min", *limits) if len(limits) > 1 else limits[0]
+        self.variables[name] = apply("max", start, apply("next_pow2", limit))
+        return True
+
+    def _define(self, declared: Declared, value: HostValue, is_parameter: bool = False) -> None:
+        name, variable = declared.name, self._index.resolve(declared.variable)
+        if variable.base == "dim3":
+            has_axes = declared.value or is_parameter
+            value = library.dim3(value if isinstance(value, list) else [value] if has_axes else [])
+        elif declared.extents:
+            value = value if isinstance(value, list) else None
+        elif variable.is_pointer and not isinstance(value, Record):
+            target = value.target if isinstance(value, Pointer) else None
+            element = self.type_of(plain_type(declared.variable.base))
+            if variable.base == "void" and isinstance(value, Pointer):
+                element = value.element or element
+            value = Pointer(target or Tensor(name), element)
+        elif variable.base.endswith("Tensor") or "Tensor>" in variable.base:
+            value = value if isinstance(value, Tensor) else Tensor(name)
+        elif variable.dtype and variable.lanes == 1:
+            only = value[0] if isinstance(value, list) and len(value) == 1 else value
+            number = self._convert(only, Type([variable]))
+            value = Symbol(name, number if isinstance(number, TERMS) else None)
+            value.is_unknown = number is None and not is_parameter
+            value.is_flag = variable.dtype.kind == "bool"
+            if variable.dtype.kind == "float":
+                self._findings.floats.add(value)
+        elif isinstance(value, TERMS):
+            is_float = self._is_float(value)
+            value = Symbol(name, value)
+            if is_float:
+                self._findings.floats.add(value)
+        elif members := self._index.members(variable.base):
+            if not isinstance(value, Record):
+                listed = value if isinstance(value, list) else []
+                value = Record(dict(zip((each.name for each in members), listed, strict=False)))
+        elif value is None and variable.base == "auto":
+            value = _of_unknown_type(name, declared.value)
+        if isinstance(value, Tensor):
+            value.name = name if value.name == "out" else value.name
+            self._findings.tensors.append(value)
+        self.variables[name] = value
+
+
+def _leaves(statement: Node | None) -> bool:
+    """Return whether a statement ends by leaving its function."""
+    if statement and statement.type == "compound_statement":
+        return _leaves(next(reversed(items(statement)), None))
+    is_exit = text_of(statement).startswith(library.EXITS)
+    return is_exit or bool(statement and statement.type in ("return_statement", "throw_statement"))
+
+
+def deduce(name: str, function: Function, arguments: Sequence[HostValue]) -> Type | None:
+    """Return the type that the arguments give to a function's template parameter."""
+    for parameter, argument in zip(function.parameters, arguments, strict=False):
+        if parameter.variable.base == name and isinstance(argument, Pointer) and argument.element:
+            return argument.element
+    return None
+
+
+def _of_unknown_type(name: str, initializer: Node | None) -> HostValue:
+    """Return what an `auto` variable probably is, when its value cannot be followed."""
+    methods = (each for each in syntax.walk(initializer) if each.type == "field_identifier")
+    if not {text_of(each) for each in methods} & {"size", "numel", "item", "dim", "stride"}:
+        return Tensor(name)
+    is_arithmetic = initializer and initializer.type != "call_expression"
+    is_size = syntax.split_name(part(initializer, "function"))[0] in ("size", "item", "stride")
+    return Symbol(name, is_unknown=not is_size) if is_arithmetic or is_size else Tensor(name)

@@ -1,0 +1,68 @@
+"""Guess a launch from the kernel's own text, where the host code does not give one."""
+
+from __future__ import annotations
+
+import re
+
+from tree_sitter import Node
+
+from kbuild.deliver.adopt import kernel_text
+from kbuild.deliver.adopt.draft import Input
+from kbuild.deliver.adopt.host_statements import HostFrame
+from kbuild.deliver.adopt.spelling import Speller
+from kbuild.deliver.adopt.syntax import text_of
+
+GUESSED_BLOCK = 256
+GUESSED_SMEM = 48 * 1024
+# Scalars with these names probably give the number of threads, in one or two dimensions.
+_COUNT = re.compile(r"n|size|count|len|length|total|elements|nthreads|num.*|n_.*")
+_PLANES = (("cols", "rows"), ("width", "height"), ("w", "h"), ("n", "m"), ("nx", "ny"))
+
+
+def guess_block(speller: Speller, text: str) -> list[str]:
+    """Return the names of its sizes, so that the grid follows when one of them changes."""
+    draft = speller.draft
+    sizes = [GUESSED_BLOCK]
+    if "threadIdx.y" in text:
+        sizes = [8, 8, 4] if "threadIdx.z" in text else [16, 16]
+    elif likely := [name for name in draft.params if re.search("(?i)block|thread", name)]:
+        return likely[:1]
+    names = [draft.new_name(f"threads_{axis}") for axis in "xyz"[: len(sizes)]]
+    draft.lets.update(zip(names, map(str, sizes), strict=True))
+    return names
+
+
+def guess_grid(
+    speller: Speller, frame: HostFrame, body: Node | None, text: str, block: list[str]
+) -> list[str]:
+    """`text` is that of the kernel, with the functions that it calls."""
+    used = [axis for axis in "xyz" if f"blockIdx.{axis}" in text]
+    if not used and not re.search("blockIdx|this_grid|group_index", text):
+        return ["1"]
+    last = "xyz".index(used[-1]) if used else 0
+    axes = zip("xyz"[: last + 1], [*block, "1", "1"], strict=False)
+    return [_guess_blocks(speller, frame, body, axis, threads) for axis, threads in axes]
+
+
+def _guess_blocks(
+    speller: Speller, frame: HostFrame, body: Node | None, axis: str, threads: str
+) -> str:
+    """Cover the bound that the kernel checks its index against, as in `if (i < n)`."""
+    draft = speller.draft
+    if axis != "x" and re.search(
+        rf"blockIdx.{axis} ?\* ?gridDim|gridDim.. ?\* ?blockIdx.{axis}", text_of(body)
+    ):
+        return "1"  # The kernel folds this axis into the first.
+    node, is_per_thread = kernel_text.index_bound(body, axis)
+    if bound := speller.spell(frame.evaluate(node), adds_inputs=False):
+        return f"cdiv({bound}, {threads})" if is_per_thread else bound
+    integers = {name.lower(): name for name in (*draft.inputs, *draft.lets)}
+    plane = next((pair for pair in _PLANES if integers.keys() >= set(pair)), ())
+    counts = plane or [name for name in integers if _COUNT.fullmatch(name)][:1]
+    if not is_per_thread and len(plane) == 2 and axis == "x":
+        return integers[plane[1]]
+    if not is_per_thread or not counts or axis != "x":
+        name = draft.new_name(f"blocks_{axis}")
+        draft.inputs[name] = Input()
+        return name
+    return f"cdiv({' * '.join(integers[name] for name in counts)}, {threads})"

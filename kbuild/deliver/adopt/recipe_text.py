@@ -1,0 +1,129 @@
+"""Write a draft as a commented recipe."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from kbuild.deliver.adopt.draft import Draft, DraftArgument
+
+
+def recipe_text(draft: Draft, folder: Path) -> str:
+    """Return the recipe, for a file in `folder`."""
+    sections = [_heading(draft, folder), _arguments(draft), _checks(draft), _launch(draft)]
+    return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
+
+
+def _heading(draft: Draft, folder: Path) -> list[str]:
+    lines = [f"# {draft.kernel}"]
+    for todo in (*draft.guesses, *filter(None, [draft.problem])):
+        lines += (f"# {line}".rstrip() for line in _printable(f"TODO: {todo}").splitlines())
+    lines += (f"# Note: {note}." for note in draft.notes)
+    lines.append(f"source = {_string(os.path.relpath(draft.source, folder))}")
+    if draft.include:
+        folders = (_string(os.path.relpath(each, folder)) for each in draft.include)
+        lines.append(f"include = [{', '.join(folders)}]")
+    if draft.headers:
+        prelude = "\n".join(f"#include <{each}>" for each in draft.headers)
+        lines.append(f"prelude = {_string(prelude)}")
+    if draft.flags:
+        lines.append(f"flags = {toml(draft.flags)}")
+    return lines
+
+
+def _arguments(draft: Draft) -> list[str]:
+    declared = {each.name for each in draft.arguments}
+    declared.update(re.findall(r"\w+", " ".join(s for a in draft.buffers for s in a.sizes)))
+    lines = ["args = [", *map(_argument_line, draft.arguments)]
+    lines += (
+        f'  "{name}: i64",  # a value of the host code'
+        for name in draft.inputs
+        if name not in declared
+    )
+    lines.append("]")
+    optional: list[tuple[str, object, str]] = [
+        ("structs", draft.structs, "Structs passed by value. A member left out is zero."),
+        ("symbols", draft.symbols, "These variables are set before each call."),
+        ("variants", draft.variants, "The caller chooses among these. All are built."),
+        ("params", draft.params, "If one only affects speed, list more for `kbuild tune`."),
+        ("overrides", draft.overrides, "These params replace the file's own #define."),
+        ("let", draft.lets, "Values that follow from the others."),
+        ("require", draft.require, "kbuild refuses sizes that break these conditions."),
+    ]
+    for key, value, comment in optional:
+        if value:
+            lines += [f"# {comment}", f"{key} = {toml(value)}"]
+    return lines
+
+
+def _checks(draft: Draft) -> list[str]:
+    outputs = {argument.name: "..." for argument in draft.arguments if argument.role}
+    lines = [
+        "# Say what each output should be, as a NumPy expression of the inputs.",
+        f"# reference = {toml(outputs)}",
+    ]
+    if draft.data:
+        lines += [
+            "# These inputs choose what the kernel accesses.",
+            f"data = {toml(draft.data)}",
+        ]
+    lines.append("# The sizes to verify and to time. A float scalar is drawn at random.")
+    for key, cases in (("cases", draft.cases), ("bench", draft.bench)):
+        if cases:
+            lines.append(f"{key} = {toml([_case(draft, each) for each in cases])}")
+    return lines
+
+
+def _case(draft: Draft, numbers: Mapping[str, int]) -> dict[str, int]:
+    return {
+        name: bool(numbers[name]) if name in draft.booleans else numbers[name]
+        for name in draft.inputs
+    }
+
+
+def _launch(draft: Draft) -> list[str]:
+    lines = []
+    if draft.written_launch:
+        lines.append(f"# The file launches it with <<<{_printable(draft.written_launch)}>>>.")
+    call = f"{draft.callee}({', '.join(draft.passed)})"
+    lines += ["[launch]", f"call = {toml(call)}"]
+    if draft.overload:
+        lines.append(f"overload = {_string(draft.overload)}")
+    for key, sizes in draft.launch.items():
+        line = f"{key} = {toml(sizes if len(sizes) > 1 else sizes[0])}"
+        lines.append(f"{line}  # TODO: a guess" if key in draft.guessed_launch else line)
+    return lines
+
+
+def _printable(text: str) -> str:
+    return "".join(each if each.isprintable() or each == "\n" else " " for each in text)
+
+
+def _string(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def toml(value: object) -> str:
+    """Spell `value` as inline TOML. Text that is a whole number becomes that number."""
+    if isinstance(value, dict):
+        pairs = [f"{k if k.isidentifier() else toml(k)} = {toml(v)}" for k, v in value.items()]
+        return f"{{ {', '.join(pairs)} }}" if pairs else "{}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(toml, value))}]"
+    if isinstance(value, str) and re.fullmatch(r"0|[1-9][0-9]{0,17}", value):
+        return value
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _argument_line(argument: DraftArgument) -> str:
+    declared = argument.dtype
+    if argument.is_buffer:
+        declared = f"{argument.role} {argument.dtype}[{', '.join(argument.sizes) or 1}]".strip()
+    elif argument.default is not None:
+        declared += f" = {argument.default}"
+    line = f'  "{argument.name}: {declared}",'
+    comment = f"TODO: {argument.guess}" if argument.guess else argument.remark
+    return f"{line}  # {comment}" if comment else line

@@ -1,0 +1,88 @@
+"""The files around a kernel's source, in which its callers and their helpers may be."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from kbuild.base.errors import KbuildError
+from kbuild.deliver.adopt import syntax
+from kbuild.deliver.adopt.preprocess import folders_around, without_directives
+from kbuild.deliver.adopt.source_index import Call, SourceIndex
+from kbuild.deliver.adopt.syntax import Function, text_of
+
+CUDA_SUFFIXES = (".cu", ".cuh")
+_HOST_SUFFIXES = (*CUDA_SUFFIXES, ".cpp", ".cc", ".c", ".h", ".hpp")
+_MOST_NEIGHBOURS = 4  # files that are parsed in a search for one function
+_MOST_FILES = 2000  # that are searched for a name
+
+
+def source_files(folder: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
+    for above, folders, names in os.walk(folder):
+        is_installed = "pyvenv.cfg" in names
+        kept = (name for name in folders if not name.startswith(".") and name != "site-packages")
+        folders[:] = [] if is_installed else sorted(kept)
+        yield from (Path(above, name) for name in sorted(names) if name.endswith(suffixes))
+
+
+class Repository:
+    """Parses each file once, and finds a function's callers in the files around it."""
+
+    def __init__(self) -> None:
+        self._indexes: dict[str, SourceIndex] = {}
+        self._contents: dict[Path, dict[Path, bytes]] = {}
+        self._definitions: dict[tuple[str, Path], list[Function]] = {}
+
+    def index(self, path: Path) -> SourceIndex:
+        real = os.path.realpath(path)
+        if real not in self._indexes:
+            self._indexes[real] = SourceIndex(path)
+        return self._indexes[real]
+
+    def calls_of(self, function: Function, index: SourceIndex) -> list[Call]:
+        if calls := index.calls_of(function):
+            return calls
+        for file in self._files_naming(function.name, index)[:_MOST_NEIGHBOURS]:
+            with contextlib.suppress(KbuildError):  # It cannot be read.
+                other = self.index(file)
+                # A file may have a function of its own by that name.
+                own = other.functions.get(function.name, [])
+                is_same = all(text_of(each.body) == text_of(function.body) for each in own)
+                if is_same and (calls := other.calls_of(function)):
+                    return calls
+        return []
+
+    def definitions_of(self, name: str, index: SourceIndex) -> list[Function]:
+        """Return a helper that computes a size or a `dim3`, and that another file defines."""
+        key = name, index.path
+        if key not in self._definitions:
+            head = rb"\b(int|long|unsigned|dim3|\w+_t)\s+%b\s*\([^;{]*\{" % re.escape(name.encode())
+            contents = self._contents_around(index)
+            files = (f for f in self._files_naming(name, index) if re.search(head, contents[f]))
+            texts = (contents[f].decode(errors="replace") for f in itertools.islice(files, 1))
+            nodes = (n for t in texts for n in syntax.walk(syntax.parse(without_directives(t))))
+            functions = (Function.of(n) for n in nodes if n.type == "function_definition")
+            self._definitions[key] = [each for each in functions if each and each.name == name]
+        return self._definitions[key]
+
+    def _contents_around(self, index: SourceIndex) -> dict[Path, bytes]:
+        root = folders_around(index.path)[:3][-1]
+        if root not in self._contents:
+            self._contents[root] = {}
+            for file in itertools.islice(source_files(root, _HOST_SUFFIXES), _MOST_FILES):
+                with contextlib.suppress(OSError):
+                    self._contents[root][file] = file.read_bytes() if file.is_file() else b""
+        return self._contents[root]
+
+    def _files_naming(self, name: str, index: SourceIndex) -> list[Path]:
+        """Return the nearest first."""
+        found = [
+            file
+            for file, content in self._contents_around(index).items()
+            if name.encode() in content and os.path.realpath(file) not in index.source.files
+        ]
+        return sorted(found, key=lambda file: os.path.relpath(file, index.path).count(os.sep))

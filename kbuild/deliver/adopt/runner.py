@@ -1,0 +1,77 @@
+"""Build drafts, and bind them to the numbers of a case."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from kbuild.build.builder import Builder
+from kbuild.build.results import CompiledConfig
+from kbuild.deliver.adopt.compiled_types import correct_types
+from kbuild.deliver.adopt.draft import Draft, Numbers
+from kbuild.deliver.adopt.recipe_text import recipe_text
+from kbuild.device.program import Program, bind
+from kbuild.device.worker import DeviceWorker
+from kbuild.hardware.target import DEFAULT_ARCH, default_target
+from kbuild.plan.config import Config, configure
+from kbuild.plan.planner.evaluate import make_plan
+from kbuild.plan.schedule import SCHEDULES
+from kbuild.recipe.expr import Value
+from kbuild.recipe.loader import load_recipe
+from kbuild.recipe.model import Project, Recipe
+
+
+class DraftRunner:
+    """`build` comes first. Its artifact then serves each draft that differs only in its sizes."""
+
+    built: CompiledConfig
+
+    def __init__(
+        self, project: Project, builder: Builder, worker: DeviceWorker, folder: Path
+    ) -> None:
+        self.builder = builder
+        self.worker = worker
+        self.folder = folder  # a temporary one, for the recipes
+        self.measured = 0  # programs, since the last build
+        self._project = project
+        self._arch = (project.arch or (DEFAULT_ARCH,))[0]
+        self._configs: dict[str, Config] = {}
+
+    def load(self, draft: Draft) -> Recipe:
+        path = self.folder / "draft.toml"
+        path.write_text(recipe_text(draft, self.folder), errors="replace")
+        return load_recipe(path, self._project, SCHEDULES)
+
+    def config(self, draft: Draft, choices: Mapping[str, Value] | None = None) -> Config:
+        draft = replace(draft, cases=[], bench=[], notes=[])
+        text = recipe_text(draft, self.folder)
+        if text not in self._configs:
+            self._configs[text] = configure(self.load(draft), {}, self._arch)
+        config = self._configs[text]
+        return configure(config.recipe, dict(choices), self._arch) if choices else config
+
+    def build(self, draft: Draft) -> None:
+        """Compile a draft, and give its arguments the types that the compiler reports."""
+        (build,) = self.builder.build([self.config(draft)])
+        if build.built and correct_types(draft, build.built.artifact):
+            (build,) = self.builder.build([self.config(draft)])
+        self.built, self.measured = build.need(), 0
+
+    def bind(self, config: Config, built: CompiledConfig, case: Numbers) -> Program:
+        return bind(make_plan(config, case, default_target(self._arch)), built)
+
+    def program(self, draft: Draft, numbers: Numbers) -> Program:
+        case = {name: numbers[name] for name in draft.inputs}
+        return self.bind(self.config(draft), self.built, case)
+
+    def program_to_measure(self, draft: Draft, numbers: Numbers) -> Program:
+        """Return a program in which the buffers' sizes do not matter."""
+        self.measured += 1
+        arguments = [
+            replace(each, sizes=[str(each.lanes)], guess="")
+            if each.place and not each.descriptor
+            else each
+            for each in draft.arguments
+        ]
+        return self.program(replace(draft, arguments=arguments, data={}), numbers)

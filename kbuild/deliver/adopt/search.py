@@ -1,0 +1,59 @@
+"""Find the draft whose runs are best explained, by trying one change to it after another."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+
+from kbuild.base.errors import KbuildError
+from kbuild.deliver.adopt import conditions, indices, strides
+from kbuild.deliver.adopt.accesses import Access
+from kbuild.deliver.adopt.draft import Draft
+from kbuild.deliver.adopt.measurements import Measurements
+from kbuild.deliver.adopt.runner import DraftRunner
+
+# Each of these yields changed copies of a measured draft. A change with strong evidence is kept
+# unless it explains the runs worse, and any other only if it explains them better.
+_CHANGES: tuple[tuple[Callable[[Measurements], Iterator[Draft]], bool], ...] = (
+    (strides.make_dense, True),
+    (conditions.require_what_runs, True),
+    (indices.as_offsets, True),
+    (indices.tie_to_known_axes, True),
+    (strides.tie_described_axes, True),
+    (indices.as_segments, False),
+    (indices.with_other_contents, False),
+    (conditions.require_groups, True),
+    (conditions.factor_count, True),
+    (indices.tie_to_other_values, False),
+    (conditions.require_limits, False),
+    (conditions.require_multiples, False),
+    (conditions.require_windows, False),
+)
+_MOST_RUNS = 400  # for one draft, after which no more changes are tried
+
+
+def best_measurements(
+    draft: Draft, accesses: Mapping[str, Access], runner: DraftRunner
+) -> Measurements:
+    seen = Measurements(indices.with_ranges(draft, accesses), accesses, runner)
+    seen.measure_all()
+    tried: list[Draft] = []
+    while better := _improve(seen, tried, runner):
+        seen = better
+    return seen
+
+
+def _improve(seen: Measurements, tried: list[Draft], runner: DraftRunner) -> Measurements | None:
+    for changes, has_evidence in _CHANGES:
+        for draft in changes(seen):
+            if runner.measured > _MOST_RUNS:
+                return None
+            if draft in tried:
+                continue
+            tried.append(draft)
+            with contextlib.suppress(KbuildError):
+                other = seen.of(draft)
+                other.measure_all()
+                if other.score > seen.score or (has_evidence and other.score == seen.score):
+                    return other
+    return None

@@ -1,0 +1,118 @@
+"""Changes to a draft that come from the lengths of its buffers' axes.
+
+With all strides 0, a kernel touches only the innermost axis of a buffer. With one stride more than
+0, the extent grows with the length of that stride's axis.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+from kbuild.base.errors import KbuildError
+from kbuild.deliver.adopt.conditions import require_groups
+from kbuild.deliver.adopt.draft import Draft, listed, multiplied
+from kbuild.deliver.adopt.indices import replace_range
+from kbuild.deliver.adopt.measurements import Measurements, Run
+from kbuild.deliver.adopt.sampling import Sampler
+
+_STEP_NAME = re.compile(r"(?i)\w+_(offset|step)|inc_?[a-z]")
+_STEP = 16  # a stride that keeps any vector aligned
+
+
+def make_dense(seen: Measurements) -> Iterator[Draft]:
+    """Give each stride the value that it has in a contiguous buffer."""
+    strides = [name for name in seen.draft.inputs if _is_stride(seen, name)]
+    if not strides:
+        return
+    flat = seen.of(seen.draft)
+    axes: dict[str, list[tuple[str, list[str] | None]]] = {}
+    try:
+        flat.measure_all(dict.fromkeys(strides, 0))
+        for stride in strides:
+            moved = [flat.measure({**run.numbers, stride: _STEP}) for run in flat.runs]
+            if not _is_linear(flat, moved[0], stride):
+                continue
+            for name in seen.accesses:
+                pairs = zip(moved, flat.runs, strict=True)
+                growth = [a.extents[name].size - b.extents[name].size for a, b in pairs]
+                if max(growth) > 0:
+                    fit = flat.fit_sizes([each // _STEP + 1 for each in growth], flat.runs)
+                    axes.setdefault(name, []).append((stride, fit.sizes() if fit else None))
+    except KbuildError:
+        return
+    yield from require_groups(flat)
+    dense: dict[str, str] = {}
+    for buffer in seen.buffers:
+        if buffer.name in axes and (innermost := flat.fit(buffer)):
+            sizes = [each for each in innermost.sizes() if each != "1"]
+            for stride, length in reversed(axes[buffer.name]):
+                dense.setdefault(stride, multiplied(sizes))
+                if length is None:
+                    break
+                sizes = length + sizes
+    draft = seen.draft.copy()
+    for stride, value in dense.items():
+        draft.define(stride, value)
+    if dense:
+        draft.notes.append(f"{listed(dense)}: these strides are for contiguous buffers")
+        yield draft
+
+
+def _is_stride(seen: Measurements, name: str) -> bool:
+    """A value named like an offset is a stride if the kernel multiplies it by an index."""
+    if seen.sampler.is_stride(name):
+        return True
+    if _STEP_NAME.fullmatch(name) and seen.draft.inputs[name].hint is None:
+        with contextlib.suppress(KbuildError):
+            near, far = (seen.measure({**seen.runs[0].numbers, name: n}) for n in (0, _STEP))
+            return any(far.extents[n].size > near.extents[n].size + _STEP for n in seen.accesses)
+    return False
+
+
+def _is_linear(flat: Measurements, moved: Run, stride: str) -> bool:
+    """A value that is only named like a stride, such as the side of a cube, is not."""
+    runs = flat.runs[0], moved, flat.measure({**moved.numbers, stride: 2 * _STEP})
+    sizes = ([run.extents[name].size for run in runs] for name in flat.accesses)
+    return all(second - first == third - second for first, second, third in sizes)
+
+
+def tie_described_axes(seen: Measurements) -> Iterator[Draft]:
+    """Make each size in an accessor equal to the length that the kernel uses along that axis."""
+    described = [each for each in seen.buffers if each.descriptor]
+    draft = seen.draft.copy()
+    for axis in range(max((len(each.host_sizes) for each in described), default=0)):
+        with contextlib.suppress(KbuildError):
+            along = seen.of(_with_one_stride(seen.draft, axis))
+            along.runs = [along.measure(seen.runs[0].numbers)]
+            along.runs += [along.measure(run.numbers) for run in seen.runs[1:]]
+            for buffer in described:
+                if axis < len(buffer.host_sizes) and (fit := along.fit(buffer)):
+                    _tie(seen, draft, buffer.host_sizes[axis], multiplied(fit.sizes()))
+    if draft != seen.draft:
+        yield draft
+
+
+def _with_one_stride(draft: Draft, axis: int) -> Draft:
+    """Return a draft in which each accessor's stride is 1 along `axis`, and else 0."""
+    draft = draft.copy()
+    for buffer in draft.buffers:
+        if descriptor := buffer.descriptor:
+            strides = [int(each == axis) for each in range(len(buffer.host_sizes))]
+            descriptor.members[descriptor.strides_member] = strides
+    return draft
+
+
+def _tie(seen: Measurements, draft: Draft, size: str, length: str) -> None:
+    if length in seen.draft.inputs and seen.draft.inputs[length].is_range:
+        if length in draft.inputs:
+            replace_range(draft, length, size)
+        return
+    is_free = size in draft.inputs and not Sampler(draft).depends_on(length, size)
+    # A kernel that reads only x[0] says nothing about a size that has other uses.
+    has_other_uses = any(
+        size in seen.influences(b) for b in seen.buffers if size not in b.host_sizes
+    )
+    if is_free and not (length.isdecimal() and has_other_uses):
+        draft.define(size, length)
