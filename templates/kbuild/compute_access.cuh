@@ -103,11 +103,11 @@ struct Vector {
 
   __device__ __forceinline__ void store(T* to) const {
     if constexpr (bytes == 8) {
-      __stcs(reinterpret_cast<uint2*>(to), uint2{word[0], word[1]});
+      __stwb(reinterpret_cast<uint2*>(to), uint2{word[0], word[1]});
     } else {
       Bits<bytes> bits;
       memcpy(&bits, this, bytes);
-      store_bits<Reuse::never>(reinterpret_cast<Bits<bytes>*>(to), bits);
+      store_bits<Reuse::maybe>(reinterpret_cast<Bits<bytes>*>(to), bits);
     }
   }
 };
@@ -194,7 +194,7 @@ struct Span {
                                          Value outside, bool is_shift, Position position) const {
     const long long start = position(first);
     const auto rises_throughout = [&] { return position(first + N - 1) - start == N - 1; };
-    if (start >= 0 && start <= length - N && (is_shift || rises_throughout()) &&
+    if (length >= N && is_inside(start, length - (N - 1)) && (is_shift || rises_throughout()) &&
         !elements_to_alignment<N>(row + start)) {
       const auto vector = Values<T>::load(row + start);
 #pragma unroll

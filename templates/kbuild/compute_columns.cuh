@@ -23,12 +23,14 @@ struct ColumnSchedule {
   Merge merge;
 };
 
-// A thread loads `Vectors` of `Width` elements at a time, from each of `Rows` rows.
-template <int Width, int Vectors, int Rows>
+// A thread loads `Vectors` of `Width` elements at a time, from each of `Rows` rows. If those
+// loads alone would leave too little in flight, it `Prefetches` the next ones.
+template <int Width, int Vectors, int Rows, bool Prefetches = false>
 struct ColumnTile {
   static constexpr int width = Width;
   static constexpr int vectors = Vectors;
   static constexpr int rows = Rows;
+  static constexpr bool prefetches = Prefetches;
 };
 
 // This is one thread's place in the grid.
@@ -144,8 +146,10 @@ class ColumnWalk {
 
   __device__ __forceinline__ ColumnWalk(const Stage& stage, const ColumnSchedule& schedule)
       : stage_(stage), schedule_(schedule), place_(schedule, schedule.splits) {
-    first_ = (static_cast<long long>(place_.tile) * Tile::vectors * blockDim.x + threadIdx.x) *
-             Tile::width;
+    const unsigned in_tile =
+        is_wide ? threadIdx.x / 32 * 32 * Tile::vectors + threadIdx.x % 32 : threadIdx.x;
+    first_ =
+        (static_cast<long long>(place_.tile) * Tile::vectors * blockDim.x + in_tile) * Tile::width;
     left_ = place_.group < schedule.groups ? clamp_to_tile(schedule.cols - first_) : 0;
   }
 
@@ -161,8 +165,7 @@ class ColumnWalk {
       for_each_row(top, [&](int r, const Row& row) {
         for_each_vector([&](int i, Span span) { held[r][i] = stage_.load(row, span); });
       });
-      // The block's threads wait for one another, so without this nothing would be in flight.
-      if constexpr (Stage::merges > 0) prefetch(top + Tile::rows * step(), false);
+      if constexpr (Tile::prefetches) prefetch(top + Tile::rows * step(), false);
       for_each_row(top, [&](int r, const Row& row) {
         held_ = held[r];
         if (Stage::merges > 0 || has_row_) stage_.run(row, *this);
@@ -194,6 +197,9 @@ class ColumnWalk {
   using Row = typename Stage::Row;
   using Held = typename Stage::template Held<Span>;
 
+  // Single columns lie a warp apart, so that their offsets are constants of the instructions.
+  static constexpr bool is_wide = Tile::width == 1 && Tile::vectors > 1 && Stage::merges == 0;
+
   __device__ unsigned step() const { return schedule_.splits * schedule_.sharers; }
 
   // Calls `visit` with each of the thread's rows in the turn that starts at `top`.
@@ -215,7 +221,7 @@ class ColumnWalk {
   __device__ __forceinline__ void for_each_vector(Visit visit) {
 #pragma unroll
     for (int i = 0; i < Tile::vectors; ++i) {
-      const int offset = i * blockDim.x * Tile::width;
+      const int offset = i * (is_wide ? 32 : blockDim.x) * Tile::width;
       if (has_row_ && offset < left_)
         visit(i, Span{{first_ + offset, offset}, results_[i].columns});
     }
@@ -228,11 +234,16 @@ class ColumnWalk {
     });
   }
 
+  // Single columns are merged together, which takes fewer barriers.
   __device__ __forceinline__ void merge_sharers() {
+    constexpr int together = is_wide ? Tile::vectors : 1;
 #pragma unroll
-    for (auto& results : results_) {
+    for (int i = 0; i < Tile::vectors; i += together) {
+      ColumnResults<Stage, together * Tile::width> merged;
+      memcpy(&merged, results_ + i, sizeof merged);
       if (schedule_.sharers > 1) __syncthreads();
-      results.merge_sharers(schedule_, place_.sharer);
+      merged.merge_sharers(schedule_, place_.sharer);
+      memcpy(results_ + i, &merged, sizeof merged);
     }
   }
 

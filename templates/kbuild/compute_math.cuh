@@ -45,7 +45,7 @@ __device__ __forceinline__ double sigmoid(double x) { return 1 / (1 + exp(-x)); 
 // This is `mod`, and is quick if `a` is less than one `b` outside the range from 0 to `b`.
 __device__ __forceinline__ long long wrap(long long a, long long b) {
   const long long near = a < 0 ? a + b : a >= b ? a - b : a;
-  return near >= 0 && near < b ? near : mod(a, b);
+  return b > 0 && static_cast<unsigned long long>(near) < b ? near : mod(a, b);
 }
 
 // Rounds to the nearest number of type To, and to the even one in a tie. A float that is beyond the

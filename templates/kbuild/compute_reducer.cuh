@@ -18,22 +18,27 @@ struct SquaredDeviations {
 
   template <int N>
   static __device__ State of(const T (&items)[N]) {
-    const auto total = [&](auto term) {
-      T terms[N];
+    const T mean = pairwise<N>(items, [](T a, T b) { return a + b; }) / N;
+    T squares = 0;
 #pragma unroll
-      for (int i = 0; i < N; ++i) terms[i] = term(items[i]);
-      return pairwise<N>(terms, [](T a, T b) { return a + b; });
-    };
-    const T mean = total([](T item) { return item; }) / N;
-    return {N, mean, total([&](T item) { return (item - mean) * (item - mean); })};
+    for (int i = 0; i < N; ++i) squares = fma(items[i] - mean, items[i] - mean, squares);
+    return {N, mean, squares};
+  }
+
+  // Counts are far from the ends of the range, so this needs no care for those.
+  static __device__ T share(T part, T count) {
+    if constexpr (is_same<T, float>)
+      return __fdividef(part, count);
+    else
+      return part / count;
   }
 
   // This is the update of Chan, Golub and LeVeque.
   static __device__ State merge(State a, State b) {
     const T count = a.count + b.count;
     const T gap = b.mean - a.mean;
-    const T step = a.count == 0 ? gap : gap * quick_divide(b.count, count);
-    return {count, a.mean + step, a.squares + b.squares + a.count * step * gap};
+    const T step = a.count == 0 ? gap : gap * share(b.count, count);
+    return {count, a.mean + step, fma(a.count * step, gap, a.squares + b.squares)};
   }
 
   static __device__ T result(State state, long long) { return state.squares; }
@@ -69,16 +74,29 @@ struct Exponentials : LogSumExp<T> {
 };
 
 // Merges each group of `count` neighbouring lanes, which is a power of two or at least 32.
-template <class Op>
-__device__ __forceinline__ typename Op::State merged_lanes(typename Op::State state, int count) {
-  typename Op::State states[] = {state};
+template <class Op, int N>
+__device__ __forceinline__ void merge_lane_groups(typename Op::State (&states)[N], int count) {
   if (count >= 32) {
     merge_lanes<Op>(states, 1, 32);
   } else {
+#pragma unroll 1
+    for (int distance = 1; distance < count; distance *= 2) {
 #pragma unroll
-    for (int distance = 1; distance < 16 && distance < count; distance *= 2)
-      merge_lanes<Op>(states, distance, 2 * distance);
+      for (int i = 0; i < N; ++i) {
+        typename Op::State other;
+        other.value = __shfl_xor_sync(all_lanes, states[i].value, distance);
+        if constexpr (other.has_extra)
+          other.extra = __shfl_xor_sync(all_lanes, states[i].extra, distance);
+        states[i] = Op::merge(states[i], other);
+      }
+    }
   }
+}
+
+template <class Op>
+__device__ __forceinline__ typename Op::State merged_lanes(typename Op::State state, int count) {
+  typename Op::State states[] = {state};
+  merge_lane_groups<Op>(states, count);
   return states[0];
 }
 
@@ -134,9 +152,10 @@ struct Reducer {
       const Value largest = across_lanes<Extremum<Value, true>>(state.value, count);
       state = {largest, across_lanes<Plus>(Op::rescaled(state, largest), count)};
     } else if constexpr (is_same<Op, SquaredDeviations<Value>>) {
-      const Value all = across_lanes<Plus>(state.count, count);
-      const Value total = across_lanes<Plus>(state.count * state.mean, count);
-      const Value mean = all == 0 ? 0 : total / all;
+      typename Plus::State sums[] = {{state.count}, {state.count * state.mean}};
+      merge_lane_groups<Plus>(sums, count);
+      const Value all = sums[0].value;
+      const Value mean = all == 0 ? 0 : sums[1].value / all;
       const Value gap = state.mean - mean;
       state = {all, mean, across_lanes<Plus>(state.squares + state.count * gap * gap, count)};
     } else {

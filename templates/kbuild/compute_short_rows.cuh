@@ -31,7 +31,7 @@ struct ShortWalk {
   template <class... Reducers>
   __device__ __forceinline__ bool merge(Reducers&... reducers) const {
     __builtin_assume(blockDim.x <= 32);
-    (reducers.merge_lanes(blockDim.x), ...);
+    if (blockDim.x > 1) (reducers.merge_lanes(blockDim.x), ...);
     return true;
   }
 
@@ -111,9 +111,26 @@ struct LooseSpan : Span<N, false> {
     __device__ __forceinline__ auto operator[](int i) const { return items[i][0]; }
   };
 
+  // Rows of a multiple of four use few of shared memory's banks, unless the four move together.
+  bool may_be_vector;
+
+  template <class T>
+  __device__ __forceinline__ bool is_vector(const T* row) const {
+    return N == 4 && sizeof(T) == 2 && may_be_vector && !elements_to_alignment<N>(row);
+  }
+
   template <class T>
   __device__ __forceinline__ Values<T> load(const T* row, bool given = true) const {
     Values<T> values{};
+    if constexpr (N == 4 && sizeof(T) == 2) {
+      if (given && is_vector(row)) {
+        const auto vector = Vector<T, N>::load(row + this->offset);
+#pragma unroll
+        for (int i = 0; i < N; ++i)
+          values.items[i].word[0] = vector.word[i / 2] >> i % 2 * 16 & 0xffff;
+        return values;
+      }
+    }
 #pragma unroll
     for (int i = 0; i < N && given; ++i)
       values.items[i] = Vector<T, 1>::load_elements(row + this->offset + i);
@@ -127,7 +144,14 @@ struct LooseSpan : Span<N, false> {
 
   template <class T, class From>
   __device__ __forceinline__ void store(T* row, const From (&values)[N]) const {
-    Vector<T, N>::rounded(values).store_elements(row + this->offset);
+    const auto vector = Vector<T, N>::rounded(values);
+    if constexpr (N == 4 && sizeof(T) == 2) {
+      if (is_vector(row)) {
+        *reinterpret_cast<uint2*>(row + this->offset) = {vector.word[0], vector.word[1]};
+        return;
+      }
+    }
+    vector.store_elements(row + this->offset);
   }
 };
 
@@ -140,18 +164,23 @@ struct StagedWalk : ShortWalk {
 
   template <class Use>
   __device__ __forceinline__ void pass(Use use) const {
-    const int whole = cols & ~3;
-    take<4>(0, whole, use);
-    take<1>(whole, cols, use);
+    const int after_fours = cols & ~3;
+    const int after_twos = blockDim.x == 1 ? cols & ~1 : after_fours;
+    take<4>(0, after_fours, use);
+    if (blockDim.x == 1 && cols & 2) take_one<2>(after_fours, use);
+    take<1>(after_twos, cols, use);
   }
 
   template <int N, class Use>
   __device__ __forceinline__ void take(int begin, int end, Use use) const {
 #pragma unroll 1
-    for (int col = begin + N * threadIdx.x; col < end; col += N * blockDim.x) {
-      const LooseSpan<N> span{{col, col}};
-      use(span, stage.load(row, span));
-    }
+    for (int col = begin + N * threadIdx.x; col < end; col += N * blockDim.x) take_one<N>(col, use);
+  }
+
+  template <int N, class Use>
+  __device__ __forceinline__ void take_one(int col, Use use) const {
+    const LooseSpan<N> span{{col, col}, cols % 4 == 0};
+    use(span, stage.load(row, span));
   }
 };
 

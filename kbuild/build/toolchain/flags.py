@@ -21,11 +21,12 @@ _PTXAS = ("-Xptxas", "--ptxas-options")
 _MAX_REGISTERS = ("-maxrregcount", "--maxrregcount")
 _FMAD = ("-fmad", "--fmad")
 _DEBUG = ("-G", "--device-debug")
+_SPLIT_COMPILE = ("-split-compile", "--split-compile")
 _HOST = ("-Xcompiler", "--compiler-options")
 # NVRTC refuses these when they are given twice, so the last one counts, under its first spelling.
 _ONLY_ONCE = {
     spelling: spellings[0]
-    for spellings in (_FMAD, _MAX_REGISTERS, _DEBUG, ("-std", "--std"))
+    for spellings in (_FMAD, _MAX_REGISTERS, _DEBUG, _SPLIT_COMPILE, ("-std", "--std"))
     for spelling in spellings
 }
 _WARNINGS_AS_ERRORS = ("-Werror", "--Werror")
@@ -67,6 +68,7 @@ _TAKES_VALUE = (
     *_PTXAS,
     *_MAX_REGISTERS,
     *_FMAD,
+    *_SPLIT_COMPILE,
     *_SET_ASIDE_WITH_VALUE,
     *_ONLY_NVCC_WITH_VALUE,
     "-std",

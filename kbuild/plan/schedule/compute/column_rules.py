@@ -33,30 +33,44 @@ def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
     rows = choices.unroll or rows
     spread = min(4, passes.width)
     wide_rows = max(1, 2 * rows // spread)
+    wide_elements = "2**22" if is_light else "2**20"
     lets = {
+        "elements": "$groups * $length * $cols",
         # A thread takes a vector of columns, or several single ones if there are many, or else one.
-        "is_wide": """
-            not $aligned and $cols >= 512
-            and ($cols >= 2**16 or $groups * $length * $cols >= 2**21)""",
-        "units": f"max(1, $vectors if $aligned else cdiv($cols, {spread}) if $is_wide else $cols)",
-        "deepest": f"{rows} if $aligned else {wide_rows} if $is_wide else {2 * rows}",
+        "wants_wide": f"""
+            not $aligned and ($cols >= 2**16
+            or $cols > 64 and $elements >= ({wide_elements} if $cols >= 512 else 2**23))""",
+        "units": f"""
+            max(1, $vectors if $aligned else cdiv($cols, {spread}) if $wants_wide else $cols)""",
+        "deepest": f"{rows} if $aligned else {wide_rows} if $wants_wide else {2 * rows}",
         # A small array is spread thinly, so that no thread waits for several loads in turn.
-        "most_sharers": "next_pow2(max(1, cdiv($length, 4 if $aligned or $is_wide else 8)))",
+        "most_sharers": "next_pow2(max(1, cdiv($length, 4 if $aligned or $wants_wide else 8)))",
         "is_small": "$groups * $units * $most_sharers <= 256 * target.sms",
-        "wanted_sharers": "$most_sharers if $is_small else next_pow2(max(1, cdiv($length, 12)))",
+        "wanted_sharers": """
+            $most_sharers if $is_small else
+            next_pow2(max(1, cdiv($length, 8 if $wants_wide else 12)))""",
+        # In a few megabytes of odd rows, one large block ends a tile sooner than a split would.
+        "is_middling": """
+            not ($aligned or $wants_wide or $is_small)
+            and 128 < $length <= 1024 and $cols >= 512 and $elements <= 3 * 2**19""",
         # Larger blocks leave fewer partial results to merge.
-        "threads": """
-            128 if $wanted_sharers <= (32 if $is_small else 4) else
+        "threads": f"""
+            {512 if is_light else 256} if $is_middling else
+            128 if $wanted_sharers <= (32 if $is_small else 2 if $wants_wide else 4) else
             512 if $length >= 2**13 and $length * $vectors >= 3 * 2**17 else 256""",
         # Narrow tiles are many, so long columns need less of a split. Wide ones suit the memory.
         "least_units": """
             (4 if $is_small else 32 if $length * $vectors > 2**22 else 8) if $aligned else
-            8 if $is_small or $cols <= 32 else 32""",
+            8 if $is_small and not $wants_wide or $cols <= 32 else 16 if $is_middling else 32""",
+        "most_units": """
+            64 if $aligned else (128 if $length >= 128 else 32) if $wants_wide else
+            128 if $length > 48 and $cols >= 2**15 else 64""",
         "tile_units": """
-            clamp(prev_pow2(max(1, $groups * $units // target.sms)),
-            $least_units, 128 if $is_wide and $length >= 128 else 64)""",
+            clamp(prev_pow2(max(1, $groups * $units // target.sms)), $least_units, $most_units)""",
         "lanes": "min(next_pow2($units), max($tile_units, min($threads, 512) // $wanted_sharers))",
-        "tiles": "cdiv($units, max(1, $lanes))",
+        "is_wide": "$wants_wide and $lanes >= 32",  # Its kernel spaces the columns a warp apart.
+        "tiles": "cdiv($cols if $wants_wide and not $is_wide else $units, max(1, $lanes))",
+        "merged_together": f"{passes.width} if $aligned else {spread} if $is_wide else 1",
         "block_rows": "max(1, min($threads, 512) // max(1, $lanes))",
         "sharers": "min($block_rows, $wanted_sharers)",
         "batches": "cdiv($length, $sharers * $deepest)",
@@ -77,10 +91,13 @@ def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
         lets["wanted_sharers"] = "next_pow2(max(1, cdiv($length, 4 * max(1, $splits))))"
         lets["threads"] = "256"
         lets["lanes"] = "max(8, min($threads, 512) // $wanted_sharers)"
+    prefetches = not is_light  # Single elements of a few rows leave too little in flight.
     kernels = {
-        "$aligned": _kernel("aligned_columns", f"{passes.width}, 1, {rows}", resident),
-        "$is_wide": _kernel("wide_odd_columns", f"1, {spread}, {wide_rows}", resident),
-        "not $aligned and not $is_wide": _kernel("odd_columns", f"1, 1, {2 * rows}", resident),
+        "$aligned": _kernel("aligned_columns", (passes.width, 1, rows, False), resident),
+        "$is_wide": _kernel("wide_odd_columns", (1, spread, wide_rows, prefetches), resident),
+        "not $aligned and not $is_wide": _kernel(
+            "odd_columns", (1, 1, 2 * rows, prefetches), resident
+        ),
     }
     rules = _rules(passes, choices, lets, kernels)
     message = "down columns, `lanes` must be a power of two from 1 to 512, and is {$lanes}"
@@ -98,6 +115,7 @@ def along_rows_and_down_columns(passes: Passes, choices: Choices) -> Rules:
             $aligned and 0 < $vectors <= $lanes * {vectors}
             and ($lanes % 32 == 0 and $lanes <= 512 or {is_power_of_two("$lanes", 32)})""",
         "tiles": "1",
+        "merged_together": str(passes.width),
         "threads": "256",
         "sharers": """
             max(cdiv(32, $lanes), min(prev_pow2(max(1, min($threads, 512) // $lanes)),
@@ -106,14 +124,17 @@ def along_rows_and_down_columns(passes: Passes, choices: Choices) -> Rules:
         "resident": "target.sms * max(1, 512 // ($lanes * $sharers))",
         "wanted_splits": "max(1, min(cdiv($length, $sharers), $resident // max(1, $groups)))",
     }
-    kernels = {"true": _kernel("rows_and_columns", f"{passes.width}, {vectors}, 1", 1)}
+    # A block's threads wait for one another in each row, so those with few loads also prefetch.
+    prefetches = vectors * passes.held_registers < 32
+    kernels = {"true": _kernel("rows_and_columns", (passes.width, vectors, 1, prefetches), 1)}
     rules = _rules(passes, choices, lets, kernels)
     note = "a block holds a row, so its reductions and those down the columns share one read"
     return rules._replace(notes=[("true", note), *rules.notes])
 
 
-def _kernel(name: str, tile: str, blocks: int) -> Kernel:
-    return Kernel(name, f"run_columns<kb::ColumnTile<{tile}>>", "ColumnSchedule", f"512, {blocks}")
+def _kernel(name: str, tile: tuple[int, int, int, bool], blocks: int) -> Kernel:
+    call = f"run_columns<kb::ColumnTile<{', '.join(map(str, tile)).lower()}>>"
+    return Kernel(name, call, "ColumnSchedule", f"512, {blocks}")
 
 
 def _rules(
@@ -150,7 +171,7 @@ def _rules(
 def _launches(passes: Passes, kernels: Mapping[str, Kernel]) -> list[Launch]:
     names = ("groups", "length", "cols", "tiles", "splits", "sharers", "early_blocks", "merge")
     schedule = {name: f"${name}" for name in names}
-    smem = f"$lanes * $block_rows * ({passes.width} if $aligned else 1) * {passes.column_bytes}"
+    smem = f"$lanes * $block_rows * $merged_together * {passes.column_bytes}"
     launches = [
         Launch(
             kernel,

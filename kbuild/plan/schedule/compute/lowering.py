@@ -24,6 +24,13 @@ from kbuild.recipe.scope import Scope
 from kbuild.runtime.strides import stride_name
 
 TEMPLATE = "kbuild/compute.cu.j2"
+_FLAGS = (
+    # A value must have the same bits in every pass and kernel that computes it.
+    "--fmad=false",
+    # A stage has about five kernels, which the compilers can then optimise side by side.
+    "--split-compile=8",
+    "-Xptxas=--split-compile=8",
+)
 
 
 def elements(axes: Sequence[str]) -> str:
@@ -211,8 +218,7 @@ class Lowering:
             structs=structs,
             launches=tuple(launches),
             notes=tuple(notes),
-            # A value must have the same bits in every pass and kernel that computes it.
-            flags=("--fmad=false", *recipe.flags),
+            flags=(*_FLAGS, *recipe.flags),
         )
 
     def _scratch(self, name: str, dtype: str, sizes: Sequence[str], clear: str = "") -> Arg:

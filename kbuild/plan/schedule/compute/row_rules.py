@@ -63,7 +63,8 @@ class _RowRules:
             "rows_per_thread": f"""
                 clamp($rows * $lanes // (1024 * target.sms), 1,
                 {self._aligned_rows} if $aligned else
-                {self._staged_items} * $lanes // max(1, $cols)) if $short else 1""",
+                min({4 if passes.merges else 32}, $staged_share * $lanes // max(1, $cols)))
+                if $short else 1""",
             "early_blocks": early_blocks(passes, "$rows"),
         }
         if not passes.merges:
@@ -182,14 +183,14 @@ class _RowRules:
         is_short = (
             f"$splits == 1 and 0 < $cols <= ({longest_held} if $aligned else {longest_staged})"
         )
-        # A small array is spread thinly.
-        staged_items = (
-            f"min(max(6, $rows * $cols // (448 * target.sms)), {max(1, self._staged_items)})"
-        )
+        # A small array is spread thinly, and a middling one makes several waves of blocks.
+        staged_share = f"min({max(1, self._staged_items)}, 32 if $rows * $cols >= 2**23 else 16)"
+        staged_items = "min(max(6, $rows * $cols // (448 * target.sms)), $staged_share)"
         # Neighbouring lanes must store neighbouring vectors, or a sector is written twice.
         least = f"2 if $aligned and $cols > {width} else 1" if passes.element_stores else "1"
         return {
             "is_short": is_short if self._has_short_kernels else "false",
+            "staged_share": staged_share,
             "short_items": f"{held_items} if $aligned else {staged_items}",
             "short_lanes": f"min(32, next_pow2(max({least}, cdiv($cols, $short_items))))",
         }
