@@ -9,6 +9,7 @@ from typing import Any
 
 from . import driver, tables, tensor_maps
 from .frame import CallSlots, Frame
+from .graph_scratch import scratch_in_capture
 from .rounding import round_up
 from .scratch import Scratch, scratch_for
 from .work import (
@@ -187,17 +188,19 @@ class Launcher:
         answers = _answers
         if status := frame.cuda.cuStreamIsCapturing(handle, answers.capture_pointer):
             raise driver.failure("cuStreamIsCapturing", status)
-        stream_id = None
-        if not answers.capture.value:
+        is_captured = bool(answers.capture.value)
+        context = frame.module.gpu.context
+        if is_captured:
+            scratch = scratch_in_capture(context, handle, self._dirty_bytes)
+        else:
             # A handle may be reused, or stand for each thread's own stream. An id is unique.
             frame.cuda.cuStreamGetId(handle, answers.stream_id_pointer)
-            stream_id = answers.stream_id.value
-        scratch = scratch_for(frame.module.gpu.context, stream_id, self._dirty_bytes)
+            scratch = scratch_for(context, answers.stream_id.value, self._dirty_bytes)
         with scratch.lock:
             try:
                 self._use_scratch(scratch, handle)
                 if self._symbols:
-                    self._enqueue_in_turn(stream, is_captured=stream_id is None)
+                    self._enqueue_in_turn(stream, is_captured)
                 else:
                     self._enqueue_all(stream)
             finally:

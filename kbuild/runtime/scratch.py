@@ -7,9 +7,17 @@ from ctypes import c_size_t, c_uint64, c_void_p
 
 from . import driver
 
-# Past these limits, a call allocates on its stream and frees again, as it does in a graph.
+# Past these limits, a call allocates on its stream and frees again.
 _MOST_STREAMS = 64
-_MOST_BYTES = 64 << 20
+MOST_KEPT_BYTES = 64 << 20
+
+
+def allocate(dirty_bytes: int, clean_bytes: int, stream: c_void_p) -> int:
+    with driver.relaxed_capture():
+        start = driver.ask(c_uint64, "cuMemAllocAsync", c_size_t(dirty_bytes + clean_bytes), stream)
+    if clean_bytes:
+        driver.fill(start + dirty_bytes, clean_bytes, 0, stream)
+    return start
 
 
 class Scratch:
@@ -28,16 +36,15 @@ class Scratch:
             return
         dirty_bytes = max(dirty_bytes, self._dirty_bytes)
         clean_bytes = max(clean_bytes, self._clean_bytes)
-        self.release(stream)
-        with driver.relaxed_capture():
-            nbytes = c_size_t(dirty_bytes + clean_bytes)
-            start = driver.ask(c_uint64, "cuMemAllocAsync", nbytes, stream)
-        if clean_bytes:
-            driver.fill(start + dirty_bytes, clean_bytes, 0, stream)
+        start = self._replace_block(dirty_bytes, clean_bytes, stream)
         self.dirty_address = start
         self.clean_address = start + dirty_bytes
         self._dirty_bytes = dirty_bytes
         self._clean_bytes = clean_bytes
+
+    def _replace_block(self, dirty_bytes: int, clean_bytes: int, stream: c_void_p) -> int:
+        self.release(stream)
+        return allocate(dirty_bytes, clean_bytes, stream)
 
     def release(self, stream: c_void_p) -> None:
         start = self.dirty_address
@@ -50,9 +57,8 @@ class Scratch:
 _KEPT: dict[tuple[int, int], Scratch] = {}
 
 
-def scratch_for(context: int, stream_id: int | None, nbytes: int) -> Scratch:
-    """`stream_id` is None during a capture, since a graph may be replayed on any stream."""
-    if stream_id is None or nbytes > _MOST_BYTES:
+def scratch_for(context: int, stream_id: int, nbytes: int) -> Scratch:
+    if nbytes > MOST_KEPT_BYTES:
         return Scratch(is_kept=False)
     key = context, stream_id
     if key not in _KEPT and len(_KEPT) >= _MOST_STREAMS:

@@ -243,8 +243,16 @@ def test_each_stream_has_its_own_scratch_and_a_graph_owns_its_own(shared_cache, 
     assert first == second == ["allocate", "fill"] and len(own) == 2 and not own & other
     assert call(1) == ([], own)
     assert call(1, rows=300)[0] == ["free", "allocate", "fill"]
-    recorder.cuda.set_capturing(1)
-    assert call(2)[0] == call(2)[0] == ["allocate", "fill", "free"]
+    recorder.cuda.set_capturing(2)
+    made, of_graph = call(2)
+    assert made == ["allocate", "fill", "synchronize"] and not of_graph & (own | other)
+    assert call(2) == ([], of_graph)
+    assert call(2, rows=300)[0] == call(1)[0] == made  # The earlier nodes keep their memory.
+    recorder.cuda.set_capturing(3)
+    assert call(2)[0] == made
+    recorder.cuda.end_graph(3)
+    recorder.cuda.set_capturing(4)
+    assert call(2)[0] == ["free", "synchronize", *made]
     recorder.cuda.set_capturing(0)
     assert call(2) == ([], other)
 

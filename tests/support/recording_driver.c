@@ -41,6 +41,21 @@ CUresult cuCtxPushCurrent(CUcontext context) { return 0; }
 CUresult cuCtxPopCurrent(CUcontext* to) { return 0; }
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) { return 0; }
 CUresult cuStreamIsCapturing(CUstream s, CUstreamCaptureStatus* to) { return *to = capturing, 0; }
+/* `capturing` is also the capture's id. A graph has one user object, which `end_graph` destroys. */
+CUresult cuStreamGetCaptureInfo_v2(CUstream s, int* status, uint64_t* id, CUgraph* graph, void* a, void* b) {
+  return *status = !!capturing, *id = capturing, *graph = (CUgraph)(intptr_t)capturing, 0;
+}
+static CUhostFn destructor;
+static void* owned[16];
+CUresult cuUserObjectCreate(CUuserObject* to, void* pointer, CUhostFn destroy, unsigned n, unsigned f) {
+  return destructor = destroy, *to = pointer, 0;
+}
+CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned n, unsigned f) {
+  return owned[(intptr_t)graph] = object, 0;
+}
+void end_graph(int id) { destructor(owned[id]); }
+CUresult cuStreamCreate(CUstream* to, unsigned flags) { return *to = (CUstream)99, 0; }
+CUresult cuStreamDestroy(CUstream s) { return 0; }
 CUresult cuStreamGetId(CUstream s, unsigned long long* to) { return *to = (uintptr_t)s, 0; }
 CUresult cuStreamSynchronize(CUstream s) { return NOTE("synchronize %ld\n", (long)s); }
 CUresult cuEventCreate(CUevent* to, unsigned flags) { return *to = (CUevent)1, 0; }
