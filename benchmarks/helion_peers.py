@@ -53,6 +53,10 @@ def norm_gradients(x, weight, grad_y, eps: float):
 
 
 FUNCTIONS = {"cross_entropy": losses, "rmsnorm_backward": norm_gradients}
+FIRST_BLOCK_SIZES = {
+    "cross_entropy": [[1, 2048], [1, 4096], [1, 8192]],
+    "rmsnorm_backward": [[32, 1], [64, 1], [64, 2], [128, 2]],
+}
 
 
 def config_path(name, rows, cols):
@@ -74,6 +78,8 @@ def rmsnorm_backward(x, weight, grad_y, eps):
 
 
 def tune(name, rows, cols):
+    # By default, it would time each of its finalists for five more seconds.
+    os.environ["HELION_AUTOTUNE_FINAL_REBENCHMARK_TARGET_MS"] = "200"
     x = torch.randn(rows, cols, dtype=torch.bfloat16, device="cuda")
     if name == "cross_entropy":
         arguments = x, torch.randint(cols, (rows,), device="cuda")
@@ -83,6 +89,13 @@ def tune(name, rows, cols):
         FUNCTIONS[name],
         autotune_budget_seconds=TUNING_SECONDS,
         autotune_compile_timeout=8,  # By default, one slow candidate would use up the budget.
+        # The full search would spend all of it on its first hundred random candidates.
+        autotune_effort="quick",
+        autotune_seed_configs=[
+            helion.Config(block_sizes=sizes, num_warps=warps, num_stages=stages)
+            for sizes in FIRST_BLOCK_SIZES[name]
+            for warps, stages in ((4, 1), (8, 3), (16, 3))
+        ],
     )
     kernel.autotune(arguments).save(config_path(name, rows, cols))
 
