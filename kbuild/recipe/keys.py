@@ -150,6 +150,10 @@ _AFTER_SCHEDULES = described(
     ),
     symbols=(by_name(EXPRESSION), "What __constant__ and __device__ variables are set to"),
     budget=(table_of(BUDGET), "Limits for each kernel"),
+    tile_sizes=(
+        by_name(one_or_many(EXPRESSION)),
+        "For each dimension, the tile sizes whose edges verify tries",
+    ),
     reference=(
         text_or(by_name(TEXT)),
         "For the outputs: NumPy, torch, file.py:function, recipe:NAME or git:REV",

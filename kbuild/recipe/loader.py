@@ -21,6 +21,7 @@ from kbuild.recipe.declarations import (
 from kbuild.recipe.document import Node, Table
 from kbuild.recipe.expr import Value
 from kbuild.recipe.flags import read_flags
+from kbuild.recipe.formula_scalars import with_formula_scalars
 from kbuild.recipe.launches import (
     read_arrays,
     read_launches,
@@ -48,6 +49,7 @@ DERIVED_SUFFIX = "_backward"  # follows a recipe's name in that of its derived b
 _DECLARING_TABLES = ("variants", "params", "let", "formulas", "tensor_maps", "structs", "arrays")
 # These are keys of a recipe, and a variant, param or let may also have them as its name.
 _ALSO_VALID_NAMES = (
+    "tile_sizes",
     "structs",
     "symbols",
     "overrides",
@@ -84,6 +86,7 @@ def load_recipe(path: Path, project: Project, schedules: Schedules) -> Recipe:
         (name, node.key_where) for key in _DECLARING_TABLES for name, node in top.items(key)
     ]
     recipe = with_dtype_lets(recipe, [name for name, _ in declared])
+    recipe = with_formula_scalars(recipe, [name for name, _ in declared])
     check_names(recipe, declared)
     return replace(
         recipe,
@@ -118,6 +121,7 @@ def _read(
     scratch = normalise_arg_dtypes(scratch, value_names)
 
     outputs = [arg.name for arg in args if arg.is_output]
+    dimensions = find_dimensions(args, value_names)
     where = (top.get("name") or top.node).where
     schedule = _schedule(top, args, top_keys, schedules)
     return Recipe(
@@ -134,7 +138,7 @@ def _read(
         variants=normalise_dtype_choices(variants, (*args, *scratch)),
         params=normalise_dtype_choices(params, (*args, *scratch)),
         lets=lets,
-        dimensions=find_dimensions(args, value_names),
+        dimensions=dimensions,
         require=tuple(Condition(values.expression(node)) for node in top.many("require")),
         launches=read_launches(top, args, schedule, top_keys),
         schedule=schedule,
@@ -158,6 +162,10 @@ def _read(
         structs=read_structs(top),
         arrays=read_arrays(top, top_keys),
         symbols=read_symbols(top),
+        tile_sizes={
+            name: tuple(map(values.expression, node.many()))
+            for name, node in children("tile_sizes", dimensions)
+        },
         overrides=top.optional("overrides", values.words) or (),
         libraries=top.optional("libraries", values.words) or (),
         prelude=top.optional("prelude", values.word),

@@ -280,6 +280,7 @@ class Recipe:
     symbols: Mapping[str, Expr]  # what each of the source's variables is set to before a call
     overrides: tuple[Word, ...]  # macros that replace the source's own #define
     arrays: Mapping[str, ArraySpec] = field(default_factory=dict)
+    tile_sizes: Mapping[str, tuple[Expr, ...]] = field(default_factory=dict)  # by dimension
     libraries: tuple[Word, ...] = ()  # installed wheels, whose headers it may include
     prelude: Word | None = None
     link: tuple[Word, ...] = ()  # other source files
@@ -331,6 +332,7 @@ class Recipe:
         yield from self.lets.values()
         yield from (condition.test for condition in self.require)
         yield from self.budget.values()
+        yield from (size for sizes in self.tile_sizes.values() for size in sizes)
         if self.flops:
             yield self.flops
         for launch in self.launches:

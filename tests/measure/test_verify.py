@@ -250,6 +250,18 @@ def test_edge_sizes_follow_the_tiles_and_stay_within_require(box, device):
     assert all(size % 4 == 0 and size < 196 for size in sizes)
 
 
+def test_stated_tile_sizes_replace_the_guesses(box):
+    recipe = 'params = { ITEMS = 3 }\ntile_sizes = { n = "7 * ITEMS" }\n' + textwrap.dedent(
+        SUM_RECIPE
+    )
+    results = verify_edited(box, "cpu", "", "", recipe=recipe.replace("1000", "8")).results
+    sizes = {each["case"]["n"] for each in results if each["edge"]}
+    assert {20, 21, 22, 43} <= sizes and not sizes & {31, 32, 33, 63, 191}
+    box.edit("k.toml", '{ n = "7', '{ m = "7')
+    outcome = box.run("verify", "k.toml")
+    assert outcome.code == 2 and "`m`" in outcome.err
+
+
 def test_all_params_checks_every_configuration(box, device):
     box.examples()
     box.edit("saxpy.cu", "i < n", "i < n - (BLOCK == 512)")

@@ -18,10 +18,10 @@ from kbuild.base.files import read_text
 from kbuild.build.registers import library
 from kbuild.build.render import bounded
 from kbuild.build.render.extensions import DeclareRegisters, MarkLines
+from kbuild.build.render.formulas import TemplateFormula, scalar_members
 from kbuild.build.render.memo import Expanded, digest
 from kbuild.plan.config import Config, cpp_text
-from kbuild.recipe.expr import Expr
-from kbuild.recipe.expr.emit import Emitter, variable
+from kbuild.recipe.formula_scalars import FORMULA_SCALARS
 from kbuild.recipe.model import Recipe
 from kbuild.recipe.names import value_names
 from kbuild.recipe.scope import runtime_error
@@ -117,20 +117,6 @@ def _error(message: str) -> NoReturn:
     raise RecipeError(str(message))
 
 
-def _formula(name: str, expr: Expr, config: Config, /, **given: object) -> str:
-    """Return a recipe's formula as C++ in f32. `given` has the C++ for each of its free names."""
-    free = expr.names - config.constants.keys()
-    if missing := free - given.keys():
-        example = ", ".join(f'{each}="..."' for each in sorted(free))
-        message = f"the formula `{name}` needs `{min(missing)}`"
-        raise RecipeError(message, hint=f"call it as {name}({example})")
-    emitter = Emitter(expr, dict.fromkeys(free, "float"), config.constants)
-    inputs = ", ".join(f"[[maybe_unused]] float {variable(each)}" for each in sorted(free))
-    values = ", ".join(str(given[each]) for each in sorted(free))
-    body = f"using Real = float; return Real({emitter.emit(expr.tree)});"
-    return f"[]({inputs}) {{ {body} }}({values})"
-
-
 @lru_cache(32)
 def _environment(path: Path, folders: tuple[Path, ...], marks: bool) -> jinja2.Environment:
     """Make an environment for each template, so that its loader records only that one's files."""
@@ -156,7 +142,9 @@ def _context(config: Config) -> dict[str, object]:
         if "." not in name
     }
     for name, expr in config.recipe.formulas.items():
-        context[name] = partial(_formula, name, expr, config)
+        context[name] = TemplateFormula(name, expr, config)
+    if FORMULA_SCALARS in config.recipe.structs:
+        context[FORMULA_SCALARS] = scalar_members(config)
     dtypes = config.known_dtypes
     for name, value in config.constants.items():
         context[name] = TemplateType(dtypes[str(value)]) if value in dtypes else value

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache
 
+from kbuild.plan.config import Config
 from kbuild.plan.plan import Plan
 from kbuild.recipe.model import Case, Data
 from kbuild.runtime.strides import is_stride_name
@@ -115,8 +116,18 @@ def largest_launch(plan: Plan) -> int:
     return max((math.prod(launch.grid + launch.block) for launch in plan.launches), default=0)
 
 
+def stated_tile_sizes(config: Config, dimension: str) -> list[int]:
+    stated = config.recipe.tile_sizes.get(dimension, ())
+    scope = config.scope()
+    for size in stated:
+        scope.need_known(size, "as a tile size")
+    return [scope.integer(size, f"a tile size of `{dimension}`", least=1) for size in stated]
+
+
 def _tile_sizes(plans: Sequence[Plan], dimension: str) -> list[int]:
     config = plans[0].config
+    if dimension in config.recipe.tile_sizes:
+        return stated_tile_sizes(config, dimension)
     schedule = config.recipe.schedule
     if schedule and (sizes := schedule.edge_sizes(dimension, config.constants)):
         return sizes

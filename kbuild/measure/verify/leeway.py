@@ -1,4 +1,4 @@
-"""What a gradient is allowed beyond the tolerance of any result. docs/verify.md explains each."""
+"""What a gradient is allowed beyond the tolerance of any result. See docs/tolerance.md."""
 
 from __future__ import annotations
 

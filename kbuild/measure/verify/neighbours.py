@@ -10,6 +10,7 @@ from kbuild.measure.verify.edges import (
     largest_buffer,
     largest_launch,
     rank_as_base,
+    stated_tile_sizes,
 )
 from kbuild.plan.plan import Plan
 from kbuild.recipe.model import Case, Data, LaunchSpec, Word
@@ -29,9 +30,20 @@ def cost(plan: Plan) -> int:
     """Estimate the work of checking a plan, in elements. It is the same on every machine."""
     sizes = sorted(int(plan.values[name]) for name in plan.config.recipe.dimensions)
     steps = max(math.prod(sizes), int(plan.flops or 0) // 2)
-    if plan.flops and len(sizes) >= 3:  # A matrix product computes whole tiles, however empty.
+    # A kernel computes whole tiles, however empty they are.
+    if plan.config.recipe.tile_sizes:
+        steps = max(steps, math.prod(_in_whole_tiles(plan)))
+    elif plan.flops and len(sizes) >= 3:
         steps = max(steps, math.prod(max(size, _TILE) for size in sizes[-3:]))
     return max(largest_buffer(plan), largest_launch(plan), steps // _STEPS_IN_AN_ELEMENT)
+
+
+def _in_whole_tiles(plan: Plan) -> list[int]:
+    config = plan.config
+    return [
+        round_up(int(plan.values[name]), max(stated_tile_sizes(config, name), default=1))
+        for name in config.recipe.dimensions
+    ]
 
 
 def rank_for_search(plan: Plan) -> tuple[object, ...]:

@@ -20,6 +20,7 @@ import numpy as np
 from kbuild.base.errors import CannotRun, Location, RecipeError, display_path, suggest
 from kbuild.base.files import read_bytes, read_text
 from kbuild.measure.verify.complex_numbers import as_complex
+from kbuild.measure.verify.formula_functions import formula_functions
 from kbuild.measure.verify.libraries import (
     TORCH_NAMES,
     NumpyArrays,
@@ -159,9 +160,10 @@ def run_python(
 
     That is the first of `libraries` if it takes NumPy arrays, and the second if it takes tensors.
     """
-    values = plan_values(plan)
-    known = {"np", "math", *values, *arrays}
     recipe = plan.config.recipe
+    values = plan_values(plan)
+    values = {**formula_functions(recipe, values), **values}
+    known = {"np", "math", *values, *arrays}
     path = function_file(code, recipe)
     if path or re.search("""['"]""", code.text):
         import ml_dtypes  # noqa: F401  (so that NumPy knows names such as "bfloat16")

@@ -1,4 +1,4 @@
-"""Find the elements of an output that are out of tolerance. docs/verify.md derives it."""
+"""Find the elements of an output that are out of tolerance. docs/tolerance.md derives it."""
 
 from __future__ import annotations
 

@@ -184,5 +184,6 @@ def _recipe_fields(recipe: Recipe) -> KeyFields:
         data=recipe.data,
         waivers=recipe.waivers,
         arrays=recipe.arrays,
+        tile_sizes=recipe.tile_sizes,
     )
     return fields

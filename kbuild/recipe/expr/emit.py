@@ -38,11 +38,16 @@ def variable(name: str) -> str:
 
 
 class Emitter:
-    """Writes one expression. Floats are computed in the type `Real`, integers in `long long`."""
+    """Writes one expression. Floats are computed in the type `Real`, and integers in `integer`."""
 
     def __init__(
-        self, expr: Expr, variables: Mapping[str, Kind], constants: Mapping[str, Value]
+        self,
+        expr: Expr,
+        variables: Mapping[str, Kind],
+        constants: Mapping[str, Value],
+        integer: str = "long long",
     ) -> None:
+        self.integer = integer
         self.expr = expr
         self.variables = variables  # the names that are C++ variables
         self.constants = constants  # the names whose values are written in
@@ -52,7 +57,7 @@ class Emitter:
 
     def emit(self, node: ast.expr) -> str:
         kind = self.kind(node)
-        if self._is_constant(node):
+        if self.is_constant(node):
             return self._literal(node, evaluate(self.expr, self.constants.__getitem__, node))
         match node:
             case ast.Name(id=name):
@@ -94,7 +99,7 @@ class Emitter:
         ]
         return f"({' && '.join(tests)})"
 
-    def _is_constant(self, node: ast.expr) -> bool:
+    def is_constant(self, node: ast.expr) -> bool:
         has_call = any(isinstance(part, ast.Call) for part in ast.walk(node))
         return not has_call and not free_names(node) & self.variables.keys()
 
@@ -103,7 +108,7 @@ class Emitter:
         text = self.emit(node)
         if self.kind(node) == kind:
             return text
-        ctype = {"float": "Real", "bool": "bool"}.get(kind, "long long")
+        ctype = {"float": "Real", "bool": "bool"}.get(kind, self.integer)
         return f"static_cast<{ctype}>({text})"
 
     def _literal(self, node: ast.expr, value: Value) -> str:
@@ -113,4 +118,6 @@ class Emitter:
             raise self.expr.error(node, "this constant is not finite")
         if self.kind(node) == "float":
             return f"Real({float(value)!r})"
-        return str(value).lower() if self.kind(node) == "bool" else f"({int(value)}LL)"
+        if self.kind(node) == "bool":
+            return str(value).lower()
+        return f"({int(value)})" if self.integer == "int" else f"({int(value)}LL)"

@@ -24,7 +24,7 @@ Value = bool | int | float | str
 Kind = Literal["bool", "int", "float", "str"]
 
 
-_OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
+OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -73,7 +73,7 @@ def evaluate(expr: Expr, lookup: Callable[[str], Value], node: ast.expr | None =
         return value if is_small else _apply(expr, node, fit, value)
     if type(node) is ast.BinOp:
         left, right = evaluate(expr, lookup, node.left), evaluate(expr, lookup, node.right)
-        return _apply_to_numbers(expr, node, _OPERATORS[type(node.op)], left, right)
+        return _apply_to_numbers(expr, node, OPERATORS[type(node.op)], left, right)
     if type(node) is ast.Compare:
         return _compare(expr, lookup, node)
     if type(node) is ast.BoolOp:
@@ -87,7 +87,7 @@ def evaluate(expr: Expr, lookup: Callable[[str], Value], node: ast.expr | None =
         return evaluate(expr, lookup, taken)
     if type(node) is ast.UnaryOp:
         value = evaluate(expr, lookup, node.operand)
-        return _apply_to_numbers(expr, node, _OPERATORS[type(node.op)], value)
+        return _apply_to_numbers(expr, node, OPERATORS[type(node.op)], value)
     assert isinstance(node, ast.Call) and isinstance(node.func, ast.Name), node
     apply = _apply if node.func.id in TEXT_FUNCTIONS else _apply_to_numbers
     arguments = [evaluate(expr, lookup, operand) for operand in node.args]
@@ -99,7 +99,7 @@ def _compare(expr: Expr, lookup: Callable[[str], Value], node: ast.Compare) -> b
     for op, operand in zip(node.ops, node.comparators, strict=True):
         right = evaluate(expr, lookup, operand)
         apply = _apply if type(op) in (ast.Eq, ast.NotEq) else _apply_to_numbers
-        if not apply(expr, node, _OPERATORS[type(op)], left, right):
+        if not apply(expr, node, OPERATORS[type(op)], left, right):
             return False
         left = right
     return True
