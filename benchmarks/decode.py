@@ -9,12 +9,12 @@ tensors. The sets together exceed four times the L2 cache, so every read is cold
 import argparse
 import math
 import random
-import statistics
 import sys
 from typing import NamedTuple
 
 import torch
-from measuring import print_header, print_row, verdict
+from graphs import capture, cold_sets, judge, time_in_turns, worst_error
+from measuring import print_header, print_row
 from shapes import spread
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -31,7 +31,6 @@ PAGE_SIZES = [16, 16, 16, 32, 64, 256]
 MOST_BYTES = 4 << 30
 REPLAY_BYTES = 4 << 30  # A graph makes more passes over its sets until it reads about so much.
 MOST_CALLS = 256
-SAMPLES = 15
 
 
 class Shape(NamedTuple):
@@ -83,8 +82,7 @@ def make_tensors(shape, device):
 
 def make_sets(shape):
     """Return the tensors of each call in a graph."""
-    l2_bytes = torch.cuda.get_device_properties("cuda").L2_cache_size
-    sets = [make_tensors(shape, "cuda") for _ in range(4 * l2_bytes // shape.bytes + 1)]
+    sets = cold_sets(lambda: make_tensors(shape, "cuda"), shape.bytes)
     calls = min(REPLAY_BYTES // shape.bytes, MOST_CALLS)
     return sets * max(calls // len(sets), 1)
 
@@ -97,39 +95,6 @@ def call_cudnn(tensors):
 
 def call_kernel(kernel):
     return lambda tensors: kernel(*tensors.paged, out=tensors.out)[0]
-
-
-def capture(call, sets):
-    call(sets[0])  # cuDNN makes its plan here.
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda.synchronize()
-        graph.capture_begin()
-        for tensors in sets:
-            call(tensors)
-        graph.capture_end()
-    return graph
-
-
-def time_in_turns(graphs, calls, samples=SAMPLES):
-    """Return each graph's median time for a call, in microseconds."""
-    times = [[] for _ in graphs]
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    for _ in range(samples):
-        for graph, own in zip(graphs, times, strict=True):
-            graph.replay()  # This keeps the GPU busy while the host queues the timed one.
-            start.record()
-            graph.replay()
-            end.record()
-            end.synchronize()
-            own.append(1000 * start.elapsed_time(end) / calls)
-    return [statistics.median(own) for own in times]
-
-
-def worst_error(got, wanted):
-    """Return the largest error of any head, relative to that head's norm."""
-    errors = (got.float() - wanted.float()).norm(dim=-1) / wanted.float().norm(dim=-1)
-    return errors.nan_to_num(math.inf).max().item()
 
 
 def measure(kernel, shape):
@@ -161,10 +126,7 @@ def main():
     for shape in draw(options.seed, options.count):
         ratios.append(measure(kernel, shape))
         torch.cuda.empty_cache()
-    mean, least = statistics.geometric_mean(ratios), min(ratios)
-    print(f"\nthe geometric mean: {mean:.3f}x, target {MIN_MEAN}x, {verdict(mean >= MIN_MEAN)}")
-    print(f"the slowest shape: {least:.3f}x, target {MIN_LEAST}x, {verdict(least >= MIN_LEAST)}")
-    return not (mean >= MIN_MEAN and least >= MIN_LEAST)
+    return not judge(ratios, MIN_MEAN, MIN_LEAST)
 
 
 if __name__ == "__main__":

@@ -43,7 +43,15 @@ def rows(rng: random.Random) -> tuple[int, ...]:
     return max(1, elements // cols), cols
 
 
-FAMILIES = {each.__name__: each for each in (layer, decode, matrix, rows)}
+def attention(rng: random.Random) -> tuple[int, ...]:
+    """batch, query heads, key heads, length, head size, and whether the mask is causal."""
+    length, key_heads = spread(rng, 256, 16_384), rng.choice((2, 4, 8))
+    batch = max(1, spread(rng, 4096, 32_768) // length)
+    heads = key_heads * rng.choice((1, 4, 8))
+    return batch, heads, key_heads, length, rng.choice((64, 128)), rng.randrange(2)
+
+
+FAMILIES = {each.__name__: each for each in (layer, decode, matrix, rows, attention)}
 
 
 def draw(family: str, seed: object, count: int) -> list[tuple[int, ...]]:

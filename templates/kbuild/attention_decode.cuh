@@ -13,6 +13,7 @@
 
 #include "attention_decode_layout.cuh"
 #include "attention_decode_merge.cuh"
+#include "ldmatrix.cuh"
 
 namespace kb {
 
@@ -33,27 +34,6 @@ struct DecodeInputs {
   int group;  // the query heads of a key head
   float scale;
 };
-
-// Loads four 8 x 8 matrices of 16-bit elements. Lane 8 * m + r passes row r of matrix m.
-template <bool Transposed>
-__device__ __forceinline__ void ldmatrix_x4(unsigned (&pairs)[4], const void* row) {
-  if constexpr (Transposed)
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-                 : "r"(shared_address(row))
-                 : "memory");
-  else
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-                 : "r"(shared_address(row))
-                 : "memory");
-}
-
-// Transposes an 8 x 8 matrix of 16-bit elements, of which each lane holds one pair.
-__device__ __forceinline__ unsigned movmatrix(unsigned pair) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-  return pair;
-}
 
 // A SlabLoader copies this warp's slab of each step, ahead of the steps that are being computed.
 template <class Traits, int D>

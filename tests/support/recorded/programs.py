@@ -23,8 +23,9 @@ from recorded.operands import FLOATS, FP8, THREADS, bits_of, noise, operand
 
 HERE = Path(__file__).parent
 ANSWERS, PROFILE = HERE / "answers.npz", HERE / "profile.json"
-# These are made of the same kernels and instructions as softmax, rmsnorm and the reductions.
+# These are made of the same instructions as softmax, rmsnorm, the reductions and the products.
 NOT_RECORDED = {
+    *("attention", "attention_decode", "attention_softcap", "attention_window", "cache_append"),
     *("adamw", "add_rmsnorm", "add_rmsnorm_fp8", "cross_entropy", "cross_entropy_grad"),
     *("layernorm", "log_softmax", "rope", "swiglu"),
 }
