@@ -15,9 +15,18 @@ from kbuild.recipe.expr import Expr
 from kbuild.recipe.expr.evaluate import OPERATORS
 from kbuild.recipe.model import Recipe
 
-_OPERATORS = {**OPERATORS, ast.Not: np.logical_not, ast.Pow: np.power}
-_OPERATORS |= {ast.Eq: np.equal, ast.NotEq: np.not_equal, ast.Div: np.true_divide}
-_OPERATORS |= {ast.FloorDiv: np.floor_divide, ast.Mod: np.mod, ast.LShift: np.left_shift}
+_OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
+    **OPERATORS,
+    # Those of planning take only single numbers, or refuse a divisor of 0.
+    ast.Not: np.logical_not,
+    ast.Eq: np.equal,
+    ast.NotEq: np.not_equal,
+    ast.Div: np.true_divide,
+    ast.FloorDiv: np.floor_divide,
+    ast.Mod: np.mod,
+    ast.Pow: np.power,
+    ast.LShift: np.left_shift,
+}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "min": lambda *values: reduce(np.minimum, values),
     "max": lambda *values: reduce(np.maximum, values),
