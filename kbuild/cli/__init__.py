@@ -35,7 +35,8 @@ def main() -> None:
 
     import_commands(sys.argv[1:])
     gc.freeze()
-    gc.set_threshold(100_000)
+    # `compile` keeps nearly all that it makes, and has no large arrays that a cycle could hold.
+    gc.set_threshold(1_000_000 if sys.argv[1:2] == ["compile"] else 100_000)
     gc.enable()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
