@@ -86,6 +86,8 @@ def wrong_buffers(path, parameters, expected):
         grid = dict(zip(("grid_x", "grid_y", "grid_z"), launch.grid, strict=True))
         values = {**plan.values, **passed, **grid}
         buffers = {name: each for name, each in passed.items() if isinstance(each, Buffer)}
+        in_structs = plan.buffers.keys() - {each.name for each in buffers.values()}
+        buffers.update({name: plan.buffers[name] for name in in_structs})
         yield from (f"{name} is not in adoption.toml" for name in buffers.keys() - expected.keys())
         for name in buffers.keys() & expected.keys():
             roles, _, size = expected[name].partition(":")
@@ -113,7 +115,7 @@ def assess(row, source, folder):
     messages = [each.get("message") or "" for each in verified["results"]]
     if code != 3 or not all("reference" in each for each in messages):
         return True, f"verify: {next(iter(errors.splitlines()), code)}"
-    wrong = sorted(set(wrong_buffers(path, draft["parameters"], row["buffers"])))
+    wrong = sorted(set(wrong_buffers(path, draft["parameters"], row.get("buffers", {}))))
     return True, f"wrong: {', '.join(wrong)}" if wrong else ""
 
 

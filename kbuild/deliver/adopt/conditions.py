@@ -89,8 +89,10 @@ def factor_count(seen: Measurements) -> Iterator[Draft]:
         return
     if len(counts) != 1 or all(seen.is_plain(each) for each in seen.buffers if seen.touching(each)):
         return
+    if counts[0] in draft.lets and not seen.unexplained:  # The host's own formula will do.
+        return
     divisors = [each for each in draft.divisors if not sampler.depends_on(each, counts[0])]
-    divisors = [each for each in divisors if sampler.inputs_of(each)]
+    divisors = [each for each in divisors if any(map(sampler.is_size, sampler.inputs_of(each)))]
     note = f"`{counts[0]}` is taken to be a multiple of {listed(divisors)}"
     if divisors and note not in draft.notes:
         outer = draft.new_name("batch")

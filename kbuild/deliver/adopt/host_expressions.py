@@ -61,13 +61,6 @@ class HostExpressions(ABC):
     def _evaluate_globally(self, node: Node) -> HostValue:
         """Evaluate an expression that cannot see this function's variables."""
 
-    def _forget_assigned(self, node: Node) -> None:
-        for each in syntax.walk(node):
-            if each.type in ("assignment_expression", "update_expression"):
-                name = text_of(part(each, "left") or part(each, "argument"))
-                if isinstance(self.variables.get(name), TERMS):
-                    self.variables[name] = Symbol(name, is_unknown=True)
-
     def bind(self, parameter: str, member: str, recipe_name: str, is_float: bool) -> None:
         """Let a kernel's parameter, or a member of it, stand for a value of the recipe."""
         symbol = Symbol(parameter, recipe_name=recipe_name)
@@ -168,8 +161,9 @@ class HostExpressions(ABC):
             if operator == "-":
                 return self._binary("-", 0, operand)
             return apply("not", operand) if operator == "!" else None
-        if node.type == "update_expression":
-            self._forget_assigned(node)
+        if node.type == "update_expression" and isinstance(operand, TERMS):
+            name = text_of(part(node, "argument"))
+            self.variables[name] = Symbol(name, apply(operator[0], operand, 1))
         return None
 
     def _outside_value(self, node: Node) -> HostValue:

@@ -22,7 +22,7 @@ from kbuild.deliver.adopt.terms import (
     is_followed,
 )
 
-_LOOPS = ("for_statement", "while_statement", "do_statement", "for_range_loop")
+_LOOPS = ("for_statement", "while_statement", "for_range_loop")
 _MOST_DEPTH = 6  # of helpers that call helpers
 
 
@@ -134,8 +134,11 @@ class HostFrame(HostExpressions):
                     self.variables[declared.name] = self.type_of(declared.variable)
             elif node.type == "expression_statement" and items(node):
                 self._expression_statement(items(node)[0], is_certain)
-            elif node.type == "do_statement" and text_of(part(node, "condition")) == "(0)":
+            elif node.type == "do_statement":  # It is taken to run once, which may be a condition.
                 self._execute(items(part(node, "body")), is_certain)
+                again = self.evaluate(part(node, "condition"))
+                if isinstance(again, TERMS) and is_certain:
+                    self._findings.conditions.append(apply("not", again))
             elif node.type in (*_LOOPS, "switch_statement") and not self._doubling_loop(node):
                 self._forget_assigned(node)
         return None
@@ -218,6 +221,13 @@ class HostFrame(HostExpressions):
         limit = apply("min", *limits) if len(limits) > 1 else limits[0]
         self.variables[name] = apply("max", start, apply("next_pow2", limit))
         return True
+
+    def _forget_assigned(self, node: Node) -> None:
+        for each in syntax.walk(node):
+            if each.type in ("assignment_expression", "update_expression"):
+                name = text_of(part(each, "left") or part(each, "argument"))
+                if isinstance(self.variables.get(name), TERMS):
+                    self.variables[name] = Symbol(name, is_unknown=True)
 
     def _define(self, declared: Declared, value: HostValue, is_parameter: bool = False) -> None:
         name, variable = declared.name, self._index.resolve(declared.variable)

@@ -44,6 +44,8 @@ def replace_range(draft: Draft, limit: str, value: str) -> None:
         return value if text == limit else re.sub(rf"\b{limit}\b", bracketed(value), text)
 
     draft.lets = {name: replaced(each) for name, each in draft.lets.items()}
+    for buffer in draft.buffers:
+        buffer.host_sizes = [replaced(each) for each in buffer.host_sizes]
     for indices in (each.indices for each in draft.buffers if each.indices):
         indices.limit = replaced(indices.limit)
         indices.offsets = [replaced(each) for each in indices.offsets]

@@ -15,6 +15,7 @@ from kbuild.deliver.adopt.runner import DraftRunner
 # Each of these yields changed copies of a measured draft. A change with strong evidence is kept
 # unless it explains the runs worse, and any other only if it explains them better.
 _CHANGES: tuple[tuple[Callable[[Measurements], Iterator[Draft]], bool], ...] = (
+    (conditions.factor_count, True),
     (strides.make_dense, True),
     (conditions.require_what_runs, True),
     (indices.as_offsets, True),
@@ -23,13 +24,12 @@ _CHANGES: tuple[tuple[Callable[[Measurements], Iterator[Draft]], bool], ...] = (
     (indices.as_segments, False),
     (indices.with_other_contents, False),
     (conditions.require_groups, True),
-    (conditions.factor_count, True),
     (indices.tie_to_other_values, False),
     (conditions.require_limits, False),
     (conditions.require_multiples, False),
     (conditions.require_windows, False),
 )
-_MOST_RUNS = 400  # for one draft, after which no more changes are tried
+_MOST_RUNS = 600  # for one draft, after which no more changes are tried
 
 
 def best_measurements(

@@ -43,6 +43,7 @@ def make_dense(seen: Measurements) -> Iterator[Draft]:
     except KbuildError:
         return
     yield from require_groups(flat)
+    draft = seen.draft.copy()
     dense: dict[str, str] = {}
     for buffer in seen.buffers:
         if buffer.name in axes and (innermost := flat.fit(buffer)):
@@ -52,7 +53,8 @@ def make_dense(seen: Measurements) -> Iterator[Draft]:
                 if length is None:
                     break
                 sizes = length + sizes
-    draft = seen.draft.copy()
+            else:  # This gives the order of its axes too.
+                draft.argument(buffer.name).host_sizes = buffer.host_sizes or sizes
     for stride, value in dense.items():
         draft.define(stride, value)
     if dense:
