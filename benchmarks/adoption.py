@@ -84,7 +84,7 @@ def wrong_buffers(path, parameters, expected):
         names = [text.replace("*", " ").split()[-1] for text in parameters]
         passed = dict(zip(names, launch.args, strict=True))
         grid = dict(zip(("grid_x", "grid_y", "grid_z"), launch.grid, strict=True))
-        values = {**plan.values, **passed, **grid}
+        values = {**plan.values, **passed, **grid, "block_x": launch.block[0]}
         buffers = {name: each for name, each in passed.items() if isinstance(each, Buffer)}
         in_structs = plan.buffers.keys() - {each.name for each in buffers.values()}
         buffers.update({name: plan.buffers[name] for name in in_structs})
