@@ -109,6 +109,8 @@ def assess(row, source, folder):
     path = Path(draft["path"])
     if kbuild(folder, "compile", path)[0]:
         return False, "it does not build"
+    if any(each.startswith("no file defines") for each in draft["guesses"]):
+        return False, "it builds only with guessed macros"
     if draft["problem"] or "TODO" in path.read_text():
         return True, (draft["problem"] or draft["guesses"][0]).splitlines()[0].rstrip(":")
     code, verified, errors = kbuild(folder, "verify", path, "--device", "cpu", "--no-edges")

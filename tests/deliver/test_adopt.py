@@ -144,6 +144,15 @@ def test_a_kernel_that_does_not_build_still_gets_a_draft(box):
     assert "`y`: its size is a guess" in result["guesses"]
 
 
+def test_a_macro_that_only_the_build_defines_is_tried_or_guessed(box):
+    source = "#ifdef GPU\nconst int rows = 2;\n#endif\n__global__ void k(float* y) { y[rows * COLS] = 1; }"
+    box.write("k.cu", source + "\nvoid f(float* y) { k<<<1, 1>>>(y); }")
+    result = box.json("init", "k.cu").only
+    assert result["guesses"] == ["no file defines `COLS`, so `params` has a guess"]
+    recipe = drafted("k")
+    assert (result["trial"], recipe["flags"], recipe["params"]["COLS"]) == ("ran", ["-DGPU"], [4])
+
+
 def test_a_folder_survives_an_unreadable_file_and_a_term_that_keeps_doubling(box):
     Path("junk.cu").write_bytes(b"\xff\x80 __global__")
     steps = "n = n + n * n;" * 60 + "if (m > 1) m += 1;" * 60

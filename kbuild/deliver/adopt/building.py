@@ -1,13 +1,15 @@
-"""Build a draft, adding the flags and headers that the compiler's errors call for."""
+"""Build a draft, adding the flags, headers and macros that the compiler's errors call for."""
 
 from __future__ import annotations
 
 import contextlib
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from kbuild.base.errors import KbuildError
-from kbuild.deliver.adopt.draft import Draft
+from kbuild.build.toolchain.libraries import LIBRARIES
+from kbuild.deliver.adopt.draft import Draft, listed
 from kbuild.deliver.adopt.runner import DraftRunner
 
 # torch gives these flags to every extension. Each is added if the compiler's error has its words.
@@ -30,27 +32,45 @@ _TORCH_HEADERS = {
     "CUDA_KERNEL_LOOP": "ATen/cuda/detail/KernelUtils.h",
 }
 _MISSING_OR_TWICE = re.compile(r'"(\w+)" (?:is undefined|has already been)')
+_OF_LIBRARIES = tuple(prefix for each in LIBRARIES for prefix in each.macros)
+_GUESSED_MACRO = 4
 _MOST_SWITCHES = 2  # that are tried for one error
 
 
-def build_with_remedies(draft: Draft, runner: DraftRunner) -> None:
-    """If nothing that is added lets it build, raise the first error and leave it as it was."""
+def build_with_remedies(draft: Draft, runner: DraftRunner) -> Draft:
+    """Return the draft as it builds. If no remedy helps, raise the first error."""
     try:
         runner.build(draft)
     except KbuildError as error:
-        flags, headers = draft.flags, draft.headers
-        first = str(error).partition("\n")[0]
-        needed = [each for name, each in _TORCH_HEADERS.items() if f'"{name}"' in first]
-        remedies: list[tuple[list[str], list[str]]] = [
-            ([], [each]) for each in needed if each not in headers
-        ]
-        remedies += ((each, []) for each in _flags_to_try(draft, str(error)))
-        for more_flags, more_headers in remedies:
-            draft.flags, draft.headers = [*flags, *more_flags], [*headers, *more_headers]
+        for other in _remedies(draft, str(error)):
             with contextlib.suppress(KbuildError):
-                return build_with_remedies(draft, runner)
-        draft.flags, draft.headers = flags, headers
+                return build_with_remedies(other, runner)
         raise
+    return draft
+
+
+def _remedies(draft: Draft, error: str) -> Iterator[Draft]:
+    first = error.partition("\n")[0]
+    for name, header in _TORCH_HEADERS.items():
+        if f'"{name}"' in first and header not in draft.headers:
+            yield replace(draft.copy(), headers=[*draft.headers, header])
+    for flags in _flags_to_try(draft, error):
+        yield replace(draft.copy(), flags=[*draft.flags, *flags])
+    # A source that is compiled at run time may leave sizes to its caller's `-D` flags.
+    # If a header is missing, that may be where they are, and the error says so.
+    is_undefined = "is undefined" in first and "were not found" not in error
+    is_about_macros = is_undefined or "#error" in first
+    words = (
+        re.findall(r"\b[A-Z][A-Z0-9_]+\b", first.partition("error:")[2]) if is_about_macros else []
+    )
+    macros = [each for each in words if draft.is_free(each) and not each.startswith(_OF_LIBRARIES)]
+    if macros:
+        other = draft.copy()
+        other.params.update(
+            {other.new_name(each): [_GUESSED_MACRO] for each in dict.fromkeys(macros)}
+        )
+        other.guesses.append(f"no file defines {listed(macros)}, so `params` has a guess")
+        yield other
 
 
 def _flags_to_try(draft: Draft, error: str) -> Iterator[list[str]]:

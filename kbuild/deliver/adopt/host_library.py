@@ -15,7 +15,7 @@ ROUNDINGS = ("ceil", "ceilf", "floor", "floorf", "round")
 _CEILING_DIVISIONS = ("ceildiv", "cdiv", "divup", "atenceildiv", "thcceildiv", "divceil")
 _ALLOCATORS = ("empty", "zeros", "ones", "full", "rand", "randn")
 _SAME_TENSOR = ("contiguous", "to", "cuda", "detach", "value", "toType", "type_as", "clone")
-TENSOR_METHODS = ("size", "sizes", "numel", "stride", "data_ptr", "contiguous")
+TENSOR_METHODS = ("size", "sizes", "shape", "numel", "stride", "data_ptr", "contiguous")
 THREAD_POSITIONS = ("threadIdx", "blockIdx", "blockDim", "gridDim")
 MOST_AXES = 8
 TORCH_THREADS = 1024  # at::cuda::detail::CUDA_NUM_THREADS
@@ -128,7 +128,7 @@ def call_method(
         return tensor.size(axis) if name == "size" else tensor.stride(axis)
     if name == "numel" or (name == "size" and not arguments):
         return tensor.numel()
-    if name == "sizes":
+    if name in ("sizes", "shape"):
         return Sizes(tensor)
     if name in ("dim", "ndimension"):
         return len(tensor.shape) if tensor.shape else None

@@ -26,6 +26,9 @@ def make_dense(seen: Measurements) -> Iterator[Draft]:
     strides = [name for name in seen.draft.inputs if _is_stride(seen, name)]
     if not strides:
         return
+    # The outermost comes first among the parameters, unless they are named as `ldy, ldz` are.
+    if len({name[:-1] for name in strides}) == 1 and {name[-1] for name in strides} <= set("xyz"):
+        strides.sort(reverse=True)
     flat = seen.of(seen.draft)
     axes: dict[str, list[tuple[str, list[str] | None]]] = {}
     try:

@@ -55,7 +55,7 @@ def _complete(draft: Draft, runner: DraftRunner) -> Draft:
     """Return the draft with its roles, sizes and cases, and with how its trial went."""
     try:
         draft.trial = "not_built"
-        build_with_remedies(draft, runner)
+        draft = build_with_remedies(draft, runner)
         draft.trial = "not_run"
         _fit_guessed_block(draft, runner.built.artifact.kernels[0].max_threads)
         accesses = _accesses(draft, runner)
