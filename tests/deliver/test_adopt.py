@@ -161,6 +161,12 @@ def test_a_folder_survives_an_unreadable_file_and_a_term_that_keeps_doubling(box
     assert outcome.only["guesses"] and "junk.cu is left out" in outcome.err
 
 
+def test_long_chains_of_variables_still_give_a_draft(box):
+    chain = "".join(f"int a{i + 1} = a{i};" for i in range(1100))
+    box.write("k.cu", f"__global__ void k(int a0) {{ {chain} }} void f(int a0) {{ {chain} k<<<a1100, 1>>>(a0); }}")  # fmt: skip
+    assert "the launch's `grid` is a guess" in box.json("init", "k.cu", "--no-try").only["guesses"]
+
+
 def test_init_starts_a_project_that_passes_and_replaces_nothing(box, files):
     assert box.run("init").code == 0 and box.run("verify", "--device", "cpu").code == 0
     assert box.run("init").code == 2

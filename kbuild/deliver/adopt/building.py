@@ -56,21 +56,23 @@ def _remedies(draft: Draft, error: str) -> Iterator[Draft]:
             yield replace(draft.copy(), headers=[*draft.headers, header])
     for flags in _flags_to_try(draft, error):
         yield replace(draft.copy(), flags=[*draft.flags, *flags])
-    # A source that is compiled at run time may leave sizes to its caller's `-D` flags.
-    # If a header is missing, that may be where they are, and the error says so.
-    is_undefined = "is undefined" in first and "were not found" not in error
-    is_about_macros = is_undefined or "#error" in first
-    words = (
-        re.findall(r"\b[A-Z][A-Z0-9_]+\b", first.partition("error:")[2]) if is_about_macros else []
-    )
-    macros = [each for each in words if draft.is_free(each) and not each.startswith(_OF_LIBRARIES)]
-    if macros:
+    if macros := _undefined_macros(draft, error):
         other = draft.copy()
-        other.params.update(
-            {other.new_name(each): [_GUESSED_MACRO] for each in dict.fromkeys(macros)}
-        )
+        for name in macros:
+            other.params[other.new_name(name)] = [_GUESSED_MACRO]
         other.guesses.append(f"no file defines {listed(macros)}, so `params` has a guess")
         yield other
+
+
+def _undefined_macros(draft: Draft, error: str) -> list[str]:
+    """A source that is compiled at run time may leave sizes to its caller's `-D` flags."""
+    message = error.partition("\n")[0].partition("error:")[2]
+    # If a header is missing, the macro may be there, and the error says so.
+    is_undefined = "is undefined" in message and "were not found" not in error
+    if not is_undefined and "#error" not in message:
+        return []
+    words = dict.fromkeys(re.findall(r"\b[A-Z][A-Z0-9_]+\b", message))
+    return [each for each in words if draft.is_free(each) and not each.startswith(_OF_LIBRARIES)]
 
 
 def _flags_to_try(draft: Draft, error: str) -> Iterator[list[str]]:

@@ -23,6 +23,7 @@ from kbuild.deliver.adopt.terms import (
 )
 
 _LOOPS = ("for_statement", "while_statement", "for_range_loop")
+_MOST_DECLARATIONS = 150  # of a kernel, each of which may be defined by the one before
 _MOST_DEPTH = 6  # of helpers that call helpers
 
 
@@ -76,8 +77,9 @@ class HostFrame(HostExpressions):
             self._define(declared, given, is_parameter=True)
 
     def declare(self, statements: Iterable[Node]) -> None:
-        """Execute only the declarations among `statements`."""
-        self._execute([each for each in statements if each.type == "declaration"], is_certain=False)
+        """Execute only the first declarations among `statements`."""
+        declarations = [each for each in statements if each.type == "declaration"]
+        self._execute(declarations[:_MOST_DECLARATIONS], is_certain=False)
 
     def run_until(self, node: Node | None, goal: Node) -> None:
         """Execute what comes before `goal`, taking the branches that lead to it."""

@@ -29,10 +29,17 @@ def read_drafts(repository: Repository, index: SourceIndex, kernel: Function) ->
 
     Host code that was followed only in part can mislead, so a later draft may run better.
     """
-    yield _Reader(repository, index, kernel, find_sites(repository, index, kernel, True)).draft
-    yield _Reader(repository, index, kernel, find_sites(repository, index, kernel, False)).draft
-    sites = [each.only_types() for each in find_sites(repository, index, kernel, False)]
-    draft = _Reader(repository, index, kernel, sites).draft
+
+    def read(sites: Sequence[LaunchSite]) -> Draft:
+        try:
+            return _Reader(repository, index, kernel, sites).draft
+        except RecursionError:  # The host's values are nested too deeply to be written out.
+            return _Reader(repository, index, kernel, []).draft
+
+    yield read(find_sites(repository, index, kernel, follows_callers=True))
+    yield read(find_sites(repository, index, kernel, follows_callers=False))
+    sites = find_sites(repository, index, kernel, follows_callers=False)
+    draft = read([each.only_types() for each in sites])
     if draft.inputs.keys() <= {each.name for each in draft.arguments}:  # The kernel has bounds.
         yield draft
 
