@@ -63,9 +63,31 @@ struct Vector {
 
   __device__ __forceinline__ static Vector load_elements(const T* from) {
     Vector vector{};
+    if constexpr (sizeof(T) == 2 && N >= 4) {
+      vector.load_pairs(from);
+    } else {
 #pragma unroll
-    for (int i = 0; i < N; ++i) vector.set(i, reinterpret_cast<const Bits<sizeof(T)>*>(from)[i]);
+      for (int i = 0; i < N; ++i) vector.set(i, reinterpret_cast<const Bits<sizeof(T)>*>(from)[i]);
+    }
     return vector;
+  }
+
+  // Elements of 16 bits move in aligned pairs. That may leave one over at each end.
+  __device__ __forceinline__ void load_pairs(const T* from) {
+    if (!elements_to_alignment<2>(from)) {
+#pragma unroll
+      for (int i = 0; i < words; ++i) word[i] = reinterpret_cast<const unsigned*>(from)[i];
+      return;
+    }
+    const auto* singles = reinterpret_cast<const unsigned short*>(from);
+    unsigned before = singles[0] << 16;
+#pragma unroll
+    for (int i = 0; i < words; ++i) {
+      const unsigned after =
+          i + 1 < words ? reinterpret_cast<const unsigned*>(from + 1)[i] : singles[N - 1];
+      word[i] = __funnelshift_r(before, after, 16);
+      before = after;
+    }
   }
 
   __device__ __forceinline__ void store_elements(T* to) const {

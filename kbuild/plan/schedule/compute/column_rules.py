@@ -36,22 +36,31 @@ def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
     wide_elements = "2**22" if is_light else "2**20"
     lets = {
         "elements": "$groups * $length * $cols",
+        # Short columns have many results, which neighbouring threads should store side by side.
+        "is_short": "false"
+        if passes.element_stores
+        else f"""
+            $length <= {2 * passes.width} or $length <= 48 and $elements <= 2**19""",
+        "in_vectors": "$aligned and not $is_short",
         # A thread takes a vector of columns, or several single ones if there are many, or else one.
+        "has_many_columns": f"""
+            $cols >= (2**15 if $length <= {2 * wide_rows} else 2**16)
+            or $cols > 64 and $elements >= ({wide_elements} if $cols >= 512 else 2**23)""",
         "wants_wide": f"""
-            not $aligned and ($cols >= 2**16
-            or $cols > 64 and $elements >= ({wide_elements} if $cols >= 512 else 2**23))""",
+            not $in_vectors and $has_many_columns
+            and not ($is_short and $length > {2 * wide_rows if is_light else 2})""",
         "units": f"""
-            max(1, $vectors if $aligned else cdiv($cols, {spread}) if $wants_wide else $cols)""",
-        "deepest": f"{rows} if $aligned else {wide_rows} if $wants_wide else {2 * rows}",
+            max(1, $vectors if $in_vectors else cdiv($cols, {spread}) if $wants_wide else $cols)""",
+        "deepest": f"{rows} if $in_vectors else {wide_rows} if $wants_wide else {2 * rows}",
         # A small array is spread thinly, so that no thread waits for several loads in turn.
-        "most_sharers": "next_pow2(max(1, cdiv($length, 4 if $aligned or $wants_wide else 8)))",
+        "most_sharers": "next_pow2(max(1, cdiv($length, 4 if $in_vectors or $wants_wide else 8)))",
         "is_small": "$groups * $units * $most_sharers <= 256 * target.sms",
         "wanted_sharers": """
             $most_sharers if $is_small else
             next_pow2(max(1, cdiv($length, 8 if $wants_wide else 12)))""",
         # In a few megabytes of odd rows, one large block ends a tile sooner than a split would.
         "is_middling": """
-            not ($aligned or $wants_wide or $is_small)
+            not ($in_vectors or $wants_wide or $is_small)
             and 128 < $length <= 1024 and $cols >= 512 and $elements <= 3 * 2**19""",
         # Larger blocks leave fewer partial results to merge.
         "threads": f"""
@@ -60,23 +69,23 @@ def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
             512 if $length >= 2**13 and $length * $vectors >= 3 * 2**17 else 256""",
         # Narrow tiles are many, so long columns need less of a split. Wide ones suit the memory.
         "least_units": """
-            (4 if $is_small else 32 if $length * $vectors > 2**22 else 8) if $aligned else
+            (4 if $is_small else 32 if $length * $vectors > 2**22 else 8) if $in_vectors else
             8 if $is_small and not $wants_wide or $cols <= 32 else 16 if $is_middling else 32""",
         "most_units": """
-            64 if $aligned else (128 if $length >= 128 else 32) if $wants_wide else
+            64 if $in_vectors else (128 if $length >= 128 else 32) if $wants_wide else
             128 if $length > 48 and $cols >= 2**15 else 64""",
         "tile_units": """
             clamp(prev_pow2(max(1, $groups * $units // target.sms)), $least_units, $most_units)""",
         "lanes": "min(next_pow2($units), max($tile_units, min($threads, 512) // $wanted_sharers))",
         "is_wide": "$wants_wide and $lanes >= 32",  # Its kernel spaces the columns a warp apart.
         "tiles": "cdiv($cols if $wants_wide and not $is_wide else $units, max(1, $lanes))",
-        "merged_together": f"{passes.width} if $aligned else {spread} if $is_wide else 1",
+        "merged_together": f"{passes.width} if $in_vectors else {spread} if $is_wide else 1",
         "block_rows": "max(1, min($threads, 512) // max(1, $lanes))",
         "sharers": "min($block_rows, $wanted_sharers)",
         "batches": "cdiv($length, $sharers * $deepest)",
         # Where the tiles are few, so many splits would take long to merge.
         "goal": f"""
-            target.sms * (512 if $aligned and $tiles <= 2 else
+            target.sms * (512 if $in_vectors and $tiles <= 2 else
             1024 if $is_wide else {512 * resident}) // max(1, $threads)""",
         "wanted_splits": """
             1 if $batches <= 2
@@ -93,9 +102,9 @@ def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
         lets["lanes"] = "max(8, min($threads, 512) // $wanted_sharers)"
     prefetches = not is_light  # Single elements of a few rows leave too little in flight.
     kernels = {
-        "$aligned": _kernel("aligned_columns", (passes.width, 1, rows, False), resident),
+        "$in_vectors": _kernel("aligned_columns", (passes.width, 1, rows, False), resident),
         "$is_wide": _kernel("wide_odd_columns", (1, spread, wide_rows, prefetches), resident),
-        "not $aligned and not $is_wide": _kernel(
+        "not $in_vectors and not $is_wide": _kernel(
             "odd_columns", (1, 1, 2 * rows, prefetches), resident
         ),
     }
@@ -114,6 +123,7 @@ def along_rows_and_down_columns(passes: Passes, choices: Choices) -> Rules:
         "fits": f"""
             $aligned and 0 < $vectors <= $lanes * {vectors}
             and ($lanes % 32 == 0 and $lanes <= 512 or {is_power_of_two("$lanes", 32)})""",
+        "in_vectors": "$aligned",
         "tiles": "1",
         "merged_together": str(passes.width),
         "threads": "256",
@@ -158,6 +168,7 @@ def _rules(
             " row(s) of {$lanes} threads take turns",
         ),
         ("not $aligned", "the rows are not aligned, so their elements move singly"),
+        ("$aligned and not $in_vectors", "the columns are short, so their elements move singly"),
         *split_notes(
             choices, "{$group_blocks * $tiles} block(s) cannot keep {target.sms} SMs busy"
         ),
