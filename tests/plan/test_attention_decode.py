@@ -29,7 +29,7 @@ PATHS = {
         {}, (1, 3, 1, 64, 256, 12), {"has_merge": True, "part_lanes": 8},
     ),
     "runs of several steps and sequences": (
-        {"KV_HEADS": 2}, (75, 9, 9, 64, 48, 2), {"has_merge": True, "teams": 44},
+        {"KV_HEADS": 2}, (75, 9, 9, 64, 48, 2), {"has_merge": True, "teams": 29},
     ),
     "more query heads than a block takes": (
         {}, (2, 71, 1, 64, 1, 150), {"group_blocks": 2, "warps": 8},
