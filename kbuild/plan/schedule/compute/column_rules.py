@@ -34,13 +34,11 @@ def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
     spread = min(4, passes.width)
     wide_rows = max(1, 2 * rows // spread)
     wide_elements = "2**22" if is_light else "2**20"
+    is_short = f"$length <= {2 * passes.width} or $length <= 48 and $elements <= 2**19"
     lets = {
         "elements": "$groups * $length * $cols",
         # Short columns have many results, which neighbouring threads should store side by side.
-        "is_short": "false"
-        if passes.element_stores
-        else f"""
-            $length <= {2 * passes.width} or $length <= 48 and $elements <= 2**19""",
+        "is_short": "false" if passes.element_stores else is_short,
         "in_vectors": "$aligned and not $is_short",
         # A thread takes a vector of columns, or several single ones if there are many, or else one.
         "has_many_columns": f"""
