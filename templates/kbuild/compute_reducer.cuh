@@ -80,16 +80,7 @@ __device__ __forceinline__ void merge_lane_groups(typename Op::State (&states)[N
     merge_lanes<Op>(states, 1, 32);
   } else {
 #pragma unroll 1
-    for (int distance = 1; distance < count; distance *= 2) {
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        typename Op::State other;
-        other.value = __shfl_xor_sync(all_lanes, states[i].value, distance);
-        if constexpr (other.has_extra)
-          other.extra = __shfl_xor_sync(all_lanes, states[i].extra, distance);
-        states[i] = Op::merge(states[i], other);
-      }
-    }
+    for (int distance = 1; distance < count; distance *= 2) merge_at_distance<Op>(states, distance);
   }
 }
 

@@ -12,6 +12,19 @@ inline constexpr bool has_rank = false;
 template <class T, bool Max>
 inline constexpr bool has_rank<IndexedExtremum<T, Max>> = sizeof(T) == 4;
 
+// Merges each lane with the one whose number differs by the bit `distance`.
+template <class Op, int N>
+__device__ __forceinline__ void merge_at_distance(typename Op::State (&states)[N], int distance) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    typename Op::State other;
+    other.value = __shfl_xor_sync(all_lanes, states[i].value, distance);
+    if constexpr (other.has_extra)
+      other.extra = __shfl_xor_sync(all_lanes, states[i].extra, distance);
+    states[i] = Op::merge(states[i], other);
+  }
+}
+
 // Merges lanes by butterfly shuffles, at each distance in [low, high). Both are powers of two.
 // Every lane of the warp must call this, and each gets its group's result.
 template <class Op, int N>
@@ -28,15 +41,7 @@ __device__ __forceinline__ void merge_lanes(typename Op::State (&states)[N], int
   }
 #pragma unroll
   for (int distance = 16; distance >= 1; distance /= 2) {
-    if (distance < low || distance >= high) continue;
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      typename Op::State other;
-      other.value = __shfl_xor_sync(all_lanes, states[i].value, distance);
-      if constexpr (other.has_extra)
-        other.extra = __shfl_xor_sync(all_lanes, states[i].extra, distance);
-      states[i] = Op::merge(states[i], other);
-    }
+    if (distance >= low && distance < high) merge_at_distance<Op>(states, distance);
   }
 }
 
