@@ -94,6 +94,28 @@ def test_a_torch_extension_builds_with_nothing_installed_and_keeps_its_lines(box
     )
 
 
+def test_classes_that_the_kernel_does_not_look_into_may_have_members_of_missing_types(box):
+    source = """
+    #include "blas.h"
+    struct Handle final { void operator=(const Handle&) = delete; blas_t handle; };
+    struct Layer { virtual Layer* gain(blas_t); __device__ int operator[](int); blas_t handle; };
+    __device__ int Layer::operator[](int) { return 0; }
+    template <class T> struct Pair { blas_t first; T second; };
+    template <class T> __device__ Pair<T> operator+(Pair<T> a, const Pair<T>& b) { return a; }
+    typedef blas_t (*Callback)(int i, float* x);
+    struct Context;
+    struct Stream { blas_t handle; };
+    struct Context { Stream stream; blas_t handle; };
+    struct Params final { float gain; Context* context; };
+    struct Base { static constexpr int one = 1; };
+    struct Derived : public Base { blas_t handle; };
+    __device__ float operator*(Params p, float v) { return p.gain * v; }
+    """
+    write(box, source + body("y[i] = Params{2} * x[i] * Base::one"))
+    outcome = verify(box)
+    assert outcome.code == 0, outcome.err
+
+
 def test_device_code_gets_the_headers_of_an_installed_torch(box):
     pytest.importorskip("torch")
     source = "#include <torch/extension.h>\n#include <ATen/cuda/Atomic.cuh>\n"
@@ -114,6 +136,16 @@ def test_device_code_gets_the_headers_of_an_installed_torch(box):
         (  # Nor may a struct lose a member.
             '#include "types.h"\nstruct P {\n  real_t first;\n  float second;\n};\n'
             + body("y[i] = sizeof(P)"),
+            ["k.cu:3:", "types.h: add its folder to `include`"],
+        ),
+        (  # That holds behind a pointer too.
+            '#include "types.h"\nstruct P {\n  real_t first;\n  float second;\n};\n'
+            + body("y[i] = ((const P*)x)->second"),
+            ["k.cu:3:", "types.h: add its folder to `include`"],
+        ),
+        (  # Nor may one operator take the place of another.
+            '#include "types.h"\nstruct P final {\n  __device__ int operator()(real_t) { return 1; }\n'
+            "  __device__ int operator()(double) { return 2; }\n};\n" + body("y[i] = P()(x[i])"),
             ["k.cu:3:", "types.h: add its folder to `include`"],
         ),
         (

@@ -22,7 +22,7 @@ _CLASS_KEYS = ("struct", "class", "union", "enum")
 _SPECIFIERS = ("__attribute__", "__declspec", "alignas", "decltype", "noexcept", "__asm__", "asm")
 _KEYWORDS = {
     *_CLASS_KEYS,
-    *("const", "constexpr", "static", "typedef", "__attribute__", "device", "host", "final"),
+    *("const", "constexpr", "static", "typedef", "__attribute__", "device", "host"),
     *("void", "bool", "char", "int", "long", "unsigned", "float", "double"),
 }
 _ACCESS = ("public", "protected", "private")
@@ -74,15 +74,45 @@ class Declaration:
         return _function_name(self.outline) is not None
 
     @cached_property
+    def is_class(self) -> bool:
+        """Whether it defines a class, a struct or a union."""
+        words = set(self.outline)
+        has_members = "{" in words and not words & {"enum", "="}
+        return has_members and not words.isdisjoint(_CLASS_KEYS)
+
+    @cached_property
+    def is_specialisation(self) -> bool:
+        texts = (token.text for token in self.head)
+        return any(word in self.names and after == "<" for word, after in pairwise(texts))
+
+    @cached_property
     def names(self) -> set[str]:
         """The names that it declares. There may be a few more."""
         if name := _function_name(self.outline):
             return {name}
+        outline = [word for word in self.outline if word != "final"]
+        if self.is_class and ":" in outline:  # It does not declare its base classes.
+            del outline[outline.index(":") : outline.index("{")]
         followers = (";", ",", "=", "[", "{", ":")
-        found = {word for word, after in pairwise(self.outline) if after in followers}
-        if "enum" in self.outline or ("(" in self.outline and "=" not in self.outline):
+        found = {word for word, after in pairwise(outline) if after in followers}
+        if "enum" in outline:
             found = self.words
+        elif "(" in outline and "=" not in outline:
+            pointer = re.search(r"\( \* (\w+) \) \(", _joined(self.tokens))
+            found = {pointer[1]} if pointer and outline.count("(") == 2 else self.words
         return {word for word in found if word.isidentifier()} - _KEYWORDS
+
+    @cached_property
+    def operands(self) -> set[str]:
+        """For an operator, the words that may name the types of its operands."""
+        found = re.search(r"(.*)\boperator (?:\( \) )?[^(]*\((.*)\)", _joined(self.head))
+        if found is None:
+            return set()
+        before, parameters = found.groups()
+        owner = re.findall(r"(\w+) :: $", before)  # as in `Vector::operator[]`
+        types = re.findall(r"\b\w+\b(?! +::)", re.sub(r"<.*>", "", parameters))
+        template_parameters = re.findall(r"(?:class|typename) (\w+)", before)
+        return {*owner, *types}.difference(template_parameters)
 
     @cached_property
     def is_kernel(self) -> bool:
@@ -100,6 +130,10 @@ class Declaration:
         if self.is_function:
             return not words & {"constexpr", "consteval", "default", "delete", "virtual"}
         return not words & {"const", "constexpr", "typedef", "using", "namespace", *_CLASS_KEYS}
+
+
+def _joined(tokens: list[Token]) -> str:
+    return " ".join(token.text for token in tokens)
 
 
 def _function_name(outline: list[str]) -> str | None:

@@ -146,20 +146,28 @@ class _KernelsOnly:
             if (each.is_for_host or (each.is_kernel and each not in needed))
             and not each.tokens[0].place[0].startswith(LIBRARY_FOLDER)
         )
+        still_needed = needed
+        refusal = None
         while True:
             result = self._compile_text()
             if result.output is not None:
                 return self._unless_in_doubt(result, needed)
             blamed = _blamed(result.log, declarations)
-            removed = [each for each, place in blamed if _can_go(each, place, needed)]
-            if not removed:
-                return result
+            removed = [each for each, place in blamed if _can_go(each, place, still_needed)]
             self._blank([(each.tokens[0].start, each.tokens[-1].end, "") for each in removed])
+            if not removed:
+                # If the kernel does look into such a class, this result has the cause.
+                refusal = refusal or result
+                removed = [each for each, _ in blamed if _can_be_incomplete(each, still_needed)]
+                self._cut_bodies(removed)
+            if not removed:
+                return refusal or result
             gone = {part for each in removed for part in (each, *each.methods)}
             declarations = [each for each in declarations if each not in gone]
+            still_needed = still_needed & _needed(declarations, self._wanted)
 
-    def _cut_bodies(self, functions: Iterable[Declaration]) -> None:
-        with_bodies = (each for each in functions if each.body is not None)
+    def _cut_bodies(self, declarations: Iterable[Declaration]) -> None:
+        with_bodies = (each for each in declarations if each.body is not None or each.is_class)
         self._blank([(f.tokens[len(f.head)].start, f.tokens[-1].end, ";") for f in with_bodies])
 
     def _blank(self, spans: Sequence[tuple[int, int, str]]) -> None:
@@ -211,18 +219,25 @@ def _needed(
     declarations: Sequence[Declaration], wanted: Collection[str] | None
 ) -> set[Declaration]:
     """Return all that the wanted code may use, as far as names can tell."""
-    declaring: dict[str, list[Declaration]] = {}
-    for each in declarations:
-        for name in () if each.is_for_host else each.names:
-            declaring.setdefault(name, []).append(each)
-    pending = ["operator", *(word for text in wanted or () for word in re.findall(r"\w+", text))]
+    reached = {"operator", *(word for text in wanted or () for word in re.findall(r"\w+", text))}
     if wanted is None:
-        pending += [name for each in declarations if each.is_kernel for name in each.names]
+        reached.update(name for each in declarations if each.is_kernel for name in each.names)
+    # A method or an operator is of no use without its classes. A library may use a specialisation
+    # that the source never names.
+    classes = [each for each in declarations if each.is_class and not each.is_specialisation]
+    class_names = {name for each in classes for name in each.names}
+    owners = {method: each.names for each in classes for method in each.methods}
+    waiting = {
+        each: owners.get(each) or each.operands & class_names
+        for each in declarations
+        if not each.is_for_host
+    }
     needed: set[Declaration] = set()
-    while pending:
-        for each in declaring.pop(pending.pop(), ()):
+    while found := [d for d, types in waiting.items() if d.names & reached and types <= reached]:
+        for each in found:
+            del waiting[each]
             needed.add(each)
-            pending += each.words
+            reached |= each.words
     return needed
 
 
@@ -248,6 +263,20 @@ def _can_go(declaration: Declaration, error: Place, needed: Collection[Declarati
     # A type of torch's that is not declared is none that the kernel has.
     is_one_of_several = declaration.is_function or is_template
     return is_one_of_several and _names_torch(declaration.head, error)
+
+
+def _can_be_incomplete(declaration: Declaration, needed: Collection[Declaration]) -> bool:
+    """Whether it is a plain class, with no base, to which the kernels only have pointers."""
+    if not declaration.is_class or declaration.outline[2:] != ["{", ";"]:
+        return False
+    name = declaration.outline[1]
+    return all(
+        after.text == "*" or each.outline[1:] == [name, ";"]
+        for each in needed
+        if each is not declaration and each not in declaration.methods
+        for token, after in pairwise(each.tokens)
+        if token.text == name
+    )
 
 
 def _names_torch(tokens: Sequence[Token], place: Place) -> bool:
