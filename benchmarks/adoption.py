@@ -121,6 +121,23 @@ def assess(row, source, folder):
     return True, f"wrong: {', '.join(wrong)}" if wrong else ""
 
 
+def summarise(title, results):
+    """Print one line with both shares, and return whether both meet their targets."""
+    rows, built, ready = zip(*results, strict=True)
+    targets = (
+        ("build unchanged", sum(built), LEAST_BUILT),
+        ("need only a reference", sum(ready), LEAST_READY),
+    )
+    shares, is_met = [], True
+    for what, count, least in targets:
+        share = count / len(rows)
+        shares.append(f"{count} {what} ({share:.0%}, target {least:.0%} {verdict(share >= least)})")
+        is_met &= share >= least
+    projects = {row["package"] for row in rows}
+    print(f"{title}: of {len(rows)} kernels from {len(projects)} projects, {' and '.join(shares)}")
+    return is_met
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="only rows whose package or kernel has one")
@@ -134,7 +151,7 @@ def main():
         if any(word in f"{row['package']} {row['kernel']}" for word in options.words or [""])
     ]
     sources = {row["package"]: fetch(row["package"], options.downloads.resolve()) for row in rows}
-    built = ready = 0
+    results = []
     with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(options.jobs) as pool:
         root = (options.keep or Path(temporary)).resolve()
         folders = [root / f"{number}-{row['kernel']}" for number, row in enumerate(rows)]
@@ -142,16 +159,12 @@ def main():
         print_header(["Package", "Kernel", "Builds", "Draft"])
         for row, (is_built, flaw) in zip(rows, outcomes, strict=True):
             print_row([row["package"], row["kernel"], "yes" if is_built else "no", flaw or "ready"])
-            built += is_built
-            ready += not flaw
-    print(f"\n{len(rows)} kernels from {len(sources)} projects")
-    targets = (
-        ("build unchanged", built, LEAST_BUILT),
-        ("need only a reference", ready, LEAST_READY),
-    )
-    for what, count, least in targets:
-        print(f"{count} {what}: the target of {least:.0%} is {verdict(count >= least * len(rows))}")
-    return int(any(count < least * len(rows) for _, count, least in targets))
+            results.append((row, is_built, not flaw))
+    print()
+    is_met = summarise("All", results)
+    if unseen := [each for each in results if each[0].get("unseen")]:
+        is_met &= summarise("Unseen", unseen)
+    return int(not is_met)
 
 
 if __name__ == "__main__":

@@ -198,6 +198,8 @@ def test_a_prelude_completes_a_header_and_its_errors_point_at_the_recipe(box):
     assert "using real = float;" in box.run("render", "k.toml").out
     box.edit("k.toml", "float;", "flaot;")
     assert box.run("compile", "k.toml").err.startswith("k.toml:2:")
+    box.edit("k.toml", 'prelude = "using real = flaot;"', "")
+    assert "If other code must come first, put it in `prelude`" in box.run("compile", "k.toml").err
 
 
 @pytest.mark.parametrize("compiler", ["nvcc", "nvrtc"])

@@ -114,8 +114,11 @@ def _front_end_error(failure: CompileFailure, source: Source, job: CompileJob) -
         )
         return RecipeError(f"the recipe defines `{name}`, and the source redefines it", where, hint)
     hint = _source_hint(message, where, source, job)
+    is_in_source = not job.is_template and first["file"] != RECIPE_PRELUDE
     if failure.missing_headers:
         hint = f"{hint}\n{missing_header_hint(failure.missing_headers)}".lstrip()
+    elif not hint and is_in_source and message.endswith('" is undefined'):
+        hint = "no included header is missing. If other code must come first, put it in `prelude`"
     if where is None:
         inside = "" if first["file"] == PRELUDE else f" (in {first['file']}:{line})"
         return CheckFailed(f"{message}{inside}\n{rewrite(failure.log, source, job)}", hint=hint)
