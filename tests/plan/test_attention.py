@@ -85,7 +85,7 @@ def test_a_mask_of_one_line_is_obeyed_and_its_empty_tiles_are_not_read(box, torc
     ("setting", "condition"),
     [
         ("d=96", "d in (64, 128)"),
-        ("heads=12", "heads % kv_heads == 0"),
+        ("heads=13", "heads % kv_heads == 0"),
         ("scale=-1", "scale >= 0"),
         ("k.stride(2)=132", "k.alignment >= 16"),
     ],
