@@ -11,6 +11,7 @@ from kbuild.hardware.detect import gpu_present
 
 SHIPPED = sorted(path.stem for path in (ROOT / "recipes").glob("*.toml"))
 FOR_HOPPER = ["gemm", "gemm_bf16", "gemm_fp8", "gemm_int4"]
+FOR_HOPPER += ["attention", "attention_softcap", "attention_window"]
 
 
 def test_list_shows_the_project_and_then_what_is_shipped(box):
