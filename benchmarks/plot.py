@@ -8,13 +8,13 @@ import random
 import statistics
 from pathlib import Path
 
-import matplotlib.pyplot as plt
-
 HERE = Path(__file__).parent
 TICKS = [0.75, 1, 1.5, 2, 3, 5, 8]
 
 
 def main():
+    import matplotlib.pyplot as plt  # Nothing else needs it, so it is not installed with kbuild.
+
     ratios = {}
     with (HERE / "recorded/drawn.csv").open() as file:
         for row in csv.DictReader(file):
