@@ -8,7 +8,7 @@
 // steps ends.
 //
 // `Traits` has the `Element` type, the pipeline's `stages`, `evicts_first`, `has_clusters`, and the
-// instructions `mma` and `round_pair`.
+// instruction `mma`.
 #pragma once
 
 #include "attention_decode_layout.cuh"
@@ -149,8 +149,8 @@ class WarpAttention {
     for (int i = 0; i < 4; ++i) scores[i] = row(i / 2) < keys ? scores[i] * scale : -infinity();
 #pragma unroll
     for (int i = 0; i < 2; ++i) update_softmax(i, scores[i], scores[2 + i]);
-    const unsigned weights[] = {movmatrix(Traits::round_pair(scores[0], scores[1])),
-                                movmatrix(Traits::round_pair(scores[2], scores[3]))};
+    const unsigned weights[] = {movmatrix(round_pair<Element>(scores[0], scores[1])),
+                                movmatrix(round_pair<Element>(scores[2], scores[3]))};
     multiply_values(weights, Layout::values(slab));
   }
 

@@ -103,11 +103,11 @@ struct AttentionLayout {
   static constexpr int chunk_bytes = 16 * 64 * sizeof(Element);
   static constexpr int room = most_bytes - 1024 - warps * chunk_bytes - work_bytes;
   static constexpr int work_stages = !holds_queries && room >= 4 * step_bytes + work_bytes ? 2 : 1;
-  static constexpr int tiles = (room - (work_stages - 1) * work_bytes) / step_bytes;
+  static constexpr int room_for_tiles = room - (work_stages - 1) * work_bytes;
+  static constexpr int tiles = room_for_tiles / step_bytes;
   static constexpr int stages = tiles / 2 < 4 ? tiles / 2 : 4;
   static constexpr int chunks =
-      room - (work_stages - 1) * work_bytes - 2 * stages * step_bytes >= warps * chunk_bytes ? 2
-                                                                                             : 1;
+      room_for_tiles - 2 * stages * step_bytes >= warps * chunk_bytes ? 2 : 1;
   static_assert(stages >= 2, "these tiles do not fit in shared memory");
 
   template <class Item, int Rows, int Cols, int Stages, int Swizzle, int Offset>

@@ -37,7 +37,7 @@ class OnlineSoftmax {
     if (rescales) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        largest[i] = across_quad(largest[i], [](float a, float b) { return fmaxf(a, b); });
+        largest[i] = join_lanes(largest[i], 4, [](float a, float b) { return fmaxf(a, b); });
         const bool rises = largest[i] > top_[i] + slack;
         factors[i] = rises ? quick_exp2(top_[i] - largest[i]) : 1;
         top_[i] = rises ? largest[i] : top_[i];
@@ -64,7 +64,7 @@ class OnlineSoftmax {
 
   __device__ __forceinline__ Result result(int i) const {
     constexpr float ln_2 = 0.6931471806f;
-    const float total = across_quad(total_[i], [](float a, float b) { return a + b; });
+    const float total = join_lanes(total_[i], 4, [](float a, float b) { return a + b; });
     return {total == 0 ? 0 : quick_divide(1, total), (top_[i] + __log2f(total)) * ln_2};
   }
 
@@ -78,12 +78,6 @@ class OnlineSoftmax {
     for (int j = 2; j < count; ++j)
       chains[j % 2] = join(chains[j % 2], scores[Tile::index(0, i, j)]);
     return join(chains[0], chains[1]);
-  }
-
-  template <class Join>
-  __device__ __forceinline__ static float across_quad(float value, Join join) {
-    value = join(value, __shfl_xor_sync(all_lanes, value, 1));
-    return join(value, __shfl_xor_sync(all_lanes, value, 2));
   }
 
   float top_[2];

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 
 from kbuild.base.errors import RecipeError
 from kbuild.plan.config import Config
-from kbuild.recipe.expr import Expr, Kind, evaluate
+from kbuild.recipe.expr import Expr, Kind
 from kbuild.recipe.expr.emit import Emitter, variable
 from kbuild.recipe.expr.emit_bounds import truth_bounds
 from kbuild.recipe.formula_scalars import formula_scalars
@@ -72,19 +72,17 @@ class TemplateFormula:
 
     def _needs_64_bits(self, dtypes: Mapping[str, DType]) -> bool:
         """Return whether some integer input, or some constant part, may not fit in an `int`."""
-        emitter = self._emitter(dtypes, "long long")
         if any(dtype.name in ("u32", "i64", "u64") for dtype in dtypes.values()):
             return True
+        emitter = self._emitter(dtypes, "long long")
         parts = [self._expr.tree]
         while parts:
             node = parts.pop()
             if not emitter.is_constant(node):
                 children = node.args if isinstance(node, ast.Call) else ast.iter_child_nodes(node)
                 parts += [child for child in children if isinstance(child, ast.expr)]
-            elif emitter.kind(node) == "int":
-                value = evaluate(self._expr, self._config.constants.__getitem__, node)
-                if abs(int(value)) >= 2**31:
-                    return True
+            elif emitter.kind(node) == "int" and abs(int(emitter.constant_value(node))) >= 2**31:
+                return True
         return False
 
     def _emitter(self, dtypes: Mapping[str, DType], integer: str) -> Emitter:

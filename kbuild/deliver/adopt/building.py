@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kbuild.base.errors import KbuildError
+from kbuild.base.errors import KbuildError, listed
 from kbuild.build.toolchain.libraries import LIBRARIES
-from kbuild.deliver.adopt.draft import Draft, listed
+from kbuild.deliver.adopt.draft import Draft
 from kbuild.deliver.adopt.runner import DraftRunner
 
 # torch gives these flags to every extension. Each is added if the compiler's error has its words.

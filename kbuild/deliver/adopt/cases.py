@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kbuild.base.errors import CheckFailed, KbuildError
+from kbuild.base.errors import CheckFailed, KbuildError, listed
 from kbuild.deliver.adopt.accesses import Access
-from kbuild.deliver.adopt.draft import Draft, DraftArgument, listed, multiplied
+from kbuild.deliver.adopt.draft import Draft, DraftArgument, multiplied
 from kbuild.deliver.adopt.runner import DraftRunner
 from kbuild.deliver.adopt.sampling import Sampler
 from kbuild.device.program import Program

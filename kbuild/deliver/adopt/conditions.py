@@ -7,8 +7,8 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from kbuild.base.errors import KbuildError
-from kbuild.deliver.adopt.draft import Draft, DraftArgument, Input, Numbers, listed, multiplied
+from kbuild.base.errors import KbuildError, listed
+from kbuild.deliver.adopt.draft import Draft, DraftArgument, Input, Numbers, multiplied
 from kbuild.deliver.adopt.fitting import fit_exactly
 from kbuild.deliver.adopt.measurements import Measurements, Run
 from kbuild.deliver.adopt.terms import parsed

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import keyword
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -185,7 +185,3 @@ def bracketed(text: str) -> str:
 
 def multiplied(sizes: Sequence[str]) -> str:
     return sizes[0] if len(sizes) == 1 else " * ".join(map(bracketed, sizes)) or "1"
-
-
-def listed(names: Iterable[str]) -> str:
-    return ", ".join(f"`{name}`" for name in names)

@@ -38,6 +38,7 @@ def read_drafts(repository: Repository, index: SourceIndex, kernel: Function) ->
 
     yield read(find_sites(repository, index, kernel, follows_callers=True))
     yield read(find_sites(repository, index, kernel, follows_callers=False))
+    # The sites are found anew, since reading them names their symbols for that draft.
     sites = find_sites(repository, index, kernel, follows_callers=False)
     draft = read([each.only_types() for each in sites])
     if draft.inputs.keys() <= {each.name for each in draft.arguments}:  # The kernel has bounds.

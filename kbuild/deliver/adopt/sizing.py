@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping
 
-from kbuild.base.errors import KbuildError
+from kbuild.base.errors import KbuildError, listed
 from kbuild.deliver.adopt import indices
 from kbuild.deliver.adopt.accesses import Access
-from kbuild.deliver.adopt.draft import Draft, DraftArgument, Numbers, listed, multiplied
+from kbuild.deliver.adopt.draft import Draft, DraftArgument, Numbers, multiplied
 from kbuild.deliver.adopt.extents import SHARED
 from kbuild.deliver.adopt.measurements import Measurements, Run
 from kbuild.deliver.adopt.sampling import ATTEMPTS, Sampler

@@ -10,9 +10,9 @@ import contextlib
 import re
 from collections.abc import Iterator
 
-from kbuild.base.errors import KbuildError
+from kbuild.base.errors import KbuildError, listed
 from kbuild.deliver.adopt.conditions import require_groups
-from kbuild.deliver.adopt.draft import Draft, listed, multiplied
+from kbuild.deliver.adopt.draft import Draft, multiplied
 from kbuild.deliver.adopt.indices import replace_range
 from kbuild.deliver.adopt.measurements import Measurements, Run
 from kbuild.deliver.adopt.sampling import Sampler

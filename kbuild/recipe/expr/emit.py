@@ -58,7 +58,7 @@ class Emitter:
     def emit(self, node: ast.expr) -> str:
         kind = self.kind(node)
         if self.is_constant(node):
-            return self._literal(node, evaluate(self.expr, self.constants.__getitem__, node))
+            return self._literal(node, self.constant_value(node))
         match node:
             case ast.Name(id=name):
                 return variable(name)
@@ -102,6 +102,9 @@ class Emitter:
     def is_constant(self, node: ast.expr) -> bool:
         has_call = any(isinstance(part, ast.Call) for part in ast.walk(node))
         return not has_call and not free_names(node) & self.variables.keys()
+
+    def constant_value(self, node: ast.expr) -> Value:
+        return evaluate(self.expr, self.constants.__getitem__, node)
 
     def _as(self, kind: Kind, node: ast.expr) -> str:
         """Write `node`, with a cast if it is not of this kind."""

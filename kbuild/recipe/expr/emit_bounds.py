@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from functools import reduce
 
 from kbuild.recipe.expr.emit import INFIX, Emitter, variable
-from kbuild.recipe.expr.evaluate import evaluate
 
 _MAYBE = "kb::Interval(0, 1)"
 _OPERATORS: dict[type[ast.AST], str] = {
@@ -39,8 +38,7 @@ def _bounds(emitter: Emitter, node: ast.expr) -> str | None:
     if emitter.kind(node) not in ("int", "bool"):
         return None
     if emitter.is_constant(node):
-        value = evaluate(emitter.expr, emitter.constants.__getitem__, node)
-        return f"kb::Interval({int(value)}LL)"
+        return f"kb::Interval({int(emitter.constant_value(node))}LL)"
 
     def applied(form: str | None, operands: Sequence[ast.expr]) -> str | None:
         parts = [_bounds(emitter, operand) for operand in operands]
