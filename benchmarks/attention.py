@@ -13,8 +13,8 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 import torch
-from graphs import capture, cold_sets, judge, time_in_turns, worst_error
-from measuring import print_header, print_row
+from graphs import cold_sets, compare
+from measuring import judge, print_header, print_row
 from shapes import draw
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -103,14 +103,10 @@ def measure(recipe, shape):
     nbytes = 4 * shape.batch * (shape.heads + shape.kv_heads) * shape.length * shape.d
     sets = cold_sets(lambda: make_tensors(shape), nbytes)
     peer = cudnn_call(shape) if recipe == "attention" else flex_call(recipe, shape)
-    graphs = [capture(call, sets) for call in (own_call(recipe, shape), peer)]
-    out = sets[-1][3].fill_(torch.nan)
-    own_us, peer_us = time_in_turns(graphs, len(sets))
-    # Each side rounds its weights and its result to bf16, which has 8 bits.
-    if (error := worst_error(out, peer(sets[-1]))) > 2**-6.5:
-        sys.exit(f"{recipe} at {shape}: a row differs from torch's by {error:.1%} of its norm")
+    label = f"{recipe} at {shape}"
+    own_us, peer_us = compare(own_call(recipe, shape), peer, sets, sets[-1][3], label)
     print_row([shape, f"{own_us:.1f}", f"{peer_us:.1f}", f"{peer_us / own_us:.3f}"])
-    del graphs, sets
+    del sets
     torch.cuda.empty_cache()
     return peer_us / own_us
 

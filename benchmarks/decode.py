@@ -13,8 +13,8 @@ import sys
 from typing import NamedTuple
 
 import torch
-from graphs import capture, cold_sets, judge, time_in_turns, worst_error
-from measuring import print_header, print_row
+from graphs import cold_sets, compare
+from measuring import judge, print_header, print_row
 from shapes import spread
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -66,13 +66,13 @@ def draw(seed, count):
     return shapes
 
 
-def make_tensors(shape, device):
+def make_tensors(shape):
     """The pages are shuffled. Without pages, each head's keys lie together, as suits cuDNN."""
     batch, length, heads, kv_heads, d, page_size = shape
     pages = batch * math.ceil(length / page_size)
-    q = torch.randn(batch, heads, d, dtype=torch.bfloat16, device=device)
+    q = torch.randn(batch, heads, d, dtype=torch.bfloat16, device="cuda")
     caches = [q.new_empty(pages, page_size, kv_heads, d).normal_() for _ in "kv"]
-    table = torch.randperm(pages, dtype=torch.int32, device=device).view(batch, -1)
+    table = torch.randperm(pages, dtype=torch.int32, device="cuda").view(batch, -1)
     lengths = table.new_full([batch], length)
     whole = [
         cache[table].flatten(1, 2)[:, :length].transpose(1, 2).contiguous() for cache in caches
@@ -82,7 +82,7 @@ def make_tensors(shape, device):
 
 def make_sets(shape):
     """Return the tensors of each call in a graph."""
-    sets = cold_sets(lambda: make_tensors(shape, "cuda"), shape.bytes)
+    sets = cold_sets(lambda: make_tensors(shape), shape.bytes)
     calls = min(REPLAY_BYTES // shape.bytes, MOST_CALLS)
     return sets * max(calls // len(sets), 1)
 
@@ -100,12 +100,7 @@ def call_kernel(kernel):
 def measure(kernel, shape):
     """Print one line of the table, and return cuDNN's time over kbuild's."""
     sets = make_sets(shape)
-    graphs = [capture(call, sets) for call in (call_kernel(kernel), call_cudnn)]
-    sets[-1].out.fill_(math.nan)
-    own_us, cudnn_us = time_in_turns(graphs, len(sets))
-    # Each side rounds its weights and its result to bf16, which has 8 bits.
-    if (error := worst_error(sets[-1].out, call_cudnn(sets[-1]))) > 2**-6.5:
-        sys.exit(f"{shape}: a head differs from torch's by {error:.1%} of its norm")
+    own_us, cudnn_us = compare(call_kernel(kernel), call_cudnn, sets, sets[-1].out, shape)
     rate = shape.bytes / own_us / 1000
     print_row(
         [shape, f"{own_us:.1f}", f"{cudnn_us:.1f}", f"{rate:.0f}", f"{cudnn_us / own_us:.3f}"]

@@ -6,7 +6,6 @@ a peer did not run. Arguments choose the rows whose labels contain any of them.
 
 import functools
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from measuring import (
+    judge,
     make_builder,
     measure_case,
     open_worker,
@@ -108,18 +108,14 @@ def measure_row(bench, row):
     return {peer: us / own.median_us for peer, us in peers.items()}, is_near
 
 
-def judge(peers, ratios):
+def judge_against(peers, ratios):
     """Print how kbuild does against the best of `peers`, and return whether that is good enough."""
     timed = [[row[peer] for peer in peers if peer in row] for row in ratios]
     speedups = [min(row) for row in timed if row]
     if not speedups:
         return True  # None of the chosen rows has these peers.
-    min_mean, min_least = TARGETS[peers]
-    mean, least = statistics.geometric_mean(speedups), min(speedups)
-    print(f"against {' and '.join(peers)}, on {len(speedups)} row(s):")
-    print(f"  the geometric mean: {mean:.3f}x, target {min_mean}x, {verdict(mean >= min_mean)}")
-    print(f"  the slowest row: {least:.3f}x, target {min_least}x, {verdict(least >= min_least)}")
-    return mean >= min_mean and least >= min_least
+    print(f"\nAgainst {' and '.join(peers)}, on {len(speedups)} row(s):", end="")
+    return judge(speedups, *TARGETS[peers])
 
 
 def main(words):
@@ -139,7 +135,7 @@ def main(words):
                 measured.append(measure_row(bench, row))
             print_ceilings(bench)
     ratios, are_near = zip(*measured, strict=True)
-    verdicts = [judge(peers, ratios) for peers in TARGETS]
+    verdicts = [judge_against(peers, ratios) for peers in TARGETS]
     return not (all(verdicts) and all(are_near))
 
 

@@ -2,9 +2,9 @@
 
 import math
 import statistics
+import sys
 
 import torch
-from measuring import verdict
 
 SAMPLES = 15
 
@@ -49,9 +49,12 @@ def worst_error(got, wanted):
     return errors.nan_to_num(math.inf).max().item()
 
 
-def judge(ratios, min_mean, min_least):
-    """Print the ratios' mean and least beside their targets, and return whether both are met."""
-    mean, least = statistics.geometric_mean(ratios), min(ratios)
-    print(f"\nthe geometric mean: {mean:.3f}x, target {min_mean}x, {verdict(mean >= min_mean)}")
-    print(f"the slowest shape: {least:.3f}x, target {min_least}x, {verdict(least >= min_least)}\n")
-    return mean >= min_mean and least >= min_least
+def compare(own_call, peer_call, sets, out, label):
+    """Return the times of the two calls. Exit if `out`, which is the last set's, is wrong."""
+    graphs = [capture(call, sets) for call in (own_call, peer_call)]
+    out.fill_(math.nan)
+    times = time_in_turns(graphs, len(sets))
+    # Each side rounds its weights and its result to bf16, which has 8 bits.
+    if (error := worst_error(out, peer_call(sets[-1]))) > 2**-6.5:
+        sys.exit(f"{label}: a row differs from torch's by {error:.1%} of its norm")
+    return times

@@ -33,7 +33,7 @@ RECIPES = [
     "cache_append",
     "attention",
     "attention_decode",
-    "swiglu",
+    "gemm_swiglu",
 ]
 PAGE_SIZE = 16
 EPS = 1e-5
@@ -106,8 +106,8 @@ def kbuild_layer(kernels, sizes, weights, tokens, cache):
         kernels.attention(q, k, v, out=out)
     attended = kernels.gemm_bf16(mixed.view(*normed.shape[:2], -1), weights.out)
     residual, normed = kernels.add_rmsnorm(attended, residual, weights.mlp_norm, EPS)
-    gate, up = kernels.gemm_bf16(normed, weights.gate_up).chunk(2, dim=-1)
-    return kernels.gemm_bf16(kernels.swiglu(gate, up), weights.down), residual
+    gated = kernels.gemm_swiglu(normed, weights.gate_up)
+    return kernels.gemm_bf16(gated, weights.down), residual
 
 
 def torch_layer(sizes, weights, tokens, k_cache, v_cache):
@@ -151,6 +151,12 @@ def make_weights(sizes):
     )
 
 
+def interleaved(weights):
+    """Return the weights in kbuild's layout, where eight rows of gate and of up take turns."""
+    gate_up = weights.gate_up.unflatten(0, (2, -1, 8)).transpose(0, 1).flatten(0, 2)
+    return weights._replace(gate_up=gate_up)
+
+
 def make_inputs(sizes, work):
     """Return the new tokens, kbuild's cache, and the same keys and values with no pages."""
     positions = torch.arange(work.length - work.new, work.length)
@@ -180,10 +186,11 @@ def measure(kernels, sizes, weights, work):
         tokens, cache, unpaged = make_inputs(sizes, work)
     torch.compiler.reset()
     compiled = torch.compile(torch_layer, dynamic=False, fullgraph=True)
+    own_weights = interleaved(weights)
     results = [None, None]
 
     def call_kbuild(_):
-        results[0] = kbuild_layer(kernels, sizes, weights, tokens, cache)
+        results[0] = kbuild_layer(kernels, sizes, own_weights, tokens, cache)
 
     @sdpa_kernel(SDPBackend.CUDNN_ATTENTION)
     def call_torch(_):

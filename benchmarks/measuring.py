@@ -1,6 +1,7 @@
 """What the benchmarks have in common."""
 
 import contextlib
+import statistics
 import sys
 
 from kbuild.base.errors import KbuildError
@@ -34,6 +35,14 @@ def print_header(titles):
 
 def verdict(is_met):
     return "met" if is_met else "MISSED"
+
+
+def judge(ratios, min_mean, min_least):
+    """Print the ratios' mean and least beside their targets, and return whether both are met."""
+    mean, least = statistics.geometric_mean(ratios), min(ratios)
+    print(f"\nthe geometric mean: {mean:.3f}x, target {min_mean}x, {verdict(mean >= min_mean)}")
+    print(f"the slowest shape: {least:.3f}x, target {min_least}x, {verdict(least >= min_least)}\n")
+    return mean >= min_mean and least >= min_least
 
 
 def measure_case(bench, name, settings, use_lock=False):

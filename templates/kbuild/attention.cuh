@@ -7,10 +7,10 @@
 // their products, so each one's softmax also runs beside the others' products. The steps of one
 // work follow those of the last with no gap.
 //
-// `Traits` has Element, head_size, warpgroups, keys (in a step), and the two WGMMAs:
+// `Traits` has Element, head_size, warpgroups, keys (in a step), and three WGMMAs of gemm_wgmma.j2:
 //
-//   multiply_keys(sums, first, second, adds)     with `first` in registers or in shared memory
-//   multiply_values(sums, first, second, adds)   with `first` in registers, and `second` transposed
+//   HeldQueryProduct, SharedQueryProduct   for the scores, with q in registers or in shared memory
+//   ValueProduct                           with the weights in registers, and v transposed
 //
 // `Formulas` has mask, mask_bounds, score_mod and has_score_mod, as in attention.cu.j2.
 #pragma once
@@ -139,9 +139,11 @@ class AttentionConsumer {
     for (int k = 0; k < d; k += 16) {
       const auto second = wgmma_descriptor(tile, 0, k);
       if constexpr (Layout::holds_queries)
-        Traits::multiply_keys(scores_, query_fragments_[k / 16], second, k > 0);
+        Traits::HeldQueryProduct::template multiply<keys>(scores_, query_fragments_[k / 16], second,
+                                                          k > 0);
       else
-        Traits::multiply_keys(scores_, wgmma_descriptor(query_tile(), 0, k), second, k > 0);
+        Traits::SharedQueryProduct::template multiply<keys>(
+            scores_, wgmma_descriptor(query_tile(), 0, k), second, k > 0);
     }
     wgmma_commit();
   }
@@ -151,8 +153,8 @@ class AttentionConsumer {
     wgmma_fence();
 #pragma unroll
     for (int k = 0; k < keys; k += 16)
-      Traits::multiply_values(sums_, weights_[k / 16], Values::descriptor(values_.stage(), 0, k),
-                              adds || k > 0);
+      Traits::ValueProduct::template multiply<Traits::head_size>(
+          sums_, weights_[k / 16], Values::descriptor(values_.stage(), 0, k), adds || k > 0);
     wgmma_commit();
   }
 

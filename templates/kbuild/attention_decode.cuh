@@ -127,8 +127,12 @@ class SlabLoader {
 // One warp's online softmax of up to eight query heads. As in an mma.sync's accumulators, a thread
 // has two neighbouring heads, and one row in every eight: a key of the scores, or an element of the
 // result.
+//
+// A head's top follows its largest score only once that is `slack` ahead, so most slabs need no
+// shuffles and no rescaling.
 template <class Traits, int D>
 class WarpAttention {
+  static constexpr float slack = 5;
   using Element = typename Traits::Element;
   using Layout = DecodeLayout<Traits, D>;
 
@@ -147,10 +151,12 @@ class WarpAttention {
     multiply_keys(scores, Layout::keys(slab));
 #pragma unroll
     for (int i = 0; i < 4; ++i) scores[i] = row(i / 2) < keys ? scores[i] * scale : -infinity();
+    const float largest[] = {fmaxf(scores[0], scores[2]), fmaxf(scores[1], scores[3])};
+    if (__any_sync(all_lanes, largest[0] > top_[0] + slack || largest[1] > top_[1] + slack)) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) update_softmax(i, scores[i], scores[2 + i]);
-    const unsigned weights[] = {movmatrix(round_pair<Element>(scores[0], scores[1])),
-                                movmatrix(round_pair<Element>(scores[2], scores[3]))};
+      for (int i = 0; i < 2; ++i) raise_top(i, largest[i]);
+    }
+    const unsigned weights[] = {weigh(scores[0], scores[1]), weigh(scores[2], scores[3])};
     multiply_values(weights, Layout::values(slab));
   }
 
@@ -193,17 +199,24 @@ class WarpAttention {
     for (int i = 0; i < 4; ++i) scores[i] = chains[0][i] + chains[1][i];
   }
 
-  // Turns the two scores of the thread's head i into weights, and rescales what it has so far.
-  __device__ __forceinline__ void update_softmax(int i, float& first, float& second) {
-    const auto larger = [](float a, float b) { return fmaxf(a, b); };
-    const float top = join_rows(larger(top_[i], larger(first, second)), larger);
+  // Each head decides for itself, so that its result does not depend on the others.
+  __device__ __forceinline__ void raise_top(int i, float largest) {
+    largest = join_rows(largest, [](float a, float b) { return fmaxf(a, b); });
+    const float top = largest > top_[i] + slack ? largest : top_[i];
     const float rescale = quick_exp(top_[i] - top);
-    first = quick_exp(first - top);
-    second = quick_exp(second - top);
     top_[i] = top;
-    total_[i] = total_[i] * rescale + (first + second);
+    total_[i] *= rescale;
 #pragma unroll
     for (int j = 0; j < D / 8; ++j) sums_[2 * j + i] *= rescale;
+  }
+
+  // Turns one key's scores for the thread's two heads into a register of the weights' fragment.
+  __device__ __forceinline__ unsigned weigh(float first, float second) {
+    first = quick_exp(first - top_[0]);
+    second = quick_exp(second - top_[1]);
+    total_[0] += first;
+    total_[1] += second;
+    return movmatrix(round_pair<Element>(first, second));
   }
 
   __device__ __forceinline__ void multiply_values(const unsigned (&weights)[2],

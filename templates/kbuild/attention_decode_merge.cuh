@@ -16,8 +16,9 @@ inline constexpr float lowest_score = -3.402823466e38f;
 
 // Four columns of one head's result over some keys. Each key weighs exp(score - top).
 struct AttentionPart {
-  float2 softmax = {lowest_score, 0};  // `top`, which is the largest score, and the sum of weights
-  float4 values = {0, 0, 0, 0};        // the weighted sum
+  float2 softmax = {lowest_score,
+                    0};          // `top`, which is near the largest score, and the sum of weights
+  float4 values = {0, 0, 0, 0};  // the weighted sum
 
   // In memory, a head's part is a row of d + 4 floats: the values, and then the softmax.
   __device__ static AttentionPart load(const float* row, int d, int col) {
@@ -116,22 +117,23 @@ class ClusterMerge {
   using Layout = DecodeLayout<Traits, D>;
 
  public:
-  __device__ ClusterMerge(int blocks, int heads) : blocks_(blocks), heads_(heads) {}
+  __device__ ClusterMerge(Divisor blocks, int heads) : blocks_(blocks), heads_(heads) {}
 
-  __device__ bool is_used() const { return Traits::has_clusters && blocks_ > 1; }
+  __device__ bool is_used() const { return Traits::has_clusters && blocks_.value > 1; }
 
   // All the cluster's threads call this, and then `cluster_wait` before they send.
   __device__ void start() const {
     if (threadIdx.z == 0 && Layout::lane() == 0) {
       received().init(1);
-      received().arrive_expect_tx(own_heads() * blocks_ * (D * sizeof(float) + sizeof(float2)));
+      received().arrive_expect_tx(own_heads() * blocks_.value *
+                                  (D * sizeof(float) + sizeof(float2)));
       fence_barrier_init();
     }
     cluster_arrive_relaxed();
   }
 
   __device__ void send(int head, int col, const AttentionPart& part) const {
-    const int owner = head & (blocks_ - 1);
+    const int owner = head - blocks_.divide(head) * blocks_.value;
     float* row = &inbox()(head - owner + cluster_rank(), 0);
     store_remote_async(owner, row + col, {part.values.x, part.values.y}, received());
     store_remote_async(owner, row + col + 2, {part.values.z, part.values.w}, received());
@@ -144,29 +146,30 @@ class ClusterMerge {
     share_rows<D>(own_heads(), [&](int own, int col) {
       received().wait(0);
       AttentionPart whole;
-      whole.merge_range<8>(own * blocks_, (own + 1) * blocks_, 1,
+      const int first = own * blocks_.value;
+      whole.merge_range<8>(first, first + blocks_.value, 1,
                            [&](int row) { return AttentionPart::load(&inbox()(row, 0), D, col); });
-      store(own * blocks_ + cluster_rank(), col, whole);
+      store(first + cluster_rank(), col, whole);
     });
   }
 
  private:
   __device__ int own_heads() const {
-    return (heads_ + blocks_ - 1 - cluster_rank()) >> (31 - __clz(blocks_));
+    return blocks_.divide(heads_ + blocks_.value - 1 - cluster_rank());
   }
 
-  __device__ static typename Layout::Parts inbox() {
-    typename Layout::Parts rows(Layout::warp(0));
-    rows.start += Layout::keys(Layout::slab(0, Layout::warps())).start;
-    return rows;
+  __device__ typename Layout::Parts inbox() const {
+    const int warp_rows = blocks_.divide(Layout::warp_heads + blocks_.value - 1) * blocks_.value;
+    return Layout::parts(Layout::slab(0, Layout::warps())).from(Layout::warp(0) * warp_rows, 0);
   }
 
   // It lies in the padding of the first row, after the softmax.
-  __device__ static MBarrier received() {
+  __device__ MBarrier received() const {
     return {reinterpret_cast<unsigned long long&>(inbox()(0, D + 2))};
   }
 
-  int blocks_, heads_;
+  Divisor blocks_;
+  int heads_;
 };
 
 // The body of the second kernel, which finishes the split sequences. Along y, its grid has a block

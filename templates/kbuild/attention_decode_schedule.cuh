@@ -30,7 +30,7 @@ struct DecodeBatch {
   int capacity;   // the keys that a row of the block table has room for
   int step_keys;  // a power of two
   Divisor teams;
-  int sequence_teams;  // for each sequence, as a power of two; or 0 to balance the whole batch
+  Divisor sequence_teams;  // for each sequence, or 0 to balance the whole batch
 
   __device__ int length(int sequence) const { return min(lengths[sequence], capacity); }
 
@@ -120,12 +120,11 @@ struct DecodeRun {
 // All the warp's lanes must call this together. In a balanced batch, the last teams may get no
 // step.
 __device__ __forceinline__ DecodeRun run_of(const DecodeBatch& batch, int team) {
-  if (batch.sequence_teams > 0) {
-    const int shift = 31 - __clz(batch.sequence_teams);
-    const int sequence = team >> shift;
+  if (batch.sequence_teams.value > 0) {
+    const int sequence = batch.sequence_teams.divide(team);
     const int steps = batch.steps(sequence);
-    const int run_steps = ((steps - 1) >> shift) + 1;
-    const int first = (team - (sequence << shift)) * run_steps;
+    const int run_steps = batch.sequence_teams.divide(steps - 1) + 1;
+    const int first = (team - sequence * batch.sequence_teams.value) * run_steps;
     // A team past the end takes a step with no keys, because its cluster expects a part from it.
     return {sequence, first, max(min(steps - first, run_steps), 1)};
   }

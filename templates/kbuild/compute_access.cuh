@@ -102,12 +102,26 @@ struct Vector {
     }
   }
 
-  // These three need an address that is a multiple of `bytes`.
+  // These four need an address that is a multiple of `bytes`.
   __device__ __forceinline__ static Vector load(const T* from) {
     Vector vector{};
     const Bits<bytes> bits = *reinterpret_cast<const Bits<bytes>*>(from);
     memcpy(&vector, &bits, bytes);
     return vector;
+  }
+
+  // After a conditional load of 16 bits, the compiler would widen the element at once. So it would
+  // wait for each such load before it started the next.
+  __device__ __forceinline__ static Vector load_global(const T* from) {
+    if constexpr (bytes == 2) {
+      Vector v;
+      asm volatile("ld.global.u16 %0, [%1];"
+                   : "=r"(v.word[0])
+                   : "l"(__cvta_generic_to_global(from)));
+      return v;
+    } else {
+      return load(from);
+    }
   }
 
   // This leaves nothing in L1. Unlike pack.cuh's load_once, it may read what its kernel writes.
@@ -119,7 +133,7 @@ struct Vector {
                    : "l"(__cvta_generic_to_global(from)));
       return v;
     } else {
-      return load(from);
+      return load_global(from);
     }
   }
 
@@ -183,7 +197,8 @@ struct Span {
   template <class T>
   __device__ __forceinline__ Values<T> load(const T* row, bool given = true) const {
     if (!given) return {};
-    if (Aligned || !elements_to_alignment<N>(row + offset)) return Values<T>::load(row + offset);
+    if (Aligned || !elements_to_alignment<N>(row + offset))
+      return Values<T>::load_global(row + offset);
     return Values<T>::load_elements(row + offset);
   }
 

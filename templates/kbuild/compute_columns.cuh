@@ -71,14 +71,32 @@ class ColumnResults {
   }
 
 #if __CUDA_ARCH__ >= 900
-  // Leaves the cluster's results in its first block.
-  __device__ __forceinline__ void merge_cluster(const ColumnPlace& place, unsigned splits) {
+  // Merges the results of a cluster's blocks, and calls finish(i, column) once for each column. Its
+  // threads share out the columns, and each loads all the blocks' parts of one at the same time.
+  template <class Finish>
+  __device__ __forceinline__ void merge_cluster(const ColumnSchedule& schedule,
+                                                const ColumnPlace& place, Finish finish) const {
+    constexpr int in_flight = sizeof(Column) > 16 ? 2 : max_cluster_blocks;
     if (place.sharer == 0) share();
     cluster_sync();
 #pragma unroll 1
-    for (unsigned split = 1; split < splits && place.split == 0 && place.sharer == 0; ++split)
-      merge_shared(static_cast<Column*>(__cluster_map_shared_rank(shared(), split)));
-    cluster_sync();
+    for (unsigned i = place.split * schedule.sharers + place.sharer; i < N;
+         i += schedule.splits * schedule.sharers) {
+      Column* slot = shared() + (i * blockDim.y - place.sharer) * blockDim.x;
+      Column whole;
+#pragma unroll 1
+      for (unsigned first = 0; first < schedule.splits; first += in_flight) {
+        Column parts[in_flight];
+#pragma unroll
+        for (int j = 0; j < in_flight; ++j)
+          if (first + j < schedule.splits)
+            parts[j] = *static_cast<Column*>(__cluster_map_shared_rank(slot, first + j));
+#pragma unroll
+        for (int j = 0; j < in_flight; ++j) whole.merge(parts[j]);
+      }
+      finish(i, whole);
+    }
+    cluster_sync();  // A block's shared memory must outlast the others' loads.
   }
 #endif
 
@@ -202,6 +220,10 @@ class ColumnWalk {
 
   __device__ unsigned step() const { return schedule_.splits * schedule_.sharers; }
 
+  __device__ static int offset_of(int vector) {
+    return vector * (is_wide ? 32 : blockDim.x) * Tile::width;
+  }
+
   // Calls `visit` with each of the thread's rows in the turn that starts at `top`.
   template <class Visit>
   __device__ __forceinline__ void for_each_row(long long top, Visit visit) {
@@ -210,6 +232,8 @@ class ColumnWalk {
         place_.group < schedule_.groups ? clamp_to_tile(schedule_.length - own) : 0;
 #pragma unroll
     for (int r = 0; r < Tile::rows; ++r) {
+      // Short columns end within half a turn.
+      if (is_wide && r == 4 && top + r * step() >= schedule_.length) break;
       has_row_ = int(r * step()) < rows_left;
       // A thread with no row still takes part in its merges, and reads the first row's values.
       const bool is_idle = Stage::merges > 0 && !has_row_;
@@ -221,7 +245,7 @@ class ColumnWalk {
   __device__ __forceinline__ void for_each_vector(Visit visit) {
 #pragma unroll
     for (int i = 0; i < Tile::vectors; ++i) {
-      const int offset = i * (is_wide ? 32 : blockDim.x) * Tile::width;
+      const int offset = offset_of(i);
       if (has_row_ && offset < left_)
         visit(i, Span{{first_ + offset, offset}, results_[i].columns});
     }
@@ -234,26 +258,39 @@ class ColumnWalk {
     });
   }
 
-  // Single columns are merged together, which takes fewer barriers.
-  __device__ __forceinline__ void merge_sharers() {
+  // Calls visit(results, their first vector) for the columns that are merged at one time. Single
+  // columns are merged together, which takes fewer barriers.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_merged(Visit visit) {
     constexpr int together = is_wide ? Tile::vectors : 1;
 #pragma unroll
     for (int i = 0; i < Tile::vectors; i += together) {
       ColumnResults<Stage, together * Tile::width> merged;
       memcpy(&merged, results_ + i, sizeof merged);
-      if (schedule_.sharers > 1) __syncthreads();
-      merged.merge_sharers(schedule_, place_.sharer);
+      visit(merged, i);
       memcpy(results_ + i, &merged, sizeof merged);
     }
+  }
+
+  __device__ __forceinline__ void merge_sharers() {
+    for_each_merged([&](auto& results, int) {
+      if (schedule_.sharers > 1) __syncthreads();
+      results.merge_sharers(schedule_, place_.sharer);
+    });
   }
 
   __device__ __forceinline__ void finish() {
     merge_sharers();
 #if __CUDA_ARCH__ >= 900
     if (schedule_.merge == Merge::cluster) {
-#pragma unroll
-      for (auto& results : results_) results.merge_cluster(place_, schedule_.splits);
-      if (place_.split != 0) return;
+      for_each_merged([&](auto& results, int first_vector) {
+        results.merge_cluster(schedule_, place_, [&](int i, const auto& column) {
+          const int offset = offset_of(first_vector + i / Tile::width);
+          if (offset < left_)
+            stage_.finish(place_.group, first_ + offset + i % Tile::width, column);
+        });
+      });
+      return;
     }
 #endif
     if (schedule_.merge == Merge::second_kernel || schedule_.merge == Merge::last_block) {

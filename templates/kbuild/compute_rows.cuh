@@ -13,6 +13,7 @@
 //   own_buffers                  how many of its inputs and outputs the rows do not share
 //   for_each_own(row, visit)     calls visit(pointer, Access) for each of those
 //   Held<Span>, load(row, span)  the inputs that stay in registers if the row fits
+//   with_short_rows()            a copy whose sizes along the row are known to fit in 16 bits
 //   run(row, walk)               the formulas: a `pass` and a `merge` for each level of reductions
 //
 // The threads of a row lie along the block's x, and the block's rows along its y.
@@ -22,6 +23,8 @@
 #include "hopper.cuh"
 
 namespace kb {
+
+inline constexpr int max_cluster_blocks = 8;  // the largest portable cluster
 
 struct RowSchedule {
   long long rows, cols;
@@ -96,12 +99,11 @@ class RowExchange {
 
  private:
   static constexpr int max_warps = 32;  // in a block
-  static constexpr int max_parts = 8;   // the largest portable cluster
 
   template <class Reducer>
   struct Slots {
     typename Reducer::State of_warps[2 * max_warps];
-    typename Reducer::State of_blocks[max_parts];
+    typename Reducer::State of_blocks[max_cluster_blocks];
   };
 
   template <class Reducer>

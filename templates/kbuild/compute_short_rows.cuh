@@ -83,7 +83,8 @@ class HeldWalk : public ShortWalk {
 
 // Each thread loads its share of up to `Rows` aligned rows before it works on any.
 template <int Width, int Vectors, int Rows, class Stage>
-__device__ __forceinline__ void run_short_rows(const Stage& stage, const RowSchedule& schedule) {
+__device__ __forceinline__ void run_short_rows(const Stage& given, const RowSchedule& schedule) {
+  const Stage stage = given.with_short_rows();  // Most arithmetic on columns then takes 32 bits.
   HeldWalk<Stage, Width, Vectors> walks[Rows];
   const auto for_each_row = [&](auto visit) {
 #pragma unroll
@@ -102,7 +103,8 @@ __device__ __forceinline__ void run_short_rows(const Stage& stage, const RowSche
   for_each_row([&](auto& walk, int) { walk.run(stage); });
 }
 
-// This is a Span whose elements move singly, in global or in shared memory.
+// This is a Span whose elements move singly, in global or in shared memory. Each lane has a row
+// with an alignment of its own, so the branch of `Vector::load_pairs` would diverge here.
 template <int N>
 struct LooseSpan : Span<N, false> {
   template <class T>
@@ -202,19 +204,27 @@ class StagedRows {
     asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
     __syncthreads();
-#pragma unroll 1
-    for (unsigned own = threadIdx.y; own < rows_.most; own += blockDim.y) {
-      const bool has_row = own < rows_.count;
-      Row row = stage_.row(has_row ? rows_.first + own : 0, 0);
-      for_each_tile(row, [&](auto*& pointer, auto* tile, Access) { pointer = tile + own * cols_; });
-      StagedWalk<Stage> walk{{has_row}, stage_, row, has_row ? cols_ : 0};
-      stage_.run(row, walk);
-    }
+    // For a pair, the loops of each pass would cost as much as the work. Here they compile away.
+    if (Stage::passes > 1 && cols_ == 2 && blockDim.x == 1)
+      walk_rows(rows_.count, 2);
+    else
+      walk_rows(rows_.most, cols_);
     __syncthreads();
     copy<false>();
   }
 
  private:
+  __device__ __forceinline__ void walk_rows(unsigned end, int cols) const {
+#pragma unroll 1
+    for (unsigned own = threadIdx.y; own < end; own += blockDim.y) {
+      const bool has_row = own < rows_.count;
+      Row row = stage_.row(has_row ? rows_.first + own : 0, 0);
+      for_each_tile(row, [&](auto*& pointer, auto* tile, Access) { pointer = tile + own * cols; });
+      StagedWalk<Stage> walk{{has_row}, stage_, row, has_row ? cols : 0};
+      stage_.run(row, walk);
+    }
+  }
+
   // Calls visit(pointer, tile, access). A tile has the alignment of the block's first element.
   template <class Visit>
   __device__ __forceinline__ void for_each_tile(Row& row, Visit visit) const {

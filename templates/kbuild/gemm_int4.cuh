@@ -12,6 +12,7 @@
 #include <cuda_fp16.h>
 
 #include "gemm_wgmma.cuh"
+#include "ldmatrix.cuh"
 
 namespace kb {
 
@@ -113,10 +114,7 @@ struct Int4Mainloop {
     const int lane = threadIdx.x % 32;
     const typename Traits::B::Tile packed(stage);
     const void* row = &packed(Tile::warp_row(warp, 0) + lane % 16, k / 8 + lane / 16 * 4);
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "r"(shared_address(row))
-                 : "memory");
+    ldmatrix_x4<false>(words, row);
   }
 
   __device__ __forceinline__ static void dequantise(unsigned (&fragments)[4][4],

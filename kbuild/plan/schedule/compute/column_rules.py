@@ -33,58 +33,22 @@ def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
     rows = choices.unroll or rows
     spread = min(4, passes.width)
     wide_rows = max(1, 2 * rows // spread)
-    wide_elements = "2**22" if is_light else "2**20"
-    is_short = f"$length <= {2 * passes.width} or $length <= 48 and $elements <= 2**19"
+    if is_light and len(passes.held_inputs) == 1 and passes.width >= 4 and not choices.unroll:
+        wide_rows = 8  # A short column then takes a single turn.
     lets = {
-        "elements": "$groups * $length * $cols",
-        # Short columns have many results, which neighbouring threads should store side by side.
-        "is_short": "false" if passes.element_stores else is_short,
-        "in_vectors": "$aligned and not $is_short",
-        # A thread takes a vector of columns, or several single ones if there are many, or else one.
-        "has_many_columns": f"""
-            $cols >= (2**15 if $length <= {2 * wide_rows} else 2**16)
-            or $cols > 64 and $elements >= ({wide_elements} if $cols >= 512 else 2**23)""",
-        "wants_wide": f"""
-            not $in_vectors and $has_many_columns
-            and not ($is_short and $length > {2 * wide_rows if is_light else 2})""",
-        "units": f"""
-            max(1, $vectors if $in_vectors else cdiv($cols, {spread}) if $wants_wide else $cols)""",
+        **_kernel_lets(passes, is_light, spread),
         "deepest": f"{rows} if $in_vectors else {wide_rows} if $wants_wide else {2 * rows}",
-        # A small array is spread thinly, so that no thread waits for several loads in turn.
-        "most_sharers": "next_pow2(max(1, cdiv($length, 4 if $in_vectors or $wants_wide else 8)))",
-        "is_small": "$groups * $units * $most_sharers <= 256 * target.sms",
-        "wanted_sharers": """
-            $most_sharers if $is_small else
-            next_pow2(max(1, cdiv($length, 8 if $wants_wide else 12)))""",
-        # In a few megabytes of odd rows, one large block ends a tile sooner than a split would.
-        "is_middling": """
-            not ($in_vectors or $wants_wide or $is_small)
-            and 128 < $length <= 1024 and $cols >= 512 and $elements <= 3 * 2**19""",
-        # Larger blocks leave fewer partial results to merge.
-        "threads": f"""
-            {512 if is_light else 256} if $is_middling else
-            128 if $wanted_sharers <= (32 if $is_small else 2 if $wants_wide else 4) else
-            512 if $length >= 2**13 and $length * $vectors >= 3 * 2**17 else 256""",
-        # Narrow tiles are many, so long columns need less of a split. Wide ones suit the memory.
-        "least_units": """
-            (4 if $is_small else 32 if $length * $vectors > 2**22 else 8) if $in_vectors else
-            8 if $is_small and not $wants_wide or $cols <= 32 else 16 if $is_middling else 32""",
-        "most_units": """
-            64 if $in_vectors else (128 if $length >= 128 else 32) if $wants_wide else
-            128 if $length > 48 and $cols >= 2**15 else 64""",
-        "tile_units": """
-            clamp(prev_pow2(max(1, $groups * $units // target.sms)), $least_units, $most_units)""",
-        "lanes": "min(next_pow2($units), max($tile_units, min($threads, 512) // $wanted_sharers))",
-        "is_wide": "$wants_wide and $lanes >= 32",  # Its kernel spaces the columns a warp apart.
+        **_block_lets(is_light),
+        "is_wide": "$wants_wide and $lanes % 32 == 0",  # It spaces the columns a warp apart.
         "tiles": "cdiv($cols if $wants_wide and not $is_wide else $units, max(1, $lanes))",
         "merged_together": f"{passes.width} if $in_vectors else {spread} if $is_wide else 1",
-        "block_rows": "max(1, min($threads, 512) // max(1, $lanes))",
+        "block_rows": "prev_pow2(max(1, min($threads, 512) // max(1, $lanes)))",
         "sharers": "min($block_rows, $wanted_sharers)",
         "batches": "cdiv($length, $sharers * $deepest)",
         # Where the tiles are few, so many splits would take long to merge.
         "goal": f"""
             target.sms * (512 if $in_vectors and $tiles <= 2 else
-            1024 if $is_wide else {512 * resident}) // max(1, $threads)""",
+            {512 if is_light else 1024} if $is_wide else {512 * resident}) // max(1, $threads)""",
         "wanted_splits": """
             1 if $batches <= 2
             or $group_blocks * $tiles >= target.sms * (1 if $batches <= 12 else 2) else
@@ -98,18 +62,83 @@ def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
         lets["wanted_sharers"] = "next_pow2(max(1, cdiv($length, 4 * max(1, $splits))))"
         lets["threads"] = "256"
         lets["lanes"] = "max(8, min($threads, 512) // $wanted_sharers)"
-    prefetches = not is_light  # Single elements of a few rows leave too little in flight.
     kernels = {
         "$in_vectors": _kernel("aligned_columns", (passes.width, 1, rows, False), resident),
-        "$is_wide": _kernel("wide_odd_columns", (1, spread, wide_rows, prefetches), resident),
+        "$is_wide": _kernel("wide_odd_columns", (1, spread, wide_rows, False), resident),
         "not $in_vectors and not $is_wide": _kernel(
-            "odd_columns", (1, 1, 2 * rows, prefetches), resident
+            "odd_columns", (1, 1, 2 * rows, False), resident
         ),
     }
     rules = _rules(passes, choices, lets, kernels)
-    message = "down columns, `lanes` must be a power of two from 1 to 512, and is {$lanes}"
-    rules.limits.append(Limit("lanes", is_power_of_two("$lanes", 512), message))
+    message = "down columns, `lanes` must be from 1 to 512, and is {$lanes}"
+    rules.limits.append(Limit("lanes", "1 <= $lanes <= 512", message))
     return rules
+
+
+def _kernel_lets(passes: Passes, is_light: bool, spread: int) -> dict[str, str]:
+    """Return the lets that say what a thread takes from a row, which is its `unit`.
+
+    That is a vector of columns, or `spread` single ones if there are many, or else one.
+    """
+    is_short = f"$length <= {2 * passes.width} or $length <= 48 and $elements <= 2**19"
+    many_elements = 2**24 // passes.width if is_light else 2**20
+    suits_wide = "true" if is_light else "not $is_short or $length <= 2"
+    return {
+        "elements": "$groups * $length * $cols",
+        # Short columns have many results, which neighbouring threads should store side by side.
+        "is_short": "false" if passes.element_stores else is_short,
+        "in_vectors": "$aligned and not $is_short",
+        "has_many_columns": f"""
+            $cols >= (2**15 if $length <= 16 else 2**16)
+            or $cols > 64 and $elements >= ({many_elements} if $cols >= 512 else 2**23)""",
+        "wants_wide": f"not $in_vectors and $has_many_columns and ({suits_wide})",
+        "units": f"""
+            max(1, $vectors if $in_vectors else cdiv($cols, {spread}) if $wants_wide else $cols)""",
+    }
+
+
+def _block_lets(is_light: bool) -> dict[str, str]:
+    """Return the lets that shape a block: its `lanes` across a tile, and its `threads`."""
+    return {
+        # A small array is spread thinly, so that no thread waits for several loads in turn.
+        "most_sharers": "next_pow2(max(1, cdiv($length, 4 if $in_vectors else 8)))",
+        "is_small": "$groups * $units * $most_sharers <= 256 * target.sms",
+        "wanted_sharers": """
+            $most_sharers if $is_small else
+            next_pow2(max(1, cdiv($length, 8 if $wants_wide else 12)))""",
+        # In a few megabytes, a block ends a narrow tile's whole length sooner than a split would.
+        "batch_sharers": "next_pow2(max(1, cdiv($length, $deepest)))",
+        "narrow_units": "min(next_pow2(cdiv($units, 40)), 2 if $in_vectors else 8)",
+        "is_narrow": """
+            not $wants_wide and $wanted_sharers >= 64 and $batch_sharers <= 256
+            and $batch_sharers * $narrow_units <= 512
+            and $groups * $units <= target.sms * $narrow_units""",
+        # The same holds for single columns that are too many for narrow tiles.
+        "is_middling": """
+            not ($in_vectors or $wants_wide or $is_small)
+            and 32 < $length <= 1024 and $cols >= 512 and $elements <= 3 * 2**19""",
+        # Larger blocks leave fewer partial results to merge.
+        "threads": f"""
+            max($batch_sharers * $narrow_units, 256) if $is_narrow else
+            {512 if is_light else 256} if $is_middling else
+            128 if $wanted_sharers <= (32 if $is_small else 2 if $wants_wide else 4) else
+            512 if $length >= 2**13 and $length * $vectors >= 3 * 2**17 else 256""",
+        # Narrow tiles are many, so long columns need less of a split. Wide ones suit the memory.
+        "least_units": """
+            $narrow_units if $is_narrow else
+            (4 if $is_small else 32 if $length * $vectors > 2**22 else 8) if $in_vectors else
+            8 if $is_small and not $wants_wide else 16 if $is_middling else 32""",
+        "most_units": """
+            64 if $in_vectors else 32 if $wants_wide else
+            128 if $length > 48 and $cols >= 2**15 else 64 if $length <= 48 else 32""",
+        "tile_units": """
+            max(clamp(prev_pow2(max(1, $groups * $units // target.sms)), $least_units, $most_units),
+            min($threads, 512) // $wanted_sharers)""",
+        # One tile takes a row that would leave a second one part empty.
+        "lanes": """
+            $units if $units < min(2 * $tile_units, 48) and not ($wants_wide or $is_narrow)
+            else min(next_pow2($units), $tile_units)""",
+    }
 
 
 def along_rows_and_down_columns(passes: Passes, choices: Choices) -> Rules:

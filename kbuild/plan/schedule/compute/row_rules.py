@@ -129,10 +129,11 @@ class _RowRules:
             shallowest, deepest = "4 if $splits > 1 else 2", "8 if $aligned else 16"
         depth = f"clamp(cdiv($rows * $vectors, 768 * target.sms), {shallowest}, {deepest})"
         # Eight lanes load a whole cache line. Holding a row that is not aligned takes a lane for
-        # each element of its ends, which a large array does better without.
+        # each element of its ends, which in a large array pays only if those have enough to do.
+        fills_edge_lanes = f"$vectors >= {4 * width + 4}" if self._holds else "false"
         least = f"""
             32 if $splits > 1 else (8 if $vectors > 20 else 4) if $aligned else
-            4 if $depth >= 4 else {2 * width}"""
+            4 if $depth >= 4 and not {fills_edge_lanes} else {2 * width}"""
         # One warp needs no barrier, but it would wait for a weight's vectors one after another.
         loads_late = passes.held_inputs != passes.vector_inputs
         in_one_warp = f"32 * min({2 if loads_late else '5 if $aligned else 4'}, {vectors})"

@@ -1,8 +1,8 @@
 """How a stage is spread over the GPU, as planning expressions and the kernels that they choose.
 
-`row_rules.py` and `column_rules.py` have the rules themselves, and docs/compute.md gives their
-reasons. In them `$name` is one of the stage's lets. The lowering gives `$cols`, `$aligned`, and
-either `$rows` or, for a stage down columns, `$groups` and `$length`.
+`row_rules.py` and `column_rules.py` have the rules themselves, and docs/compute-schedules.md gives
+their reasons. In them `$name` is one of the stage's lets. The lowering gives `$cols`, `$aligned`,
+and either `$rows` or, for a stage down columns, `$groups` and `$length`.
 """
 
 from __future__ import annotations
