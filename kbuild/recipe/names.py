@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from kbuild.base.errors import Location, RecipeError, suggest
@@ -89,6 +89,20 @@ def let_order(recipe: Recipe) -> list[str]:
             else:
                 path.append(name)
     return order
+
+
+def with_dependencies(
+    names: Iterable[str], lets: Mapping[str, Expr], order: Sequence[str]
+) -> set[str]:
+    """Return `names`, and every name that they use through the lets in `order`.
+
+    In `order`, each let comes after those that it uses.
+    """
+    needed = set(names)
+    for name in reversed(order):
+        if name in needed:
+            needed |= lets[name].names
+    return needed
 
 
 def _chain_too_long(let: Expr) -> RecipeError:

@@ -9,7 +9,7 @@ from kbuild.base.errors import Location, RecipeError, suggest
 from kbuild.recipe.cases import show
 from kbuild.recipe.expr import Expr, Kind, Value, evaluate, evaluate_int, infer, kind_of, parse
 from kbuild.recipe.model import Arg, Condition, Recipe, Word
-from kbuild.recipe.names import let_order
+from kbuild.recipe.names import let_order, with_dependencies
 from kbuild.runtime.dtypes import DTYPES, DType, dtype_name
 
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")  # an expression in a message
@@ -22,11 +22,7 @@ class Unmet(RecipeError):
 
     def names(self, recipe: Recipe) -> set[str]:
         """Return every name that the condition depends on, through any `let`."""
-        names = set(self.test.names)
-        for name in reversed(let_order(recipe)):
-            if name in names:
-                names |= recipe.lets[name].names
-        return names
+        return with_dependencies(self.test.names, recipe.lets, let_order(recipe))
 
 
 def message_parts(message: str, where: Location) -> list[str | Expr]:

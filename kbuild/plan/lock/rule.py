@@ -17,13 +17,12 @@ from kbuild.plan.config import Config
 from kbuild.plan.lock.entries import tuned_config
 from kbuild.plan.lock.model import LockEntry, PlaceInRule
 from kbuild.plan.planner.evaluate import input_values
+from kbuild.plan.planner.lets import RunTimeLets
 from kbuild.plan.planner.recipe_planner import input_kinds
 from kbuild.plan.planner.steps import run
-from kbuild.plan.planner.strides import stride_lets
 from kbuild.plan.planner.writer import StepWriter
 from kbuild.recipe.expr import Expr, Value, constant
 from kbuild.recipe.model import Case, Recipe
-from kbuild.recipe.names import let_order
 
 # The steps' two results. No name of a recipe's starts like these.
 WHEN = "%when"
@@ -42,10 +41,8 @@ class Choice:
         self.config = config
         self.place = place
         self.inputs = input_kinds(config)
-        self._lets = {**stride_lets(recipe), **recipe.lets}
-        order = let_order(replace(recipe, lets=self._lets))
-        self._lets_left = [name for name in order if name not in config.constants]
-        self._writer = writer = StepWriter(config.constants, self.inputs, recipe.where)
+        writer = StepWriter(config.constants, self.inputs, recipe.where)
+        self._lets = RunTimeLets(recipe, writer)
 
         when = place.when or constant(True, recipe.where)
         self._define(when)
@@ -61,8 +58,8 @@ class Choice:
 
     def _define(self, expr: Expr) -> None:
         """Assign the lets that `expr` needs, unless earlier steps have done so."""
-        expr.check_names({*self.inputs, *self._lets, *self.config.constants})
-        self._lets_left = self._writer.define(self._lets, self._lets_left, expr.names)
+        expr.check_names({*self.inputs, *self._lets.names, *self.config.constants})
+        self._lets.assign(expr.names)
 
     def variables(self, case: Case, target: Target) -> dict[str, Value]:
         """Return all that the steps know at this case. Raise if one of them fails."""

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Iterable
 from dataclasses import replace
 
 from kbuild.base.terms import Formula, Term, call, is_known, select
 from kbuild.plan.config import Config
 from kbuild.plan.planner.formulas import CARD_KINDS, BufferFormula, StructFormula, any_card
 from kbuild.plan.planner.launches import plan_launch
+from kbuild.plan.planner.lets import RunTimeLets
 from kbuild.plan.planner.steps import Refusal
-from kbuild.plan.planner.strides import plan_strides, stride_lets
+from kbuild.plan.planner.strides import plan_strides
 from kbuild.plan.planner.tensor_maps import plan_tensor_map
 from kbuild.plan.planner.writer import StepWriter
 from kbuild.recipe.expr import Expr, Kind
 from kbuild.recipe.expr.syntax import comparison_links, free_names
 from kbuild.recipe.model import Arg, Condition
-from kbuild.recipe.names import let_order
 from kbuild.recipe.scope import Unmet, unmet_message
 from kbuild.runtime.arithmetic import byte_count
 from kbuild.runtime.dtypes import DType
@@ -51,16 +50,14 @@ class RecipePlanner:
         self.config = config
         self.inputs = input_kinds(config)
         self.writer = StepWriter(config.constants, self.inputs, recipe.where)
-        self._lets = {**stride_lets(recipe), **recipe.lets}
-        order = let_order(replace(recipe, lets=self._lets))
-        self._lets_left = [name for name in order if name not in config.constants]
+        self._lets = RunTimeLets(recipe, self.writer)
 
         for name in recipe.dimensions:
             if name in recipe.scalars:
                 self._check_dimension_fits(recipe.scalars[name])
         for condition in recipe.require:
             self._require(condition)
-        self._define(self._lets)
+        self._lets.assign(self._lets.names)
         self.buffers = {name: self._buffer(arg) for name, arg in recipe.buffers.items()}
         card = any_card()
         self.launches = [
@@ -68,10 +65,6 @@ class RecipePlanner:
             for kernel, spec in config.launches
         ]
         self.symbols = {name: self._argument(expr) for name, expr in recipe.symbols.items()}
-
-    def _define(self, names: Iterable[str]) -> None:
-        """Assign the lets that `names` need, unless earlier steps have done so."""
-        self._lets_left = self.writer.define(self._lets, self._lets_left, names)
 
     def _check_dimension_fits(self, scalar: Arg) -> None:
         dtype = self.config.dtype(scalar)
@@ -84,13 +77,13 @@ class RecipePlanner:
         test = condition.test
         for node in _conjuncts(test.tree):
             part = test if node is test.tree else replace(test, tree=node, names=free_names(node))
-            self._define(part.names)
+            self._lets.assign(part.names)
             holds = self.writer.value(part)
             if not (is_known(holds) and holds):
                 self.writer.check_with(holds, self._unmet(condition))
 
     def _unmet(self, condition: Condition) -> Refusal:
-        known = condition.test.names.difference(self._lets_left)
+        known = condition.test.names.difference(self._lets.unassigned)
         parts = unmet_message(condition, known, self.config.recipe.where)
         values = {
             f"field{position}": part if isinstance(part, str) else self._shown(part)
@@ -102,7 +95,7 @@ class RecipePlanner:
 
     def _shown(self, expr: Expr) -> Formula:
         """Return the value of `expr` as a recipe spells it."""
-        self._define(expr.names)
+        self._lets.assign(expr.names)
         tree = expr.tree
         value = self.writer.lookup(tree.id) if isinstance(tree, ast.Name) else Term(tree)
         return select(value, "true", "false") if self.writer.kind(tree) == "bool" else value

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from kbuild.base.errors import KbuildError, Location, RecipeError
 from kbuild.base.terms import Formula, Term, all_of, call, is_known, node_of
@@ -43,22 +43,6 @@ class StepWriter:
         self.kinds[name] = self.kind(expr.tree)
         self.steps.append(Assign(name, expr))
         return Term.variable(name)
-
-    def define(
-        self, lets: Mapping[str, Expr], left: Sequence[str], names: Iterable[str]
-    ) -> list[str]:
-        """Assign those of the lets `left` that `names` need, and return the others.
-
-        In `left`, each let comes after those that it uses.
-        """
-        needed = set(names)
-        for name in reversed(left):
-            if name in needed:
-                needed |= lets[name].names
-        for name in left:
-            if name in needed:
-                self.assign(name, lets[name])
-        return [name for name in left if name not in needed]
 
     def _assign_temporary(self, expr: Expr) -> Term:
         return self.assign(f"{_TEMPORARY}{len(self.kinds)}", expr)
