@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -79,6 +79,10 @@ class Selection:
             raise CannotRun(message)
         return max(native or from_ptx, default=card.arch)
 
+    def arches_for(self, recipe: Recipe, card: Target | None) -> tuple[Arch, ...]:
+        """Return the architecture that runs on `card` or, with no card, all those to build."""
+        return (self.arch_to_run(recipe, card),) if card else self.arches_to_build(recipe)
+
     def target_for(self, arch: Arch) -> Target:
         """Return the card that the CPU device stands in for, and that plans are made for."""
         if self.target is None:
@@ -102,6 +106,10 @@ class Selection:
     def has_manual_params(self, recipe: Recipe) -> bool:
         return self.all_params or bool(self.settings.keys() & {*recipe.params, *recipe.knobs})
 
+    def chosen_by_hand(self, choices: Mapping[str, Value]) -> dict[str, Value]:
+        """Return those of `choices` that --set or --all-params has made."""
+        return {n: value for n, value in choices.items() if self.all_params or n in self.settings}
+
     def lock_entries(self, recipe: Recipe) -> list[LockEntry]:
         """Return the requested variants' entries, and their rules' choices.
 
@@ -117,10 +125,9 @@ class Selection:
 
         `only_new` leaves out those that the default params give anyway.
         """
-        defaults = {name: values[0] for name, values in recipe.params.items()}
         configs = []
         for entry in self.lock_entries(recipe):
-            if only_new and entry.params == defaults:
+            if only_new and entry.params == recipe.default_params:
                 continue
             if arch.runs_on(entry.card.arch) and not why_unusable(recipe, entry):
                 with contextlib.suppress(KbuildError):  # the lock's audit reports it

@@ -23,7 +23,7 @@ Settings = Mapping[str, Sequence[Word]]
 def bindable(recipe: Recipe) -> list[str]:
     """Return the names to which a case may give a value."""
     buffers = [arg.name for arg in recipe.args if arg.shape is not None]
-    names = [*recipe.variants, *recipe.params, *recipe.dimensions, *recipe.scalars, *buffers]
+    names = [*recipe.variants, *recipe.params, *recipe.number_names, *buffers]
     return list(dict.fromkeys((*names, *recipe.layout_names)))
 
 

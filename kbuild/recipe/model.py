@@ -309,6 +309,15 @@ class Recipe:
     def scalars(self) -> dict[str, Arg]:
         return {arg.name: arg for arg in self.args if arg.shape is None}
 
+    @cached_property
+    def number_names(self) -> tuple[str, ...]:
+        """The numbers that a call gives: the dimensions, and then the other scalars."""
+        return tuple(dict.fromkeys((*self.dimensions, *self.scalars)))
+
+    @property
+    def default_params(self) -> dict[str, Value]:
+        return {name: values[0] for name, values in self.params.items()}
+
     def has_written(self, word: Word) -> bool:
         """Return whether `word` is in this recipe's file, or in one that it extends."""
         return word.where.path in (self.path, *(base.path for base in self.bases))

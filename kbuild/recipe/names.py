@@ -58,7 +58,7 @@ def with_dtype_lets(recipe: Recipe, declared: Iterable[str]) -> Recipe:
 
 def value_names(recipe: Recipe) -> set[str]:
     """Return every name that a planning expression may use."""
-    names = {*recipe.variants, *recipe.params, *recipe.lets, *recipe.dimensions, *recipe.scalars}
+    names = {*recipe.variants, *recipe.params, *recipe.lets, *recipe.number_names}
     names.update(f"{arg.name}.alignment" for arg in recipe.args if arg.shape is not None)
     names.update(recipe.layout_names)
     names.update(("arch", *TARGET_NAMES))

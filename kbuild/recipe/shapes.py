@@ -13,11 +13,6 @@ from kbuild.recipe.model import Data, Recipe, ShapeRange, SizeRange, Tuning
 from kbuild.recipe.names import value_names
 
 
-def size_names(recipe: Recipe) -> list[str]:
-    """Return the names that make up a shape: the dimensions, and then the other scalars."""
-    return list(dict.fromkeys((*recipe.dimensions, *recipe.scalars)))
-
-
 def read_shapes(
     recipe: Recipe, nodes: list[Node], top_keys: Collection[str]
 ) -> tuple[ShapeRange, ...]:
@@ -29,7 +24,7 @@ def _shape_range(recipe: Recipe, node: Node, top_keys: Collection[str]) -> Shape
     sizes_node = table.need("sizes", "{ n = { min = 1, max = 65536 } }")
     sizes = {
         name: _size(recipe, name, child)
-        for name, child in sizes_node.table(size_names(recipe)).children.items()
+        for name, child in sizes_node.table(recipe.number_names).children.items()
     }
     if missing := [name for name in recipe.dimensions if name not in sizes]:
         hint = f"add sizes.{missing[0]} = {{ min = 1, max = 65536 }}"

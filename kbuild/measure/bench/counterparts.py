@@ -28,7 +28,7 @@ def counterpart(
     variants = {n: v for n, v in plan.config.variants.items() if n in recipe.variants}
     for name, value in variants.items():
         read_binding(recipe, name, value, where)  # raises if the recipe lacks this variant
-    numbers = {n: plan.values[n] for n in (*recipe.dimensions, *recipe.scalars) if n in plan.values}
+    numbers = {n: plan.values[n] for n in recipe.number_names if n in plan.values}
     case = {**numbers, **{n: v for n, v in plan.case.items() if isinstance(v, Data)}}
     case.update(_same_layouts(recipe, plan))
     config = configure(recipe, {**variants, **params}, selection.arch_to_run(recipe, plan.target))
@@ -72,12 +72,7 @@ def earlier_version(recipe: Recipe, plan: Plan, selection: Selection, builder: B
     It takes the params that --set gives, and otherwise those of its own `bench` and lock.
     """
     config = plan.config
-    by_hand = {
-        name: value
-        for name, value in config.choices.items()
-        if selection.all_params or name in selection.settings
-    }
-    params = {**_pinned_params(recipe, plan, selection), **by_hand}
+    params = _pinned_params(recipe, plan, selection) | selection.chosen_by_hand(config.choices)
     if not selection.arches and not recipe.arch:
         selection = replace(selection, arches=(config.arch,))
     return counterpart(recipe, plan, params, selection, builder, recipe.where)

@@ -175,20 +175,17 @@ class Campaign:
         self, entries: Sequence[LockEntry], ruled: Sequence[Variants]
     ) -> Iterator[TuneEvent]:
         for entry in entries:
-            assert entry.where and entry.where.path
-            remove_entry(entry.where.path, entry)
-            self.changed_locks.add(entry.where.path)
+            assert entry.lock
+            remove_entry(entry.lock, entry)
+            self.changed_locks.add(entry.lock)
             yield EntryRemoved(entry, is_superseded=entry.variants in ruled)
 
     def _warn_if_ahead_of_a_rule(self, goal: Goal) -> None:
         recipe, locks = goal.recipe, self.selection.locks
-        own = lock_path(recipe)
+        tuned = goal.target.name, describe(goal.variants)
         for entry in locks.entries(recipe) if locks else ():
-            is_shipped_rule = entry.in_rule and entry.where and entry.where.path != own
-            if is_shipped_rule and card_and_variant(entry) == (
-                goal.target.name,
-                describe(goal.variants),
-            ):
+            is_shipped_rule = entry.in_rule and entry.lock != lock_path(recipe)
+            if is_shipped_rule and card_and_variant(entry) == tuned:
                 self.warn(
                     f"your entries for {entry.owner_label} come before kbuild's own rule, also at"
                     " other shapes; to get a rule of your own, tune with --shapes or without --set"

@@ -11,7 +11,7 @@ from kbuild.hardware.target import Target
 from kbuild.measure.tune.ranges.goals import own_entries
 from kbuild.measure.tune.space import Goal, explore, make_axes
 from kbuild.measure.verify.trials import Trial, list_cases
-from kbuild.plan.lock.entries import belongs_to, lock_path, sizes, slot
+from kbuild.plan.lock.entries import belongs_to, lock_path, names_fit, sizes, slot
 from kbuild.plan.lock.model import LockEntry, Variants
 from kbuild.plan.selection import Selection, pinned_params
 from kbuild.recipe.cases import describe, is_asked
@@ -60,8 +60,7 @@ def outdated_goals(
             for entry in selection.lock_entries(recipe)
             if entry.card.name == card.name
             and not entry.in_rule
-            and entry.where
-            and entry.where.path == lock_path(recipe)
+            and entry.lock == lock_path(recipe)
             and not any(is_entry_for(entry, goal) for goal in recipe_goals)
         ]
         for outdated in audit(other_entries, builder):
@@ -108,9 +107,7 @@ def _can_plan(goal: Goal) -> bool:
     return (
         goal.variants.keys() == recipe.variants.keys()
         and all(value in recipe.variants[name] for name, value in goal.variants.items())
-        and set(recipe.dimensions)
-        <= goal.case.keys()
-        <= {*recipe.dimensions, *recipe.scalars, *recipe.layout_names}
+        and names_fit(recipe, goal.case)
         and any(point.plan for point in explore(goal, 0))
     )
 

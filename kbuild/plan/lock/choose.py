@@ -61,7 +61,7 @@ def _of_one_card(recipe: Recipe, entries: Sequence[LockEntry]) -> list[TunedChoi
         return [_of_entry(recipe, entry) for entry in plain]
     first = rule.entries[0]
     shapes: list[Mapping[str, int]] = [{}]
-    if users_own := [entry for entry in plain if _lock_of(entry) != _lock_of(first)]:
+    if users_own := [entry for entry in plain if entry.lock != first.lock]:
         # The rule is kbuild's, and the user's entries keep every shape that is nearest to them.
         # The rule stands at the shapes for which kbuild's lock would otherwise have entries.
         variants = first.variants.items()
@@ -72,10 +72,6 @@ def _of_one_card(recipe: Recipe, entries: Sequence[LockEntry]) -> list[TunedChoi
     choices = [_of_entry(recipe, entry) for entry in plain]
     choices += (TunedChoice(first.card.card(), shape, rule, rule) for shape in shapes)
     return choices
-
-
-def _lock_of(entry: LockEntry) -> object:
-    return entry.where.path if entry.where else None
 
 
 def _of_entry(recipe: Recipe, entry: LockEntry) -> TunedChoice[Use]:

@@ -101,8 +101,12 @@ class Locks:
 
 def sizes(recipe: Recipe, case: Case) -> dict[str, int]:
     """Return a case's shape: its dimensions, and any other integers that the caller passes."""
-    names = dict.fromkeys((*recipe.dimensions, *recipe.scalars))
-    return {name: value for name in names if type(value := case.get(name)) is int}
+    return {name: value for name in recipe.number_names if type(value := case.get(name)) is int}
+
+
+def names_fit(recipe: Recipe, case: Case) -> bool:
+    """Return whether a stored case has every dimension, and no name that the recipe has lost."""
+    return set(recipe.dimensions) <= case.keys() <= {*recipe.number_names, *recipe.layout_names}
 
 
 def card_and_variant(entry: LockEntry) -> tuple[str, str]:
@@ -131,8 +135,7 @@ def why_unusable(recipe: Recipe, entry: LockEntry) -> str:
         return f"the recipe has a new variant, `{added[0]}`"
     if fixed := [name for name in entry.schedule if name not in recipe.knobs]:
         return f"the recipe no longer leaves `{fixed[0]}` open"
-    run_time_names = {*recipe.dimensions, *recipe.scalars, *recipe.layout_names}
-    if not set(recipe.dimensions) <= entry.case.keys() <= run_time_names:
+    if not names_fit(recipe, entry.case):
         return "the recipe's dimensions or scalars have changed"
     if entry.in_rule:
         used = {name for expr in entry.in_rule.expressions for name in expr.names}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import field, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from kbuild.base.errors import Location
@@ -51,6 +52,11 @@ class LockEntry:
     cubin: str  # a digest of the cubin that was timed
     where: Location | None = field(default=None, compare=False)
     in_rule: PlaceInRule | None = None
+
+    @property
+    def lock(self) -> Path | None:
+        """The file that it was read from."""
+        return self.where.path if self.where else None
 
     @property
     def label(self) -> str:

@@ -125,7 +125,7 @@ def make_plan(config: Config, case: Case, target: Target, seed: int = 0) -> Plan
     recipe = config.recipe
     planner = recipe_planner(config)
     inputs = input_values(config, case, target, seed)
-    numbers = {name: inputs[name] for name in (*recipe.dimensions, *recipe.scalars)}
+    numbers = {name: inputs[name] for name in recipe.number_names}
     data = data_of(recipe, case)
     offsets = _offset_bytes(config, case)
     variables = _Variables(config, inputs, planner.writer.steps)
@@ -210,7 +210,7 @@ def _numbers(config: Config, case: Case, seed: int) -> dict[str, Value]:
     """
     recipe = config.recipe
     numbers: dict[str, Value] = {}
-    for name in dict.fromkeys((*recipe.dimensions, *recipe.scalars)):
+    for name in recipe.number_names:
         scalar = recipe.scalars.get(name)
         dtype = config.dtype(scalar) if scalar else None
         value = case.get(name, scalar.default if scalar else None)

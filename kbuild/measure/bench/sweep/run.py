@@ -90,10 +90,6 @@ class Sweeps:
             results.append(result)
             yield self.bench.record(replace(outcome, result=result))
         config = sweep.config
-        params = {
-            name: value
-            for name, value in config.params.items()
-            if selection.all_params or name in selection.settings
-        }
+        params = selection.chosen_by_hand(config.params)
         mean = gate.compare_mean(comparisons, threshold) if self._options.baseline else None
         self.summaries.append(summarise(config, params, self._request.source, results, mean))

@@ -57,7 +57,7 @@ def list_sweeps(
     recipe: Recipe, selection: Selection, card: Target | None, request: ShapeRequest
 ) -> list[SweepCases]:
     """Return one sweep for each variant, or for each choice of params that --set makes."""
-    arches = [selection.arch_to_run(recipe, card)] if card else selection.arches_to_build(recipe)
+    arches = selection.arches_for(recipe, card)
     selection.lock_entries(recipe)  # a lock that cannot be read is reported here, once
     in_file = read_shape_file(recipe, request.file) if request.file else []
     chosen_by_hand = {*selection.settings, *(name for shape in in_file for name in shape)}

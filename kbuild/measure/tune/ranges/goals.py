@@ -36,7 +36,7 @@ class RuleGoal:
 def gets_a_rule(recipe: Recipe, selection: Selection, source: ShapeSource) -> bool:
     """Return whether the recipe is tuned over shapes. With --set of a size, it gets an entry."""
     compile_time = {*recipe.variants, *recipe.params, *recipe.knobs}
-    run_time = {*recipe.dimensions, *recipe.scalars, *recipe.buffers, *recipe.layout_names}
+    run_time = {*recipe.number_names, *recipe.buffers, *recipe.layout_names}
     changes_the_case = bool(selection.settings.keys() & run_time - compile_time)
     if source.file or source.family:
         return True
@@ -83,7 +83,7 @@ def _goals_of(
 ) -> Iterator[RuleGoal]:
     if source.file and source.family:
         raise UsageError("--family picks among a recipe's [[shapes]], which --shapes replaces")
-    arches = [selection.arch_to_run(recipe, card)] if card else selection.arches_to_build(recipe)
+    arches = selection.arches_for(recipe, card)
     # One rule serves all the values of a `same_for` variant, whichever of them --set names.
     apart = recipe.variants.keys() - recipe.tuning.same_for
     asked = replace(selection, settings={n: v for n, v in selection.settings.items() if n in apart})
@@ -120,5 +120,5 @@ def own_entries(selection: Selection, recipe: Recipe, card: Target) -> list[Lock
     return [
         entry
         for entry in (selection.locks.entries(recipe) if selection.locks else ())
-        if entry.card.name == card.name and entry.where and entry.where.path == lock
+        if entry.card.name == card.name and entry.lock == lock
     ]

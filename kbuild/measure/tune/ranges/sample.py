@@ -63,8 +63,8 @@ class Sampler:
         self._variants = configs[0].variants
         names = [n for n in bindable(recipe) if n not in (*recipe.variants, *recipe.params)]
         self._settings = multiply(read_settings(recipe, settings, names))
-        defaults = {name: values[0] for name, values in recipe.params.items()}
-        self._bench = select_cases(recipe, recipe.bench, {}, {**self._variants, **defaults})
+        chosen = {**self._variants, **recipe.default_params}
+        self._bench = select_cases(recipe, recipe.bench, {}, chosen)
         # A scalar that a shape leaves out is as in the first `bench` case.
         first = self._bench[0] if self._bench else {}
         self._scalars = {name: first[name] for name in recipe.scalars if name in first}
