@@ -19,7 +19,7 @@ from kbuild.runtime.dtypes import DTYPES
 from kbuild.runtime.signature import GRADIENT
 
 # For each role of a forward's buffer, the role that its gradient has in the backward.
-_GRADIENT_ROLES = {"in": "out", "out": "in", "inout": "inout"}
+GRADIENT_ROLES = {"in": "out", "out": "in", "inout": "inout"}
 
 
 def backward_of(recipe: Recipe, schedules: Schedules) -> Recipe | None:
@@ -123,7 +123,7 @@ def _check_pair(forward: Recipe, backward: Recipe) -> None:
                 message = f"`{arg.name}` is optional in `{forward.name}`, so it must be here too"
                 raise RecipeError(message, arg.where)
         elif source := gradients.get(arg.name):
-            _check_argument(forward, source, arg, _GRADIENT_ROLES[source.role])
+            _check_argument(forward, source, arg, GRADIENT_ROLES[source.role])
             if source.is_optional and arg.is_input and not arg.is_optional:
                 message = f"`{source.name}` is optional in `{forward.name}`, so this must be too"
                 raise RecipeError(message, arg.where)

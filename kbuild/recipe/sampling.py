@@ -13,6 +13,7 @@ from kbuild.base.files import read_text
 from kbuild.recipe.cases import bindable, read_binding
 from kbuild.recipe.expr import evaluate
 from kbuild.recipe.model import Case, Recipe, ShapeRange, SizeRange, Word
+from kbuild.runtime.rounding import cdiv
 
 _MOST_TRIES = 10_000  # for one shape
 
@@ -62,7 +63,7 @@ def _draw_size(size: SizeRange | tuple[int, ...], rng: random.Random) -> int:
     if isinstance(size, tuple):
         return rng.choice(size)
     drawn = math.exp(rng.uniform(math.log(size.least), math.log(size.most)))
-    fewest_steps, most_steps = -(-size.least // size.step), size.most // size.step
+    fewest_steps, most_steps = cdiv(size.least, size.step), size.most // size.step
     return min(max(round(drawn / size.step), fewest_steps), most_steps) * size.step
 
 

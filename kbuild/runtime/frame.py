@@ -79,7 +79,8 @@ class Frame:
         self.launch_kernel = self.cuda.cuLaunchKernelEx
         self.lock = threading.Lock()
         self.holder: object = None  # the launcher whose shape it now holds
-        # Another call of the launcher `repeater` on `stream` needs only `launch_again()`.
+        # If the last call was a single launch with no set-up, these are its launcher and stream.
+        # A call with the same two then needs only `launch_again()`.
         self.repeater: object = None
         self.stream = 0
         self.scratch = [name for name in work.nbytes if name not in slots.dtypes]

@@ -97,16 +97,17 @@ class Launcher:
                 carveout = None
             if launch.smem + function.static_smem > driver.SHARED_BYTES_WITHOUT_OPT_IN:
                 frame.module.opt_in_to_shared_memory(function)
+            if index:
+                overlaps = launch.overlap >= OVERLAPS_CALL
+            else:  # The kernel ahead is the caller's, unless it is the one that writes the tables.
+                overlaps = launch.overlap >= OVERLAPS_STREAM and not work.tables
             fields += launch.grid
             fields += launch.block
             fields += (launch.smem, 0)  # each call sets the stream
             fields += driver.launch_attributes(
                 None if function.cluster_dims else launch.cluster,
                 launch.cooperative,
-                # The work ahead of the first launch is the caller's, or else it writes the tables.
-                launch.overlap >= OVERLAPS_CALL
-                if index
-                else launch.overlap >= OVERLAPS_STREAM and not work.tables,
+                overlaps,
                 carveout,
             )
             first_argument = len(fields)

@@ -197,7 +197,7 @@ class Shortcut:
         allocators: Sequence[Callable[..., Any]],
         recorder: Recorder | None,
     ) -> None:
-        """Take note of a call that passed every check. Those like it need only their shapes'."""
+        """Remember a call that passed every check. For calls like it, only shapes are checked."""
         target = _CallTarget(binding, self._library, allocators, recorder)
         self._targets.setdefault(self._traits_of(*given), target)
 

@@ -12,7 +12,7 @@ from .work import Work
 if TYPE_CHECKING:
     from .kernel import Kernel
 
-GRADIENT = "grad_"  # in a backward, this and a buffer's name are the name of its gradient
+GRADIENT = "grad_"  # A backward calls the gradient of `x` `grad_x`.
 
 # A call's dimensions and scalars, each `BUFFER.alignment` and `BUFFER.given`, and its strides.
 Values = Mapping[str, Any]

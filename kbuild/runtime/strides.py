@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 
 from .errors import ArgumentError
 
-DENSE = -1  # passed for a stride, it has the planner nest that axis too
+DENSE = -1  # A call passes this for a stride that is the same as in a contiguous array.
 
 
 def stride_name(buffer: str, axis: int) -> str:

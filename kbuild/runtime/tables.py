@@ -11,6 +11,7 @@ import struct
 from ctypes import c_void_p
 
 from . import driver
+from .rounding import cdiv
 
 WORD_BYTES = 8  # a table is written in whole words, for which its memory has room
 THREADS = 128
@@ -94,7 +95,7 @@ def _word(value: int) -> bytes:
 
 
 def _launch(function: c_void_p, count: int, stream: int, *arguments: bytes) -> None:
-    blocks = -(-count // THREADS)
+    blocks = cdiv(count, THREADS)
     config = _CONFIG.pack(blocks, 1, 1, THREADS, 1, 1, 0, stream, 0, 0)
     pointers = (ctypes.c_char_p * len(arguments))(*arguments)
     driver.call("cuLaunchKernelEx", config, function, pointers, None)

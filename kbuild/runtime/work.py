@@ -14,10 +14,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from .dtypes import DType
 
-ALIGNMENT = 256  # in bytes, of all that kbuild allocates. A plan tells no larger alignment apart.
+ALIGNMENT = 256  # in bytes, of all that kbuild allocates. Plans treat any larger one as this.
 POINTER_BYTES = 8
 TENSOR_MAP_BYTES = 128
-# A launch's `overlap` is 0, or says what it may start before the end of.
+# A launch's `overlap` is 0, or says which kernel may still be running when it starts.
 OVERLAPS_CALL = 1  # an earlier launch of the same call
 OVERLAPS_STREAM = 2  # that, or the caller's kernel ahead of the call
 

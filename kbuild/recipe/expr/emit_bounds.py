@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from kbuild.recipe.expr.emit import INFIX, Emitter, variable
+from kbuild.recipe.expr.syntax import comparison_links
 
 _MAYBE = "kb::Interval(0, 1)"
 _OPERATORS: dict[type[ast.AST], str] = {
@@ -60,8 +61,8 @@ def _bounds(emitter: Emitter, node: ast.expr) -> str | None:
             form = f"kb::choose({truth_bounds(emitter, node.test)}, {{}}, {{}})"
             return applied(form, [node.body, node.orelse])
         case ast.Compare():
-            pairs = zip([node.left, *node.comparators], node.ops, node.comparators, strict=False)
-            tests = [applied(f"({{}} {INFIX[type(op)]} {{}})", [a, b]) for a, op, b in pairs]
+            links = comparison_links(node)
+            tests = [applied(f"({{}} {INFIX[type(op)]} {{}})", [a, b]) for a, op, b in links]
             return f"({' && '.join(test or _MAYBE for test in tests)})"
         case ast.Call(func=ast.Name(id="min" | "max" as name)):
             form = reduce(lambda a, b: f"kb::{name}imum({a}, {b})", ["{}"] * len(node.args))

@@ -10,10 +10,12 @@ from kbuild.base.errors import RecipeError
 from kbuild.base.record import record
 from kbuild.hardware.target import DEFAULT_ARCH
 from kbuild.plan.schedule.compute import graph
+from kbuild.plan.schedule.compute.engine import constants_of
 from kbuild.plan.schedule.compute.formulas import Formulas
 from kbuild.plan.schedule.compute.gradients import Gradients, differentiate
 from kbuild.plan.schedule.compute.printing import formula_texts
 from kbuild.plan.schedule.compute.schedule import Compute
+from kbuild.recipe.backward import GRADIENT_ROLES
 from kbuild.recipe.expr import Value
 from kbuild.recipe.model import Arg, Recipe
 from kbuild.recipe.names import find_dimensions
@@ -24,7 +26,7 @@ from kbuild.runtime.signature import GRADIENT
 
 @record
 class DerivedBackward(Compute):
-    """Its `formulas` are the forward's."""
+    """The schedule of a derived backward. It holds the forward's formulas, to differentiate."""
 
     forward: Recipe
 
@@ -33,8 +35,7 @@ class DerivedBackward(Compute):
         return self.forward
 
     def _gradients(self, values: Mapping[str, Value]) -> Gradients:
-        names = (*self.forward.variants, *self.forward.params, "arch")
-        scope = Scope(self.forward, {name: values[name] for name in names}).compile_time()
+        scope = constants_of(self.forward, values)
         return differentiate(super().graph_of(scope), scope)
 
     def graph_of(self, constants: Scope) -> Formulas:
@@ -115,7 +116,7 @@ def derive(schedule: Compute, forward: Recipe) -> Recipe:
 
 
 def _gradient(arg: Arg) -> Arg:
-    role = {"in": "out", "out": "in", "inout": "inout"}[arg.role]
+    role = GRADIENT_ROLES[arg.role]
     is_optional = arg.is_optional or role == "out"
     return replace(arg, name=GRADIENT + arg.name, role=role, clear="", is_optional=is_optional)
 

@@ -1,4 +1,7 @@
-"""What `[compute]` and `[reduction]` share: their lowering, their knobs and their plans."""
+"""What `[compute]` and `[reduction]` share: their lowering, their knobs and their plans.
+
+"The engine" is the code generator in this package, which writes the kernels for both tables.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +25,12 @@ SPLIT_CHOICES = ("auto", *(2**bits for bits in range(13)))
 _LISTED_LETS = ("aligned", "splits", "lanes", "finish")
 
 
+def constants_of(recipe: Recipe, values: Mapping[str, Value]) -> Scope:
+    """Return the scope that formulas see. It leaves out any of `values` that belong to a case."""
+    given = {name: values[name] for name in (*recipe.variants, *recipe.params, "arch")}
+    return Scope(recipe, given).compile_time()
+
+
 class EngineSchedule(Schedule):
     """A table whose kernels the engine writes."""
 
@@ -34,7 +43,10 @@ class EngineSchedule(Schedule):
 
     @abstractmethod
     def choices(self, constants: Scope, knobs: Mapping[str, str]) -> Choices:
-        """`knobs` has those that are not "auto", and their names lack the table's."""
+        """Return what overrides the automatic schedule.
+
+        `knobs` has the knobs that are not "auto", under short names such as "split".
+        """
 
     def read_knob(self, name: str, raw: object, where: Location) -> Value:
         if name == f"{self.key}.finish":
@@ -58,10 +70,7 @@ class EngineSchedule(Schedule):
         return self.lowering(constants, knobs).recipe()
 
     def _lowering_of(self, scope: Scope) -> Lowering:
-        """`scope` may have a case's values too, but the formulas see only the compile-time ones."""
-        recipe = scope.recipe
-        given = {name: scope.values[name] for name in (*recipe.variants, *recipe.params, "arch")}
-        return self.lowering(Scope(recipe, given).compile_time(), {})
+        return self.lowering(constants_of(scope.recipe, scope.values), {})
 
     def template_values(self, scope: Scope) -> Mapping[str, object]:
         lowering = self._lowering_of(scope)

@@ -245,7 +245,7 @@ class FormulaReader:
         return name
 
     def _own_axes(self, value: Node) -> list[str]:
-        """A load's are in its buffer's order, which numbers the positions that argmax gives."""
+        """Return a value's axes in its widest input's order, by which argmax numbers positions."""
         loads = (each for each in graph.walk([value]) if each.op == "load")
         widest = max(loads, key=lambda each: len(each.axes & value.axes), default=None)
         first = axes_of(self._scope.recipe.buffers[widest.detail]) if widest else ()

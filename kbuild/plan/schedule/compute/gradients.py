@@ -45,20 +45,20 @@ class Gradients:
 def differentiate(forward: Formulas, scope: Scope) -> Gradients:
     """`scope` is of the forward's recipe."""
     buffers = scope.recipe.buffers
-    sweep = _Sweep(forward, [axes_of(arg) for arg in buffers.values()])
+    backprop = _Backpropagation(forward, [axes_of(arg) for arg in buffers.values()])
     for name, value in forward.stores.items():
         if scope.dtype(buffers[name]).kind == "float":
             axes = axes_of(buffers[name])
-            sweep.send(_Term(graph.load(GRADIENT + name, "float", axes)), frozenset(axes), value)
-    found = sweep.run()
+            backprop.send(_Term(graph.load(GRADIENT + name, "float", axes)), frozenset(axes), value)
+    found = backprop.run()
     stores = {
         GRADIENT + name: found.get(name, graph.constant(0))
         for name, arg in buffers.items()
-        if arg.is_input and name not in sweep.missing
+        if arg.is_input and name not in backprop.missing
     }
     backward = Formulas(stores, forward.real, dict(forward.names), dict(forward.places))
     _read_saved_outputs(backward, forward, scope)
-    return Gradients(backward, sweep.missing)
+    return Gradients(backward, backprop.missing)
 
 
 def _read_saved_outputs(backward: Formulas, forward: Formulas, scope: Scope) -> None:
@@ -87,20 +87,21 @@ def _read_saved_outputs(backward: Formulas, forward: Formulas, scope: Scope) -> 
     backward.stores = dict(zip(backward.stores, values, strict=True))
 
 
-class _Sweep:
+class _Backpropagation:
     def __init__(self, forward: Formulas, shapes: Sequence[Sequence[str]]) -> None:
         self._nodes = graph.walk(forward.stores.values())
         self._shapes = shapes
         self._terms: dict[Node, list[_Term]] = defaultdict(list)
-        self._varies: set[Node] = set()  # with a float input
+        self._needs_gradient: set[Node] = set()  # the floats that depend on a float input
         for node in self._nodes:
-            if node.kind == "float" and (node.op == "load" or self._varies & {*node.operands}):
-                self._varies.add(node)
+            has_input = node.op == "load" or not self._needs_gradient.isdisjoint(node.operands)
+            if node.kind == "float" and has_input:
+                self._needs_gradient.add(node)
         self.missing: dict[str, str] = {}
 
     def send(self, term: _Term, axes: frozenset[str], to: Node) -> None:
-        """Add a term that stands for a value at each place on `axes` to the gradient of `to`."""
-        if to not in self._varies:
+        """Add `term`, which spans `axes`, to the gradient of `to`. Sum over the axes `to` lacks."""
+        if to not in self._needs_gradient:
             return
         widest = max(self._shapes, key=lambda shape: len(axes.intersection(shape)))
         ordered = dict.fromkeys((*widest, *sorted(axes)))

@@ -11,6 +11,7 @@ from kbuild.plan.schedule.compute.graph import Node, arithmetic, compare, consta
 # This takes the result's gradient, the result and the operands, and gives each operand's gradient.
 Derivative = Callable[..., tuple[Node | None, ...]]
 
+# The levels of precedence, from the one that binds most tightly.
 CALL, UNARY, PRODUCT, SUM, SHIFT, BITS, COMPARISON, LOGICAL, CONDITIONAL = range(9)
 
 
@@ -122,7 +123,7 @@ def number_text(text: str) -> Text:
 
 
 def spell(pattern: str, looseness: int, operands: list[Text]) -> Text:
-    """Fill in a pattern. Its parentheses suit both Python and C++, which rank some signs apart."""
+    """Fill in a pattern, with parentheses enough for the precedence of both Python and C++."""
     if pattern == "{}":
         return operands[0]
     if pattern.endswith(")") and not pattern.startswith("{"):

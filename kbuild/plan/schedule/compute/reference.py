@@ -38,9 +38,8 @@ def write_reference(
         for name, root in zip(outputs, roots, strict=True)
     )
     last = f"{{{', '.join(results)}}}"
-    return f"[{', '.join([*writer.steps, last])}][-1]", {
-        name: text for text, name in writer.lets.items()
-    }
+    lets = {name: text for text, name in writer.lets.items()}
+    return f"[{', '.join([*writer.steps, last])}][-1]", lets
 
 
 def _tuple(items: Sequence[object]) -> str:
@@ -73,12 +72,8 @@ class _Writer:
         operands = [self.texts[operand] for operand in node.operands]
         match node.op:
             case "constant":
-                is_finite = node.detail - node.detail == 0
-                return number_text(
-                    repr(node.detail)
-                    if is_finite
-                    else repr(node.detail).replace("inf", "np.inf").replace("nan", "np.nan")
-                )
+                literal = repr(node.detail).replace("inf", "np.inf").replace("nan", "np.nan")
+                return number_text(literal)
             case "scalar":
                 plain = self._planned(node.detail)
                 return Text(f"np.float64({plain})" if node.kind == "float" else plain)
@@ -112,7 +107,7 @@ class _Writer:
         return text
 
     def _at(self, node: Node) -> str:
-        """The axis gets one more element, which has the value for every position outside it."""
+        """Pad the axis with one element, to which every position outside the axis is sent."""
         value, position = node.operands
         axis, size = self._axes.index(node.detail), self._planned(node.detail)
         shape = self._shape(value.axes - {node.detail})

@@ -48,8 +48,8 @@ class Domain(NamedTuple):
 class Stage:
     domain: Domain
     stores: dict[str, Node]
-    # These two take the place of a stage that has joined them, if a block cannot hold the row that
-    # it reduces, or if the caller wants none of the columns' results.
+    # A stage that fuses work along rows with work down columns keeps the two unfused stages here.
+    # They run in its place if a block cannot hold a row, or if no column's result is wanted.
     otherwise: Sequence[Stage] = ()
 
     @functools.cached_property
@@ -91,7 +91,11 @@ def _nearest_reductions(value: Node) -> list[Node]:
 
 
 def divide(formulas: Formulas, buffers: Mapping[str, Buffer], prefix: str) -> Program:
-    """The names of the scratch buffers start with `prefix`."""
+    """Return the formulas as stages. The names of their scratch buffers start with `prefix`.
+
+    If a stage could overwrite an `inout` buffer before it has been read, the division is repeated
+    with that buffer first copied to scratch.
+    """
     copied: list[Node] = []
     while True:
         program = Program(dict(buffers), formulas.real, dict(formulas.names))
@@ -281,9 +285,10 @@ class _Divider:
         self, placed: Mapping[str, tuple[Domain | None, Node]], first: set[str], outputs: set[str]
     ) -> list[Stage]:
         @functools.cache
-        def turn(name: str) -> int:
+        def depth(name: str) -> int:
+            """Return the length of the chain of scratch buffers that ends with this buffer."""
             loads = (node.detail for node in graph.walk([placed[name][1]]) if node.op == "load")
-            earlier = [turn(each) for each in loads if each in placed and each not in outputs]
+            earlier = [depth(each) for each in loads if each in placed and each not in outputs]
             return 1 + max(earlier, default=-1 if name in first else 0)
 
         homes = [home for home, _ in placed.values() if home and not home.down]
@@ -296,7 +301,7 @@ class _Divider:
         for name, domain in domains.items():
             # Nothing waits for an output, so it joins the last stage that has its domain.
             alike = [other for other in domains if domains[other] == domain]
-            key = max(map(turn, alike if name in outputs else [name])), domain
+            key = max(map(depth, alike if name in outputs else [name])), domain
             stages.setdefault(key, Stage(domain, {})).stores[name] = placed[name][1]
         read = {name for stage in stages.values() for name in stage.loaded} & outputs
         order = sorted(stages, key=lambda key: (key[0], not read.isdisjoint(stages[key].stores)))

@@ -8,6 +8,7 @@ from dataclasses import replace
 from kbuild.base.errors import Location, RecipeError
 from kbuild.base.record import record
 from kbuild.plan.schedule.compute.engine import FINISH_CHOICES, SPLIT_CHOICES, EngineSchedule
+from kbuild.plan.schedule.compute.formulas import REDUCTIONS
 from kbuild.plan.schedule.compute.lowering import Computation
 from kbuild.plan.schedule.compute.rules import Choices
 from kbuild.plan.schedule.reduction.computation import AXES, write_computation
@@ -24,7 +25,6 @@ from kbuild.recipe.scope import Scope
 _MAX_UNROLL = 16
 _SHORT_ROW_VECTORS = 256
 _LET_KEYS = {"splits": "split", "threads": "threads", "lanes": "lanes"}  # the key that sets each
-_OPS = ("sum", "mean", "min", "max", "argmin", "argmax", "logsumexp")
 _TUNING_KEYS = described(
     split=(EXPRESSION, "auto, or how many blocks share one reduction"),
     threads=(EXPRESSION, "The block's size"),
@@ -32,7 +32,7 @@ _TUNING_KEYS = described(
     unroll=(EXPRESSION, "Loads in flight"),
 )
 _KEYS = _TUNING_KEYS | described(
-    op=(one_of(_OPS), "The operation"),
+    op=(one_of(REDUCTIONS), "The operation"),
     input=(one_or_many(TEXT), "The buffers that are reduced"),
     over=(one_or_many(EXPRESSION), "The axes, by dimension or by number"),
     outputs=(one_or_many(TEXT), "The buffers that get the value, and the index"),
@@ -76,7 +76,7 @@ class Reduction(EngineSchedule):
             return listed.many()
 
         op = table.need("op", '"sum"')
-        op.choice(_OPS)
+        op.choice(REDUCTIONS)
         all_outputs = ", ".join(f'"{arg.name}"' for arg in args if arg.is_output)
         return cls(
             op=values.word(op),
