@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from kbuild.base import shipped
 from kbuild.build.builder import Builder
-from kbuild.device.program import Program, bind
+from kbuild.device.program import Program
 from kbuild.device.protocol import TimingDevice
 from kbuild.device.worker import DeviceWorker
-from kbuild.hardware.target import Arch, Target
-from kbuild.measure.bench.timing import L2_MULTIPLE, TimingBuffers, TimingMethod, program_operation
+from kbuild.hardware.target import Target
+from kbuild.measure.bench.internal_kernels import ARITHMETIC, COPY, READ, InternalKernels
+from kbuild.measure.bench.timing import (
+    TimingBuffers,
+    TimingMethod,
+    program_operation,
+    repeat_bytes,
+)
 from kbuild.measure.verify.check import first_inputs
-from kbuild.plan.config import Config, configure
 from kbuild.plan.plan import Plan
-from kbuild.plan.planner.evaluate import make_plan
-from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.expr import Value
-from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
 from kbuild.runtime.dtypes import DType
 
@@ -49,52 +50,28 @@ class Floor:
         return self.us > _SUSPECT_RATIO * cold_us
 
 
-def internal_program(
-    file: str, builder: Builder, project: Project, target: Target, case: Mapping[str, Value]
-) -> Program:
-    """Return one of the kernels that kbuild itself measures with."""
-    config = internal_config(file, project, target, case)
-    return bind(make_plan(config, case, target), replace(builder, compiler=None).build_one(config))
-
-
-def internal_config(
-    file: str, project: Project, target: Target, choices: Mapping[str, Value]
-) -> Config:
-    recipe = load_recipe(
-        shipped.RECIPES / f"{file}.toml", Project().with_caches_of(project), SCHEDULES
-    )
-    return configure(recipe, choices, Arch(90, "a") if target.arch.number == 90 else target.arch)
-
-
 class Ceilings:
     def __init__(
         self, worker: DeviceWorker, builder: Builder, target: Target, project: Project
     ) -> None:
         self._worker = worker
-        self._builder = builder
         self._target = target
-        self._project = project
+        self._kernels = InternalKernels(builder, project, target)
         self.rates: dict[str, float] = {}  # in bytes or operations per microsecond
-        self.sweep = self._program("read", n=L2_MULTIPLE * target.l2_bytes // 4)
-
-    def _program(self, name: str, **case: Value) -> Program:
-        return internal_program(
-            f"ceilings/{name}", self._builder, self._project, self._target, case
-        )
+        self.sweep = self._kernels.cache_sweep()
 
     @cached_property
     def _arithmetic_types(self) -> Collection[Value]:
         """The dtypes whose multiply-adds can be measured."""
-        config = internal_config("ceilings/arithmetic", self._project, self._target, {"T": "f32"})
-        return config.recipe.variants["T"]
+        return self._kernels.config(ARITHMETIC, T="f32").recipe.variants["T"]
 
     def _rate(self, name: str) -> float:
         if name not in self.rates:
             if name in ("read", "copy"):
                 nbytes = min(_STREAM_BYTES, _STREAM_L2_MULTIPLE * self._target.l2_bytes)
-                program = self._program(name, n=nbytes // 4)
+                program = self._kernels.program(READ if name == "read" else COPY, n=nbytes // 4)
             else:
-                program = self._program("arithmetic", T=name, rounds=_ROUNDS)
+                program = self._kernels.program(ARITHMETIC, T=name, rounds=_ROUNDS)
             method = TimingMethod(self.sweep, warm=program.plan.flops is not None, max_seconds=0.5)
             work = program.plan.flops or program.plan.bytes_moved
             self.rates[name] = work / self._worker.call(_time_us, program, method)
@@ -140,8 +117,6 @@ def _time_us(device: TimingDevice, program: Program, method: TimingMethod) -> fl
 
 def _fill_with_noise(device: TimingDevice, address: int, nbytes: int) -> None:
     """Draw one random piece and let the GPU repeat it, since drawing a gigabyte is slow."""
-    done = min(nbytes, _NOISE_BYTES)
-    device.upload(address, np.frombuffer(np.random.default_rng(0).bytes(done), np.uint8))
-    while done < nbytes:
-        device.copy(address + done, address, min(done, nbytes - done))
-        done *= 2
+    drawn = min(nbytes, _NOISE_BYTES)
+    device.upload(address, np.frombuffer(np.random.default_rng(0).bytes(drawn), np.uint8))
+    repeat_bytes(device, address, drawn, nbytes)

@@ -50,6 +50,20 @@ class _Graph(NamedTuple):
     calls: int
 
 
+def load_cache_sweep(device: TimingDevice, scope: ExitStack, sweep: Program) -> Callable[[], None]:
+    """Return a function that flushes the L2 cache, by reading a buffer that is larger than it."""
+    loaded = device.load(scope, sweep)
+    buffers = allocate_set(device, scope, list(sweep.plan.buffers.values()))
+    return lambda: loaded.enqueue(buffers.addresses)
+
+
+def repeat_bytes(device: TimingDevice, address: int, period: int, nbytes: int) -> None:
+    """Fill `nbytes` of the GPU's memory with copies of their first `period` bytes."""
+    while 0 < period < nbytes:
+        device.copy(address + period, address, min(period, nbytes - period))
+        period *= 2
+
+
 class TimingBuffers:
     """Rotating sets of a plan's arguments on the GPU, and the timing of operations on them."""
 
@@ -83,8 +97,7 @@ class TimingBuffers:
         changed = [b for b in plan.arguments if b.arg.role == "inout" and b.name in inputs]
         self._originals = allocate_set(device, scope, changed)
         self._originals.copy_from(self.sets[0], self._originals.buffers)
-        self._sweep = device.load(scope, method.sweep)
-        self._swept = allocate_set(device, scope, list(method.sweep.plan.buffers.values()))
+        self._sweep_cache = load_cache_sweep(device, scope, method.sweep)
 
     @contextmanager
     def temporary_scope(self) -> Iterator[None]:
@@ -107,7 +120,7 @@ class TimingBuffers:
         if self.method.warm:
             replay()
         else:
-            self._sweep.enqueue(self._swept.addresses)
+            self._sweep_cache()
         return self.device.time_us(replay, self.method.time_limit) / calls
 
     def _graph_of(self, operation: TimedOperation) -> _Graph:

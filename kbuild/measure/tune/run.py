@@ -17,7 +17,8 @@ from kbuild.build.pool import CompilePool
 from kbuild.build.results import Build
 from kbuild.device.program import Program
 from kbuild.device.worker import DeviceWorker
-from kbuild.measure.bench.ceilings import Ceilings, internal_config, internal_program
+from kbuild.measure.bench.ceilings import Ceilings
+from kbuild.measure.bench.internal_kernels import COPY, FINGERPRINT, READ, InternalKernels
 from kbuild.measure.bench.timing import TimingMethod
 from kbuild.measure.tune.finals import choose_winner
 from kbuild.measure.tune.goals import is_entry_for
@@ -42,7 +43,6 @@ from kbuild.plan.plan import Plan
 from kbuild.recipe.cases import describe, select_cases
 from kbuild.recipe.model import Recipe
 
-FINGERPRINT = "internal/fingerprint"  # the recipe of the kernel that hashes a result
 _NOTABLE_CHANGE = 0.1  # a lock entry's time is rewritten only if it has moved by this share
 
 
@@ -63,8 +63,11 @@ class Tuner:
         search = Search(goal, self._builder, self._pool, self._records(goal), self._options)
         return TuneOutcome(goal, search.candidates, search.strategy)
 
+    def _internal_kernels(self, goal: Goal) -> InternalKernels:
+        return InternalKernels(self._builder, goal.recipe.project, goal.target)
+
     def _records(self, goal: Goal) -> Records:
-        config = internal_config(FINGERPRINT, goal.recipe.project, goal.target, {})
+        config = self._internal_kernels(goal).config(FINGERPRINT)
         name = short_digest(goal.target.name, describe(goal.variants), describe(goal.case))
         return Records(self._builder.cache_dir(config), goal.recipe.name, name)
 
@@ -89,12 +92,8 @@ class Tuner:
         lock = lock_path(recipe)
         entries = (item for item in read_lock(lock) if isinstance(item, LockEntry))
         old_entry = next((entry for entry in entries if is_entry_for(entry, goal)), None)
-        # The kernels that measure and hash are kbuild's own, so --compiler does not apply to them.
-        tool_builder = replace(self._builder, compiler=None)
-        tool_builds = [
-            tool_builder.start(internal_config(name, recipe.project, goal.target, {}), self._pool)
-            for name in ("ceilings/read", FINGERPRINT, "ceilings/copy")
-        ]
+        kernels = self._internal_kernels(goal)
+        internal_builds = [kernels.start(name, self._pool) for name in (READ, FINGERPRINT, COPY)]
 
         search = Search(goal, self._builder, self._pool, self._records(goal), options)
         outcome.candidates = search.candidates
@@ -105,7 +104,7 @@ class Tuner:
         if not search.plan.launches:
             raise CannotRun("this case launches nothing, so there is nothing to time")
         search.compile_ahead()
-        for build in tool_builds:
+        for build in internal_builds:
             build.wait()
 
         runner = self._make_runner(goal, search.plan, search.references)
@@ -138,7 +137,7 @@ class Tuner:
             self._ceilings = Ceilings(self._worker, self._builder, goal.target, project)
         options = self._options
         method = TimingMethod(self._ceilings.sweep, False, options.max_seconds, options.time_limit)
-        fingerprint = internal_program(FINGERPRINT, self._builder, project, goal.target, {"n": 1})
+        fingerprint = self._internal_kernels(goal).program(FINGERPRINT, n=1)
         return CandidateRunner(self._worker, RunnerSetup(plan, method, fingerprint, references))
 
     def _flag_suspects(self, plan: Plan, candidates: list[Candidate]) -> None:

@@ -7,13 +7,13 @@ the GPU, and is compared on the host only if those bits have not passed before.
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 from kbuild.base.errors import CheckFailed
-from kbuild.base.worker import WorkerDied
 from kbuild.device.buffers import allocate_set
 from kbuild.device.guarded_session import open_session
 from kbuild.device.program import Program, bind
@@ -22,6 +22,7 @@ from kbuild.device.worker import DeviceWorker
 from kbuild.measure.bench.peers import BENCH_ROUNDS
 from kbuild.measure.bench.stats import Timing
 from kbuild.measure.bench.timing import TimingBuffers, TimingMethod, program_operation
+from kbuild.measure.tune.worker_state import WorkerState
 from kbuild.measure.verify.check import Round
 from kbuild.measure.verify.forward import forward_plans
 from kbuild.measure.verify.reference_program import ReferenceProgram
@@ -71,6 +72,9 @@ class _SearchState:
         self._passed: set[tuple[int, str, int]] = set()  # a round, a buffer, and its hash
         self._originals = [allocate_set(device, self.scope, plan.inputs) for _ in self._rounds]
         self._upload_inputs()
+
+    def close(self) -> None:
+        self.scope.close()
 
     def _upload_inputs(self) -> None:
         for round_, originals in zip(self._rounds, self._originals, strict=True):
@@ -122,60 +126,19 @@ class _SearchState:
             return timing.race([program_operation(timing, program) for program in programs])
 
 
-_STATES: dict[TimingDevice, _SearchState] = {}
-
-
-def _set_up(device: TimingDevice, setup: RunnerSetup | None) -> None:
-    if earlier := _STATES.pop(device, None):
-        earlier.scope.close()
-    if setup:
-        _STATES[device] = _SearchState(device, setup)
-
-
-def _call_state(device: TimingDevice, method: Callable[..., Any], *args: object) -> Any:
-    return method(_STATES[device], *args)
-
-
-class CandidateRunner:
-    """The caller's side. After a fault the GPU has a new process, which is then set up again."""
+class CandidateRunner(WorkerState[_SearchState]):
+    """The caller's side of a search's state."""
 
     def __init__(self, worker: DeviceWorker, setup: RunnerSetup) -> None:
-        self._worker = worker
-        self._setup = setup
-        self._is_set_up = False
-
-    def set_up(self) -> None:
-        if not self._is_set_up:
-            self._worker.call(_set_up, self._setup)
-            self._is_set_up = True
-
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Put this around any call to the GPU, so that a fault in it is noticed."""
-        try:
-            yield
-        except (DeviceLost, WorkerDied):
-            self._is_set_up = False
-            raise
-
-    def _call(self, method: Callable[..., Any], *args: object) -> Any:
-        self.set_up()
-        with self.in_use():
-            return self._worker.call(_call_state, method, *args)
+        super().__init__(worker, partial(_SearchState, setup=setup))
+        self._time_limit = setup.method.time_limit
 
     def try_out(self, program: Program, best_us: float, time_limit: float) -> BriefTiming:
         """Verify a candidate, and then time it briefly."""
-        timing: BriefTiming = self._call(_SearchState.try_out, program, best_us, time_limit)
-        return timing
+        return self.call(_SearchState.try_out, program, best_us, time_limit)
 
     def verify(self, program: Program) -> None:
-        self._call(_SearchState.verify, program, self._setup.method.time_limit)
+        self.call(_SearchState.verify, program, self._time_limit)
 
     def race(self, programs: Sequence[Program]) -> list[Timing]:
-        timings: list[Timing] = self._call(_SearchState.race, programs)
-        return timings
-
-    def take_down(self) -> None:
-        if self._is_set_up:
-            self._is_set_up = False
-            self._worker.call(_set_up, None)
+        return self.call(_SearchState.race, programs)

@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 
 from kbuild.base.errors import CannotRun, KbuildError
 from kbuild.build.builder import Builder
@@ -14,12 +13,12 @@ from kbuild.build.pool import CompilePool
 from kbuild.device.pool import DevicePool, spread
 from kbuild.device.worker import DeviceWorker
 from kbuild.hardware.target import DEFAULT_ARCH, default_target
-from kbuild.measure.bench.ceilings import internal_config
+from kbuild.measure.bench.internal_kernels import InternalKernels
 from kbuild.measure.tune.ranges.goals import RuleGoal
 from kbuild.measure.tune.ranges.result import RuleOutcome
 from kbuild.measure.tune.ranges.run import RuleTuner
 from kbuild.measure.tune.result import TuneOutcome
-from kbuild.measure.tune.run import FINGERPRINT, Tuner
+from kbuild.measure.tune.run import Tuner
 from kbuild.measure.tune.search import Progress, TuneOptions
 from kbuild.measure.tune.space import Goal
 from kbuild.plan.selection import Selection
@@ -47,10 +46,10 @@ class TunerPool:
             raise CannotRun("tuning times kernels, so it needs a GPU", hint=hint)
         if selection.recipes:
             recipe = selection.recipes[0]
-            config = internal_config(FINGERPRINT, recipe.project, default_target(DEFAULT_ARCH), {})
+            kernels = InternalKernels(self.builder, recipe.project, default_target(DEFAULT_ARCH))
             # The first search compiles its candidates, and a few of kbuild's own kernels.
             compiles = math.prod(map(len, recipe.params.values())) + 2
-            replace(self.builder, compiler=None).warm(config, self._compile_pools[0], compiles)
+            kernels.warm(self._compile_pools[0], compiles)
         groups = self._devices.groups(warn)
         groups[0][0].info()  # This raises if no GPU works.
         return groups

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kbuild.base.errors import CannotRun, RecipeError
 from kbuild.device.protocol import Addresses, Array, TimingDevice
-from kbuild.measure.bench.timing import L2_MULTIPLE
+from kbuild.measure.bench.timing import L2_MULTIPLE, repeat_bytes
 from kbuild.measure.verify.check import ROUNDS, first_inputs
 from kbuild.measure.verify.data import DISTRIBUTIONS, make_input, source_of
 from kbuild.measure.verify.forward import forward_configs
@@ -74,12 +74,6 @@ class Arena:
         region = self._regions[key] = _Region(scope, self._device.allocate(scope, nbytes), nbytes)
         return region, True
 
-    def _repeat(self, address: int, period: int, nbytes: int) -> None:
-        """Copy the first `period` bytes again and again, until there are `nbytes`."""
-        while 0 < period < nbytes:
-            self._device.copy(address + period, address, min(period, nbytes - period))
-            period *= 2
-
     def _random(self, plan: Plan, buffer: Buffer, nbytes: int) -> int:
         """Return memory that holds the buffer's distribution throughout. No kernel writes to it."""
         region, is_new = self._reserve((buffer.name, source_of(buffer, _USUAL_DATA)), nbytes)
@@ -88,13 +82,13 @@ class Arena:
             piece = replace(buffer, shape=(length,), strides=None)
             data = piece.to_bytes(make_input(plan, piece, 0, _USUAL_DATA, {}))
             self._device.upload(region.address, data)
-            self._repeat(region.address, piece.nbytes, region.nbytes)
+            repeat_bytes(self._device, region.address, piece.nbytes, region.nbytes)
         return region.address
 
     def _computed(self, buffer: Buffer, array: Array, stride: int, nbytes: int) -> int:
         region, _ = self._reserve((buffer.name, "computed"), nbytes)
         self._device.upload(region.address + buffer.offset_bytes, buffer.to_bytes(array))
-        self._repeat(region.address, stride, nbytes)
+        repeat_bytes(self._device, region.address, stride, nbytes)
         return region.address
 
     def place_arguments(self, plan: Plan, most_sets: int) -> ArgumentSets:

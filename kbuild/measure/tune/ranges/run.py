@@ -6,7 +6,6 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from kbuild.build.builder import Builder
 from kbuild.build.lock_audit import TimedChoice, make_rule, numbers_of
 from kbuild.build.pool import CompilePool
 from kbuild.device.worker import DeviceWorker
-from kbuild.measure.bench.ceilings import Ceilings, internal_config
+from kbuild.measure.bench.internal_kernels import READ, InternalKernels
 from kbuild.measure.tune.fit import TimingTable
 from kbuild.measure.tune.ranges.candidates import Candidate, Compiles
 from kbuild.measure.tune.ranges.checks import Checks
@@ -129,15 +128,12 @@ class RuleTuner:
         self._write(outcome, draft, served)
 
     def _compile(self, goal: RuleGoal, deadline: float) -> ShapeTimer:
-        project = goal.recipe.project
-        # The kernel that sweeps the cache is kbuild's own, so --compiler does not apply to it.
-        sweeper = internal_config("ceilings/read", project, goal.target, {})
-        sweeper_build = replace(self._builder, compiler=None).start(sweeper, self._pool)
+        kernels = InternalKernels(self._builder, goal.recipe.project, goal.target)
+        sweep_build = kernels.start(READ, self._pool)
         self._compiles.finish(goal.candidates, deadline)
-        sweeper_build.wait()
-        sweep = Ceilings(self._workers[0], self._builder, goal.target, project).sweep
+        sweep_build.wait()
         builds = [each.build for each in goal.candidates if each.build]
-        return ShapeTimer(self._workers[0], sweep, builds)
+        return ShapeTimer(self._workers[0], kernels.cache_sweep(), builds)
 
     def _open_workers(self) -> list[DeviceWorker]:
         """Wait for the other processes now, since a context that is starting disturbs timing."""

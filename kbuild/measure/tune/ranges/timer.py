@@ -15,16 +15,17 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from kbuild.base.errors import KbuildError
-from kbuild.base.worker import WorkerDied
 from kbuild.build.results import Build
-from kbuild.device.buffers import allocate_set
 from kbuild.device.program import Program
-from kbuild.device.protocol import DeviceLost, LoadedProgram, TimingDevice
+from kbuild.device.protocol import LoadedProgram, TimingDevice
 from kbuild.device.worker import DeviceWorker
+from kbuild.measure.bench.timing import load_cache_sweep
 from kbuild.measure.tune.ranges.arena import Arena, ArgumentSets, Scratch
+from kbuild.measure.tune.worker_state import WorkerState
 
 _MOST_CALLS = 24  # in one graph
 _REPLAY_US = 300  # The fastest candidate's graph makes enough calls to last this long.
@@ -67,16 +68,17 @@ class _Timer:
         self.scope.callback(self.arena.release)
         self.warmed: set[tuple[int, str]] = set()  # each candidate's kernels that have run
         self._modules: dict[int, LoadedProgram] = {}
-        self._sweep = device.load(self.scope, sweep)
-        self._swept = allocate_set(device, self.scope, list(sweep.plan.buffers.values()))
+        with device.scope():  # which reports the driver's errors
+            self.sweep_cache = load_cache_sweep(device, self.scope, sweep)
+
+    def close(self) -> None:
+        with self.device.scope():
+            self.scope.close()
 
     def loaded(self, candidate: int, program: Program) -> LoadedProgram:
         if candidate not in self._modules:
             self._modules[candidate] = self.device.load(self.scope, program)
         return self._modules[candidate].for_other_case(program)
-
-    def sweep_cache(self) -> None:
-        self._sweep.enqueue(self._swept.addresses)
 
 
 class _OutOfTime(Exception):
@@ -195,17 +197,6 @@ def _combined(rounds: Sequence[Mapping[int, float]]) -> dict[int, ShapeTime]:
     return times
 
 
-_TIMERS: dict[TimingDevice, _Timer] = {}
-
-
-def _set_up(device: TimingDevice, sweep: Program | None, shared: Sequence[object]) -> None:
-    with device.scope():  # which reports the driver's errors
-        if earlier := _TIMERS.pop(device, None):
-            earlier.scope.close()
-        if sweep:
-            _TIMERS[device] = _Timer(device, sweep, shared)
-
-
 class _Unpickler(pickle.Unpickler):
     shared: Sequence[object]
 
@@ -213,13 +204,12 @@ class _Unpickler(pickle.Unpickler):
         return self.shared[position]
 
 
-def _time_shape(device: TimingDevice, pickled: bytes) -> dict[int, ShapeTime]:
-    timer = _TIMERS[device]
+def _time_shape(timer: _Timer, pickled: bytes) -> dict[int, ShapeTime]:
     unpickler = _Unpickler(io.BytesIO(pickled))
     unpickler.shared = timer.shared
     race = _Race(timer, unpickler.load())
     try:
-        with device.scope() as scope:
+        with timer.device.scope() as scope:
             return race.run(scope)
     except KbuildError as error:
         vars(error)["culprit"] = race.running
@@ -233,24 +223,22 @@ class _Pickler(pickle.Pickler):
         return self.positions.get(id(value))
 
 
-class ShapeTimer:
-    """The caller's side. After a fault the GPU has a new process, which is then set up again.
+class ShapeTimer(WorkerState[_Timer]):
+    """The caller's side of the timer.
 
     A program refers to its configuration and its artifact, which are large and the same at every
     shape. So those are sent once, and a request refers to them by their positions.
     """
 
     def __init__(self, worker: DeviceWorker, sweep: Program, builds: Sequence[Build]) -> None:
-        self._worker = worker
-        self._sweep = sweep
-        self._is_set_up = False
-        self._shared: list[object] = []
+        shared: list[object] = []
         for build in builds:
             config, built = build.config, build.need()
-            self._shared += (config, built, built.artifact.cubin, built.artifact.ptx_bytes)
-            self._shared += config.recipe.buffers.values()
-            self._shared += (spec for _, spec in config.launches)
-        self._positions = {id(each): position for position, each in enumerate(self._shared)}
+            shared += (config, built, built.artifact.cubin, built.artifact.ptx_bytes)
+            shared += config.recipe.buffers.values()
+            shared += (spec for _, spec in config.launches)
+        self._positions = {id(each): position for position, each in enumerate(shared)}
+        super().__init__(worker, partial(_Timer, sweep=sweep, shared=shared))
 
     def pickled(self, request: Request) -> bytes:
         file = io.BytesIO()
@@ -259,20 +247,6 @@ class ShapeTimer:
         pickler.dump(request)
         return file.getvalue()
 
-    def set_up(self) -> None:
-        if not self._is_set_up:
-            self._worker.call(_set_up, self._sweep, self._shared)
-            self._is_set_up = True
-
     def time(self, pickled: bytes) -> dict[int, ShapeTime]:
         """Return each candidate's time, or nothing if time ran out before all of them had one."""
-        try:
-            return self._worker.call(_time_shape, pickled)
-        except (DeviceLost, WorkerDied):
-            self._is_set_up = False
-            raise
-
-    def take_down(self) -> None:
-        if self._is_set_up:
-            self._is_set_up = False
-            self._worker.call(_set_up, None, ())
+        return self.call(_time_shape, pickled)
