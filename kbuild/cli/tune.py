@@ -86,7 +86,7 @@ def tune(
         from kbuild.cli.printers.tune import print_changed_locks, print_event
         from kbuild.measure.tune.budget import Budget
         from kbuild.measure.tune.campaign import Campaign, merge_shards
-        from kbuild.measure.tune.ranges.sample import ShapeSource
+        from kbuild.measure.tune.ranges.sample import ShapeOptions
         from kbuild.measure.tune.search import TuneOptions
         from kbuild.measure.tune.tuner_pool import TunerPool
 
@@ -101,7 +101,7 @@ def tune(
             output.warn("--target has no effect: the winners are for the card that times them")
         builder = opt.make_builder(cache_dir, compiler, jobs, cluster=cluster)
         with closing(TunerPool(builder, pool, options)) as tuners:
-            source = ShapeSource(shapes, family, samples)
+            source = ShapeOptions(shapes, family, samples)
             campaign = Campaign(
                 tuners, selection, not recipes, source, output.warn, lambda: progress_bar("tuning")
             )

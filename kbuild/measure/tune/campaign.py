@@ -15,7 +15,7 @@ from kbuild.measure.tune.goals import list_goals, outdated_beside_rules, outdate
 from kbuild.measure.tune.ranges.goals import RuleGoal, gets_a_rule, list_rule_goals
 from kbuild.measure.tune.ranges.result import RuleOutcome
 from kbuild.measure.tune.ranges.run import survey
-from kbuild.measure.tune.ranges.sample import ShapeSource
+from kbuild.measure.tune.ranges.sample import ShapeOptions
 from kbuild.measure.tune.result import TuneOutcome
 from kbuild.measure.tune.search import Progress
 from kbuild.measure.tune.space import Goal
@@ -76,7 +76,7 @@ class Campaign:
     tuners: TunerPool
     selection: Selection
     is_whole_project: bool
-    shapes: ShapeSource
+    shapes: ShapeOptions
     warn: Callable[[str], None]
     progress: Callable[[], AbstractContextManager[Progress]]
     changed_locks: set[Path] = field(default_factory=set, init=False)

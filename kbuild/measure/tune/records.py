@@ -34,6 +34,10 @@ class Record:
     reason: str = ""
     time_limit: float | None = None  # the --timeout that it ran into, if any
 
+    def timed_out_before(self, time_limit: float) -> bool:
+        """Return whether it ran into a shorter limit than this one, and so deserves another try."""
+        return 0 < (self.time_limit or 0) < time_limit
+
 
 def verification_digest(recipe: Recipe) -> str:
     """Return a digest of what a candidate is verified against: references, tolerances and cases.
@@ -59,8 +63,10 @@ class Records:
         self._cache = cache
         self.path = cache.tuning(recipe) / f"{name}.jsonl"
 
-    def read(self) -> dict[str, Record]:
-        return {record.key: record for record in read_records(self.path)}
+    def read(self, is_fresh: bool) -> dict[str, Record]:
+        """Return the records by key. A fresh run gets none, but still refuses a later format."""
+        records = {record.key: record for record in read_records(self.path)}
+        return {} if is_fresh else records
 
     def add(self, *records: Record) -> None:
         # The leading newline separates a record from a line that a killed run left unfinished.

@@ -9,7 +9,9 @@ from typing import Protocol
 
 from kbuild.base.errors import CheckFailed, KbuildError
 from kbuild.base.results import INLINE, OPTIONAL, Bindings, Unbounded, status_of
+from kbuild.base.worker import WorkerDied
 from kbuild.device.program import Program
+from kbuild.device.protocol import DeviceLost, TimedOut
 from kbuild.measure.bench.stats import Timing
 from kbuild.measure.tune.space import Goal
 from kbuild.plan.config_id import ConfigId
@@ -17,6 +19,13 @@ from kbuild.recipe.cases import describe, show
 from kbuild.recipe.expr import Value
 
 MISBEHAVED = ("wrong", "fault", "timeout")
+
+
+def misbehaviour(error: KbuildError) -> str:
+    """Return the status of a candidate that ran and ended with `error`. It is in MISBEHAVED."""
+    if isinstance(error, TimedOut):
+        return "timeout"
+    return "fault" if isinstance(error, DeviceLost | WorkerDied) else "wrong"
 
 
 @dataclass(frozen=True)
@@ -64,7 +73,7 @@ class TuneResult:
 @dataclass
 class Candidate:
     choices: Mapping[str, Value]
-    # Or "timed", "dropped", "pruned", "failed" (to compile), "duplicate", or one of MISBEHAVED.
+    # It may become "timed", "dropped", "pruned", "failed" (to compile), "duplicate" or MISBEHAVED.
     status: str = "untried"
     reason: str = ""
     us: float | None = None  # from its brief timing
@@ -74,6 +83,13 @@ class Candidate:
     key: str = ""  # of its record in the cache
     program: Program | None = None
     error: KbuildError | None = None
+
+    def reject(self, status: str, error: KbuildError) -> None:
+        self.status = status
+        self.reason = error.message
+        self.error = error
+        self.us = None
+        self.final = None
 
     def result(self) -> CandidateResult:
         return CandidateResult(

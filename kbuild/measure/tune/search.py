@@ -12,11 +12,10 @@ from kbuild.base.worker import WorkerDied
 from kbuild.build.builder import Builder, PendingBuild
 from kbuild.build.pool import CompilePool
 from kbuild.device.program import bind
-from kbuild.device.protocol import DeviceLost, TimedOut
 from kbuild.measure.tune.budget import Budget
 from kbuild.measure.tune.guide import Guide, features
 from kbuild.measure.tune.records import Record, Records, verification_digest
-from kbuild.measure.tune.result import Candidate
+from kbuild.measure.tune.result import Candidate, misbehaviour
 from kbuild.measure.tune.runner import DROP_RATIO, CandidateRunner
 from kbuild.measure.tune.space import Goal, Point, explore
 from kbuild.measure.verify.reference_program import ReferenceBuilder
@@ -90,9 +89,7 @@ class Search:
         self._untried = set(range(len(self._viable)))
         self._builds: dict[int, PendingBuild] = {}
         self._by_key: dict[str, Candidate] = {}
-        self._recorded = records.read()  # Even under --fresh, so that a later format is refused.
-        if options.fresh:
-            self._recorded.clear()
+        self._recorded = records.read(options.fresh)
         self.references = ReferenceBuilder(builder).for_plan(self.plan) if self.plan else []
         self._verification_digest = verification_digest(goal.recipe) if self.plan else ""
         self._verification_digest += "".join(each.stamp.content for each in self.references)
@@ -110,7 +107,7 @@ class Search:
         if point.duplicate_of:
             _mark_duplicate(candidate, point.duplicate_of.choices)
         elif point.error:
-            _reject(candidate, "pruned", point.error)
+            candidate.reject("pruned", point.error)
         else:
             assert point.plan and self.plan
             if changed := changed_argument(point.plan, self.plan):
@@ -160,7 +157,7 @@ class Search:
         try:
             candidate.program = bind(plan, build.need())
         except KbuildError as error:
-            _reject(candidate, "pruned" if build.built else "failed", error)
+            candidate.reject("pruned" if build.built else "failed", error)
             return False
         cubin_digest = build.need().artifact.cubin_digest
         candidate.key = short_digest(cubin_digest, plan_digest(plan), self._verification_digest)
@@ -172,10 +169,8 @@ class Search:
     def _recall(self, candidate: Candidate) -> bool:
         """Take the candidate's result from an earlier run, and return whether there was one."""
         record = self._recorded.get(candidate.key)
-        if record is None:
+        if record is None or record.timed_out_before(self._options.time_limit):
             return False
-        if record.time_limit and record.time_limit < self._options.time_limit:
-            return False  # It timed out then, but it gets longer now.
         candidate.status = record.status
         candidate.us = record.us
         candidate.reason = record.reason
@@ -204,16 +199,9 @@ class Search:
         A hang is retried under a longer --timeout only if it `had_full_limit`. A candidate that
         was stopped sooner, for being far slower than the best, could not win with more time.
         """
-        time_limit = None
-        if isinstance(error, TimedOut):
-            _reject(candidate, "timeout", error)
-            if had_full_limit:
-                time_limit = self._options.time_limit
-        elif isinstance(error, DeviceLost | WorkerDied):
-            _reject(candidate, "fault", error)
-        else:
-            _reject(candidate, "wrong", error)
-        self._record(candidate, time_limit)
+        candidate.reject(misbehaviour(error), error)
+        may_retry = candidate.status == "timeout" and had_full_limit
+        self._record(candidate, self._options.time_limit if may_retry else None)
 
     def _measure(self, candidate: Candidate, runner: CandidateRunner) -> None:
         assert candidate.program
@@ -228,7 +216,7 @@ class Search:
             self.exclude(candidate, error, had_full_limit=limit == full_limit)
             return
         except CannotRun as error:  # For example, its scratch does not fit on the card.
-            _reject(candidate, "pruned", error)
+            candidate.reject("pruned", error)
             return
         if is_dropped:
             candidate.status = "dropped"
@@ -276,11 +264,3 @@ class Search:
 def _mark_duplicate(candidate: Candidate, original: Mapping[str, Value]) -> None:
     candidate.status = "duplicate"
     candidate.reason = f"the same code and launches as {describe(original)}"
-
-
-def _reject(candidate: Candidate, status: str, error: KbuildError) -> None:
-    candidate.status = status
-    candidate.reason = error.message
-    candidate.error = error
-    candidate.us = None
-    candidate.final = None

@@ -31,7 +31,7 @@ class Candidate:
     choices: Choices
     configs: Sequence[Config] = ()  # for each of the rule's variants
     is_eligible: bool = True  # If --set rules the default out, it is timed only for comparison.
-    # Or "timed", "kept", "pruned", "failed" (to compile), "wrong", "fault" or "timeout".
+    # It may become "timed", "kept", "pruned", "failed" (to compile), "wrong", "fault" or "timeout".
     status: str = "untried"
     reason: str = ""
     error: KbuildError | None = None
@@ -40,7 +40,8 @@ class Candidate:
     has_passed: bool = False  # whether this run has checked it, for every variant
 
     @property
-    def is_in_the_running(self) -> bool:
+    def is_viable(self) -> bool:
+        """Whether it has compiled, and has not been rejected."""
         return self.build is not None and self.error is None
 
     def reject(self, status: str, error: KbuildError) -> None:
@@ -121,7 +122,7 @@ class Compiles:
         return candidate.pending[variant]
 
     def start_some(self, candidates: Sequence[Candidate], deadline: float) -> bool:
-        """Keep every core supplied with first variants. Return whether all of those are done."""
+        """Start compiling first variants until every core is busy. Return whether all are done."""
         running = 0
         for candidate in candidates:
             if candidate.configs:

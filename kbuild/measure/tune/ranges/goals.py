@@ -10,7 +10,7 @@ from kbuild.base.errors import KbuildError, UsageError
 from kbuild.hardware.target import Arch, Target
 from kbuild.measure.tune.budget import DEFAULT_COUNT
 from kbuild.measure.tune.ranges.candidates import Candidate, list_candidates
-from kbuild.measure.tune.ranges.sample import DEFAULT_SAMPLES, Sample, Sampler, ShapeSource
+from kbuild.measure.tune.ranges.sample import DEFAULT_SAMPLES, Sample, Sampler, ShapeOptions
 from kbuild.measure.tune.search import TuneOptions
 from kbuild.measure.verify.trials import Trial
 from kbuild.plan.lock.choose import usable_entries
@@ -33,7 +33,7 @@ class RuleGoal:
     in_lock: Sequence[LockEntry]  # the choices of the rule that the lock has now
 
 
-def gets_a_rule(recipe: Recipe, selection: Selection, source: ShapeSource) -> bool:
+def gets_a_rule(recipe: Recipe, selection: Selection, source: ShapeOptions) -> bool:
     """Return whether the recipe is tuned over shapes. With --set of a size, it gets an entry."""
     compile_time = {*recipe.variants, *recipe.params, *recipe.knobs}
     run_time = {*recipe.number_names, *recipe.buffers, *recipe.layout_names}
@@ -46,7 +46,7 @@ def gets_a_rule(recipe: Recipe, selection: Selection, source: ShapeSource) -> bo
 def list_rule_goals(
     selection: Selection,
     card: Target | None,
-    source: ShapeSource,
+    source: ShapeOptions,
     options: TuneOptions,
     is_whole_project: bool,
 ) -> tuple[list[RuleGoal], list[Trial]]:
@@ -78,7 +78,7 @@ def _goals_of(
     recipe: Recipe,
     selection: Selection,
     card: Target | None,
-    source: ShapeSource,
+    source: ShapeOptions,
     options: TuneOptions,
 ) -> Iterator[RuleGoal]:
     if source.file and source.family:

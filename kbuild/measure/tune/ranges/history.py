@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kbuild.base.errors import CheckFailed, KbuildError
-from kbuild.base.worker import WorkerDied
 from kbuild.build.cache.store import Cache
 from kbuild.build.results import CompiledConfig
 from kbuild.device.program import Program
-from kbuild.device.protocol import DeviceLost, TimedOut
 from kbuild.measure.tune.ranges.candidates import Candidate
 from kbuild.measure.tune.ranges.goals import RuleGoal
 from kbuild.measure.tune.records import Record, Records, verification_digest
-from kbuild.measure.tune.result import MISBEHAVED
+from kbuild.measure.tune.result import MISBEHAVED, misbehaviour
 from kbuild.measure.tune.search import TuneOptions
 from kbuild.measure.verify.reference_program import references_of
 from kbuild.measure.verify.verdict_key import short_digest
@@ -29,12 +27,10 @@ class History:
         self._time_limit = options.time_limit
         self._data = describe(goal.recipe.data)
         self._verification = verification_digest(goal.recipe)
-        self._earlier = self._records.read()  # Even under --fresh, so a later format is refused.
-        if options.fresh:
-            self._earlier.clear()
+        self._earlier = self._records.read(options.fresh)
 
     def timing_key(self, plan: Plan, built: CompiledConfig) -> str:
-        """It has nothing of `[tuning]` in it, so a change to that needs no new measurement."""
+        """Return a time's key. It leaves out `[tuning]`, so editing that loses no measurement."""
         cubin = built.artifact.cubin_digest
         return short_digest(cubin, plan_digest(plan), describe(plan.case), self._data)
 
@@ -49,8 +45,8 @@ class History:
     def recall(self, key: str, candidate: Candidate) -> Record | None:
         """Return an earlier run's record. If that is of a failure, reject the candidate."""
         record = self._earlier.get(key)
-        if record is None or (record.time_limit and record.time_limit < self._time_limit):
-            return None  # One that timed out gets longer now.
+        if record is None or record.timed_out_before(self._time_limit):
+            return None
         if record.status in MISBEHAVED:
             candidate.reject(record.status, CheckFailed(record.reason))
         return record
@@ -61,10 +57,8 @@ class History:
 
     def exclude(self, key: str, candidate: Candidate, plan: Plan, error: KbuildError) -> None:
         """Record that a candidate ran, and hung, faulted or gave a wrong result."""
-        status = "fault" if isinstance(error, DeviceLost | WorkerDied) else "wrong"
-        time_limit = None
-        if isinstance(error, TimedOut):
-            status, time_limit = "timeout", self._time_limit
+        status = misbehaviour(error)
+        time_limit = self._time_limit if status == "timeout" else None
         reason = f"for {describe({**plan.config.variants, **plan.case})}, {error.message}"
         candidate.reject(status, CheckFailed(reason))
         self.add([Record(key, candidate.choices, "", status, None, reason, time_limit)])

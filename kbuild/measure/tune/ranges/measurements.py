@@ -74,7 +74,7 @@ class Measurements:
         self.recalled = 0
 
     def _columns(self) -> list[int]:
-        return [c for c, each in enumerate(self._goal.candidates) if each.is_in_the_running]
+        return [c for c, each in enumerate(self._goal.candidates) if each.is_viable]
 
     def _missing(self, row: int) -> list[int]:
         return [column for column in self._columns() if np.isnan(self._times[row, column])]
@@ -100,8 +100,8 @@ class Measurements:
         threads = ThreadPoolExecutor(1)
         try:
             if deadline < math.inf:
-                self._one_pass(threads, deadline, progress, is_hurried=True)
-            self._one_pass(threads, deadline, progress, is_hurried=False)
+                self._one_pass(threads, deadline, progress, skips_slow=True)
+            self._one_pass(threads, deadline, progress, skips_slow=False)
         except KbuildError:
             threads.shutdown()
             self._timer.take_down()
@@ -111,7 +111,7 @@ class Measurements:
         self._timer.take_down()
 
     def _one_pass(
-        self, threads: ThreadPoolExecutor, deadline: float, progress: Progress, is_hurried: bool
+        self, threads: ThreadPoolExecutor, deadline: float, progress: Progress, skips_slow: bool
     ) -> None:
         everything = range(len(self._shapes))
         rows = [row for row in everything if self._missing(row) and row not in self.left_out]
@@ -120,7 +120,7 @@ class Measurements:
             if time.monotonic() > deadline:
                 return
             programs = self._plan(row) if upcoming is None else upcoming
-            waiting = self._far_behind(row) if is_hurried else []
+            waiting = self._far_behind(row) if skips_slow else []
             programs = self._to_race(row, programs, waiting)
             race = None
             if programs:
@@ -179,7 +179,10 @@ class Measurements:
         return sorted(zip(distances.tolist(), others.tolist(), strict=True))[:_NEIGHBOURS]
 
     def _far_behind(self, row: int) -> list[int]:
-        """A held-out shape judges the rule against the best, so every candidate is timed there."""
+        """Return the candidates that were much slower than the best at the nearest shapes.
+
+        A held-out shape has none, since it must compare the rule with the true best.
+        """
         near = [other for distance, other in self._nearest(row) if distance <= _NEIGHBOUR_OCTAVES]
         near = [other for other in near if self._best(other) is not None]
         if len(near) < _NEIGHBOURS or self._shapes[row].is_held_out:
@@ -236,7 +239,7 @@ class Measurements:
             race = threads.submit(self._timer.time, self._request(row, programs, deadline))
 
     def _blame(self, row: int, programs: Programs, error: KbuildError, deadline: float) -> bool:
-        """Exclude the candidate that caused `error`, or else the shape. Return which it was."""
+        """Exclude the candidate that caused `error`, and return True. If none did, drop the row."""
         culprit = culprit_of(error)
         if isinstance(error, WorkerDied):  # It could not say, so each candidate runs alone.
             for column, program in programs.items():

@@ -197,9 +197,9 @@ def _note_measurements(
         for row, times in zip(rows, table.times.tolist(), strict=True)
     }
     for candidate, times in zip(goal.candidates, table.times.T, strict=True):
-        if candidate.is_in_the_running and np.isfinite(times).any():
+        if candidate.is_viable and np.isfinite(times).any():
             candidate.status, candidate.reason = "timed", ""
-        elif candidate.is_in_the_running and rows and np.isinf(times).all():
+        elif candidate.is_viable and rows and np.isinf(times).all():
             candidate.status = "pruned"  # Its reason is why it refused the first shape.
     outcome.warnings = list(goal.sample.left_out)
     for row, reason in measurements.left_out.items():
@@ -209,9 +209,7 @@ def _note_measurements(
 def _eligible(outcome: RuleOutcome, table: TimingTable, only_passed: bool) -> list[int]:
     """Return the columns that the rule may keep, or raise the reason why there are none."""
     candidates = outcome.goal.candidates
-    running = [
-        c for c, each in enumerate(candidates) if each.is_in_the_running and each.is_eligible
-    ]
+    running = [c for c, each in enumerate(candidates) if each.is_viable and each.is_eligible]
     timed = [column for column in running if candidates[column].status == "timed"]
     if columns := [column for column in timed if candidates[column].has_passed or not only_passed]:
         return columns

@@ -24,7 +24,7 @@ _RARE_SHARE = 0.05  # If fewer of the draws come up only once, they cover all th
 
 
 @dataclass(frozen=True)
-class ShapeSource:
+class ShapeOptions:
     """What the command line says about the shapes."""
 
     file: Path | None = None
@@ -123,14 +123,14 @@ class Sampler:
             return None
         counted = _counted(case for line in lines for case in self._cases(line))
 
-        def lot(pair: tuple[Case, int]) -> float:
+        def random_rank(pair: tuple[Case, int]) -> float:
             """A heavier shape tends to come earlier, wherever it is in the file."""
             draw = random.Random(f"{self._seed} {describe(pair[0])}").random()
             return -math.log1p(-draw) / pair[1]
 
         taken: list[tuple[Case, int]] = []
         left_out: list[str] = []
-        for case, weight in sorted(counted, key=lot):
+        for case, weight in sorted(counted, key=random_rank):
             if len(taken) == most:
                 return Sample(_with_some_held_out(taken), False, left_out)
             if error := self._refusal(case):
