@@ -33,6 +33,10 @@ def listed(names: Iterable[object]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 
+def first_line(message: str) -> str:
+    return message.partition("\n")[0]
+
+
 def display_path(path: Path) -> str:
     """Return `path` relative to the working folder, if it lies below it."""
     absolute = Path(os.path.abspath(path))

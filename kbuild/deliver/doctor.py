@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import importlib.metadata
 import platform
 import shutil
@@ -100,7 +99,7 @@ def _driver(major: int) -> str:
     needed = 1000 * major
     fix = f"install NVIDIA's driver, {first_driver(needed)} or later"
     try:
-        version = driver.ask(ctypes.c_int, "cuDriverGetVersion")
+        version = driver.version()
     except DeviceError as error:
         raise CannotRun(str(error), hint=f"{fix}; in a container, pass the GPU through") from None
     supports = f"supports CUDA {dotted(version)}"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
-from kbuild.base.errors import KbuildError
+from kbuild.base.errors import KbuildError, first_line
 from kbuild.measure.verify.result import VerifyResult
 from kbuild.recipe.cases import describe
 
@@ -61,7 +61,7 @@ def _element(case: _TestCase) -> ElementTree.Element:
         "testcase", classname=_escape(case.suite), name=_escape(case.name)
     )
     if tag := _ELEMENTS.get(case.status):
-        summary = _escape(case.message.partition("\n")[0])
+        summary = _escape(first_line(case.message))
         problem = ElementTree.SubElement(element, tag, type=case.status, message=summary)
         problem.text = _escape(case.message)
     return element

@@ -6,8 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from kbuild.base.errors import KbuildError
-from kbuild.measure.bench.gate import INCONCLUSIVE, SLOWER
+from kbuild.base.errors import KbuildError, first_line
 from kbuild.measure.bench.result import BenchResult, BenchSummary, tally_verdicts
 from kbuild.measure.bench.sweep.result import SweepSummary
 from kbuild.recipe.cases import describe
@@ -96,14 +95,13 @@ def _row(result: BenchResult, is_gate: bool) -> list[str]:
     cells = [_escape(config.recipe), _escape(case), _escape(describe(config.params))]
     if result.status != "measured":
         no_figures = ["", ""] if is_gate else [""]
-        problem = _escape(result.message.partition("\n")[0])
+        problem = _escape(first_line(result.message))
         return [*cells, *no_figures, problem, f"**{result.status}**"]
     now = _amount(result.gpu.median_us if result.gpu else None, result.figures.counts)
     if comparison := result.comparison:
         before = comparison.before
         then = _amount(before.median_us, before.counts) if before else ""
-        is_bad = comparison.verdict in (SLOWER, INCONCLUSIVE)
-        verdict = f"**{comparison.label}**" if is_bad else comparison.label
+        verdict = f"**{comparison.label}**" if comparison.stops_the_gate else comparison.label
         return [*cells, then, now, _escape(comparison.change), verdict]
     peers = result.gpu.peers if result.gpu else []
     speedups = [f"{peer.speedup:.2f}x {peer.name}" for peer in peers if peer.speedup is not None]

@@ -164,9 +164,6 @@ class Advice:
     change: str
     effect: str
 
-    def __str__(self) -> str:
-        return f"{self.change}: {self.effect}"
-
 
 def advise(found: Occupancy, grid: int) -> list[Advice]:
     """Return the changes that would help, the smallest first."""

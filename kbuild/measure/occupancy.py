@@ -10,6 +10,7 @@ from kbuild.base.errors import KbuildError
 from kbuild.base.results import INLINE, OPTIONAL, Bindings, status_of
 from kbuild.build.results import Build
 from kbuild.hardware.occupancy import (
+    Advice,
     BlockResources,
     Occupancy,
     Waves,
@@ -21,12 +22,6 @@ from kbuild.plan.config_id import ConfigId
 from kbuild.plan.plan import Plan
 from kbuild.plan.planner.evaluate import make_work
 from kbuild.recipe.model import Recipe
-
-
-@dataclass(frozen=True)
-class AdviceResult:
-    change: str
-    effect: str
 
 
 @dataclass(frozen=True)
@@ -43,7 +38,7 @@ class KernelOccupancy:
     waves: float
     last_wave_blocks: int
     idle_tail: float
-    advice: Sequence[AdviceResult]
+    advice: Sequence[Advice]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +81,7 @@ class LaunchOccupancy:
             waves=self.waves.count,
             last_wave_blocks=self.waves.last_blocks,
             idle_tail=self.waves.idle,
-            advice=[AdviceResult(a.change, a.effect) for a in advise(per_sm, self.grid_blocks)],
+            advice=advise(per_sm, self.grid_blocks),
         )
 
 

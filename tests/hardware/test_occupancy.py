@@ -119,7 +119,8 @@ def test_the_driver_agrees(box):
     ],
 )  # fmt: skip
 def test_the_nearest_change_that_helps(demand, grid, first):
-    assert next(map(str, advise(occupancy(demand, H100), grid)), None) == first
+    advice = advise(occupancy(demand, H100), grid)
+    assert next((f"{each.change}: {each.effect}" for each in advice), None) == first
 
 
 def test_waves_and_steps():

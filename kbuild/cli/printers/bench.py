@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kbuild.base.errors import display_path
+from kbuild.base.errors import display_path, first_line
 from kbuild.cli.output import INDENT, Output, table
 from kbuild.cli.printers.verify import print_case, print_problems, print_totals
 from kbuild.measure.bench.outcome import BenchOutcome
@@ -35,7 +35,7 @@ def print_bench_case(output: Output, outcome: BenchOutcome) -> None:
     output.fail(*outcome.peer_errors())
     output.warn(*outcome.timing_warnings())
     if comparison := result.comparison:
-        output.say(INDENT + ": ".join(filter(None, (comparison.label, comparison.change))))
+        output.say(INDENT + comparison.summary)
     if error := outcome.gate_error():
         output.fail(error)
 
@@ -72,7 +72,7 @@ def _time_cells(timed: GpuResult | PeerResult) -> tuple[str, str]:
 
 def _peer_row(peer: PeerResult) -> tuple[str, str, str, str]:
     if peer.median_us is None:
-        return peer.name, peer.status.rjust(12), "", peer.message.partition("\n")[0]
+        return peer.name, peer.status.rjust(12), "", first_line(peer.message)
     return (peer.name, *_time_cells(peer), f"{peer.speedup:.2f}x kbuild's time")
 
 

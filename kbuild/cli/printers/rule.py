@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
-from kbuild.cli.output import INDENT, Output, table
+from kbuild.base.errors import first_line
+from kbuild.cli.output import INDENT, Output, table, tally
 from kbuild.measure.tune.fit import Loss
 from kbuild.measure.tune.ranges.result import RuleOutcome, RuleResult, RuleSummary, ShapeResult
 from kbuild.measure.tune.result import MISBEHAVED
@@ -26,7 +25,7 @@ def print_rule(output: Output, outcome: RuleOutcome, verbose: bool) -> None:
         output.say(_losses(result.rule))
     output.say(INDENT + _effort(result))
     if verbose:
-        rows = [(describe(c.choices), c.status, _first_line(c.reason)) for c in result.candidates]
+        rows = [(describe(c.choices), c.status, first_line(c.reason)) for c in result.candidates]
         output.say(table(rows, INDENT))
         output.say(table([_shape_row(shape, result) for shape in result.shapes], INDENT))
     warnings = _warnings(outcome, result)
@@ -61,9 +60,8 @@ def _losses(rule: RuleSummary) -> str:
 
 
 def _effort(result: RuleResult) -> str:
-    counts = Counter(candidate.status for candidate in result.candidates)
-    text = f"{len(result.candidates)} candidate(s): "
-    text += ", ".join(f"{count} {status}" for status, count in counts.items())
+    statuses = tally(candidate.status for candidate in result.candidates)
+    text = f"{len(result.candidates)} candidate(s): {statuses}"
     if result.phase_seconds:
         phases = ", ".join(f"{name} {time:.1f}" for name, time in result.phase_seconds.items())
         text += f"; {result.measured} time(s) measured and {result.recalled} recalled"
@@ -98,10 +96,6 @@ def _warnings(outcome: RuleOutcome, result: RuleResult) -> list[str]:
     )
     for candidate in result.candidates:
         if candidate.status in shown:
-            reason = _first_line(candidate.reason)
+            reason = first_line(candidate.reason)
             warnings.append(f"{describe(candidate.choices)} is excluded: {reason}")
     return warnings
-
-
-def _first_line(text: str) -> str:
-    return text.partition("\n")[0]

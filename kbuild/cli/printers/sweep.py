@@ -18,7 +18,7 @@ def print_shape(output: Output, outcome: BenchOutcome) -> None:
     print_problems(output, trial, result)
     parts = [result.config.recipe, describe(shape_of(result)), ", ".join(_figures(result))]
     if comparison := result.comparison:
-        parts.append(": ".join(filter(None, (comparison.label, comparison.change))))
+        parts.append(comparison.summary)
     if trial.config and trial.config.choices:
         parts.append(f"[{describe(trial.config.choices)}]")
     print_case(output, "  ".join(filter(None, parts)), trial, result)
@@ -73,7 +73,7 @@ def _rows(sweep: SweepSummary) -> list[tuple[str, str]]:
         rows.append(("" if index else "not in the mean", text))
     rows += [(peer.name, _peer_text(peer, sweep.shapes)) for peer in sweep.peers]
     if comparison := sweep.comparison:
-        rows.append(("gate", ": ".join(filter(None, (comparison.label, comparison.change)))))
+        rows.append(("gate", comparison.summary))
     return rows
 
 

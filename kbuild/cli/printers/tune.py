@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from pathlib import Path
 
-from kbuild.base.errors import display_path
+from kbuild.base.errors import display_path, first_line
 from kbuild.cli.output import INDENT, Output, table
 from kbuild.cli.printers.rule import print_rule
 from kbuild.measure.tune.campaign import CardsStarted, EntryRemoved, TuneEvent, Untunable
@@ -85,7 +85,7 @@ def _effort(search: SearchSummary, has_run: bool) -> str:
 def _warnings(search: SearchSummary, verbose: bool) -> list[str]:
     excluded = [candidate for candidate in search.candidates if candidate.status in MISBEHAVED]
     warnings = [
-        f"{describe(candidate.choices)} is excluded: {_first_line(candidate.reason)}"
+        f"{describe(candidate.choices)} is excluded: {first_line(candidate.reason)}"
         for candidate in excluded[:_MOST_WARNINGS]
     ]
     if len(excluded) > _MOST_WARNINGS and not verbose:
@@ -101,9 +101,5 @@ def _warnings(search: SearchSummary, verbose: bool) -> list[str]:
 def _row(candidate: CandidateResult) -> tuple[str, ...]:
     status = candidate.status if candidate.median_us is None else "finalist"
     time = f"{candidate.best_us:9.2f} us" if candidate.best_us else ""
-    remark = "suspect" if candidate.suspect else _first_line(candidate.reason)
+    remark = "suspect" if candidate.suspect else first_line(candidate.reason)
     return describe(candidate.choices), status, time, remark
-
-
-def _first_line(text: str) -> str:
-    return text.partition("\n")[0]

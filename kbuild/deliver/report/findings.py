@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from kbuild.base.errors import first_line
 from kbuild.base.results import Bindings
 from kbuild.build.compile import CompileResult
 from kbuild.measure.bench.result import BenchResult, BenchSummary, GpuResult
@@ -174,7 +175,7 @@ def _tuning_space(title: str, search: SearchSummary) -> TuningSpace:
         elif candidate.status == "duplicate":
             excluded[candidate.status, "the same as another"] += 1
         else:
-            excluded[candidate.status, candidate.reason.partition("\n")[0]] += 1
+            excluded[candidate.status, first_line(candidate.reason)] += 1
     times.sort(key=lambda pair: pair[1])
     winner, default = as_text(search.winner or {}), as_text(search.candidates[0].choices)
     return TuningSpace(title, times, winner, default, excluded)

@@ -41,7 +41,7 @@ def counterpart(
 
 
 def _same_layouts(recipe: Recipe, plan: Plan) -> Case:
-    """Return the bindings that give `recipe` the strides of `plan`, and leave out what it does."""
+    """Return the bindings that give `recipe` the same strides and optional buffers as `plan`."""
     own = plan.config.recipe
     bindings: dict[str, Value] = {}
     for is_output in (False, True):

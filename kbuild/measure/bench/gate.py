@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from kbuild.base.errors import CannotRun, CheckFailed, KbuildError
 from kbuild.base.results import OPTIONAL
 from kbuild.device.monitor import POWER_CAP, Clocks
 from kbuild.device.program import Program
@@ -68,6 +69,22 @@ class Comparison:
         """The size of the change and the reason for the verdict, where they are known."""
         size = f"{self.ratio - 1:+.1%} ± {self.margin:.1%}" if self.ratio else ""
         return "; ".join(filter(None, (size, self.reason)))
+
+    @property
+    def summary(self) -> str:
+        """Text such as "slower: +4.0% ± 0.3%"."""
+        return ": ".join(filter(None, (self.label, self.change)))
+
+    @property
+    def stops_the_gate(self) -> bool:
+        return self.verdict in (SLOWER, INCONCLUSIVE)
+
+    def error(self, subject: str) -> KbuildError | None:
+        """Return the error that fails the run, if `subject` is slower or may be."""
+        if not self.stops_the_gate:
+            return None
+        kind = CheckFailed if self.verdict == SLOWER else CannotRun
+        return kind(f"{subject} is {self.summary}")
 
 
 def resources(program: Program) -> dict[str, int]:

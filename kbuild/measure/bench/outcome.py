@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from kbuild.base.errors import CannotRun, CheckFailed, KbuildError
+from kbuild.base.errors import CannotRun, KbuildError
 from kbuild.measure.bench.ceilings import Floor
-from kbuild.measure.bench.gate import INCONCLUSIVE, SLOWER, Comparison, Figures
+from kbuild.measure.bench.gate import INCONCLUSIVE, Comparison, Figures
 from kbuild.measure.bench.measure import Measurement
 from kbuild.measure.bench.result import BenchResult
 from kbuild.measure.bench.stats import NOISE_GOAL
@@ -53,12 +53,11 @@ class BenchOutcome:
 
     def gate_error(self) -> KbuildError | None:
         comparison = self.result.comparison
-        if comparison is None or comparison.verdict not in (SLOWER, INCONCLUSIVE):
+        if comparison is None:
             return None
         if self.result.sweep is not None and comparison.verdict == INCONCLUSIVE:
             return None  # the sweep's own verdict decides
-        kind = CheckFailed if comparison.verdict == SLOWER else CannotRun
-        return kind(f"{self.label} is {comparison.verdict}: {comparison.change}")
+        return comparison.error(self.label)
 
     def timing_warnings(self) -> list[str]:
         """Return the reasons to doubt the time."""

@@ -38,8 +38,8 @@ from kbuild.plan.plan import Plan
 from kbuild.plan.selection import Selection
 from kbuild.recipe.model import Word
 
-# Each shape of a sweep has about a quarter of the bytes of the one before, or fewer.
-_SWEEP_STEP = 3.9
+# Each of the report's smaller shapes has about a quarter of the bytes of the one before, or fewer.
+_SHRINK_FACTOR = 3.9
 
 
 @dataclass(frozen=True)
@@ -280,7 +280,7 @@ class Bench:
         remaining = self._options.sweep
         while remaining and (smaller := halve(trial, ())) and smaller.program:
             trial, plan = smaller, smaller.program.plan
-            if _SWEEP_STEP * plan.bytes_moved > last_bytes:
+            if _SHRINK_FACTOR * plan.bytes_moved > last_bytes:
                 continue
             last_bytes = plan.bytes_moved
             remaining -= 1

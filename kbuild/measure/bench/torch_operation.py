@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from kbuild.base.errors import CannotRun, RecipeError
+from kbuild.base.errors import CannotRun, RecipeError, first_line
 from kbuild.device.protocol import Array, TimingDevice
 from kbuild.measure.bench.timing import Replay, TimingBuffers
 from kbuild.measure.verify.python import compile_expression, plain_callable, plan_values
@@ -73,8 +73,8 @@ def _are_views(tensors: Sequence[Any], inputs: Sequence[Any]) -> bool:
     return bool(tensors) and all(each.untyped_storage().data_ptr() in storages for each in tensors)
 
 
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0]
+def _headline(error: BaseException) -> str:
+    return first_line(str(error).strip())
 
 
 class TorchOperation:
@@ -151,7 +151,7 @@ class TorchOperation:
             with self._torch.cuda.stream(self._stream):
                 yield
         except Exception as error:
-            reason = f"{type(error).__name__}: {_first_line(error)}"
+            reason = f"{type(error).__name__}: {_headline(error)}"
             if is_compiling:
                 raise CannotRun(f"torch.compile failed: {reason}") from None
             if self._is_in_sweep and not isinstance(error, NameError | AttributeError):
@@ -193,7 +193,7 @@ class TorchOperation:
                     held.append(self._function(*self._arguments[index]))
         except RuntimeError as error:
             cause = error.__context__ or error  # Ending a broken capture raises an error too.
-            message = f"the torch peer cannot be captured in a CUDA graph: {_first_line(cause)}"
+            message = f"the torch peer cannot be captured in a CUDA graph: {_headline(cause)}"
             raise RecipeError(
                 message, self._code.where, "it must not wait for the GPU, as .item() does"
             ) from None

@@ -77,7 +77,10 @@ def verify_shape(device: Device, program: Program, time_limit: float, folder: Pa
 
 
 def timing_inputs(folder: Path, plan: Plan) -> dict[str, Array]:
-    """Whole numbers would draw less power than real data, and flatter a card at its limit."""
+    """Return the data to time, which is not the small whole numbers that were verified.
+
+    Those draw less power than real data, so a card at its power limit would seem faster.
+    """
     made_once = _made_once(plan)
     return {
         buffer.name: buffer.from_bytes(np.fromfile(folder / buffer.name, np.uint8))

@@ -6,9 +6,9 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kbuild.base.errors import CannotRun, CheckFailed, KbuildError
+from kbuild.base.errors import KbuildError
 from kbuild.base.results import INLINE, OPTIONAL, Bindings, Unbounded
-from kbuild.measure.bench.gate import INCONCLUSIVE, SLOWER, Comparison
+from kbuild.measure.bench.gate import Comparison
 from kbuild.recipe.cases import describe
 
 # The figures by which a sweep may rate its shapes. More is better for each.
@@ -93,9 +93,4 @@ class SweepSummary:
         return f"{value:.3f}x" if self.figure == SPEEDUP else f"{value:.1%}"
 
     def gate_error(self) -> KbuildError | None:
-        comparison = self.comparison
-        if comparison is None or comparison.verdict not in (SLOWER, INCONCLUSIVE):
-            return None
-        kind = CheckFailed if comparison.verdict == SLOWER else CannotRun
-        verdict = f"the sweep of {self.subject} is {comparison.verdict}"
-        return kind(": ".join(filter(None, (verdict, comparison.change))))
+        return self.comparison.error(f"the sweep of {self.subject}") if self.comparison else None

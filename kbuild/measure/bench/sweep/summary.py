@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Sequence
 
+from kbuild.base.errors import first_line
 from kbuild.base.results import Bindings
 from kbuild.measure.bench.gate import Comparison
 from kbuild.measure.bench.result import BenchResult, PeerResult
@@ -32,12 +33,12 @@ def shape_of(result: BenchResult) -> Bindings:
 def rate(result: BenchResult, figure: str) -> RatedShape | UnratedShape:
     case, gpu, counts = shape_of(result), result.gpu, result.counts
     if result.status != "measured":
-        return UnratedShape(case, result.status, _first_line(result.message))
+        return UnratedShape(case, result.status, first_line(result.message))
     if figure == SPEEDUP:
         peer = gpu.best_peer if gpu else None
         if peer and peer.speedup:
             return RatedShape(case, peer.speedup, peer.name)
-        reasons = [f"{p.name}: {_first_line(p.message)}" for p in gpu.peers] if gpu else []
+        reasons = [f"{p.name}: {first_line(p.message)}" for p in gpu.peers] if gpu else []
         return UnratedShape(case, result.status, "; ".join(["no peer ran", *reasons]))
     if gpu and gpu.ceiling_share:
         return RatedShape(case, gpu.ceiling_share, None)
@@ -87,14 +88,10 @@ def _figure(results: Sequence[BenchResult]) -> str:
 
 def _peer_summary(name: str, peers: Sequence[PeerResult]) -> PeerSummary:
     speedups = [peer.speedup for peer in peers if peer.speedup]
-    message = next((_first_line(peer.message) for peer in peers if not peer.speedup), "")
+    message = next((first_line(peer.message) for peer in peers if not peer.speedup), "")
     least = min(speedups, default=None)
     return PeerSummary(name, len(speedups), _geometric_mean(speedups), least, message)
 
 
 def _geometric_mean(values: Sequence[float]) -> float | None:
     return statistics.geometric_mean(values) if values else None
-
-
-def _first_line(text: str) -> str:
-    return text.partition("\n")[0]
