@@ -12,7 +12,7 @@ from kbuild.base.terms import Term, node_of
 from kbuild.build.toolchain.cpp import c_string
 from kbuild.deliver.pack.c_functions import CFunction, c_functions, c_type
 from kbuild.deliver.pack.contents import Contents
-from kbuild.deliver.pack.names import fill
+from kbuild.deliver.pack.render import fill
 from kbuild.deliver.printers.c import CPrinter, CStepPrinter
 from kbuild.hardware.target import TARGET_NAMES
 from kbuild.plan.lock.rule import COST, WHEN, Choice

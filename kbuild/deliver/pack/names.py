@@ -1,16 +1,12 @@
-"""Check that a package's names suit both Python and C, and fill in its templates."""
+"""Check that a package's names suit both Python and C."""
 
 from __future__ import annotations
 
-import functools
 import keyword
 import re
 import sys
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
 
-import jinja2
 from packaging.version import InvalidVersion, Version
 
 from kbuild.base.errors import RecipeError, UsageError
@@ -54,20 +50,3 @@ def check_functions(recipes: Iterable[Recipe]) -> None:
                 message = f"`{recipe.name}` needs the name `{needed}`, and so does {owners[needed]}"
                 raise RecipeError(message, recipe.where, "give it another `name`")
             owners[needed] = f"`{recipe.name}`"
-
-
-@functools.cache
-def _environment() -> jinja2.Environment:
-    return jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-
-
-def fill(template: str, filters: dict[str, Any], **values: object) -> bytes:
-    environment = _environment()
-    environment.filters.update(filters, identifier=identifier)
-    return environment.get_template(template).render(values).encode()

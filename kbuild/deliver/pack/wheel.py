@@ -13,7 +13,7 @@ from pathlib import Path
 import kbuild
 from kbuild.deliver.pack.contents import Contents, checksum
 from kbuild.deliver.pack.functions import INIT_FILTERS, python_function
-from kbuild.deliver.pack.names import fill
+from kbuild.deliver.pack.render import fill
 from kbuild.deliver.printers.python import PythonPrinter, preamble
 from kbuild.deliver.printers.python_rule import rule_function
 
