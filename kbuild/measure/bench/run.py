@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from kbuild.base.errors import CannotRun, KbuildError
+from kbuild.base.errors import CannotRun, KbuildError, first_line
 from kbuild.base.results import status_of
 from kbuild.build.builder import Builder
 from kbuild.device.cpu import OverBudget
@@ -326,7 +326,7 @@ def _missing_from(baseline: Baseline) -> Comparison:
 
 
 def _broken_at(revision: Baseline, error: KbuildError) -> Comparison:
-    return Comparison(None, f"at {revision.name}, {error.message.splitlines()[0]}")
+    return Comparison(None, f"at {revision.name}, {first_line(error.message)}")
 
 
 def _driver_version(device: TimingDevice) -> str | None:
