@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from kbuild.base.errors import CannotRun, KbuildError
+from kbuild.base.errors import CannotRun, KbuildError, first_line
 from kbuild.base.results import status_of
 from kbuild.build.builder import Builder
 from kbuild.device.cpu import OverBudget
@@ -38,8 +38,8 @@ from kbuild.plan.plan import Plan
 from kbuild.plan.selection import Selection
 from kbuild.recipe.model import Word
 
-# Each shape of a sweep has about a quarter of the bytes of the one before, or fewer.
-_SWEEP_STEP = 3.9
+# Each of the report's smaller shapes has about a quarter of the bytes of the one before, or fewer.
+_SHRINK_FACTOR = 3.9
 
 
 @dataclass(frozen=True)
@@ -280,7 +280,7 @@ class Bench:
         remaining = self._options.sweep
         while remaining and (smaller := halve(trial, ())) and smaller.program:
             trial, plan = smaller, smaller.program.plan
-            if _SWEEP_STEP * plan.bytes_moved > last_bytes:
+            if _SHRINK_FACTOR * plan.bytes_moved > last_bytes:
                 continue
             last_bytes = plan.bytes_moved
             remaining -= 1
@@ -326,7 +326,7 @@ def _missing_from(baseline: Baseline) -> Comparison:
 
 
 def _broken_at(revision: Baseline, error: KbuildError) -> Comparison:
-    return Comparison(None, f"at {revision.name}, {error.message.splitlines()[0]}")
+    return Comparison(None, f"at {revision.name}, {first_line(error.message)}")
 
 
 def _driver_version(device: TimingDevice) -> str | None:

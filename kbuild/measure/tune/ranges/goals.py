@@ -10,7 +10,7 @@ from kbuild.base.errors import KbuildError, UsageError
 from kbuild.hardware.target import Arch, Target
 from kbuild.measure.tune.budget import DEFAULT_COUNT
 from kbuild.measure.tune.ranges.candidates import Candidate, list_candidates
-from kbuild.measure.tune.ranges.sample import DEFAULT_SAMPLES, Sample, Sampler, ShapeSource
+from kbuild.measure.tune.ranges.sample import DEFAULT_SAMPLES, Sample, Sampler, ShapeOptions
 from kbuild.measure.tune.search import TuneOptions
 from kbuild.measure.verify.trials import Trial
 from kbuild.plan.lock.choose import usable_entries
@@ -33,10 +33,10 @@ class RuleGoal:
     in_lock: Sequence[LockEntry]  # the choices of the rule that the lock has now
 
 
-def gets_a_rule(recipe: Recipe, selection: Selection, source: ShapeSource) -> bool:
+def gets_a_rule(recipe: Recipe, selection: Selection, source: ShapeOptions) -> bool:
     """Return whether the recipe is tuned over shapes. With --set of a size, it gets an entry."""
     compile_time = {*recipe.variants, *recipe.params, *recipe.knobs}
-    run_time = {*recipe.dimensions, *recipe.scalars, *recipe.buffers, *recipe.layout_names}
+    run_time = {*recipe.number_names, *recipe.buffers, *recipe.layout_names}
     changes_the_case = bool(selection.settings.keys() & run_time - compile_time)
     if source.file or source.family:
         return True
@@ -46,7 +46,7 @@ def gets_a_rule(recipe: Recipe, selection: Selection, source: ShapeSource) -> bo
 def list_rule_goals(
     selection: Selection,
     card: Target | None,
-    source: ShapeSource,
+    source: ShapeOptions,
     options: TuneOptions,
     is_whole_project: bool,
 ) -> tuple[list[RuleGoal], list[Trial]]:
@@ -78,12 +78,12 @@ def _goals_of(
     recipe: Recipe,
     selection: Selection,
     card: Target | None,
-    source: ShapeSource,
+    source: ShapeOptions,
     options: TuneOptions,
 ) -> Iterator[RuleGoal]:
     if source.file and source.family:
         raise UsageError("--family picks among a recipe's [[shapes]], which --shapes replaces")
-    arches = [selection.arch_to_run(recipe, card)] if card else selection.arches_to_build(recipe)
+    arches = selection.arches_for(recipe, card)
     # One rule serves all the values of a `same_for` variant, whichever of them --set names.
     apart = recipe.variants.keys() - recipe.tuning.same_for
     asked = replace(selection, settings={n: v for n, v in selection.settings.items() if n in apart})
@@ -120,5 +120,5 @@ def own_entries(selection: Selection, recipe: Recipe, card: Target) -> list[Lock
     return [
         entry
         for entry in (selection.locks.entries(recipe) if selection.locks else ())
-        if entry.card.name == card.name and entry.where and entry.where.path == lock
+        if entry.card.name == card.name and entry.lock == lock
     ]
