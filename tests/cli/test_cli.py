@@ -10,7 +10,7 @@ from conftest import KBUILD, ROOT
 from kbuild.hardware.detect import gpu_present
 
 SHIPPED = sorted(path.stem for path in (ROOT / "recipes").glob("*.toml"))
-FOR_HOPPER = ["gemm", "gemm_bf16", "gemm_fp8", "gemm_int4"]
+FOR_HOPPER = ["gemm", "gemm_bf16", "gemm_fp8", "gemm_int4", "gemm_swiglu"]
 FOR_HOPPER += ["attention", "attention_softcap", "attention_window"]
 
 

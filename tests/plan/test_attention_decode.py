@@ -20,13 +20,13 @@ PATHS = {
         {}, (3, 4, 2, 64, 16, 3), {"sequence_teams": 1, "has_merge": False},
     ),
     "a cluster, with more blocks than steps": (
-        {}, (3, 11, 1, 128, 16, 19), {"sequence_teams": 8, "head_warps": 2},
+        {}, (3, 11, 1, 128, 16, 19), {"sequence_teams": 3, "head_warps": 2},
     ),
     "a cluster, with several key heads in a block": (
-        {"KV_HEADS": 2}, (2, 6, 2, 64, 5, 30), {"sequence_teams": 8, "block_kv_heads": 2},
+        {"KV_HEADS": 2}, (2, 6, 2, 64, 5, 50), {"sequence_teams": 8, "block_kv_heads": 2},
     ),
     "a second kernel, whose lanes share the parts": (
-        {}, (1, 3, 1, 64, 256, 12), {"has_merge": True, "part_lanes": 8},
+        {"SMALL_MB": 0}, (1, 3, 1, 64, 256, 12), {"has_merge": True, "part_lanes": 8},
     ),
     "runs of several steps and sequences": (
         {"KV_HEADS": 2}, (75, 9, 9, 64, 48, 2), {"has_merge": True, "teams": 29},
@@ -87,6 +87,21 @@ def test_it_reads_views_and_nothing_past_the_lengths(box, torch, device):
     arrays = [tensor.cpu().numpy() for tensor in (out, lse, *inputs)]
     assert_attends(*arrays, lengths=[21, 0, 48, 0], scale=1 / 8)
     assert not out[1::2].any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("slope", [-3, 0.02, 0.3, 3])
+def test_scores_that_rise_or_fall_along_the_keys_are_rescaled(box, device, slope):
+    """The odd heads' scores stay level, so only some heads of a warp rescale."""
+    q = np.zeros((1, 4, 64), np.float16)
+    q[0, ::2, 0] = slope
+    k, v = np.random.default_rng(0).normal(size=(2, 1, 256, 1, 64)).astype(np.float16)
+    k[0, :, 0, 0] = np.arange(256)
+    # A full GPU of empty sequences leaves the first one to a single block.
+    lengths = np.array([256] + [0] * 99, np.int32)
+    inputs = [q.repeat(100, 0), k, v, np.zeros((100, 1), np.int32), lengths]
+    out, lse = kbuild.load("attention_decode", device=device)(*inputs, scale=1, lse=True)
+    assert_attends(out, lse, *inputs[:4], lengths[:1], scale=1)
 
 
 @pytest.mark.parametrize(

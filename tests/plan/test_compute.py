@@ -127,12 +127,24 @@ def test_every_schedule_gives_the_same_results(box, device, over, passes):
         formulas += f"; y = x / sum(abs(x - spread), over={over})"
         reference += f", x / abs(x - x.var({axis}, keepdims=True)).sum({axis}, keepdims=True)"
     cases = [
-        f"{over} = [3, 64, 1203], {kept} = 8",
+        f"{over} = [2, 3, 64, 1203], {kept} = 8",
         f'{over} = 1200, {kept} = 3, x = ["ties", "@1"]',
     ]
     write_compute(box, args, formulas, cases, f'reference = "{reference}"')
     verified(box, device, *knobs(split=[2, 7], finish=["second-kernel", "last-block", "cluster"]))
     verified(box, device, *knobs(split=[1], lanes=[1, 16, 64], threads=[32, 512]))
+
+
+@pytest.mark.slow
+def test_tiles_of_any_width_and_wide_tiles_in_clusters_give_the_same_results(box, device):
+    args = "x: bf16[g, m, n]; total: out f32[g, n]"
+    write_compute(box, args, "total = sum(x, over=m)", ["g = 3, m = [5, 90], n = [19, 40]"], "")
+    verified(box, device, *knobs(lanes=[3, 19], split=[1, 3], finish=["cluster", "last-block"]))
+
+    wide = ["--set=g=1", *(f"--set=m={m}" for m in (4, 13)), "--set=n=32771"]
+    plans = box.json("plan", "k.toml", "--set=g=1", "--set=m=7", "--set=n=32771").only
+    assert plans["launches"][0]["kernel"] == "wide_odd_columns"
+    verified(box, device, *wide, *knobs(split=[1, 2], finish=["cluster"]))
 
 
 @pytest.mark.slow

@@ -213,7 +213,7 @@ def test_the_shipped_lock_is_current_and_covers_every_bench_case(box, monkeypatc
     written = [recipe.name for recipe in selection.recipes if recipe.source]  # The rest need none.
     goals = box.json("tune", *written, "--dry-run").results
     untuned = {g["recipe"] for g in goals if (g["recipe"], str(g["variants"])) not in tuned}
-    # These run with their default params, as docs/performance.md says.
+    # Their defaults were chosen over many shapes, and an entry for one shape would replace those.
     attention = {"attention", "attention_decode", "attention_softcap", "attention_window"}
     assert untuned == {*attention, "cache_append"}
 

@@ -200,3 +200,18 @@ def test_random_bits_sets_each_bit_about_half_the_time(box, dtype):
     plan = make_plan(configure(load("k.toml"), {}, Arch(90)), {}, H100)
     bits = np.unpackbits(make_inputs(plan, 0, "normal")["x"].view(np.uint8)).reshape(4096, -1)
     assert np.abs(bits.mean(axis=0) - 0.5).max() < 0.04
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "params",
+    [SMALL_WGMMA | {"SPLITS": 3}, {"HEIGHT": 256, "WIDTH": 96, "CLUSTER_M": 1, "CLUSTER_N": 2}],
+    ids=["swapped and split", "two slabs"],
+)
+def test_swiglu_takes_the_weights_of_two_linear_layers(box, torch, device, params):
+    torch.manual_seed(0)
+    x, gate, up = (torch.randn(rows, 200, device=device).half() / 4 for rows in (270, 104, 104))
+    b = torch.stack([gate.unflatten(0, (-1, 8)), up.unflatten(0, (-1, 8))], 1).flatten(0, 2)
+    got = kbuild.load("gemm_swiglu", device=device, T="f16", **params)(x.view(2, 135, 200), b)
+    wanted = torch.nn.functional.silu(x.double() @ gate.double().T) * (x.double() @ up.double().T)
+    torch.testing.assert_close(got, wanted.half().view(2, 135, 104))

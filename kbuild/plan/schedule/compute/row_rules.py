@@ -186,7 +186,8 @@ class _RowRules:
         )
         # A small array is spread thinly, and a middling one makes several waves of blocks.
         staged_share = f"min({max(1, self._staged_items)}, 32 if $rows * $cols >= 2**23 else 16)"
-        staged_items = "min(max(6, $rows * $cols // (448 * target.sms)), $staged_share)"
+        fewest = 4 if self._holds else 6
+        staged_items = f"min(max({fewest}, $rows * $cols // (448 * target.sms)), $staged_share)"
         # Neighbouring lanes must store neighbouring vectors, or a sector is written twice.
         least = f"2 if $aligned and $cols > {width} else 1" if passes.element_stores else "1"
         return {
