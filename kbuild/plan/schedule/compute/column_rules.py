@@ -134,9 +134,9 @@ def _block_lets(is_light: bool) -> dict[str, str]:
         "tile_units": """
             max(clamp(prev_pow2(max(1, $groups * $units // target.sms)), $least_units, $most_units),
             min($threads, 512) // $wanted_sharers)""",
-        # One tile takes a row that would leave a second one part empty.
+        # In a large array, one tile takes a row that would leave a second one part empty.
         "lanes": """
-            $units if $units < min(2 * $tile_units, 48) and not ($wants_wide or $is_narrow)
+            $units if $units < min(2 * $tile_units, 48) and $elements >= 2**21 and not $wants_wide
             else min(next_pow2($units), $tile_units)""",
     }
 
