@@ -38,10 +38,10 @@ struct ShortWalk {
   __device__ bool leads() const { return threadIdx.x == 0 && has_row; }
 };
 
-// This is a thread's share of an aligned row: up to `Vectors` of `Width` elements, in registers.
-template <class Stage, int Width, int Vectors>
+// This is a thread's share of a row: up to `Vectors` of `Width` elements, in registers.
+template <class Stage, int Width, int Vectors, bool Aligned>
 class HeldWalk : public ShortWalk {
-  using Wide = Span<Width, true>;
+  using Wide = Span<Width, Aligned>;
 
  public:
   __device__ __forceinline__ void start(const Stage& stage, int cols, const BlockRows& rows,
@@ -81,11 +81,12 @@ class HeldWalk : public ShortWalk {
   typename Stage::template Held<Wide> held_[Vectors];
 };
 
-// Each thread loads its share of up to `Rows` aligned rows before it works on any.
-template <int Width, int Vectors, int Rows, class Stage>
+// Each thread loads its share of up to `Rows` rows before it works on any. A row's length must
+// be a multiple of `Width`.
+template <int Width, int Vectors, int Rows, bool Aligned, class Stage>
 __device__ __forceinline__ void run_short_rows(const Stage& given, const RowSchedule& schedule) {
   const Stage stage = given.with_short_rows();  // Most arithmetic on columns then takes 32 bits.
-  HeldWalk<Stage, Width, Vectors> walks[Rows];
+  HeldWalk<Stage, Width, Vectors, Aligned> walks[Rows];
   const auto for_each_row = [&](auto visit) {
 #pragma unroll
     for (int i = 0; i < Rows && (i == 0 || i < schedule.rows_per_thread); ++i) visit(walks[i], i);
@@ -103,8 +104,8 @@ __device__ __forceinline__ void run_short_rows(const Stage& given, const RowSche
   for_each_row([&](auto& walk, int) { walk.run(stage); });
 }
 
-// This is a Span whose elements move singly, in global or in shared memory. Each lane has a row
-// with an alignment of its own, so the branch of `Vector::load_pairs` would diverge here.
+// This is a Span whose elements move singly, in global or in shared memory. Each lane has a row with
+// an alignment of its own, so the branch of `Vector::load_pairs` would diverge here.
 template <int N>
 struct LooseSpan : Span<N, false> {
   template <class T>
@@ -204,27 +205,19 @@ class StagedRows {
     asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
     __syncthreads();
-    // For a pair, the loops of each pass would cost as much as the work. Here they compile away.
-    if (Stage::passes > 1 && cols_ == 2 && blockDim.x == 1)
-      walk_rows(rows_.count, 2);
-    else
-      walk_rows(rows_.most, cols_);
+#pragma unroll 1
+    for (unsigned own = threadIdx.y; own < rows_.most; own += blockDim.y) {
+      const bool has_row = own < rows_.count;
+      Row row = stage_.row(has_row ? rows_.first + own : 0, 0);
+      for_each_tile(row, [&](auto*& pointer, auto* tile, Access) { pointer = tile + own * cols_; });
+      StagedWalk<Stage> walk{{has_row}, stage_, row, has_row ? cols_ : 0};
+      stage_.run(row, walk);
+    }
     __syncthreads();
     copy<false>();
   }
 
  private:
-  __device__ __forceinline__ void walk_rows(unsigned end, int cols) const {
-#pragma unroll 1
-    for (unsigned own = threadIdx.y; own < end; own += blockDim.y) {
-      const bool has_row = own < rows_.count;
-      Row row = stage_.row(has_row ? rows_.first + own : 0, 0);
-      for_each_tile(row, [&](auto*& pointer, auto* tile, Access) { pointer = tile + own * cols; });
-      StagedWalk<Stage> walk{{has_row}, stage_, row, has_row ? cols : 0};
-      stage_.run(row, walk);
-    }
-  }
-
   // Calls visit(pointer, tile, access). A tile has the alignment of the block's first element.
   template <class Visit>
   __device__ __forceinline__ void for_each_tile(Row& row, Visit visit) const {

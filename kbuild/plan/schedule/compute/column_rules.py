@@ -46,8 +46,9 @@ def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
         "sharers": "min($block_rows, $wanted_sharers)",
         "batches": "cdiv($length, $sharers * $deepest)",
         # Where the tiles are few, so many splits would take long to merge.
+        "has_few_tiles": "$tiles <= 2 if $in_vectors else $cols <= 256 and $elements <= 2**21",
         "goal": f"""
-            target.sms * (512 if $in_vectors and $tiles <= 2 else
+            target.sms * (512 if $has_few_tiles else
             {512 if is_light else 1024} if $is_wide else {512 * resident}) // max(1, $threads)""",
         "wanted_splits": """
             1 if $batches <= 2
@@ -127,7 +128,7 @@ def _block_lets(is_light: bool) -> dict[str, str]:
         "least_units": """
             $narrow_units if $is_narrow else
             (4 if $is_small else 32 if $length * $vectors > 2**22 else 8) if $in_vectors else
-            8 if $is_small and not $wants_wide else 16 if $is_middling else 32""",
+            32 if $wants_wide else 8 if $is_small else 16 if $is_middling or $cols <= 256 else 32""",
         "most_units": """
             64 if $in_vectors else 32 if $wants_wide else
             128 if $length > 48 and $cols >= 2**15 else 64 if $length <= 48 else 32""",
@@ -136,7 +137,7 @@ def _block_lets(is_light: bool) -> dict[str, str]:
             min($threads, 512) // $wanted_sharers)""",
         # In a large array, one tile takes a row that would leave a second one part empty.
         "lanes": """
-            $units if $units < min(2 * $tile_units, 48) and $elements >= 2**21 and not $wants_wide
+            $units if $units < min(2 * $tile_units, 32) and $elements >= 2**18 and not $wants_wide
             else min(next_pow2($units), $tile_units)""",
     }
 

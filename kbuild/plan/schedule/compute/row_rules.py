@@ -39,6 +39,8 @@ class _RowRules:
         most = 8 if self._holds or (passes.only_reduces_rows and passes.is_light) else 4
         self._vectors = choices.unroll or passes.vectors_within(most)
         self._has_short_kernels = bool(passes.domain.rows) and not choices.has_fixed_order
+        # In rows of two, the loops of several passes would cost more than their work.
+        self._has_pair_kernel = self._has_short_kernels and self._holds
 
         # This is the most short rows that a thread takes if they are aligned.
         most = 2 if self._holds else 4
@@ -65,6 +67,9 @@ class _RowRules:
                 {self._aligned_rows} if $aligned else
                 min({4 if passes.merges else 32}, $staged_share * $lanes // max(1, $cols)))
                 if $short else 1""",
+            "in_pairs": "$short and not $aligned and $cols == 2 and $lanes == 1"
+            if self._has_pair_kernel
+            else "false",
             "early_blocks": early_blocks(passes, "$rows"),
         }
         if not passes.merges:
@@ -240,14 +245,19 @@ class _RowRules:
         return launches
 
     def _short_launches(self) -> list[Launch]:
-        tile = f"{self._width}, {_SHORT_VECTORS}, {self._aligned_rows}"
+        tile = f"{self._width}, {_SHORT_VECTORS}, {self._aligned_rows}, true"
         held = Kernel("short_rows", f"run_short_rows<{tile}>", "RowSchedule", "256, 3")
         launches = [_launch(held, "$short and $aligned")]
+        is_staged = "$short and not $aligned"
+        if self._has_pair_kernel:
+            pairs = Kernel("pair_rows", "run_short_rows<2, 1, 4, false>", "RowSchedule", "256, 3")
+            launches.append(_launch(pairs, "$in_pairs"))
+            is_staged += " and not $in_pairs"
         if self._staged_items:
             staged = Kernel("short_odd_rows", "run_staged_rows", "RowSchedule", "256, 4")
             elements = "round_up($block_rows * $rows_per_thread * $cols, 16)"
             smem = f"{elements} * {self._staged_bytes} + {16 * len(self._passes.own_buffers)}"
-            launches.append(_launch(staged, "$short and not $aligned")._replace(smem=smem))
+            launches.append(_launch(staged, is_staged)._replace(smem=smem))
         return launches
 
     def _notes(self) -> Notes:
@@ -264,7 +274,7 @@ class _RowRules:
                 "each row gets {$splits} blocks of {$lanes} threads, {$chunk} elements apiece",
             ),
             (
-                "$short and not $aligned",
+                "$short and not $aligned and not $in_pairs",
                 "the rows are not aligned, so they pass through shared memory",
             ),
             ("not $short and not $aligned", "the rows are not aligned, so some loads are narrow"),
@@ -273,7 +283,7 @@ class _RowRules:
         if self._holds:
             notes += [
                 (
-                    "$held or $short and $aligned",
+                    "$held or $in_pairs or $short and $aligned",
                     f"a row stays in registers for its {passes.count} passes",
                 ),
                 (
