@@ -45,7 +45,7 @@ def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
         "block_rows": "prev_pow2(max(1, min($threads, 512) // max(1, $lanes)))",
         "sharers": "min($block_rows, $wanted_sharers)",
         "batches": "cdiv($length, $sharers * $deepest)",
-        # Where the tiles are few, so many splits would take long to merge.
+        # Where the tiles are few, the splits that would fill the GPU take long to merge.
         "has_few_tiles": "$tiles <= 2 if $in_vectors else $cols <= 256 and $elements <= 2**21",
         "goal": f"""
             target.sms * (512 if $has_few_tiles else
@@ -63,11 +63,12 @@ def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
         lets["wanted_sharers"] = "next_pow2(max(1, cdiv($length, 4 * max(1, $splits))))"
         lets["threads"] = "256"
         lets["lanes"] = "max(8, min($threads, 512) // $wanted_sharers)"
+    prefetches = not is_light  # Single elements of a few rows leave too little in flight.
     kernels = {
         "$in_vectors": _kernel("aligned_columns", (passes.width, 1, rows, False), resident),
-        "$is_wide": _kernel("wide_odd_columns", (1, spread, wide_rows, False), resident),
+        "$is_wide": _kernel("wide_odd_columns", (1, spread, wide_rows, prefetches), resident),
         "not $in_vectors and not $is_wide": _kernel(
-            "odd_columns", (1, 1, 2 * rows, False), resident
+            "odd_columns", (1, 1, 2 * rows, prefetches), resident
         ),
     }
     rules = _rules(passes, choices, lets, kernels)
@@ -128,7 +129,8 @@ def _block_lets(is_light: bool) -> dict[str, str]:
         "least_units": """
             $narrow_units if $is_narrow else
             (4 if $is_small else 32 if $length * $vectors > 2**22 else 8) if $in_vectors else
-            32 if $wants_wide else 8 if $is_small else 16 if $is_middling or $cols <= 256 else 32""",
+            32 if $wants_wide else 8 if $is_small else
+            16 if $is_middling or $cols <= 256 else 32""",
         "most_units": """
             64 if $in_vectors else 32 if $wants_wide else
             128 if $length > 48 and $cols >= 2**15 else 64 if $length <= 48 else 32""",
