@@ -84,16 +84,12 @@ class ColumnResults {
          i += schedule.splits * schedule.sharers) {
       Column* slot = shared() + (i * blockDim.y - place.sharer) * blockDim.x;
       Column whole;
-#pragma unroll 1
-      for (unsigned first = 0; first < schedule.splits; first += in_flight) {
-        Column parts[in_flight];
-#pragma unroll
-        for (int j = 0; j < in_flight; ++j)
-          if (first + j < schedule.splits)
-            parts[j] = *static_cast<Column*>(__cluster_map_shared_rank(slot, first + j));
-#pragma unroll
-        for (int j = 0; j < in_flight; ++j) whole.merge(parts[j]);
-      }
+      for_each_loaded<in_flight>(
+          0, schedule.splits, 1,
+          [&](unsigned rank) {
+            return *static_cast<Column*>(__cluster_map_shared_rank(slot, rank));
+          },
+          [&](const Column& part) { whole.merge(part); });
       finish(i, whole);
     }
     cluster_sync();  // A block's shared memory must outlast the others' loads.
@@ -110,15 +106,16 @@ class ColumnResults {
   // Replaces the results with those of this sharer's part of the splits.
   __device__ __forceinline__ void restore(const Stage& stage, const ColumnSchedule& schedule,
                                           const ColumnPlace& place, long long col) {
-    constexpr int in_flight = N * sizeof(Column) > 16 ? 1 : 4;
+    constexpr int in_flight = sizeof(Saved) > 16 ? 1 : sizeof(Saved) > 8 ? 4 : 8;
 #pragma unroll
     for (Column& column : columns) column = Column();
-#pragma unroll in_flight
-    for (unsigned split = place.sharer; split < schedule.splits; split += schedule.sharers) {
-      const Saved saved = *partial(stage, schedule, place.group, split, col);
+    for_each_loaded<in_flight>(
+        place.sharer, schedule.splits, schedule.sharers,
+        [&](unsigned split) { return *partial(stage, schedule, place.group, split, col); },
+        [&](const Saved& saved) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) columns[i].merge(saved.columns[i]);
-    }
+          for (int i = 0; i < N; ++i) columns[i].merge(saved.columns[i]);
+        });
   }
 
   __device__ __forceinline__ void finish(const Stage& stage, long long group, long long col) const {

@@ -160,6 +160,23 @@ struct Reducer {
   __device__ __forceinline__ Value sum(long long length) const { return Op::sum(state, length); }
 };
 
+// Calls use(load(i)) for every `stride`th i from `first` to `end`, in order. It starts `InFlight`
+// loads before it uses any, which the remainder of an unrolled loop would not do.
+template <int InFlight, class Load, class Use>
+__device__ __forceinline__ void for_each_loaded(unsigned first, unsigned end, unsigned stride,
+                                                Load load, Use use) {
+#pragma unroll 1
+  for (; first < end; first += InFlight * stride) {
+    decltype(load(first)) loaded[InFlight];
+#pragma unroll
+    for (int i = 0; i < InFlight; ++i)
+      if (first + i * stride < end) loaded[i] = load(first + i * stride);
+#pragma unroll
+    for (int i = 0; i < InFlight; ++i)
+      if (first + i * stride < end) use(loaded[i]);
+  }
+}
+
 // This says how the blocks that share a reduction merge their partial results.
 enum class Merge : int {
   none,

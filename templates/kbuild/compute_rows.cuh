@@ -151,6 +151,8 @@ class RowWalk {
   using Wide = Span<Tile::width, Tile::aligned, unsigned>;
   using Single = Span<1, true, long long>;
   using Exchange = RowExchange<Stage>;
+  // The first loads of an elementwise stage then overlap those of the row's own values.
+  static constexpr bool loads_ahead = Stage::merges == 0;
 
  public:
   __device__ __forceinline__ RowWalk(const Stage& stage, const RowSchedule& schedule)
@@ -183,9 +185,9 @@ class RowWalk {
       for_each_vector(0,
                       [&](int, Wide span) { prefetch_inputs(stage_, row_, span, number_ == 0); });
     wait_for_stream();
-    if constexpr (Tile::holds) {
+    if constexpr (Tile::holds || loads_ahead) {
       load_vectors(0);
-      if (threadIdx.x < edges_) held_edge_ = stage_.load(row_, edge(threadIdx.x));
+      load_edge();
     }
     stage_.run(row_, *this);
   }
@@ -202,12 +204,11 @@ class RowWalk {
       use_vectors(0, use);
       if (!is_early && threadIdx.x < edges_) use(edge(threadIdx.x), held_edge_);
     } else if (!merges_in_scratch() || merges_ == schedule_.merges_before) {
-      // An edge's load would otherwise wait for all the vectors.
-      if (threadIdx.x < edges_) held_edge_ = stage_.load(row_, edge(threadIdx.x));
+      if constexpr (!loads_ahead) load_edge();  // It would otherwise wait for all the vectors.
       use_edges(0, early_edges, use);
 #pragma unroll 1
       for (unsigned offset = 0; offset < left_; offset += Tile::vectors * step()) {
-        load_vectors(offset);
+        if (!loads_ahead || offset > 0) load_vectors(offset);
         use_vectors(offset, use);
       }
       use_edges(early_edges, edges_, use);
@@ -227,10 +228,7 @@ class RowWalk {
         if (!is_last_block(stage_.arrivals + number_, schedule_.parts)) return false;
         part_ = 0;
       }
-      ((reducers = Reducers()), ...);
-#pragma unroll 4
-      for (unsigned part = threadIdx.x; part < schedule_.partial_count; part += blockDim.x)
-        (reducers.merge(partial<Reducers>(part)), ...);
+      (restore(reducers), ...);
     }
     const bool has_later_pass = merges_ < Stage::passes;
     Exchange::in_block(0, has_later_pass, reducers...);
@@ -264,11 +262,25 @@ class RowWalk {
         reinterpret_cast<unsigned*>(stage_.partials) + at);
   }
 
+  // Replaces a result with that of this thread's share of the parts in scratch.
+  template <class Reducer>
+  __device__ __forceinline__ void restore(Reducer& reducer) const {
+    reducer = Reducer();
+    for_each_loaded<4>(
+        threadIdx.x, schedule_.partial_count, blockDim.x,
+        [&](unsigned part) { return partial<Reducer>(part); },
+        [&](const auto& state) { reducer.merge(state); });
+  }
+
   template <class Visit>
   __device__ __forceinline__ void for_each_vector(unsigned offset, Visit visit) const {
 #pragma unroll
     for (int i = 0; i < Tile::vectors && offset < left_; ++i, offset += step())
       visit(i, Wide{first_ + offset, offset});
+  }
+
+  __device__ __forceinline__ void load_edge() {
+    if (threadIdx.x < edges_) held_edge_ = stage_.load(row_, edge(threadIdx.x));
   }
 
   // No branch lies between these loads, so they all start before any is used.

@@ -105,7 +105,8 @@ class _RowRules:
                 # A cluster saves a launch, but a GPU holds fewer blocks when they are in clusters.
                 "prefers_cluster": """
                     $max_cluster > 1 and $rows * $vectors <= 700_000
-                    and ($vectors <= 3072 * $max_cluster or $rows * $max_cluster >= target.sms)""",
+                    and ($vectors <= 3072 * $max_cluster
+                    or 3 * $rows * $max_cluster >= target.sms)""",
                 "wanted_splits": f"""
                     1 if $vectors <= {longest_whole} else
                     min($spread, $max_cluster) if $prefers_cluster else $spread""",
@@ -142,6 +143,8 @@ class _RowRules:
         # One warp needs no barrier, but it would wait for a weight's vectors one after another.
         loads_late = passes.held_inputs != passes.vector_inputs
         in_one_warp = f"32 * min({2 if loads_late else '5 if $aligned else 4'}, {vectors})"
+        if not passes.merges:
+            in_one_warp = "32"  # There is no barrier to save.
         # The next kernel's blocks take whatever room there is, so they spread evenly over the SMs
         # only if all of them fit at once. That matters in a single wave of middling length.
         room = "1024"
@@ -155,7 +158,8 @@ class _RowRules:
         )
         if self._holds:
             fits = f"$part_vectors <= {1024 * vectors}"
-            most = f"max(512, cdiv($part_vectors, {vectors})) if {fits} else 512"
+            alone = "1024 if $rows * $splits <= target.sms else 512"
+            most = f"max(512, cdiv($part_vectors, {vectors})) if {fits} else {alone}"
         if self._choices.has_fixed_order:
             depth, least, most = str(vectors), "32 if $splits > 1 else 1", "512"
         return {
@@ -194,7 +198,10 @@ class _RowRules:
         fewest = 4 if self._holds else 6
         staged_items = f"min(max({fewest}, $rows * $cols // (448 * target.sms)), $staged_share)"
         # Neighbouring lanes must store neighbouring vectors, or a sector is written twice.
+        # Rows of three or seven vectors end within a sector, so one instruction stores each whole.
         least = f"2 if $aligned and $cols > {width} else 1" if passes.element_stores else "1"
+        if passes.element_stores and self._holds:
+            least = f"$vectors if $aligned and $vectors in (3, 7) else {least}"
         return {
             "is_short": is_short if self._has_short_kernels else "false",
             "staged_share": staged_share,
