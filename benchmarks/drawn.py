@@ -37,6 +37,7 @@ TARGETS = [
     Row("gemm_fp8", "SCALING=row", "layer", 1.0, 0.85),
     Row("gemm_fp8", "SCALING=block", "layer", 1.0, 0.85),
     Row("gemm_int4", "T=bf16", "decode", 1.5, 1.0),
+    Row("gemm_swiglu", "T=bf16 bias.given=false", "layer", 1.0, 0.85),
     Row("transpose", "T=f32", "rows", 1.05, 0.9),
     *(Row(name, "T=f32", "rows", 1.15, 0.9) for name in REDUCTIONS),
     Row("softmax", "T=bf16", "rows", 1.15, 0.9),

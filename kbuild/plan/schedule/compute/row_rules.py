@@ -88,10 +88,12 @@ class _RowRules:
         if not self._passes.merges:
             wanted = f"max(1, cdiv($vectors, 128 * min($depth, {vectors})))"
             return {"wanted_splits": wanted, "prefers_cluster": "false"}
+        # Several waves of small blocks end more evenly, but very few rows would be slow to merge.
+        has_waves = "false" if self._holds else "$rows >= 8 and $rows * $vectors >= 2**22"
         lets = {
             "covers_gpu": """
                 10 * $rows >= 8 * target.sms and ($vectors < 2**17 or $rows >= 8 * target.sms)""",
-            "goal": "target.sms * (8 if $rows * $vectors > 2**24 else 4)",
+            "goal": f"target.sms * (32 if {has_waves} else 8 if $rows * $vectors > 2**24 else 4)",
             "spread": """
                 max(1, cdiv($cols, 2**30),
                 1 if $covers_gpu else min(cdiv($vectors, 1024), $goal // max(1, $rows)))""",
@@ -198,8 +200,11 @@ class _RowRules:
         fewest = 4 if self._holds else 6
         staged_items = f"min(max({fewest}, $rows * $cols // (448 * target.sms)), $staged_share)"
         # Neighbouring lanes must store neighbouring vectors, or a sector is written twice.
+        # A search for a position is also quicker in two lanes.
+        least = "1"
+        if passes.element_stores or passes.finds_positions:
+            least = f"2 if $aligned and $cols > {width} else 1"
         # Rows of three or seven vectors end within a sector, so one instruction stores each whole.
-        least = f"2 if $aligned and $cols > {width} else 1" if passes.element_stores else "1"
         if passes.element_stores and self._holds:
             least = f"$vectors if $aligned and $vectors in (3, 7) else {least}"
         return {
