@@ -75,7 +75,7 @@ def _time_in_turns(device, programs, method):
     with device.scope() as scope:
         plan = programs[0].plan
         buffers = TimingBuffers(device, scope, plan, make_inputs(plan, 0, "normal"), method)
-        return buffers.race([program_operation(buffers, program) for program in programs])
+        return buffers.time_in_turns([program_operation(buffers, program) for program in programs])
 
 
 def time_all(name, settings, is_wanted=lambda choices: True):
@@ -94,7 +94,7 @@ def time_all(name, settings, is_wanted=lambda choices: True):
             with contextlib.suppress(KbuildError):  # The tuner would prune this candidate too.
                 programs.append(bind(point.plan, build.need()))
                 choices.append(point.choices)
-        sweep = Ceilings(worker, builder, goal.target, goal.recipe.project).sweep
-        timings = worker.call(_time_in_turns, programs, TimingMethod(sweep))
+        flush = Ceilings(worker, builder, goal.target, goal.recipe.project).flush
+        timings = worker.call(_time_in_turns, programs, TimingMethod(flush))
     medians = [timing.median_us for timing in timings]
     return worker.name, list(zip(choices, medians, strict=True))

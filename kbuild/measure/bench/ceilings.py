@@ -58,7 +58,7 @@ class Ceilings:
         self._target = target
         self._kernels = InternalKernels(builder, project, target)
         self.rates: dict[str, float] = {}  # in bytes or operations per microsecond
-        self.sweep = self._kernels.cache_sweep()
+        self.flush = self._kernels.l2_flush()
 
     @cached_property
     def _arithmetic_types(self) -> Collection[Value]:
@@ -72,7 +72,7 @@ class Ceilings:
                 program = self._kernels.program(READ if name == "read" else COPY, n=nbytes // 4)
             else:
                 program = self._kernels.program(ARITHMETIC, T=name, rounds=_ROUNDS)
-            method = TimingMethod(self.sweep, warm=program.plan.flops is not None, max_seconds=0.5)
+            method = TimingMethod(self.flush, warm=program.plan.flops is not None, max_seconds=0.5)
             work = program.plan.flops or program.plan.bytes_moved
             self.rates[name] = work / self._worker.call(_time_us, program, method)
         return self.rates[name]
@@ -112,7 +112,7 @@ def _time_us(device: TimingDevice, program: Program, method: TimingMethod) -> fl
             for each in buffers.sets:
                 for buffer in plan.inputs:
                     _fill_with_noise(device, each.addresses[buffer.name], buffer.nbytes)
-        return buffers.race([program_operation(buffers, program)])[0].median_us
+        return buffers.time_in_turns([program_operation(buffers, program)])[0].median_us
 
 
 def _fill_with_noise(device: TimingDevice, address: int, nbytes: int) -> None:

@@ -49,6 +49,6 @@ class InternalKernels:
         config = self.config(name, **case)
         return bind(make_plan(config, case, self._target), self._builder.build_one(config))
 
-    def cache_sweep(self) -> Program:
+    def l2_flush(self) -> Program:
         """Return a kernel that reads enough memory to replace all of the L2 cache."""
         return self.program(READ, n=L2_MULTIPLE * self._target.l2_bytes // 4)

@@ -1,4 +1,4 @@
-"""Verify one program at its timed shape, then race it against its peers."""
+"""Verify one program at its timed shape, then time it in turns with its peers."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ def measure(
             except KbuildError as error:
                 errors[index] = error
         clocks = ClockSampler(device.clocks)
-        timing, *others = buffers.race([own, *ready.values()], clocks.sample)
+        timing, *others = buffers.time_in_turns([own, *ready.values()], clocks.sample)
     timings = dict(zip(ready, others, strict=True))
     results = (PeerTiming(peer.name, timings.get(i), errors.get(i)) for i, peer in enumerate(peers))
     return Measurement(timing, tuple(results), len(buffers.sets), clocks.summary())

@@ -298,8 +298,8 @@ class Bench:
         return self._ceilings
 
     def method_for(self, trial: Trial) -> TimingMethod:
-        options, sweep = self._options, self._ceilings_for(trial).sweep
-        return TimingMethod(sweep, options.warm, options.max_seconds, options.time_limit)
+        options, flush = self._options, self._ceilings_for(trial).flush
+        return TimingMethod(flush, options.warm, options.max_seconds, options.time_limit)
 
     def _measure(self, contest: Contest, first_peers: Sequence[Peer] = ()) -> Measurement:
         trial = contest.trial

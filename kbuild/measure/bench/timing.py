@@ -1,7 +1,7 @@
 """The timing method, the same for a recipe and for each of its peers.
 
 One CUDA graph calls the operation once for each set of buffers, in several passes if one pass is
-short. The sets together exceed four times the L2 cache, and the cache is swept before each replay,
+short. The sets together exceed four times the L2 cache, and L2 is flushed before each replay,
 so every read is cold. A sample is one replay's device time over its number of calls.
 """
 
@@ -29,7 +29,7 @@ Replay = Callable[[], None]
 
 @dataclass(frozen=True)
 class TimingMethod:
-    sweep: Program  # reads enough memory to replace all of L2
+    flush: Program  # reads enough memory to replace all of L2
     warm: bool = False
     max_seconds: float = 3.0  # sampling stops here even if the noise is still above its goal
     time_limit: float = 30.0  # for one replay
@@ -50,10 +50,10 @@ class _Graph(NamedTuple):
     calls: int
 
 
-def load_cache_sweep(device: TimingDevice, scope: ExitStack, sweep: Program) -> Callable[[], None]:
+def load_l2_flush(device: TimingDevice, scope: ExitStack, flush: Program) -> Callable[[], None]:
     """Return a function that flushes the L2 cache, by reading a buffer that is larger than it."""
-    loaded = device.load(scope, sweep)
-    buffers = allocate_set(device, scope, list(sweep.plan.buffers.values()))
+    loaded = device.load(scope, flush)
+    buffers = allocate_set(device, scope, list(flush.plan.buffers.values()))
     return lambda: loaded.enqueue(buffers.addresses)
 
 
@@ -87,7 +87,7 @@ class TimingBuffers:
         count = 1 if method.warm else min(needed, _MOST_CALLS)
         if used_bytes < set_bytes:  # gaps take memory, and do nothing to flush the cache
             count = max(1, min(count, device.free_bytes() // (2 * set_bytes)))
-        # If the sets are too few to flush each other, only the first pass after a sweep is cold.
+        # If the sets are too few to flush each other, only the first pass after a flush is cold.
         self._most_passes = _MOST_CALLS // count if method.warm or count == needed else 1
 
         self.sets = allocate_sets(device, scope, plan.arguments, count)
@@ -97,7 +97,7 @@ class TimingBuffers:
         changed = [b for b in plan.arguments if b.arg.role == "inout" and b.name in inputs]
         self._originals = allocate_set(device, scope, changed)
         self._originals.copy_from(self.sets[0], self._originals.buffers)
-        self._sweep_cache = load_cache_sweep(device, scope, method.sweep)
+        self._flush_l2 = load_l2_flush(device, scope, method.flush)
 
     @contextmanager
     def temporary_scope(self) -> Iterator[None]:
@@ -120,7 +120,7 @@ class TimingBuffers:
         if self.method.warm:
             replay()
         else:
-            self._sweep_cache()
+            self._flush_l2()
         return self.device.time_us(replay, self.method.time_limit) / calls
 
     def _graph_of(self, operation: TimedOperation) -> _Graph:
@@ -135,7 +135,7 @@ class TimingBuffers:
         self.sample(*graph)
         return graph
 
-    def race(
+    def time_in_turns(
         self, operations: Sequence[TimedOperation], each_turn: Callable[[], None] = lambda: None
     ) -> list[Timing]:
         """Time the operations in turns, until the noise of each is small."""

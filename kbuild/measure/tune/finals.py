@@ -66,10 +66,12 @@ def choose_winner(
         if not all(passes(each, runner.verify) for each in finalists if each.is_recalled):
             continue
         try:
-            timings = runner.race([each.program for each in finalists if each.program])
+            timings = runner.time_in_turns([each.program for each in finalists if each.program])
         except CheckFailed:
             # One of them fails only now and then. Time each alone, to find which.
-            if all(passes(each, lambda program: runner.race([program])) for each in finalists):
+            if all(
+                passes(each, lambda program: runner.time_in_turns([program])) for each in finalists
+            ):
                 raise
             continue
         for candidate in search.candidates:

@@ -136,7 +136,7 @@ class Tuner:
         if self._ceilings is None:
             self._ceilings = Ceilings(self._worker, self._builder, goal.target, project)
         options = self._options
-        method = TimingMethod(self._ceilings.sweep, False, options.max_seconds, options.time_limit)
+        method = TimingMethod(self._ceilings.flush, False, options.max_seconds, options.time_limit)
         fingerprint = self._internal_kernels(goal).program(FINGERPRINT, n=1)
         return CandidateRunner(self._worker, RunnerSetup(plan, method, fingerprint, references))
 

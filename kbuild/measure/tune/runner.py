@@ -120,10 +120,12 @@ class _SearchState:
             samples += [timing.sample(replay, calls) for _ in range(_SAMPLES - len(samples))]
         return BriefTiming(statistics.median_low(samples[1:]), is_dropped=False)
 
-    def race(self, programs: Sequence[Program]) -> list[Timing]:
+    def time_in_turns(self, programs: Sequence[Program]) -> list[Timing]:
         timing = self._timing
         with timing.temporary_scope():
-            return timing.race([program_operation(timing, program) for program in programs])
+            return timing.time_in_turns(
+                [program_operation(timing, program) for program in programs]
+            )
 
 
 class CandidateRunner(WorkerState[_SearchState]):
@@ -140,5 +142,5 @@ class CandidateRunner(WorkerState[_SearchState]):
     def verify(self, program: Program) -> None:
         self.call(_SearchState.verify, program, self._time_limit)
 
-    def race(self, programs: Sequence[Program]) -> list[Timing]:
-        return self.call(_SearchState.race, programs)
+    def time_in_turns(self, programs: Sequence[Program]) -> list[Timing]:
+        return self.call(_SearchState.time_in_turns, programs)

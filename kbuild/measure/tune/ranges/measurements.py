@@ -122,13 +122,13 @@ class Measurements:
             programs = self._plan(row) if upcoming is None else upcoming
             waiting = self._far_behind(row) if skips_slow else []
             programs = self._to_race(row, programs, waiting)
-            race = None
+            timing = None
             if programs:
                 self._timer.set_up()
-                race = threads.submit(self._timer.time, self._request(row, programs, deadline))
+                timing = threads.submit(self._timer.time, self._request(row, programs, deadline))
             upcoming = self._plan(rows[position + 1]) if position + 1 < len(rows) else None
-            if race:
-                self._finish(row, programs, race, threads, deadline)
+            if timing:
+                self._finish(row, programs, timing, threads, deadline)
             else:
                 self._is_raced[row] = True
             progress(position + 1, len(rows))
@@ -219,14 +219,14 @@ class Measurements:
         self,
         row: int,
         programs: Programs,
-        race: Future[Times],
+        timing: Future[Times],
         threads: ThreadPoolExecutor,
         deadline: float,
     ) -> None:
-        """Take a race's times. If a candidate misbehaves, exclude it, and race the others again."""
+        """Take a shape's times. If a candidate misbehaves, exclude it and time the rest again."""
         while True:
             try:
-                return self._take(row, race.result())
+                return self._take(row, timing.result())
             except (DeviceLost, CannotRun) as error:
                 if isinstance(error, TimedOut) and time.monotonic() > deadline:
                     return  # It was stopped for the budget, and may only be slow.
@@ -236,7 +236,7 @@ class Measurements:
             if not programs:
                 return
             self._timer.set_up()
-            race = threads.submit(self._timer.time, self._request(row, programs, deadline))
+            timing = threads.submit(self._timer.time, self._request(row, programs, deadline))
 
     def _blame(self, row: int, programs: Programs, error: KbuildError, deadline: float) -> bool:
         """Exclude the candidate that caused `error`, and return True. If none did, drop the row."""

@@ -133,7 +133,7 @@ class RuleTuner:
         self._compiles.finish(goal.candidates, deadline)
         sweep_build.wait()
         builds = [each.build for each in goal.candidates if each.build]
-        return ShapeTimer(self._workers[0], kernels.cache_sweep(), builds)
+        return ShapeTimer(self._workers[0], kernels.l2_flush(), builds)
 
     def _open_workers(self) -> list[DeviceWorker]:
         """Wait for the other processes now, since a context that is starting disturbs timing."""

@@ -1,6 +1,6 @@
 """Time all the candidates at one shape, in the GPU's process.
 
-As in `bench`, a sample is one replay of a CUDA graph after a sweep of the L2 cache, and each call
+As in `bench`, a sample is one replay of a CUDA graph after a flush of the L2 cache, and each call
 in the graph has buffers of its own. But the graph is short, and most candidates get one round.
 """
 
@@ -23,7 +23,7 @@ from kbuild.build.results import Build
 from kbuild.device.program import Program
 from kbuild.device.protocol import LoadedProgram, TimingDevice
 from kbuild.device.worker import DeviceWorker
-from kbuild.measure.bench.timing import load_cache_sweep
+from kbuild.measure.bench.timing import load_l2_flush
 from kbuild.measure.tune.ranges.arena import Arena, ArgumentSets, Scratch
 from kbuild.measure.tune.worker_state import WorkerState
 
@@ -60,7 +60,7 @@ def culprit_of(error: KbuildError) -> int | None:
 class _Timer:
     """What the GPU's process keeps from one shape to the next."""
 
-    def __init__(self, device: TimingDevice, sweep: Program, shared: Sequence[object]) -> None:
+    def __init__(self, device: TimingDevice, flush: Program, shared: Sequence[object]) -> None:
         self.device = device
         self.shared = shared
         self.arena = Arena(device)
@@ -69,7 +69,7 @@ class _Timer:
         self.warmed: set[tuple[int, str]] = set()  # each candidate's kernels that have run
         self._modules: dict[int, LoadedProgram] = {}
         with device.scope():  # which reports the driver's errors
-            self.sweep_cache = load_cache_sweep(device, self.scope, sweep)
+            self.flush_l2 = load_l2_flush(device, self.scope, flush)
 
     def close(self) -> None:
         with self.device.scope():
@@ -85,7 +85,7 @@ class _OutOfTime(Exception):
     pass
 
 
-class _Race:
+class _Turns:
     """The timing of one shape."""
 
     def __init__(self, timer: _Timer, request: Request) -> None:
@@ -165,7 +165,7 @@ class _Race:
             device.copy(*copy)
         if scratch.clean_bytes:  # Another candidate has had this memory.
             device.fill(scratch.clean_address, scratch.clean_bytes, 0)
-        self._timer.sweep_cache()  # which also keeps the GPU busy while the host queues the graph
+        self._timer.flush_l2()  # which also keeps the GPU busy while the host queues the graph
         return max(device.time_us(self._graphs[candidate], self._time_limit), 1e-3) / self._calls
 
 
@@ -207,12 +207,12 @@ class _Unpickler(pickle.Unpickler):
 def _time_shape(timer: _Timer, pickled: bytes) -> dict[int, ShapeTime]:
     unpickler = _Unpickler(io.BytesIO(pickled))
     unpickler.shared = timer.shared
-    race = _Race(timer, unpickler.load())
+    turns = _Turns(timer, unpickler.load())
     try:
         with timer.device.scope() as scope:
-            return race.run(scope)
+            return turns.run(scope)
     except KbuildError as error:
-        vars(error)["culprit"] = race.running
+        vars(error)["culprit"] = turns.running
         raise
 
 
@@ -230,7 +230,7 @@ class ShapeTimer(WorkerState[_Timer]):
     shape. So those are sent once, and a request refers to them by their positions.
     """
 
-    def __init__(self, worker: DeviceWorker, sweep: Program, builds: Sequence[Build]) -> None:
+    def __init__(self, worker: DeviceWorker, flush: Program, builds: Sequence[Build]) -> None:
         shared: list[object] = []
         for build in builds:
             config, built = build.config, build.need()
@@ -238,7 +238,7 @@ class ShapeTimer(WorkerState[_Timer]):
             shared += config.recipe.buffers.values()
             shared += (spec for _, spec in config.launches)
         self._positions = {id(each): position for position, each in enumerate(shared)}
-        super().__init__(worker, partial(_Timer, sweep=sweep, shared=shared))
+        super().__init__(worker, partial(_Timer, flush=flush, shared=shared))
 
     def pickled(self, request: Request) -> bytes:
         file = io.BytesIO()

@@ -20,12 +20,12 @@ class Operation(NamedTuple):
     cpp: str
     numpy: str
     derivative: Derivative | None = None  # It has none where it is constant between its steps.
-    looseness: int = CALL  # how weakly it binds its operands, as an operator
+    precedence: int = CALL  # as an operator
 
 
-def _infix(sign: str, looseness: int, derivative: Derivative | None = None) -> Operation:
+def _infix(sign: str, precedence: int, derivative: Derivative | None = None) -> Operation:
     text = f"{{}} {sign} {{}}"
-    return Operation(text, text, text, derivative, looseness)
+    return Operation(text, text, text, derivative, precedence)
 
 
 def _function(
@@ -115,25 +115,27 @@ class Text(NamedTuple):
     """An expression, and how weakly its outermost operator binds."""
 
     text: str
-    looseness: int = CALL
+    precedence: int = CALL
 
 
 def number_text(text: str) -> Text:
     return Text(text, UNARY if text.startswith("-") else CALL)
 
 
-def spell(pattern: str, looseness: int, operands: list[Text]) -> Text:
+def spell(pattern: str, precedence: int, operands: list[Text]) -> Text:
     """Fill in a pattern, with parentheses enough for the precedence of both Python and C++."""
     if pattern == "{}":
         return operands[0]
     if pattern.endswith(")") and not pattern.startswith("{"):
         return Text(pattern.format(*(operand.text for operand in operands)))
-    looseness = looseness or UNARY
+    precedence = precedence or UNARY
     texts = []
     for position, operand in enumerate(operands):
-        goes_on = position == 0 and operand.looseness == looseness and looseness in (PRODUCT, SUM)
-        is_tighter = operand.looseness < looseness and operand.looseness not in (SHIFT, BITS)
+        goes_on = (
+            position == 0 and operand.precedence == precedence and precedence in (PRODUCT, SUM)
+        )
+        is_tighter = operand.precedence < precedence and operand.precedence not in (SHIFT, BITS)
         if pattern.startswith("!"):
-            is_tighter = operand.looseness == CALL
+            is_tighter = operand.precedence == CALL
         texts.append(operand.text if goes_on or is_tighter else f"({operand.text})")
-    return Text(pattern.format(*texts), looseness)
+    return Text(pattern.format(*texts), precedence)

@@ -60,4 +60,4 @@ def _text(node: Node, operands: list[Text]) -> Text:
             over = node.over[0] if len(node.over) == 1 else f"({', '.join(node.over)})"
             return Text(f"{node.how}({operands[0].text}, over={over})")
     operation = OPERATIONS[node.op]
-    return spell(operation.formula, operation.looseness, operands)
+    return spell(operation.formula, operation.precedence, operands)

@@ -90,7 +90,7 @@ class _Writer:
             case "reduce":
                 return Text(self._reduced(node))
         operation = OPERATIONS[node.op]
-        return spell(operation.numpy, operation.looseness, operands)
+        return spell(operation.numpy, operation.precedence, operands)
 
     def _loaded(self, node: Node) -> str:
         arg = self._scope.recipe.buffers[node.detail]

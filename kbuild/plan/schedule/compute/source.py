@@ -172,9 +172,9 @@ class StageSource:
         if node.op == "modulo" and node.kind == "int" and node.operands[1].op != "constant":
             return Text(f"kb::wrap({operands[0].text}, {operands[1].text})")
         operation = OPERATIONS[node.op]
-        if operation.looseness == COMPARISON:
+        if operation.precedence == COMPARISON:
             operands = self._as_places(node, operands)
-        return spell(operation.cpp, operation.looseness, operands)
+        return spell(operation.cpp, operation.precedence, operands)
 
     def _as_places(self, node: Node, operands: list[Text]) -> list[Text]:
         """Compare a span's columns with a number that is the same for all of them in 32 bits."""
@@ -201,7 +201,7 @@ class StageSource:
                 member = self._member("Int", f"{buffer}_stride{number}", stride)
                 position = spell("{} * {}", PRODUCT, [position, Text(member)])
             terms.append(
-                f" + ({position.text})" if position.looseness >= SUM else f" + {position.text}"
+                f" + ({position.text})" if position.precedence >= SUM else f" + {position.text}"
             )
         return "".join(terms)
 
