@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import random
 from collections.abc import Iterator, Sequence
@@ -58,7 +59,7 @@ class CpuDevice:
         if len(self._executables) > _MOST_LOADED:
             del self._executables[next(iter(self._executables))]
         for launch in program.launches:
-            executable.entry(launch.function.symbol)
+            executable.build(launch.function.symbol, math.prod((*launch.grid, *launch.block)))
         return executable
 
     @contextlib.contextmanager

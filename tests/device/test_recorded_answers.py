@@ -12,6 +12,7 @@ from recorded.matrices import run_matrices
 from recorded.operands import FLOATS, bits_of, operand
 from recorded.reductions import run_plain_reductions, run_tensor_reductions
 
+from kbuild.device.emulator import kernel_code
 from kbuild.device.worker import DeviceWorker
 from kbuild.measure.verify.data import make_inputs
 
@@ -48,13 +49,20 @@ def disagreements(form, got, wanted):
     return np.argwhere(differs)
 
 
+def optimise_every_kernel(device):
+    kernel_code._EXECUTIONS_TO_REPAY = 0
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_instructions(box, remote, family):
-    results, answers, wrong = (
-        programs.run_family(remote, family, box.folder),
-        np.load(programs.ANSWERS),
-        [],
-    )
+    assert_recorded_results(family, programs.run_family(remote, family, box.folder))
+    if remote.kind == "cpu":
+        remote.call(optimise_every_kernel)
+        assert_recorded_results(family, programs.run_family(remote, family, box.folder))
+
+
+def assert_recorded_results(family, results):
+    answers, wrong = np.load(programs.ANSWERS), []
     for form in FAMILIES[family]:
         got, wanted = results[form.name], answers[form.name]
         if len(places := disagreements(form, got, wanted)):

@@ -105,9 +105,11 @@ TYPE_BITS = {
 
 
 def names_in(operand: Operand) -> list[str]:
+    if isinstance(operand, Name):
+        return [operand.text]
     if isinstance(operand, Group):
         return [name for item in operand.items for name in names_in(item)]
     if isinstance(operand, Address):
         names = [operand.base.text] if operand.base else []
         return names + [name for item in operand.coordinates for name in names_in(item)]
-    return [operand.text] if isinstance(operand, Name) else []
+    return []

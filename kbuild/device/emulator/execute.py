@@ -21,6 +21,7 @@ from kbuild.build.ptx.syntax import TYPE_BITS, Instruction
 from kbuild.build.toolchain.mangling import variable_name
 from kbuild.device.emulator import abi, host_libraries
 from kbuild.device.emulator.address_map import BUFFER_START, buffer_address
+from kbuild.device.emulator.kernel_code import KernelCode
 from kbuild.device.emulator.translate import Tracking, TranslatedKernel, translate
 from kbuild.device.observations import BasicBlock, BranchWay, CodeMap
 from kbuild.plan.artifact import Place
@@ -168,12 +169,10 @@ class Executable:
     """Some kernels of a PTX module, ready to run."""
 
     def __init__(self, ptx: str, kernels: Sequence[str], store: Cache) -> None:
-        self._module = parse_ptx(ptx)
+        module = parse_ptx(ptx)
         self._store = store
-        self._translation = translate(self._module, kernels)
-        self._translations = {Tracking.NOTHING: self._translation}
-        self._libraries: dict[str, ctypes.CDLL] = {}  # by their source
-        self._entries: dict[tuple[str, Tracking], ctypes.c_void_p] = {}
+        self._translation = translate(module, kernels)
+        self._code = KernelCode(module, self._translation, store)
         sizes = [places.total() for places in self._translation.basic_blocks]
         self._basic_block_sizes = np.array(sizes, np.uint32)
         self._digest = hashlib.sha256(ptx.encode()).hexdigest()[:16]
@@ -183,18 +182,9 @@ class Executable:
     def _machine(self) -> ctypes.CDLL:
         return host_libraries.load_machine(self._store)
 
-    def entry(self, kernel: str, tracking: Tracking = Tracking.NOTHING) -> ctypes.c_void_p:
-        """Return the address of a kernel's code, which is built at the first call."""
-        if (kernel, tracking) not in self._entries:
-            if tracking not in self._translations:
-                kernels = list(self._translation.kernels)
-                self._translations[tracking] = translate(self._module, kernels, tracking)
-            source = self._translations[tracking].source_with(kernel)
-            if source not in self._libraries:
-                self._libraries[source] = host_libraries.load_kernels(self._store, source)
-            function = self._libraries[source][self._translation.kernels[kernel].symbol]
-            self._entries[kernel, tracking] = ctypes.cast(function, ctypes.c_void_p)
-        return self._entries[kernel, tracking]
+    def build(self, kernel: str, threads: int) -> None:
+        """Build a kernel's code ahead of a launch of this many threads."""
+        self._code.entry(kernel, threads, Tracking.NOTHING)
 
     def new_log(self) -> Log:
         return Log(
@@ -268,7 +258,7 @@ class Executable:
         tracks_values = limits.tracking == Tracking.UNDEFINED_VALUES
         request = abi.LaunchRequest(
             history=history.pointer,
-            kernel=self.entry(kernel, limits.tracking),
+            kernel=self._code.entry(kernel, threads, limits.tracking),
             params=params.ctypes.data,
             param_bytes=translated.parameter_bytes,
             buffers=ctypes.addressof(buffers),
@@ -305,6 +295,7 @@ class Executable:
         result = abi.LaunchResult()
         self._machine.kb_launch(ctypes.byref(request), ctypes.byref(result))
         log.basic_block_hits += hits
+        self._code.add_executed(kernel, int(hits @ self._basic_block_sizes))
         if result.status != abi.LaunchStatus.DONE:
             raise self._stopped(result)
         if limits.counts is not None:

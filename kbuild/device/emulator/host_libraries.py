@@ -31,7 +31,9 @@ _COMMON_FLAGS = (
 )
 _MACHINE_FLAGS = ("-O2", "-pthread", "-fno-semantic-interposition", "-Wl,-Bsymbolic")
 # Most of a run is spent in the machine. -O1 takes up to twice as long to compile, and gains little.
-_KERNEL_FLAGS = ("-Og", "-fno-plt")
+# The machine brings the system's libraries along, and linking to them again would take longer than
+# compiling a short kernel.
+_KERNEL_FLAGS = ("-Og", "-fno-plt", "-nostdlib")
 
 _machine: ctypes.CDLL | None = None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 from kbuild.build.ptx.syntax import (
@@ -40,6 +41,7 @@ _SCALAR_SPECIALS = (
     "nsmid",
     "dynamic_smem_size",
 )
+_SINK = Name("_")
 _CLOCK = "kb_special(t, Special::clock)"
 _SPECIAL_REGISTERS = {
     **{f"%tid.{axis}": f"t.tid[{i}]" for i, axis in enumerate("xyz")},
@@ -71,6 +73,7 @@ def cpp_bool(value: object) -> str:
     return "true" if value else "false"
 
 
+@cache
 def bits_type(ptx_type: str) -> str:
     """Return the unsigned C++ type that holds the bits of a PTX type."""
     if ptx_type not in TYPE_BITS:
@@ -78,6 +81,7 @@ def bits_type(ptx_type: str) -> str:
     return "bool" if ptx_type == "pred" else f"u{TYPE_BITS[ptx_type]}"
 
 
+@cache
 def value_type(ptx_type: str) -> str:
     """Return `bits_type`, or for a signed integer its own type, so that C++ extends its sign."""
     return ptx_type if re.fullmatch(r"s\d+", ptx_type) else bits_type(ptx_type)
@@ -169,10 +173,11 @@ class Op:
 
     def take(self, *choices: str) -> str:
         """Remove and return the first modifier that is among `choices`, or return ""."""
-        found = next((word for word in self.modifiers if word in choices), "")
-        if found:
-            self.modifiers.remove(found)
-        return found
+        for word in self.modifiers:
+            if word in choices:
+                self.modifiers.remove(word)
+                return word
+        return ""
 
     def need(self, *choices: str) -> str:
         """Do as `take` does, for a modifier that the instruction must have."""
@@ -186,6 +191,8 @@ class Op:
 
     def take_flags(self, allowed: Collection[str]) -> str:
         """Take these modifiers, and return them as flags of machine/modifiers.hpp."""
+        if not self.modifiers:
+            return "0"
         found = [word for word in self.modifiers if word in allowed]
         self.modifiers = [word for word in self.modifiers if word not in allowed]
         return " | ".join(f"m_{word}" for word in found) or "0"
@@ -246,7 +253,7 @@ class Op:
         """Return a statement that sets a register to `value`."""
         if isinstance(operand, Group) and len(operand.items) == 1:
             return self.write(operand.items[0], value)
-        if operand == Name("_"):
+        if operand == _SINK:
             return f"(void)({value});"
         if not isinstance(operand, Name) or operand.text not in self.scope.registers:
             raise Unsupported

@@ -1,7 +1,7 @@
 """Let PTX's short-lived registers share C++ variables.
 
-PTX has a new register for almost every result. While undefined values are tracked, each takes room
-in every thread, and a block's threads then overflow the host's caches.
+PTX has a new register for almost every result. In an unoptimised kernel each takes room in every
+thread, as does its taint, and a block's threads then overflow the host's caches.
 """
 
 from __future__ import annotations
@@ -18,23 +18,27 @@ def variable_numbers(function: Function) -> dict[str, int]:
 
     A register shares its number only if it is used in one basic block, which sets it first.
     """
-    blocks = list(_basic_blocks(function))
+    blocks = [
+        [(instruction, _registers(instruction, function)) for instruction in block]
+        for block in _basic_blocks(function)
+    ]
     homes: dict[str, set[int]] = defaultdict(set)
     for index, block in enumerate(blocks):
-        for instruction in block:
-            for name in _names(instruction):
+        for _, names in block:
+            for name in names:
                 homes[name].add(index)
 
     numbers: dict[str, int] = {}
     count = 0
     free: dict[str, list[int]] = defaultdict(list)  # by type
     for block in blocks:
-        last_use = {name: at for at, each in enumerate(block) for name in _names(each)}
+        last_use = {name: at for at, (_, names) in enumerate(block) for name in names}
         short_lived = set()
-        for at, instruction in enumerate(block):
-            names = [name for name in _names(instruction) if name in function.registers]
-            for name in (name for name in names if name not in numbers):
-                if len(homes[name]) == 1 and _only_sets(instruction, name):
+        for at, (instruction, names) in enumerate(block):
+            for name in names:
+                if name in numbers:
+                    continue
+                if len(homes[name]) == 1 and names.count(name) == 1 and _sets(instruction, name):
                     short_lived.add(name)
                     if available := free[function.registers[name]]:
                         numbers[name] = available.pop()
@@ -59,18 +63,18 @@ def _basic_blocks(function: Function) -> Iterator[list[Instruction]]:
     yield block
 
 
-def _names(instruction: Instruction) -> list[str]:
+def _registers(instruction: Instruction, function: Function) -> list[str]:
     names = [name for operand in instruction.operands or () for name in names_in(operand)]
-    return [*names, instruction.guard.text] if instruction.guard else names
+    if instruction.guard:
+        names.append(instruction.guard.text)
+    return [name for name in names if name in function.registers]
 
 
-def _only_sets(instruction: Instruction, register: str) -> bool:
-    """Return whether an instruction always sets a register, and does not read it."""
+def _sets(instruction: Instruction, register: str) -> bool:
+    """Return whether an instruction always sets a register."""
     name = instruction.opcode.partition(".")[0]
     if instruction.guard or not instruction.operands:
         return False
     if name not in arithmetic.HANDLERS and name not in ("ld", "cvta"):
         return False
-    return (
-        register in names_in(instruction.operands[0]) and _names(instruction).count(register) == 1
-    )
+    return register in names_in(instruction.operands[0])

@@ -64,6 +64,8 @@ class TranslatedKernel:
     global_granule: int
     shared_granule: int
     has_atomics: bool  # If so, its results may depend on the order in which its blocks run.
+    has_f64: bool
+    instructions: int  # with those of the functions that it calls
 
 
 @dataclass
@@ -136,6 +138,11 @@ def translate(
         own_writes = [write for callee in reached for write in writes.get(callee, ())]
         offsets, size = lay_out(functions[name].parameters)
         arrays = translation.address_map.shared
+        opcodes = [
+            instruction.opcode
+            for callee in reached & functions.keys()
+            for instruction in functions[callee].instructions()
+        ]
         translation.kernels[name] = TranslatedKernel(
             symbol=symbols[name],
             parameter_offsets=tuple(offsets.values()),
@@ -144,11 +151,11 @@ def translate(
             global_granule=_granule(own_writes, "global"),
             shared_granule=_granule(own_writes, "shared"),
             has_atomics=any(
-                instruction.opcode.startswith(("atom", "red."))
-                and ".shared" not in instruction.opcode
-                for callee in reached & functions.keys()
-                for instruction in functions[callee].instructions()
+                opcode.startswith(("atom", "red.")) and ".shared" not in opcode
+                for opcode in opcodes
             ),
+            has_f64=any(".f64" in opcode for opcode in opcodes),
+            instructions=len(opcodes),
         )
     return translation
 
@@ -181,7 +188,7 @@ class _FunctionTranslator:
         """Yield the lines of the C++ function."""
         declarations = self._declare_registers()
         if self._function.is_kernel:
-            attribute = "KB_UNOPTIMISED " if self._is_left_unoptimised() else ""
+            attribute = "KB_UNOPTIMISED " if self._may_be_unoptimised() else ""
             yield f'extern "C" {attribute}void {symbol}(Thread& t) {{'
         else:
             yield f"static void {symbol}(Thread& t, u8* const* slots) {{"
@@ -196,10 +203,10 @@ class _FunctionTranslator:
         yield from self._statements()
         yield ";}"
 
-    def _is_left_unoptimised(self) -> bool:
-        """See machine/taint.hpp. Such a function has a large frame, and that must fit a fiber."""
+    def _may_be_unoptimised(self) -> bool:
+        """See machine/unoptimised.hpp. Such a function has a large frame, which must fit a fiber."""
         size = self._scope.variable_count + len(self._instructions)
-        return self._tracking == Tracking.UNDEFINED_VALUES and size < _MOST_UNOPTIMISED
+        return size < _MOST_UNOPTIMISED
 
     def _name_labels(self) -> None:
         labels = [statement for statement in self._body if isinstance(statement, Label)]
@@ -212,9 +219,7 @@ class _FunctionTranslator:
 
     def _declare_registers(self) -> list[str]:
         registers = self._function.registers
-        numbers = {name: i for i, name in enumerate(registers)}
-        if self._tracking == Tracking.UNDEFINED_VALUES:
-            numbers = variable_numbers(self._function)
+        numbers = variable_numbers(self._function)
         self._scope.variable_count = len(set(numbers.values()))
         declarations = {}
         for name, number in numbers.items():

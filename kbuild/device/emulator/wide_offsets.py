@@ -42,7 +42,8 @@ def _twin(scope: FunctionScope, name: str) -> str:
 
 
 def declarations(scope: FunctionScope) -> Iterator[str]:
-    return (f"s64 {twin} = 0;" for name in scope.registers if (twin := _twin(scope, name)))
+    twins = dict.fromkeys(_twin(scope, name) for name in scope.registers)
+    return (f"s64 {twin} = 0;" for twin in twins if twin)
 
 
 def _wide_value(op: Op, operand: Operand) -> str:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from kbuild.build.ptx.syntax import TYPE_BITS, Group
+from kbuild.build.ptx.syntax import TYPE_BITS, Group, Number
+from kbuild.device.emulator.address_map import literal_bits
 from kbuild.device.emulator.operands import Op, Unsupported, bits_type, cpp_bool, value_type
 
 
@@ -46,6 +47,18 @@ _FLOAT_OPS = {
     "div": _Syntax("T T", f"{_FLOAT_MODIFIERS} approx full"),
     "copysign": _Syntax("T T"),
 }
+# The commonest integer instructions, by name and flags. The compiler takes several times as long
+# over a call of integer.hpp's function, and an unoptimised kernel would have to make that call.
+_PLAIN_FORMULAS = {
+    ("add", "0"): "{0} + {1}",
+    ("sub", "0"): "{0} - {1}",
+    ("and", "0"): "{0} & {1}",
+    ("or", "0"): "{0} | {1}",
+    ("xor", "0"): "{0} ^ {1}",
+    ("mul", "m_lo"): "{0} * {1}",
+    ("mad", "m_lo"): "{0} * {1} + {2}",
+}
+_PLAIN_SHIFTS = {"shl": "u64({0}) << {1}", "shr": "{0} >> {1}"}
 _CARRY_IN_OPS = ("addc", "subc", "madc")
 
 # A comparison operator is the set of outcomes for which it is true, as in integer.hpp.
@@ -57,6 +70,14 @@ _ORDERED = {
     "le": _LESS | _EQUAL,
     "ge": _GREATER | _EQUAL,
     "ne": _LESS | _GREATER,
+}
+_INTEGER_COMPARISONS = {
+    _LESS: "<",
+    _EQUAL: "==",
+    _GREATER: ">",
+    _LESS | _EQUAL: "<=",
+    _GREATER | _EQUAL: ">=",
+    _LESS | _GREATER: "!=",
 }
 _COMPARISONS = {
     **_ORDERED,
@@ -105,7 +126,26 @@ def _arithmetic(op: Op) -> str:
     result, *sources = op.expect_operands(len(source_types) + 1)
     values = [op.read(*typed) for typed in zip(sources, source_types, strict=True)]
     flags = op.take_flags(syntax.modifiers.split())
+    if formula := _plain_formula(op, flags):
+        return op.write(result, f"{value_type(op.type)}({formula.format(*values)})")
     return op.write(result, operation(op.name, op.type, flags, values))
+
+
+def _is_scalar_integer(ptx_type: str) -> bool:
+    return ptx_type not in _FLOAT_TYPES and not ptx_type.endswith("x2")
+
+
+def _plain_formula(op: Op, flags: str) -> str:
+    """Return a formula of C++'s own operators that computes an instruction, or ""."""
+    if not _is_scalar_integer(op.type):
+        return ""
+    if op.name not in _PLAIN_SHIFTS:
+        return _PLAIN_FORMULAS.get((op.name, flags), "")
+    # PTX clamps a count that is too large, and C++ leaves that undefined.
+    count = op.operands[2]
+    if isinstance(count, Number) and literal_bits(count, "u32") < TYPE_BITS[op.type]:
+        return _PLAIN_SHIFTS[op.name]
+    return ""
 
 
 def _with_carry(op: Op) -> str:
@@ -134,11 +174,16 @@ def _compare(op: Op) -> str:
     is_packed = source_type != scalar_type
     boolean_op = op.take(*_BOOLEAN_OPERATORS)
     result, left, right, *predicate = op.expect_operands(4 if boolean_op else 3)
-    flags = f"{op.take_flags(('ftz',))}, {_COMPARISONS[op.need(*_COMPARISONS)]}"
+    outcomes = _COMPARISONS[op.need(*_COMPARISONS)]
+    flags = f"{op.take_flags(('ftz',))}, {outcomes}"
     values = [op.read(left, source_type), op.read(right, source_type)]
 
     # There are two results: one for each half of a packed type, or else the test and its opposite.
     first = operation("compare", scalar_type, flags, values)
+    if _is_scalar_integer(source_type) and outcomes in _INTEGER_COMPARISONS:
+        first = f"{values[0]} {_INTEGER_COMPARISONS[outcomes]} {values[1]}"
+    if op.name == "setp" and not boolean_op and not isinstance(result, Group):
+        return op.write(result, first)
     second = "!a"
     if is_packed:
         second = operation("compare", scalar_type, flags, [f"({value} >> 16)" for value in values])

@@ -13,9 +13,10 @@ using s16 = short;
 using s32 = int;
 using s64 = long long;
 
-// taint.hpp defines this first.
+// unoptimised.hpp may have defined these two already.
 #ifndef KB_INLINE
 #define KB_INLINE inline __attribute__((always_inline))
+#define KB_UNOPTIMISED
 #endif
 
 template <class To, class From>

@@ -4,16 +4,6 @@
 // stands for a constant. The functions are not inlined, which keeps the compiler quick.
 #pragma once
 
-// Tracking triples a kernel's code, and optimising all that takes longer than most tracked runs do.
-// So the kernel is left as it is, and calls the instructions' functions, which are optimised.
-#define KB_INLINE inline __attribute__((visibility("hidden")))
-#ifdef __clang__
-#define KB_UNOPTIMISED __attribute__((optnone))
-#else
-#define KB_UNOPTIMISED \
-  __attribute__((optimize("O0", "wrapv", "fp-contract=off", "no-strict-aliasing")))
-#endif
-
 #include "abi.hpp"
 
 #define KB_OUT_OF_LINE static __attribute__((noinline, unused))
