@@ -5,6 +5,7 @@
 // cluster run on one host thread, so only the state that clusters share needs a lock.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <deque>
 #include <map>
@@ -41,10 +42,13 @@ struct PendingAccesses {
 
 // A row of a wgmma's A, or a column of its B.
 struct KVector {
-  double values[32];
   bool is_zero;
   bool is_finite;
   bool has_all_ones;  // An element has every bit set.
+  s16 exponents[32];  // As a tensor core sees them. They are set only if `is_finite`.
+  double values[32];
+
+  KVector() {}  // Without this, std::vector would clear each one.
 };
 
 // A wgmma's B, which is read once and kept until all four warps have used it.
@@ -355,6 +359,17 @@ inline Access async_proxy_access(Lane& lane, u32 site, u64 address, u32 size, u3
           async_op,
           /*is_in_async_proxy=*/true};
 }
+
+// rounding.cpp
+
+constexpr int exponent_of_no_sum = -133;  // A tensor core aligns to this when C is zero.
+
+// Returns the exponent by which a tensor core aligns a term.
+inline int aligned_exponent(double x, int min_exponent) {
+  return std::max(int((bit_cast<u64>(x) >> 52) & 0x7ff) - 1023, min_exponent);
+}
+
+inline double power_of_two(int exponent) { return bit_cast<double>(u64(1023 + exponent) << 52); }
 
 // memory.cpp
 

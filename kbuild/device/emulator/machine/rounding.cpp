@@ -3,7 +3,7 @@
 #include <cfenv>
 #include <cmath>
 
-#include "abi.hpp"
+#include "machine.hpp"
 
 namespace {
 
@@ -104,9 +104,8 @@ double kb_widen(u32 bits, FloatFormat format) {
   } else {
     const int bias = max_field / 2;
     const int ulp_exponent = std::max(exponent_field, 1) - bias - fraction_bits;
-    const double ulp = bit_cast<double>(u64(1023 + ulp_exponent) << 52);
     const u32 leading_bit = u32(exponent_field > 0) << fraction_bits;
-    magnitude = (fraction | leading_bit) * ulp;
+    magnitude = (fraction | leading_bit) * power_of_two(ulp_exponent);
   }
   const bool negative = (bits >> (fraction_bits + format.exponent_bits)) & 1;
   return negative ? -magnitude : magnitude;
@@ -134,20 +133,17 @@ u32 kb_fma_f32(u32 a, u32 b, u32 c) noexcept {
 double kb_tensor_dot(const double* a, const double* b, int count, double c,
                      TensorAlignment alignment) {
   const auto [min_a, min_b, min_c] = alignment.min_exponents;
-  const auto exponent_of = [](double x, int min) {
-    return std::max(int((bit_cast<u64>(x) >> 52) & 0x7ff) - 1023, min);
-  };
-  int max_exponent = c != 0 ? exponent_of(c, min_c) : -133;
+  int max_exponent = c != 0 ? aligned_exponent(c, min_c) : exponent_of_no_sum;
   double ordinary_sum = c;
   for (int k = 0; k < count; ++k) {
     const double product = a[k] * b[k];
     ordinary_sum += product;
     if (product == 0) continue;
-    const int exponent = exponent_of(a[k], min_a) + exponent_of(b[k], min_b);
+    const int exponent = aligned_exponent(a[k], min_a) + aligned_exponent(b[k], min_b);
     max_exponent = std::max(max_exponent, exponent);
   }
   if (!std::isfinite(ordinary_sum)) return ordinary_sum;
-  const double scale = std::ldexp(1.0, alignment.kept_bits - max_exponent);
+  const double scale = power_of_two(alignment.kept_bits - max_exponent);
   s64 total = s64(c * scale);
   for (int k = 0; k < count; ++k) total += s64(a[k] * b[k] * scale);
   return total / scale;

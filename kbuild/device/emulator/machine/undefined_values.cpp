@@ -203,7 +203,7 @@ void report_earlier_read(const Access& write, Epoch read, u32 read_site, const s
 bool taint_if_known_to_race(const Access& access) {
   const Lane& lane = access.lane;
   const auto& racing_reads = tracker_of(lane).racing_reads;
-  if (access.kind != reads || !carries_value(access)) return false;
+  if (racing_reads.empty() || access.kind != reads || !carries_value(access)) return false;
   const auto found = racing_reads.find(racing_read_key(access, lane.cluster->id, access.site));
   if (found == racing_reads.end()) return false;
   for (const RacingReads& each : found->second) {
@@ -340,8 +340,10 @@ void kb_track_sums(Thread& thread, Taint* taints, const u32* numbers) {
 
 void mark_undefined_sums(Lane& lane, u32* sums, u32 count) {
   u32 origin = matrix_origin(lane);
+  const Taint* const taints = lane.taints;
+  const u32* const numbers = lane.sum_numbers;
   for (u32 i = 0; i < count; ++i) {
-    const Taint& taint = lane.taints[lane.sum_numbers[i]];
+    const Taint& taint = taints[numbers[i]];
     if (!taint.bits) continue;
     sums[i] = ~0u;
     origin = taint.origin;
@@ -351,8 +353,10 @@ void mark_undefined_sums(Lane& lane, u32* sums, u32 count) {
 
 void taint_marked_sums(Lane& lane, const u32* sums, u32 count) {
   const u32 origin = matrix_origin(lane);
+  Taint* const taints = lane.taints;
+  const u32* const numbers = lane.sum_numbers;
   for (u32 i = 0; i < count; ++i)
-    lane.taints[lane.sum_numbers[i]] = {origin && sums[i] == ~0u ? 0xffffffffull : 0, origin};
+    taints[numbers[i]] = {origin && sums[i] == ~0u ? 0xffffffffull : 0, origin};
 }
 
 // Packed integers may well be all ones, so ldmatrix follows its elements exactly.

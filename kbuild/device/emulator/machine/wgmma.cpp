@@ -60,7 +60,7 @@ u32 element_bytes(WgmmaType type) {
   return 2;
 }
 
-double decode_element(WgmmaType type, const u8* bytes) {
+KB_INLINE double decode_element(WgmmaType type, const u8* bytes) {
   switch (type) {
     case WgmmaType::f16:
       return decode<f16>(read_as<u16>(bytes));
@@ -80,13 +80,27 @@ double decode_element(WgmmaType type, const u8* bytes) {
 }
 
 // While undefined values are tracked, an undefined element reads as all ones.
-void set_element(KVector& vector, u32 k, WgmmaType type, double sign, const u8* bytes) {
+KB_INLINE void set_element(KVector& vector, u32 k, WgmmaType type, double sign, const u8* bytes) {
   const double value = decode_element(type, bytes);
   vector.values[k] = sign * value;
   if (k == 0) vector.has_all_ones = false;
-  if (value != value)
-    vector.has_all_ones |=
-        std::all_of(bytes, bytes + element_bytes(type), [](u8 byte) { return byte == 0xff; });
+  if (value == value) return;
+  u8 common_bits = 0xff;
+  for (u32 i = 0; i < element_bytes(type); ++i) common_bits &= bytes[i];
+  vector.has_all_ones |= common_bits == 0xff;
+}
+
+// Sets the elements that 16 bytes hold. Outside a ragged tile they are all zeros, or all undefined.
+void set_chunk(KVector& vector, u32 first_k, WgmmaType type, double sign, const u8* bytes) {
+  const u32 size = element_bytes(type);
+  const u32 count = 16 / size;
+  const u128 bits = read_as<u128>(bytes);
+  if (bits == 0 || ~bits == 0) {
+    set_element(vector, first_k, type, sign, bytes);
+    std::fill_n(vector.values + first_k + 1, count - 1, vector.values[first_k]);
+    return;
+  }
+  for (u32 i = 0; i < count; ++i) set_element(vector, first_k + i, type, sign, bytes + i * size);
 }
 
 // Returns the first of the four warps of the lane's warpgroup.
@@ -131,8 +145,7 @@ void read_shared_operand(const WgmmaRecord& record, WgmmaOperand operand, u32 fi
       const u32 row_offset = row / 8 * matrix.stride_offset + row % 8 * row_pitch;
       for (u32 chunk = 0; chunk < 2; ++chunk) {
         const u8* data = read_16_bytes(row_offset + chunk * chunk_step);
-        for (u32 k = 0; k < 16 / size; ++k)
-          set_element(vectors[i], chunk * 16 / size + k, type, sign, data + k * size);
+        set_chunk(vectors[i], chunk * 16 / size, type, sign, data);
       }
     }
     return;
@@ -165,12 +178,50 @@ void read_register_fragment(const WgmmaRecord& record, const WgmmaForm& form, u3
   }
 }
 
-void classify_vectors(KVector* vectors, u32 count, u32 k) {
-  for (u32 i = 0; i < count; ++i) {
-    const double* values = vectors[i].values;
-    vectors[i].is_zero = std::all_of(values, values + k, [](double x) { return x == 0; });
-    vectors[i].is_finite = std::all_of(values, values + k, [](double x) { return x - x == 0; });
+// A subnormal number counts as having this exponent.
+int min_exponent_of(WgmmaType type) {
+  if (type == WgmmaType::e4m3) return -6;
+  return type == WgmmaType::f16 || type == WgmmaType::e5m2 ? -14 : -126;
+}
+
+void classify_vectors(KVector* vectors, u32 count, WgmmaType type) {
+  constexpr int exponent_of_zero = -1000;  // So a product with it is never the largest.
+  const u32 k = k_bytes / element_bytes(type);
+  const int min_exponent = min_exponent_of(type);
+  for (KVector* vector = vectors; vector < vectors + count; ++vector) {
+    bool is_zero = true;
+    bool is_finite = true;
+    for (u32 i = 0; i < k; ++i) {
+      const u64 magnitude = bit_cast<u64>(vector->values[i]) << 1;
+      const int exponent = int(magnitude >> 53) - 1023;
+      is_zero &= magnitude == 0;
+      is_finite &= exponent < 1024;
+      vector->exponents[i] = magnitude ? std::max(exponent, min_exponent) : exponent_of_zero;
+    }
+    vector->is_zero = is_zero;
+    vector->is_finite = is_finite;
   }
+}
+
+// Computes kb_tensor_dot for finite operands, in loops that the compiler can vectorise.
+template <int K>
+double finite_dot(const KVector& a, const KVector& b, double c, const TensorAlignment& alignment) {
+  s16 max_exponent = c != 0 ? aligned_exponent(c, alignment.min_exponents[2]) : exponent_of_no_sum;
+  for (int k = 0; k < K; ++k)
+    max_exponent = std::max<s16>(max_exponent, a.exponents[k] + b.exponents[k]);
+  const double scale = power_of_two(alignment.kept_bits - max_exponent);
+  s32 products = 0;  // Each has at most kept_bits + 2 bits, so K of them fit.
+  for (int k = 0; k < K; ++k) products += s32(a.values[k] * b.values[k] * scale);
+  return (s64(c * scale) + products) * power_of_two(max_exponent - alignment.kept_bits);
+}
+
+KB_INLINE double tensor_dot(const KVector& a, const KVector& b, u32 k, double c,
+                            const TensorAlignment& alignment) {
+  if (a.is_finite && b.is_finite && std::isfinite(c)) {
+    if (k == 16) return finite_dot<16>(a, b, c, alignment);
+    if (k == 32) return finite_dot<32>(a, b, c, alignment);
+  }
+  return kb_tensor_dot(a.values, b.values, k, c, alignment);
 }
 
 // Tensor cores round an f32 sum towards zero, but a sum of 2^128 or more becomes infinite.
@@ -188,32 +239,46 @@ u16 round_f16_sum(double total) {
 
 // For fp8, Hopper aligns the exact products and C to the largest of them, and keeps only 13 bits
 // below that one's leading bit. An f32 result is cut to 13 bits again.
-double fp8_dot(const WgmmaForm& form, const double* a, const double* b, double c) {
-  const auto min_exponent = [&](WgmmaOperand operand) {
-    return form.types[operand] == WgmmaType::e4m3 ? -6 : -14;
-  };
+double fp8_dot(const WgmmaForm& form, const KVector& a, const KVector& b, double c) {
   const TensorAlignment alignment{
-      {min_exponent(operand_a), min_exponent(operand_b), form.accumulates_in_f16 ? -14 : -126},
+      {min_exponent_of(form.types[operand_a]), min_exponent_of(form.types[operand_b]),
+       form.accumulates_in_f16 ? -14 : -126},
       fp8_sum_bits};
-  const double sum = kb_tensor_dot(a, b, k_bytes, c, alignment);
+  const double sum = tensor_dot(a, b, k_bytes, c, alignment);
   // An f16 result that rounds to zero is +0.
   if (form.accumulates_in_f16) return std::fabs(sum) <= 0x1p-25 ? 0 : sum;
   return bit_cast<double>(bit_cast<u64>(sum) & (~0ull << (52 - fp8_sum_bits)));
 }
 
+// Returns whether a lane's rows of A and its accumulators are all zeros.
+bool is_zero_fragment(const WgmmaRecord& record, const WgmmaForm& form, u32 laneid,
+                      const KVector* a) {
+  if (!a[laneid / 4].is_zero || !a[laneid / 4 + 8].is_zero) return false;
+  const u32 registers = form.n / (form.accumulates_in_f16 ? 4 : 2);
+  u64 bits = 0;
+  for (u32 i = 0; i < registers; i += 2) bits |= read_as<u64>(record.accumulators + i);
+  return bits == 0;
+}
+
 // Computes one lane's fragment of D.
-void multiply_fragment(const WgmmaRecord& record, const WgmmaForm& form, u32 laneid,
+void multiply_fragment(const WgmmaRecord& record, const WgmmaForm form, u32 laneid,
                        const KVector* a, const KVector* b) {
   const WgmmaType type = form.types[operand_a];
   const u32 k = k_bytes / element_bytes(type);
-  const int min_exponent = type == WgmmaType::f16 ? -14 : -126;
+  const int min_exponent = min_exponent_of(type);
   const TensorAlignment alignment{{min_exponent, min_exponent, -126}, 25};
   const bool marks_undefined = marks_undefined_sums(*record.lane, form);
   u32* d = record.accumulators;
+  const KVector* const rows = a + laneid / 4;
+  const KVector* const columns = b + laneid % 4 * 2;
+  // An undefined sum is all ones too, which tells it from a NaN that the data has caused.
+  if (marks_undefined && rows[0].has_all_ones && rows[8].has_all_ones) {
+    std::memset(d, 0xff, form.n / 2 * sizeof *d);
+    return;
+  }
   for (u32 i = 0; i < form.n / 2; ++i) {
-    const KVector& row = a[laneid / 4 + i / 2 % 2 * 8];
-    const KVector& column = b[i / 4 * 8 + laneid % 4 * 2 + i % 2];
-    // An undefined sum is all ones too, which tells it from a NaN that the data has caused.
+    const KVector& row = rows[i / 2 % 2 * 8];
+    const KVector& column = columns[i / 4 * 8 + i % 2];
     if (marks_undefined &&
         (row.has_all_ones || column.has_all_ones || (record.accumulates && d[i] == ~0u))) {
       d[i] = ~0u;
@@ -223,8 +288,8 @@ void multiply_fragment(const WgmmaRecord& record, const WgmmaForm& form, u32 lan
     const bool is_zero = (row.is_zero && column.is_finite) || (column.is_zero && row.is_finite);
     if (is_zero && !d[form.accumulates_in_f16 ? i / 2 : i]) continue;
     const auto dot_plus = [&](double c) {
-      if (is_fp8(type)) return fp8_dot(form, row.values, column.values, c);
-      return is_zero ? c + 0.0 : kb_tensor_dot(row.values, column.values, k, c, alignment);
+      if (is_fp8(type)) return fp8_dot(form, row, column, c);
+      return is_zero ? c + 0.0 : tensor_dot(row, column, k, c, alignment);
     };
     if (is_integer(type)) {
       s64 total = record.accumulates ? s32(d[i]) : 0;
@@ -248,7 +313,6 @@ void execute_wgmma(void* const* records, u32) {
   };
   const WgmmaRecord& first = record_of(0);
   const WgmmaForm& form = first.form;
-  const u32 k = k_bytes / element_bytes(form.types[operand_a]);
   for (u32 laneid = 1; laneid < 32; ++laneid) {
     const WgmmaRecord& record = record_of(laneid);
     if (std::memcmp(record.descriptors, first.descriptors, sizeof first.descriptors))
@@ -265,7 +329,7 @@ void execute_wgmma(void* const* records, u32) {
   } else {
     read_shared_operand(first, operand_a, 16 * (warp - warpgroup), 16, a);
   }
-  classify_vectors(a, 16, k);
+  classify_vectors(a, 16, form.types[operand_a]);
 
   // The first warp to get here reads B for all four.
   const auto [entry, is_new] = warpgroup->wgmma.b_operands.try_emplace(warp->wgmma.issued++);
@@ -273,14 +337,18 @@ void execute_wgmma(void* const* records, u32) {
   if (is_new) {
     b.columns.resize(form.n);
     read_shared_operand(first, operand_b, 0, form.n, b.columns.data());
-    classify_vectors(b.columns.data(), form.n, k);
+    classify_vectors(b.columns.data(), form.n, form.types[operand_b]);
   }
   if (b.columns.size() != form.n)
     fault(*first.lane, first.site,
           "executes a WGMMA whose shape differs from that in the rest of its warpgroup");
 
-  for (u32 laneid = 0; laneid < 32; ++laneid)
+  const bool is_b_finite = std::all_of(b.columns.begin(), b.columns.end(),
+                                       [](const KVector& column) { return column.is_finite; });
+  for (u32 laneid = 0; laneid < 32; ++laneid) {
+    if (is_b_finite && is_zero_fragment(record_of(laneid), form, laneid, a)) continue;
     multiply_fragment(record_of(laneid), form, laneid, a, b.columns.data());
+  }
   if (++b.uses == 4) warpgroup->wgmma.b_operands.erase(entry);
 }
 
