@@ -21,6 +21,7 @@ _IMPORTS = (
     "ml_dtypes",
     "numpy.random",
     "kbuild.build.builder",
+    "kbuild.build.render.template",
     "kbuild.build.toolchain.compile",
     "kbuild.build.toolchain.nvrtc_library",
     "kbuild.build.toolchain.nvrtc",

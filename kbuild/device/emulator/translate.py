@@ -204,7 +204,7 @@ class _FunctionTranslator:
         yield ";}"
 
     def _may_be_unoptimised(self) -> bool:
-        """See machine/unoptimised.hpp. Such a function has a large frame, which must fit a fiber."""
+        """An unoptimised function has a large frame, and that must fit a fiber's stack."""
         size = self._scope.variable_count + len(self._instructions)
         return size < _MOST_UNOPTIMISED
 

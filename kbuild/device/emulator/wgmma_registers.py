@@ -163,9 +163,14 @@ def _is_covered(instruction: Instruction, age: int) -> bool:
     return any(age >= getattr(pending, "value", 0) for pending in instruction.operands or ())
 
 
-def _misuse(wgmma: Instruction, instruction: Instruction, state: _InFlight) -> str:
+def _misuse(
+    wgmma: Instruction,
+    accumulators: frozenset[str],
+    a: frozenset[str],
+    instruction: Instruction,
+    state: _InFlight,
+) -> str:
     """Say what an instruction does to the registers of a wgmma in flight, if that is wrong."""
-    accumulators, a = _fragments(wgmma)
     written, read = _written_and_read(instruction)
     if _is_move(instruction):
         if written & a and read & state.computed:
@@ -225,7 +230,7 @@ def _accesses_in_flight(flow: _ControlFlow, start: int) -> Iterator[Hazard]:
         if _is_covered(instruction, state.age):
             waits.add(i)
             continue
-        if misuse := _misuse(wgmma, instruction, state):
+        if misuse := _misuse(wgmma, accumulators, a, instruction, state):
             if state.age == _UNCOMMITTED and flow.may_use_local_memory(instruction):
                 return
             misuses.setdefault(i, (misuse, state.age))

@@ -66,6 +66,7 @@ class _AddedTrials:
         self._run = run
         self._listed = listed
         self._done = list(listed)
+        self._planned: dict[str, Plan | None] = {}
         self._seen = set(map(identity, _plans(listed)))
         self._reached = {part for trial in listed for part in _reached_by(trial)}
 
@@ -113,8 +114,12 @@ class _AddedTrials:
         yield from misaligned_cases(plans, self._fixed, self._plan_for, is_thorough)
 
     def _plan_for(self, case: Case) -> Plan | None:
-        program = self._first.vary(case).program
-        return program.plan if program else None
+        """Plan a case only once, since the searches come back to the same ones."""
+        key = repr(case)  # which tells 1 from 1.0, as equality does not
+        if key not in self._planned:
+            program = self._first.vary(case).program
+            self._planned[key] = program.plan if program else None
+        return self._planned[key]
 
     def _attempt(self, purpose: str, case: Case) -> Trial | None:
         """Run a case, and return its trial unless that says nothing about the kernel."""

@@ -110,7 +110,14 @@ class Arithmetic:
 
 @lru_cache(maxsize=64)
 def _matches(pattern: str, ptx: str) -> frozenset[str]:
-    return frozenset(match[0] for match in re.finditer(pattern, ptx))
+    """Return the matches of a pattern that lies within one word."""
+    return frozenset(match[0] for match in re.finditer(pattern, _distinct_words(ptx)))
+
+
+@lru_cache(maxsize=4)
+def _distinct_words(ptx: str) -> str:
+    """Return each word once, which leaves far less to search."""
+    return " ".join(set(ptx.split()))
 
 
 @lru_cache(maxsize=4)

@@ -46,12 +46,13 @@ class Conditions:
         own = (name for name in self._planner.inputs if not name.startswith("target."))
         self._inputs = {name: frozenset([name]) for name in own}
         self._inputs_by_node: dict[ast.expr, frozenset[str]] = {}
-        self._assignments: list[Assign] = []
+        # Each has the names that its expression reads, and its decisions by their values.
+        self._assignments: list[tuple[Assign, list[str], dict[str, list[Decision]]]] = []
         for step in assignments(self._planner.writer.steps):
             self._inputs[step.name] = self.inputs_of(step.expr.tree)
             # A schedule's own lets are left out, but not the `when` that it gives a launch.
             if step.expr.verbatim or (step.expr.text and is_temporary(step.name)):
-                self._assignments.append(step)
+                self._assignments.append((step, list(free_names(step.expr.tree)), {}))
 
     def inputs_of(self, node: ast.expr) -> frozenset[str]:
         """Return the planner's inputs on which an expression depends, through any lets."""
@@ -68,9 +69,12 @@ class Conditions:
             outcome = LAUNCHED if any(spec is launch.spec for spec in launched) else False
             possible = [LAUNCHED, False] if launch.spec.when else [LAUNCHED]
             found.append(self._decision(position, node_of(launch.is_on), [outcome], possible))
-        for step in self._assignments:
+        for step, names, known in self._assignments:
             if step.name in values and self._inputs[step.name]:
-                found += self._within(step.expr, step.expr.tree, values)
+                key = repr([values.get(name) for name in names])
+                if key not in known:
+                    known[key] = list(self._within(step.expr, step.expr.tree, values))
+                found += known[key]
         return [decision for decision in found if decision.inputs]
 
     def ways(self, plan: Plan) -> set[Way]:
