@@ -12,7 +12,9 @@
 struct TaintFile {
   Taint* const taints;
 
-  explicit TaintFile(u32 count) : taints(new Taint[count]()) {}
+  explicit TaintFile(u32 count) : taints(new Taint[count]) {
+    __builtin_memset(taints, 0, count * sizeof(Taint));
+  }
   ~TaintFile() { delete[] taints; }
 };
 
