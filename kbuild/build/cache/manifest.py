@@ -30,8 +30,8 @@ class DamagedEntry(Exception):
     """An entry is not what its manifest says."""
 
 
-def _digest(value: object, is_sorted: bool = False) -> str:
-    text = json.dumps(value, sort_keys=not is_sorted, check_circular=False)
+def _digest(value: object) -> str:
+    text = json.dumps(value, sort_keys=True, check_circular=False)
     return hashlib.sha256(text.encode()).hexdigest()
 
 
@@ -75,8 +75,7 @@ def decode_manifest(data: bytes, key: str) -> Manifest:
         manifest: Manifest = json.loads(data)
         refuse_newer(f"the cache entry {key[:12]}", manifest["format"], FORMAT)
         checksum = manifest.pop("checksum")
-        # kbuild writes the keys in order, and it takes half the time not to sort them again.
-        intact = checksum == _digest(manifest, is_sorted=True) or checksum == _digest(manifest)
+        intact = checksum == _digest(manifest)
         found = make_key(manifest["recipe"], manifest["version"], manifest["inputs"])
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise DamagedEntry(f"{MANIFEST} cannot be read") from None
