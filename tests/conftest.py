@@ -29,6 +29,11 @@ ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "tests" / "examples"
 KBUILD = [sys.executable, "-m", "kbuild"]
 
+# Inductor would otherwise compile a probe for each set of vector instructions, and precompile its
+# headers. That takes far longer than the one small function that the tests have it build.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+os.environ.setdefault("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -65,7 +70,13 @@ def pytest_collection_finish():
     # As in `kbuild.cli.main`: each full collection would otherwise go through all imported modules.
     gc.collect()
     gc.freeze()
-    gc.set_threshold(20_000)
+    gc.set_threshold(100_000)
+
+
+def pytest_runtest_logfinish():
+    # The same goes for what a test leaves behind, such as torch's modules and kbuild's memos.
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -68,7 +68,7 @@ CASES = """[
 
 def write_pair(box, kernel, bug=0, reference=None, cases=CASES, forward="", backward=""):
     others = [DECLARED[name] for name in ("w", "eps") if name in INPUTS[kernel]]
-    common = 'source = "k.cu"\nvariants = { T = ["f32", "bf16"] }\n'
+    common = 'source = "k.cu"\ncompiler = "nvrtc"\nvariants = { T = ["f32", "bf16"] }\n'
     box.write("k.cu", SOURCE)
     box.write(
         "f.toml",

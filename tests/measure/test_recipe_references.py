@@ -17,6 +17,7 @@ PLAIN = """
 """
 PLAIN_RECIPE = """
     source = "plain.cu"
+    compiler = "nvrtc"
     args = ["a: f32[m, k]", "v: f32[k]", "out: out f32[m]"]
     launch = { call = "plain(a, v, out, m, k)", grid = "cdiv(m, 32)", block = 32 }
     cases = [{ m = 4, k = 4 }]
@@ -36,6 +37,7 @@ FAST = """
     }
 """
 FAST_RECIPE = """
+    compiler = "nvrtc"
     args = ["x: T[rows, cols]", "w: T[cols]", "y: out T[rows]"]
     variants = { T = ["f32", "f16"] }
     let = { bug = 0 }
@@ -187,6 +189,7 @@ def test_a_references_own_rounding_is_no_alarm(box, dtype, plain, right, wrong):
         }}
     """
     recipe = f"""
+        compiler = "nvrtc"
         args = ["x: f32[16384]", "y: out {dtype}[16384]"]
         launch = {{ call = "k<{"float" if dtype == "f32" else "int"}>(x, y, 0)", grid = 512, block = 32 }}
         cases = [{{ x = "positive" }}]

@@ -45,6 +45,7 @@ SOURCE = """
     }
 """
 RECIPE = """
+    compiler = "nvrtc"
     args = ["x: f32[n]", "y: out f32[n]"]
     reference = { y = "2 * x" }
     cases = [{ n = 1000 }]
@@ -241,6 +242,7 @@ MODES = """
 )
 def test_a_scalar_takes_the_values_that_the_kernel_tests(box, reference, failing):
     recipe = f"""
+        compiler = "nvrtc"
         args = ["x: f32[32]", "y: out f32[32]", "mode: i32", "beta: f32"]
         launch = {{ grid = 1, block = 32 }}
         reference = {{ y = "{reference}" }}

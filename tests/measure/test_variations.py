@@ -32,6 +32,7 @@ SOURCE = """
     }
 """
 RECIPE = """
+    compiler = "nvrtc"
     args = [
       "x: f32[*rows, cols]", "bias: optional f32[cols]", "gain: f32 = 1.0",
       "y: out f32[*rows, cols]", "copy: optional out f32[*rows, cols]",
