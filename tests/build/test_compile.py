@@ -35,11 +35,11 @@ def calling(*calls):
     return f'args = ["x: inout f16[9]"]\nvariants = {{ T = "f16" }}\nparams = {{ N = 2 }}\nlaunch = [{launches}]'
 
 
+@pytest.mark.own_cache
 def test_the_examples_compile(box, compiler):
     box.examples()
     outcome = box.json("compile", ".", "--compiler", compiler)
-    assert (outcome.code, outcome.err, len(outcome.statuses)) == (0, "", 7)
-    assert set(outcome.statuses) <= {"built", "cached"}  # The cache keeps any warnings too.
+    assert (outcome.code, outcome.err, outcome.statuses) == (0, "", ["built"] * 7)
 
 
 def test_names_resolve_without_extern_c(box, compiler):

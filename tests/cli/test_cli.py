@@ -184,6 +184,7 @@ def test_a_cached_compile_starts_no_process_and_loads_no_compiler(box):
     assert (done.returncode, done.stderr, done.stdout.splitlines()[-1]) == (0, "", "7 cached")
 
 
+@pytest.mark.own_cache
 @pytest.mark.parametrize(("arch", "dtype"), [("sm_80", "f16"), ("sm_120", "bf16")])
 def test_shipped_recipes_compile_within_budget_and_without_warnings(box, arch, dtype):
     """Those with no budget are made of the same headers as softmax, so one dtype of each will do."""
@@ -193,8 +194,7 @@ def test_shipped_recipes_compile_within_budget_and_without_warnings(box, arch, d
     others = sorted(set(SHIPPED) - {*fused, *FOR_HOPPER})
     for names, options in ((others, []), (fused, [f"--set=T={dtype}"])):
         outcome = box.json("compile", *names, *options, "--arch", arch)
-        assert (outcome.code, outcome.err) == (0, "")
-        assert set(outcome.statuses) <= {"built", "cached"}  # The cache keeps any warnings too.
+        assert (outcome.code, set(outcome.statuses), outcome.err) == (0, {"built"}, "")
         assert {result["recipe"] for result in outcome.results} >= set(names)
 
 

@@ -42,8 +42,6 @@ NOT_SEARCHED = {
         if isinstance(RECIPES[v.split()[0]].schedule, Compute) and "=bf16" not in v
     ),
 }
-# Each recipe of attention runs each dtype and each mask on the CPU device, in two of its variants.
-ONLY_ON_A_GPU = {v for v in VARIANTS if v.endswith(("=bf16 CAUSAL=False", "=f16 CAUSAL=True"))}
 
 
 def arguments(selection):
@@ -62,7 +60,7 @@ def test_all_that_the_lock_chooses_passes_on_a_gpu(box, variant):
     assert_passes(box, variant, "--device=cuda")
 
 
-@pytest.mark.parametrize("variant", [each for each in VARIANTS if each not in ONLY_ON_A_GPU])
+@pytest.mark.parametrize("variant", VARIANTS)
 def test_the_shipped_recipes_pass(box, variant):
     has_rule = RECIPES[variant.split()[0]].shapes
     options = ["--no-lock"] if has_rule else []

@@ -202,16 +202,8 @@ def test_what_cannot_be_checked_is_not_a_pass(box, device, old, new, said):
     "compiler", ["nvrtc", "nvcc", pytest.param("pycuda", marks=pytest.mark.gpu)]
 )
 def test_the_examples_pass(box, device, compiler):
-    """The dtypes of row_max share their schedules, so each compiler gets added cases for one."""
-    others = sorted(path for path in EXAMPLES.glob("*.toml") if path.stem != "row_max")
-    searched = "f32" if compiler == "nvrtc" else "f16"
-    for options in (
-        others,
-        [EXAMPLES / "row_max.toml", f"--set=T={searched}"],
-        [EXAMPLES / "row_max.toml", "--no-edges"],
-    ):
-        outcome = box.run("verify", *options, "--device", device, "--compiler", compiler)
-        assert (outcome.code, outcome.err) == (0, ""), outcome.out
+    outcome = box.run("verify", EXAMPLES, "--device", device, "--compiler", compiler)
+    assert (outcome.code, outcome.err) == (0, ""), outcome.out
 
 
 def test_the_sm_80_code_passes(box, device):

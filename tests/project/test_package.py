@@ -59,7 +59,7 @@ def test_an_installed_kbuild_compiles_a_shipped_recipe(box, how):
     for folder in ("recipes", "templates"):  # with the bases, references and headers
         files = {path.relative_to(ROOT) for path in (ROOT / folder).rglob("*.*") if path.suffix != ".pyc"}  # fmt: skip
         assert [file for file in files if not (site / "kbuild/data" / file).is_file()] == []
-    built = kbuild("compile", "row_max", "--set", "T=f32", "--arch", "sm_90")
-    assert [result["status"] for result in built] == ["built"]
+    built = kbuild("compile", "row_max", "--arch", "sm_90")
+    assert [result["status"] for result in built] == ["built"] * 4
     # Where kbuild itself is installed is no part of a key.
-    assert box.json("compile", "row_max", "--set", "T=f32").statuses == ["cached"]
+    assert box.json("compile", "row_max").statuses == ["cached"] * 4

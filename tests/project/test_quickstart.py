@@ -19,13 +19,7 @@ def run_quickstart(box, kbuild):
 @pytest.mark.slow
 def test_it_compiles_verifies_and_benches_three_recipes(box, device):
     real = shlex.join(KBUILD)
-    # The tests of the shipped recipes run the cases that `verify` would add.
-    shim = f"""
-        [ "$1" = compile ] || set -- "$@" --device {device}
-        [ "$1" != verify ] || set -- "$@" --no-edges
-        {real} "$@"
-    """
-    done = run_quickstart(box, shim)
+    done = run_quickstart(box, f'[ "$1" = compile ] || set -- "$@" --device {device}; {real} "$@"')
     assert done.returncode == 0, done.stdout + done.stderr
     statuses = [line.split()[:2] for line in done.stdout.splitlines()]
     for recipe in ("row_max", "softmax", "gemm_bf16"):
