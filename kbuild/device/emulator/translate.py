@@ -41,7 +41,13 @@ _MAX_GRANULE = 16
 # A kernel with this many lines of C++ is built apart, and so only if it is launched. The shorter
 # ones are built together, since starting the compiler would cost more than they do.
 _LONG_KERNEL = 600
-_MOST_UNOPTIMISED = 12_000  # variables and instructions, each of which may need a few words
+# An unoptimised frame is estimated in units of 16 bytes, one for each variable and for most
+# instructions. Those of a whole warp also keep a record of their operands there.
+_FRAME_UNITS = {
+    **dict.fromkeys(("shfl", "vote", "match", "redux", "elect"), 4),
+    **dict.fromkeys(tensor_cores.HANDLERS, 32),
+}
+_MOST_UNOPTIMISED = 12_000
 
 
 class Tracking(Enum):
@@ -205,7 +211,8 @@ class _FunctionTranslator:
 
     def _may_be_unoptimised(self) -> bool:
         """An unoptimised function has a large frame, and that must fit a fiber's stack."""
-        size = self._scope.variable_count + len(self._instructions)
+        names = (instruction.opcode.partition(".")[0] for instruction in self._instructions)
+        size = self._scope.variable_count + sum(_FRAME_UNITS.get(name, 1) for name in names)
         return size < _MOST_UNOPTIMISED
 
     def _name_labels(self) -> None:

@@ -45,7 +45,7 @@ struct KVector {
   bool is_zero;
   bool is_finite;
   bool has_all_ones;  // An element has every bit set.
-  s16 exponents[32];  // As a tensor core sees them. They are set only if `is_finite`.
+  s16 exponents[32];  // Those by which a tensor core aligns the values.
   double values[32];
 
   KVector() {}  // Without this, std::vector would clear each one.
