@@ -82,7 +82,7 @@ def _local_uses(function: Function) -> Iterable[tuple[_Use, Place]]:
     for statement in function.body or ():
         if not isinstance(statement, Instruction) or not statement.operands:
             continue
-        name, *modifiers = statement.opcode.split(".")
+        name, modifiers = statement.name, statement.modifiers
         first, *sources = statement.operands
         if name in ("mov", "add", "or", "cvta"):
             variables = [x for x in sources if not isinstance(x, Number)]

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kbuild.base.errors import CannotRun, CheckFailed, KbuildError, RecipeError
+from kbuild.base.errors import CannotRun, CheckFailed, KbuildError, RecipeError, first_line
 from kbuild.base.record import record
 from kbuild.build.builder import Builder
 from kbuild.build.cache.store import Cache
@@ -169,7 +169,7 @@ def _compare_cubin(entry: LockEntry, build: Build) -> Outdated | None:
     if isinstance(build.error, CannotRun):
         raise build.error
     if build.error:
-        return Outdated(entry, f"it no longer builds: {build.error.message.splitlines()[0]}")
+        return Outdated(entry, f"it no longer builds: {first_line(build.error.message)}")
     built = build.need()
     if _agrees(entry, entry.cubin, built.artifact.cubin_digest):
         return None

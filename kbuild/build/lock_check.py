@@ -115,4 +115,4 @@ def _entries_to_audit(
     if builder.compiler:  # --compiler asks for other bytes than those that were timed
         return []
     # Users cannot retune the lock that ships with kbuild, so they are not warned about it.
-    return [entry for entry in entries if entry.where and entry.where.path == lock]
+    return [entry for entry in entries if entry.lock == lock]

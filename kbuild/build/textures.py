@@ -36,7 +36,7 @@ def refuse_textures(artifact: Artifact, kernel: CompiledKernel, where: Location)
     names = reachable(module, [kernel.symbol])
     for function in (module.functions[name] for name in names if name in module.functions):
         for instruction in function.instructions():
-            if kind := _OPCODES.get(instruction.opcode.partition(".")[0]):
+            if kind := _OPCODES.get(instruction.name):
                 handles = [str(each) for each in kernel.parameters if _HANDLE.search(each.declared)]
                 message = f"`{kernel.name}` uses a {kind}, and kbuild cannot make one"
                 if handles:

@@ -20,8 +20,8 @@ from kbuild.device.emulator.execute import (
     WRITABLE,
     Counts,
     Executable,
-    Limits,
     Memory,
+    RunOptions,
     Stopped,
 )
 from kbuild.device.emulator.host_libraries import host_compiler
@@ -108,7 +108,7 @@ class CpuSession:
             for array in (memory.data, memory.written)
             if array is not None and memory.protection == WRITABLE
         ]
-        self._limits = Limits(0, workers)  # of the latest run
+        self._options = RunOptions(0, workers)  # of the latest run
         self._has_shadows = False
 
     def write(self, name: str, array: Array) -> None:
@@ -131,7 +131,7 @@ class CpuSession:
             np.copyto(memory.written, is_defined, where=memory.written != GAP)
 
     def run(self, time_limit: float) -> None:
-        self._run(Limits(time_limit, self._workers))
+        self._run(RunOptions(time_limit, self._workers))
 
     def observations(self) -> Observations:
         observed = Observations(
@@ -155,7 +155,7 @@ class CpuSession:
 
     def last_writer(self, name: str, index: Sequence[int]) -> Writer | None:
         if not self._has_shadows:  # They are large, so they are kept only from a second try.
-            self._try_until_settled(replace(self._limits, keeps_shadows=True), is_repeat=True)
+            self._try_until_settled(replace(self._options, keeps_shadows=True), is_repeat=True)
             self._has_shadows = True
         buffer = self._program.plan.buffers[name]
         element = sum(int(i) * step for i, step in zip(index, buffer.element_strides, strict=True))
@@ -169,18 +169,18 @@ class CpuSession:
 
     def count(self, time_limit: float, instruction_budget: int) -> Counts:
         counts: Counts = {}
-        self._run(Limits(time_limit, self._workers, instruction_budget, counts))
+        self._run(RunOptions(time_limit, self._workers, instruction_budget, counts))
         return counts
 
-    def _run(self, limits: Limits) -> None:
+    def _run(self, options: RunOptions) -> None:
         self._runs += 1
-        self._limits = limits
+        self._options = options
         self._has_shadows = False
         for array, copy in self._saved:
             copy[:] = array
-        self._try_until_settled(limits, is_repeat=False)
+        self._try_until_settled(options, is_repeat=False)
 
-    def _try_until_settled(self, limits: Limits, is_repeat: bool) -> None:
+    def _try_until_settled(self, options: RunOptions, is_repeat: bool) -> None:
         """Make a run, and make it again from the start if it must track more undefined values."""
         self._history = self._executable.new_history()
         tries = 1
@@ -188,14 +188,14 @@ class CpuSession:
             if is_repeat:
                 for array, copy in self._saved:
                     array[:] = copy
-            if limits.counts:
-                limits.counts.clear()
-            limits.defers_races = tries < _MOST_TRIES
+            if options.counts:
+                options.counts.clear()
+            options.defers_races = tries < _MOST_TRIES
             try:
-                self._launch_all(limits)
+                self._launch_all(options)
             except Stopped as stop:
                 if stop.ending == LaunchStatus.OVER_BUDGET:
-                    budget = limits.instruction_budget
+                    budget = options.instruction_budget
                     raise OverBudget(f"a launch executes over {budget} instructions") from None
                 if stop.ending == LaunchStatus.NEEDS_TRACKING:
                     self._first_tracked = self._launcher.latest_index
@@ -203,7 +203,7 @@ class CpuSession:
                     tries = 1
                 # A fault of another kind may only be the result of a race that was deferred.
                 elif stop.finding or not self._history.rewind():
-                    raise self._launcher.explain(stop, limits) from None
+                    raise self._launcher.explain(stop, options) from None
             else:
                 if not self._history.rewind():
                     return
@@ -217,12 +217,12 @@ class CpuSession:
             return 0
         return random.Random(f"{seed} {self._runs} {launch_index}").getrandbits(64)
 
-    def _launch_all(self, limits: Limits) -> None:
+    def _launch_all(self, options: RunOptions) -> None:
         for name in self._buffers.keys() & self._program.work.zeroed:
             self._fill(name, 0, is_defined=True)
         self._launcher.set_up()
         for index in range(len(self._program.launches)):
             is_tracked = index >= self._first_tracked
-            limits.tracking = Tracking.UNDEFINED_VALUES if is_tracked else Tracking.NOTHING
-            order_seed = 0 if limits.counts is not None else self._order_seed(index)
-            self._launcher.launch(index, limits, self._history, order_seed)
+            options.tracking = Tracking.UNDEFINED_VALUES if is_tracked else Tracking.NOTHING
+            order_seed = 0 if options.counts is not None else self._order_seed(index)
+            self._launcher.launch(index, options, self._history, order_seed)

@@ -12,7 +12,7 @@ import numpy as np
 
 from kbuild.device.cpu import CpuDevice
 from kbuild.device.emulator import abi
-from kbuild.device.emulator.execute import Limits, Memory, Stopped
+from kbuild.device.emulator.execute import Memory, RunOptions, Stopped
 from kbuild.device.emulator.launcher import Launcher
 from kbuild.device.emulator.translate import Tracking
 from kbuild.device.program import Program
@@ -57,7 +57,7 @@ def check_offsets(program: Program, time_limit: float) -> None:
         last = math.prod(launch.grid) // math.prod(launch.cluster) - 1
         # The last block may have no work, if the grid is rounded up or is dealt out in turns.
         for cluster in dict.fromkeys((last, 0, last * 7 // 8)):
-            limits = Limits(
+            options = RunOptions(
                 time_limit,
                 1,
                 _MOST_INSTRUCTIONS,
@@ -65,7 +65,7 @@ def check_offsets(program: Program, time_limit: float) -> None:
                 only_cluster=cluster,
             )
             try:
-                launcher.launch(index, limits, executable.new_history())
+                launcher.launch(index, options, executable.new_history())
             except Stopped as stop:
                 if stop.ending in _TELLING_ENDS:
-                    raise launcher.explain(stop, limits) from None
+                    raise launcher.explain(stop, options) from None

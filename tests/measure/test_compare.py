@@ -10,7 +10,7 @@ from kbuild.measure.verify.arithmetic import Arithmetic
 from kbuild.measure.verify.compare import compare
 from kbuild.measure.verify.data import DISTRIBUTIONS, make_inputs
 from kbuild.measure.verify.reference import Reference, written_references
-from kbuild.measure.verify.tolerance import Conditions, sum_error
+from kbuild.measure.verify.tolerance import ToleranceBasis, sum_error
 from kbuild.plan.config import configure
 from kbuild.plan.planner.evaluate import make_plan
 from kbuild.plan.schedule import SCHEDULES
@@ -40,7 +40,7 @@ def judge(box):
                 .astype(output.dtype.numpy)
                 .reshape(output.shape)
             )
-        mismatch = compare(got, output, reference, Conditions(Arithmetic(plan)))
+        mismatch = compare(got, output, reference, ToleranceBasis(Arithmetic(plan)))
         return mismatch.summary if mismatch else ""
 
     return run

@@ -33,6 +33,7 @@ NOT_SEARCHED = {
     "gemm_bf16 EPILOGUE=bias",
     "gemm_bf16 EPILOGUE=bias_relu",
     "gemm_int4 T=f16",
+    "gemm_swiglu T=f16",
     "attention_decode T=f16",
     "cache_append T=f16",
     *(v for v in VARIANTS if " CAUSAL=" in v and v != "attention T=bf16 CAUSAL=True"),

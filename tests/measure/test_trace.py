@@ -14,7 +14,7 @@ from kbuild.build.builder import Builder
 from kbuild.build.cache.store import Cache
 from kbuild.deliver.report.perfetto import trace_json
 from kbuild.deliver.report.timeline_page import page
-from kbuild.device.emulator.execute import Executable, Limits, Memory, Shape, address_of
+from kbuild.device.emulator.execute import Executable, LaunchShape, Memory, RunOptions, address_of
 from kbuild.device.protocol import DeviceInfo
 from kbuild.device.worker import DeviceWorker
 from kbuild.hardware.target import CARDS, Arch
@@ -51,10 +51,18 @@ def test_the_traced_build_records_every_block_and_computes_the_same(box, compile
     symbol = traced.artifact.kernels[0].symbol
     memory = [Memory("y", np.zeros(48, np.uint8), 4), Memory("records", np.zeros(288, np.uint8), 8)]
     args = [address_of(memory, index).to_bytes(8, "little") for index in (0, 1)]
-    shape = Shape((2, 3, 2), (16, 3, 1), (1, 1, 1), 0, sms=5, resident_clusters=5, workspace=0)
+    shape = LaunchShape(
+        (2, 3, 2), (16, 3, 1), (1, 1, 1), 0, sms=5, resident_clusters=5, workspace=0
+    )
     executable = Executable(traced.artifact.ptx, [symbol], Cache(box.cache))
     executable.launch(
-        symbol, args, memory, shape, Limits(10, 1), executable.new_log(), executable.new_history()
+        symbol,
+        args,
+        memory,
+        shape,
+        RunOptions(10, 1),
+        executable.new_log(),
+        executable.new_history(),
     )
     assert memory[0].data.view(np.int32).tolist() == [0, 1, 0, *range(3, 12)]
     launch = TracedLaunch.of("k", "k", 0, memory[1].data)

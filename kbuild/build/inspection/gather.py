@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kbuild.base.errors import KbuildError
+from kbuild.base.errors import KbuildError, first_line
 from kbuild.build.builder import Builder
 from kbuild.build.compile import list_configs
 from kbuild.build.inspection.result import InspectResult
@@ -50,7 +50,7 @@ class Gathered:
         self.warnings += build.warnings
         if built := build.built:
             if build.error:  # a kernel that is over its budget is the very one to look at
-                self.warnings.append(f"{config.label}: {build.error.message.splitlines()[0]}")
+                self.warnings.append(f"{config.label}: {first_line(build.error.message)}")
             artifact = InspectedArtifact(config, built.entry.key, built.artifact, built.origin)
             self.artifacts.append(artifact)
         elif build.error:

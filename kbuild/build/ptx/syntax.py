@@ -50,6 +50,15 @@ class Instruction:
     guard: Name | None  # the predicate of `@%p`
     place: Place
 
+    @property
+    def name(self) -> str:
+        return self.opcode.partition(".")[0]
+
+    @property
+    def modifiers(self) -> list[str]:
+        """The parts of the opcode that follow its name, with its types."""
+        return self.opcode.split(".")[1:]
+
 
 @dataclass(frozen=True)
 class Label:

@@ -63,8 +63,8 @@ class TemplateFormula:
                 message = f"`{name}` needs a dtype here, and is given {given!r}"
                 raise RecipeError(message, hint=f"write {name}=i32 or {name}=f32")
             known[name] = dtype
-        for node in ast.walk(self._expr.tree):
-            if isinstance(node, ast.Name) and node.id in self._free and node.id not in known:
+        for node in self._expr.uses():
+            if node.id in self._free and node.id not in known:
                 hint = f"it can use {', '.join(known)} and compile-time values"
                 message = f"the formula `{self._name}` cannot use `{node.id}`"
                 raise self._expr.error(node, message, hint)

@@ -13,7 +13,7 @@ import numpy as np
 from kbuild.base.errors import CannotRun, KbuildError
 from kbuild.device.cpu import CpuDevice
 from kbuild.device.emulator import abi
-from kbuild.device.emulator.execute import INPUT, WRITABLE, Bytes, Limits, Memory, Stopped
+from kbuild.device.emulator.execute import INPUT, WRITABLE, Bytes, Memory, RunOptions, Stopped
 from kbuild.device.emulator.launcher import Launcher
 from kbuild.device.program import Program
 from kbuild.device.protocol import Array, KernelFault
@@ -99,7 +99,7 @@ class _Runs:
         launcher = Launcher(self._executable, program, memory)
         launcher.log.site_findings[:, abi.WAIVED] = _ALL_FINDINGS
         launcher.set_up()
-        limits = Limits(_TIME_LIMIT, 1, _MOST_INSTRUCTIONS, only_cluster=self.only_block)
+        limits = RunOptions(_TIME_LIMIT, 1, _MOST_INSTRUCTIONS, only_cluster=self.only_block)
         try:
             launcher.launch(0, limits, self._executable.new_history())
         except Stopped as stop:

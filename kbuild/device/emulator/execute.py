@@ -90,7 +90,7 @@ def tensor_map_bytes(view: TensorMap, address: int) -> bytes:
 
 
 @dataclass(frozen=True)
-class Shape:
+class LaunchShape:
     grid: Axes
     block: Axes
     cluster: Axes
@@ -104,7 +104,7 @@ class Shape:
 
 
 @dataclass
-class Limits:
+class RunOptions:
     time_limit: float
     workers: int
     instruction_budget: int = 0  # for each launch; 0 means no limit
@@ -237,8 +237,8 @@ class Executable:
         kernel: str,
         args: Sequence[bytes],
         memory: Sequence[Memory],
-        shape: Shape,
-        limits: Limits,
+        shape: LaunchShape,
+        options: RunOptions,
         log: Log,
         history: History,
     ) -> None:
@@ -251,14 +251,14 @@ class Executable:
         shared_arrays = _c_array(self._shared_ranges(translated, shape.dynamic_bytes))
         hits = np.zeros(len(self._translation.basic_blocks), np.uint64)
         site_counts = np.zeros((len(self._translation.sites), len(abi.SITE_COUNTS)), np.uint64)
-        is_counting = limits.counts is not None
+        is_counting = options.counts is not None
         threads = math.prod((*shape.grid, *shape.block))
         # Counts and the order of atomics repeat exactly only on one host thread.
         is_serial = is_counting or (translated.has_atomics and threads <= _MOST_THREADS_IN_ORDER)
-        tracks_values = limits.tracking == Tracking.UNDEFINED_VALUES
+        tracks_values = options.tracking == Tracking.UNDEFINED_VALUES
         request = abi.LaunchRequest(
             history=history.pointer,
-            kernel=self._code.entry(kernel, threads, limits.tracking),
+            kernel=self._code.entry(kernel, threads, options.tracking),
             params=params.ctypes.data,
             param_bytes=translated.parameter_bytes,
             buffers=ctypes.addressof(buffers),
@@ -275,9 +275,9 @@ class Executable:
             site_counts=site_counts.ctypes.data if is_counting else None,
             global_granule_shift=translated.global_granule.bit_length() - 1,
             shared_granule_shift=translated.shared_granule.bit_length() - 1,
-            instruction_budget=limits.instruction_budget,
-            time_limit=limits.time_limit,
-            host_threads=1 if is_serial or tracks_values else limits.workers,
+            instruction_budget=options.instruction_budget,
+            time_limit=options.time_limit,
+            host_threads=1 if is_serial or tracks_values else options.workers,
             grid=shape.grid,
             block=shape.block,
             cluster=shape.cluster,
@@ -287,8 +287,8 @@ class Executable:
             workspace=shape.workspace,
             order_seed=shape.order_seed,
             tracks_values=tracks_values,
-            defers_races=limits.defers_races,
-            only_cluster=0 if limits.only_cluster is None else limits.only_cluster + 1,
+            defers_races=options.defers_races,
+            only_cluster=0 if options.only_cluster is None else options.only_cluster + 1,
             overlaps=shape.overlaps,
             keeps_shadows=shape.keeps_shadows,
         )
@@ -298,8 +298,8 @@ class Executable:
         self._code.add_executed(kernel, int(hits @ self._basic_block_sizes))
         if result.status != abi.LaunchStatus.DONE:
             raise self._stopped(result)
-        if limits.counts is not None:
-            self._add_counts(limits.counts, hits.tolist(), site_counts.tolist())
+        if options.counts is not None:
+            self._add_counts(options.counts, hits.tolist(), site_counts.tolist())
 
     def _stopped(self, result: abi.LaunchResult) -> Stopped:
         use = None

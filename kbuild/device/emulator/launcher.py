@@ -13,9 +13,9 @@ from kbuild.device.emulator.abi import LaunchStatus
 from kbuild.device.emulator.execute import (
     Executable,
     History,
-    Limits,
+    LaunchShape,
     Memory,
-    Shape,
+    RunOptions,
     Stopped,
     address_of,
     tensor_map_bytes,
@@ -112,7 +112,9 @@ class Launcher:
             if variable := self._variables.get(write.symbol):
                 variable.data[: data.size] = data
 
-    def launch(self, index: int, limits: Limits, history: History, order_seed: int = 0) -> None:
+    def launch(
+        self, index: int, options: RunOptions, history: History, order_seed: int = 0
+    ) -> None:
         """Make the launch with this index, or raise Stopped."""
         launch = self._program.launches[index]
         memory = self.memory
@@ -122,11 +124,11 @@ class Launcher:
             workspace = address_of(memory, len(self.memory))
         pairs = zip(launch.function.parameters, launch.arguments, strict=True)
         arguments = [_final_bytes(layout, value, self._patches) for layout, value in pairs]
-        shape = self._shape(index, workspace, limits, order_seed)
+        shape = self._shape(index, workspace, options, order_seed)
         self.latest_index = index
         try:
             self._executable.launch(
-                launch.function.symbol, arguments, memory, shape, limits, self.log, history
+                launch.function.symbol, arguments, memory, shape, options, self.log, history
             )
         finally:
             self._take_warnings(launch)
@@ -151,13 +153,15 @@ class Launcher:
                 message += f", at {used_at}"
         return message
 
-    def _shape(self, index: int, workspace: int, limits: Limits, order_seed: int) -> Shape:
+    def _shape(
+        self, index: int, workspace: int, options: RunOptions, order_seed: int
+    ) -> LaunchShape:
         launch, *later = self._program.launches[index:]
         target = self._program.plan.target
         cluster = math.prod(launch.cluster)
         resident_blocks = launch_occupancy(launch, target).resident(cluster)
         resident = max(1, resident_blocks // cluster)  # in clusters
-        return Shape(
+        return LaunchShape(
             launch.grid,
             launch.block,
             launch.cluster,
@@ -167,13 +171,13 @@ class Launcher:
             workspace,
             order_seed=order_seed,
             overlaps=launch.overlap,
-            keeps_shadows=limits.keeps_shadows or bool(later and later[0].overlap),
+            keeps_shadows=options.keeps_shadows or bool(later and later[0].overlap),
         )
 
     def locate(self, instruction: Instruction | None) -> Location | None:
         return self._program.built.locate(instruction.place) if instruction else None
 
-    def explain(self, stop: Stopped, limits: Limits) -> KbuildError:
+    def explain(self, stop: Stopped, options: RunOptions) -> KbuildError:
         """Return the error for what stopped the latest launch."""
         launch = self._program.launches[self.latest_index]
         where = self.locate(stop.instruction)
@@ -190,7 +194,7 @@ class Launcher:
             return KernelFault(self._message(stop, launch), where, hint)
         if stop.ending == LaunchStatus.TIME_LIMIT:
             message = (
-                f"`{kernel}` did not end within {limits.time_limit:g} s for one block:"
+                f"`{kernel}` did not end within {options.time_limit:g} s for one block:"
                 f" {stop.message} is still in this loop"
             )
             return TimedOut(message, where, "if it is only slow, raise --timeout")

@@ -147,7 +147,7 @@ class Op:
     def __init__(self, instruction: Instruction, scope: FunctionScope, site: int) -> None:
         if instruction.operands is None:
             raise Unsupported
-        self.name, *words = instruction.opcode.split(".")
+        self.name, words = instruction.name, instruction.modifiers
         self.types = [word for word in words if word in TYPE_BITS]
         self.modifiers = [word for word in words if word not in TYPE_BITS]
         self.operands = instruction.operands

@@ -72,7 +72,7 @@ def _registers(instruction: Instruction, function: Function) -> list[str]:
 
 def _sets(instruction: Instruction, register: str) -> bool:
     """Return whether an instruction always sets a register."""
-    name = instruction.opcode.partition(".")[0]
+    name = instruction.name
     if instruction.guard or not instruction.operands:
         return False
     if name not in arithmetic.HANDLERS and name not in ("ld", "cvta"):

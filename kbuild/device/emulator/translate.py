@@ -211,7 +211,7 @@ class _FunctionTranslator:
 
     def _may_be_unoptimised(self) -> bool:
         """An unoptimised function has a large frame, and that must fit a fiber's stack."""
-        names = (instruction.opcode.partition(".")[0] for instruction in self._instructions)
+        names = (instruction.name for instruction in self._instructions)
         size = self._scope.variable_count + sum(_FRAME_UNITS.get(name, 1) for name in names)
         return size < _MOST_UNOPTIMISED
 

@@ -13,11 +13,12 @@ again. So a `mov` between registers is no access here: it only gives a value ano
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
-from kbuild.build.ptx.syntax import Address, Function, Group, Instruction, Label, Operand, names_in
+from kbuild.build.ptx.control_flow import ControlFlow, reachable
+from kbuild.build.ptx.syntax import Address, Function, Group, Instruction, Operand, names_in
 from kbuild.build.toolchain.job import BODY
 
 _MULTIPLY = "wgmma.mma_async"
@@ -37,77 +38,23 @@ class Hazard(NamedTuple):
 
 def find_hazard(function: Function, operands: Sequence[Operand]) -> Hazard | None:
     """Return what is wrong with the registers of the wgmma that has this very tuple of operands."""
-    flow = _ControlFlow(function)
+    flow = ControlFlow(function)
     start = next(i for i, each in enumerate(flow.instructions) if each.operands is operands)
     hazards = [*_accesses_in_flight(flow, start), *_missing_fences(flow, start)]
     return min(hazards, key=lambda hazard: hazard.is_warning, default=None)
 
 
-class _ControlFlow:
-    """A function's instructions, by index, and the order in which they may execute."""
+def _may_use_local_memory(function: Function, instruction: Instruction) -> bool:
+    """Return whether this may load or store a fragment that the compiler keeps in local memory.
 
-    def __init__(self, function: Function) -> None:
-        self.is_kernel = function.is_kernel
-        self.instructions: list[Instruction] = []
-        self._has_locals = any(each.space == "local" for each in function.variables.values())
-        labels = {}
-        for statement in function.body or ():
-            if isinstance(statement, Label):
-                labels[statement.name] = len(self.instructions)
-            else:
-                self.instructions.append(statement)
-        tables = {
-            names[0]: names[1:]
-            for each in self.instructions
-            if each.opcode == ".branchtargets" and (names := _names(each.operands or ()))
-        }
-        self._targets: dict[int, list[int]] = {}
-        self._sources: dict[int, list[int]] = {}
-        for i, instruction in enumerate(self.instructions):
-            if instruction.opcode.startswith(("bra", "brx")):
-                for name in _names(instruction.operands or ()):
-                    for label in tables.get(name, [name]):
-                        if label in labels and labels[label] < len(self.instructions):
-                            self._targets.setdefault(i, []).append(labels[label])
-                            self._sources.setdefault(labels[label], []).append(i)
-
-    def _falls_through(self, i: int) -> bool:
-        instruction = self.instructions[i]
-        ends = instruction.opcode.startswith(("bra", "brx", "ret", "exit", "trap"))
-        return not ends or instruction.guard is not None
-
-    def after(self, i: int) -> list[int]:
-        has_next = self._falls_through(i) and i + 1 < len(self.instructions)
-        return self._targets.get(i, []) + ([i + 1] if has_next else [])
-
-    def before(self, i: int) -> list[int]:
-        has_previous = i > 0 and self._falls_through(i - 1)
-        return self._sources.get(i, []) + ([i - 1] if has_previous else [])
-
-    def may_use_local_memory(self, instruction: Instruction) -> bool:
-        """Whether this may load or store a fragment that the compiler keeps in local memory.
-
-        That happens in a debug build, or if an index is not constant. The compiler puts those
-        accesses right beside the wgmma, and ptxas then waits for each wgmma at once.
-        """
-        name, *modifiers = instruction.opcode.split(".")
-        is_elsewhere = any(word.startswith(("global", "shared", "param")) for word in modifiers)
-        return name in ("ld", "st") and self._has_locals and not is_elsewhere
-
-
-def _reachable(
-    starts: Iterable[int], neighbours: Callable[[int], list[int]], stops: Callable[[int], bool]
-) -> set[int]:
-    """Return what follows `starts`. A path goes on until it has reached one that `stops`."""
-    found: set[int] = set()
-    pending = [i for start in starts for i in neighbours(start)]
-    while pending:
-        i = pending.pop()
-        if i not in found:
-            found.add(i)
-            if not stops(i):
-                pending += neighbours(i)
-    return found
+    That happens in a debug build, or if an index is not constant. The compiler puts those
+    accesses right beside the wgmma, and ptxas then waits for each wgmma at once.
+    """
+    if instruction.name not in ("ld", "st"):
+        return False
+    if any(word.startswith(("global", "shared", "param")) for word in instruction.modifiers):
+        return False
+    return any(each.space == "local" for each in function.variables.values())
 
 
 def _names(operands: Iterable[Operand]) -> list[str]:
@@ -203,7 +150,7 @@ def _step(instruction: Instruction, state: _InFlight) -> _InFlight:
     return state._replace(sums=sums, computed=state.computed | written)
 
 
-def _may_be_prefetch(flow: _ControlFlow, i: int, age: int) -> bool:
+def _may_be_prefetch(flow: ControlFlow, i: int, age: int) -> bool:
     """Whether a write may be that of the next A, which the source assigns only after the wait.
 
     The compiler does not know that the old A is still in use, and gives both the same registers.
@@ -213,7 +160,7 @@ def _may_be_prefetch(flow: _ControlFlow, i: int, age: int) -> bool:
     return not _is_move(flow.instructions[i]) and wait is not None and _is_covered(wait, age)
 
 
-def _accesses_in_flight(flow: _ControlFlow, start: int) -> Iterator[Hazard]:
+def _accesses_in_flight(flow: ControlFlow, start: int) -> Iterator[Hazard]:
     wgmma = flow.instructions[start]
     accumulators, a = _fragments(wgmma)
     misuses: dict[int, tuple[str, int]] = {}
@@ -231,7 +178,7 @@ def _accesses_in_flight(flow: _ControlFlow, start: int) -> Iterator[Hazard]:
             waits.add(i)
             continue
         if misuse := _misuse(wgmma, accumulators, a, instruction, state):
-            if state.age == _UNCOMMITTED and flow.may_use_local_memory(instruction):
+            if state.age == _UNCOMMITTED and _may_use_local_memory(flow.function, instruction):
                 return
             misuses.setdefault(i, (misuse, state.age))
         state = _step(instruction, state)
@@ -249,9 +196,9 @@ def _accesses_in_flight(flow: _ControlFlow, start: int) -> Iterator[Hazard]:
         return i == start or is_reset
 
     # A wait that comes only after a misuse does not excuse that one in a loop's next turn.
-    first_misuses = _reachable([start], flow.after, lambda i: i == start or i in misuses)
-    after_waits = _reachable(waits & first_misuses, flow.after, lambda i: i == start)
-    with_sums = _reachable(waits & first_misuses, flow.after, ends_use)
+    first_misuses = reachable([start], flow.after, lambda i: i == start or i in misuses)
+    after_waits = reachable(waits & first_misuses, flow.after, lambda i: i == start)
+    with_sums = reachable(waits & first_misuses, flow.after, ends_use)
     for i, (misuse, age) in misuses.items():
         if i not in first_misuses or i in (with_sums if misuse == _READS_SUMS else after_waits):
             continue
@@ -268,7 +215,7 @@ def _accesses_in_flight(flow: _ControlFlow, start: int) -> Iterator[Hazard]:
             yield Hazard(f"{message}: a {needs}wgmma.wait_group that covers it must come first")
 
 
-def _unfenced_accesses(flow: _ControlFlow, start: int) -> Iterator[int]:
+def _unfenced_accesses(flow: ControlFlow, start: int) -> Iterator[int]:
     """Yield the last accesses to a wgmma's registers, on the paths to it that have no fence."""
     wgmma = flow.instructions[start]
     accumulators, a = _fragments(wgmma)
@@ -289,14 +236,14 @@ def _unfenced_accesses(flow: _ControlFlow, start: int) -> Iterator[int]:
                 yield i
             sums -= written
         elif written & (sums | factors) or read & sums & accumulators:
-            if not flow.may_use_local_memory(instruction):
+            if not _may_use_local_memory(flow.function, instruction):
                 yield i
             sums, factors = sums - written, factors - written
         if sums or factors:
             pending += [(previous, sums, factors) for previous in flow.before(i)]
 
 
-def _missing_fences(flow: _ControlFlow, start: int) -> Iterator[Hazard]:
+def _missing_fences(flow: ControlFlow, start: int) -> Iterator[Hazard]:
     def is_fence(i: int) -> bool:
         return _may_execute(flow.instructions[i], _FENCE)
 
@@ -305,10 +252,10 @@ def _missing_fences(flow: _ControlFlow, start: int) -> Iterator[Hazard]:
 
     def passes_fence(first: int) -> bool:
         """Whether some path from `first` to the wgmma has a fence."""
-        on_the_way = _reachable([first], flow.after, lambda i: i in (start, first))
+        on_the_way = reachable([first], flow.after, lambda i: i in (start, first))
         return not fences.isdisjoint(on_the_way)
 
-    fences = set(filter(is_fence, _reachable([start], flow.before, is_fence)))
+    fences = set(filter(is_fence, reachable([start], flow.before, is_fence)))
     for i in _unfenced_accesses(flow, start):
         if passes_fence(i):
             continue
@@ -316,7 +263,7 @@ def _missing_fences(flow: _ControlFlow, start: int) -> Iterator[Hazard]:
             f"starts a wgmma with no wgmma.fence since {_describe(flow.instructions[i])} accessed "
             "its registers"
         )
-        if any(map(is_fence, _reachable([i], flow.before, ends_batch))):
+        if any(map(is_fence, reachable([i], flow.before, ends_batch))):
             advice = (
                 ". The fence comes before that access. If the compiler has moved the access there, "
                 "make those registers operands of the fence's asm statement"
@@ -324,5 +271,5 @@ def _missing_fences(flow: _ControlFlow, start: int) -> Iterator[Hazard]:
             yield Hazard(message + advice, is_warning=True)
         else:
             yield Hazard(message)
-    if flow.is_kernel and not is_fence(0) and not passes_fence(0):
+    if flow.function.is_kernel and not is_fence(0) and not passes_fence(0):
         yield Hazard("starts its first wgmma with no wgmma.fence before it")

@@ -53,7 +53,7 @@ def _wide_value(op: Op, operand: Operand) -> str:
 
 
 def _formula(instruction: Instruction, op: Op) -> str:
-    modifiers = set(instruction.opcode.split(".")[1:]) - set(op.types)
+    modifiers = set(instruction.modifiers) - set(op.types)
     if op.name not in _FORMULAS or not all(map(_is_integer, op.types)):
         return ""
     if modifiers - _PLAIN_MODIFIERS or any(isinstance(each, Group) for each in op.operands):

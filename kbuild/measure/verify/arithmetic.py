@@ -129,14 +129,13 @@ def _narrow_roundings(ptx: str) -> _NarrowRoundings:
         for instruction in flow.instructions:
             if dtype := _rounds_to(instruction):
                 anywhere.add(dtype)
-                parts = instruction.opcode.split(".")
-                if "mma" in instruction.opcode or parts[0] in ("atom", "red"):
+                if "mma" in instruction.opcode or instruction.name in ("atom", "red"):
                     reused.add(dtype)
                     continue
                 users = flow.users_of(instruction)
                 if any(_computes_with_operand(user, flow) for user in users):
                     reused.add(dtype)
-                is_directed = not {"rz", "rm", "rp"}.isdisjoint(parts)
+                is_directed = not {"rz", "rm", "rp"}.isdisjoint(instruction.modifiers)
                 is_lossy |= is_directed or any(user is instruction for user in users)
     return _NarrowRoundings(frozenset(anywhere), frozenset(reused), is_lossy)
 
@@ -148,7 +147,7 @@ def _float_types(instruction: Instruction) -> list[DType]:
 
 def _rounds_to(instruction: Instruction) -> DType | None:
     """Return the type narrower than f32 that an instruction rounds its result to, if any."""
-    name, *modifiers = instruction.opcode.split(".")
+    name, modifiers = instruction.name, instruction.modifiers
     types = _float_types(instruction)
     if not types or types[0].precision >= _F32.precision:
         return None
@@ -162,7 +161,7 @@ def _rounds_to(instruction: Instruction) -> DType | None:
 
 def _computes_with_operand(instruction: Instruction, flow: DataFlow) -> bool:
     """Return whether it does arithmetic, or stores to memory that the kernel may read back."""
-    name = instruction.opcode.partition(".")[0]
+    name = instruction.name
     if name in ("st", "stmatrix"):
         return not flow.is_final_store(instruction)
     return name not in _EXACT_OPERATIONS and bool(_float_types(instruction))

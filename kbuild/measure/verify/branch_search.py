@@ -12,7 +12,7 @@ from kbuild.device.observations import BranchWay
 from kbuild.measure.verify.branch_hints import BranchHints, Slicer
 from kbuild.measure.verify.conditions import Conditions
 from kbuild.measure.verify.coverage import own_line
-from kbuild.measure.verify.edges import PlanFor, largest_buffer
+from kbuild.measure.verify.edges import LimitedPlanner, PlanFor, largest_buffer
 from kbuild.measure.verify.forward import find_forward
 from kbuild.measure.verify.neighbours import QUICK, cost, rank_for_search
 from kbuild.measure.verify.python import python_texts
@@ -23,7 +23,7 @@ from kbuild.measure.verify.variations import Variation, identity, resized_like
 from kbuild.plan.artifact import Place
 from kbuild.plan.plan import Plan, PlannedLaunch
 from kbuild.recipe.expr import Value
-from kbuild.recipe.model import Case, Recipe
+from kbuild.recipe.model import Recipe
 from kbuild.runtime.rounding import cdiv
 
 BRANCH = "a branch not yet taken"
@@ -43,8 +43,7 @@ class BranchSearch:
         """`done` are one configuration's trials. The caller adds each new one as it is run."""
         self._done = done
         self._fixed = fixed
-        self._plan_any = plan_for
-        self._plans_left = _MOST_PLANS
+        self._plan_for = LimitedPlanner(plan_for, _MOST_PLANS)
         program = next(trial.program for trial in done if trial.program)
         self._reached: set[BranchWay] = set()
         self._built = program.built
@@ -52,10 +51,6 @@ class BranchSearch:
         self._conditions = Conditions(self._config)
         module = cache(lambda: parse_ptx(self._built.artifact.ptx))
         self._slicer = cache(lambda symbol: Slicer(module().functions[symbol]))
-
-    def _plan_for(self, case: Case) -> Plan | None:
-        self._plans_left -= 1
-        return self._plan_any(case) if self._plans_left >= 0 else None
 
     def cases(self) -> Iterator[Variation]:
         """Yield a case for each branch in turn, until each is taken or has no more to try."""

@@ -35,7 +35,7 @@ from kbuild.measure.verify.reference_program import (
 from kbuild.measure.verify.reference_recipe import ReferenceUnavailable
 from kbuild.measure.verify.repeatability import problems_without_reference
 from kbuild.measure.verify.side_effects import side_effects
-from kbuild.measure.verify.tolerance import Conditions
+from kbuild.measure.verify.tolerance import ToleranceBasis
 from kbuild.measure.verify.unreferenced import (
     index_hint,
     missing_references,
@@ -213,7 +213,7 @@ class Round:
 
         problems = {}
         for reference in self._references:
-            conditions = Conditions(
+            basis = ToleranceBasis(
                 arithmetic,
                 Leeway(reference, got, rerun) if isinstance(reference, Gradient) else None,
                 partial(self._redrawn, reference),
@@ -222,10 +222,10 @@ class Round:
             for output in (each for each in reference.outputs if each.name in got):
                 if isinstance(reference, KernelReference):
                     mismatch = compare_with_kernel(
-                        got[output.name], output, reference, program, conditions
+                        got[output.name], output, reference, program, basis
                     )
                 else:
-                    mismatch = compare(got[output.name], output, reference, conditions)
+                    mismatch = compare(got[output.name], output, reference, basis)
                 if mismatch:
                     problems[output.name] = mismatch
         messages = [

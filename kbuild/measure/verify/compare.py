@@ -9,7 +9,7 @@ import numpy as np
 from kbuild.device.protocol import Array
 from kbuild.measure.verify.patterns import describe_places, describe_values
 from kbuild.measure.verify.reference import Reference
-from kbuild.measure.verify.tolerance import Conditions, wrong_elements
+from kbuild.measure.verify.tolerance import ToleranceBasis, wrong_elements
 from kbuild.plan.plan import Buffer
 
 
@@ -23,11 +23,11 @@ class Mismatch:
 
 
 def compare(
-    got: Array, output: Buffer, reference: Reference, conditions: Conditions
+    got: Array, output: Buffer, reference: Reference, basis: ToleranceBasis
 ) -> Mismatch | None:
-    leeway = conditions.leeway
+    leeway = basis.leeway
     wanted = leeway.wanted(output) if leeway else reference.wanted[output.name]
-    wrong = wrong_elements(got, wanted, output, reference, conditions)
+    wrong = wrong_elements(got, wanted, output, reference, basis)
     if not wrong:
         return None
     with np.errstate(all="ignore"):
@@ -43,7 +43,7 @@ def compare(
     )
     if 0 < wrong.allowed[worst] < np.inf:
         is_stated = output.name in reference.plan.config.recipe.tolerance and got.astype(bool).any()
-        whose = ", the recipe's `tolerance`" if is_stated and not conditions.wide else ""
+        whose = ", the recipe's `tolerance`" if is_stated and not basis.wide else ""
         summary += f" (within {wrong.allowed[worst]:.2g}{whose})"
     places = describe_places(wrong.places, output.shape)
     values = describe_values(wrong.places, got, wanted, output.dtype)

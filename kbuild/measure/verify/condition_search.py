@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from kbuild.measure.verify.conditions import LAUNCHED, Conditions, Decision, Way, is_essential
-from kbuild.measure.verify.edges import PlanFor, largest_buffer, largest_launch
+from kbuild.measure.verify.edges import LimitedPlanner, PlanFor, largest_buffer, largest_launch
 from kbuild.measure.verify.neighbours import (
     QUICK,
     cost,
@@ -55,8 +55,7 @@ class _Search:
         self._conditions = Conditions(plans[0].config)
         self._recipe = plans[0].config.recipe
         self._fixed = fixed
-        self._plan_any = plan_for
-        self._plans_left = _MOST_PLANS
+        self._plan_for = LimitedPlanner(plan_for, _MOST_PLANS)
         self._taken: set[Way] = set()
         self._found: dict[Way, Plan] = {}
         self._too_costly: Counter[Way] = Counter()  # how often each was taken by too large a case
@@ -67,17 +66,13 @@ class _Search:
                 self._bases.append(plan)
             self._taken |= ways
 
-    def _plan_for(self, case: Case) -> Plan | None:
-        self._plans_left -= 1
-        return self._plan_any(case) if self._plans_left >= 0 else None
-
     def _new_ways(self, plan: Plan) -> set[Way]:
         ways = self._conditions.ways(plan) - self._taken - self._found.keys()
         return {way for way in ways if self._too_costly[way] < _MOST_ATTEMPTS}
 
     def explore(self) -> None:
         attempts: Counter[Way] = Counter()
-        while self._bases and self._plans_left > 0:
+        while self._bases and self._plan_for.plans_left > 0:
             base = self._bases.pop(0)
             undecided = []
             for decision in self._conditions.decisions(base):

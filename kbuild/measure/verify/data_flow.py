@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from functools import cached_property
 
-from kbuild.build.ptx.syntax import Address, Function, Instruction, Label, names_in
+from kbuild.build.ptx.control_flow import ControlFlow, reachable
+from kbuild.build.ptx.syntax import Address, Function, Instruction, names_in
 
 
 class DataFlow:
     """A value does not flow through a predicate or an address."""
 
     def __init__(self, function: Function) -> None:
-        self.instructions: list[Instruction] = []
-        self._labels: dict[str, int] = {}
-        for statement in function.body or ():
-            if isinstance(statement, Label):
-                self._labels[statement.name] = len(self.instructions)
-            else:
-                self.instructions.append(statement)
+        self._control = ControlFlow(function)
+        self.instructions = self._control.instructions
         self._numbers = {id(each): number for number, each in enumerate(self.instructions)}
         self._results: list[list[str]] = []
         self._readers: dict[str, set[int]] = defaultdict(set)
@@ -52,23 +47,11 @@ class DataFlow:
         """Return the readers of a register that come before the next write to it."""
         if self._writes[name] == 1:
             return self._readers[name]
-        reached: set[int] = set()
-        pending = list(self._successors(start))
-        while pending:
-            number = pending.pop()
-            if number not in reached:
-                reached.add(number)
-                if name not in self._results[number] or self.instructions[number].guard:
-                    pending += self._successors(number)
-        return reached & self._readers[name]
 
-    def _successors(self, number: int) -> Iterator[int]:
-        instruction = self.instructions[number]
-        name = instruction.opcode.partition(".")[0]
-        following = [number + 1] if instruction.guard or name not in ("bra", "ret", "exit") else []
-        if name == "bra" and instruction.operands:
-            following += [self._labels[label] for label in names_in(instruction.operands[0])]
-        return (each for each in following if each < len(self.instructions))
+        def overwrites(number: int) -> bool:
+            return name in self._results[number] and not self.instructions[number].guard
+
+        return reachable([start], self._control.after, overwrites) & self._readers[name]
 
     def is_final_store(self, store: Instruction) -> bool:
         """Return whether it is known to go to a global buffer from which nothing is loaded."""

@@ -15,6 +15,19 @@ EDGE_SIZE = "an edge size"
 
 PlanFor = Callable[[Case], Plan | None]  # gives None for a case that the recipe does not allow
 
+
+class LimitedPlanner:
+    """A PlanFor that gives None once it has been asked for `most` cases."""
+
+    def __init__(self, plan_for: PlanFor, most: int) -> None:
+        self._plan_for = plan_for
+        self.plans_left = most
+
+    def __call__(self, case: Case) -> Plan | None:
+        self.plans_left -= 1
+        return self._plan_for(case) if self.plans_left >= 0 else None
+
+
 _WARP = 32
 _LARGEST_TILE = 1 << 16
 _MAX_GUESSES = 8

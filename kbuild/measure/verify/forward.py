@@ -90,7 +90,7 @@ def _forward_cases(plan: Plan, config: Config) -> Iterator[Case]:
 def _fixed_bindings(plan: Plan, forward: Recipe) -> Case:
     """Return what the backward's case says about the forward's."""
     own = plan.config.recipe
-    numbers = {*own.dimensions, *own.scalars} & {*forward.dimensions, *forward.scalars}
+    numbers = set(own.number_names) & set(forward.number_names)
     fixed = {name: plan.case[name] for name in sorted(numbers)}
     for arg in forward.args:
         buffer = plan.buffers.get(arg.name)

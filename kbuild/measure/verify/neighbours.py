@@ -28,22 +28,20 @@ _MULTIPLES = (2, 4, 8, 16, 32, 64, 128, 256, 1024)
 
 def cost(plan: Plan) -> int:
     """Estimate the work of checking a plan, in elements. It is the same on every machine."""
-    sizes = sorted(int(plan.values[name]) for name in plan.config.recipe.dimensions)
-    steps = max(math.prod(sizes), int(plan.flops or 0) // 2)
-    # A kernel computes whole tiles, however empty they are.
-    if plan.config.recipe.tile_sizes:
-        steps = max(steps, math.prod(_in_whole_tiles(plan)))
-    elif plan.flops and len(sizes) >= 3:
-        steps = max(steps, math.prod(max(size, _TILE) for size in sizes[-3:]))
+    sizes = [int(plan.values[name]) for name in plan.config.recipe.dimensions]
+    steps = max(math.prod(sizes), int(plan.flops or 0) // 2, _steps_in_whole_tiles(plan, sizes))
     return max(largest_buffer(plan), largest_launch(plan), steps // _STEPS_IN_AN_ELEMENT)
 
 
-def _in_whole_tiles(plan: Plan) -> list[int]:
+def _steps_in_whole_tiles(plan: Plan, sizes: list[int]) -> int:
+    """A kernel computes whole tiles, however empty they are. Return 0 if it has none."""
     config = plan.config
-    return [
-        round_up(int(plan.values[name]), max(stated_tile_sizes(config, name), default=1))
-        for name in config.recipe.dimensions
-    ]
+    if config.recipe.tile_sizes:
+        tiles = (max(stated_tile_sizes(config, n), default=1) for n in config.recipe.dimensions)
+        return math.prod(map(round_up, sizes, tiles))
+    if plan.flops and len(sizes) >= 3:  # It is taken for a product of its three largest sizes.
+        return math.prod(max(size, _TILE) for size in sorted(sizes)[-3:])
+    return 0
 
 
 def rank_for_search(plan: Plan) -> tuple[object, ...]:

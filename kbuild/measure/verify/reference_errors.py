@@ -15,7 +15,7 @@ from kbuild.measure.verify.compare import Mismatch, compare
 from kbuild.measure.verify.data import is_whole
 from kbuild.measure.verify.reference import Nudge, Reference
 from kbuild.measure.verify.reference_kernel import KernelReference
-from kbuild.measure.verify.tolerance import Conditions, is_biased, typical_size
+from kbuild.measure.verify.tolerance import ToleranceBasis, is_biased, typical_size
 from kbuild.measure.verify.wide import TIES
 from kbuild.plan.plan import Buffer
 from kbuild.recipe.model import Tolerance
@@ -34,32 +34,32 @@ _SPREADS = 4  # An error may be this many times the spread of the reference's ow
 
 
 def compare_with_kernel(
-    got: Array, output: Buffer, reference: KernelReference, own: Program, conditions: Conditions
+    got: Array, output: Buffer, reference: KernelReference, own: Program, basis: ToleranceBasis
 ) -> Mismatch | None:
     """Compare as `compare` does, with the allowances that only a kernel as a reference needs."""
-    conditions = replace(conditions, arithmetic=_EitherArithmetic(own, reference.source.program))
+    basis = replace(basis, arithmetic=_EitherArithmetic(own, reference.source.program))
     stated = reference.plan.config.recipe.tolerance.get(output.name)
-    is_extreme = conditions.wide not in (None, TIES)
+    is_extreme = basis.wide not in (None, TIES)
     if is_extreme and not all(np.isfinite(each).all() for each in reference.wanted.values()):
         return None  # The reference has overflowed, so its finite results may be wrong too.
     view = _WithExcuses(reference)
     with np.errstate(all="ignore"):
         if stated is None:
             view.excuse(output, got, _rounded_apart(got, output, reference))
-        found = compare(got, output, view, conditions)
+        found = compare(got, output, view, basis)
         if found is None or stated == Tolerance():
             return found
         differences = _Differences(got, output, reference, found.places)
         if is_extreme:
             is_excused = differences.are_not_gross()
         elif stated is None:
-            is_excused = differences.are_jumps(own, conditions) | differences.are_noise()
+            is_excused = differences.are_jumps(own, basis) | differences.are_noise()
         else:
             return found
     if not is_excused.any():
         return found
     view.excuse(output, got, found.places[is_excused])
-    return compare(got, output, view, conditions)
+    return compare(got, output, view, basis)
 
 
 def _rounded_apart(got: Array, output: Buffer, reference: KernelReference) -> Array:
@@ -136,7 +136,7 @@ class _Differences:
             is_explained |= is_within
         return is_explained
 
-    def are_jumps(self, own: Program, conditions: Conditions) -> Array:
+    def are_jumps(self, own: Program, basis: ToleranceBasis) -> Array:
         """Rounding may have decided a jump, as it does in `rint(x / s)` or an argmax.
 
         On most data that is rare. On whole numbers and ties, only a quotient is in doubt.
@@ -148,7 +148,7 @@ class _Differences:
         is_jump = np.full(count, bool(floats))
         if is_float:
             is_jump &= self._error > _LEAST_JUMP * reference.nudge_size * self._size
-        if conditions.wide or any(map(is_whole, floats)):
+        if basis.wide or any(map(is_whole, floats)):
             is_jump &= _divides(own) or _divides(reference.source.program)
             is_jump &= is_float | (self._error == 1)
         elif count > max(_FEW_ELEMENTS, _RARE_SHARE * self._output.size):

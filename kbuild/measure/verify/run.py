@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kbuild.base.errors import CannotRun, CheckFailed, KbuildError
+from kbuild.base.errors import CannotRun, CheckFailed, KbuildError, first_line
 from kbuild.build.builder import Builder
 from kbuild.device.offsets import may_wrap
 from kbuild.device.pool import DevicePool, spread
@@ -111,7 +111,7 @@ def verify(
 def _warn_of_dropped_cases(trials: Sequence[Trial], warn: Callable[[str], None]) -> None:
     dropped = [(t, t.uncompared) for t in trials if t.uncompared and not t.program]
     for trial, why in dropped[:1]:
-        reason = why.message.partition("\n")[0]
+        reason = first_line(why.message)
         warn(
             f"{len(dropped)} added case(s) of {trial.label} were not compared, such as"
             f" {describe(trial.case or {})}: {reason}"

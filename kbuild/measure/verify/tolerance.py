@@ -43,7 +43,7 @@ _PATTERN = 8  # so many different values, all off in the same way, are no chance
 
 
 @dataclass(frozen=True)
-class Conditions:
+class ToleranceBasis:
     """What decides the tolerance, besides the reference."""
 
     arithmetic: Arithmetic
@@ -176,12 +176,12 @@ def is_biased(got: Array, wanted: Array) -> bool:
 
 
 def wrong_elements(
-    got: Array, wanted: Array, output: Buffer, reference: Reference, conditions: Conditions
+    got: Array, wanted: Array, output: Buffer, reference: Reference, basis: ToleranceBasis
 ) -> Suspects:
     with np.errstate(all="ignore"):
         suspects = Suspects.at(_inexact_places(got, wanted, output.dtype), got, wanted)
         if suspects:
-            return _Judge(got, wanted, output, reference, conditions, suspects).wrong_elements()
+            return _Judge(got, wanted, output, reference, basis, suspects).wrong_elements()
         return suspects
 
 
@@ -194,7 +194,7 @@ class _Judge:
         wanted: Array,
         output: Buffer,
         reference: Reference,
-        conditions: Conditions,
+        basis: ToleranceBasis,
         suspects: Suspects,
     ) -> None:
         self._got = got
@@ -202,23 +202,23 @@ class _Judge:
         self._output = output
         self._dtype = output.dtype
         self._reference = reference
-        self._conditions = conditions
-        self._arithmetic = conditions.arithmetic
+        self._basis = basis
+        self._arithmetic = basis.arithmetic
         self._suspects = suspects
-        self._sum_error = sum_error(reference.plan, output, conditions.arithmetic)
+        self._sum_error = sum_error(reference.plan, output, basis.arithmetic)
 
     def wrong_elements(self) -> Suspects:
-        suspects, conditions = self._suspects, self._conditions
+        suspects, basis = self._suspects, self._basis
         is_float = self._dtype.kind == "float"
         if not is_float and self._wanted.dtype.kind != "f":
             suspects.error = np.maximum(suspects.error, 1)  # f64 cannot tell all i64 apart
         stated = self._stated_tolerance()
-        if conditions.wide:
+        if basis.wide:
             self._excuse_beyond_output_range(stated or Tolerance())
         if stated:
             self._allow_stated(stated)
         # A stated tolerance is meant for data of the usual size, so the wide data gets both.
-        if not stated or (conditions.wide and stated != Tolerance()):
+        if not stated or (basis.wide and stated != Tolerance()):
             if misrounded := self._misrounded_ties():
                 return misrounded
             if is_float and suspects:
@@ -226,7 +226,7 @@ class _Judge:
             self._excuse_by_rounding_errors()
             if is_float and suspects:
                 self._excuse_by_the_references_rounding()
-        if conditions.wide and suspects:
+        if basis.wide and suspects:
             self._excuse_beyond_working_range()
         return suspects
 
@@ -250,7 +250,7 @@ class _Judge:
 
     def _as_relative(self, stated: Tolerance) -> float:
         """Return a stated tolerance as a share of the results that the usual data gives."""
-        for reference in self._conditions.redrawn() if stated.atol else ():
+        for reference in self._basis.redrawn() if stated.atol else ():
             if usual := typical_size(reference.wanted[self._output.name]):
                 return stated.rtol + stated.atol / usual
         return stated.rtol
@@ -286,9 +286,9 @@ class _Judge:
     def _allow_float_errors(self, stated: float) -> None:
         """Allow `fixed + relative * scale`, up to `cap`. The scale grows if terms cancel."""
         suspects, dtype, arithmetic = self._suspects, self._dtype, self._arithmetic
-        leeway = self._conditions.leeway
+        leeway = self._basis.leeway
         suspects.fixed = np.maximum(_half_step(suspects.scale, dtype), _underflow(dtype))
-        if not leeway and not self._conditions.wide and self._is_all_whole():
+        if not leeway and not self._basis.wide and self._is_all_whole():
             suspects.cap[suspects.scale < 2.0**dtype.precision] = _WHOLE_NUMBER_SLACK
         relative = stated + self._sum_error
         relative += 2 * (arithmetic.tf32_roundoff + arithmetic.function_error)
@@ -310,8 +310,8 @@ class _Judge:
         self._allow_absolute_errors([self._reference])
         self._probe_terms(suspects, relative)
         # Tiny data is there to catch `log(1 + x)`, but `1 - 2 / (exp(2 * x) + 1)` is a usual tanh.
-        if self._conditions.wide != TINY or arithmetic.has_exponential or arithmetic.function_error:
-            self._allow_absolute_errors(self._conditions.redrawn())
+        if self._basis.wide != TINY or arithmetic.has_exponential or arithmetic.function_error:
+            self._allow_absolute_errors(self._basis.redrawn())
 
     def _is_all_whole(self) -> bool:
         return is_whole(self._wanted) and all(map(is_whole, self._reference.inputs.values()))
@@ -333,9 +333,9 @@ class _Judge:
                 return
 
     def _probe_terms(self, suspects: Suspects, relative: float) -> None:
-        leeway, output = self._conditions.leeway, self._output
+        leeway, output = self._basis.leeway, self._output
         # On wide data, a response that is not linear shows that the problem is ill-conditioned.
-        counts_jumps = self._conditions.wide not in (None, TIES)
+        counts_jumps = self._basis.wide not in (None, TIES)
         head_start = leeway.head_start if leeway else 0
         for probe in itertools.count(-head_start):
             # Probing costs evaluations of the reference, so it stops once it cannot change the
@@ -401,7 +401,7 @@ class _Judge:
         is_ruined: Array = np.isnan(moved) & np.isfinite(suspects.wanted)
         stored = moved.astype(self._dtype.numpy).astype(np.float64)
         is_ruined |= np.isinf(stored) & (stored == suspects.got)
-        if self._conditions.wide not in (None, TIES):
+        if self._basis.wide not in (None, TIES):
             is_ruined |= spread > np.maximum(np.abs(suspects.wanted) / 2, suspects.allowed)
         return is_ruined
 
@@ -424,7 +424,7 @@ class _Judge:
     def _misrounded_ties(self) -> Suspects | None:
         """Return the exact ties that were not rounded to even, if they are too many for chance."""
         dtype = self._dtype
-        if self._conditions.wide != TIES or dtype.kind != "float" or dtype.size >= 4:
+        if self._basis.wide != TIES or dtype.kind != "float" or dtype.size >= 4:
             return None
         if self._reference.rounds_to_narrow_types:  # Its own roundings make ties.
             return None

@@ -14,7 +14,7 @@ from kbuild.build.results import Build
 from kbuild.device.observations import BranchWay, Observations
 from kbuild.device.program import Program, bind
 from kbuild.device.worker import DeviceWorker
-from kbuild.hardware.target import Arch, Target
+from kbuild.hardware.target import Target
 from kbuild.measure.verify.check import ROUNDS
 from kbuild.measure.verify.neighbours import resized, scaled_down
 from kbuild.measure.verify.reference_program import ReferenceBuilder
@@ -146,10 +146,7 @@ def list_cases(
     for recipe in selection.recipes:
         listed = recipe.cases if key == "cases" else recipe.bench
         try:
-            if card:
-                arches: Sequence[Arch] = [selection.arch_to_run(recipe, card)]
-            else:
-                arches = selection.arches_to_build(recipe)
+            arches = selection.arches_for(recipe, card)
             found = []
             for config in selection.configs(recipe, arches, listed):
                 cases = select_cases(
@@ -230,7 +227,7 @@ def _added_by_lock(
     They are the params of each entry, and each tuned schedule that one of the cases gets.
     """
     recipe, default = wanted.recipe, wanted.config
-    has_default_params = all(v == recipe.params[name][0] for name, v in default.params.items())
+    has_default_params = default.params == recipe.default_params
     if not has_default_params or not selection.tuned_configs(recipe, default.arch):
         return []
     pairs = [

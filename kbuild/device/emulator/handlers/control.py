@@ -10,7 +10,7 @@ from kbuild.device.emulator.operands import Op, Unsupported
 
 
 def ends_basic_block(instruction: Instruction) -> bool:
-    return instruction.opcode.partition(".")[0] in ("bra", "brx", "ret", "exit")
+    return instruction.name in ("bra", "brx", "ret", "exit")
 
 
 def function_symbol(index: int) -> str:

@@ -141,7 +141,7 @@ def find_cas_expectations(instructions: Sequence[Instruction]) -> set[str]:
     moved_from: dict[str, list[str]] = {}
     pending = []
     for instruction in instructions:
-        name, *modifiers = instruction.opcode.split(".")
+        name, modifiers = instruction.name, instruction.modifiers
         operands = instruction.operands or ()
         if name == "mov" and len(operands) == 2:
             for target in names_in(operands[0]):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from kbuild.base.errors import first_line
 from kbuild.device.protocol import Array
 from kbuild.measure.verify.autodiff.namespace import MATH, NUMPY, import_traced
 from kbuild.measure.verify.autodiff.tape import Elements, NotDifferentiable, Tape
@@ -93,7 +94,7 @@ class TorchRecorder(TorchArrays):
             with _disturbing(self._disturb, _ARITHMETIC):
                 found = torch.autograd.grad(attached, variables, seeds, allow_unused=True)
         except RuntimeError as error:
-            raise NotDifferentiable(str(error).partition("\n")[0]) from None
+            raise NotDifferentiable(first_line(str(error))) from None
         pairs = zip(self._variables, found, strict=True)
         return {name: self.result(gradient) for name, gradient in pairs if gradient is not None}
 
