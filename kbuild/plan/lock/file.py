@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from kbuild.base.errors import KbuildError, RecipeError, refuse_newer
 from kbuild.base.files import MOST_FILE_BYTES, read_text
+from kbuild.base.inline_toml import inline_toml
 from kbuild.hardware.target import Arch, Target
 from kbuild.plan.lock.model import Digests, LockEntry, LockItem, LockRule, RuleChoice
 from kbuild.recipe.cases import read_choice
@@ -161,27 +161,17 @@ def _read_digests(node: Node) -> Digests:
     return Digests(*node.text().split(":"))
 
 
-def _toml_key(key: str) -> str:
-    return key if key.isidentifier() else _toml(key)
-
-
-def _toml(value: object) -> str:
-    if isinstance(value, Mapping):
-        pairs = (f"{_toml_key(key)} = {_toml(each)}" for key, each in value.items())
-        return f"{{ {', '.join(pairs)} }}"
+def _as_written(value: object) -> object:
     if isinstance(value, Digests):
-        return _toml(":".join(value))
-    if isinstance(value, tuple):
-        return f"[{', '.join(map(_toml, value))}]"
-    plain = value.name if isinstance(value, Target) else value
-    return json.dumps(plain, ensure_ascii=False, default=str).replace("\x7f", r"\u007f")
+        return ":".join(value)
+    return value.name if isinstance(value, Target) else value
 
 
 def _block(header: str, values: Mapping[str, object]) -> Iterator[str]:
     yield from ("", header)
     for key, value in values.items():
         if value not in ("", (), {}, None):
-            yield f"{key} = {_toml(value)}"
+            yield f"{key} = {inline_toml(value, _as_written)}"
 
 
 def _fields(item: object, keys: Iterable[str]) -> dict[str, object]:
@@ -195,7 +185,7 @@ def lock_text(items: Iterable[LockItem]) -> str:
     lines = [_HEADER, f"version = {VERSION if rules else 1}"]
     ordered: list[LockItem] = [*entries, *rules]
     for name, card in sorted({item.card.name: item.card for item in ordered}.items()):
-        lines += _block(f"[cards.{_toml(name)}]", _fields(card, ("arch", *_LIMITS)))
+        lines += _block(f"[cards.{inline_toml(name)}]", _fields(card, ("arch", *_LIMITS)))
     for entry in entries:
         lines += _block("[[tuned]]", _fields(entry, _KEYS))
     for rule in rules:
