@@ -34,6 +34,7 @@ class MemoryRange(Structure):
         ("name", c_char_p),
         ("data", c_void_p),
         ("written", c_void_p),
+        ("reach", c_void_p),
         ("start", c_uint64),
         ("size", c_uint64),
         ("element_size", c_uint32),

@@ -48,12 +48,14 @@ class Memory:
     offset: int = 0  # how many bytes it starts past an aligned address
     is_output: bool = False
     hollow_bytes: int = 0  # its size, if it has no `data`: loads give zeros, and stores are dropped
+    reach: ctypes.c_uint64 | None = None  # A launch raises it to the end of the furthest access.
 
     def memory_range(self) -> abi.MemoryRange:
         return abi.MemoryRange(
             name=self.name.encode(),
             data=self.data.ctypes.data,
             written=None if self.written is None else self.written.ctypes.data,
+            reach=None if self.reach is None else ctypes.addressof(self.reach),
             start=BUFFER_START + self.offset,
             size=self.hollow_bytes or self.data.size,
             element_size=self.element_size,

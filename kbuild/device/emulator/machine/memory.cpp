@@ -63,6 +63,7 @@ u8* check_buffer_access(const Access& access, const void* value) {
   if (buffer.is_hollow)
     return static_cast<u8*>(std::memset(access.lane.cluster->launch->hollow_bytes, 0, access.size));
   u8* data = buffer.data + at;
+  if (buffer.reach) *buffer.reach = std::max(*buffer.reach, at + access.size);
 
   if (launch.site_counts && access.is_counted && buffer.protection != Protection::constant)
     count_access(access.lane, access.site, access.address, access.size);
@@ -170,7 +171,7 @@ KB_INLINE u8* try_fast_access(Lane& lane, u32 site, u64 address, u32 size, u32 o
   const MemoryRange& buffer = launch.buffers[index];
   const u64 at = offset - buffer.start;
   if (at >= buffer.size || at + size > buffer.size || buffer.is_hollow) return nullptr;
-  if (lane.may_overlap) return nullptr;
+  if (lane.may_overlap || (buffer.reach && *buffer.reach < at + size)) return nullptr;
   __builtin_prefetch(buffer.data + at + 256);  // Later lanes usually go on from here.
   if (buffer.protection != Protection::writable) return is_write ? nullptr : buffer.data + at;
 

@@ -13,6 +13,7 @@ struct MemoryRange {
   const char* name;  // As a fault's message shows it.
   u8* data;          // Null for shared memory, which each block has its own copy of, or if hollow.
   u8* written;       // A flag for each byte that has been written, or null if all are defined.
+  u64* reach;        // The end of the furthest access, or null. It needs a single host thread.
   u64 start;         // The offset within its region, or within a block's shared window.
   u64 size;
   u32 element_size;
