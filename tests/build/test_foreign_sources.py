@@ -291,3 +291,17 @@ def test_declarations_end_where_the_compiler_ends_them():
     table, whole, alias = (each for each in found if not each.is_function)
     assert table.names >= {"table", "more"} and "Alias" in alias.names
     assert {"S", "s"} <= whole.names and "hook" in whole.words and "g" not in whole.words
+
+
+def test_a_texture_reference_gets_a_hint(box):
+    write(box, "__global__ void k(const float* x, float* y) { y[0] = tex2D(image, 0, 0); }")
+    assert "CUDA 12 removed texture references" in box.run("compile", "k.toml").err
+
+
+@pytest.mark.parametrize("compiler", ["nvcc", "nvrtc"])
+def test_a_private_member_can_be_set(box, compiler):
+    view = "class View { const float* at; public: __device__ float get(int i) { return at[i]; } };"
+    kernel = "__global__ void k(View v, float* y) { y[threadIdx.x] = 2 * v.get(threadIdx.x); }"
+    write(box, view + kernel, 'structs = { v = { at = "x" } }')
+    box.edit("k.toml", "k(x, y)", "k(v, y)")
+    assert box.run("verify", "k.toml", "--device", "cpu", "--compiler", compiler).code == 0

@@ -21,7 +21,9 @@ LITERAL = (
 )
 _COMMENT_OR_LITERAL = re.compile(rf"//(?:\\\n|[^\n])*|/\*(?s:.*?)\*/|{LITERAL}")
 _DIRECTIVE = re.compile(r"^[ \t]*#(?:\\\n|[^\n])*", re.MULTILINE)
-_QUALIFIERS = re.compile(r"\b(?:const|volatile|static|extern|struct|enum|constexpr|inline)\b")
+_QUALIFIERS = re.compile(
+    r"\b(?:const|volatile|static|extern|struct|class|enum|typename|constexpr|inline)\b"
+)
 _TYPE_WORDS = ("const", "volatile", "char", "short", "int", "long", "float", "double", "unsigned")
 # CUDA's built-in vectors, such as float4, by the stems of their names.
 _VECTOR_STEMS = {
@@ -102,6 +104,15 @@ class CppVariable:
         return _TYPES[self.base][1] if self.base in _TYPES else 1
 
 
+def base_type(spelled: str) -> str:
+    """Return one spelling of a type's name: `long` for `long int`, for example."""
+    words = [word for word in spelled.split() if not _QUALIFIERS.fullmatch(word)]
+    if "int" in words and {"long", "short"} & set(words):
+        words.remove("int")
+    name = " ".join(words).removeprefix("::").removeprefix("cuda::").removeprefix("std::")
+    return {"unsigned": "unsigned int", "uint": "unsigned int"}.get(name, name)
+
+
 def read_variable(text: str) -> CppVariable:
     text, _, default = (part.strip() for part in text.partition("="))
     extents = tuple(extent.strip() for extent in re.findall(r"\[([^\]]*)\]", text))
@@ -113,11 +124,10 @@ def read_variable(text: str) -> CppVariable:
     if split and split[2] not in _TYPE_WORDS and _QUALIFIERS.sub("", split[1]).strip():
         type_text, name = split[1], split[2]
     type_text = " ".join(type_text.split())
-    base = " ".join(_QUALIFIERS.sub(" ", type_text).replace("*", " ", 1).split())
     return CppVariable(
         name=name,
         type=type_text + "".join(f"[{extent}]" for extent in extents),
-        base=re.sub(r"^(?:(?:cuda::)?std::|::)|(?<=long) int$|(?<=short) int$", "", base),
+        base=base_type(_QUALIFIERS.sub(" ", type_text).replace("*", " ", 1)),
         is_pointer="*" in type_text,
         is_const=bool(re.search(r"\bconst\b", type_text.partition("*")[0])),
         extents=extents,

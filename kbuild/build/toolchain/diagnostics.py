@@ -132,6 +132,8 @@ def _source_hint(message: str, where: Location | None, source: Source, job: Comp
     is_missing_host_header = "open source file" in message and _HOST_HEADER.search(message)
     if job.compiler.name == "nvrtc" and is_missing_host_header:
         return 'NVRTC has no host headers: use <cuda/std/...> for those, or set compiler = "nvcc"'
+    if where and "undefined" in message and re.search(r"\btex[123]D|\btexture ?<", where.excerpt()):
+        return "CUDA 12 removed texture references, and a recipe cannot describe a texture"
     for name, text in source.defines.items():
         if where and re.search(rf"\b{name}\b", where.excerpt()):
             return f"the recipe makes `{name}` a macro for `{text}`"

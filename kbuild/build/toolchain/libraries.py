@@ -40,6 +40,7 @@ LIBRARIES = (
     TORCH,
     Library("cutlass", "nvidia-cutlass", ("cutlass/", "cute/"), ("CUT",), _CUTLASS_FOLDERS),
     Library("curand", "nvidia-curand", ("curand",), ("CURAND",), _CURAND_FOLDERS),
+    Library("cupy", "cupy-cuda13x", ("cupy/",), ("CUPY",), ("cupy/_core/include",)),
     Library("cublas", "nvidia-cublas", ("cublas",), ("CUBLAS",)),
     Library("cudnn", "nvidia-cudnn-cu13", ("cudnn",), ("CUDNN",)),
     Library("cufft", "nvidia-cufft", ("cufft",), ("CUFFT",)),

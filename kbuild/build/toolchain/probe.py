@@ -77,7 +77,9 @@ template <class... KbTs> struct KbTargets<void (*)(KbTs...)> {
 
 # This follows members.cuh. KbStructIn is the struct that a type points to, or is an array of.
 # KBUILD_LAYOUT gives what KBUILD_FACT does, and that struct's size beside the offset.
+# The pragma lets it name members that are not public.
 _LAYOUTS = """\
+#pragma nv_diag_suppress 265, 269, 330, 410
 namespace kbuild_signature {
 template <class KbT> struct KbStructIn : KbBare<KbT> { enum { kb_size = 0 }; };
 template <class KbT> struct KbStructIn<KbT*> : KbBare<KbT> { enum { kb_size = sizeof(KbT) }; };
