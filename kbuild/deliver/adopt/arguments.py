@@ -12,6 +12,7 @@ from tree_sitter import Node
 from kbuild.build.toolchain.cpp import CppVariable
 from kbuild.deliver.adopt import kernel_text, syntax
 from kbuild.deliver.adopt.draft import Descriptor, Draft, DraftArgument
+from kbuild.deliver.adopt.host_library import MOST_AXES
 from kbuild.deliver.adopt.host_values import HostValue, Pointer, Record, Tensor, is_constant
 from kbuild.deliver.adopt.source_index import SourceIndex, plain_type, with_type
 from kbuild.deliver.adopt.syntax import Declared, Function
@@ -25,7 +26,6 @@ _TENSOR_INFO = ("data", "sizes", "strides")
 _TORCH_STRUCT = re.compile(
     r"[\w:]*(PackedTensorAccessor\d*|detail::TensorInfo) ?<([^,]+),([^,]+).*>"
 )
-_SHOW_PROTECTED = "-Dprotected=public"
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class _Member:
     value: HostValue
     position: int | None  # of its parameter
     path: str = ""  # such as `size.x` or `strides[0]`
-    depth: int = 0
+    owners: tuple[str, ...] = ()  # the types of the structs that it is in
 
 
 class ArgumentDrafter:
@@ -109,12 +109,14 @@ class ArgumentDrafter:
             fields = [Declared(replace(lane, name=axis)) for axis in "xyzw"[: variable.lanes]]
             prefix = f"{member.wanted_name}_"
         else:
-            fields = self._index.members(variable.base) if member.depth < _MOST_DEPTH else []
+            fields = self._index.members(variable.base) if len(member.owners) < _MOST_DEPTH else []
             prefix = ""
+        if described := self._described_struct(member, variable.base, fields):
+            return described
         if not fields and not self._index.is_struct(variable.base):
             if member.position is not None and not member.path:
                 return self._add(replace(member, value=None)).name
-            self._draft.guesses.append(f"give the members of `{variable.base}` in `structs`")
+            self._draft.ask_for_struct(member.wanted_name, variable.base)
         given = member.value.members if isinstance(member.value, Record) else {}
         return {
             each.name: self._value(
@@ -125,7 +127,7 @@ class ArgumentDrafter:
                     given.get(each.name),
                     member.position,
                     f"{member.path}.{each.name}".lstrip("."),
-                    member.depth + 1,
+                    (*member.owners, variable.base),
                 )
             )
             for each in fields
@@ -133,25 +135,43 @@ class ArgumentDrafter:
 
     def _torch_struct(self, member: _Member, kind: str, element: str, second: str) -> object:
         """Return the members of an accessor or a TensorInfo, over a new buffer."""
-        given = member.value.target if isinstance(member.value, Pointer) else None
-        tensor = given or Tensor(member.wanted_name)
-        if "Accessor" in kind:
-            data, sizes, strides = _ACCESSOR
-            tensor.set_rank(self._constant(syntax.expression(second)) or 1)
-            members: dict[str, object] = {}
-            if _SHOW_PROTECTED not in self._draft.flags:
-                self._draft.flags.append(_SHOW_PROTECTED)
-                self._draft.notes.append(f"{_SHOW_PROTECTED} lets `structs` fill in an accessor")
-        else:
-            data, sizes, strides = _TENSOR_INFO
-            tensor.set_rank(1)
-            members = {"dims": len(tensor.likely_shape() or ())}
-        pointer = replace(plain_type(element), is_pointer=True)
-        path = f"{member.path}.{data}".lstrip(".")
-        buffer = self._add(replace(member, variable=pointer, value=Pointer(tensor), path=path))
-        buffer.descriptor = Descriptor(members, sizes, strides)
-        members[data] = buffer.name
-        return members
+        is_accessor = "Accessor" in kind
+        data, sizes, strides = _ACCESSOR if is_accessor else _TENSOR_INFO
+        rank = self._constant(syntax.expression(second)) if is_accessor else None
+        pointer = replace(plain_type(element), name=data, is_pointer=True)
+        descriptor = Descriptor({}, sizes, strides)
+        tensor = self._add_described(member, pointer, descriptor, rank or 1)
+        if not is_accessor:
+            descriptor.members["dims"] = len(tensor.likely_shape() or ())
+        return descriptor.members
+
+    def _described_struct(self, member: _Member, struct: str, fields: list[Declared]) -> object:
+        """Return the members of a struct that has only a pointer, its sizes and its strides."""
+        pointers = [each for each in fields if self._resolve(each.variable)[0].is_pointer]
+        arrays = [each for each in fields if len(each.extents) == 1]
+        sizes = [each for each in arrays if re.search("(?i)size|shape|dim|extent", each.name)]
+        strides = [each for each in arrays if re.search("(?i)stride", each.name)]
+        if (len(fields), len(pointers), len(sizes), len(strides)) != (3, 1, 1, 1):
+            return None
+        rank = self._constant(sizes[0].extents[0])
+        if not rank or rank > MOST_AXES:
+            return None
+        descriptor = Descriptor({}, sizes[0].name, strides[0].name)
+        inside = replace(member, owners=(*member.owners, struct))
+        self._add_described(inside, pointers[0].variable, descriptor, rank)
+        return descriptor.members
+
+    def _add_described(
+        self, struct: _Member, pointer: CppVariable, descriptor: Descriptor, rank: int
+    ) -> Tensor:
+        given = struct.value.target if isinstance(struct.value, Pointer) else struct.value
+        tensor = given if isinstance(given, Tensor) else Tensor(struct.wanted_name)
+        tensor.set_rank(rank)
+        path = f"{struct.path}.{pointer.name}".lstrip(".")
+        buffer = self._add(replace(struct, variable=pointer, value=Pointer(tensor), path=path))
+        buffer.descriptor = descriptor
+        descriptor.members[pointer.name] = buffer.name
+        return tensor
 
     def _pointee(self, member: _Member) -> tuple[CppVariable, str | None, int]:
         """Return a variable's type, its dtype, and the number of elements in what it points to."""
@@ -199,8 +219,11 @@ class ArgumentDrafter:
         if dtype is None:
             verb = "points to" if variable.is_pointer else "is"
             argument.guess = f"it {verb} `{variable.base}`; give its real dtype"
-        if dtype is None or self._index.is_enum(member.variable.base):
             argument.unknown_type = variable.base
+        # The text may have several aliases of one name, so the compiler checks what one stands for.
+        is_alias = member.variable.base.rpartition("::")[2] in self._index.aliases
+        if is_alias and member.variable.base not in self._types and variable.base != "void":
+            argument.unknown_type = " in ".join((variable.base, *member.owners))
         self._draft.arguments.append(argument)
         if not variable.is_pointer:
             is_open_choice = self._index.is_enum(member.variable.base) and not is_constant(

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kbuild.base.errors import KbuildError, listed
-from kbuild.build.toolchain.libraries import LIBRARIES
+from kbuild.base.errors import KbuildError
 from kbuild.deliver.adopt.draft import Draft
 from kbuild.deliver.adopt.runner import DraftRunner
+from kbuild.deliver.adopt.undefined_macros import undefined_macros, with_macros
+from kbuild.hardware.target import Arch
 
 # torch gives these flags to every extension. Each is added if the compiler's error has its words.
 _FLAGS_FOR_ERRORS = {
@@ -23,56 +24,111 @@ _FLAGS_FOR_ERRORS = {
         "-D__CUDA_NO_HALF2_OPERATORS__",
     ],
 }
-# Older versions of torch declared these in headers that are gone, or that only host code can use.
-_TORCH_HEADERS = {
+# A source may count on another header to include one of these, or on an older version of torch.
+_HEADERS_FOR_NAMES = {
+    r"u?int(8|16|32|64|ptr)_t|U?INT(8|16|32|64)_(MIN|MAX)": "cstdint",
+    r"(FLT|DBL)_(MIN|MAX|EPSILON)": "cfloat",
+    r"U?(INT|LONG|LLONG|SHRT|CHAR)_(MIN|MAX)|CHAR_BIT": "climits",
+    r"CUDART_(INF|NAN|PI)(_F)?": "math_constants.h",
+    r"(__)?half2?|__(float2half|half2float)\w*": "cuda_fp16.h",
+    r"(__)?nv_bfloat162?": "cuda_bf16.h",
+    r"__nv_fp8\w+": "cuda_fp8.h",
+    "assert": "cassert",
+    "printf": "cstdio",
+    "numeric_limits": "limits",
+    r"(is_same|enable_if|conditional)(_[tv])?": "type_traits",
     "gpuAtomicAdd": "ATen/cuda/Atomic.cuh",
     "acc_type": "ATen/AccumulateType.h",
     "opmath_type": "ATen/OpMathType.h",
     "ceil_div": "ATen/ceil_div.h",
     "CUDA_KERNEL_LOOP": "ATen/cuda/detail/KernelUtils.h",
 }
+# These are tried for a template's type that nothing gives, if the compiler's error has the words.
+_TYPES_FOR_ERRORS = {
+    "pointer": ["float*"],
+    "integral": ["int"],
+    "class type|initializer|no suitable|no operator|no instance": ["float2", "float3", "float4"],
+}
+_OTHER_INTEGERS = (1, 32, 128)  # for a template's integer that nothing gives
+_OWN_INSTRUCTIONS = (Arch(90, "a"), Arch(100, "a"), Arch(120, "a"))
 _MISSING_OR_TWICE = re.compile(r'"(\w+)" (?:is undefined|has already been)')
-_OF_LIBRARIES = tuple(prefix for each in LIBRARIES for prefix in each.macros)
-_GUESSED_MACRO = 4
+_MEANS_CUDA = re.compile(r"\w*(WITH|USE|HAVE|ENABLE|GOOGLE)_(CUDA|GPU)")
 _MOST_SWITCHES = 2  # that are tried for one error
+_MOST_BUILDS = 16
+_MOST_SECONDS = 120  # after which no more remedies are tried, since one build may take minutes
 
 
 def build_with_remedies(draft: Draft, runner: DraftRunner) -> Draft:
-    """Return the draft as it builds. If no remedy helps, raise the first error."""
-    try:
-        runner.build(draft)
-    except KbuildError as error:
-        for other in _remedies(draft, str(error)):
-            with contextlib.suppress(KbuildError):
-                return build_with_remedies(other, runner)
-        raise
-    return draft
+    """Return the draft as it builds. If no remedy helps, raise the first error.
+
+    The search is depth-first. A remedy that leaves the error as it was is taken no further.
+    """
+    errors: list[KbuildError] = []
+    pending = [(draft, "")]  # each with the error that it is meant to cure
+    deadline = time.monotonic() + _MOST_SECONDS
+    while pending and len(errors) < _MOST_BUILDS and time.monotonic() < deadline:
+        draft, cured = pending.pop()
+        try:
+            runner.build(draft)
+        except KbuildError as error:
+            errors.append(error)
+            if (first := _first_line(str(error))) != cured:
+                pending += reversed([(each, first) for each in _remedies(draft, str(error))])
+        else:
+            return draft
+    raise errors[0]
+
+
+def _first_line(error: str) -> str:
+    return error.partition("\n")[0]
 
 
 def _remedies(draft: Draft, error: str) -> Iterator[Draft]:
-    first = error.partition("\n")[0]
-    for name, header in _TORCH_HEADERS.items():
-        if f'"{name}"' in first and header not in draft.headers:
+    first = _first_line(error)
+    for names, header in _HEADERS_FOR_NAMES.items():
+        if re.search(rf'(identifier|member) "({names})"', first) and header not in draft.headers:
             yield replace(draft.copy(), headers=[*draft.headers, header])
-    for flags in _flags_to_try(draft, error):
-        yield replace(draft.copy(), flags=[*draft.flags, *flags])
-    if macros := _undefined_macros(draft, error):
-        other = draft.copy()
-        for name in macros:
-            other.params[other.new_name(name)] = [_GUESSED_MACRO]
-        other.guesses.append(f"no file defines {listed(macros)}, so `params` has a guess")
+    if ".target" in first and draft.arch is None:
+        yield from (replace(draft.copy(), arch=each) for each in _OWN_INSTRUCTIONS)
+    if doubt := re.search(r'add "-U(\w+)" to `flags`', first):
+        other = replace(draft.copy(), flags=[*draft.flags, f"-U{doubt[1]}"])
+        other.guesses.append(f"no file defines `{doubt[1]}`, but a header that is missing may")
         yield other
+    for flags in _flags_to_try(draft, error):
+        other = replace(draft.copy(), flags=[*draft.flags, *flags])
+        other.notes.append(f"the compiler's errors called for {' '.join(flags)}")
+        yield other
+    if macros := undefined_macros(draft, error):
+        yield from with_macros(draft, macros, error)
+    elif "instantiation of" in error:
+        yield from _with_other_template_arguments(draft, first)
 
 
-def _undefined_macros(draft: Draft, error: str) -> list[str]:
-    """A source that is compiled at run time may leave sizes to its caller's `-D` flags."""
-    message = error.partition("\n")[0].partition("error:")[2]
-    # If a header is missing, the macro may be there, and the error says so.
-    is_undefined = "is undefined" in message and "were not found" not in error
-    if not is_undefined and "#error" not in message:
-        return []
-    words = dict.fromkeys(re.findall(r"\b[A-Z][A-Z0-9_]+\b", message))
-    return [each for each in words if draft.is_free(each) and not each.startswith(_OF_LIBRARIES)]
+def _with_other_template_arguments(draft: Draft, message: str) -> Iterator[Draft]:
+    """Yield drafts that differ in one of the template arguments that no caller gives."""
+    for_error = (types for words, types in _TYPES_FOR_ERRORS.items() if re.search(words, message))
+    types = [each for group in for_error for each in group]
+    for name in draft.open_template_arguments:
+        if name in draft.variants:
+            yield from (_with_fixed_type(draft, name, each) for each in types)
+    for name in draft.open_template_arguments:
+        for value in _OTHER_INTEGERS if name in draft.params and not types else ():
+            other = draft.copy()
+            other.open_template_arguments.remove(name)
+            other.params[name] = [value]
+            yield other
+
+
+def _with_fixed_type(draft: Draft, variant: str, cpp_type: str) -> Draft:
+    draft = draft.copy()
+    draft.open_template_arguments.remove(variant)
+    for argument in draft.arguments:
+        if argument.dtype == variant:
+            argument.dtype, argument.unknown_type = draft.dtype_of(argument).name, cpp_type
+    del draft.variants[variant]
+    draft.callee = re.sub(rf"\b{variant}\b", cpp_type, draft.callee)
+    draft.guesses.append(f"the template argument `{variant}` is a guess: `{cpp_type}` compiles")
+    return draft
 
 
 def _flags_to_try(draft: Draft, error: str) -> Iterator[list[str]]:
@@ -86,3 +142,6 @@ def _flags_to_try(draft: Draft, error: str) -> Iterator[list[str]]:
     for flag in switches[:_MOST_SWITCHES] if is_first else ():
         if not re.search("HIP|ROCM", flag):
             yield [flag]
+    for_cuda = [f"-D{macro}" for macro in draft.switches if _MEANS_CUDA.fullmatch(macro)]
+    if for_cuda and is_first:
+        yield for_cuda

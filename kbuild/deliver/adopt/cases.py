@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -10,7 +11,8 @@ import numpy as np
 
 from kbuild.base.errors import CheckFailed, KbuildError, listed
 from kbuild.deliver.adopt.accesses import Access
-from kbuild.deliver.adopt.draft import Draft, DraftArgument, multiplied
+from kbuild.deliver.adopt.conditions import require
+from kbuild.deliver.adopt.draft import Draft, DraftArgument, bracketed, multiplied
 from kbuild.deliver.adopt.runner import DraftRunner
 from kbuild.deliver.adopt.sampling import Sampler
 from kbuild.device.program import Program
@@ -19,6 +21,7 @@ from kbuild.measure.verify.check import ROUNDS
 from kbuild.measure.verify.data import make_inputs
 
 _TIME_LIMIT = 20
+_TILES = (8, 32)
 _LIKENESS = 1e-2  # of two results that differ only in the order of a sum
 
 
@@ -53,7 +56,7 @@ def make_cases_run(draft: Draft, accesses: Mapping[str, Access], runner: DraftRu
     try:
         outcomes = _run_cases(draft, runner)
     except CheckFailed as fault:
-        for other in _with_other_data(draft, accesses):
+        for other in (*_with_round_sizes(draft, fault), *_with_other_data(draft, accesses)):
             with contextlib.suppress(KbuildError):
                 outcomes = _run_cases(other, runner)
                 draft.data, draft.require = other.data, other.require
@@ -65,6 +68,31 @@ def make_cases_run(draft: Draft, accesses: Mapping[str, Access], runner: DraftRu
         if buffer.role == "out" and any(buffer.name in each.unwritten for each in outcomes):
             buffer.role = "out zero" if buffer.filling else "inout"
             buffer.remark = "the kernel writes only a part of it"
+
+
+def _with_round_sizes(draft: Draft, fault: CheckFailed) -> Iterator[Draft]:
+    """A kernel may use the lanes of a whole warp, or the whole of a tile that it filled in part."""
+    sampler, threads = Sampler(draft), multiplied(draft.launch["block"])
+    conditions = {}
+    if "lane" in fault.message and sampler.inputs_of(threads):
+        conditions[f"{bracketed(threads)} % 32 == 0"] = "faults unless its warps are whole"
+    if "nothing has written" in fault.message:
+        for multiple, name in itertools.product(_TILES, filter(sampler.is_size, draft.inputs)):
+            conditions[f"{name} % {multiple} == 0"] = (
+                f"reads unwritten memory if `{name}` is ragged"
+            )
+    for condition, reason in conditions.items():
+        other = draft.copy()
+        require(other, condition, reason)
+        yield from _with_repaired_cases(other)
+
+
+def _with_repaired_cases(draft: Draft) -> Iterator[Draft]:
+    """Yield the draft, if each of its cases can be made to meet its conditions."""
+    repaired = [Sampler(draft).repaired(each) for each in draft.cases]
+    draft.cases = [each for each in repaired if each is not None]
+    if len(draft.cases) == len(repaired):
+        yield draft
 
 
 def _with_other_data(draft: Draft, accesses: Mapping[str, Access]) -> Iterator[Draft]:
@@ -83,14 +111,11 @@ def _with_other_data(draft: Draft, accesses: Mapping[str, Access]) -> Iterator[D
             other = draft.copy()
             for buffer in chosen:
                 _narrow(other, buffer, kind)
-            repaired = [Sampler(other).repaired(each) for each in other.cases]
-            other.cases = [each for each in repaired if each is not None]
             other.notes.append(
                 f"the kernel faults unless the values of {listed(each.name for each in chosen)} are"
                 f" {kind}, so `data` gives such values. If it is meant for others, that is a bug"
             )
-            if len(other.cases) == len(repaired):
-                yield other
+            yield from _with_repaired_cases(other)
 
 
 def _narrow(draft: Draft, buffer: DraftArgument, kind: str) -> None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 
 from kbuild.deliver.adopt.draft import Draft, DraftArgument, Input
+from kbuild.deliver.adopt.recipe_text import recipe_text
 from kbuild.plan.artifact import Artifact, Parameter
 
 
 def correct_types(draft: Draft, artifact: Artifact) -> bool:
     """Return whether the draft has changed."""
-    before = draft.copy()
+    before = recipe_text(draft, draft.source.parent)
     for argument in [each for each in draft.arguments if each.unknown_type and each.place]:
         assert argument.place
         position, member = argument.place
@@ -22,7 +23,7 @@ def correct_types(draft: Draft, artifact: Artifact) -> bool:
             _set_dtype(draft, argument, compiled)
         elif not argument.is_buffer and not member:
             _make_struct(draft, argument, compiled)
-    return draft != before
+    return recipe_text(draft, draft.source.parent) != before
 
 
 def _set_dtype(draft: Draft, argument: DraftArgument, compiled: Parameter) -> None:
@@ -31,10 +32,15 @@ def _set_dtype(draft: Draft, argument: DraftArgument, compiled: Parameter) -> No
     # A type that is computed from a variant, and equals it, probably follows it.
     words = set(re.findall(r"\w+", argument.unknown_type))
     variants = (n for n, values in draft.variants.items() if n in words and values[0] == dtype.name)
-    argument.dtype = next(variants, dtype.name)
+    was_right = not argument.guess and draft.dtype_of(argument) == dtype
+    if not was_right or argument.dtype not in draft.variants:
+        argument.dtype = next(variants, dtype.name)
     argument.unknown_type = argument.guess = ""
+    if compiled.is_pointer and not argument.is_buffer:
+        argument.is_buffer = True
+        draft.inputs.pop(argument.name, None)
     if argument.is_buffer:
-        argument.lanes = max(1, compiled.alignment // dtype.size)
+        argument.lanes = max(argument.lanes if was_right else 1, compiled.alignment // dtype.size)
     elif dtype.kind == "float":
         draft.inputs.pop(argument.name, None)
     elif dtype.kind == "bool":
@@ -46,4 +52,4 @@ def _make_struct(draft: Draft, argument: DraftArgument, compiled: Parameter) -> 
     draft.inputs.pop(argument.name, None)
     draft.structs[argument.name] = {}
     if compiled.size > 1:  # If not, it has no members, as a functor may.
-        draft.guesses.append(f"give the members of `{argument.unknown_type}` in `structs`")
+        draft.ask_for_struct(argument.name, argument.unknown_type)

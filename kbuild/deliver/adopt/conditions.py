@@ -16,10 +16,13 @@ from kbuild.deliver.adopt.terms import parsed
 _MULTIPLES = {1: (32, 256), 2: (32, 128), 3: (8, 32), 4: (8,)}  # by the number of inputs
 _STEPS = tuple(2**n for n in range(1, 11))
 _LEAST_RUNS = 5  # that have to bear out a condition
+_MOST_RELATIONS = 6  # that are tried for one buffer
+_VECTOR_WIDTHS = (4, 8, 16)
+_LEAST_SHARE = 0.75  # of an input's growth that an extent follows, if the input is one of its axes
 _LIMITS = (32, 64, 128, 256, 512, 1024)
 
 
-def _require(draft: Draft, condition: str, reason: str) -> None:
+def require(draft: Draft, condition: str, reason: str) -> None:
     draft.require.append(condition)
     draft.notes.append(
         f"the kernel {reason}, so the draft requires {condition}."
@@ -37,7 +40,7 @@ def _require_multiple(draft: Draft, name: str, multiple: int, reason: str) -> No
     for condition in (each for each in old if multiple % old[each] == 0):
         draft.require.remove(condition)
         draft.notes = [each for each in draft.notes if f"requires {condition}." not in each]
-    _require(draft, f"{name} % {multiple} == 0", reason)
+    require(draft, f"{name} % {multiple} == 0", reason)
 
 
 def _if_changed(seen: Measurements, draft: Draft) -> Iterator[Draft]:
@@ -64,7 +67,7 @@ def require_what_runs(seen: Measurements) -> Iterator[Draft]:
             limits = (each for each in reversed(_STEPS) if base[name] <= each < min(faulty))
             limit = next((each for each in limits if runs_with(name, each)), None)
             if limit and not draft.inputs[name].is_range and not runs_with(name, limit + 1):
-                _require(draft, f"{name} <= {limit}", f"faults if `{name}` is above {limit}")
+                require(draft, f"{name} <= {limit}", f"faults if `{name}` is above {limit}")
     return _if_changed(seen, draft)
 
 
@@ -114,7 +117,7 @@ def require_limits(seen: Measurements) -> Iterator[Draft]:
             is_new = any(run.numbers[name] > limit for run in seen.runs)
             if is_new and fit_exactly(seen.sizes_of(buffer), inputs, {}, is_plain=True):
                 draft = seen.draft.copy()
-                _require(draft, f"{name} <= {limit}", f"covers `{name}` only up to {limit}")
+                require(draft, f"{name} <= {limit}", f"covers `{name}` only up to {limit}")
                 yield draft
 
 
@@ -129,8 +132,50 @@ def require_windows(seen: Measurements) -> Iterator[Draft]:
             fit, is_tight = inside.fit_from_above(buffer)
             if is_tight and outer in fit.sizes() and inner not in fit.sizes():
                 draft = seen.draft.copy()
-                _require(draft, f"{inner} <= {outer}", f"touches a window of `{buffer.name}`")
+                require(draft, f"{inner} <= {outer}", f"touches a window of `{buffer.name}`")
                 yield draft
+
+
+def require_relations(seen: Measurements) -> Iterator[Draft]:
+    """When nothing else gives a buffer a size, try the usual conditions on what it depends on."""
+    for buffer in seen.unsized[:2]:
+        names = _sizes_that_change(seen, buffer)
+        pairs = list(itertools.permutations(names, 2))
+        divided = {*seen.draft.lets.values(), *seen.draft.local_sizes}
+        conditions = [f"{a} % {b} == 0" for a, b in pairs if f"{a} // {b}" in str(divided)]
+        # A kernel that touches less as a value grows probably divides by it.
+        for name in (each for each in names if _shrinks_with(seen, buffer, each)):
+            conditions += (f"{name} % {multiple} == 0" for multiple in _VECTOR_WIDTHS)
+        # An axis that lies inside another adds to the extent, and does not multiply it.
+        inner = [name for name in names if _only_adds(seen, buffer, name)]
+        conditions += (f"{a} <= {b}" for a, b in pairs if a in inner)
+        new = [each for each in conditions if each not in seen.draft.require]
+        for condition in new[:_MOST_RELATIONS]:
+            draft = seen.draft.copy()
+            require(draft, condition, f"gives `{buffer.name}` no regular shape otherwise")
+            other = seen.of(draft)
+            with contextlib.suppress(KbuildError):
+                other.measure_all()
+                if other.touching(buffer) and buffer not in other.unsized:
+                    yield draft
+
+
+def _growth(seen: Measurements, buffer: DraftArgument, name: str) -> tuple[float, float]:
+    """Return the factors by which an input and an extent grew, in the run that changed it most."""
+    base, *others = seen.runs
+    alone = (run for run in others if {**run.numbers, name: base.numbers[name]} == base.numbers)
+    far = max(alone, key=lambda run: run.numbers[name], default=base)
+    extent = far.extents[buffer.name].size / max(base.extents[buffer.name].size, 1)
+    return far.numbers[name] / max(base.numbers[name], 1), extent
+
+
+def _shrinks_with(seen: Measurements, buffer: DraftArgument, name: str) -> bool:
+    return _growth(seen, buffer, name)[1] < 1
+
+
+def _only_adds(seen: Measurements, buffer: DraftArgument, name: str) -> bool:
+    of_input, of_extent = _growth(seen, buffer, name)
+    return 1 < of_extent < _LEAST_SHARE * of_input
 
 
 def _sizes_that_change(seen: Measurements, buffer: DraftArgument) -> list[str]:

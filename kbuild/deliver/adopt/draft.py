@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kbuild.build.toolchain.cpp import KernelDeclaration
+from kbuild.deliver.adopt.python_callers import PythonCallers
+from kbuild.hardware.target import Arch
 from kbuild.recipe.declarations import RESERVED
 from kbuild.recipe.expr import Value
 from kbuild.runtime.dtypes import DTYPES, DType
@@ -62,7 +64,7 @@ class DraftArgument:
     is_allocated: bool = False  # whether the host allocates exactly those
     filling: str = ""  # "zeros" or "empty", if the host allocates it
     place: tuple[int, str] | None = None  # its parameter's position, and its member if any
-    unknown_type: str = ""  # its C++ type, while only the compiler can tell its dtype
+    unknown_type: str = ""  # its C++ type, until the compiler has told its dtype
     descriptor: Descriptor | None = None
     indices: Indices | None = None
     fill: float | None = None  # what it holds while it is measured, if not the usual value
@@ -88,6 +90,8 @@ class Draft:
     include: list[Path]
     flags: list[str]
     switches: Mapping[str, set[str]]  # macros that a build might define, as `Preprocessed` has them
+    python: PythonCallers
+    arch: Arch | None = None  # if it needs the instructions of one chip
     headers: list[str] = field(default_factory=list)  # to include before the source
     arguments: list[DraftArgument] = field(default_factory=list)
     inputs: dict[str, Input] = field(default_factory=dict)
@@ -102,6 +106,7 @@ class Draft:
     divisors: list[str] = field(default_factory=list)  # that split a thread's index into axes
     local_sizes: list[str] = field(default_factory=list)  # that the kernel computes for itself
     callee: str = ""
+    open_template_arguments: list[str] = field(default_factory=list)  # that no caller gives
     passed: list[str] = field(default_factory=list)
     overload: str = ""
     written_launch: str = ""
@@ -111,6 +116,7 @@ class Draft:
     bench: list[Numbers] = field(default_factory=list)
     guesses: list[str] = field(default_factory=list)  # other than those of arguments and the launch
     notes: list[str] = field(default_factory=list)  # facts that its author should know
+    advice: list[str] = field(default_factory=list)  # that becomes notes if it does not build
     problem: str = ""  # what went wrong when it was tried
     trial: str = "not_tried"  # or "not_built", "not_run", "fault" or "ran"
     _taken: set[str] = field(
@@ -118,7 +124,7 @@ class Draft:
     )
 
     def copy(self) -> Draft:
-        return copy.deepcopy(self, {id(self.switches): self.switches})
+        return copy.deepcopy(self, {id(self.switches): self.switches, id(self.python): self.python})
 
     def argument(self, name: str) -> DraftArgument:
         return next(each for each in self.arguments if each.name == name)
@@ -129,6 +135,8 @@ class Draft:
     def new_name(self, wanted: str) -> str:
         """Return a name that is valid in a recipe, and that this one does not have yet."""
         name = re.sub(r"\W", "_", wanted, flags=re.ASCII) or "arg"
+        if name[0].isdigit():
+            name = f"v{name}"
         while name in self._taken:
             name += "_"
         self._taken.add(name)
@@ -165,6 +173,13 @@ class Draft:
         strides = [multiplied(sizes[axis + 1 :]) for axis in range(len(sizes))]
         buffer.descriptor.members[buffer.descriptor.sizes_member] = sizes
         buffer.descriptor.members[buffer.descriptor.strides_member] = strides
+
+    def ask_for_struct(self, name: str, cpp_type: str) -> None:
+        """Leave it to the user to fill in a struct whose members are not known."""
+        if "tensormap" in cpp_type.lower():
+            self.guesses.append(f"describe `{name}` in `tensor_maps`, and not in `structs`")
+        else:
+            self.guesses.append(f"give the members of `{cpp_type}` in `structs`")
 
     def drop_unused_inputs(self) -> None:
         """Remove each value of the host code, and each range of indices, that nothing mentions."""

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
+import bisect
+import ctypes
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 
-from kbuild.base.errors import CannotRun, KbuildError
+from kbuild.base.errors import CannotRun
 from kbuild.device.cpu import CpuDevice
 from kbuild.device.emulator import abi
 from kbuild.device.emulator.execute import INPUT, WRITABLE, Bytes, Limits, Memory, Stopped
@@ -19,6 +21,7 @@ from kbuild.device.program import Program
 from kbuild.device.protocol import Array, KernelFault
 from kbuild.plan.plan import Buffer
 from kbuild.recipe.waivers import FINDINGS
+from kbuild.runtime.dtypes import DTYPES
 
 SHARED = "dynamic shared memory"  # It is measured in bytes, as if it were a buffer.
 CAPACITY = 1 << 20  # the elements of a buffer whose size is not known
@@ -40,18 +43,18 @@ class Request:
     """What to measure of one buffer."""
 
     is_written: bool
-    likely_sizes: Sequence[int] = ()  # These are tried first.
     contents: Sequence[float] = ()  # its first elements, the last of which fills the rest
 
 
 def _initial(buffer: Buffer, request: Request, count: int) -> Bytes:
-    if request.contents:
-        values: Array = np.full(count, request.contents[-1], buffer.dtype.numpy)
-        values[: len(request.contents)] = request.contents[:count]
-    elif buffer.dtype.kind == "float":
-        values = np.full(count, 0.5, buffer.dtype.numpy)
-    else:
-        values = np.full(count, not request.is_written, buffer.dtype.numpy)
+    usual = 0.5 if buffer.dtype.kind == "float" else not request.is_written
+    return _filled(buffer.dtype.name, tuple(request.contents) or (usual,), count)
+
+
+@lru_cache(maxsize=16)  # To fill a buffer takes longer than most runs do.
+def _filled(dtype: str, contents: tuple[float, ...], count: int) -> Bytes:
+    values: Array = np.full(count, contents[-1], DTYPES[dtype].numpy)
+    values[: len(contents)] = contents[:count]
     return values.view(np.uint8)
 
 
@@ -61,7 +64,6 @@ class _Runs:
     def __init__(
         self, device: CpuDevice, program: Program, requests: Mapping[str, Request], count: int
     ) -> None:
-        self.only_block: int | None = None  # if the others are left out
         self._executable = device.load(program)
         self._program = program
         self._requests = requests
@@ -70,10 +72,11 @@ class _Runs:
             name: _initial(buffers[name], each, count) for name, each in requests.items()
         }
         self._data = {
-            name: data.copy() if requests[name].is_written else data
+            name: np.empty_like(data) if requests[name].is_written else data
             for name, data in self._initial.items()
         }
-        self.written = {
+        self._reach = {name: ctypes.c_uint64() for name in requests}
+        self._written = {
             name: np.zeros(data.size, np.uint8)
             for name, data in self._data.items()
             if requests[name].is_written
@@ -93,19 +96,31 @@ class _Runs:
             data, is_written = self._data[name][:end], self._requests[name].is_written
             if is_written:
                 data[:] = self._initial[name][:end]
-            flags = self.written.get(name) if name in recorded else None
+            flags = self._written.get(name) if name in recorded else None
             protection = WRITABLE if is_written else INPUT
-            memory[name] = Memory(f"`{name}`", data, buffer.dtype.size, protection, flags)
+            memory[name] = Memory(
+                f"`{name}`", data, buffer.dtype.size, protection, flags, reach=self._reach[name]
+            )
         launcher = Launcher(self._executable, program, memory)
         launcher.log.site_findings[:, abi.WAIVED] = _ALL_FINDINGS
         launcher.set_up()
-        limits = Limits(_TIME_LIMIT, 1, _MOST_INSTRUCTIONS, only_cluster=self.only_block)
+        limits = Limits(_TIME_LIMIT, 1, _MOST_INSTRUCTIONS)
         try:
             launcher.launch(0, limits, self._executable.new_history())
         except Stopped as stop:
             raise launcher.explain(stop, limits) from None
         findings = launcher.log.site_findings[:, abi.USED_WAIVERS]
         return int(np.count_nonzero(findings & _UNDEFINED_VALUE))
+
+    def extent(self, name: str) -> Extent:
+        """Return what the runs so far have touched of a buffer."""
+        element_size = self._program.plan.buffers[name].dtype.size
+        size = -(-self._reach[name].value // element_size)
+        if name not in self._written:
+            return Extent(size, 0)
+        return Extent(
+            size, int(np.count_nonzero(self._written[name].view(f"u{element_size}")[:size]))
+        )
 
     def fits(self, sizes: Mapping[str, int]) -> bool:
         try:
@@ -130,9 +145,12 @@ def reads_before_writing(
 
 
 def measure(
-    device: CpuDevice, program: Program, requests: Mapping[str, Request], with_shared: bool
+    device: CpuDevice, program: Program, requests: Mapping[str, Request], likely_shared: int | None
 ) -> dict[str, Extent]:
-    """Find the least size of each buffer at which no access is out of bounds."""
+    """Find the least size of each buffer at which no access is out of bounds.
+
+    Dynamic shared memory is measured too, if it has a likely size.
+    """
     (launch,) = program.launches
     if math.prod((*launch.grid, *launch.block)) > _MOST_THREADS:
         raise CannotRun("the launch has too many threads to be measured")
@@ -146,47 +164,15 @@ def measure(
         if element and CAPACITY - 16 <= int(element[1]) < 64 * CAPACITY:
             raise CannotRun("its buffers are too large to be measured") from None
         raise
-    written, least = dict.fromkeys(requests, 0), dict.fromkeys(requests, 0)
-    for name, flags in runs.written.items():
-        elements = np.flatnonzero(flags.view(f"u{program.plan.buffers[name].dtype.size}"))
-        written[name], least[name] = elements.size, int(elements.max(initial=-1)) + 1
-    if math.prod(launch.grid) > 2:
-        # The last block mostly reaches furthest, and it is quicker to run than the whole grid.
-        runs.only_block = math.prod(launch.grid) - 1
-        with contextlib.suppress(KbuildError):
-            if runs.fits(sizes):
-                least = _least_sizes(runs, requests, least)
-        runs.only_block = None
-    sizes = least if runs.fits(least) else _least_sizes(runs, requests, least)
-    if with_shared:
-        sizes[SHARED] = _least_size(runs, {**sizes, SHARED: launch.smem}, SHARED, 0, ())
-    return {name: Extent(size, written.get(name, 0)) for name, size in sizes.items()}
+    extents = {name: runs.extent(name) for name in requests}
+    if likely_shared is not None:
+        sizes = {name: each.size for name, each in extents.items()}
 
+        def is_enough(nbytes: int) -> bool:
+            return runs.fits({**sizes, SHARED: nbytes})
 
-def _least_sizes(
-    runs: _Runs, requests: Mapping[str, Request], lows: Mapping[str, int]
-) -> dict[str, int]:
-    sizes = dict.fromkeys(requests, CAPACITY)
-    for name in sorted(requests, key=lambda each: not requests[each].is_written):
-        likely = [lows[name], *requests[name].likely_sizes]
-        sizes[name] = _least_size(runs, sizes, name, lows[name], likely)
-    return sizes
-
-
-def _least_size(
-    runs: _Runs, sizes: Mapping[str, int], name: str, low: int, likely: Sequence[int]
-) -> int:
-    """Bisect, after trying each likely size and the size before it."""
-    high = sizes[name]
-    first = [size - step for size in likely for step in (0, 1)]
-    while low < high:
-        first = [size for size in first if low <= size < high]
-        if first:
-            size = first[0]
-        else:
-            size = (low + high) // 2 if high < 4 * low + 4 else math.isqrt((low + 1) * high)
-        if runs.fits({**sizes, name: size}):
-            high = size
-        else:
-            low = size + 1
-    return high
+        least = likely_shared
+        if not is_enough(least) or (least > 0 and is_enough(least - 1)):
+            least = bisect.bisect_left(range(launch.smem), True, key=is_enough)
+        extents[SHARED] = Extent(least, 0)
+    return extents

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +16,7 @@ _DIVISORS = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 _MOST_FACTORS = 7
 _MOST_CANDIDATES = 14  # from which a product is made that need not be exact
 _LEAST_ROWS = 32  # in one of the runs, for a fit to count as tight
+_LEAST_REACHED = 4  # different sizes, for a fit that most runs reach to count as tight
 _MOST_STATES = 300
 _MOST_MARGIN = 32  # elements that a buffer may have beyond a product, as a halo does
 
@@ -41,6 +41,10 @@ class Fit:
         if self.margin:
             return [f"{multiplied(sizes)} + {self.margin}"]
         return sizes
+
+    def is_plain(self) -> bool:
+        """Return whether it is a product of names and a constant."""
+        return not self.margin and all(each.text.isidentifier() for each in self.factors)
 
     def is_contrived(self) -> bool:
         """A few sizes can be matched by chance, with several quotients of the same value."""
@@ -77,8 +81,14 @@ def _combined(values: Mapping[str, Series]) -> Iterator[Factor]:
             yield Factor(f"{a} + {b} - 1", tuple(x + y - 1 for x, y in pairs))
 
 
-def _variation(values: Series) -> float:
-    return sum(abs(math.log(each / values[0])) for each in values)
+def _steadiest(states: Collection[Series]) -> set[Series]:
+    """Return those that vary least from run to run, if there are too many to follow."""
+    if len(states) <= _MOST_STATES:
+        return set(states)
+    listed = list(states)
+    table = np.array(listed, float)
+    variation = np.abs(np.log(table / table[:, :1])).sum(axis=1)
+    return {listed[each] for each in variation.argsort(kind="stable")[:_MOST_STATES]}
 
 
 def _product(sizes: Series, factors: Sequence[Factor], most: int) -> Fit | None:
@@ -100,7 +110,7 @@ def _product(sizes: Series, factors: Sequence[Factor], most: int) -> Fit | None:
             for position, factor in enumerate(dividing):
                 quotients = tuple(map(operator.floordiv, rest, factor.values))
                 following.setdefault(quotients, ((*chosen, factor), dividing[position:]))
-        kept = set(sorted(following, key=_variation)[:_MOST_STATES])
+        kept = _steadiest(following)
         states = {rest: state for rest, state in following.items() if rest in kept}
     return None
 
@@ -138,7 +148,8 @@ def fit_from_above(sizes: Series, values: Mapping[str, Series]) -> tuple[Fit, bo
     """Return the product that is never too small and wastes the least, and whether it is tight.
 
     It is tight if every run reached the last row along one of its axes, as a kernel does that
-    touches a part of each row. The lengths of the rows then leave no other choice.
+    touches a part of each row. The lengths of the rows then leave no other choice. It is also
+    tight if most runs reached its very end, as a kernel does that clamps its indices.
     """
     usable = {each: name for name, each in reversed([*values.items()]) if 0 < min(each) < max(each)}
     factors = [Factor(name, each) for name, each in values.items() if usable.get(each) == name]
@@ -156,4 +167,6 @@ def fit_from_above(sizes: Series, values: Mapping[str, Series]) -> tuple[Fit, bo
         max(each.values) >= _LEAST_ROWS and all(spare * each.values < totals[best])
         for each in chosen
     )
-    return Fit(chosen, int(scales[best])), is_tight
+    reached = totals[best][spare == 0]
+    is_often_reached = 2 * len(reached) >= len(sizes) and len(set(reached)) >= _LEAST_REACHED
+    return Fit(chosen, int(scales[best])), is_tight or is_often_reached

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tree_sitter import Node
 
@@ -13,7 +13,7 @@ from kbuild.build.toolchain.cpp import CppVariable
 from kbuild.deliver.adopt import host_library as library
 from kbuild.deliver.adopt import syntax
 from kbuild.deliver.adopt.host_values import HostValue, Pointer, Record, Sizes, Tensor, Type
-from kbuild.deliver.adopt.source_index import SourceIndex, plain_type
+from kbuild.deliver.adopt.source_index import SourceIndex, plain_type, with_words
 from kbuild.deliver.adopt.syntax import items, part, text_of
 from kbuild.deliver.adopt.terms import (
     TERMS,
@@ -23,6 +23,7 @@ from kbuild.deliver.adopt.terms import (
     apply,
     expand,
     is_followed,
+    value_of,
     weight,
 )
 
@@ -61,6 +62,10 @@ class HostExpressions(ABC):
     def _evaluate_globally(self, node: Node) -> HostValue:
         """Evaluate an expression that cannot see this function's variables."""
 
+    @abstractmethod
+    def _is_passed_at_run_time(self, macro: str) -> bool:
+        """Return whether the repository's Python defines a macro when it compiles the file."""
+
     def bind(self, parameter: str, member: str, recipe_name: str, is_float: bool) -> None:
         """Let a kernel's parameter, or a member of it, stand for a value of the recipe."""
         symbol = Symbol(parameter, recipe_name=recipe_name)
@@ -70,9 +75,28 @@ class HostExpressions(ABC):
 
     def type_of(self, variable: CppVariable) -> Type:
         named = self.variables.get(variable.base)
-        return named if isinstance(named, Type) else Type([self._index.resolve(variable)])
+        if isinstance(named, Type):
+            return named
+        if "<" in variable.base:  # Its template arguments may be those of this function.
+            base, spelled = (
+                with_words(each, self._spelled) for each in (variable.base, variable.type)
+            )
+            variable = replace(variable, base=base, type=spelled)
+        return Type([self._index.resolve(variable)])
 
-    def _is_float(self, term: Term) -> bool:
+    def _spelled(self, name: str) -> str:
+        """Return C++ for a type or a constant that means the same outside this function."""
+        value = self.variables.get(name)
+        if isinstance(value, Type):
+            return value.choices[0].type if value.choices else "float"
+        known = value_of(value) if isinstance(value, TERMS) else None
+        return str(known).lower() if isinstance(known, int) else name
+
+    def _construct(self, struct: CppVariable, values: list[HostValue]) -> Record:
+        names = (each.name for each in self._index.members(struct.base))
+        return Record(dict(zip(names, values, strict=False)), self.type_of(struct))
+
+    def is_float(self, term: Term) -> bool:
         return isinstance(term, float) or term in self._findings.floats
 
     def _convert(self, value: HostValue, to: HostValue) -> HostValue:
@@ -84,7 +108,7 @@ class HostExpressions(ABC):
         if dtype.kind == "float":
             value = Symbol("converted", value)
             self._findings.floats.add(value)
-        elif self._is_float(value):
+        elif self.is_float(value):
             known = expand(value)
             return int(known) if isinstance(known, int | float) else None
         return value
@@ -114,7 +138,10 @@ class HostExpressions(ABC):
             return [self.evaluate(each) for each in inner]
         if kind == "compound_literal_expression":
             listed = self.evaluate(part(node, "value"))
-            return library.dim3([listed]) if text_of(part(node, "type")) == "dim3" else listed
+            spelled = text_of(part(node, "type"))
+            if self._index.is_struct(spelled) and isinstance(listed, list):
+                return self._construct(plain_type(spelled), listed)
+            return library.dim3([listed]) if spelled == "dim3" else listed
         if kind == "cast_expression":
             value = self.evaluate(part(node, "value"))
             return self._convert(value, self._element_type(part(node, "type")))
@@ -175,7 +202,7 @@ class HostExpressions(ABC):
     def _binary(self, operator: str, left: HostValue, right: HostValue) -> HostValue:
         if not (isinstance(left, TERMS) and isinstance(right, TERMS) and operator in _OPERATORS):
             return None
-        is_float = self._is_float(left) or self._is_float(right)
+        is_float = self.is_float(left) or self.is_float(right)
         spelled = "//" if operator == "/" and not is_float else _OPERATORS[operator]
         result = apply(spelled, left, right)
         if is_float and operator in "+-*/":
@@ -200,7 +227,7 @@ class HostExpressions(ABC):
         elif isinstance(old, TERMS):
             known = value if isinstance(value, TERMS) else None
             self.variables[name] = new = Symbol(name, known, is_unknown=known is None)
-            if self._is_float(old):
+            if self.is_float(old):
                 self._findings.floats.add(new)
         elif name in self.variables:
             is_lost = value is None and isinstance(old, Tensor)
@@ -214,6 +241,8 @@ class HostExpressions(ABC):
         value = self.constant(name)
         if value is None and name == "CUDA_NUM_THREADS":
             return library.TORCH_THREADS
+        if value is None and name.isupper() and self._is_passed_at_run_time(name):
+            value = self._findings.constants[name] = Symbol(name)
         is_variable = node.type == "identifier" and name.islower()
         if value is None and is_variable and name not in self._index.constants:
             value = self.variables[name] = Symbol(name)  # a global variable, or a class's member
@@ -276,13 +305,15 @@ class HostExpressions(ABC):
             self.variables[variable] = library.device_property("multiProcessorCount")
         if name in _CASTS and template_nodes and arguments:
             return self._convert(arguments[0], self._element_type(template_nodes[0]))
+        if self._index.is_struct(name) or (name in library.FUNCTORS and not arguments):
+            return self._construct(plain_type(text_of(function)), arguments)
         named_type = self.type_of(plain_type(name))
         is_number = all(each.dtype and each.lanes == 1 for each in named_type.choices)
         if len(arguments) == 1 and (is_number or name.startswith("__float2")):
             return self._convert(arguments[0], named_type)
         result = library.call_function(name, arguments, name in self._index.functions)
         if name in library.ROUNDINGS and result is None and len(arguments) == 1:
-            is_whole = isinstance(arguments[0], TERMS) and not self._is_float(arguments[0])
+            is_whole = isinstance(arguments[0], TERMS) and not self.is_float(arguments[0])
             return arguments[0] if is_whole else None
         if name.startswith("sqrt") and isinstance(result, TERMS):
             self._findings.floats.add(result)
@@ -294,7 +325,8 @@ def either(condition: HostValue, first: HostValue, second: HostValue) -> HostVal
         return first
     if isinstance(first, Record) and isinstance(second, Record):
         members = first.members.items()
-        return Record({k: either(condition, v, second.members.get(k)) for k, v in members})
+        merged = {k: either(condition, v, second.members.get(k)) for k, v in members}
+        return Record(merged, first.type)
     if isinstance(first, TERMS) and isinstance(second, TERMS):
         if isinstance(condition, TERMS) and weight(first) + weight(second) <= _MOST_WEIGHT:
             return _either_number(_as_condition(condition), first, second)

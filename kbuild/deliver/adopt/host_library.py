@@ -16,6 +16,7 @@ _CEILING_DIVISIONS = ("ceildiv", "cdiv", "divup", "atenceildiv", "thcceildiv", "
 _ALLOCATORS = ("empty", "zeros", "ones", "full", "rand", "randn")
 _SAME_TENSOR = ("contiguous", "to", "cuda", "detach", "value", "toType", "type_as", "clone")
 TENSOR_METHODS = ("size", "sizes", "shape", "numel", "stride", "data_ptr", "contiguous")
+FUNCTORS = ("plus", "minus", "multiplies", "maximum", "minimum", "less", "greater")
 THREAD_POSITIONS = ("threadIdx", "blockIdx", "blockDim", "gridDim")
 MOST_AXES = 8
 TORCH_THREADS = 1024  # at::cuda::detail::CUDA_NUM_THREADS
@@ -124,8 +125,10 @@ def call_method(
 ) -> HostValue:
     first = arguments[0] if arguments else None
     axis = expand(first) if isinstance(first, TERMS) else None
-    if name in ("size", "stride") and isinstance(axis, int):
-        return tensor.size(axis) if name == "size" else tensor.stride(axis)
+    if name in ("size", "getSize", "dim_size") and isinstance(axis, int):
+        return tensor.size(axis)
+    if name in ("stride", "getStride") and isinstance(axis, int):
+        return tensor.stride(axis)
     if name == "numel" or (name == "size" and not arguments):
         return tensor.numel()
     if name in ("sizes", "shape"):

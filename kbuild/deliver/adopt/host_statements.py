@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from tree_sitter import Node
 
@@ -42,6 +43,9 @@ class HostFrame(HostExpressions):
 
     def _evaluate_globally(self, node: Node) -> HostValue:
         return self._inner_frame().evaluate(node)
+
+    def _is_passed_at_run_time(self, macro: str) -> bool:
+        return self._repository.python_around(self._index).macro(macro) is not None
 
     def _call_helper(
         self, call: Node, types: list[HostValue], arguments: list[HostValue]
@@ -191,7 +195,9 @@ class HostFrame(HostExpressions):
         before, results, variables = self.variables, [], []
         for way in ways:
             self.variables = {
-                name: Record(dict(value.members)) if isinstance(value, Record) else value
+                name: Record(dict(value.members), value.type)
+                if isinstance(value, Record)
+                else value
                 for name, value in before.items()
             }
             results.append(self._execute(way, is_certain=False))
@@ -244,25 +250,24 @@ class HostFrame(HostExpressions):
             if variable.base == "void" and isinstance(value, Pointer):
                 element = value.element or element
             value = Pointer(target or Tensor(name), element)
-        elif variable.base.endswith("Tensor") or "Tensor>" in variable.base:
+        elif re.search("Tensor([<>]|$)", variable.base):
             value = value if isinstance(value, Tensor) else Tensor(name)
         elif variable.dtype and variable.lanes == 1:
             only = value[0] if isinstance(value, list) and len(value) == 1 else value
             number = self._convert(only, Type([variable]))
             value = Symbol(name, number if isinstance(number, TERMS) else None)
-            value.is_unknown = number is None and not is_parameter
+            # The parameters of the outermost function are the caller's to choose.
+            value.is_unknown = number is None and (not is_parameter or self._depth > 0)
             value.is_flag = variable.dtype.kind == "bool"
             if variable.dtype.kind == "float":
                 self._findings.floats.add(value)
         elif isinstance(value, TERMS):
-            is_float = self._is_float(value)
+            is_float = self.is_float(value)
             value = Symbol(name, value)
             if is_float:
                 self._findings.floats.add(value)
-        elif members := self._index.members(variable.base):
-            if not isinstance(value, Record):
-                listed = value if isinstance(value, list) else []
-                value = Record(dict(zip((each.name for each in members), listed, strict=False)))
+        elif self._index.is_struct(variable.base) and not isinstance(value, Record):
+            value = self._construct(variable, value if isinstance(value, list) else [])
         elif value is None and variable.base == "auto":
             value = _of_unknown_type(name, declared.value)
         if isinstance(value, Tensor):
@@ -282,8 +287,15 @@ def _leaves(statement: Node | None) -> bool:
 def deduce(name: str, function: Function, arguments: Sequence[HostValue]) -> Type | None:
     """Return the type that the arguments give to a function's template parameter."""
     for parameter, argument in zip(function.parameters, arguments, strict=False):
-        if parameter.variable.base == name and isinstance(argument, Pointer) and argument.element:
-            return argument.element
+        if parameter.variable.base != name:
+            continue
+        if isinstance(argument, Pointer) and argument.element:
+            if parameter.variable.is_pointer or parameter.extents:
+                return argument.element
+            pointees = argument.element.choices or [plain_type("float")]
+            return Type([replace(each, type=f"{each.base}*", is_pointer=True) for each in pointees])
+        if isinstance(argument, Record) and argument.type:
+            return argument.type
     return None
 
 

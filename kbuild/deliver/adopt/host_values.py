@@ -97,6 +97,7 @@ class Record:
     """A struct, or a dim3. A member that was never set is not known."""
 
     members: dict[str, HostValue] = field(default_factory=dict)
+    type: Type | None = None
 
 
 @dataclass(eq=False)

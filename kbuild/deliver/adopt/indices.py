@@ -17,6 +17,8 @@ from kbuild.deliver.adopt.draft import Draft, DraftArgument, Indices, Input, bra
 from kbuild.deliver.adopt.measurements import LARGEST_RANGE, Measurements
 
 _ALMOST_ONE = 1 - 2**-7  # A fraction with this value reaches the last element. It fits 16 bits.
+_OFFSETS = re.compile("(?i)ptr|offset|start|cum|cu_")
+_TOTAL = re.compile("(?i)nnz|total|edges|numel")
 _FLOAT_FILLS = (0.5, 0.0, 8.0)  # other values for floats that choose an address or a branch
 
 
@@ -78,6 +80,22 @@ def as_offsets(seen: Measurements) -> Iterator[Draft]:
         fit = seen.fit(buffer)
         if fit and (fit.margin == 1 or any(each.endswith(" + 1") for each in fit.sizes())):
             yield _as_offsets(seen, buffer, fit.sizes())
+
+
+def blind_guesses(seen: Measurements) -> Iterator[Draft]:
+    """Make offsets of one buffer of indices after another, with no run to go by.
+
+    A kernel that searches them needs their number, and may need them to end at one of its sizes.
+    """
+    draft = seen.draft
+    sizes = [n for n in draft.passed if any(map(seen.sampler.is_size, seen.sampler.inputs_of(n)))]
+    for buffer in sorted(_plain_indices(seen), key=lambda each: not _OFFSETS.search(each.name)):
+        assert buffer.indices
+        for count in [buffer.host_sizes] if buffer.host_sizes else ([f"{n} + 1"] for n in sizes):
+            offsets = _as_offsets(seen, buffer, count)
+            ends = sorted(sizes, key=lambda name: not _TOTAL.search(name))
+            yield from (_with_range(offsets, buffer.indices.limit, each) for each in ends[:2])
+            yield offsets
 
 
 def _known_sizes(seen: Measurements, buffer: DraftArgument) -> list[str]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 
 from tree_sitter import Node
 
+from kbuild.build.toolchain.cpp import base_type
 from kbuild.deliver.adopt import syntax
 from kbuild.deliver.adopt.syntax import Function, items, part, text_of
 
@@ -27,7 +29,7 @@ def cast_type(kernel: Function, pointer: str) -> str | None:
             types.add(text_of(part(part(node, "type"), "type")))
         elif name.endswith("_cast") and text_of(part(node, "arguments")) == f"({pointer})":
             types.update(text_of(part(each, "type")) for each in template_arguments)
-    return syntax.base_type(types.pop()) if len(types) == 1 else None
+    return base_type(types.pop()) if len(types) == 1 else None
 
 
 def index_bound(body: Node | None, axis: str) -> tuple[Node | None, bool]:
@@ -36,17 +38,39 @@ def index_bound(body: Node | None, axis: str) -> tuple[Node | None, bool]:
     Also return whether each thread has its own index, and not each block.
     """
     nodes = list(syntax.walk(body))
+    positions = _positions(nodes, axis)
+    block_index, *variables = (name for name, sources in positions.items() if "blockIdx" in sources)
+    for name in (*variables, block_index):
+        if bound := next(filter(None, (_bound_in(each, name) for each in nodes)), None):
+            return bound, "threadIdx" in positions[name]
+    return None, not variables or any("threadIdx" in positions[name] for name in variables)
+
+
+def _positions(nodes: list[Node], axis: str) -> dict[str, set[str]]:
+    """Return which of `blockIdx` and `threadIdx` each variable grows with, along one axis."""
+    positions = {f"{each}.{axis}": {each} for each in ("blockIdx", "threadIdx")}
     for node in nodes:
-        value = text_of(part(node, "value"))
-        if node.type == "init_declarator" and f"blockIdx.{axis}" in value:
-            bounds = (
-                part(test, "right")
-                for test in nodes
-                if text_of(part(test, "operator")) in ("<", ">=")
-                and text_of(part(test, "left")) == text_of(part(node, "declarator"))
-            )
-            return next(bounds, None), "threadIdx" in value
-    return None, True
+        if node.type == "init_declarator":
+            name, value = text_of(part(node, "declarator")), text_of(part(node, "value"))
+        elif node.type == "assignment_expression" and text_of(part(node, "operator")) == "=":
+            name, value = text_of(part(node, "left")), text_of(part(node, "right"))
+        else:
+            continue
+        is_of_other_axis = "blockIdx" in value and f"blockIdx.{axis}" not in value
+        is_divided_or_loaded = re.search(r"[/%&\[]|>>", value)
+        if not is_of_other_axis and not is_divided_or_loaded:
+            sources = (positions.get(each, ()) for each in re.findall(r"[\w.]+", value))
+            positions.setdefault(name, set().union(*sources))
+    return positions
+
+
+def _bound_in(test: Node, index: str) -> Node | None:
+    operator, left, right = (part(test, each) for each in ("operator", "left", "right"))
+    if text_of(operator) in ("<", ">=") and text_of(left) == index:
+        return right if text_of(right) != "0" else None
+    if text_of(operator) in (">", "<=") and text_of(right) == index:
+        return left if text_of(left) != "0" else None
+    return None
 
 
 def index_divisors(kernel: Function) -> list[Node]:

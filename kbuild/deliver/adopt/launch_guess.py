@@ -11,6 +11,7 @@ from kbuild.deliver.adopt.draft import Input
 from kbuild.deliver.adopt.host_statements import HostFrame
 from kbuild.deliver.adopt.spelling import Speller
 from kbuild.deliver.adopt.syntax import text_of
+from kbuild.deliver.adopt.terms import TERMS
 
 GUESSED_BLOCK = 256
 GUESSED_SMEM = 48 * 1024
@@ -33,29 +34,34 @@ def guess_block(speller: Speller, text: str) -> list[str]:
 
 
 def guess_grid(
-    speller: Speller, frame: HostFrame, body: Node | None, text: str, block: list[str]
+    speller: Speller, frame: HostFrame, bodies: list[Node | None], text: str, block: list[str]
 ) -> list[str]:
-    """`text` is that of the kernel, with the functions that it calls."""
+    """`bodies` has the kernel's, and then those of the functions that it calls. `text` has all."""
     used = [axis for axis in "xyz" if f"blockIdx.{axis}" in text]
     if not used and not re.search("blockIdx|this_grid|group_index", text):
         return ["1"]
     last = "xyz".index(used[-1]) if used else 0
     axes = zip("xyz"[: last + 1], [*block, "1", "1"], strict=False)
-    return [_guess_blocks(speller, frame, body, axis, threads) for axis, threads in axes]
+    return [_guess_blocks(speller, frame, bodies, axis, threads) for axis, threads in axes]
 
 
 def _guess_blocks(
-    speller: Speller, frame: HostFrame, body: Node | None, axis: str, threads: str
+    speller: Speller, frame: HostFrame, bodies: list[Node | None], axis: str, threads: str
 ) -> str:
     """Cover the bound that the kernel checks its index against, as in `if (i < n)`."""
     draft = speller.draft
     if axis != "x" and re.search(
-        rf"blockIdx.{axis} ?\* ?gridDim|gridDim.. ?\* ?blockIdx.{axis}", text_of(body)
+        rf"blockIdx.{axis} ?\* ?gridDim|gridDim.. ?\* ?blockIdx.{axis}", text_of(bodies[0])
     ):
         return "1"  # The kernel folds this axis into the first.
-    node, is_per_thread = kernel_text.index_bound(body, axis)
-    if bound := speller.spell(frame.evaluate(node), adds_inputs=False):
-        return f"cdiv({bound}, {threads})" if is_per_thread else bound
+    # A helper's parameters mostly have the names of the kernel's.
+    bounds = [kernel_text.index_bound(body, axis) for body in bodies]
+    for node, is_per_thread in bounds:
+        value = frame.evaluate(node)
+        is_whole = isinstance(value, TERMS) and not frame.is_float(value)
+        if is_whole and (bound := speller.spell(value, adds_inputs=False)):
+            return f"cdiv({bound}, {threads})" if is_per_thread else bound
+    is_per_thread = bounds[0][1]
     integers = {name.lower(): name for name in (*draft.inputs, *draft.lets)}
     plane = next((pair for pair in _PLANES if integers.keys() >= set(pair)), ())
     counts = plane or [name for name in integers if _COUNT.fullmatch(name)][:1]

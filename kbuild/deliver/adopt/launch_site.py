@@ -12,8 +12,8 @@ from tree_sitter import Node
 from kbuild.deliver.adopt import syntax
 from kbuild.deliver.adopt.host_expressions import Findings
 from kbuild.deliver.adopt.host_library import dim3
-from kbuild.deliver.adopt.host_statements import HostFrame
-from kbuild.deliver.adopt.host_values import HostValue, Pointer, is_constant
+from kbuild.deliver.adopt.host_statements import HostFrame, deduce
+from kbuild.deliver.adopt.host_values import HostValue, Pointer, Type, is_constant
 from kbuild.deliver.adopt.repository import Repository
 from kbuild.deliver.adopt.source_index import Call, SourceIndex
 from kbuild.deliver.adopt.syntax import Function, text_of
@@ -53,7 +53,7 @@ class _Path:
 def find_sites(
     repository: Repository, index: SourceIndex, kernel: Function, follows_callers: bool
 ) -> list[LaunchSite]:
-    """Return each launch once for each path that leads to it.
+    """Return each launch once for each path that leads to it, the best known first.
 
     Without `follows_callers`, the callers above the launching function give it only its types.
     """
@@ -70,7 +70,18 @@ def find_sites(
         for arguments in _mentions(kernel, function):
             frame.enter(function, [], [])
             sites.append(LaunchSite([frame.evaluate(each) for each in arguments]))
-    return sites
+    if kernel.template_parameters and not sites:
+        for spelled in repository.python_around(index).instantiations(kernel.name):
+            nodes = map(syntax.template_argument, spelled)
+            sites.append(LaunchSite([frame.evaluate(each) for each in nodes]))
+    return sorted(sites, key=lambda site: _count_unknown(site, kernel))
+
+
+def _count_unknown(site: LaunchSite, kernel: Function) -> int:
+    """Count the kernel's template arguments that a site does not give."""
+    names = [each.name for each in kernel.template_parameters[len(site.template_args) :]]
+    given = [*site.template_args, *(deduce(name, kernel, site.arguments) for name in names)]
+    return sum(not each.choices if isinstance(each, Type) else each is None for each in given)
 
 
 def _paths(repository: Repository, calls: tuple[Call, ...]) -> Iterator[_Path]:

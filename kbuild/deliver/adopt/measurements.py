@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +13,7 @@ from kbuild.base.errors import CannotRun, KbuildError
 from kbuild.deliver.adopt import extents
 from kbuild.deliver.adopt.accesses import Access
 from kbuild.deliver.adopt.draft import Draft, DraftArgument, Numbers
-from kbuild.deliver.adopt.extents import Extent, Request
+from kbuild.deliver.adopt.extents import SHARED, Extent, Request
 from kbuild.deliver.adopt.fitting import Fit, Series, fit_exactly, fit_from_above
 from kbuild.deliver.adopt.runner import DraftRunner
 from kbuild.deliver.adopt.sampling import ATTEMPTS, Sampler
@@ -58,7 +57,6 @@ class Measurements:
         return {
             buffer.name: Request(
                 self.accesses[buffer.name].is_written,
-                self._likely_sizes(buffer, numbers),
                 self._contents(buffer, numbers),
             )
             for buffer in self.buffers
@@ -68,10 +66,10 @@ class Measurements:
         program = self._runner.program_to_measure(self.draft, numbers)
         if not program.launches:
             raise CannotRun("its grid is empty")
-        requests, with_shared = self._requests(numbers), "smem" in self.draft.guessed_launch
-        return Run(
-            numbers, self._runner.worker.call(extents.measure, program, requests, with_shared)
-        )
+        requests, shared = self._requests(numbers), None
+        if "smem" in self.draft.guessed_launch:
+            shared = self.runs[0].extents[SHARED].size if self.runs else 0
+        return Run(numbers, self._runner.worker.call(extents.measure, program, requests, shared))
 
     def _contents(self, buffer: DraftArgument, numbers: Numbers) -> list[float]:
         if not buffer.indices:
@@ -83,25 +81,6 @@ class Measurements:
             parts = {"starts": edges[:-1], "ends": edges[1:], "lengths": np.diff(edges)}
             return [int(each) for each in parts.get(buffer.indices.part, edges)]
         return [limit - 1]
-
-    def _likely_sizes(self, buffer: DraftArgument, numbers: Numbers) -> list[int]:
-        likely = []
-        if self.runs:
-            base = self.runs[0]
-            size = base.extents[buffer.name].size
-            changed = [name for name in numbers if 0 < base.numbers[name] != numbers[name]]
-            old, new = (math.prod(each[n] for n in changed) for each in (base.numbers, numbers))
-            likely += [size, size * new // old]
-            for run in self.runs[1:]:  # An extent may be linear in an input, with an offset.
-                moved = [name for name in numbers if run.numbers[name] != base.numbers[name]]
-                if len(moved) == 1 and moved == changed:
-                    step, wanted = (
-                        n[moved[0]] - base.numbers[moved[0]] for n in (run.numbers, numbers)
-                    )
-                    likely.append(size + (run.extents[buffer.name].size - size) * wanted // step)
-        if buffer.host_sizes:
-            likely.insert(0, self.sampler.size(buffer.host_sizes, numbers))
-        return likely
 
     def _first_run(self, fixed: Mapping[str, int]) -> Run:
         """Return a run that touches as many buffers as can be."""
@@ -213,6 +192,12 @@ class Measurements:
         values = self.series([*self.draft.inputs, *self._derived_sizes], self.touching(buffer))
         return fit_from_above(self.sizes_of(buffer), values)
 
+    def tight_fit(self, buffer: DraftArgument) -> Fit | None:
+        if (exact := self.fit(buffer)) or not self.touching(buffer):
+            return exact
+        fit, is_tight = self.fit_from_above(buffer)
+        return fit if is_tight else None
+
     def influences(self, buffer: DraftArgument) -> set[str]:
         """Return the inputs whose change alone has changed a buffer's extent."""
         base, found = self.runs[0], set()
@@ -237,7 +222,10 @@ class Measurements:
         }
         if len(ratios) <= 1:  # A constant other than 1 means that the host has another dtype.
             return ratios <= {1}
-        is_partial = self.is_indexed_by_floats(buffer) or self.fit(buffer) is None
+        fit = self.fit(buffer)
+        # Among many formulas one may fit by chance, and the host's size was reached in some runs.
+        is_doubtful = fit is None or (min(ratios) == 1 and not fit.is_plain())
+        is_partial = self.is_indexed_by_floats(buffer) or is_doubtful
         return buffer.is_allocated or (min(ratios) >= 1 and is_partial)
 
     def stays_in_host_sizes(self, buffer: DraftArgument, runs: list[Run]) -> bool:
@@ -256,7 +244,7 @@ class Measurements:
         if self.has_host_sizes(buffer):
             return True
         fit = self.fit(buffer)
-        return bool(fit and not fit.margin and all(f.text.isidentifier() for f in fit.factors))
+        return bool(fit and fit.is_plain())
 
     def largest_range(self, draft: Draft, limit: str, numbers: Numbers) -> int:
         """Return the largest range of an index at which the kernel stays within a draft's sizes."""

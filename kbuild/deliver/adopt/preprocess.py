@@ -20,7 +20,7 @@ _DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(.*?)[ \t]*(?://.*|/\*.*\*
 _INTEGER = re.compile(r"\s+\(?\s*(0[xX][0-9a-fA-F]{1,15}|[1-9][0-9]{0,17}|0)[uUlL]{0,3}\s*\)?")
 # An integer macro expands to this, which has its value in an `#if` and shows its name afterwards.
 _MARKED = re.compile(r"\(\s*(\d+)\s*\+\s*0\s*\*\s*kbuild_macro_(\w+)\s*\)")
-_TEST_OF_MACRO = re.compile(r"\s*#\s*if(?:n?def\s+|\s*!?\s*defined[\s(]*)([A-Za-z]\w*)")
+_TEST_OF_MACRO = re.compile(r"\s*#\s*if(?:n?def\s+|\s*!?\s*defined[\s(]*|\s+)([A-Za-z]\w*)")
 _PREDEFINED = """
 #define __CUDACC__ 1
 #define __NVCC__ 1
@@ -52,10 +52,10 @@ class Preprocessed:
     guarded_macros: set[str]
     include_folders: list[Path]  # those that a compiler must be told of
     flags: list[str]  # those of the repository's build files that bear on it
-    switches: dict[
-        str, set[str]
-    ]  # each macro that it tests and lacks, with the words under the test
+    switches: dict[str, set[str]]  # each macro that it tests and lacks, and the words under that
     files: set[str]  # the real paths of the file and its headers
+    revealing_macros: dict[str, str]  # that are among `flags` since they make its kernels appear
+    header_templates: dict[str, Path]  # from which a build system writes the headers that it lacks
 
 
 def folders_around(file: Path) -> list[Path]:
@@ -73,12 +73,15 @@ class _Inliner:
         self._listed_folders = settings.include
         self.include_folders: list[Path] = []
         self.files: set[str] = set()
+        self.templates: dict[str, Path] = {}
 
     def text_of(self, file: Path) -> str:
         self.files.add(os.path.realpath(file))
 
         def included(line: re.Match[str]) -> str:
             header = self._find(line[2], file.parent, is_quoted=line[1] == '"')
+            if header is None:
+                self._look_for_template(line[2], file.parent)
             if header is None or os.path.realpath(header) in self.files:
                 return ""
             return self.text_of(header)
@@ -96,6 +99,13 @@ class _Inliner:
                 return folder / name
         return None
 
+    def _look_for_template(self, name: str, beside: Path) -> None:
+        stem = os.path.splitext(name)[0]
+        for folder in (beside, *self.include_folders, *self._listed_folders):
+            for template in (f"{name}.in", f"{stem}.in", f"{name}.cmake", f"{name}.cmake.in"):
+                if os.path.isfile(folder / template):
+                    self.templates.setdefault(name, folder / template)
+
     def _likely_folders(self, is_wide: bool) -> Iterator[Path]:
         yield from self._listed_folders
         for above in self._around:
@@ -111,7 +121,6 @@ def preprocess(file: Path) -> Preprocessed:
     inliner = _Inliner(file, settings)
     whole = inliner.text_of(file)
     defined = settings.macros_for(whole)
-    flags = [*settings.flags, *(f"-D{name}={value}" for name, value in defined.items())]
     counts = Counter(name for name, _ in _DEFINE.findall(whole))
     macros: dict[str, int] = {}
 
@@ -122,9 +131,13 @@ def preprocess(file: Path) -> Preprocessed:
         macros[line[1]] = int(number[1], 0)
         return f"#define {line[1]} ({macros[line[1]]} + 0 * kbuild_macro_{line[1]})"
 
-    given = "".join(f"#define {name} {value}\n" for name, value in defined.items())
     kept = _DEFINE.sub(lambda line: line[0] if line[1] in defined else marked(line), whole)
-    expanded = _expand(given + kept)
+    expanded = _expand(kept, defined)
+    switches = _switches(whole, {*counts, *defined})
+    revealing: dict[str, str] = {}
+    if expanded is not None and "__global__" not in expanded:
+        expanded, revealing = _reveal_kernels(kept, defined, switches) or (expanded, {})
+    defined |= revealing
     text = _MARKED.sub(r" \2 ", whole if expanded is None else expanded)
     text = without_directives(text)
     text = re.sub(r"<<\s+<([^;]*?)>>\s*>", r"<<<\1>>>", text)  # as some formatters leave a launch
@@ -136,10 +149,25 @@ def preprocess(file: Path) -> Preprocessed:
         own & macros.keys(),
         guarded & macros.keys(),
         inliner.include_folders,
-        flags,
-        _switches(whole, {*counts, *defined}),
+        [*settings.flags, *(f"-D{name}={value}" for name, value in defined.items())],
+        switches,
         inliner.files,
+        revealing,
+        inliner.templates,
     )
+
+
+def _reveal_kernels(
+    text: str, defined: dict[str, str], switches: dict[str, set[str]]
+) -> tuple[str, dict[str, str]] | None:
+    """Find a macro without which the file has no kernel. Return the text with it, and its value."""
+    for name, words in switches.items():
+        if "__global__" in words and not re.search("HIP|ROCM", name):
+            macro = {name: "900" if "ARCH" in name else "1"}
+            expanded = _expand(text, defined | macro)
+            if expanded and "__global__" in expanded:
+                return expanded, macro
+    return None
 
 
 def _switches(text: str, defined: set[str]) -> dict[str, set[str]]:
@@ -160,12 +188,13 @@ def without_directives(text: str) -> str:
     return re.sub(r"^[ \t]*#(?:\\\n|.)*", "", text, flags=re.MULTILINE)
 
 
-def _expand(text: str) -> str | None:
+def _expand(text: str, macros: dict[str, str]) -> str | None:
     """Return None if there is no preprocessor. It goes on after an error, so those are ignored."""
     try:
         command = [*host_compiler(), "-E", "-P", "-w", "-nostdinc", "-std=c++17", "-x", "c++", "-"]
-        given = (_PREDEFINED + text).encode(errors="replace")
+        definitions = "".join(f"#define {name} {value}\n" for name, value in macros.items())
+        given = (_PREDEFINED + definitions + text).encode(errors="replace")
         done = subprocess.run(command, input=given, capture_output=True, timeout=_TIME_LIMIT)
     except (CannotRun, OSError, subprocess.TimeoutExpired):
         return None
-    return done.stdout.decode(errors="replace") or None
+    return done.stdout.decode(errors="replace") if done.stdout or not done.returncode else None

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 
 from tree_sitter import Node
 
+from kbuild.base.errors import display_path
 from kbuild.deliver.adopt import kernel_text, launch_guess, terms
 from kbuild.deliver.adopt.arguments import ArgumentDrafter
 from kbuild.deliver.adopt.draft import Draft, DraftArgument, Input
@@ -27,9 +29,20 @@ _EPSILON = 1e-5
 def read_drafts(repository: Repository, index: SourceIndex, kernel: Function) -> Iterator[Draft]:
     """Yield a draft from all of the host code, and then drafts from less and less of it.
 
-    Host code that was followed only in part can mislead, so a later draft may run better.
+    Host code that was followed only in part can mislead, so a later draft may run better. A header
+    may not compile alone, so the last drafts have a file that includes it as their source.
     """
+    yield from _drafts_of_file(repository, index, kernel)
+    for includer in itertools.islice(repository.includers_of(index), 1):
+        for same in includer.kernels:
+            is_same = same.declaration.name == kernel.declaration.name
+            if is_same and same.takes(len(kernel.parameters)):
+                yield from _drafts_of_file(repository, includer, same)
 
+
+def _drafts_of_file(
+    repository: Repository, index: SourceIndex, kernel: Function
+) -> Iterator[Draft]:
     def read(sites: Sequence[LaunchSite]) -> Draft:
         try:
             return _Reader(repository, index, kernel, sites).draft
@@ -60,7 +73,15 @@ class _Reader:
             source.include_folders,
             list(source.flags),
             source.switches,
+            repository.python_around(index),
         )
+        for name, text in source.revealing_macros.items():
+            draft.guesses.append(f"the file has no kernel without `{name}`; {text} is a guess")
+        for name, path in source.header_templates.items():
+            draft.advice.append(
+                f"the project's build writes {name} from {display_path(path)}:"
+                " configure the project, and add that header's folder to `include`"
+            )
         self._index = index
         self._kernel = kernel
         self._site = site = sites[0] if sites else LaunchSite()
@@ -204,8 +225,11 @@ class _Reader:
     def _read_launch(self) -> None:
         draft, speller = self.draft, self._speller
         grid, block, smem = [*self._site.shape, None, None, None][:3]
-        functions = (each for word in self._words for each in self._index.functions.get(word, ()))
-        text = " ".join(text_of(each.body) for each in functions if each.is_for_device)
+        words = sorted(self._words)
+        named = (each for word in words for each in self._index.functions.get(word, ()))
+        helpers = [each for each in named if each.is_for_device and not each.is_kernel]
+        bodies = [each.body for each in (self._kernel, *helpers)]
+        text = " ".join(map(text_of, bodies))
         draft.written_launch = self._site.text
         threads, blocks = self._spell_axes(block), self._spell_axes(grid)
         if not threads:
@@ -215,7 +239,7 @@ class _Reader:
             speller.require_no_remainder(list(dim3([grid]).members.values()))
         else:
             draft.guessed_launch.append("grid")
-            blocks = launch_guess.guess_grid(speller, self._frame, self._kernel.body, text, threads)
+            blocks = launch_guess.guess_grid(speller, self._frame, bodies, text, threads)
         draft.launch = {"grid": blocks, "block": threads}
         nbytes = speller.spell(smem)
         if nbytes not in (None, "0"):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from kbuild.base.inline_toml import inline_toml
 from kbuild.deliver.adopt.draft import Draft, DraftArgument
+
+_WHOLE_NUMBER = re.compile(r"0|[1-9][0-9]{0,17}")
 
 
 def recipe_text(draft: Draft, folder: Path) -> str:
@@ -22,13 +24,15 @@ def _heading(draft: Draft, folder: Path) -> list[str]:
     for todo in (*draft.guesses, *filter(None, [draft.problem])):
         lines += (f"# {line}".rstrip() for line in _printable(f"TODO: {todo}").splitlines())
     lines += (f"# Note: {note}." for note in draft.notes)
-    lines.append(f"source = {_string(os.path.relpath(draft.source, folder))}")
+    lines.append(f"source = {inline_toml(os.path.relpath(draft.source, folder))}")
     if draft.include:
-        folders = (_string(os.path.relpath(each, folder)) for each in draft.include)
-        lines.append(f"include = [{', '.join(folders)}]")
+        folders = [os.path.relpath(each, folder) for each in draft.include]
+        lines.append(f"include = {inline_toml(folders)}")
     if draft.headers:
         prelude = "\n".join(f"#include <{each}>" for each in draft.headers)
-        lines.append(f"prelude = {_string(prelude)}")
+        lines.append(f"prelude = {inline_toml(prelude)}")
+    if draft.arch:
+        lines.append(f"arch = {inline_toml(str(draft.arch))}")
     if draft.flags:
         lines.append(f"flags = {toml(draft.flags)}")
     return lines
@@ -91,7 +95,7 @@ def _launch(draft: Draft) -> list[str]:
     call = f"{draft.callee}({', '.join(draft.passed)})"
     lines += ["[launch]", f"call = {toml(call)}"]
     if draft.overload:
-        lines.append(f"overload = {_string(draft.overload)}")
+        lines.append(f"overload = {inline_toml(draft.overload)}")
     for key, sizes in draft.launch.items():
         line = f"{key} = {toml(sizes if len(sizes) > 1 else sizes[0])}"
         lines.append(f"{line}  # TODO: a guess" if key in draft.guessed_launch else line)
@@ -102,20 +106,13 @@ def _printable(text: str) -> str:
     return "".join(each if each.isprintable() or each == "\n" else " " for each in text)
 
 
-def _string(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
 def toml(value: object) -> str:
     """Spell `value` as inline TOML. Text that is a whole number becomes that number."""
-    if isinstance(value, dict):
-        pairs = [f"{k if k.isidentifier() else toml(k)} = {toml(v)}" for k, v in value.items()]
-        return f"{{ {', '.join(pairs)} }}" if pairs else "{}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(toml, value))}]"
-    if isinstance(value, str) and re.fullmatch(r"0|[1-9][0-9]{0,17}", value):
-        return value
-    return json.dumps(value, ensure_ascii=False)
+    return inline_toml(value, _as_number)
+
+
+def _as_number(value: object) -> object:
+    return int(value) if isinstance(value, str) and _WHOLE_NUMBER.fullmatch(value) else value
 
 
 def _argument_line(argument: DraftArgument) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 from kbuild.base.errors import KbuildError
 from kbuild.deliver.adopt import syntax
 from kbuild.deliver.adopt.preprocess import folders_around, without_directives
+from kbuild.deliver.adopt.python_callers import PythonCallers
 from kbuild.deliver.adopt.source_index import Call, SourceIndex
 from kbuild.deliver.adopt.syntax import Function, text_of
 
@@ -29,6 +30,12 @@ def source_files(folder: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
         yield from (Path(above, name) for name in sorted(names) if name.endswith(suffixes))
 
 
+def _python_files_around(file: Path) -> Iterator[Path]:
+    """Yield the nearest first."""
+    files = (each for folder in folders_around(file) for each in source_files(folder, (".py",)))
+    yield from dict.fromkeys(itertools.islice(files, 2 * _MOST_FILES))
+
+
 class Repository:
     """Parses each file once, and finds a function's callers in the files around it."""
 
@@ -36,12 +43,24 @@ class Repository:
         self._indexes: dict[str, SourceIndex] = {}
         self._contents: dict[Path, dict[Path, bytes]] = {}
         self._definitions: dict[tuple[str, Path], list[Function]] = {}
+        self._python: dict[Path, PythonCallers] = {}
 
     def index(self, path: Path) -> SourceIndex:
         real = os.path.realpath(path)
         if real not in self._indexes:
             self._indexes[real] = SourceIndex(path)
         return self._indexes[real]
+
+    def python_around(self, index: SourceIndex) -> PythonCallers:
+        return self._python.setdefault(index.path, PythonCallers(_python_files_around(index.path)))
+
+    def includers_of(self, index: SourceIndex) -> Iterator[SourceIndex]:
+        """Yield the `.cu` files nearby that include a file."""
+        files = (f for f in self._files_naming(index.path.name, index) if f.suffix == ".cu")
+        for file in itertools.islice(files, _MOST_NEIGHBOURS):
+            with contextlib.suppress(KbuildError):  # It cannot be read.
+                if os.path.realpath(index.path) in self.index(file).source.files:
+                    yield self.index(file)
 
     def calls_of(self, function: Function, index: SourceIndex) -> list[Call]:
         if calls := index.calls_of(function):

@@ -47,9 +47,9 @@ class DraftRunner:
         draft = replace(draft, cases=[], bench=[], notes=[])
         text = recipe_text(draft, self.folder)
         if text not in self._configs:
-            self._configs[text] = configure(self.load(draft), {}, self._arch)
+            self._configs[text] = configure(self.load(draft), {}, draft.arch or self._arch)
         config = self._configs[text]
-        return configure(config.recipe, dict(choices), self._arch) if choices else config
+        return configure(config.recipe, dict(choices), config.arch) if choices else config
 
     def build(self, draft: Draft) -> None:
         """Compile a draft, and give its arguments the types that the compiler reports."""
@@ -59,7 +59,7 @@ class DraftRunner:
         self.built, self.measured = build.need(), 0
 
     def bind(self, config: Config, built: CompiledConfig, case: Numbers) -> Program:
-        return bind(make_plan(config, case, default_target(self._arch)), built)
+        return bind(make_plan(config, case, default_target(config.arch)), built)
 
     def program(self, draft: Draft, numbers: Numbers) -> Program:
         case = {name: numbers[name] for name in draft.inputs}

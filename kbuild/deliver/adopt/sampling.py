@@ -23,7 +23,7 @@ _SMALL = re.compile(
 )
 _OF_WINDOW = re.compile(r"(?i)strides?|size|.*groups?")  # These are small in a convolution.
 _THREADS = re.compile(r"(?i).*(threads_?per_?block|block_?(size|dim)).*|(n|num_)?threads")
-_STRIDE = re.compile(r"(?i).*(stride|pitch).*|ld_?[a-z]{0,3}")
+_STRIDE = re.compile(r"(?i).*(stride|pitch|line_?size).*|ld_?[a-z]{0,3}")
 _LARGEST_HINT = 16  # A larger value in the file is only the size at which its author ran it.
 _REPAIRS = (
     *range(1, 65),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 
 from kbuild.base.errors import KbuildError
@@ -11,6 +12,7 @@ from kbuild.deliver.adopt.accesses import Access
 from kbuild.deliver.adopt.draft import Draft
 from kbuild.deliver.adopt.measurements import Measurements
 from kbuild.deliver.adopt.runner import DraftRunner
+from kbuild.device.protocol import KernelFault
 
 # Each of these yields changed copies of a measured draft. A change with strong evidence is kept
 # unless it explains the runs worse, and any other only if it explains them better.
@@ -28,18 +30,35 @@ _CHANGES: tuple[tuple[Callable[[Measurements], Iterator[Draft]], bool], ...] = (
     (conditions.require_limits, False),
     (conditions.require_multiples, False),
     (conditions.require_windows, False),
+    (conditions.require_relations, False),
 )
+_MOST_GUESSES = 12  # of data for a kernel that always faults
 _MOST_RUNS = 600  # for one draft, after which no more changes are tried
 
 
 def best_measurements(
     draft: Draft, accesses: Mapping[str, Access], runner: DraftRunner
 ) -> Measurements:
-    seen = Measurements(indices.with_ranges(draft, accesses), accesses, runner)
-    seen.measure_all()
+    seen = _first_measurements(indices.with_ranges(draft, accesses), accesses, runner)
     tried: list[Draft] = []
     while better := _improve(seen, tried, runner):
         seen = better
+    return seen
+
+
+def _first_measurements(
+    draft: Draft, accesses: Mapping[str, Access], runner: DraftRunner
+) -> Measurements:
+    """If the kernel faults at every size, try other contents for its indices."""
+    seen = Measurements(draft, accesses, runner)
+    try:
+        seen.measure_all()
+    except KernelFault:
+        for other in map(seen.of, itertools.islice(indices.blind_guesses(seen), _MOST_GUESSES)):
+            with contextlib.suppress(KbuildError):
+                other.measure_all()
+                return other
+        raise
     return seen
 
 

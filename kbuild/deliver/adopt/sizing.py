@@ -14,6 +14,7 @@ from kbuild.deliver.adopt.measurements import Measurements, Run
 from kbuild.deliver.adopt.sampling import ATTEMPTS, Sampler
 from kbuild.deliver.adopt.terms import parsed
 
+LOOSE_SIZE = "this size only covers what the kernel touched"
 _LARGEST_CASE = 100_000  # elements of a buffer
 _OPTION_VALUES = (0, 1, 2)
 
@@ -80,7 +81,7 @@ def _settle_size(seen: Measurements, buffer: DraftArgument) -> None:
         buffer.sizes = _in_memory_order(seen, buffer, fit.sizes())
         block = {name for each in draft.launch["block"] for name in parsed(each).names}
         if not is_tight:
-            buffer.guess = buffer.guess or "this size only covers what the kernel touched"
+            buffer.guess = buffer.guess or LOOSE_SIZE
         elif block & draft.lets.keys() & set(buffer.sizes) and "cdiv" in str(buffer.sizes):
             buffer.guess = "this size follows the launch, so the kernel may lack a bounds check"
         elif stuck := seen.never_varied():

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tree_sitter import Node
 
-from kbuild.build.toolchain.cpp import CppVariable
+from kbuild.build.toolchain.cpp import CppVariable, base_type, split_list
 from kbuild.deliver.adopt import syntax
 from kbuild.deliver.adopt.preprocess import preprocess
 from kbuild.deliver.adopt.syntax import Declared, Function, items, part, text_of
 
 _MOST_ALIASES = 8  # that are followed in a row
+_TYPE_DEFINITIONS = (
+    *("struct_specifier", "class_specifier", "enum_specifier"),
+    *("type_definition", "alias_declaration"),
+)
 _LIBRARY_TYPES = {
     **dict.fromkeys(("at::Half", "c10::Half", "torch::Half", "cutlass::half_t"), "__half"),
     **dict.fromkeys(("at::BFloat16", "c10::BFloat16", "cutlass::bfloat16_t"), "__nv_bfloat16"),
@@ -66,6 +71,7 @@ class SourceIndex:
         self.instantiations: dict[str, list[list[Node]]] = defaultdict(list)
         self._alias_parameters: dict[str, list[str]] = {}
         self._structs: dict[str, Node] = {}
+        self._namespaces: dict[str, list[str]] = {}  # of each type that no class encloses
         pending = [syntax.parse(self.source.text)]
         while pending:
             node = pending.pop()
@@ -75,6 +81,10 @@ class SourceIndex:
 
     def _add(self, node: Node) -> None:
         name = text_of(part(node, "name"))
+        is_only_named = node.type.endswith("_specifier") and not part(node, "body")
+        if node.type in _TYPE_DEFINITIONS and not is_only_named and not syntax.is_in_class(node):
+            names = [each.name for each in syntax.declared_by(node)] if not name else [name]
+            self._namespaces.update(dict.fromkeys(names, syntax.namespaces_of(node)))
         if node.type == "function_definition" and (function := Function.of(node)):
             self.functions[function.name].append(function)
             is_new = all(function.declaration != each.declaration for each in self.kernels)
@@ -134,9 +144,12 @@ class SourceIndex:
         meaning = self.aliases.get(name)
         if meaning is None or name not in self._alias_parameters:
             return meaning
-        arguments = spelled.partition("<")[2].removesuffix(">").split(",")
-        given = dict(zip(self._alias_parameters[name], map(str.strip, arguments), strict=False))
-        return replace(meaning, base=re.sub(r"\w+", lambda w: given.get(w[0], w[0]), meaning.base))
+        given = dict(zip(self._alias_parameters[name], _arguments(spelled), strict=False))
+        return replace(meaning, base=with_words(meaning.base, lambda word: given.get(word, word)))
+
+    def qualified(self, spelled: str) -> str:
+        """Return a type as it is spelled outside all namespaces."""
+        return with_words(spelled, lambda word: "::".join((*self._namespaces.get(word, ()), word)))
 
     def is_enum(self, name: str) -> bool:
         return _last_name(name) in self._enums
@@ -147,8 +160,11 @@ class SourceIndex:
     def members(self, struct: str) -> list[Declared]:
         """Return the data members of a struct, or none if the text does not define it."""
         body = self._structs.get(_last_name(struct))
+        parameters = syntax.template_nodes(body.parent) if body and body.parent else []
+        names = (syntax.template_parameter(each).name for each in parameters)
+        given = dict(zip(names, _arguments(struct), strict=False))
         return [
-            declared
+            _instantiated(declared, given) if given else declared
             for field in items(body)
             if field.type == "field_declaration"
             and not any(
@@ -203,8 +219,28 @@ def _last_name(spelled: str) -> str:
     return spelled.partition("<")[0].rpartition("::")[2].strip()
 
 
+def _arguments(spelled: str) -> list[str]:
+    return split_list(spelled.partition("<")[2].removesuffix(">"))
+
+
+def with_words(text: str, replacement: Callable[[str], str]) -> str:
+    """Replace each name in some C++, except those that follow a `::`."""
+    return re.sub(r"(?<![\w:])\w+", lambda word: replacement(word[0]), text)
+
+
+def _instantiated(member: Declared, given: Mapping[str, str]) -> Declared:
+    """Put a struct's template arguments into a member's type and extents."""
+
+    def filled(text: str) -> str:
+        return with_words(text, lambda word: given.get(word, word))
+
+    variable = replace(member.variable, base=base_type(filled(member.variable.base)))
+    extents = tuple(syntax.expression(filled(text_of(each))) for each in member.extents)
+    return Declared(variable, extents, member.value)
+
+
 def plain_type(name: str) -> CppVariable:
-    return CppVariable("", name, syntax.base_type(name), False, False, (), "")
+    return CppVariable("", name, base_type(name), False, False, (), "")
 
 
 def with_type(variable: CppVariable, meaning: CppVariable) -> CppVariable:

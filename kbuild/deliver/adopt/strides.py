@@ -49,7 +49,7 @@ def make_dense(seen: Measurements) -> Iterator[Draft]:
     draft = seen.draft.copy()
     dense: dict[str, str] = {}
     for buffer in seen.buffers:
-        if buffer.name in axes and (innermost := flat.fit(buffer)):
+        if buffer.name in axes and (innermost := flat.tight_fit(buffer)):
             sizes = [each for each in innermost.sizes() if each != "1"]
             for stride, length in reversed(axes[buffer.name]):
                 dense.setdefault(stride, multiplied(sizes))
@@ -86,20 +86,33 @@ def _is_linear(flat: Measurements, moved: Run, stride: str) -> bool:
 def tie_described_axes(seen: Measurements) -> Iterator[Draft]:
     """Make each size in an accessor equal to the length that the kernel uses along that axis."""
     described = [each for each in seen.buffers if each.descriptor]
+    if not described:
+        return
     draft = seen.draft.copy()
-    for axis in range(max((len(each.host_sizes) for each in described), default=0)):
-        with contextlib.suppress(KbuildError):
-            along = seen.of(_with_one_stride(seen.draft, axis))
-            along.runs = [along.measure(seen.runs[0].numbers)]
-            along.runs += [along.measure(run.numbers) for run in seen.runs[1:]]
-            for buffer in described:
-                if axis < len(buffer.host_sizes) and (fit := along.fit(buffer)):
+
+    def lengths(axis: int | None) -> dict[str, list[int]]:
+        along = seen.of(_with_one_stride(seen.draft, axis))
+        runs = [along.measure(run.numbers) for run in seen.runs]
+        return {each.name: [run.extents[each.name].size for run in runs] for each in described}
+
+    with contextlib.suppress(KbuildError):
+        # This is 1, unless the struct takes its last axis to be contiguous whatever its stride is.
+        innermost = lengths(None)
+        for axis in range(max(len(each.host_sizes) for each in described)):
+            measured = lengths(axis)
+            for buffer in (each for each in described if axis < len(each.host_sizes)):
+                sizes = measured[buffer.name]
+                if axis < len(buffer.host_sizes) - 1:
+                    pairs = zip(sizes, innermost[buffer.name], strict=True)
+                    sizes = [size - max(inner - 1, 0) for size, inner in pairs]
+                runs = [run for run, size in zip(seen.runs, sizes, strict=True) if size]
+                if fit := seen.fit_sizes(filter(None, sizes), runs):
                     _tie(seen, draft, buffer.host_sizes[axis], multiplied(fit.sizes()))
     if draft != seen.draft:
         yield draft
 
 
-def _with_one_stride(draft: Draft, axis: int) -> Draft:
+def _with_one_stride(draft: Draft, axis: int | None) -> Draft:
     """Return a draft in which each accessor's stride is 1 along `axis`, and else 0."""
     draft = draft.copy()
     for buffer in draft.buffers:

@@ -10,10 +10,9 @@ import tree_sitter
 import tree_sitter_cuda
 from tree_sitter import Node
 
-from kbuild.build.toolchain.cpp import CppVariable, KernelDeclaration
+from kbuild.build.toolchain.cpp import CppVariable, KernelDeclaration, base_type
 
 _NAMES = ("identifier", "field_identifier", "type_identifier", "namespace_identifier")
-_NOT_IN_A_BASE = ("struct", "enum", "class", "typename", "const")
 
 
 def parse(text: str) -> Node:
@@ -23,6 +22,10 @@ def parse(text: str) -> Node:
 
 def expression(text: str) -> Node | None:
     return part(part(parse(f"int x = {text};").named_child(0), "declarator"), "value")
+
+
+def template_argument(text: str) -> Node | None:
+    return next(iter(split_name(part(expression(f"f<{text}>()"), "function"))[1]), None)
 
 
 def text_of(node: Node | None) -> str:
@@ -67,15 +70,6 @@ def split_name(node: Node | None) -> tuple[str, list[Node]]:
             break
         node = inner
     return text_of(node), arguments
-
-
-def base_type(spelled: str) -> str:
-    """Return one spelling of a type's name: `long` for `long int`, for example."""
-    words = [word for word in spelled.split() if word not in _NOT_IN_A_BASE]
-    if "int" in words and {"long", "short"} & set(words):
-        words.remove("int")
-    name = " ".join(words).removeprefix("::").removeprefix("cuda::").removeprefix("std::")
-    return {"unsigned": "unsigned int", "uint": "unsigned int"}.get(name, name)
 
 
 @dataclass(frozen=True)
@@ -148,6 +142,13 @@ def template_parameter(node: Node) -> TemplateParameter:
         return TemplateParameter(text_of(name), "typename", part(node, "default_type"))
     declared = declared_by(node)[0]
     return TemplateParameter(declared.name, declared.variable.base, declared.value)
+
+
+def is_in_class(node: Node) -> bool:
+    above = node.parent
+    while above and above.type != "field_declaration_list":
+        above = above.parent
+    return above is not None
 
 
 def namespaces_of(node: Node) -> list[str]:

@@ -33,7 +33,8 @@ class TemplateArguments:
         self._index = index
         self._kernel = kernel
         self._frame = frame
-        self._sites = sites
+        # A variant's value may belong with one vector type only, as `double` does with `double3`.
+        self._sites = [s for s in sites if self._vector_types(s) == self._vector_types(sites[0])]
         self.types: dict[str, str | CppVariable] = {}  # a variant's name, or a fixed type
         # Each variant's dtype at one site after another, and the type that stands for it.
         self._chosen: dict[str, tuple[list[str], Type]] = {}
@@ -46,6 +47,11 @@ class TemplateArguments:
             return site.template_args[position]
         deduced = deduce(parameter.name, self._kernel, site.arguments)
         return deduced or self._frame.evaluate(parameter.default)
+
+    def _vector_types(self, site: LaunchSite) -> list[str]:
+        given = (self._given(site, *each) for each in enumerate(self._kernel.template_parameters))
+        types = (each.choices[0] for each in given if isinstance(each, Type) and each.choices)
+        return [each.base for each in types if each.lanes > 1]
 
     def _template_argument(self, position: int, parameter: TemplateParameter) -> str:
         """Return the call's template argument: a new variant or param if it can be one."""
@@ -70,23 +76,26 @@ class TemplateArguments:
             self.draft.params[name] = [int(values[0])]
         else:
             self.draft.guesses.append(f"the template argument `{parameter.name}` is a guess")
+            self.draft.open_template_arguments.append(name)
             is_block = re.search("(?i)block|thread", name)
             self.draft.params[name] = [GUESSED_BLOCK if is_block else 4]
         if symbol is None:
             symbol = self._frame.variables[parameter.name] = Symbol(name, first)
         symbol.recipe_name = symbol.recipe_name or name
         if self._index.is_enum(parameter.type):
-            return f"({parameter.type}){name}"
+            return f"({self._index.qualified(parameter.type)}){name}"
         return name
 
     def _type_argument(self, parameter: TemplateParameter, given: list[HostValue]) -> str:
         choices = [choice for each in given if isinstance(each, Type) for choice in each.choices]
         # An accumulator's type, or another that a trait computes, is taken to be float.
         choices = [each for each in choices if not re.search("acc_type|opmath|::type$", each.base)]
+        # A library's dispatch macro may declare a type, such as `data_t`, that no file here has.
+        choices = [each for each in choices if not self._is_undeclared(each)]
         if choices and (not choices[0].dtype or choices[0].lanes > 1 or choices[0].is_pointer):
             self.types[parameter.name] = choices[0]
             self._frame.variables[parameter.name] = Type(choices[:1])
-            return choices[0].type
+            return self._index.qualified(choices[0].type)
         dtypes = [each.dtype.name for each in choices if each.dtype and each.lanes == 1]
         for name, (earlier, chosen) in self._chosen.items():
             if dtypes == earlier and len(set(dtypes)) > 1:  # No site mixes the two types.
@@ -96,11 +105,18 @@ class TemplateArguments:
         is_index = re.search("(?i)ind|idx|int", parameter.name)
         name = self.types[parameter.name] = self.draft.new_name(parameter.name)
         self.draft.variants[name] = list(dict.fromkeys(dtypes)) or ["i64" if is_index else "f32"]
+        if not dtypes:
+            self.draft.open_template_arguments.append(name)
         chosen = given[0] if isinstance(given[0], Type) else Type([])
         chosen.size.recipe_name = f"sizeof({name})"
         self._frame.variables[parameter.name] = chosen
         self._chosen[name] = dtypes, chosen
         return name
+
+    def _is_undeclared(self, variable: CppVariable) -> bool:
+        is_like_a_scalar = re.fullmatch(r"[a-z]+_t|[A-Z]|[A-Z]?\w*Type", variable.base)
+        is_declared = variable.dtype or self._index.is_struct(variable.base)
+        return bool(is_like_a_scalar and not is_declared)
 
     def overload_type(self, variable: CppVariable) -> str:
         meaning = self.types.get(variable.base, variable.base)

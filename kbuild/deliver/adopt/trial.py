@@ -16,7 +16,7 @@ from kbuild.deliver.adopt.draft import Draft
 from kbuild.deliver.adopt.recipe_text import recipe_text, toml
 from kbuild.deliver.adopt.runner import DraftRunner
 from kbuild.deliver.adopt.search import best_measurements
-from kbuild.deliver.adopt.sizing import assume_roles, guess_the_rest, settle
+from kbuild.deliver.adopt.sizing import LOOSE_SIZE, assume_roles, guess_the_rest, settle
 from kbuild.device.worker import DeviceWorker
 from kbuild.recipe.model import Project
 
@@ -24,27 +24,43 @@ from kbuild.recipe.model import Project
 def best_draft(
     drafts: Iterator[Draft], project: Project, builder: Builder, worker: DeviceWorker
 ) -> Draft:
-    """Return the first of a kernel's drafts that runs and leaves no guess, or else the first."""
+    """Return the first of a kernel's drafts that runs with no guess, or the first that builds."""
     with tempfile.TemporaryDirectory(prefix="kbuild-init-") as folder:
         runner = DraftRunner(project, builder, worker, Path(folder).resolve())
-        draft = next(drafts)
-        texts = {recipe_text(draft, runner.folder)}
-        best = _complete(draft, runner)
-        for draft in () if _is_complete(best) or best.trial == "not_built" else drafts:
-            text = recipe_text(draft, runner.folder)
-            # A fault may be a bug in the host's launch, which another launch would only hide.
-            if text in texts or (best.trial == "fault" and draft.guessed_launch):
-                continue
+        best = _first_complete(drafts, runner)
+        if best.trial != "not_built":
+            _try_other_variants(best, runner)
+        return best
+
+
+def _first_complete(drafts: Iterator[Draft], runner: DraftRunner) -> Draft:
+    """Of a file that does not build, only the first draft is tried."""
+    draft = next(drafts)
+    texts, sources = {recipe_text(draft, runner.folder)}, {draft.source}
+    best = _complete(draft, runner)
+    while not _is_complete(best) and (following := next(drafts, None)):
+        text = recipe_text(following, runner.folder)
+        if best.trial == "not_built":
+            if following.source not in sources:
+                sources.add(following.source)
+                texts.add(text)
+                other = _complete(following, runner)
+                best = best if other.trial == "not_built" else other
+        elif following.source != best.source:
+            break
+        elif text not in texts and not (_may_blame_launch(best) and following.guessed_launch):
             texts.add(text)
-            if _is_complete(other := _complete(draft, runner)):
+            if _is_complete(other := _complete(following, runner)):
                 if best.trial == "fault":
                     fault = best.problem.splitlines()[1]
                     other.notes.append(f"with the sizes that its callers pass, it faults: {fault}")
                 best = other
-                break
-        if best.trial != "not_built":
-            _try_other_variants(best, runner)
-        return best
+    return best
+
+
+def _may_blame_launch(draft: Draft) -> bool:
+    """A fault may be a bug in the host's launch, which another launch would only hide."""
+    return draft.trial == "fault" and all(each.guess != LOOSE_SIZE for each in draft.buffers)
 
 
 def _is_complete(draft: Draft) -> bool:
@@ -57,7 +73,9 @@ def _complete(draft: Draft, runner: DraftRunner) -> Draft:
         draft.trial = "not_built"
         draft = build_with_remedies(draft, runner)
         draft.trial = "not_run"
-        _fit_guessed_block(draft, runner.built.artifact.kernels[0].max_threads)
+        kernel = runner.built.artifact.kernels[0]
+        _fit_guessed_block(draft, kernel.max_threads)
+        _fit_guessed_grid(draft, kernel.cluster)
         accesses = _accesses(draft, runner)
         assume_roles(draft, accesses)
         seen = best_measurements(draft, accesses, runner)
@@ -71,6 +89,8 @@ def _complete(draft: Draft, runner: DraftRunner) -> Draft:
     except KbuildError as error:
         if draft.trial == "not_run" and isinstance(error, CheckFailed):
             draft.trial = "fault"
+        if draft.trial == "not_built":
+            draft.notes += draft.advice
         draft.problem = _describe(error, draft.trial, runner.folder)
         guess_the_rest(draft)
     return draft
@@ -89,6 +109,17 @@ def _fit_guessed_block(draft: Draft, most_threads: int) -> None:
     first, *others = draft.launch["block"]
     if most_threads and "block" in draft.guessed_launch and first in draft.lets and not others:
         draft.lets[first] = str(most_threads)
+
+
+def _fit_guessed_grid(draft: Draft, cluster: tuple[int, ...]) -> None:
+    """A kernel with `__cluster_dims__` needs a grid of whole clusters."""
+    if cluster and "grid" in draft.guessed_launch:
+        draft.launch["grid"] = grid = [*draft.launch["grid"], "1", "1"][:3]
+        for axis, blocks in enumerate(cluster):
+            if blocks > 1 and grid[axis] in draft.inputs:
+                draft.require.append(f"{grid[axis]} % {blocks} == 0")
+            elif blocks > 1:
+                grid[axis] = f"cdiv({grid[axis]}, {blocks}) * {blocks}"
 
 
 def _accesses(draft: Draft, runner: DraftRunner) -> dict[str, Access]:

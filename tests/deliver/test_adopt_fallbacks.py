@@ -1,0 +1,125 @@
+"""What `kbuild init` tries when a file alone does not say enough to build or to run its kernel."""
+
+from pathlib import Path
+
+import tomli
+
+
+def draft(box, file, *options):
+    """Return the result for the file's one kernel, and its recipe."""
+    result = box.json("init", file, *options).only
+    return result, tomli.loads(Path(result["path"]).read_text())
+
+
+def test_macros_come_from_the_python_that_compiles_the_file(box):
+    box.write("load.py", 'load(cuda_sources, [f"-DWidth={width}"], {"VALUE": "float"})')
+    source = (
+        "#include <unknown.h>\n__global__ void k(VALUE* y) { y[threadIdx.x] = Width + FLT_MAX; }"
+    )
+    box.write("k.cu", source + "\nvoid f(VALUE* y) { k<<<1, 8>>>(y); }")
+    result, recipe = draft(box, "k.cu")
+    assert (result["trial"], recipe["args"]) == ("ran", ["y: out f32[8]"])
+    assert result["guesses"] == ["load.py:1 passes `Width` at run time; its value here, 4, is a guess"]  # fmt: skip
+    assert (recipe["flags"], recipe["prelude"]) == (["-DVALUE=float"], "#include <cfloat>")
+
+
+def test_template_arguments_come_from_python_s_strings(box):
+    box.write("load.py", 'cupy.RawModule(code, name_expressions=[f"k<{t}, {v}, {n}>", "k<int, int2, 3>", "k<double, double2, 3>"])')  # fmt: skip
+    box.write("k.cu", "template <class T, class V, int N> __global__ void k(T* x, V* y) {}")
+    _, recipe = draft(box, "k.cu", "--no-try")
+    assert (recipe["variants"], recipe["params"]) == ({"T": ["i32"]}, {"N": [3]})
+    assert recipe["launch"]["call"] == "k<T, int2, N>(x, y)"
+
+
+def test_pointers_and_functors_give_their_types_to_a_template(box):
+    source = """
+        namespace ops {
+        template <class T> struct Twice {};
+        template <class P, class F> __global__ void k(P y, F f) {}
+        template <class T> void run(T* y) { k<<<1, 1>>>(y, Twice<T>()); }
+        void all(double* y) { run(y); }
+        }
+    """
+    box.write("k.cu", source)
+    _, recipe = draft(box, "k.cu", "--no-try")
+    assert recipe["launch"]["call"] == "ops::k<double*, ops::Twice<double>>(y, f)"
+
+
+def test_a_type_that_a_library_s_dispatch_declares_becomes_a_variant(box):
+    host = "void f(Tensor y) { PD_DISPATCH(y.type(), [&] { k<data_t><<<1, 1>>>(y.data<data_t>()); }); }"  # fmt: skip
+    box.write("k.cu", "template <class T> __global__ void k(T* y) {}\n" + host)
+    assert draft(box, "k.cu", "--no-try")[1]["variants"] == {"T": ["f32"]}
+
+
+def test_the_compiler_chooses_a_type_that_nothing_gives(box):
+    box.write("k.cu", "template <class P> __global__ void k(P y) { y[0] = 1; }")
+    result, recipe = draft(box, "k.cu")
+    assert recipe["args"] == ["y: out f32[1]"]
+    assert result["guesses"][0] == "the template argument `P` is a guess: `float*` compiles"
+
+
+def test_a_header_is_built_through_its_includer_with_a_private_view(box):
+    view = "template <class T, int N> class View { T* at; int shape[N], strides[N]; friend __global__ void k(View<float, 2>); };"  # fmt: skip
+    box.write("k.cuh", "__global__ void k(View<float, 2> y) { y.at[blockIdx.x * y.strides[0] + threadIdx.x] = 1; }")  # fmt: skip
+    box.write("k.cu", f'{view}\n#include "k.cuh"\nvoid f(View<float, 2> y, int m, int n) {{ k<<<m, n>>>(y); }}')  # fmt: skip
+    result, recipe = draft(box, "k.cuh")
+    assert (result["trial"], result["guesses"], recipe["source"]) == ("ran", [], "k.cu")
+    assert recipe["args"][0] == "y: out f32[y_size0, y_size1]"
+    assert recipe["let"] == {"y_size0": "m", "y_size1": "n"}
+
+
+def test_a_name_that_starts_with_a_digit_is_changed(box):
+    host = "void f(void** all, float* y) { k<<<((Matrix*)all[0])->rows, 1>>>(y); }"
+    box.write("k.cu", "__global__ void k(float* y) {}\n" + host)
+    assert draft(box, "k.cu", "--no-try")[1]["launch"]["grid"] == "v0_rows"
+
+
+def test_an_instruction_of_one_chip_chooses_the_architecture(box):
+    box.write("k.cu", '__global__ void k() { asm volatile("wgmma.fence.sync.aligned;"); }')
+    result, recipe = draft(box, "k.cu")
+    assert (result["trial"], recipe["arch"]) == ("ran", "sm_90a")
+
+
+def test_an_axis_that_lies_within_another_is_required_to_fit(box):
+    kernel = "__global__ void k(float* y, int cap, int w) { y[(blockIdx.x * cap + blockIdx.y) * w + threadIdx.x] = 1; }"  # fmt: skip
+    box.write("k.cu", kernel + "\nvoid f(float* y, int b, int len, int cap, int w) { k<<<dim3(b, len), w>>>(y, cap, w); }")  # fmt: skip
+    result, recipe = draft(box, "k.cu")
+    assert (result["guesses"], recipe["require"]) == ([], ["len <= cap"])
+    assert recipe["args"][0] == "y: inout f32[b, cap, w]"
+
+
+def test_a_header_that_cmake_writes_is_named(box):
+    box.write("config.h.in", "typedef @REAL@ real;")
+    box.write("k.cu", '#include "config.h"\n__global__ void k(real* y) { y[0] = 1; }')
+    result, _ = draft(box, "k.cu")
+    assert result["trial"] == "not_built"
+    assert "build writes config.h from config.h.in" in result["notes"][0]
+
+
+def test_a_kernel_behind_a_macro_is_found(box):
+    box.write("k.cu", "#if MY_ARCH >= 800\n__global__ void k(float* y) {}\n#endif")
+    result, recipe = draft(box, "k.cu", "--no-try")
+    assert recipe["flags"] == ["-DMY_ARCH=900"] and "`MY_ARCH`" in result["guesses"][0]
+
+
+def test_a_guessed_grid_covers_a_bound_in_a_helper(box):
+    helper = "__device__ void fill(float* y, int m) { int b = blockIdx.x, i; i = b * blockDim.x + threadIdx.x; if (m > i) y[i] = 0; }"  # fmt: skip
+    box.write("k.cu", helper + "\n__global__ void k(float* y, int n, int m) { fill(y, m); }")
+    assert draft(box, "k.cu", "--no-try")[1]["launch"]["grid"] == "cdiv(m, threads_x)"
+
+
+def test_runs_find_offsets_that_are_searched_and_whole_warps(box):
+    source = """
+        __global__ void k(const int* starts, float* y, int rows, int nnz) {
+          int row = 0;
+          while (starts[row + 1] <= (int)blockIdx.x) ++row;
+          if (starts[0] != 0 || starts[rows] != nnz) __trap();
+          y[blockIdx.x * blockDim.x + threadIdx.x] = __shfl_xor_sync(~0u, row + threadIdx.x, 16);
+        }
+        void f(int* starts, float* y, int rows, int nnz, int w) { k<<<nnz, w>>>(starts, y, rows, nnz); }
+    """
+    box.write("k.cu", source)
+    result, recipe = draft(box, "k.cu")
+    assert (result["trial"], recipe["args"][0]) == ("ran", "starts: i32[rows + 1]")
+    assert recipe["data"] == {"starts": "np.linspace(0, nnz, shape[-1])"}
+    assert "w % 32 == 0" in recipe["require"]
