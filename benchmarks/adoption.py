@@ -2,7 +2,8 @@
 
 adoption.toml lists the kernels. Their packages are fetched with pip or apt-get, and none of their
 code is kept here. pip runs the setup.py of a package that has no wheel, to read its name. apt-get
-needs `deb-src` lines for Debian 12.
+needs `deb-src` lines for Debian 12. Some kernels use the headers of the wheels torch, nvidia-curand
+and cupy-cuda13x, so install those first.
 """
 
 import argparse
@@ -29,7 +30,9 @@ from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project
 
 KERNELS = Path(__file__).with_suffix(".toml")
+DOWNLOADS = Path(tempfile.gettempdir(), "corpus")
 LEAST_BUILT, LEAST_READY = 0.9, 0.6
+LACKS_HEADER = "it does not build, and includes a header that its package lacks"
 
 
 def download(package, folder):
@@ -84,7 +87,8 @@ def wrong_buffers(path, parameters, expected):
         names = [text.replace("*", " ").split()[-1] for text in parameters]
         passed = dict(zip(names, launch.args, strict=True))
         grid = dict(zip(("grid_x", "grid_y", "grid_z"), launch.grid, strict=True))
-        values = {**plan.values, **passed, **grid, "block_x": launch.block[0]}
+        block = dict(zip(("block_x", "block_y", "block_z"), launch.block, strict=True))
+        values = {**plan.values, **passed, **grid, **block}
         buffers = {name: each for name, each in passed.items() if isinstance(each, Buffer)}
         in_structs = plan.buffers.keys() - {each.name for each in buffers.values()}
         buffers.update({name: plan.buffers[name] for name in in_structs})
@@ -108,7 +112,8 @@ def assess(row, source, folder):
     draft = drafted["results"][0]
     path = Path(draft["path"])
     if kbuild(folder, "compile", path)[0]:
-        return False, "it does not build"
+        lacks_header = "add its folder to `include`" in (draft["problem"] or "")
+        return False, LACKS_HEADER if lacks_header else "it does not build"
     if any(each.startswith("no file defines") for each in draft["guesses"]):
         return False, "it builds only with guessed macros"
     if draft["problem"] or "TODO" in path.read_text():
@@ -123,10 +128,10 @@ def assess(row, source, folder):
 
 def summarise(title, results):
     """Print one line with both shares, and return whether both meet their targets."""
-    rows, built, ready = zip(*results, strict=True)
+    rows, built, flaws = zip(*results, strict=True)
     targets = (
         ("build unchanged", sum(built), LEAST_BUILT),
-        ("need only a reference", sum(ready), LEAST_READY),
+        ("need only a reference", flaws.count(""), LEAST_READY),
     )
     shares, is_met = [], True
     for what, count, least in targets:
@@ -141,7 +146,7 @@ def summarise(title, results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="only rows whose package or kernel has one")
-    parser.add_argument("--downloads", type=Path, default=Path(tempfile.gettempdir(), "corpus"))
+    parser.add_argument("--downloads", type=Path, default=DOWNLOADS)
     parser.add_argument("--keep", type=Path, help="a new folder in which to leave the drafts")
     parser.add_argument("--jobs", type=int, default=1)
     options = parser.parse_args()
@@ -159,12 +164,16 @@ def main():
         print_header(["Package", "Kernel", "Builds", "Draft"])
         for row, (is_built, flaw) in zip(rows, outcomes, strict=True):
             print_row([row["package"], row["kernel"], "yes" if is_built else "no", flaw or "ready"])
-            results.append((row, is_built, not flaw))
+            results.append((row, is_built, flaw))
     print()
-    is_met = summarise("All", results)
-    if unseen := [each for each in results if each[0].get("unseen")]:
-        is_met &= summarise("Unseen", unseen)
-    return int(not is_met)
+    unseen = [each for each in results if each[0].get("unseen")]
+    groups = {
+        "Developed on": [each for each in results if each not in unseen],
+        "Unseen": unseen,
+        "Unseen, less those that lack a header": [r for r in unseen if r[2] != LACKS_HEADER],
+    }
+    verdicts = [summarise(title, group) for title, group in groups.items() if group]
+    return int(not all(verdicts))
 
 
 if __name__ == "__main__":
