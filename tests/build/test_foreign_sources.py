@@ -305,3 +305,27 @@ def test_a_private_member_can_be_set(box, compiler):
     write(box, view + kernel, 'structs = { v = { at = "x" } }')
     box.edit("k.toml", "k(x, y)", "k(v, y)")
     assert box.run("verify", "k.toml", "--device", "cpu", "--compiler", compiler).code == 0
+
+
+@pytest.mark.parametrize("compiler", ["nvcc", "nvrtc"])
+def test_a_kernel_may_have_the_name_of_the_function_that_launches_it(box, compiler):
+    write(
+        box,
+        """
+        namespace ops {
+        template <typename T, int N = 2>
+        __global__ void k(const T* __restrict__ x, T* y) { y[threadIdx.x] = N * x[threadIdx.x]; }
+        template <class T>
+        void k(const T* x, T* y, int stream) {}
+        }
+        """,
+    )
+    box.edit("k.toml", "k(x, y)", "ops::k<float>(x, y)")
+    assert box.run("verify", "k.toml", "--device", "cpu", "--compiler", compiler).code == 0
+
+
+def test_overloaded_templates_are_told_apart_by_their_type_parameters(box):
+    kernel = "template <class T> __global__ void k({} x, T* y) {{ y[threadIdx.x] = {}; }}"
+    write(box, kernel.format("const T*", "2 * x[threadIdx.x]") + kernel.format("const int*", "0"))
+    box.edit("k.toml", "k(x, y)", "k<float>(x, y)")
+    assert box.run("verify", "k.toml", "--device", "cpu").code == 0

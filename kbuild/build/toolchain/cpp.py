@@ -75,6 +75,7 @@ class KernelDeclaration:
     is_template: bool
     parameters: tuple[str, ...]  # as written
     template_parameters: tuple[str, ...] = ()
+    shares_name: bool = False  # with a function that is no kernel, such as the one that launches it
 
     def __str__(self) -> str:
         name = f"{self.name}<...>" if self.is_template else self.name
@@ -181,10 +182,21 @@ def _find_keyword(text: str, word: str) -> Iterator[tuple[list[str], str, str]]:
             scopes.pop()
 
 
+def _other_functions(text: str) -> set[str]:
+    """Return the names of the functions that `text` declares, other than its kernels."""
+    text = _DIRECTIVE.sub("", _without_comments(text))
+    return {
+        name
+        for before, name in re.findall(r"(?:^|[;{}])([^;{}()]*[\s*&])(\w+)\s*\(", text)
+        if before.strip() and not re.search(r"\b(?:__global__|return|else)\b|=\s*$", before)
+    }
+
+
 @lru_cache(maxsize=64)
 def find_kernels(text: str) -> tuple[KernelDeclaration, ...]:
     """Return the kernels that `text` defines, leaving out any that a macro writes."""
     kernels = []
+    other_functions = _other_functions(text) if "__global__" in text else set()
     for namespaces, before, after in _find_keyword(text, "__global__"):
         head = _HEAD.match(after)
         if head is None:  # It is only a prototype.
@@ -202,6 +214,7 @@ def find_kernels(text: str) -> tuple[KernelDeclaration, ...]:
                 is_template=bool(template),
                 parameters=tuple(part for part in split_list(found[3]) if part != "void"),
                 template_parameters=tuple(split_list(template[1])) if template else (),
+                shares_name=found[1] in other_functions,
             )
         )
     return tuple(kernels)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from kbuild.build.toolchain.cpp import CppVariable, KernelDeclaration, read_variable, split_list
 from kbuild.plan.config import Config
@@ -30,8 +31,11 @@ def _may_take(config: Config, arg: Expr, parameter: CppVariable, by_pointer: boo
 
 def _parameters(declaration: KernelDeclaration, template_args: Sequence[str]) -> list[CppVariable]:
     """Return the declaration's parameters, with the template arguments filled in."""
-    names = [read_variable(text).name for text in declaration.template_parameters]
-    given = dict(zip(names, template_args, strict=False))
+    given = {}
+    for text, argument in zip_longest(declaration.template_parameters, template_args, fillvalue=""):
+        head, _, default = text.partition("=")
+        if head and (argument or default):
+            given[head.split()[-1]] = argument or default.strip()
     return [
         read_variable(re.sub(r"\w+", lambda word: given.get(word[0], word[0]), text))
         for text in declaration.parameters
@@ -39,13 +43,22 @@ def _parameters(declaration: KernelDeclaration, template_args: Sequence[str]) ->
 
 
 def resolve(config: Config, kernel: str, declarations: Sequence[KernelDeclaration]) -> str:
-    """Return `kernel`, with its parameters' types if just one of its overloads fits the call."""
+    """Return `kernel`, with its parameters' types if just one of its overloads fits the call.
+
+    A host function of the same name is an overload too, and never fits.
+    """
     name, bracket, template_args = kernel.removeprefix("::").partition("<")
     overloads = [d for d in declarations if d.name == name and d.is_template == bool(bracket)]
-    if len({d.parameters for d in overloads}) < 2 or kernel.endswith(")"):
+    if not overloads or kernel.endswith(")"):
         return kernel
+    given = split_list(template_args[:-1])
+    if len({d.parameters for d in overloads}) == 1:
+        only = overloads[0]
+        if not only.shares_name or any("..." in text for text in only.parameters):
+            return kernel
+        return f"{kernel}({', '.join(each.type for each in _parameters(only, given))})"
     args = next(launch.call.args for own, launch in config.launches if own == kernel)
-    signatures = [_parameters(each, split_list(template_args[:-1])) for each in overloads]
+    signatures = [_parameters(each, given) for each in overloads]
 
     def fitting(by_pointer: bool) -> set[str]:
         return {

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kbuild.base.errors import KbuildError
+from kbuild.base.errors import KbuildError, first_line
 from kbuild.deliver.adopt.draft import Draft
 from kbuild.deliver.adopt.runner import DraftRunner
 from kbuild.deliver.adopt.undefined_macros import undefined_macros, with_macros
@@ -72,19 +72,15 @@ def build_with_remedies(draft: Draft, runner: DraftRunner) -> Draft:
             runner.build(draft)
         except KbuildError as error:
             errors.append(error)
-            if (first := _first_line(str(error))) != cured:
+            if (first := first_line(str(error))) != cured:
                 pending += reversed([(each, first) for each in _remedies(draft, str(error))])
         else:
             return draft
     raise errors[0]
 
 
-def _first_line(error: str) -> str:
-    return error.partition("\n")[0]
-
-
 def _remedies(draft: Draft, error: str) -> Iterator[Draft]:
-    first = _first_line(error)
+    first = first_line(error)
     for names, header in _HEADERS_FOR_NAMES.items():
         if re.search(rf'(identifier|member) "({names})"', first) and header not in draft.headers:
             yield replace(draft.copy(), headers=[*draft.headers, header])

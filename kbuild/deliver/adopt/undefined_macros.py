@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from kbuild.base.errors import display_path
+from kbuild.base.errors import display_path, first_line
 from kbuild.build.toolchain.libraries import LIBRARIES
 from kbuild.deliver.adopt.draft import Draft
 
@@ -17,7 +17,7 @@ _GUESSED_TYPE = "float"
 
 def undefined_macros(draft: Draft, error: str) -> list[str]:
     """A source that is compiled at run time may leave sizes and types to its caller's flags."""
-    message = error.partition("\n")[0].partition("error:")[2]
+    message = first_line(error).partition("error:")[2]
 
     def not_given(words: list[str]) -> list[str]:
         return [w for w in dict.fromkeys(words) if draft.is_free(w) or w in draft.inputs]
