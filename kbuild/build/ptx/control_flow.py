@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from kbuild.build.ptx.syntax import Function, Instruction, Label, names_in
+from kbuild.build.ptx.syntax import Function, Instruction, Label, names_in_all
 
 _BRANCHES = ("bra", "brx")
 
@@ -24,13 +24,13 @@ class ControlFlow:
         tables = {
             names[0]: names[1:]
             for each in self.instructions
-            if each.opcode == ".branchtargets" and (names := _operand_names(each))
+            if each.opcode == ".branchtargets" and (names := names_in_all(each.operands or ()))
         }
         self._targets: dict[int, list[int]] = {}
         self._sources: dict[int, list[int]] = {}
         for i, instruction in enumerate(self.instructions):
             if instruction.name in _BRANCHES:
-                for name in _operand_names(instruction):
+                for name in names_in_all(instruction.operands or ()):
                     for label in tables.get(name, [name]):
                         if label in labels and labels[label] < len(self.instructions):
                             self._targets.setdefault(i, []).append(labels[label])
@@ -63,7 +63,3 @@ def reachable(
             if not stops(i):
                 pending += neighbours(i)
     return found
-
-
-def _operand_names(instruction: Instruction) -> list[str]:
-    return [name for operand in instruction.operands or () for name in names_in(operand)]

@@ -5,6 +5,7 @@ A name that is declared in a nested scope has a suffix such as "@2", which makes
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from kbuild.plan.artifact import Place
@@ -117,8 +118,12 @@ def names_in(operand: Operand) -> list[str]:
     if isinstance(operand, Name):
         return [operand.text]
     if isinstance(operand, Group):
-        return [name for item in operand.items for name in names_in(item)]
+        return names_in_all(operand.items)
     if isinstance(operand, Address):
         names = [operand.base.text] if operand.base else []
-        return names + [name for item in operand.coordinates for name in names_in(item)]
+        return names + names_in_all(operand.coordinates)
     return []
+
+
+def names_in_all(operands: Iterable[Operand]) -> list[str]:
+    return [name for operand in operands for name in names_in(operand)]

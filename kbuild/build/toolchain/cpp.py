@@ -165,15 +165,14 @@ def _without_comments(text: str) -> str:
     return _COMMENT_OR_LITERAL.sub(lambda match: match[0] if match[0][0].isdigit() else " ", text)
 
 
-def _find_keyword(text: str, word: str) -> Iterator[tuple[list[str], str, str]]:
+def _find_keyword(code: str, word: str) -> Iterator[tuple[list[str], str, str]]:
     """Yield, for each use of `word`: its namespaces, its statement so far, and all that follows."""
-    text = _DIRECTIVE.sub("", _without_comments(text))
     scopes: list[str] = []  # a name for each open namespace, and "" for any other brace
     statement_start = 0
-    for token in re.finditer(rf"\bnamespace\b\s*([\w:]*)\s*\{{|[{{}};]|\b{word}\b", text):
+    for token in re.finditer(rf"\bnamespace\b\s*([\w:]*)\s*\{{|[{{}};]|\b{word}\b", code):
         if token[0] == word:
             namespaces = list(filter(None, scopes))
-            yield namespaces, text[statement_start : token.start()], text[token.end() :]
+            yield namespaces, code[statement_start : token.start()], code[token.end() :]
             continue
         statement_start = token.end()
         if token[0].endswith("{"):
@@ -182,12 +181,11 @@ def _find_keyword(text: str, word: str) -> Iterator[tuple[list[str], str, str]]:
             scopes.pop()
 
 
-def _other_functions(text: str) -> set[str]:
-    """Return the names of the functions that `text` declares, other than its kernels."""
-    text = _DIRECTIVE.sub("", _without_comments(text))
+def _other_functions(code: str) -> set[str]:
+    """Return the names of the functions that `code` declares, other than its kernels."""
     return {
         name
-        for before, name in re.findall(r"(?:^|[;{}])([^;{}()]*[\s*&])(\w+)\s*\(", text)
+        for before, name in re.findall(r"(?:^|[;{}])([^;{}()]*[\s*&])(\w+)\s*\(", code)
         if before.strip() and not re.search(r"\b(?:__global__|return|else)\b|=\s*$", before)
     }
 
@@ -195,9 +193,10 @@ def _other_functions(text: str) -> set[str]:
 @lru_cache(maxsize=64)
 def find_kernels(text: str) -> tuple[KernelDeclaration, ...]:
     """Return the kernels that `text` defines, leaving out any that a macro writes."""
+    code = _DIRECTIVE.sub("", _without_comments(text))
+    other_functions = _other_functions(code) if "__global__" in code else set()
     kernels = []
-    other_functions = _other_functions(text) if "__global__" in text else set()
-    for namespaces, before, after in _find_keyword(text, "__global__"):
+    for namespaces, before, after in _find_keyword(code, "__global__"):
         head = _HEAD.match(after)
         if head is None:  # It is only a prototype.
             continue

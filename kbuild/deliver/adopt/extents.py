@@ -22,6 +22,7 @@ from kbuild.device.protocol import Array, KernelFault
 from kbuild.plan.plan import Buffer
 from kbuild.recipe.waivers import FINDINGS
 from kbuild.runtime.dtypes import DTYPES
+from kbuild.runtime.rounding import cdiv
 
 SHARED = "dynamic shared memory"  # It is measured in bytes, as if it were a buffer.
 CAPACITY = 1 << 20  # the elements of a buffer whose size is not known
@@ -115,7 +116,7 @@ class _Runs:
     def extent(self, name: str) -> Extent:
         """Return what the runs so far have touched of a buffer."""
         element_size = self._program.plan.buffers[name].dtype.size
-        size = -(-self._reach[name].value // element_size)
+        size = cdiv(self._reach[name].value, element_size)
         if name not in self._written:
             return Extent(size, 0)
         return Extent(

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kbuild.deliver.adopt.draft import multiplied
+from kbuild.runtime.rounding import cdiv
 
 Series = tuple[int, ...]  # a value in each run
 _DIVISORS = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
@@ -62,7 +63,7 @@ def _derived(values: Mapping[str, Series]) -> Iterator[Factor]:
         yield Factor(f"{name} + 1", tuple(each + 1 for each in series))
         for divisor in _DIVISORS:
             floors = tuple(each // divisor for each in series)
-            ceilings = tuple(-(-each // divisor) for each in series)
+            ceilings = tuple(cdiv(each, divisor) for each in series)
             yield Factor(f"{name} // {divisor}", floors, (name, divisor))
             yield Factor(f"cdiv({name}, {divisor})", ceilings, (name, divisor))
         yield Factor(f"{name} - 1", tuple(each - 1 for each in series))
@@ -72,7 +73,7 @@ def _combined(values: Mapping[str, Series]) -> Iterator[Factor]:
     for (a, first), (b, second) in itertools.permutations(values.items(), 2):
         pairs = list(zip(first, second, strict=True))
         if all(second):
-            yield Factor(f"cdiv({a}, {b})", tuple(-(-x // y) for x, y in pairs))
+            yield Factor(f"cdiv({a}, {b})", tuple(cdiv(x, y) for x, y in pairs))
             yield Factor(f"{a} // {b}", tuple(x // y for x, y in pairs))
         yield Factor(f"{a} - {b} + 1", tuple(x - y + 1 for x, y in pairs))
         yield Factor(f"{a} + 2 * {b}", tuple(x + 2 * y for x, y in pairs))

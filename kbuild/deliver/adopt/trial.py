@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from kbuild.base.errors import CheckFailed, KbuildError
+from kbuild.base.errors import CheckFailed, KbuildError, first_line
 from kbuild.build.builder import Builder
 from kbuild.build.ptx.parser import parse_ptx
 from kbuild.deliver.adopt import cases
@@ -145,5 +145,5 @@ def _try_other_variants(draft: Draft, runner: DraftRunner) -> None:
                 runner.worker.call(cases.run, runner.bind(build.config, built, case))
         except KbuildError as error:
             draft.variants[name].remove(value)
-            reason = "it does not build" if build.error else error.message.splitlines()[0]
+            reason = "it does not build" if build.error else first_line(error.message)
             draft.notes.append(f"{name} = {toml(value)} is left out: {reason}")

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from kbuild.build.ptx.syntax import Function, Instruction, Label, names_in
+from kbuild.build.ptx.syntax import Function, Instruction, Label, names_in, names_in_all
 from kbuild.device.emulator.handlers import arithmetic, control
 
 
@@ -64,7 +64,7 @@ def _basic_blocks(function: Function) -> Iterator[list[Instruction]]:
 
 
 def _registers(instruction: Instruction, function: Function) -> list[str]:
-    names = [name for operand in instruction.operands or () for name in names_in(operand)]
+    names = names_in_all(instruction.operands or ())
     if instruction.guard:
         names.append(instruction.guard.text)
     return [name for name in names if name in function.registers]

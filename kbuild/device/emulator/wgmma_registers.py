@@ -13,12 +13,12 @@ again. So a `mov` between registers is no access here: it only gives a value ano
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
 from kbuild.build.ptx.control_flow import ControlFlow, reachable
-from kbuild.build.ptx.syntax import Address, Function, Group, Instruction, Operand, names_in
+from kbuild.build.ptx.syntax import Address, Function, Group, Instruction, Operand, names_in_all
 from kbuild.build.toolchain.job import BODY
 
 _MULTIPLY = "wgmma.mma_async"
@@ -57,21 +57,17 @@ def _may_use_local_memory(function: Function, instruction: Instruction) -> bool:
     return any(each.space == "local" for each in function.variables.values())
 
 
-def _names(operands: Iterable[Operand]) -> list[str]:
-    return [name for operand in operands for name in names_in(operand)]
-
-
 def _written_and_read(instruction: Instruction) -> tuple[frozenset[str], frozenset[str]]:
     operands = instruction.operands or ()
     results = 0 if operands and isinstance(operands[0], Address) else 1
-    return frozenset(_names(operands[:results])), frozenset(_names(operands[results:]))
+    return frozenset(names_in_all(operands[:results])), frozenset(names_in_all(operands[results:]))
 
 
 def _fragments(wgmma: Instruction) -> tuple[frozenset[str], frozenset[str]]:
     """Return a wgmma's accumulators, and its registers of A if it has any."""
     operands = wgmma.operands or ()
     a = [operand for operand in operands[1:2] if isinstance(operand, Group)]
-    return frozenset(_names(operands[:1])), frozenset(_names(a))
+    return frozenset(names_in_all(operands[:1])), frozenset(names_in_all(a))
 
 
 def _have_same_shape(first: Instruction, second: Instruction) -> bool:
