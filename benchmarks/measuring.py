@@ -9,7 +9,7 @@ from kbuild.build.builder import Builder
 from kbuild.build.cache.store import Cache
 from kbuild.device.program import bind
 from kbuild.device.worker import DeviceWorker
-from kbuild.measure.bench.ceilings import Ceilings
+from kbuild.measure.bench.internal_kernels import InternalKernels
 from kbuild.measure.bench.timing import TimingBuffers, TimingMethod, program_operation
 from kbuild.measure.tune.goals import list_goals
 from kbuild.measure.tune.space import explore
@@ -94,7 +94,7 @@ def time_all(name, settings, is_wanted=lambda choices: True):
             with contextlib.suppress(KbuildError):  # The tuner would prune this candidate too.
                 programs.append(bind(point.plan, build.need()))
                 choices.append(point.choices)
-        flush = Ceilings(worker, builder, goal.target, goal.recipe.project).flush
+        flush = InternalKernels(builder, goal.recipe.project, goal.target).l2_flush()
         timings = worker.call(_time_in_turns, programs, TimingMethod(flush))
     medians = [timing.median_us for timing in timings]
     return worker.name, list(zip(choices, medians, strict=True))
