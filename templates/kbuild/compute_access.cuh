@@ -232,22 +232,46 @@ struct Span {
     const long long start = position(first);
     const auto rises_throughout = [&] { return position(first + N - 1) - start == N - 1; };
     if (length >= N && is_inside(start, length - (N - 1)) && (is_shift || rises_throughout()) &&
-        !elements_to_alignment<N>(row + start)) {
-      const auto vector = Values<T>::load(row + start);
-#pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = vector[i];
-      return;
-    }
+        !elements_to_alignment<N>(row + start))
+      return unpack(values, row + start);
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] = outside;
     if ((start <= -N || start >= length) && (is_shift || rises_throughout())) return;
-    // The values move down by one each time, so that this rare loop need not be unrolled.
+    fill_singly(values, [&](int i) {
+      const long long at = position(first + i);
+      return is_inside(at, length) ? Value(kb::load(row + at)) : outside;
+    });
+  }
+
+  // This is `gather` for the position (column + shift) % length, where both are less than `length`.
+  template <class Value, class T>
+  __device__ __forceinline__ void rotate(Value (&values)[N], const T* row, long long length,
+                                         long long shift) const {
+    const long long start = first + (first < length - shift ? shift : shift - length);
+    if (start <= length - N && !elements_to_alignment<N>(row + start))
+      return unpack(values, row + start);
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = 0;
+    fill_singly(values,
+                [&](int i) { return kb::load(row + start + (i < length - start ? i : i - length)); });
+  }
+
+ private:
+  template <class Value, class T>
+  __device__ __forceinline__ static void unpack(Value (&values)[N], const T* aligned) {
+    const auto vector = Values<T>::load(aligned);
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = vector[i];
+  }
+
+  // The values move down by one each time, so that this rare loop need not be unrolled.
+  template <class Value, class Element>
+  __device__ __forceinline__ static void fill_singly(Value (&values)[N], Element element) {
 #pragma unroll 1
     for (int i = 0; i < N; ++i) {
 #pragma unroll
       for (int j = 1; j < N; ++j) values[j - 1] = values[j];
-      const long long at = position(first + i);
-      values[N - 1] = is_inside(at, length) ? Value(kb::load(row + at)) : outside;
+      values[N - 1] = element(i);
     }
   }
 };

@@ -10,6 +10,7 @@
 //   Row, row(number, col)        where a column of a row lies in each buffer
 //   leading_pointer(row)         that of the buffer whose alignment the vectors follow
 //   for_each_input(row, visit)   calls visit(pointer, whether rows share it) for each input
+//   prefetch_scalars(row)        prefetches the inputs that have one element for the row
 //   own_buffers                  how many of its inputs and outputs the rows do not share
 //   for_each_own(row, visit)     calls visit(pointer, Access) for each of those
 //   Held<Span>, load(row, span)  the inputs that stay in registers if the row fits
@@ -181,9 +182,11 @@ class RowWalk {
 #if __CUDA_ARCH__ >= 900
     if (Stage::merges > 0 && schedule_.merge == Merge::cluster) Exchange::prepare_cluster();
 #endif
-    if (blockIdx.x < schedule_.early_blocks)
+    if (blockIdx.x < schedule_.early_blocks) {
+      if (leads()) stage_.prefetch_scalars(row_);
       for_each_vector(0,
                       [&](int, Wide span) { prefetch_inputs(stage_, row_, span, number_ == 0); });
+    }
     wait_for_stream();
     if constexpr (Tile::holds || loads_ahead) {
       load_vectors(0);

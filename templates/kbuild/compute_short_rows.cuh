@@ -52,6 +52,7 @@ class HeldWalk : public ShortWalk {
   }
 
   __device__ __forceinline__ void prefetch(const Stage& stage, bool is_first_row) const {
+    if (leads()) stage.prefetch_scalars(row_);
     for_each_vector([&](int, Wide span) { prefetch_inputs(stage, row_, span, is_first_row); });
   }
 
@@ -199,6 +200,8 @@ class StagedRows {
 
   __device__ __forceinline__ void run() const {
     if (blockIdx.x < schedule_.early_blocks) prefetch();
+    // These are loaded only after the copy, so they would add to its latency.
+    if (threadIdx.x == 0) for_each_row([&](const Row& row, unsigned) { stage_.prefetch_scalars(row); });
     wait_for_stream();
     copy<true>();
 #if __CUDA_ARCH__ >= 800

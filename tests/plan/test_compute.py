@@ -110,7 +110,7 @@ def test_a_thread_takes_several_short_odd_rows_of_a_large_array(box, device):
     extra = 'reference = "x - x.max(1, keepdims=True)"'
     path = write_compute(box, args, formulas, ["m = 280_001, n = 3"], extra)
     notes = box.json("plan", path, "--target=H100").only["notes"]
-    assert "1 lane(s) of a warp take 2 at a time" in " ".join(notes)
+    assert "1 lane(s) of a warp take 3 at a time" in " ".join(notes)
     verified(box, device)
 
 

@@ -46,12 +46,12 @@ def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
         "sharers": "min($block_rows, $wanted_sharers)",
         "batches": "cdiv($length, $sharers * $deepest)",
         # Where the tiles are few, the splits that would fill the GPU take long to merge.
-        "has_few_tiles": "$tiles <= 2 if $in_vectors else $cols <= 256 and $elements <= 2**21",
+        "has_few_tiles": "$tiles <= 2 if $in_vectors else $cols <= 256 and $elements <= 2**20",
         "goal": f"""
             target.sms * (512 if $has_few_tiles else
             {512 if is_light else 1024} if $is_wide else {512 * resident}) // max(1, $threads)""",
         "wanted_splits": """
-            1 if $batches <= 2
+            1 if $batches <= 2 or $has_tile_for_each_sm
             or $group_blocks * $tiles >= target.sms * (1 if $batches <= 12 else 2) else
             clamp($goal // max(1, $group_blocks * $tiles), 1, $batches)""",
     }
@@ -91,7 +91,7 @@ def _kernel_lets(passes: Passes, is_light: bool, spread: int) -> dict[str, str]:
         "is_short": "false" if passes.element_stores else is_short,
         "in_vectors": "$aligned and not $is_short",
         "has_many_columns": f"""
-            $cols >= (2**15 if $length <= 16 else 2**16)
+            $cols >= (2**15 if $length <= 16 else 2**14)
             or $cols > 64 and $elements >= ({many_elements} if $cols >= 512 else 2**23)""",
         "wants_wide": f"not $in_vectors and $has_many_columns and ({suits_wide})",
         "units": f"""
@@ -112,22 +112,33 @@ def _block_lets(is_light: bool) -> dict[str, str]:
         "batch_sharers": "next_pow2(max(1, cdiv($length, $deepest)))",
         "narrow_units": "min(next_pow2(cdiv($units, 40)), 2 if $in_vectors else 8)",
         "is_narrow": """
-            not $wants_wide and $wanted_sharers >= 64 and $batch_sharers <= 256
+            not $wants_wide and $wanted_sharers >= 64
+            and $batch_sharers <= (256 if $in_vectors else 128)
             and $batch_sharers * $narrow_units <= 512
             and $groups * $units <= target.sms * $narrow_units""",
         # The same holds for single columns that are too many for narrow tiles.
         "is_middling": """
             not ($in_vectors or $wants_wide or $is_small)
             and 32 < $length <= 1024 and $cols >= 512 and $elements <= 3 * 2**19""",
+        # Tiles of a cache line need no split if there are just enough of them to fill the GPU.
+        "has_tile_for_each_sm": """
+            $in_vectors and 512 <= $length <= 2**14
+            and 7 * target.sms <= $groups * $units <= 8 * target.sms""",
+        # In a large array, one tile takes a row that would leave a second one part empty.
+        "has_one_tile": """
+            $elements >= 2**18 and not ($wants_wide or $is_narrow)
+            and $units < (min(2 * $tile_units, 32) if $in_vectors else 64)""",
         # Larger blocks leave fewer partial results to merge.
         "threads": f"""
             max($batch_sharers * $narrow_units, 256) if $is_narrow else
-            {512 if is_light else 256} if $is_middling else
+            ({512 if is_light else 256} if $cols <= 32 * target.sms else 256) if $is_middling else
+            512 if $has_tile_for_each_sm else
             128 if $wanted_sharers <= (32 if $is_small else 2 if $wants_wide else 4) else
-            512 if $length >= 2**13 and $length * $vectors >= 3 * 2**17 else 256""",
+            512 if $length >= 2**13 and $length * $vectors >= 3 * 2**17 else
+            512 if not $in_vectors and $cols < 64 and $length * $cols >= 3 * 2**18 else 256""",
         # Narrow tiles are many, so long columns need less of a split. Wide ones suit the memory.
         "least_units": """
-            $narrow_units if $is_narrow else
+            $narrow_units if $is_narrow else 8 if $has_tile_for_each_sm else
             (4 if $is_small else 32 if $length * $vectors > 2**22 else 8) if $in_vectors else
             32 if $wants_wide else 8 if $is_small else
             16 if $is_middling or $cols <= 256 else 32""",
@@ -137,10 +148,7 @@ def _block_lets(is_light: bool) -> dict[str, str]:
         "tile_units": """
             max(clamp(prev_pow2(max(1, $groups * $units // target.sms)), $least_units, $most_units),
             min($threads, 512) // $wanted_sharers)""",
-        # In a large array, one tile takes a row that would leave a second one part empty.
-        "lanes": """
-            $units if $units < min(2 * $tile_units, 32) and $elements >= 2**18 and not $wants_wide
-            else min(next_pow2($units), $tile_units)""",
+        "lanes": "$units if $has_one_tile else min(next_pow2($units), $tile_units)",
     }
 
 

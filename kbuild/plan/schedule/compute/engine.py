@@ -134,7 +134,7 @@ def _reads(stages: list[LoweredStage], scope: Scope) -> dict[str, int]:
 
 def _reads_of_stage(stage: LoweredStage, scope: Scope) -> dict[str, int]:
     passes = stage.passes
-    lets = (f"{stage.prefix}.{name}" for name in ("held", "short", "fits"))
+    lets = (f"{stage.prefix}.{name}" for name in ("held", "short", "singly", "fits"))
     is_held = any(name in scope.recipe.lets and scope.lookup(name) for name in lets)
     reads: Counter[str] = Counter()
     for number in range(passes.count):

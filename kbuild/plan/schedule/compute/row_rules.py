@@ -21,6 +21,8 @@ from kbuild.plan.schedule.compute.rules import (
 )
 
 _SHORT_VECTORS = 2  # that a thread takes from each short row that is aligned
+_SINGLE_ITEMS = 4  # that a thread takes from a row of a small array that is not aligned
+_LEAN_VECTORS = 4  # A thread that holds no more than these needs few registers.
 _STAGING_BYTES = 160  # of shared memory for each thread, for short rows that are not
 
 
@@ -38,12 +40,16 @@ class _RowRules:
         self._holds = passes.count > 1
         most = 8 if self._holds or (passes.only_reduces_rows and passes.is_light) else 4
         self._vectors = choices.unroll or passes.vectors_within(most)
+        # The kernel for rows that are not aligned needs registers for its edges and narrow loads.
+        self._odd_vectors = choices.unroll or passes.vectors_within(4, registers=16)
+        self._short_items = _SHORT_VECTORS * self._width
+        self._has_single_kernel = self._width > 1 and not choices.has_fixed_order
         self._has_short_kernels = bool(passes.domain.rows) and not choices.has_fixed_order
         # In rows of two, the loops of several passes would cost more than their work.
         self._has_pair_kernel = self._has_short_kernels and self._holds
 
         # This is the most short rows that a thread takes if they are aligned.
-        most = 2 if self._holds else 4
+        most = 2 if self._holds or passes.finds_positions else 4
         self._aligned_rows = max(1, passes.vectors_within(_SHORT_VECTORS * most) // _SHORT_VECTORS)
         sizes = [passes.program.buffers[name].dtype.size for name in passes.own_buffers]
         self._staged_bytes = sum(sizes)  # for each element
@@ -62,11 +68,7 @@ class _RowRules:
             "block_rows": """
                 1 if $splits > 1 else
                 max(1, (min($threads, 256) if $short else $threads) // max(1, $lanes))""",
-            "rows_per_thread": f"""
-                clamp($rows * $lanes // (1024 * target.sms), 1,
-                {self._aligned_rows} if $aligned else
-                min({4 if passes.merges else 32}, $staged_share * $lanes // max(1, $cols)))
-                if $short else 1""",
+            "rows_per_thread": self._rows_per_thread(),
             "in_pairs": "$short and not $aligned and $cols == 2 and $lanes == 1"
             if self._has_pair_kernel
             else "false",
@@ -76,7 +78,8 @@ class _RowRules:
             lets["finish"] = "'none'"
         if self._holds:
             lets["held"] = f"""
-                not $short and $partial_count == 0 and $part_vectors <= $lanes * {self._vectors}
+                not ($short or $singly) and $partial_count == 0
+                and $part_vectors <= $lanes * {self._vectors}
                 and ($aligned or $lanes >= {2 * self._width})"""
         reducers = len(passes.row_reducers)
         partials = [*([str(reducers)] if reducers > 1 else []), "$rows", "$partial_count"]
@@ -93,7 +96,10 @@ class _RowRules:
         lets = {
             "covers_gpu": """
                 10 * $rows >= 8 * target.sms and ($vectors < 2**17 or $rows >= 8 * target.sms)""",
-            "goal": f"target.sms * (32 if {has_waves} else 8 if $rows * $vectors > 2**24 else 4)",
+            "has_waves": has_waves,
+            "goal": """
+                target.sms * ((16 if $aligned else 32) if $has_waves else
+                8 if $rows * $vectors > 2**24 else 4)""",
             "spread": """
                 max(1, cdiv($cols, 2**30),
                 1 if $covers_gpu else min(cdiv($vectors, 1024), $goal // max(1, $rows)))""",
@@ -127,76 +133,140 @@ class _RowRules:
                 else $spread""",
         }
 
+    def _depth_lets(self) -> dict[str, str]:
+        """Return the lets that decide how many vectors a thread takes, which is its `depth`.
+
+        A thread's fixed cost is that of several vectors, but a small array is spread thinly, so
+        that all the SMs have a part in it.
+        """
+        vectors = self._vectors
+        if self._choices.has_fixed_order:
+            return {"depth": str(vectors)}
+        spread = "cdiv($rows * $vectors, 768 * target.sms)"
+        if not self._passes.merges:
+            return {"depth": f"clamp({spread}, 1, {vectors} if $aligned else {self._odd_vectors})"}
+        if self._holds:
+            is_large = "$rows * $vectors > 6144 * target.sms"
+            shallowest = "1"
+            deepest = f"{vectors} if $is_large or $splits > 1 else {min(vectors, _LEAN_VECTORS)}"
+        else:
+            is_large = "$rows * $vectors > 3 * 2**20"
+            shallowest = "4 if $splits > 1 else 2"
+            deepest = "8 if $aligned or not $is_large else 12 if $splits > 1 else 16"
+        return {
+            "is_large": is_large,
+            # With `room` lanes for each row, the next kernel's blocks fit beside these and start
+            # early. If only some did, the others would crowd onto the first SMs to finish.
+            "sm_rows": "max(1, cdiv($rows, target.sms))",
+            "share": f"""
+                1024 if 2 * $rows <= target.sms else
+                max(1, {768 if self._holds else 512} // $sm_rows)""",
+            "room": "prev_pow2($share) if $share < 32 else $share // 32 * 32",
+            "depth": f"""
+                clamp({spread} if $is_large or $splits > 1 else cdiv($vectors, $room),
+                {shallowest}, {deepest})""",
+        }
+
     def _lanes(self) -> dict[str, str]:
         """Return the lets that decide how many threads of a block share a row."""
-        passes, width, vectors = self._passes, self._width, self._vectors
-        # `depth` is the vectors that a thread takes. Its fixed cost is that of several, but a small
-        # array is spread thinly, so that all the SMs have a part in it.
-        shallowest, deepest = "1", str(vectors)
-        if passes.merges and not self._holds:
-            shallowest, deepest = "4 if $splits > 1 else 2", "8 if $aligned else 16"
-        depth = f"clamp(cdiv($rows * $vectors, 768 * target.sms), {shallowest}, {deepest})"
-        # Eight lanes load a whole cache line. Holding a row that is not aligned takes a lane for
-        # each element of its ends, which in a large array pays only if those have enough to do.
-        fills_edge_lanes = f"$vectors >= {4 * width + 4}" if self._holds else "false"
-        least = f"""
-            32 if $splits > 1 else (8 if $vectors > 20 else 4) if $aligned else
-            4 if $depth >= 4 and not {fills_edge_lanes} else {2 * width}"""
+        vectors = self._vectors
         # One warp needs no barrier, but it would wait for a weight's vectors one after another.
-        loads_late = passes.held_inputs != passes.vector_inputs
-        in_one_warp = f"32 * min({2 if loads_late else '5 if $aligned else 4'}, {vectors})"
-        if not passes.merges:
-            in_one_warp = "32"  # There is no barrier to save.
-        # The next kernel's blocks take whatever room there is, so they spread evenly over the SMs
-        # only if all of them fit at once. That matters in a single wave of middling length.
-        room = "1024"
-        if passes.only_reduces_rows:
-            is_middling = "$splits == 1 and 2**20 <= $rows * $vectors <= 3 * 2**20"
-            if passes.finds_positions:
-                is_middling += " and $aligned"
-            room = f"(512 if {is_middling} else 1024)"
-        most = (
-            f"clamp(prev_pow2(max(1, {room} * target.sms // max(1, $rows * $splits))), 128, 1024)"
-        )
-        if self._holds:
-            fits = f"$part_vectors <= {1024 * vectors}"
-            alone = "1024 if $rows * $splits <= target.sms else 512"
-            most = f"max(512, cdiv($part_vectors, {vectors})) if {fits} else {alone}"
-        if self._choices.has_fixed_order:
-            depth, least, most = str(vectors), "32 if $splits > 1 else 1", "512"
+        in_one_warp = "32"
+        if self._passes.merges and self._passes.held_inputs == self._passes.vector_inputs:
+            odd_vectors = vectors if self._holds else self._odd_vectors
+            in_one_warp = f"32 * (min(5, {vectors}) if $aligned else min(4, {odd_vectors}))"
         return {
-            "depth": depth,
+            **self._depth_lets(),
+            **self._single_lets(),
             **self._short_lets(),
             "needed": f"""
+                $single_lanes if $is_single else
                 cdiv($part_vectors, $depth) if $part_vectors > {in_one_warp}
                 else min(32, cdiv($part_vectors, $depth))""",
             "wanted_lanes": f"""
-                $short_lanes if $is_short else
-                next_pow2(max($needed, {least})) if $needed <= 32 else
-                round_up(min($needed, {most}), 32)""",
+                $short_lanes if $is_short and not $is_single else
+                next_pow2(max($needed, {self._least_lanes()})) if $needed <= 32 else
+                round_up($needed if $is_single else min($needed, {self._most_lanes()}), 32)""",
             "lanes": "$wanted_lanes",
+            "singly": f"$is_single and $cols <= $lanes * {_SINGLE_ITEMS}",
             "short": f"""
-                $is_short and $lanes <= 32
-                and $cols <= $lanes * ($short_items if $aligned else {self._staged_items})""",
+                $is_short and not $singly and $lanes <= 32 and
+                $cols <= $lanes * ({self._short_items} if $aligned else {self._staged_items})""",
+        }
+
+    def _least_lanes(self) -> str:
+        if self._choices.has_fixed_order:
+            return "32 if $splits > 1 else 1"
+        # Eight lanes load a whole cache line. Four would also store many sectors in halves if a
+        # row has an odd number of vectors.
+        needs_eight = "$vectors > 20"
+        if self._passes.element_stores:
+            needs_eight += " or $vectors > 8 and $vectors % 2 == 1"
+        # Holding a row that is not aligned takes a lane for each element of its ends, which in a
+        # large array pays only if those have enough to do.
+        edge_lanes = 2 * self._width
+        fills_edge_lanes = f"$vectors >= {edge_lanes + 4}" if self._holds else "false"
+        return f"""
+            1 if $is_single else 32 if $splits > 1 else (8 if {needs_eight} else 4) if $aligned
+            else 4 if $depth >= 4 and not {fills_edge_lanes} else {edge_lanes}"""
+
+    def _most_lanes(self) -> str:
+        if self._choices.has_fixed_order:
+            return "512"
+        if self._holds:
+            fits = f"$partial_count == 0 and $part_vectors <= {1024 * self._vectors}"
+            alone = "1024 if $rows * $splits <= target.sms else 512"
+            return f"max(512, cdiv($part_vectors, {self._vectors})) if {fits} else {alone}"
+        filling = "prev_pow2(max(1, 1024 * target.sms // max(1, $rows * $splits)))"
+        least = "256 if $splits > 1 and $has_waves else 128" if self._passes.merges else "128"
+        most = f"clamp({filling}, {least}, 1024)"
+        if not self._passes.only_reduces_rows:
+            return most
+        # A single wave spreads evenly if it leaves room for all of the next, or for none of it.
+        is_one_wave = "$splits == 1 and not $is_large"
+        if self._passes.finds_positions:
+            is_one_wave += " and $aligned"
+        even = "$room if $room >= 128 else max(128, 32 // $sm_rows * 32)"
+        return f"({even}) if {is_one_wave} else {most}"
+
+    def _single_lets(self) -> dict[str, str]:
+        """Return the lets that say whether a thread takes single elements in place of vectors.
+
+        That is quicker in a small array whose rows are not aligned, since their ends then need no
+        care. If one thread can take a whole row, the array may be somewhat larger.
+        """
+        if not self._has_single_kernel:
+            return {"is_single": "false", "single_lanes": "1"}
+        lanes = f"next_pow2(max(1, cdiv($cols, {_SINGLE_ITEMS})))"
+        most_rows = 2**19 if self._passes.only_reduces_rows else 5 * 2**15
+        longest = 64 if self._holds else 1024 * _SINGLE_ITEMS
+        return {
+            "is_single": f"""
+                not $aligned and $splits == 1 and 0 < $cols <= {longest}
+                and $rows * {lanes} <= ({most_rows} if $cols <= {_SINGLE_ITEMS} else 2**17)""",
+            "single_lanes": f"""
+                cdiv($cols, 2 if $cols <= 64 and $rows * $cols <= 2**16 else {_SINGLE_ITEMS})""",
         }
 
     def _short_lets(self) -> dict[str, str]:
         """Return the lets that say whether rows are short, and how many lanes then share one."""
         passes, width = self._passes, self._width
-        held_items = _SHORT_VECTORS * width
-        longest_held = held_items * (4 if passes.merges else 32)
-        # In a small array, each further pass through shared memory would add to the latency.
-        longest_staged = "256"
+        longest_held = self._short_items * (4 if passes.merges else 32)
+        # The trip through shared memory adds latency, and the more so for small elements and for
+        # several passes.
+        longest_staged = "256" if width <= 4 else "256 if $rows * $cols >= 2**22 else 64"
         if self._holds:
-            longest_staged = f"""
-                256 if $rows * $cols >= 2**23 else 160 if $rows * $cols >= 2**18 else {4 * width}"""
+            longest_staged = "88 if $rows * $cols >= 2**21 else 64"
         if not self._staged_items:
             longest_staged = "0"
         is_short = (
             f"$splits == 1 and 0 < $cols <= ({longest_held} if $aligned else {longest_staged})"
         )
         # A small array is spread thinly, and a middling one makes several waves of blocks.
-        staged_share = f"min({max(1, self._staged_items)}, 32 if $rows * $cols >= 2**23 else 16)"
+        held_items = str(self._short_items)
+        if self._holds:
+            held_items = f"({width} if $depth == 1 else {held_items})"
+        most_staged = max(1, self._staged_items)
         fewest = 4 if self._holds else 6
         staged_items = f"min(max({fewest}, $rows * $cols // (448 * target.sms)), $staged_share)"
         # Neighbouring lanes must store neighbouring vectors, or a sector is written twice.
@@ -209,10 +279,20 @@ class _RowRules:
             least = f"$vectors if $aligned and $vectors in (3, 7) else {least}"
         return {
             "is_short": is_short if self._has_short_kernels else "false",
-            "staged_share": staged_share,
+            "staged_share": f"min({most_staged}, 32 if $rows * $cols >= 3 * 2**19 else 16)",
             "short_items": f"{held_items} if $aligned else {staged_items}",
             "short_lanes": f"min(32, next_pow2(max({least}, cdiv($cols, $short_items))))",
         }
+
+    def _rows_per_thread(self) -> str:
+        waves = "$rows * $lanes // (1024 * target.sms)"
+        staged_waves, most = waves, "32"
+        if self._passes.merges:
+            staged_waves = "cdiv($rows * $lanes, 1024 * target.sms)"
+            most = "4 if $rows * $lanes >= 2**21 or $cols <= 3 else 2"
+        return f"""
+            1 if not $short else clamp({waves}, 1, {self._aligned_rows}) if $aligned else
+            max(1, min({staged_waves}, {most}, $staged_share * $lanes // max(1, $cols)))"""
 
     def _limits(self) -> list[Limit]:
         is_in_warp = f"$splits == 1 and {is_power_of_two('$lanes', 32)}"
@@ -233,27 +313,37 @@ class _RowRules:
 
     def _launches(self) -> list[Launch]:
         width, passes = self._width, self._passes
-
-        def kernel(name: str, vectors: int, aligned: bool, holds: bool) -> Kernel:
-            tile = f"{width}, {vectors}, {aligned}, {holds}".lower()
-            return Kernel(name, f"run_rows<kb::RowTile<{tile}>>", "RowSchedule", "1024, 1")
-
         launches = self._short_launches() if self._has_short_kernels else []
-        aligned = kernel("aligned_rows", self._vectors, aligned=True, holds=self._holds)
-        # This one needs registers for its loop, its edges and its narrow loads.
-        in_flight = self._choices.unroll or passes.vectors_within(4, registers=16)
-        looped = kernel("looped_rows", in_flight, aligned=False, holds=False)
+        if self._has_single_kernel:
+            single = _kernel("single_rows", 1, _SINGLE_ITEMS, aligned=True, holds=True)
+            launches.append(_launch(single, "$singly"))
+        looped = _kernel("looped_rows", width, self._odd_vectors, aligned=False, holds=False)
         if self._holds:
-            odd = kernel("odd_rows", self._vectors, aligned=False, holds=True)
-            launches.append(_launch(aligned, "$held and $aligned"))
-            launches.append(_launch(odd, "$held and not $aligned"))
-            launches.append(_launch(looped, "not $short and not $held"))
+            launches += self._held_launches()
+            launches.append(_launch(looped, "not ($short or $singly or $held)"))
         else:
+            aligned = _kernel("aligned_rows", width, self._vectors, aligned=True, holds=False)
             launches.append(_launch(aligned, "not $short and $aligned"))
-            launches.append(_launch(looped, "not $short and not $aligned"))
+            launches.append(_launch(looped, "not ($short or $singly or $aligned)"))
         for merges in range(1, passes.merges + 1):
             is_split = merges < passes.count
             launches.append(_launch(looped, "$finish == 'second-kernel'", merges, is_split))
+        return launches
+
+    def _held_launches(self) -> list[Launch]:
+        sizes = [("", self._vectors, "$held")]
+        if self._vectors > _LEAN_VECTORS:
+            is_lean = f"($splits == 1 and $vectors <= $lanes * {_LEAN_VECTORS})"
+            sizes = [
+                ("lean_", _LEAN_VECTORS, f"$held and {is_lean}"),
+                ("", self._vectors, f"$held and not {is_lean}"),
+            ]
+        launches = []
+        for prefix, vectors, when in sizes:
+            aligned = _kernel(f"{prefix}aligned_rows", self._width, vectors, True, holds=True)
+            odd = _kernel(f"{prefix}odd_rows", self._width, vectors, False, holds=True)
+            launches.append(_launch(aligned, f"{when} and $aligned"))
+            launches.append(_launch(odd, f"{when} and not $aligned"))
         return launches
 
     def _short_launches(self) -> list[Launch]:
@@ -289,23 +379,32 @@ class _RowRules:
                 "$short and not $aligned and not $in_pairs",
                 "the rows are not aligned, so they pass through shared memory",
             ),
-            ("not $short and not $aligned", "the rows are not aligned, so some loads are narrow"),
+            ("$singly", "the array is small and its rows are not aligned, so elements move singly"),
+            (
+                "not ($short or $singly or $aligned)",
+                "the rows are not aligned, so some loads are narrow",
+            ),
         ]
         why_split = "{$rows} row(s) cannot keep {target.sms} SMs busy"
         if self._holds:
             notes += [
                 (
-                    "$held or $in_pairs or $short and $aligned",
+                    "$held or $singly or $in_pairs or $short and $aligned",
                     f"a row stays in registers for its {passes.count} passes",
                 ),
                 (
-                    "not $held and not $short",
+                    "not ($held or $singly or $short)",
                     f"a row is loaded again for each of its {passes.count} passes, since its"
                     " threads do not hold it",
                 ),
             ]
             why_split = "a row is too long for one block, or " + why_split
         return notes + split_notes(self._choices, why_split) if passes.merges else notes
+
+
+def _kernel(name: str, width: int, vectors: int, aligned: bool, holds: bool) -> Kernel:
+    tile = f"{width}, {vectors}, {aligned}, {holds}".lower()
+    return Kernel(name, f"run_rows<kb::RowTile<{tile}>>", "RowSchedule", "1024, 1")
 
 
 def _launch(kernel: Kernel, when: str, merges_before: int = 0, is_split: bool = True) -> Launch:

@@ -23,6 +23,7 @@ from kbuild.plan.schedule.compute.operations import (
 )
 from kbuild.plan.schedule.compute.passes import Passes, Reducer
 from kbuild.plan.schedule.compute.patterns import as_shift
+from kbuild.plan.schedule.compute.stages import is_plain
 from kbuild.runtime.dtypes import DTYPES, DType
 
 _TYPES = {"float": "Real", "int": "Int", "bool": "bool"}
@@ -116,6 +117,7 @@ class StageSource:
         self.row_members += [self._members[name][:2] for name in passes.vector_buffers]
         self.row_lines = self._row_lines()
         self.run_lines = self._run_lines()
+        self.prefetch_lines = self._prefetch_lines()
         self.finish_lines = self._finish_lines() if passes.domain.down else []
         self.members = list(self._members.values())
 
@@ -286,6 +288,17 @@ class StageSource:
             lines.append(f"row.{pointer} = kb::pinned({pointer}{offset} + col);")
         return [*lines, "return row;"]
 
+    def _prefetch_lines(self) -> list[str]:
+        """Prefetch the inputs that have one element for each row."""
+        lines = []
+        for load in (node for node in self.passes.stage.nodes if node.op == "load"):
+            buffer = self._buffers[load.detail]
+            if buffer.axes and buffer.axes == self.passes.domain.rows and is_plain(load, buffer):
+                indices = [Text(f"row.{self._indices[axis]}") for axis in buffer.axes]
+                address = self.pointer(load.detail) + self._offset(load.detail, indices)
+                lines.append(self._if_given(load.detail, f"kb::prefetch_to_l2({address});"))
+        return lines
+
     def vector_load(self, buffer: str) -> str:
         pointer = self.pointer(buffer)
         if self._buffers[buffer].is_optional:
@@ -394,22 +407,32 @@ class StageSource:
         if passes.is_vector(load):
             before.append(f"const auto {array} = {self.vector_load(name)};")
             return array
+        before += [f"{_TYPES[load.kind]} {array}[N];", *self._gather_lines(load, row, array)]
+        return array
+
+    def _gather_lines(self, load: Node, row: _Block, array: str) -> list[str]:
+        """Return the call that fills `array` with neighbouring elements of a buffer's last axis."""
+        name, cols = load.detail, self.passes.domain.cols
         *leading, last = load.operands
+        axis = self._buffers[name].axes[-1]
         positions = [row.value(operand) for operand in leading]
-        length = self._size(self._buffers[name].axes[-1]).text
-        if tests := self._tests(load, positions):
-            length = f"{' && '.join(tests)} ? {length} : 0"
-        position = _Block(self, row.known | self._positions("col", passes.domain.cols))
-        position.lines.append(f"return {position.value(last).text};")
         start = self.pointer(name) + self._offset(name, positions)
+        length = self._size(axis).text
+        tests = self._tests(load, positions)
+        shift = as_shift(last, graph.size(axis))
+        if shift and shift.wraps and cols == (axis,) and shift.axis == axis and not tests:
+            offset = graph.arithmetic("modulo", shift.offset, shift.wraps)
+            row.keep(offset)
+            return [f"span.rotate({array}, {start}, {length}, {row.value(offset).text});"]
+        if tests:
+            length = f"{' && '.join(tests)} ? {length} : 0"
+        position = _Block(self, row.known | self._positions("col", cols))
+        position.lines.append(f"return {position.value(last).text};")
         outside = _constant(graph.outside_value(load.kind)).text
-        is_shift = as_shift(last, graph.size(self._buffers[name].axes[-1])) is not None
-        before += [
-            f"{_TYPES[load.kind]} {array}[N];",
-            f"span.gather({array}, {start}, {length}, {outside}, {str(is_shift).lower()},",
+        return [
+            f"span.gather({array}, {start}, {length}, {outside}, {str(bool(shift)).lower()},",
             f"            [&](Int col) {{ {' '.join(position.lines)} }});",
         ]
-        return array
 
     def _finish_lines(self) -> list[str]:
         domain = self.passes.domain
