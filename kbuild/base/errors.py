@@ -37,6 +37,11 @@ def first_line(message: str) -> str:
     return message.partition("\n")[0]
 
 
+def with_type(error: BaseException) -> str:
+    """Return another library's exception as a message shows it, such as "KeyError: 'x'"."""
+    return f"{type(error).__name__}: {error}"
+
+
 def display_path(path: Path) -> str:
     """Return `path` relative to the working folder, if it lies below it."""
     absolute = Path(os.path.abspath(path))

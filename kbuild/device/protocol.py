@@ -22,12 +22,26 @@ Addresses = Mapping[str, int]  # of each buffer, by its name
 ALL_LAUNCHES = slice(None)
 
 
-class KernelFault(CheckFailed):
+class KernelFailed(CheckFailed):
+    """A kernel gave a wrong result, or faulted."""
+
+    observations: Observations | None = None  # what the runs had shown, if that was collected
+
+
+class KernelFault(KernelFailed):
     """A kernel did something that no correct kernel does."""
+
+
+class MisalignedAccess(KernelFault):
+    """A kernel used an address that is not aligned as its instruction needs."""
 
 
 class DeviceLost(KernelFault):
     """A fault after which the device is of no more use to this process."""
+
+
+class LostToMisalignedAccess(MisalignedAccess, DeviceLost):
+    """A GPU does not recover from a misaligned access, though the CPU device does."""
 
 
 class TimedOut(DeviceLost):

@@ -13,7 +13,6 @@ from kbuild.base.errors import CheckFailed, RecipeError
 from kbuild.device.observations import Observations
 from kbuild.hardware.target import CARDS, Arch
 from kbuild.measure.verify.arithmetic import Arithmetic
-from kbuild.measure.verify.check import report_of
 from kbuild.plan.config import configure
 from kbuild.plan.planner.evaluate import make_plan
 from kbuild.plan.schedule import SCHEDULES
@@ -440,12 +439,12 @@ def test_scattered_errors_are_given_no_pattern(plan_of):
     assert [line.split()[0] for line in said.splitlines()] == ["error:", "on"]
 
 
-def test_a_failure_carries_its_report_and_saves_its_arrays(box, plan_of):
+def test_a_failure_carries_its_observations_and_saves_its_arrays(box, plan_of):
     plan = plan_of("x: bf16[9]; y: out bf16[9]", "abs(x)", case='x = "positive"')
     assert check_on_host(plan, lambda x: x).observations == Observations()
     with pytest.raises(CheckFailed) as failed:
         check_on_host(plan, lambda x: -x, dump=box.folder / "arrays.npz")
-    assert report_of(pickle.loads(pickle.dumps(failed.value))).observations == Observations()
+    assert pickle.loads(pickle.dumps(failed.value)).observations == Observations()
     with np.load(box.folder / "arrays.npz") as saved:
         assert np.array_equal(saved["input.x"], saved["wanted.y"])
         assert np.array_equal(saved["input.x"], -saved["got.y"])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from kbuild.device.protocol import DeviceLost
+from kbuild.device.protocol import DeviceLost, LostToMisalignedAccess
 from kbuild.runtime.driver import DriverError
 
 
@@ -15,4 +15,7 @@ def as_device_lost() -> Iterator[None]:
     try:
         yield
     except DriverError as error:
-        raise DeviceLost(f"the driver reported {error.code_name}: {error.description}") from None
+        message = f"the driver reported {error.code_name}: {error.description}"
+        if error.code_name == "CUDA_ERROR_MISALIGNED_ADDRESS":
+            raise LostToMisalignedAccess(message) from None
+        raise DeviceLost(message) from None

@@ -53,6 +53,8 @@ class LaunchStatus(IntEnum):
     TIME_LIMIT = 5
     NEEDS_TRACKING = 6
     WRAPPED_OFFSET = 7
+    MISALIGNED = 8
+    NULL_POINTER = 9
 
 
 class LaunchResult(Structure):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from kbuild.base.errors import CannotRun, KbuildError, Location
+from kbuild.base.errors import CannotRun, KbuildError, Location, listed
 from kbuild.build.ptx.syntax import Instruction
 from kbuild.device.emulator.abi import LaunchStatus
 from kbuild.device.emulator.execute import (
@@ -23,7 +23,7 @@ from kbuild.device.emulator.execute import (
 from kbuild.device.emulator.waivers import how_to_waive
 from kbuild.device.observations import KernelWarning
 from kbuild.device.program import Program
-from kbuild.device.protocol import KernelFault, TimedOut
+from kbuild.device.protocol import KernelFault, MisalignedAccess, TimedOut
 from kbuild.hardware.occupancy import launch_occupancy
 from kbuild.runtime.work import (
     POINTER_BYTES,
@@ -183,12 +183,15 @@ class Launcher:
         where = self.locate(stop.instruction)
         kernel = launch.function.name
         if stop.ending == LaunchStatus.FAULT:
+            hint = how_to_waive(stop.finding, where)
+            return KernelFault(self._message(stop, launch), where, hint)
+        if stop.ending == LaunchStatus.MISALIGNED:
+            return MisalignedAccess(self._message(stop, launch), where)
+        if stop.ending == LaunchStatus.NULL_POINTER:
             message = self._message(stop, launch)
-            names = self._program.work.nbytes
-            absent = [f"`{name}`" for name in names if name not in self._buffers]
-            if absent and "may be null" in message:
-                message += f"\nthis case passes a null pointer for {', '.join(absent)}"
-            return KernelFault(message, where, how_to_waive(stop.finding, where))
+            if absent := [name for name in self._program.work.nbytes if name not in self._buffers]:
+                message += f"\nthis case passes a null pointer for {listed(absent)}"
+            return KernelFault(message, where)
         if stop.ending == LaunchStatus.WRAPPED_OFFSET:
             hint = "compute the offset in 64 bits, or state the largest shape in `require`"
             return KernelFault(self._message(stop, launch), where, hint)

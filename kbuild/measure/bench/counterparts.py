@@ -7,13 +7,14 @@ from dataclasses import replace
 
 from kbuild.base.errors import Location
 from kbuild.build.builder import Builder
+from kbuild.measure.verify.reference_call import same_strides
 from kbuild.measure.verify.trials import ConfigCases, Trial, best_trial
 from kbuild.plan.config import configure
 from kbuild.plan.plan import Plan
 from kbuild.plan.selection import Selection
 from kbuild.recipe.cases import read_binding
 from kbuild.recipe.expr import Value
-from kbuild.recipe.model import Case, Data, Recipe
+from kbuild.recipe.model import Arg, Case, Data, Recipe
 
 
 def counterpart(
@@ -30,7 +31,9 @@ def counterpart(
         read_binding(recipe, name, value, where)  # raises if the recipe lacks this variant
     numbers = {n: plan.values[n] for n in recipe.number_names if n in plan.values}
     case = {**numbers, **{n: v for n, v in plan.case.items() if isinstance(v, Data)}}
-    case.update(_same_layouts(recipe, plan))
+    pairs, absent = _pair_by_position(recipe, plan)
+    case.update(same_strides(recipe, plan, pairs))
+    case.update({arg.given_name: False for arg in absent})
     config = configure(recipe, {**variants, **params}, selection.arch_to_run(recipe, plan.target))
     trial = best_trial(
         selection, builder, ConfigCases(recipe, config, [case]), plan.target, plan.seed
@@ -40,30 +43,30 @@ def counterpart(
     return trial
 
 
-def _same_layouts(recipe: Recipe, plan: Plan) -> Case:
-    """Return the bindings that give `recipe` the same strides and optional buffers as `plan`."""
+def _pair_by_position(recipe: Recipe, plan: Plan) -> tuple[dict[str, str], list[Arg]]:
+    """Return `plan`'s name for each buffer of `recipe`, and the optional ones to leave out.
+
+    A peer may use other names for the same buffers, so names count only among the optional ones.
+    """
     own = plan.config.recipe
-    bindings: dict[str, Value] = {}
+    pairs = {}
+    absent = []
     for is_output in (False, True):
         theirs, ours = (
             [arg for arg in each.args if arg.shape is not None and arg.is_output == is_output]
             for each in (recipe, own)
         )
-        # Buffers are matched by position, once the optional ones that have no match are set aside.
+        # The optional buffers that have no match are set aside first.
         if len(theirs) != len(ours):
             ours = [arg for arg in ours if arg.name in plan.buffers]
         if len(theirs) > len(ours):
-            extra = [arg for arg in theirs if arg.is_optional and arg.name not in plan.buffers]
-            bindings.update({arg.given_name: False for arg in extra})
-            theirs = [arg for arg in theirs if arg not in extra]
+            absent += [arg for arg in theirs if arg.is_optional and arg.name not in plan.buffers]
+            theirs = [arg for arg in theirs if arg not in absent]
         for arg, match in zip(theirs, ours, strict=False):
-            buffer = plan.buffers.get(match.name)
-            if buffer is None and arg.is_optional:
-                bindings[arg.given_name] = False
-            elif buffer and buffer.strides:
-                strides = zip(arg.stride_names, match.stride_names, strict=False)
-                bindings.update({new: plan.values[old] for new, old in strides if old in plan.case})
-    return bindings
+            pairs[arg.name] = match.name
+            if arg.is_optional and match.name not in plan.buffers:
+                absent.append(arg)
+    return pairs, absent
 
 
 def earlier_version(recipe: Recipe, plan: Plan, selection: Selection, builder: Builder) -> Trial:

@@ -18,7 +18,7 @@ from kbuild.measure.colocate.predict import LaunchId, Prediction
 from kbuild.measure.colocate.timeline import TracedLaunch, observe_sharing
 from kbuild.measure.colocate.workload import Workload
 from kbuild.measure.verify.check import first_inputs
-from kbuild.measure.verify.data import DISTRIBUTIONS, source_of
+from kbuild.measure.verify.data import DISTRIBUTIONS, USUAL_DATA, source_of
 
 MOST_BLOCKS = 5_000_000
 _RECORD_BYTES = 8 * RECORD_WORDS
@@ -52,7 +52,7 @@ def check_traceable(workloads: Sequence[Workload]) -> None:
         message = f"this launches {blocks} blocks, and a trace holds up to {MOST_BLOCKS}"
         raise CannotRun(message, hint="use fewer repeats, or a smaller case")
     for buffer in (buffer for workload in workloads for buffer in workload.program.plan.inputs):
-        if buffer.data and source_of(buffer, "normal") not in DISTRIBUTIONS:
+        if buffer.data and source_of(buffer, USUAL_DATA) not in DISTRIBUTIONS:
             message = f"the data of `{buffer.name}` is Python, which this command does not run"
             hint = f"name a distribution, as in --set {buffer.name}=zeros"
             raise UsageError(message, buffer.data.source.where, hint)

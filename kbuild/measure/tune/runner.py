@@ -23,9 +23,11 @@ from kbuild.measure.bench.peers import BENCH_ROUNDS
 from kbuild.measure.bench.stats import Timing
 from kbuild.measure.bench.timing import TimingBuffers, TimingMethod, program_operation
 from kbuild.measure.tune.worker_state import WorkerState
-from kbuild.measure.verify.check import Round
+from kbuild.measure.verify.check import ROUNDS
 from kbuild.measure.verify.forward import forward_plans
+from kbuild.measure.verify.judge import Judge
 from kbuild.measure.verify.reference_program import ReferenceProgram
+from kbuild.measure.verify.round import Round
 from kbuild.plan.plan import Plan
 from kbuild.plan.planner.evaluate import make_plan
 
@@ -57,11 +59,14 @@ class _SearchState:
         self._device = device
         forward = next(iter(forward_plans(plan)), None)
         self._rounds = [
-            Round(plan, forward, i, BENCH_ROUNDS, is_reused=True) for i in range(BENCH_ROUNDS)
+            Round(plan, forward, kind, index, BENCH_ROUNDS, is_reused=True)
+            for index, kind in enumerate(ROUNDS[:BENCH_ROUNDS])
         ]
         for round_ in self._rounds:
-            round_.add_reference_kernels(plan, setup.references, device, setup.method.time_limit)
-            round_.require_values()
+            round_.expected.add_reference_kernels(
+                plan, setup.references, device, setup.method.time_limit
+            )
+            round_.expected.require_values()
         self._timing = TimingBuffers(device, self.scope, plan, self._rounds[0].inputs, setup.method)
         self._hashes = device.allocate(self.scope, _HASH_BYTES * len(plan.arguments))
         self._hashers = {}
@@ -78,7 +83,7 @@ class _SearchState:
 
     def _upload_inputs(self) -> None:
         for round_, originals in zip(self._rounds, self._originals, strict=True):
-            originals.write_all(round_.inputs, round_.poison_byte)
+            originals.write_all(round_.inputs, round_.kind.poison)
 
     def _hash(self, addresses: Addresses) -> dict[str, int]:
         for index, (name, hasher) in enumerate(self._hashers.items()):
@@ -98,7 +103,7 @@ class _SearchState:
                         hashes = self._hash(session.buffers.addresses)
                         seen = {(round_.index, name, value) for name, value in hashes.items()}
                         settled = {name for _, name, _ in seen & self._passed}
-                        round_.judge(session, program, time_limit, settled)
+                        Judge(round_, session, program, time_limit).require_right(settled)
                     self._passed |= seen
         except CheckFailed as failure:
             if not isinstance(failure, DeviceLost):

@@ -67,6 +67,11 @@ class WorkerState(Generic[S]):
             result: R = self._worker.call(_call_with_state, function, *args, **kwargs)
         return result
 
+    def end_process(self) -> None:
+        """Call this after a fault that a function has returned, and not raised."""
+        self._is_set_up = False
+        self._worker.close()
+
     def take_down(self) -> None:
         if self._is_set_up:
             self._is_set_up = False

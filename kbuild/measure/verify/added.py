@@ -18,7 +18,7 @@ from kbuild.measure.verify.alignment import (
 )
 from kbuild.measure.verify.branch_search import BRANCH, BranchSearch
 from kbuild.measure.verify.condition_search import CONDITION, LAUNCH, condition_cases
-from kbuild.measure.verify.data import DISTRIBUTIONS, source_of
+from kbuild.measure.verify.data import DISTRIBUTIONS, USUAL_DATA, source_of
 from kbuild.measure.verify.edges import EDGE_SIZE, edge_cases
 from kbuild.measure.verify.forward import forward_plans
 from kbuild.measure.verify.neighbours import alignments_of, cost, powers_of_two, with_alignments
@@ -241,7 +241,7 @@ def _repeatable_inputs(plan: Plan) -> set[str]:
     names = {buffer.name for buffer in plan.inputs}
     for each in (plan, *forward_plans(plan)[:1]):
         for buffer in each.arguments:
-            if buffer.arg.is_output or source_of(buffer, "normal") not in DISTRIBUTIONS:
+            if buffer.arg.is_output or source_of(buffer, USUAL_DATA) not in DISTRIBUTIONS:
                 names.discard(buffer.name)
     return names
 

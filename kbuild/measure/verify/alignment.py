@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from kbuild.device.protocol import KernelFault
+from kbuild.device.protocol import MisalignedAccess
 from kbuild.measure.verify.edges import PlanFor
 from kbuild.measure.verify.neighbours import QUICK, cost, powers_of_two, with_alignments
 from kbuild.measure.verify.trials import Trial
@@ -13,13 +13,9 @@ from kbuild.plan.plan import Plan
 
 MISALIGNED_POINTERS = "misaligned pointers"
 
-# The first is the CPU device's wording, and the second the driver's.
-_FAULTS = ("which is misaligned", "CUDA_ERROR_MISALIGNED_ADDRESS")
-
 
 def is_misaligned_access(trial: Trial) -> bool:
-    error = trial.error
-    return isinstance(error, KernelFault) and any(words in error.message for words in _FAULTS)
+    return isinstance(trial.error, MisalignedAccess)
 
 
 def needed_alignments(trials: Iterable[Trial]) -> dict[str, int]:

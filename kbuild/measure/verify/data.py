@@ -39,6 +39,7 @@ _DISCRETE: dict[str, tuple[int, ...]] = {
     "ones": (1,),
 }
 DISTRIBUTIONS = (*_CONTINUOUS, *_DISCRETE, "nan", "inf", "neg_inf", "random_bits")
+USUAL_DATA = "normal"  # of the first round of a check, and of what is timed
 
 
 def source_of(buffer: Buffer, default: str) -> str:

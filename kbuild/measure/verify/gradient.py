@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from kbuild.base.errors import CannotRun, RecipeError
+from kbuild.base.errors import CannotRun, Location, RecipeError, with_type
 from kbuild.base.host_memory import require_memory
 from kbuild.device.protocol import Array
 from kbuild.measure.verify.autodiff.recorders import Disturb, NumpyRecorder, TorchRecorder
@@ -149,7 +149,7 @@ class Gradient(Reference):
                     reference, seeds, nudge, disturb if nudge.size else None
                 )
             except NotDifferentiable as error:
-                raise self._refusal(reference, error) from None
+                raise self._refusal(reference, error, reference.code.where) from None
             for name, total in totals.items():
                 if (part := found.get(name.removeprefix(GRADIENT))) is not None:
                     total += part.reshape(total.shape)
@@ -181,19 +181,19 @@ class Gradient(Reference):
             )
         except RecipeError as error:
             reference.evaluate(Nudge())  # raises if the reference fails whether traced or not
-            reason = error.message.partition(" failed: ")[2].removeprefix("NotDifferentiable: ")
-            raise self._refusal(reference, reason, error) from None
+            raise self._refusal(reference, error.__cause__ or error, error.where) from None
         parts = reference.split(made)
         reference.arrays(parts, recorder)  # checks their shapes
         found: dict[str, Array] = recorder.gradients([(parts[n], seeds[n]) for n in seeds])
         return found
 
     def _refusal(
-        self, reference: WrittenReference, reason: object, cause: RecipeError | None = None
+        self, reference: WrittenReference, cause: BaseException, where: Location | None
     ) -> CannotRun:
+        reason = cause if isinstance(cause, NotDifferentiable) else with_type(cause)
         backward, forward = self.plan.config.recipe.name, self.call.plan.config.recipe.name
         return CannotRun(
             f"{reference.title} in `{forward}` cannot be differentiated: {reason}",
-            cause.where if cause else reference.code.where,
+            where,
             f"write it with other NumPy functions or in torch, or give `{backward}` a `reference`",
         )

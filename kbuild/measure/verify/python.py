@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from kbuild.base.errors import CannotRun, Location, RecipeError, display_path, suggest
+from kbuild.base.errors import CannotRun, Location, RecipeError, display_path, suggest, with_type
 from kbuild.base.files import read_bytes, read_text
 from kbuild.measure.verify.complex_numbers import as_complex
 from kbuild.measure.verify.formula_functions import formula_functions
@@ -159,6 +159,7 @@ def run_python(
     """Return the value of `code`, which messages call `what`, and the library that it ran with.
 
     That is the first of `libraries` if it takes NumPy arrays, and the second if it takes tensors.
+    An exception in the code becomes the `__cause__` of the error that reports it.
     """
     recipe = plan.config.recipe
     values = plan_values(plan)
@@ -202,7 +203,7 @@ def run_python(
             raise
         except (Exception, SystemExit) as error:
             errors.append(error)
-    raise _located(errors[0], code, path, what, known) from None
+    raise _located(errors[0], code, path, what, known) from errors[0]
 
 
 def _file_text(path: Path, recipe: Recipe, where: Location) -> bytes:
@@ -261,7 +262,7 @@ def _located(
     if isinstance(error, ModuleNotFoundError) and error.name == "torch":
         hint = "install torch, for which a CPU build is enough, or write it in NumPy"
         return CannotRun(f"{what} uses torch, which is not installed", where, hint)
-    return RecipeError(f"{what} failed: {type(error).__name__}: {error}", where)
+    return RecipeError(f"{what} failed: {with_type(error)}", where)
 
 
 def _function(

@@ -156,18 +156,27 @@ def _scalars(config: Config, plan: Plan, pairing: Pairing) -> dict[str, Value]:
     return found
 
 
+def same_strides(recipe: Recipe, plan: Plan, pairs: Mapping[str, str]) -> dict[str, Value]:
+    """Return the bindings that give the buffers of `recipe` the strides of `plan`'s.
+
+    `pairs` has, for a buffer of `recipe`, the name of the buffer that stands for it in `plan`.
+    """
+    bindings = {}
+    for theirs, ours in pairs.items():
+        if (buffer := plan.buffers.get(ours)) and buffer.strides:
+            names = zip(recipe.buffers[theirs].stride_names, buffer.arg.stride_names, strict=False)
+            bindings.update({new: plan.values[old] for new, old in names if old in plan.case})
+    return bindings
+
+
 def same_layouts(recipe: Recipe, plan: Plan, pairing: Pairing) -> Case:
     """Return the bindings that give the buffers of `recipe` the strides and offsets of `plan`'s."""
-    bindings: dict[str, Value | Data] = {}
-    for theirs, ours in pairing.buffers.items():
-        arg, buffer = recipe.buffers[theirs], plan.buffers.get(ours)
-        if buffer is None:
-            continue
-        strides = zip(arg.stride_names, buffer.arg.stride_names, strict=False)
-        bindings.update({new: plan.case[old] for new, old in strides if old in plan.case})
-        if buffer.data:
-            bindings[theirs] = Data(Word("auto", arg.where), buffer.data.offset)
-    return bindings
+    offsets = {
+        theirs: Data(Word("auto", recipe.buffers[theirs].where), buffer.data.offset)
+        for theirs, ours in pairing.buffers.items()
+        if (buffer := plan.buffers.get(ours)) and buffer.data
+    }
+    return {**same_strides(recipe, plan, pairing.buffers), **offsets}
 
 
 def require_same_buffers(theirs: Plan, ours: Plan, pairing: Pairing) -> None:

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from kbuild.base.errors import CannotRun, KbuildError
 from kbuild.device.offsets import check_offsets, may_wrap
 from kbuild.device.program import Program
-from kbuild.device.protocol import Device
+from kbuild.device.protocol import Device, KernelFailed
 from kbuild.device.worker import DeviceWorker
 from kbuild.measure.verify.alignment import is_misaligned_access
-from kbuild.measure.verify.check import check, report_of
+from kbuild.measure.verify.check import check
 from kbuild.measure.verify.recorder import VerdictRecorder
 from kbuild.measure.verify.reference_kernel import ReferenceLost
 from kbuild.measure.verify.reference_recipe import ReferenceUnavailable
@@ -58,9 +58,10 @@ class TrialRunner:
         except ReferenceLost as lost:  # The process has ended, but a pass is still possible.
             self.recorder.watch()
             return replace(trial, error=ReferenceUnavailable(lost.message, lost.where, lost.hint))
+        except KernelFailed as failure:
+            trial = replace(trial, error=failure, observed=failure.observations)
         except KbuildError as error:
-            so_far = report_of(error)
-            trial = replace(trial, error=error, observed=so_far.observations if so_far else None)
+            trial = replace(trial, error=error, observed=None)
         if is_misaligned_access(trial):  # A GPU's process has ended, but a pass is still possible.
             self.recorder.watch()
         return trial

@@ -260,7 +260,9 @@ u32 kb_printf(Thread&, u32 site, u64 format, u64 arguments);
 // faults.cpp
 // Faults if `meant`, which is `address` as 64-bit arithmetic gives it, is elsewhere in a buffer.
 void kb_check_wide_address(Thread&, u32 site, u64 address, u64 meant);
+// In these two, `what` continues a sentence whose subject is the thread.
 [[noreturn]] void kb_trap(Thread&, u32 site, const char* what);
+[[noreturn]] void kb_misaligned(Thread&, u32 site, const char* what);
 [[noreturn]] void kb_assert_failed(Thread&, u32 site, u64 message);
 [[noreturn]] void kb_unsupported(Thread&, u32 site);
 

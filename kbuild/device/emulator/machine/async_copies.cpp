@@ -195,9 +195,8 @@ void check_box(Lane& lane, u32 site, const TensorMap& map, u64 shared, const s32
     fault(lane, site,
           format_text("gives %u coordinate(s) for a tensor map of %u axes", axes, map.axes));
   if (shared % 128)
-    access_fault(
-        hardware_access(lane, site, shared, chunk_bytes, is_load ? writes : reads),
-        "which is misaligned: a box in shared memory must start on a multiple of 128 bytes");
+    misaligned(hardware_access(lane, site, shared, chunk_bytes, is_load ? writes : reads),
+               "a box in shared memory must start on a multiple of 128 bytes");
   if (s64(coordinates[0]) * map.element_size % chunk_bytes)
     fault(lane, site,
           format_text("starts a box at column %d, whose offset is not a multiple of 16 bytes",

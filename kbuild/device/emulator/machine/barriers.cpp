@@ -26,12 +26,10 @@ void check_warp_is_converged(const Barrier& barrier, Lane& lane, u32 site) {
   if (barrier.waiters.empty()) return;
   const Lane& previous = *barrier.waiters.back();
   if (previous.warp != lane.warp || previous.site == site) return;
-  const std::string other =
-      describe_thread(*lane.cluster->launch, lane.cluster->id, previous.index);
   report(lane, Finding::barrier, site,
          format_text("waits at a barrier that not all threads reach: %s of the same warp waits at "
                      "another one",
-                     other.c_str()),
+                     describe_thread(previous).c_str()),
          previous.site);
 }
 
@@ -84,7 +82,7 @@ bool release_if_abandoned(Barrier& barrier, Block& block) {
   warn(waiter, Finding::barrier, waiter.site,
        format_text("waits at a barrier that not all threads reach: %s has ended. CUDA leaves that "
                    "undefined, though a GPU does not wait for such a thread",
-                   describe_thread(*cluster.launch, cluster.id, exited->index).c_str()));
+                   describe_thread(*exited).c_str()));
   barrier.clock = clock;
   complete_block_barrier(barrier, waiter, waiter.site);
   return true;

@@ -56,6 +56,13 @@ bool waits_at_same_place(const Lane& a, const Lane& b) {
   return a.state != LaneState::at_warp_sync || a.sync_mask == b.sync_mask;
 }
 
+// `what` continues a sentence whose subject is the thread.
+[[noreturn]] void abort_at(Lane& lane, LaunchStatus status, u32 site, const std::string& what,
+                           u32 other_site = no_site, Finding finding = Finding::none) {
+  abort_launch(*lane.cluster->launch, status, site, describe_thread(lane) + " " + what, other_site,
+               finding);
+}
+
 }  // namespace
 
 std::string format_text(const char* format, ...) {
@@ -77,20 +84,22 @@ std::string describe_thread(const Launch& launch, u32 cluster_id, u32 thread) {
                      n / ntid[0] % ntid[1], n / ntid[0] / ntid[1], ctaid[0], ctaid[1], ctaid[2]);
 }
 
+std::string describe_thread(const Lane& lane) {
+  return describe_thread(*lane.cluster->launch, lane.cluster->id, lane.index);
+}
+
 void abort_launch(Launch& launch, LaunchStatus status, u32 site, const std::string& message,
                   u32 other_site, Finding finding) {
   const bool is_first = !launch.is_aborted.exchange(true);
   if (is_first) {
     *launch.result = {status, site, other_site, {}, finding};
-    message.copy(launch.result->message, sizeof(LaunchResult::message) - 1);
+    set_text(launch.result->message, message);
   }
   throw LaunchAborted();
 }
 
 void fault(Lane& lane, u32 site, const std::string& what, u32 other_site) {
-  Launch& launch = *lane.cluster->launch;
-  abort_launch(launch, LaunchStatus::fault, site,
-               describe_thread(launch, lane.cluster->id, lane.index) + " " + what, other_site);
+  abort_at(lane, LaunchStatus::fault, site, what, other_site);
 }
 
 std::string describe_address(const Launch& launch, u64 address) {
@@ -131,11 +140,8 @@ bool is_waived(Launch& launch, Finding finding, u32 site, u32 other_site) {
 }
 
 void report(Lane& lane, Finding finding, u32 site, const std::string& what, u32 other_site) {
-  Launch& launch = *lane.cluster->launch;
-  if (is_waived(launch, finding, site, other_site)) return;
-  abort_launch(launch, LaunchStatus::fault, site,
-               describe_thread(launch, lane.cluster->id, lane.index) + " " + what, other_site,
-               finding);
+  if (is_waived(*lane.cluster->launch, finding, site, other_site)) return;
+  abort_at(lane, LaunchStatus::fault, site, what, other_site, finding);
 }
 
 void report(const Access& access, Finding finding, const std::string& why, u32 other_site) {
@@ -148,19 +154,25 @@ void warn(Lane& lane, Finding finding, u32 site, const std::string& what, u32 ot
   const u8 bit = 1 << u32(finding);
   if (__atomic_fetch_or(&launch.site_findings[site].warned, bit, __ATOMIC_RELAXED) & bit) return;
   LaunchResult warning{LaunchStatus::done, site, other_site, {}, finding};
-  const std::string message = describe_thread(launch, lane.cluster->id, lane.index) + " " + what;
-  message.copy(warning.message, sizeof warning.message - 1);
+  set_text(warning.message, describe_thread(lane) + " " + what);
   launch.warn(&warning);
 }
 
 void out_of_bounds(const Access& access) {
   const MemoryRange* range = nearest_range(*access.lane.cluster->launch, access.address);
   if (!range && access.region() == 0)
-    access_fault(access, "which is out of bounds: it is in no buffer, and its pointer may be null");
+    abort_at(access.lane, LaunchStatus::null_pointer, access.site,
+             describe_access(access) +
+                 "which is out of bounds: it is in no buffer, and its pointer may be null");
   if (!range) access_fault(access, "which is out of bounds: it is in no buffer");
   const bool is_before = u64(offset_for_range(access.address)) < range->start;
   access_fault(access, format_text("which is out of bounds: %s of %s",
                                    is_before ? "before the start" : "past the end", range->name));
+}
+
+void misaligned(const Access& access, const std::string& rule) {
+  abort_at(access.lane, LaunchStatus::misaligned, access.site,
+           describe_access(access) + "which is misaligned: " + rule);
 }
 
 // Names the first thread that is stuck, and a thread that it waits for in vain.
@@ -173,7 +185,7 @@ void report_deadlock(Cluster& cluster) {
     const bool has_ended = other.state == LaneState::exited;
     fault(stuck, stuck.site,
           format_text("waits at a %s that not all threads reach: %s %s", what,
-                      describe_thread(*cluster.launch, cluster.id, other.index).c_str(),
+                      describe_thread(other).c_str(),
                       has_ended ? "has ended" : "waits at another one"),
           has_ended ? no_site : other.site);
   }
@@ -191,15 +203,17 @@ void kb_check_wide_address(Thread& thread, u32 site, u64 address, u64 meant) {
   const MemoryRange* buffer = nearest_range(launch, meant);
   if (!buffer || access.offset() - buffer->start >= buffer->size) return;
   const s64 element = s64(offset_in_region(address) - buffer->start) / s64(buffer->element_size);
-  abort_launch(
-      launch, LaunchStatus::wrapped_offset, site,
-      format_text(
-          "%s computes an offset that wraps in 32 bits: it accesses element %lld in place of %s",
-          describe_thread(launch, lane.cluster->id, lane.index).c_str(), element,
-          describe_address(launch, meant).c_str()));
+  abort_at(lane, LaunchStatus::wrapped_offset, site,
+           format_text(
+               "computes an offset that wraps in 32 bits: it accesses element %lld in place of %s",
+               element, describe_address(launch, meant).c_str()));
 }
 
 void kb_trap(Thread& thread, u32 site, const char* what) { fault(lane_of(thread), site, what); }
+
+void kb_misaligned(Thread& thread, u32 site, const char* what) {
+  abort_at(lane_of(thread), LaunchStatus::misaligned, site, what);
+}
 
 void kb_unsupported(Thread& thread, u32 site) {
   abort_launch(*lane_of(thread).cluster->launch, LaunchStatus::unsupported, site, "");

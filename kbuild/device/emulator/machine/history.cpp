@@ -45,8 +45,7 @@ s32 kb_find_writer(const History* history, u64 address, LaunchResult* result) {
     if (slot < 0) continue;
     const Epoch write = cell.epochs[slot];
     *result = {LaunchStatus::done, cell.sites[slot], no_site, {}};
-    describe_thread(launch, write.cluster, write.thread)
-        .copy(result->message, sizeof result->message - 1);
+    set_text(result->message, describe_thread(launch, write.cluster, write.thread));
     return i;
   }
   return -1;

@@ -518,14 +518,24 @@ void check_copies_at_exit(Lane&);
 
 // faults.cpp
 
+// Fills one of a LaunchResult's texts, which must be all zeros, with as much as fits.
+template <size_t Size>
+void set_text(char (&to)[Size], const std::string& text) {
+  text.copy(to, Size - 1);
+}
+
 std::string format_text(const char* format, ...) __attribute__((format(printf, 1, 2)));
 std::string describe_thread(const Launch&, u32 cluster_id, u32 thread);
+std::string describe_thread(const Lane&);
 [[noreturn]] void abort_launch(Launch&, LaunchStatus, u32 site, const std::string& message,
                                u32 other_site = no_site, Finding = Finding::none);
 // `what` continues a sentence whose subject is the thread.
 [[noreturn]] void fault(Lane&, u32 site, const std::string& what, u32 other_site = no_site);
 // `why` continues a sentence such as "thread ... reads 4 byte(s) at element 3 of `x`, ".
 [[noreturn]] void access_fault(const Access&, const std::string& why, u32 other_site = no_site);
+// These two are `access_fault` with a status of their own.
+[[noreturn]] void out_of_bounds(const Access&);
+[[noreturn]] void misaligned(const Access&, const std::string& rule);
 std::string describe_address(const Launch&, u64 address);
 // Returns "reads 4 byte(s) at element 3 of `x`, ", or the like.
 std::string describe_access(const Access&);
@@ -537,7 +547,6 @@ void report(Lane&, Finding, u32 site, const std::string& what, u32 other_site = 
 void report(const Access&, Finding, const std::string& why, u32 other_site = no_site);
 // Reports what CUDA leaves undefined but the hardware lets pass, once for each site.
 void warn(Lane&, Finding, u32 site, const std::string& what, u32 other_site = no_site);
-[[noreturn]] void out_of_bounds(const Access&);
 [[noreturn]] void report_deadlock(Cluster&);
 
 // scheduler.cpp

@@ -257,8 +257,7 @@ void strong_access(const Access& access, void* old, Update update) {
 u8* check_untracked_access(const Access& access, const void* value, u32 alignment) {
   if (!alignment) alignment = access.size;
   if (access.address & (alignment - 1))
-    access_fault(access, format_text("which is misaligned: the address must be a multiple of %u",
-                                     alignment));
+    misaligned(access, format_text("the address must be a multiple of %u", alignment));
   if (access.region() >= first_buffer_region) return check_buffer_access(access, value);
   if (access.region() == shared_region) return check_shared_access(access, value);
 

@@ -59,7 +59,10 @@ enum class LaunchStatus : u32 {
   too_large,
   time_limit,
   needs_tracking,
-  wrapped_offset
+  // These three are faults too, of kinds that Python tells apart.
+  wrapped_offset,
+  misaligned,
+  null_pointer,
 };
 constexpr u32 no_site = ~0u;
 

@@ -483,8 +483,7 @@ void yield(Lane& lane, u32 site, bool is_polling) {
   Cluster& cluster = *lane.cluster;
   Launch& launch = *cluster.launch;
   if (now_in_seconds() - launch.last_progress > launch.time_limit)
-    abort_launch(launch, LaunchStatus::time_limit, site,
-                 describe_thread(launch, cluster.id, lane.index));
+    abort_launch(launch, LaunchStatus::time_limit, site, describe_thread(lane));
   if (is_polling)
     ++cluster.polls;
   else

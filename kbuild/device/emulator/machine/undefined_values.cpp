@@ -91,12 +91,10 @@ void use(Lane& lane, u32 site, u32 origin_number, const std::string& how) {
   if (is_waived(launch, origin.finding, site)) return;
   LaunchResult& result = *launch.result;  // Only one host thread runs.
   result = {LaunchStatus::fault, origin.site, origin.other_site, {}, origin.finding};
-  describe_origin(*launch.history, origin).copy(result.message, sizeof result.message - 1);
+  set_text(result.message, describe_origin(*launch.history, origin));
   result.origin_launch = origin.launch;
   result.use_site = site;
-  format_text("in %s, the value %s", describe_thread(launch, lane.cluster->id, lane.index).c_str(),
-              how.c_str())
-      .copy(result.use, sizeof result.use - 1);
+  set_text(result.use, "in " + describe_thread(lane) + ", the value " + how);
   launch.is_aborted = true;
   throw LaunchAborted();
 }

@@ -47,9 +47,9 @@ void access_wmma_fragment(Thread& t, u32 site, const WmmaLayout& layout, WmmaPla
   const u64 size = layout.element_bytes;
   const u64 pitch = place.stride * size;
   if ((place.address | pitch) % layout.alignment)
-    kb_trap(t, site,
-            "gives wmma a matrix which is misaligned: its address must be a multiple of 32 bytes, "
-            "and its stride a multiple of 16 bytes");
+    kb_misaligned(t, site,
+                  "gives wmma a matrix which is misaligned: its address must be a multiple of 32 "
+                  "bytes, and its stride a multiple of 16 bytes");
   for (u32 b = 0; b < layout.block_count; ++b) {
     const u64 line = layout.blocks[b].first_line + t.laneid / 4;
     const u64 element = layout.blocks[b].first_element + t.laneid % 4 * layout.run;

@@ -13,13 +13,18 @@ import numpy as np
 from kbuild.base.errors import CannotRun
 from kbuild.device.program import Program
 from kbuild.device.protocol import Array, Device
-from kbuild.measure.verify.check import ROUNDS, check_once
-from kbuild.measure.verify.data import DISTRIBUTIONS, make_input, repeating_input, source_of
+from kbuild.measure.verify.check import check_once
+from kbuild.measure.verify.data import (
+    DISTRIBUTIONS,
+    USUAL_DATA,
+    make_input,
+    repeating_input,
+    source_of,
+)
 from kbuild.measure.verify.forward import forward_plans
 from kbuild.measure.verify.python import names_read
 from kbuild.plan.plan import Plan
 
-_USUAL = ROUNDS[0].data
 # Sums of products of small whole numbers are exact, so one evaluation of the reference settles
 # every element. Normal data would need dozens, to find the tolerance of the sums that cancel.
 _EXACT = "ints"
@@ -48,9 +53,9 @@ def _beside_exact_data(plan: Plan, made_once: set[str]) -> dict[str, Array]:
         source = source_of(buffer, default="")
         if buffer.name in made_once:
             if not source:  # It is timed too, so it gets the usual data.
-                given[buffer.name] = make_input(plan, buffer, 0, _USUAL, {})
+                given[buffer.name] = make_input(plan, buffer, 0, USUAL_DATA, {})
         elif source and buffer.dtype.kind == "float":
-            drawn = make_input(plan, buffer, 0, _USUAL, {}).astype(np.float32)
+            drawn = make_input(plan, buffer, 0, USUAL_DATA, {}).astype(np.float32)
             fraction, exponent = np.frexp(drawn)
             powers = np.ldexp(np.copysign(0.5, fraction), exponent)
             given[buffer.name] = np.asarray(powers).astype(buffer.dtype.numpy)
@@ -61,7 +66,7 @@ def verify_shape(device: Device, program: Program, time_limit: float, folder: Pa
     """Check every element of one launch, and leave in `folder` what `timing_inputs` needs."""
     plan = program.plan
     made_once = _made_once(plan)
-    data, given = _USUAL, {}
+    data, given = USUAL_DATA, {}
     if plan.flops and not forward_plans(plan):
         data, given = _EXACT, _beside_exact_data(plan, made_once)
     inputs = check_once(device, program, time_limit, data, given)
@@ -85,6 +90,6 @@ def timing_inputs(folder: Path, plan: Plan) -> dict[str, Array]:
     return {
         buffer.name: buffer.from_bytes(np.fromfile(folder / buffer.name, np.uint8))
         if buffer.name in made_once
-        else repeating_input(plan, buffer, source_of(buffer, _USUAL))
+        else repeating_input(plan, buffer, source_of(buffer, USUAL_DATA))
         for buffer in plan.inputs
     }

@@ -10,14 +10,13 @@ from typing import NamedTuple
 from kbuild.base.errors import CannotRun, RecipeError
 from kbuild.device.protocol import Addresses, Array, TimingDevice
 from kbuild.measure.bench.timing import L2_MULTIPLE, repeat_bytes
-from kbuild.measure.verify.check import ROUNDS, first_inputs
-from kbuild.measure.verify.data import DISTRIBUTIONS, make_input, source_of
+from kbuild.measure.verify.check import first_inputs
+from kbuild.measure.verify.data import DISTRIBUTIONS, USUAL_DATA, make_input, source_of
 from kbuild.measure.verify.forward import forward_configs
 from kbuild.plan.plan import Buffer, Plan
 from kbuild.runtime.rounding import round_up
 
 _ALIGNMENT = 512
-_USUAL_DATA = ROUNDS[0].data
 # Random data repeats after so many elements. The prime keeps rows of a usual length different.
 _PERIOD = 1021 * 512
 
@@ -76,11 +75,11 @@ class Arena:
 
     def _random(self, plan: Plan, buffer: Buffer, nbytes: int) -> int:
         """Return memory that holds the buffer's distribution throughout. No kernel writes to it."""
-        region, is_new = self._reserve((buffer.name, source_of(buffer, _USUAL_DATA)), nbytes)
+        region, is_new = self._reserve((buffer.name, source_of(buffer, USUAL_DATA)), nbytes)
         if is_new:
             length = min(_PERIOD, region.nbytes // buffer.dtype.size)
             piece = replace(buffer, shape=(length,), strides=None)
-            data = piece.to_bytes(make_input(plan, piece, 0, _USUAL_DATA, {}))
+            data = piece.to_bytes(make_input(plan, piece, 0, USUAL_DATA, {}))
             self._device.upload(region.address, data)
             repeat_bytes(self._device, region.address, piece.nbytes, region.nbytes)
         return region.address
@@ -162,9 +161,9 @@ def _computed_inputs(plan: Plan) -> dict[str, Array]:
         return first_inputs(plan)
     computed: dict[str, Array] = {}
     for buffer in plan.inputs:
-        if source_of(buffer, _USUAL_DATA) not in DISTRIBUTIONS:
+        if source_of(buffer, USUAL_DATA) not in DISTRIBUTIONS:
             try:
-                computed[buffer.name] = make_input(plan, buffer, 0, _USUAL_DATA, computed)
+                computed[buffer.name] = make_input(plan, buffer, 0, USUAL_DATA, computed)
             except RecipeError:  # It may read an input that was not made. If not, this raises too.
                 return first_inputs(plan)
     return computed

@@ -9,14 +9,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from kbuild.base.errors import CannotRun, CheckFailed, KbuildError, RecipeError
+from kbuild.base.errors import CheckFailed, KbuildError, RecipeError
 from kbuild.base.worker import WorkerDied
 from kbuild.device.program import Program, bind
 from kbuild.device.protocol import DeviceLost, TimedOut
 from kbuild.measure.tune.fit import TimingTable
 from kbuild.measure.tune.ranges.goals import RuleGoal
 from kbuild.measure.tune.ranges.history import History
-from kbuild.measure.tune.ranges.timer import Request, ShapeTime, ShapeTimer, culprit_of
+from kbuild.measure.tune.ranges.timer import Request, ShapeTimer, Times, TimingFailure
 from kbuild.measure.tune.records import Record
 from kbuild.measure.tune.search import Progress, TuneOptions, changed_argument
 from kbuild.plan.lock.entries import sizes
@@ -25,6 +25,8 @@ from kbuild.plan.planner.evaluate import make_plan
 from kbuild.recipe.cases import describe
 from kbuild.recipe.expr import Expr, evaluate
 
+_FAULTS = (DeviceLost, WorkerDied)
+
 # Under a time budget, a candidate waits for the second pass if it is this far behind at each of
 # the nearest shapes, and those are within a factor of about three in each size.
 _FAR_BEHIND = 1.5
@@ -32,7 +34,6 @@ _NEIGHBOURS = 4
 _NEIGHBOUR_OCTAVES = 1.6
 
 Programs = dict[int, Program]  # by candidate
-Times = dict[int, ShapeTime]
 
 
 def term_values(terms: Sequence[Expr], plan: Plan) -> list[float]:
@@ -219,41 +220,46 @@ class Measurements:
         self,
         row: int,
         programs: Programs,
-        timing: Future[Times],
+        timing: Future[Times | TimingFailure],
         threads: ThreadPoolExecutor,
         deadline: float,
     ) -> None:
         """Take a shape's times. If a candidate misbehaves, exclude it and time the rest again."""
         while True:
-            try:
-                return self._take(row, timing.result())
-            except (DeviceLost, CannotRun) as error:
-                if isinstance(error, TimedOut) and time.monotonic() > deadline:
-                    return  # It was stopped for the budget, and may only be slow.
-                if not self._blame(row, programs, error, deadline):
-                    return
+            outcome = timing.result()
+            if not isinstance(outcome, TimingFailure):
+                return self._take(row, outcome)
+            if isinstance(outcome.error, TimedOut) and time.monotonic() > deadline:
+                return  # It was stopped for the budget, and may only be slow.
+            if isinstance(outcome.error, WorkerDied):
+                outcome = self._first_to_fault_alone(row, programs, deadline) or outcome
+            if not self._blame(row, programs, outcome):
+                return
             programs = self._to_race(row, programs, ())
             if not programs:
                 return
             self._timer.set_up()
             timing = threads.submit(self._timer.time, self._request(row, programs, deadline))
 
-    def _blame(self, row: int, programs: Programs, error: KbuildError, deadline: float) -> bool:
-        """Exclude the candidate that caused `error`, and return True. If none did, drop the row."""
-        culprit = culprit_of(error)
-        if isinstance(error, WorkerDied):  # It could not say, so each candidate runs alone.
-            for column, program in programs.items():
-                self._timer.set_up()
-                try:
-                    self._timer.time(self._request(row, {column: program}, deadline))
-                except (DeviceLost, WorkerDied) as own_error:
-                    culprit, error = column, own_error
-                    break
+    def _first_to_fault_alone(
+        self, row: int, programs: Programs, deadline: float
+    ) -> TimingFailure | None:
+        """A process that died cannot say which candidate it was running, so try each in turn."""
+        for column, program in programs.items():
+            self._timer.set_up()
+            alone = self._timer.time(self._request(row, {column: program}, deadline))
+            if isinstance(alone, TimingFailure) and isinstance(alone.error, _FAULTS):
+                return TimingFailure(alone.error, column)
+        return None
+
+    def _blame(self, row: int, programs: Programs, failure: TimingFailure) -> bool:
+        """Exclude the candidate that failed, and return True. If none did, drop the row."""
+        error, culprit = failure
         if culprit is None:
             self.left_out[row] = error.message
             return False
         candidate = self._goal.candidates[culprit]
-        if isinstance(error, DeviceLost | WorkerDied):
+        if isinstance(error, _FAULTS):
             plan = programs[culprit].plan
             self._history.exclude(self._keys[row, culprit], candidate, plan, error)
         else:

@@ -129,9 +129,9 @@ class RuleTuner:
 
     def _compile(self, goal: RuleGoal, deadline: float) -> ShapeTimer:
         kernels = InternalKernels(self._builder, goal.recipe.project, goal.target)
-        sweep_build = kernels.start(READ, self._pool)
+        flush_build = kernels.start(READ, self._pool)
         self._compiles.finish(goal.candidates, deadline)
-        sweep_build.wait()
+        flush_build.wait()
         builds = [each.build for each in goal.candidates if each.build]
         return ShapeTimer(self._workers[0], kernels.l2_flush(), builds)
 

@@ -18,10 +18,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from kbuild.base.errors import KbuildError
+from kbuild.base.errors import CannotRun
 from kbuild.build.results import Build
 from kbuild.device.program import Program
-from kbuild.device.protocol import LoadedProgram, TimingDevice
+from kbuild.device.protocol import DeviceLost, LoadedProgram, TimingDevice
 from kbuild.device.worker import DeviceWorker
 from kbuild.measure.bench.timing import load_l2_flush
 from kbuild.measure.tune.ranges.arena import Arena, ArgumentSets, Scratch
@@ -51,10 +51,12 @@ class Request:
     seed: str
 
 
-def culprit_of(error: KbuildError) -> int | None:
-    """Return the candidate that was on the GPU when timing failed with `error`, if one was."""
-    culprit: int | None = vars(error).get("culprit")
-    return culprit
+Times = dict[int, ShapeTime]  # by candidate
+
+
+class TimingFailure(NamedTuple):
+    error: DeviceLost | CannotRun
+    candidate: int | None  # the one that was on the GPU, if one was and that is known
 
 
 class _Timer:
@@ -101,7 +103,7 @@ class _Turns:
         self._scratch: Mapping[int, Scratch] = {}
         self.running: int | None = None
 
-    def run(self, scope: ExitStack) -> dict[int, ShapeTime]:
+    def run(self, scope: ExitStack) -> Times:
         plans = {number: program.plan for number, program in self._request.programs.items()}
         arena = self._timer.arena
         self._sets = arena.place_arguments(next(iter(plans.values())), _MOST_CALLS)
@@ -173,7 +175,7 @@ def _calls_for(us: float) -> int:
     return min(_MOST_CALLS, math.ceil(_REPLAY_US / us))
 
 
-def _combined(rounds: Sequence[Mapping[int, float]]) -> dict[int, ShapeTime]:
+def _combined(rounds: Sequence[Mapping[int, float]]) -> Times:
     """Return each candidate's median, once the drift of the clocks between rounds is taken out."""
     first = rounds[0]
     drifts = [
@@ -204,16 +206,15 @@ class _Unpickler(pickle.Unpickler):
         return self.shared[position]
 
 
-def _time_shape(timer: _Timer, pickled: bytes) -> dict[int, ShapeTime]:
+def _time_shape(timer: _Timer, pickled: bytes) -> Times | TimingFailure:
     unpickler = _Unpickler(io.BytesIO(pickled))
     unpickler.shared = timer.shared
     turns = _Turns(timer, unpickler.load())
     try:
         with timer.device.scope() as scope:
             return turns.run(scope)
-    except KbuildError as error:
-        vars(error)["culprit"] = turns.running
-        raise
+    except (DeviceLost, CannotRun) as error:
+        return TimingFailure(error, turns.running)
 
 
 class _Pickler(pickle.Pickler):
@@ -247,6 +248,12 @@ class ShapeTimer(WorkerState[_Timer]):
         pickler.dump(request)
         return file.getvalue()
 
-    def time(self, pickled: bytes) -> dict[int, ShapeTime]:
+    def time(self, pickled: bytes) -> Times | TimingFailure:
         """Return each candidate's time, or nothing if time ran out before all of them had one."""
-        return self.call(_time_shape, pickled)
+        try:
+            outcome = self.call(_time_shape, pickled)
+        except (DeviceLost, CannotRun) as error:
+            return TimingFailure(error, None)
+        if isinstance(outcome, TimingFailure) and isinstance(outcome.error, DeviceLost):
+            self.end_process()
+        return outcome
