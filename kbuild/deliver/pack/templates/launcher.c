@@ -1,40 +1,10 @@
 /* Carries out what a planner has planned, as the launcher of the Python package does. */
 #include <pthread.h>
 
-enum { KB_ALIGNMENT = 256, KB_MOST_ASSUMED = 12, KB_MOST_DEVICES = 64, KB_SMEM_WITHOUT_OPT_IN = 48 << 10 };
+enum { KB_SMEM_WITHOUT_OPT_IN = 48 << 10 };
 
 /* CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, and the first CUDA whose cuda.h and driver have it. */
 enum { KB_LAUNCH_CARVEOUT = 14, KB_LAUNCH_CARVEOUT_SINCE = 12050 };
-
-typedef union {
-  CUdeviceptr address;
-  int64_t integer;
-  double real;
-} kb_value;
-
-typedef struct {
-  char name[256];
-  int driver; /* the latest CUDA that the driver supports, such as 12080 */
-  int arch, {{ limits | join(", ") }};
-} kb_card;
-
-typedef struct {
-  const kb_value* values; /* the function's arguments, in order */
-  const void* const* addresses; /* the buffers among them */
-  const int64_t* const* strides; /* each buffer's, or null if all are dense */
-  int address_count;
-  unsigned assumed_given; /* a bit for each optional buffer that counts as given though it is null */
-  CUdeviceptr scratch;
-  size_t scratch_bytes;
-  size_t* scratch_needed; /* not null if only the size of the scratch is asked for */
-  int may_allocate; /* whether scratch that does not suit the call is replaced, or refused */
-  CUdeviceptr allocated;
-  CUstream stream;
-  CUdevice device;
-  kb_card card;
-  int needs_ptx;
-  int is_planned; /* from then on, a failure is no reason to try another planner */
-} kb_call;
 
 /* A cubin, or PTX. A CUlibrary serves every context, those of the future too. */
 typedef struct {
@@ -56,13 +26,6 @@ typedef struct {
   kb_code code[2]; /* the cubin and the PTX */
   kb_idle* idle;
 } kb_image;
-
-typedef struct {
-  const char* name;
-  CUdeviceptr address;
-  int64_t bytes;
-  int element_bytes, is_scratch, is_cleared;
-} kb_buffer;
 
 typedef struct {
   const char* symbol;
@@ -95,99 +58,14 @@ typedef struct {
   const char* table_writer; /* the PTX of the kernels that write those */
 } kb_work;
 
-static pthread_mutex_t kb_mutex = PTHREAD_MUTEX_INITIALIZER;
-static pthread_mutex_t kb_turn = PTHREAD_MUTEX_INITIALIZER;
-
-KB_HELPER int64_t kb_alignment(CUdeviceptr address) {
-  return INT64_C(1) << __builtin_ctzll(address | KB_ALIGNMENT);
-}
-
-/* `number` counts the function's optional buffers. Those beyond KB_MOST_ASSUMED share bits. */
-KB_HELPER int64_t kb_is_given(const kb_call* call, CUdeviceptr address, int number) {
-  return address || (call->assumed_given >> number % KB_MOST_ASSUMED & 1);
-}
-
-static CUresult kb_describe(kb_card* card, CUdevice device) {
-  int major, minor, has_clusters;
-#define KB_ASK(to, name) KB_DRIVER(cuDeviceGetAttribute, to, CU_DEVICE_ATTRIBUTE_##name, device)
-  KB_DRIVER(cuDriverGetVersion, &card->driver);
-  KB_DRIVER(cuDeviceGetName, card->name, sizeof card->name, device);
-  KB_ASK(&card->sms, MULTIPROCESSOR_COUNT);
-  KB_ASK(&card->threads_per_sm, MAX_THREADS_PER_MULTIPROCESSOR);
-  KB_ASK(&card->blocks_per_sm, MAX_BLOCKS_PER_MULTIPROCESSOR);
-  KB_ASK(&card->shared_per_sm, MAX_SHARED_MEMORY_PER_MULTIPROCESSOR);
-  KB_ASK(&card->shared_per_block, MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
-  KB_ASK(&card->l2_bytes, L2_CACHE_SIZE);
-  KB_ASK(&card->threads_per_block, MAX_THREADS_PER_BLOCK);
-  KB_ASK(&card->registers_per_sm, MAX_REGISTERS_PER_MULTIPROCESSOR);
-  KB_ASK(&card->warp_size, WARP_SIZE);
-  KB_ASK(&has_clusters, CLUSTER_LAUNCH);
-  KB_ASK(&major, COMPUTE_CAPABILITY_MAJOR);
-  KB_ASK(&minor, COMPUTE_CAPABILITY_MINOR);
-  card->max_cluster = has_clusters ? 8 : 1;
-  card->arch = 10 * major + minor;
-  return CUDA_SUCCESS;
-}
-
-static CUresult kb_find_card(kb_call* call) {
-  static kb_card cards[KB_MOST_DEVICES];
-  if (call->device >= KB_MOST_DEVICES) return kb_refuse("only the first 64 devices can be used");
-  pthread_mutex_lock(&kb_mutex);
-  kb_card* card = cards + call->device;
-  const CUresult status = card->arch ? CUDA_SUCCESS : kb_describe(card, call->device);
-  call->card = *card;
-  pthread_mutex_unlock(&kb_mutex);
-  return status;
-}
-
-/* Allocating and freeing use the relaxed mode, since another thread's capture would forbid them. */
-static CUresult kb_allocate_scratch(kb_call* call, size_t bytes, kb_buffer* buffers) {
-  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-  CUdeviceptr address;
-  KB_DRIVER(cuThreadExchangeStreamCaptureMode, &mode);
-  const CUresult status = cuMemAllocAsync(&address, bytes, call->stream);
-  cuThreadExchangeStreamCaptureMode(&mode);
-  if (status) return kb_checked("cuMemAllocAsync", status);
-  call->allocated = address;
-  for (kb_buffer* buffer = buffers; buffer->name; ++buffer)
-    if (buffer->is_scratch) buffer->address += address - call->scratch;
-  return CUDA_SUCCESS;
-}
-
-/* Returns the call's own `status` if that is a failure. */
-static CUresult kb_free_scratch(const kb_call* call, CUresult status) {
-  if (!call->allocated) return status;
-  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-  cuThreadExchangeStreamCaptureMode(&mode);
-  const CUresult freed = cuMemFreeAsync(call->allocated, call->stream);
-  cuThreadExchangeStreamCaptureMode(&mode);
-  return status ? status : kb_checked("cuMemFreeAsync", freed);
-}
-
-/* Gives the scratch buffers their addresses, and checks those of the others. */
-static CUresult kb_place_buffers(kb_call* call, kb_buffer* buffers) {
-  size_t end = 0;
-  call->is_planned = 1;
-  for (kb_buffer* buffer = buffers; buffer->name; ++buffer) {
-    if (buffer->is_scratch) {
-      buffer->address = call->scratch + end;
-      end += ((size_t)buffer->bytes + KB_ALIGNMENT - 1) / KB_ALIGNMENT * KB_ALIGNMENT;
-    } else if (buffer->address % buffer->element_bytes) {
-      return kb_refuse("`%s` is off the %d-byte alignment of its elements", buffer->name,
-                       buffer->element_bytes);
-    } else if (buffer->bytes && !buffer->address && !call->scratch_needed) {
-      return kb_refuse("`%s` is null", buffer->name);
-    }
-  }
-  if (call->scratch_needed) {
-    *call->scratch_needed = end;
-    return CUDA_SUCCESS;
-  }
-  const int is_too_small = end > call->scratch_bytes || !call->scratch;
-  if (!end || (!is_too_small && call->scratch % KB_ALIGNMENT == 0)) return CUDA_SUCCESS;
-  if (call->may_allocate) return kb_allocate_scratch(call, end, buffers);
-  if (is_too_small) return kb_refuse("`scratch` is too small: this call needs %zu bytes", end);
-  return kb_refuse("`scratch` is not aligned to 256 bytes");
+/* Loads a cubin or PTX into `*library`, unless an earlier call has. */
+static CUresult kb_load_once(CUlibrary* library, const void* code) {
+  static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+  CUresult status = CUDA_SUCCESS;
+  pthread_mutex_lock(&mutex);
+  if (!*library) status = cuLibraryLoadData(library, code, NULL, NULL, 0, NULL, NULL, 0);
+  pthread_mutex_unlock(&mutex);
+  return kb_checked("cuLibraryLoadData", status);
 }
 
 static CUresult kb_check_driver(const kb_call* call, const kb_image* image) {
@@ -283,11 +161,7 @@ static CUresult kb_set_symbol(const kb_symbol* symbol, CUlibrary library, CUstre
 static CUresult kb_write_table(const kb_table* table, const char* ptx, CUstream stream) {
   enum { threads = 128 };
   static CUlibrary library;
-  CUresult status = CUDA_SUCCESS;
-  pthread_mutex_lock(&kb_mutex);
-  if (!library) status = cuLibraryLoadData(&library, ptx, NULL, NULL, 0, NULL, NULL, 0);
-  pthread_mutex_unlock(&kb_mutex);
-  if (status) return kb_checked("cuLibraryLoadData", status);
+  KB_TRY(kb_load_once(&library, ptx));
   CUkernel kernel;
   KB_DRIVER(cuLibraryGetKernel, &kernel, library, table->slices_of ? "kbuild_write_steps" : "kbuild_write_words");
   CUlaunchConfig config = {1, 1, 1, threads, 1, 1, 0, stream, NULL, 0};
@@ -364,15 +238,12 @@ static CUresult kb_enqueue_in_turn(const kb_call* call, kb_image* image, const k
 }
 
 static CUresult kb_run(const kb_call* call, kb_image* image, const kb_work* work) {
+  static pthread_mutex_t variables_mutex = PTHREAD_MUTEX_INITIALIZER;
   kb_code* code = image->code + call->needs_ptx;
-  CUresult status = CUDA_SUCCESS;
-  pthread_mutex_lock(&kb_mutex);
-  if (!code->loaded) status = cuLibraryLoadData(&code->loaded, code->bytes, NULL, NULL, 0, NULL, NULL, 0);
-  pthread_mutex_unlock(&kb_mutex);
-  if (status) return kb_checked("cuLibraryLoadData", status);
+  KB_TRY(kb_load_once(&code->loaded, code->bytes));
   if (!work->symbols->symbol) return kb_enqueue(call, code->loaded, work);
-  pthread_mutex_lock(&kb_turn);
-  status = kb_enqueue_in_turn(call, image, work);
-  pthread_mutex_unlock(&kb_turn);
+  pthread_mutex_lock(&variables_mutex);
+  const CUresult status = kb_enqueue_in_turn(call, image, work);
+  pthread_mutex_unlock(&variables_mutex);
   return status;
 }
