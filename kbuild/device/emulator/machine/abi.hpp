@@ -40,6 +40,8 @@ KB_INLINE void write_as(void* to, T value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
+KB_INLINE double power_of_two(int exponent) { return bit_cast<double>(u64(1023 + exponent) << 52); }
+
 constexpr u32 full_mask = ~0u;
 
 // The generic address space is divided into regions of 2^40 bytes, and each buffer has its own.
@@ -117,6 +119,11 @@ using DeviceFunction = void (*)(Thread&, u8* const* slots);
 // receives its results.
 using WarpOperation = void (*)(void* const* records, u32 members);
 
+template <class Record>
+KB_INLINE Record& record_of(void* const* records, u32 lane) {
+  return *static_cast<Record*>(records[lane]);
+}
+
 enum class WarpSync : u32 {
   exchange,    // shfl, vote and the like. They order memory only if all live lanes take part.
   syncwarp,    // bar.warp.sync. It orders memory among the lanes of its mask.
@@ -130,6 +137,9 @@ struct FloatFormat {
   int exponent_bits;
   int fraction_bits;
   bool has_infinity = true;
+
+  // Returns the exponent of the smallest normal number.
+  constexpr int min_exponent() const { return 2 - (1 << (exponent_bits - 1)); }
 };
 
 enum class WgmmaType : u32 { f16, bf16, tf32, s8, u8, e4m3, e5m2 };

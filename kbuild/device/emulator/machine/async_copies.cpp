@@ -47,13 +47,13 @@ void count_bulk_copy(Lane& lane, u32 site, const std::vector<Chunk>& chunks) {
   for (const Chunk& chunk : chunks) {
     if (region_of(chunk.other) < first_buffer_region) continue;
     bytes += chunk_bytes;
-    const u64 sector = chunk.other / 32;
+    const u64 sector = chunk.other / sector_bytes;
     if (sector != previous_sector) ++counts.sectors;
     previous_sector = sector;
   }
   if (bytes) ++counts.global_requests;
   counts.global_bytes += bytes;
-  counts.ideal_sectors += (bytes + 31) / 32;
+  counts.ideal_sectors += (bytes + sector_bytes - 1) / sector_bytes;
 }
 
 void load_into_block(Lane& lane, u32 site, const std::vector<Chunk>& chunks, u64 mbarrier,
@@ -107,7 +107,7 @@ void adopt_earlier_reduction(Lane& lane, u64 address) {
     Epoch& write = block.shadow[at >> launch.shared_granule_shift].epochs[ShadowCell::last_write];
     if (write.cluster == cluster.id && write.order == async_order &&
         cluster.async_op(write.time).description == bulk_reduction)
-      write = {cluster.id, lane.index, weak, /*is_write=*/true, cluster.time};
+      write = weak_epoch(lane, cluster.time, /*is_write=*/true);
   }
 }
 
@@ -173,6 +173,14 @@ void bulk_store(Lane& lane, u32 site, const std::vector<Chunk>& chunks, BulkRedu
     store.targets.push_back(chunk.other);
   }
   lane.bulk_stores.push_back(std::move(store));
+}
+
+void copy_chunks(Lane& lane, u32 site, const std::vector<Chunk>& chunks, u64 mbarrier,
+                 u32 multicast_mask) {
+  if (mbarrier)
+    bulk_load(lane, site, chunks, mbarrier, multicast_mask);
+  else
+    bulk_store(lane, site, chunks, /*reduce=*/nullptr);
 }
 
 std::vector<Chunk> chunks_of_range(Lane& lane, u32 site, u64 to, u64 from, u32 size, bool is_load) {
@@ -307,10 +315,7 @@ void kb_bulk_copy(Thread& thread, u32 site, u64 to, u64 from, u32 size, u64 mbar
                   u32 multicast_mask) {
   Lane& lane = lane_of(thread);
   const std::vector<Chunk> chunks = chunks_of_range(lane, site, to, from, size, mbarrier != 0);
-  if (mbarrier)
-    bulk_load(lane, site, chunks, mbarrier, multicast_mask);
-  else
-    bulk_store(lane, site, chunks, /*reduce=*/nullptr);
+  copy_chunks(lane, site, chunks, mbarrier, multicast_mask);
 }
 
 void kb_bulk_reduce(Thread& thread, u32 site, u64 to, u64 from, u32 size, u64 mbarrier,
@@ -329,10 +334,7 @@ void kb_tensor_copy(Thread& thread, u32 site, u64 shared, u64 map_address, const
   const TensorMap map = read_tensor_map(lane, site, map_address);
   check_box(lane, site, map, shared, coordinates, axes, /*is_load=*/mbarrier != 0);
   const std::vector<Chunk> chunks = chunks_of_box(map, shared, coordinates);
-  if (mbarrier)
-    bulk_load(lane, site, chunks, mbarrier, multicast_mask);
-  else
-    bulk_store(lane, site, chunks, /*reduce=*/nullptr);
+  copy_chunks(lane, site, chunks, mbarrier, multicast_mask);
 }
 
 void kb_tensor_reduce(Thread& thread, u32 site, u64 shared, u64 map_address, const s32* coordinates,

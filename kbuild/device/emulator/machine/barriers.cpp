@@ -65,7 +65,7 @@ bool release_if_abandoned(Barrier& barrier, Block& block) {
   u32 arrivals = 0;
   for (u32 first = 0; first < cluster.launch->block_threads; first += 32) {
     const Warp& warp = *block.lanes[first].warp;
-    const u32 lanes = __builtin_popcount(warp.lane_mask);
+    const u32 lanes = warp.lane_count();
     bool has_arrived = warp.live_mask || barrier.is_for_whole_block;
     for (u32 i = 0; i < lanes; ++i)
       if (warp.lanes[i].state != LaneState::exited && !barrier.arrival_times[first + i])
@@ -122,7 +122,7 @@ u32 kb_barrier(Thread& thread, u32 site, u32 id, u32 count, bool waits, bool is_
   barrier.is_for_whole_block = !count;
   ++barrier.arrivals;
   // A warp counts as 32 threads even if it has fewer, so lane 0 arrives for the missing ones.
-  if (lane.laneid == 0) barrier.arrivals += 32 - __builtin_popcount(lane.warp->lane_mask);
+  if (lane.laneid == 0) barrier.arrivals += 32 - lane.warp->lane_count();
   if (vote) ++barrier.votes;
   // A lane that goes on must advance the time, or the barrier would order its later accesses too.
   const u32 time = waits ? lane.cluster->time + 1 : tick(lane);

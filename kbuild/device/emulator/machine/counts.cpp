@@ -8,7 +8,6 @@
 
 namespace {
 
-constexpr u64 sector_bytes = 32;
 constexpr u64 bank_bytes = 4;
 constexpr u64 bank_count = 32;
 

@@ -98,6 +98,11 @@ void abort_launch(Launch& launch, LaunchStatus status, u32 site, const std::stri
   throw LaunchAborted();
 }
 
+void note_out_of_memory(Launch& launch) {
+  if (!launch.is_aborted.exchange(true))
+    *launch.result = {LaunchStatus::too_large, no_site, no_site, "the host is out of memory"};
+}
+
 void fault(Lane& lane, u32 site, const std::string& what, u32 other_site) {
   abort_at(lane, LaunchStatus::fault, site, what, other_site);
 }

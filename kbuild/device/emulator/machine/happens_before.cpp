@@ -103,7 +103,7 @@ void add_arrival(Arrivals& arrivals, Lane& lane, bool is_relaxed) {
       for (u32 i = first->index; i < first->index + count; ++i) times[i] = std::max(times[i], time);
     };
     raise_times(&lane, 1, now);
-    raise_times(warp.lanes, __builtin_popcount(warp.lane_mask), std::min(now, warp.sync_time));
+    raise_times(warp.lanes, warp.lane_count(), std::min(now, warp.sync_time));
     raise_times(block.lanes, block.threads, std::min(now, block.sync_time));
   }
 }
@@ -142,7 +142,7 @@ bool merge_fence(Lane& lane, VectorClock*& merged) {
   merged->earlier_releases = std::max(merged->earlier_releases, fence->earlier_releases);
   merged->block_sync_time = std::max(merged->block_sync_time, fence->block_sync_time);
   u32* times = &merged->times[lane.warp->lanes->index - merged->thread];
-  for (int i = 0; i < __builtin_popcount(lane.warp->lane_mask); ++i)
+  for (u32 i = 0; i < lane.warp->lane_count(); ++i)
     times[i] = std::max(times[i], i == lane.laneid ? fence->time : fence->warp_sync_time);
   return true;
 }
@@ -156,7 +156,7 @@ u32 start_async_op(Lane& lane, const AsyncOp& op) {
 void record_wait(Lane& lane, u32 async_op) {
   Epoch* unused = lane.cluster->async_op(async_op).waits;
   while (unused->cluster) ++unused;
-  *unused = {lane.cluster->id, lane.index, weak, /*is_write=*/false, tick(lane)};
+  *unused = weak_epoch(lane, tick(lane));
 }
 
 const VectorClock* snapshot_clock(Lane& lane) { return new_fence_clock(lane, weak); }

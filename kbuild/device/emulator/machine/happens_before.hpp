@@ -61,6 +61,9 @@ struct ShadowCell {
   std::atomic<bool> is_locked;
 };
 
+// Returns a site as a ShadowCell holds it. In a huge kernel, the later sites all share one number.
+inline u16 cell_site(u32 site) { return site < 0xffff ? site : 0xffff; }
+
 // The threads that a fence or a strong access can synchronise with. There is one GPU, so .sys is
 // the same as .gpu.
 enum class Scope : u8 { none, block, cluster, device };

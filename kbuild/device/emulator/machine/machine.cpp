@@ -6,6 +6,7 @@
 #include "faults.cpp"
 #include "happens_before.cpp"
 #include "history.cpp"
+#include "launch.cpp"
 #include "mbarrier.cpp"
 #include "memory.cpp"
 #include "overlap.cpp"

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <deque>
 #include <map>
 #include <memory>
@@ -78,6 +79,8 @@ struct Warp {
   std::vector<PendingAccesses> pending_accesses;  // By key. See count_access.
   std::vector<u32> pending_keys;                  // Those that have any.
   WgmmaState wgmma;
+
+  u32 lane_count() const { return __builtin_popcount(lane_mask); }
 };
 
 // The current phase of a block's barrier, or of a cluster's.
@@ -295,10 +298,19 @@ inline ShadowCell& buffer_cell(const Launch& launch, u64 buffer_index, u64 granu
   return launch.shadows[buffer_index][granule - launch.first_granules[buffer_index]];
 }
 
+inline double now_in_seconds() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
 // Thrown to unwind a lane's fiber, once the launch's result has been recorded.
 struct LaunchAborted {};
 
 inline Lane& lane_of(Thread& thread) { return static_cast<Lane&>(thread); }
+
+// Returns the epoch of a plain access by the lane, or of a wait or a fence, which count as reads.
+inline Epoch weak_epoch(const Lane& lane, u32 time, bool is_write = false) {
+  return make_epoch(lane.cluster->id, lane.index, weak, is_write, time);
+}
 
 inline u64 region_of(u64 address) { return address >> region_shift; }
 inline u64 offset_in_region(u64 address) { return address & ((1ull << region_shift) - 1); }
@@ -360,17 +372,6 @@ inline Access async_proxy_access(Lane& lane, u32 site, u64 address, u32 size, u3
           /*is_in_async_proxy=*/true};
 }
 
-// rounding.cpp
-
-constexpr int exponent_of_no_sum = -133;  // A tensor core aligns to this when C is zero.
-
-// Returns the exponent by which a tensor core aligns a term.
-inline int aligned_exponent(double x, int min_exponent) {
-  return std::max(int((bit_cast<u64>(x) >> 52) & 0x7ff) - 1023, min_exponent);
-}
-
-inline double power_of_two(int exponent) { return bit_cast<double>(u64(1023 + exponent) << 52); }
-
 // memory.cpp
 
 // Checks an access, stores `value` if there is one, and returns where the bytes are on the host.
@@ -420,6 +421,8 @@ std::string read_string(Thread&, u32 site, u64 address);
 
 // overlap.cpp
 
+// Sets the launch's `launches_ahead` and `overlaps_caller`.
+void find_launches_ahead(Launch&);
 // These check an access by a lane that `may_overlap`.
 void check_overlap(const Access&, u64 buffer_index);
 void check_overlap_with_caller(const Access&);
@@ -529,6 +532,8 @@ std::string describe_thread(const Launch&, u32 cluster_id, u32 thread);
 std::string describe_thread(const Lane&);
 [[noreturn]] void abort_launch(Launch&, LaunchStatus, u32 site, const std::string& message,
                                u32 other_site = no_site, Finding = Finding::none);
+// Aborts the launch as `abort_launch` does, but returns.
+void note_out_of_memory(Launch&);
 // `what` continues a sentence whose subject is the thread.
 [[noreturn]] void fault(Lane&, u32 site, const std::string& what, u32 other_site = no_site);
 // `why` continues a sentence such as "thread ... reads 4 byte(s) at element 3 of `x`, ".
@@ -551,6 +556,8 @@ void warn(Lane&, Finding, u32 site, const std::string& what, u32 other_site = no
 
 // scheduler.cpp
 
+// Runs clusters of the launch until none is left to start.
+void run_host_thread(Launch&, HostThread&);
 // Suspends the lane until `wake` is called for it.
 void suspend(Lane&, u32 site, LaneState);
 void wake(Lane&);
@@ -568,6 +575,8 @@ void leave_cluster_barrier(Lane&);
 bool release_abandoned_barriers(Cluster&);
 
 // counts.cpp
+
+constexpr u64 sector_bytes = 32;
 
 void count_access(Lane&, u32 site, u64 address, u32 size);
 void flush_counts(Launch&, Warp&);

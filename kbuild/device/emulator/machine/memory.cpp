@@ -183,7 +183,7 @@ KB_INLINE u8* try_fast_access(Lane& lane, u32 site, u64 address, u32 size, u32 o
   ShadowCell* const first = &buffer_cell(launch, index, offset >> shift);
   __builtin_prefetch(first + 16, 1);
   ShadowCell* const end = first + ((size - 1) >> shift) + 1;
-  const Epoch mine = make_epoch(lane.cluster->id, lane.index, weak, is_write, lane.cluster->time);
+  const Epoch mine = weak_epoch(lane, lane.cluster->time, is_write);
   for (const ShadowCell* cell = first; cell != end; ++cell) {
 #pragma GCC unroll 3
     for (const Epoch other : cell->epochs) {
@@ -196,7 +196,7 @@ KB_INLINE u8* try_fast_access(Lane& lane, u32 site, u64 address, u32 size, u32 o
   const int slot = is_write ? ShadowCell::last_write : ShadowCell::latest_access;
   for (ShadowCell* cell = first; cell != end; ++cell) {
     cell->epochs[slot] = mine;
-    cell->sites[slot] = std::min(site, 0xffffu);
+    cell->sites[slot] = cell_site(site);
   }
   return buffer.data + at;
 }

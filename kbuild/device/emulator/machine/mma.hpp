@@ -1,7 +1,7 @@
 // The warp-wide matrix instructions: ldmatrix, stmatrix, movmatrix and mma.sync.
 #pragma once
 
-#include "floating.hpp"
+#include "tensor_sums.hpp"
 #include "warp.hpp"
 
 // A lane's record for ldmatrix and stmatrix, which move up to four 8 x 8 matrices.
@@ -75,8 +75,7 @@ template <class T>
 struct MmaElement {
   static constexpr bool is_integer = false;
   static constexpr int per_register = sizeof(Bits<T>) >= 4 ? 1 : 4 / sizeof(Bits<T>);
-  static constexpr int min_exponent = 2 - (1 << (T::format.exponent_bits - 1));
-  static constexpr TensorAlignment alignment{{min_exponent, min_exponent, -126}, 25};
+  static constexpr TensorAlignment alignment = alignment_for(T::format.min_exponent());
 
   static double read(u64 bits, int i) {
     if constexpr (is_same<T, tf32>)
@@ -113,17 +112,13 @@ KB_INLINE void accumulate_dot(const double* row, const double* column, u64* regi
   } else if constexpr (is_same<Accumulator, f32>) {
     const double c = decode<f32>(registers[i]);
     const double total = kb_tensor_dot(row, column, K, c, MmaElement<A>::alignment);
-    // Tensor cores round an f32 sum towards zero, but a sum of 2^128 or more becomes infinite.
-    if (total != total || __builtin_fabs(total) >= 0x1p128)
-      registers[i] = encode<f32, 0>(total);
-    else
-      registers[i] = cvt_float_float<f32, f64, m_rz>(bit_cast<u64>(total));
+    registers[i] = round_f32_sum(total);
   } else {
     u64& pair = registers[i / 2];
     const int shift = 16 * (i % 2);
     const double c = decode<f16>(pair >> shift);
     const double total = kb_tensor_dot(row, column, K, c, MmaElement<A>::alignment);
-    pair = (pair & ~(0xffffull << shift)) | (u64(encode<f16, 0>(total)) << shift);
+    pair = (pair & ~(0xffffull << shift)) | (u64(round_f16_sum(total)) << shift);
   }
 }
 

@@ -13,6 +13,17 @@ bool is_after_wait(Lane& lane) {
 
 }  // namespace
 
+void find_launches_ahead(Launch& launch) {
+  const auto& launches = launch.history->launches;
+  launch.overlaps_caller = launch.overlaps == Overlap::stream;
+  if (launch.overlaps != Overlap::nothing && launch.number > 0) {
+    const Launch& ahead = *launches[launch.number - 1];
+    launch.overlaps_caller = ahead.overlaps_caller && ahead.triggers_early;
+    if (ahead.triggers_early) launch.launches_ahead = ahead.launches_ahead;
+    launch.launches_ahead.push_back(&ahead);
+  }
+}
+
 // The caller's kernel may be writing any buffer: an input, or scratch in an earlier call.
 void check_overlap_with_caller(const Access& access) {
   Lane& lane = access.lane;
@@ -56,8 +67,7 @@ void check_overlap(const Access& access, u64 buffer_index) {
 void kb_wait_for_previous_grid(Thread& thread) {
   Lane& lane = lane_of(thread);
   if (!std::exchange(lane.may_overlap, false)) return;
-  lane.cluster->grid_waits.push_back(
-      {lane.cluster->id, lane.index, weak, /*is_write=*/false, lane.cluster->time});
+  lane.cluster->grid_waits.push_back(weak_epoch(lane, lane.cluster->time));
 }
 
 // If a launch lets the next one start before it has waited itself, that one overlaps both.

@@ -73,7 +73,7 @@ void report_missing_fence(const Access& access, u32 write_site, Writer writer) {
 }  // namespace
 
 void note_writer(Lane& lane, u32 site, Writer writer) {
-  lane.cluster->launch->writers[std::min(site, 0xffffu)].store(writer, std::memory_order_relaxed);
+  lane.cluster->launch->writers[cell_site(site)].store(writer, std::memory_order_relaxed);
 }
 
 void check_proxy_fence(const Access& access, const ShadowCell& cell) {
@@ -94,7 +94,7 @@ void check_proxy_fence(const Access& access, const ShadowCell& cell) {
 void kb_proxy_fence(Thread& thread, u32 spaces) {
   Lane& lane = lane_of(thread);
   const VectorClock* clock = snapshot_clock(lane);
-  const Epoch epoch{lane.cluster->id, lane.index, weak, /*is_write=*/false, clock->time};
+  const Epoch epoch = weak_epoch(lane, clock->time);
   const std::lock_guard guard(lane.cluster->launch->mutex);
   lane.cluster->clock_store->proxy_fences.push_back({epoch, spaces, clock});
 }

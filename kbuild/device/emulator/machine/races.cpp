@@ -161,7 +161,7 @@ void check_and_record(const Access& access, ShadowCell& cell, Epoch mine, bool i
     if (!happens_before(other, access)) check_unordered(access, other, cell.sites[slot]);
   }
 
-  const u16 site = std::min(access.site, 0xffffu);
+  const u16 site = cell_site(access.site);
   const bool is_weak = !(mine.order & strong);
   const Epoch last_write = cell.epochs[ShadowCell::last_write];
   if (mine.is_write && (is_weak || !last_write.cluster || (last_write.order & strong))) {
@@ -181,7 +181,7 @@ u32 record_plain_reads(const Access& access, ShadowCell* cells, u32 count, Epoch
   Lane& lane = access.lane;
   if (access.kind != reads || (access.order & non_coherent)) return 0;
   if (!lane.cluster->launch->history->tracker.racing_reads.empty()) return 0;
-  const u16 site = std::min(access.site, 0xffffu);
+  const u16 site = cell_site(access.site);
   u64 ordered_write = 0;  // Neighbouring cells usually have the same one.
   for (u32 i = 0; i < count; ++i) {
     ShadowCell& cell = cells[i];

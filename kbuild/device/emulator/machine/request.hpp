@@ -80,6 +80,13 @@ struct LaunchResult {
   char use[512] = {};
 };
 
+// What a launch may start before the end of, by programmatic dependent launch.
+enum class Overlap : u32 {
+  nothing,
+  same_call,  // The launch ahead of it in the same call.
+  stream,     // Whatever is ahead of it on the stream, which may be the caller's kernel.
+};
+
 struct History;
 
 struct LaunchRequest {
@@ -117,7 +124,7 @@ struct LaunchRequest {
   u32 max_resident_clusters;
   u32 tracks_values;  // The kernel was translated to track undefined values.
   u32 defers_races;   // The run may be made again, so a write need not fault on an earlier read.
-  u32 overlaps;       // 1 if it may start before the launch ahead has ended; 2 even the caller's.
+  Overlap overlaps;
   u32 keeps_shadows;  // The history keeps its shadow memory, for the next launch or kb_find_writer.
 };
 

@@ -3,7 +3,7 @@
 #include <cfenv>
 #include <cmath>
 
-#include "machine.hpp"
+#include "tensor_sums.hpp"
 
 namespace {
 
@@ -45,7 +45,7 @@ Real compute_directed(FloatOp op, Rounding mode, volatile Real a, volatile Real 
 u64 kb_round(bool negative, u64 significand, int exponent, FloatFormat format, Rounding mode,
              bool saturate) {
   const int fraction_bits = format.fraction_bits;
-  const int min_exponent = 2 - (1 << (format.exponent_bits - 1));
+  const int min_exponent = format.min_exponent();
   const u64 sign = u64(negative) << (format.exponent_bits + fraction_bits);
   if (significand == 0) return sign;
 
@@ -128,12 +128,11 @@ u32 kb_fma_f32(u32 a, u32 b, u32 c) noexcept {
   return result != result ? 0x7fffffff : bit_cast<u32>(result);
 }
 
-// PTX does not specify how a tensor core adds. Hopper aligns the exact products to the largest one,
-// keeps some bits below that one's leading bit, and truncates the rest.
 double kb_tensor_dot(const double* a, const double* b, int count, double c,
                      TensorAlignment alignment) {
-  const auto [min_a, min_b, min_c] = alignment.min_exponents;
-  int max_exponent = c != 0 ? aligned_exponent(c, min_c) : exponent_of_no_sum;
+  const int min_a = alignment.min_exponents[0];
+  const int min_b = alignment.min_exponents[1];
+  int max_exponent = aligned_exponent_of_c(c, alignment);
   double ordinary_sum = c;
   for (int k = 0; k < count; ++k) {
     const double product = a[k] * b[k];
@@ -143,8 +142,5 @@ double kb_tensor_dot(const double* a, const double* b, int count, double c,
     max_exponent = std::max(max_exponent, exponent);
   }
   if (!std::isfinite(ordinary_sum)) return ordinary_sum;
-  const double scale = power_of_two(alignment.kept_bits - max_exponent);
-  s64 total = s64(c * scale);
-  for (int k = 0; k < count; ++k) total += s64(a[k] * b[k] * scale);
-  return total / scale;
+  return aligned_sum<s64>(a, b, count, c, max_exponent, alignment.kept_bits);
 }

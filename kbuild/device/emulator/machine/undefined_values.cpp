@@ -58,7 +58,7 @@ void taint_part(const Access& access, u32 origin) {
 }
 
 RacingReadKey racing_read_key(const Access& access, u32 cluster, u32 site) {
-  return {access.lane.cluster->launch->number, cluster, std::min(site, 0xffffu), access.part};
+  return {access.lane.cluster->launch->number, cluster, cell_site(site), access.part};
 }
 
 void load_taints(Tracker& tracker, const void* host, u32 size, ByteTaints& to) {
@@ -149,22 +149,19 @@ struct TaintRecord {
 };
 
 void exchange_taints(void* const* records, u32 members) {
-  const auto record = [&](u32 lane) -> TaintRecord& {
-    return *static_cast<TaintRecord*>(records[lane]);
-  };
   Taint ballot{};
   for (u32 rest = members; rest; rest &= rest - 1) {
-    const Taint offered = record(__builtin_ctz(rest)).offered;
+    const Taint offered = record_of<TaintRecord>(records, __builtin_ctz(rest)).offered;
     if (offered.bits) ballot = {ballot.bits | (rest & -rest), offered.origin};
   }
   for (u32 rest = members; rest && ballot.bits; rest &= rest - 1) {
-    TaintRecord& mine = record(__builtin_ctz(rest));
+    TaintRecord& mine = record_of<TaintRecord>(records, __builtin_ctz(rest));
     if (mine.source == from_ballot)
       mine.result = ballot;
     else if (mine.source == from_all_lanes)
       mine.result = {~0ull, ballot.origin};
     else if ((members >> mine.source) & 1)
-      mine.result = record(mine.source).offered;
+      mine.result = record_of<TaintRecord>(records, mine.source).offered;
   }
 }
 

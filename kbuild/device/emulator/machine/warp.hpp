@@ -10,11 +10,6 @@
   for (u32 lane = 0; lane < 32; ++lane) \
     if (((mask) >> lane) & 1)
 
-template <class Record>
-KB_INLINE Record& record_of(void* const* records, u32 lane) {
-  return *static_cast<Record*>(records[lane]);
-}
-
 // A lane's record for shfl, vote, match, redux and elect.
 struct Exchange {
   u64 operand;

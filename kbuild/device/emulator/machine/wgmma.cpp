@@ -8,6 +8,7 @@
 
 #include "hopper.hpp"
 #include "machine.hpp"
+#include "tensor_sums.hpp"
 
 namespace {
 
@@ -178,10 +179,11 @@ void read_register_fragment(const WgmmaRecord& record, const WgmmaForm& form, u3
   }
 }
 
-// A subnormal number counts as having this exponent.
 int min_exponent_of(WgmmaType type) {
-  if (type == WgmmaType::e4m3) return -6;
-  return type == WgmmaType::f16 || type == WgmmaType::e5m2 ? -14 : -126;
+  if (type == WgmmaType::e4m3) return e4m3::format.min_exponent();
+  if (type == WgmmaType::e5m2) return e5m2::format.min_exponent();
+  if (type == WgmmaType::f16) return f16::format.min_exponent();
+  return f32::format.min_exponent();  // bf16 and tf32 have the same exponents.
 }
 
 void classify_vectors(KVector* vectors, u32 count, WgmmaType type) {
@@ -192,27 +194,26 @@ void classify_vectors(KVector* vectors, u32 count, WgmmaType type) {
     bool is_zero = true;
     bool is_finite = true;
     for (u32 i = 0; i < k; ++i) {
-      const u64 magnitude = bit_cast<u64>(vector->values[i]) << 1;
-      const int exponent = int(magnitude >> 53) - 1023;
-      is_zero &= magnitude == 0;
+      const bool is_nonzero = bit_cast<u64>(vector->values[i]) << 1;
+      const int exponent = aligned_exponent(vector->values[i], min_exponent);
+      is_zero &= !is_nonzero;
       is_finite &= exponent < 1024;
-      vector->exponents[i] = magnitude ? std::max(exponent, min_exponent) : exponent_of_zero;
+      vector->exponents[i] = is_nonzero ? exponent : exponent_of_zero;
     }
     vector->is_zero = is_zero;
     vector->is_finite = is_finite;
   }
 }
 
-// Computes kb_tensor_dot for finite operands, in loops that the compiler can vectorise.
+// Computes kb_tensor_dot for finite operands. A GEMM spends most of its time here, so this takes
+// each vector's exponents ready made, and has loops that the compiler can vectorise: their length
+// is a constant, and their integers are narrow.
 template <int K>
 double finite_dot(const KVector& a, const KVector& b, double c, const TensorAlignment& alignment) {
-  s16 max_exponent = c != 0 ? aligned_exponent(c, alignment.min_exponents[2]) : exponent_of_no_sum;
+  s16 max_exponent = aligned_exponent_of_c(c, alignment);
   for (int k = 0; k < K; ++k)
     max_exponent = std::max<s16>(max_exponent, a.exponents[k] + b.exponents[k]);
-  const double scale = power_of_two(alignment.kept_bits - max_exponent);
-  s32 products = 0;  // Each has at most kept_bits + 2 bits, so K of them fit.
-  for (int k = 0; k < K; ++k) products += s32(a.values[k] * b.values[k] * scale);
-  return (s64(c * scale) + products) * power_of_two(max_exponent - alignment.kept_bits);
+  return aligned_sum<s32>(a.values, b.values, K, c, max_exponent, alignment.kept_bits);
 }
 
 KB_INLINE double tensor_dot(const KVector& a, const KVector& b, u32 k, double c,
@@ -224,25 +225,11 @@ KB_INLINE double tensor_dot(const KVector& a, const KVector& b, u32 k, double c,
   return kb_tensor_dot(a.values, b.values, k, c, alignment);
 }
 
-// Tensor cores round an f32 sum towards zero, but a sum of 2^128 or more becomes infinite.
-u32 round_f32_sum(double total) {
-  if (std::isnan(total)) return 0x7fffffff;
-  const float nearest = total;
-  const bool was_rounded_up = std::fabs(total) < 0x1p128 && std::fabs(nearest) > std::fabs(total);
-  return bit_cast<u32>(nearest) - u32(was_rounded_up);
-}
-
-u16 round_f16_sum(double total) {
-  if (std::isnan(total)) return 0x7fff;
-  return kb_narrow(total, f16::format, Rounding::nearest, /*saturate=*/false);
-}
-
-// For fp8, Hopper aligns the exact products and C to the largest of them, and keeps only 13 bits
-// below that one's leading bit. An f32 result is cut to 13 bits again.
+// For fp8, Hopper keeps only 13 bits of the aligned terms, and cuts an f32 result to 13 bits again.
 double fp8_dot(const WgmmaForm& form, const KVector& a, const KVector& b, double c) {
   const TensorAlignment alignment{
       {min_exponent_of(form.types[operand_a]), min_exponent_of(form.types[operand_b]),
-       form.accumulates_in_f16 ? -14 : -126},
+       (form.accumulates_in_f16 ? f16::format : f32::format).min_exponent()},
       fp8_sum_bits};
   const double sum = tensor_dot(a, b, k_bytes, c, alignment);
   // An f16 result that rounds to zero is +0.
@@ -265,8 +252,7 @@ void multiply_fragment(const WgmmaRecord& record, const WgmmaForm form, u32 lane
                        const KVector* a, const KVector* b) {
   const WgmmaType type = form.types[operand_a];
   const u32 k = k_bytes / element_bytes(type);
-  const int min_exponent = min_exponent_of(type);
-  const TensorAlignment alignment{{min_exponent, min_exponent, -126}, 25};
+  const TensorAlignment alignment = alignment_for(min_exponent_of(type));
   const bool marks_undefined = marks_undefined_sums(*record.lane, form);
   u32* d = record.accumulators;
   const KVector* const rows = a + laneid / 4;
@@ -308,13 +294,10 @@ void multiply_fragment(const WgmmaRecord& record, const WgmmaForm form, u32 lane
 
 // The WarpOperation of wgmma.mma_async.
 void execute_wgmma(void* const* records, u32) {
-  const auto record_of = [&](u32 laneid) -> const WgmmaRecord& {
-    return *static_cast<WgmmaRecord*>(records[laneid]);
-  };
-  const WgmmaRecord& first = record_of(0);
+  const WgmmaRecord& first = record_of<WgmmaRecord>(records, 0);
   const WgmmaForm& form = first.form;
   for (u32 laneid = 1; laneid < 32; ++laneid) {
-    const WgmmaRecord& record = record_of(laneid);
+    const WgmmaRecord& record = record_of<WgmmaRecord>(records, laneid);
     if (std::memcmp(record.descriptors, first.descriptors, sizeof first.descriptors))
       fault(*record.lane, first.site,
             "gives WGMMA matrix descriptors that differ from those of its warp's lane 0");
@@ -325,7 +308,7 @@ void execute_wgmma(void* const* records, u32) {
   KVector a[16];
   if (first.a_registers) {
     for (u32 laneid = 0; laneid < 32; ++laneid)
-      read_register_fragment(record_of(laneid), form, laneid, a);
+      read_register_fragment(record_of<WgmmaRecord>(records, laneid), form, laneid, a);
   } else {
     read_shared_operand(first, operand_a, 16 * (warp - warpgroup), 16, a);
   }
@@ -346,15 +329,16 @@ void execute_wgmma(void* const* records, u32) {
   const bool is_b_finite = std::all_of(b.columns.begin(), b.columns.end(),
                                        [](const KVector& column) { return column.is_finite; });
   for (u32 laneid = 0; laneid < 32; ++laneid) {
-    if (is_b_finite && is_zero_fragment(record_of(laneid), form, laneid, a)) continue;
-    multiply_fragment(record_of(laneid), form, laneid, a, b.columns.data());
+    const WgmmaRecord& record = record_of<WgmmaRecord>(records, laneid);
+    if (is_b_finite && is_zero_fragment(record, form, laneid, a)) continue;
+    multiply_fragment(record, form, laneid, a, b.columns.data());
   }
   if (++b.uses == 4) warpgroup->wgmma.b_operands.erase(entry);
 }
 
 // The WarpOperation of wgmma.commit_group. Each lane's record is its warp.
 void commit_wgmma_group(void* const* records, u32) {
-  ++static_cast<Warp*>(records[0])->wgmma.committed_groups;
+  ++record_of<Warp>(records, 0).wgmma.committed_groups;
 }
 
 bool have_all_committed(const Warp* warpgroup, u32 group) {
