@@ -176,3 +176,20 @@ def test_at_is_nan_or_zero_outside_its_axis(box, device):
     np.testing.assert_array_equal(y, [np.nan, 0, 7, np.nan, np.nan])
     np.testing.assert_array_equal(after, [*range(1, 8), np.nan])
     assert z.tolist() == [0, 1, 8, 0, 0]
+
+
+def test_a_power_of_zero_has_no_gradient_and_a_negated_exponent_gives_a_float(box, device):
+    write_compute(
+        box,
+        "x: f32[n]; y: out f32[n, 3]",
+        "y = x ** index(3) * 2 ** -index(3) + x ** 0",
+        ['n = 9, x = "ties"'],
+        'backward = "auto"\nreference = { y = "(x[:, None] / 2) ** np.arange(3) + 1" }',
+    )
+    assert verified(box, device).statuses == ["pass", "pass"]
+
+
+def test_the_formulas_as_a_reference_saturate_at_the_ends_of_64_bits(box, device):
+    args = "x: f32[n]; y: out i64[n]; z: out u64[n]"
+    write_compute(box, args, "y = x * 2.0 ** 62; z = x * 2.0 ** 63", ['n = 40, x = "ints"'])
+    verified(box, device)

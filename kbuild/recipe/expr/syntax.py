@@ -284,5 +284,20 @@ def _admit(node: ast.expr, functions: Functions, depth: int) -> ast.expr:
             hint = "write 1_000 for 1,000; for several values, use a TOML list"
             raise _refuse(node, "an expression has one value, with no commas", hint)
         case _:
-            raise _refuse(node, "this is not allowed in a recipe expression")
+            hint = _formula_hint(node) if functions == ANY_CALL else ""
+            raise _refuse(node, "this is not allowed in a recipe expression", hint)
     return node
+
+
+def _formula_hint(node: ast.expr) -> str:
+    """Return what a formula has in place of one of NumPy's forms."""
+    match node:
+        case ast.Call(func=ast.Attribute()):
+            return "call a function by its name alone, as in exp(x) or mean(x, over=d)"
+        case ast.Subscript():
+            return "values broadcast by the names of their axes, and at(x, d=position) indexes one"
+        case ast.BinOp(op=ast.MatMult()):
+            return "write sum(a * b, over=k)"
+        case ast.UnaryOp(op=ast.Invert()):
+            return "write `not` for the opposite of a test"
+    return ""

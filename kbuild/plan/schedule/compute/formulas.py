@@ -31,6 +31,19 @@ _ARITHMETIC: dict[type[ast.AST], str] = {
     ast.Pow: "power",
 }
 _OTHER_FUNCTIONS = ("abs", "clamp", "index", "at")
+# What to write for other libraries' functions. The nearest name here would mostly be a wrong one.
+_REWRITES = {
+    "where": "`a if test else b`",
+    "pow": "`a ** b`",
+    "relu": "`max(x, 0)`",
+    "round": "`rint(x)`",
+    "sign": "`(x > 0) - (x < 0)`",
+    "log10": "`log(x) / log(10)`",
+    "float": "`f32(x)`",
+    "int": "`i64(x)`, which rounds to the nearest integer",
+    "softmax": "`exp(x - logsumexp(x, over=d))`",
+    "var": "`mean((x - mean(x, over=d)) ** 2, over=d)`",
+}
 
 
 @dataclass
@@ -193,7 +206,8 @@ class FormulaReader:
         if isinstance(node.op, ast.Div):
             return left / right
         if op := _ARITHMETIC.get(type(node.op)):
-            if op == "power" and right.op == "constant" and right.detail < 0:
+            has_minus = right.op == "negate" or (right.op == "constant" and right.detail < 0)
+            if op == "power" and has_minus:
                 left = graph.as_kind(left, "float")
             return graph.arithmetic(op, left, right)
         if "float" in (left.kind, right.kind):
@@ -226,7 +240,7 @@ class FormulaReader:
     def _dtype(self, node: ast.Call, name: str) -> DType:
         if name not in DTYPES and not isinstance(self._scope.values.get(name), str):
             known = (*FUNCTIONS, *REDUCTIONS, *_OTHER_FUNCTIONS, *DTYPES)
-            hint = "write `a if test else b`" if name == "where" else suggest(name, known)
+            hint = f"write {_REWRITES[name]}" if name in _REWRITES else suggest(name, known)
             raise self._formula.error(node.func, f"unknown function `{name}`", hint)
         return self._scope.resolve_dtype(Word(name, self._formula.locate(node.func)))
 
@@ -271,7 +285,12 @@ class FormulaReader:
         value = self.read(node.args[0])
         own = self._own_axes(value)
         named = {keyword.arg for keyword in node.keywords}
+        unnamed = [axis for axis in own if not axis.isidentifier()]
         for keyword in node.keywords:
+            if keyword.arg not in own and unnamed:
+                message = f"`{keyword.arg}` is not an axis of this value, which is {show_axes(own)}"
+                hint = f'name the axis: declare it as `d`, with let = {{ d = "{unnamed[0]}" }}'
+                raise self._formula.error(node, message, hint)
             axis = self._axis(
                 ast.copy_location(ast.Name(str(keyword.arg)), keyword), own, "this value"
             )

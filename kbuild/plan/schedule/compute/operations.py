@@ -42,7 +42,10 @@ def _function(
 def _power_derivative(g: Node, y: Node, base: Node, exponent: Node) -> tuple[Node, Node]:
     less_one = constant(exponent.detail - 1) if exponent.op == "constant" else exponent - 1
     of_exponent = where(compare("==", base, 0), 0, g * y * function("log", base))
-    return g * exponent * arithmetic("power", base, less_one), of_exponent
+    of_base = g * exponent * arithmetic("power", base, less_one)
+    if exponent.op != "constant" or exponent.equals(0):  # At 0 ** 0, that is 0 times infinity.
+        of_base = where(compare("==", exponent, 0), 0, of_base)
+    return of_base, of_exponent
 
 
 def _extreme(name: str, sign: str) -> Operation:

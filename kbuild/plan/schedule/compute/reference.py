@@ -6,6 +6,7 @@ array in it has all the recipe's axes, in one order, with a length of 1 where it
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -15,7 +16,7 @@ from kbuild.plan.schedule.compute.graph import Node
 from kbuild.plan.schedule.compute.operations import OPERATIONS, Text, number_text, spell
 from kbuild.recipe.model import Arg
 from kbuild.recipe.scope import Scope
-from kbuild.runtime.dtypes import DTYPES
+from kbuild.runtime.dtypes import DTYPES, DType
 
 _LONGEST_TEXT = 200  # Python's parser refuses parentheses that nest too deeply.
 
@@ -33,10 +34,10 @@ def write_reference(
         if node.operands and (uses[node] > 1 or len(text.text) > _LONGEST_TEXT):
             text = Text(writer.assign(text.text))
         writer.texts[node] = text
-    results = (
+    results = [
         f"{name!r}: {writer.stored(root, scope.recipe.buffers[name])}"
         for name, root in zip(outputs, roots, strict=True)
-    )
+    ]
     last = f"{{{', '.join(results)}}}"
     lets = {name: text for text, name in writer.lets.items()}
     return f"[{', '.join([*writer.steps, last])}][-1]", lets
@@ -86,7 +87,7 @@ class _Writer:
             case "at":
                 return Text(self._at(node))
             case "round_to":
-                return Text(_rounded(operands[0].text, node.operands[0], node.detail))
+                return Text(self._rounded(operands[0].text, node.operands[0], node.detail))
             case "reduce":
                 return Text(self._reduced(node))
         operation = OPERATIONS[node.op]
@@ -150,7 +151,9 @@ class _Writer:
         if dtype.kind == "bool":
             text = f"np.not_equal({text}, 0)"
         elif dtype.kind == "int":
-            text = _rounded(text, node, dtype.name)
+            text = self._rounded(text, node, dtype.name)
+            if dtype == DTYPES["u64"]:  # As an i64, the upper half of its range is negative.
+                text += ".astype(np.uint64)"
         own = axes_of(output)
         text = f"np.broadcast_to({text}, {self._shape(frozenset(own))})"
         order = [self._axes.index(axis) for axis in own]
@@ -159,15 +162,21 @@ class _Writer:
             text += f".transpose({_tuple([*order, *rest])})"
         return text
 
+    def _rounded(self, text: str, operand: Node, dtype_name: str) -> str:
+        dtype = DTYPES[dtype_name]
+        if dtype.kind == "int":
+            if operand.kind == "float":
+                text = self._saturated(f"np.rint(np.nan_to_num({text}))", dtype)
+            return f"np.asarray({text}).astype('{dtype.long_name}').astype(np.int64)"
+        if dtype.is_storage_only:
+            text = f"np.clip({text}, {-dtype.largest}, {dtype.largest})"
+        return f"(np.ones(()) * ({text})).astype('{dtype.long_name}').astype(np.float64)"
 
-def _rounded(text: str, operand: Node, dtype_name: str) -> str:
-    dtype = DTYPES[dtype_name]
-    if dtype.kind == "int":
-        if operand.kind == "float":
-            least, greatest = dtype.limits
-            whole = f"np.rint(np.nan_to_num({text}))"
-            text = f"np.clip({whole}, {float(least)}, {float(greatest - (greatest >> 52))})"
-        return f"np.asarray({text}).astype('{dtype.long_name}').astype(np.int64)"
-    if dtype.is_storage_only:
-        text = f"np.clip({text}, {-dtype.largest}, {dtype.largest})"
-    return f"(np.ones(()) * ({text})).astype('{dtype.long_name}').astype(np.float64)"
+    def _saturated(self, whole: str, dtype: DType) -> str:
+        least, greatest = dtype.limits
+        if float(greatest) == greatest:
+            return f"np.clip({whole}, {float(least)}, {float(greatest)})"
+        # No float is the greatest 64-bit integer, so that is put in after the conversion.
+        whole, too_large, name = self.assign(whole), float(greatest), dtype.long_name
+        clipped = f"np.clip({whole}, {float(least)}, {math.nextafter(too_large, 0)})"
+        return f"np.where({whole} < {too_large}, {clipped}.astype('{name}'), np.{name}({greatest}))"
