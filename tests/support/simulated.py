@@ -14,7 +14,13 @@ import numpy as np
 from kbuild.device.cpu import CpuDevice
 from kbuild.device.guarded_session import open_session
 from kbuild.device.monitor import Clocks
-from kbuild.device.protocol import DeviceInfo, DeviceLost, KernelFault
+from kbuild.device.protocol import (
+    DeviceInfo,
+    DeviceLost,
+    KernelFault,
+    LostToMisalignedAccess,
+    MisalignedAccess,
+)
 from kbuild.hardware.target import CARDS
 
 _OFFSET_BITS = 32  # of an address. The bits above them number its allocation.
@@ -141,6 +147,8 @@ class SimulatedGpu:
                 session.run(time_limit)
             except DeviceLost:
                 raise
+            except MisalignedAccess as fault:
+                raise LostToMisalignedAccess(fault.message) from None
             except KernelFault as fault:
                 raise DeviceLost(fault.message) from None
             for name, view in views.items():
