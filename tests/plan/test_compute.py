@@ -114,6 +114,37 @@ def test_a_thread_takes_several_short_odd_rows_of_a_large_array(box, device):
     verified(box, device)
 
 
+# The lanes and the length of a row that choose each kernel
+ROW_KERNELS = {
+    "single_rows": (16, 61),
+    "pair_rows": (1, 2),
+    "short_rows": (1, 16),
+    "short_odd_rows": (1, 13),
+    "lean_aligned_rows": (16, 512),
+    "lean_odd_rows": (16, 509),
+    "aligned_rows": (16, 520),
+    "odd_rows": (16, 515),
+    "looped_rows": (16, 1027),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", ROW_KERNELS)
+def test_each_kernel_along_rows_rotates_a_row_by_any_shift(box, device, kernel):
+    lanes, cols = ROW_KERNELS[kernel]
+    rows = 170_000 if kernel == "pair_rows" else 11
+    args = "x: f16[m, n]; shift: i64[m]; gain: optional f32[m]; y: out f16[m, n]"
+    formulas = "y = at(x, n=(index(n) + shift) % n) - max(x, over=n) + gain"
+    turned = "np.take_along_axis(x, (np.arange(n) + shift[:, None]) % n, 1)"
+    reference = f"{turned} - x.max(1, keepdims=True) + (0 if gain is None else gain[:, None])"
+    shifts = "np.resize([0, 1, 8, n - 8, n - 1, n, -1, -8, 3 * n + 5, -2**40, 2**40], shape)"
+    case = f'm = {rows}, n = {cols}, shift = "{shifts}", "gain.given" = {str(lanes > 1).lower()}'
+    path = write_compute(box, args, formulas, [case], f'reference = "{reference}"')
+    plan = box.json("plan", path, "--target=H100", *knobs(lanes=[lanes])).only
+    assert [launch["kernel"] for launch in plan["launches"]] == [kernel]
+    verified(box, device, *knobs(lanes=[lanes]))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("over", ["m", "n"])
 @pytest.mark.parametrize("passes", [1, 3])
@@ -187,6 +218,11 @@ def test_a_power_of_zero_has_no_gradient_and_a_negated_exponent_gives_a_float(bo
         'backward = "auto"\nreference = { y = "(x[:, None] / 2) ** np.arange(3) + 1" }',
     )
     assert verified(box, device).statuses == ["pass", "pass"]
+
+
+def test_the_formulas_as_a_reference_give_0_for_an_integer_to_a_negative_power(box, device):
+    write_compute(box, "y: out i32[n]", "y = 2 ** (index(n) - 3)", ["n = 6"])
+    verified(box, device)
 
 
 def test_the_formulas_as_a_reference_saturate_at_the_ends_of_64_bits(box, device):

@@ -90,6 +90,9 @@ class _Writer:
                 return Text(self._rounded(operands[0].text, node.operands[0], node.detail))
             case "reduce":
                 return Text(self._reduced(node))
+            case "power" if node.kind == "int":  # NumPy refuses a negative exponent.
+                base, exponent = operands[0].text, self.assign(operands[1].text)
+                return Text(f"np.where({exponent} < 0, 0, np.power({base}, abs({exponent})))")
         operation = OPERATIONS[node.op]
         return spell(operation.numpy, operation.precedence, operands)
 
