@@ -132,13 +132,12 @@ ROW_KERNELS = {
 @pytest.mark.parametrize("kernel", ROW_KERNELS)
 def test_each_kernel_along_rows_rotates_a_row_by_any_shift(box, device, kernel):
     lanes, cols = ROW_KERNELS[kernel]
-    rows = 170_000 if kernel == "pair_rows" else 11
     args = "x: f16[m, n]; shift: i64[m]; gain: optional f32[m]; y: out f16[m, n]"
     formulas = "y = at(x, n=(index(n) + shift) % n) - max(x, over=n) + gain"
     turned = "np.take_along_axis(x, (np.arange(n) + shift[:, None]) % n, 1)"
     reference = f"{turned} - x.max(1, keepdims=True) + (0 if gain is None else gain[:, None])"
     shifts = "np.resize([0, 1, 8, n - 8, n - 1, n, -1, -8, 3 * n + 5, -2**40, 2**40], shape)"
-    case = f'm = {rows}, n = {cols}, shift = "{shifts}", "gain.given" = {str(lanes > 1).lower()}'
+    case = f'm = 11, n = {cols}, shift = "{shifts}", "gain.given" = {str(lanes > 1).lower()}'
     path = write_compute(box, args, formulas, [case], f'reference = "{reference}"')
     plan = box.json("plan", path, "--target=H100", *knobs(lanes=[lanes])).only
     assert [launch["kernel"] for launch in plan["launches"]] == [kernel]

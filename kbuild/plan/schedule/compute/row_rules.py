@@ -240,9 +240,12 @@ class _RowRules:
         lanes = f"next_pow2(max(1, cdiv($cols, {_SINGLE_ITEMS})))"
         most_rows = 2**19 if self._passes.only_reduces_rows else 5 * 2**15
         longest = 64 if self._holds else 1024 * _SINGLE_ITEMS
+        suits = f"0 < $cols <= {longest}"
+        if self._has_pair_kernel:
+            suits += " and $cols != 2"
         return {
             "is_single": f"""
-                not $aligned and $splits == 1 and 0 < $cols <= {longest}
+                not $aligned and $splits == 1 and {suits}
                 and $rows * {lanes} <= ({most_rows} if $cols <= {_SINGLE_ITEMS} else 2**17)""",
             "single_lanes": f"""
                 cdiv($cols, 2 if $cols <= 64 and $rows * $cols <= 2**16 else {_SINGLE_ITEMS})""",
