@@ -32,8 +32,6 @@ NOT_RECORDED = {
 SHIPPED = sorted({path.stem for path in RECIPES.glob("*.toml")} - NOT_RECORDED)
 SHAPES = [{"rows": r, "cols": c, "n": r * c} for r, c in [(3, 70_001), (300, 33), (20_001, 16)]]
 PRODUCTS = [{"m": 130, "n": 264, "k": 136}, {"m": 20, "n": 67, "k": 1101}]
-# The bits of a sum depend on its order. This recording has 32 threads down each column.
-KNOBS = {("col_sum", 300): {"reduction.threads": 32}}
 WGMMA_FORMS = load_recipe(HERE / "wgmma.toml", Project(), SCHEDULES).variants["FORM"]
 PATTERNS = [
     {"mode": mode, "stride": stride, "shift": shift}
@@ -162,8 +160,7 @@ def run_shipped(remote, name):
     if "int4" in name:  # whole groups of weights
         shapes = [shape | {"k": shape["k"] // 128 * 128} for shape in shapes]
     for choices, shape in itertools.product(multiply(recipe.variants), shapes):
-        knobs = KNOBS.get((name, shape.get("rows")), {})
-        made = program(path, choices | knobs, {"a": 1.375, "iterations": 9, "batch": 2} | shape)
+        made = program(path, choices, {"a": 1.375, "iterations": 9, "batch": 2} | shape)
         # Inputs of the usual size would overflow a product in f16.
         scale = 2**-6 if "k" in shape and "f16" in choices.values() else 1
         inputs = {buffer.name: shipped_input(buffer, scale) for buffer in made.plan.inputs}
