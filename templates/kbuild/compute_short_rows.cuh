@@ -105,39 +105,28 @@ __device__ __forceinline__ void run_short_rows(const Stage& given, const RowSche
   for_each_row([&](auto& walk, int) { walk.run(stage); });
 }
 
-// This is a Span whose elements move singly, in global or in shared memory. Each lane has a row with
-// an alignment of its own, so the branch of `Vector::load_pairs` would diverge here.
-template <int N>
+// This is a Span in global or in shared memory, whose elements move singly. Each lane has a row with
+// an alignment of its own, so the branch of `Vector::load_pairs` would diverge here. Only if all
+// the span's addresses are `Aligned` do elements of 16 bits move together.
+template <int N, bool Aligned>
 struct LooseSpan : Span<N, false> {
   template <class T>
-  struct Values {
-    Vector<T, 1> items[N];
-    __device__ __forceinline__ auto operator[](int i) const { return items[i][0]; }
-  };
-
-  // Rows of a multiple of four use few of shared memory's banks, unless the four move together.
-  bool may_be_vector;
+  static constexpr int together = Aligned && sizeof(T) == 2 ? N : 1;
 
   template <class T>
-  __device__ __forceinline__ bool is_vector(const T* row) const {
-    return N == 4 && sizeof(T) == 2 && may_be_vector && !elements_to_alignment<N>(row);
-  }
+  struct Values {
+    Vector<T, together<T>> parts[N / together<T>];
+    __device__ __forceinline__ auto operator[](int i) const {
+      return parts[i / together<T>][i % together<T>];
+    }
+  };
 
   template <class T>
   __device__ __forceinline__ Values<T> load(const T* row, bool given = true) const {
     Values<T> values{};
-    if constexpr (N == 4 && sizeof(T) == 2) {
-      if (given && is_vector(row)) {
-        const auto vector = Vector<T, N>::load(row + this->offset);
 #pragma unroll
-        for (int i = 0; i < N; ++i)
-          values.items[i].word[0] = vector.word[i / 2] >> i % 2 * 16 & 0xffff;
-        return values;
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < N && given; ++i)
-      values.items[i] = Vector<T, 1>::load_elements(row + this->offset + i);
+    for (int i = 0; i < N / together<T> && given; ++i)
+      values.parts[i] = Vector<T, together<T>>::load(row + this->offset + i);
     return values;
   }
 
@@ -149,13 +138,10 @@ struct LooseSpan : Span<N, false> {
   template <class T, class From>
   __device__ __forceinline__ void store(T* row, const From (&values)[N]) const {
     const auto vector = Vector<T, N>::rounded(values);
-    if constexpr (N == 4 && sizeof(T) == 2) {
-      if (is_vector(row)) {
-        *reinterpret_cast<uint2*>(row + this->offset) = {vector.word[0], vector.word[1]};
-        return;
-      }
-    }
-    vector.store_elements(row + this->offset);
+    if constexpr (together<T> == 4)
+      *reinterpret_cast<uint2*>(row + this->offset) = {vector.word[0], vector.word[1]};
+    else
+      vector.store_elements(row + this->offset);
   }
 };
 
@@ -165,9 +151,11 @@ struct StagedWalk : ShortWalk {
   const Stage& stage;
   const typename Stage::Row& row;
   int cols;
+  bool is_aligned;  // in fours of 16 bits, which would use few of the banks if they moved singly
 
   template <class Use>
   __device__ __forceinline__ void pass(Use use) const {
+    if (is_aligned) return take<4, true>(0, cols, use);
     const int after_fours = cols & ~3;
     const int after_twos = blockDim.x == 1 ? cols & ~1 : after_fours;
     take<4>(0, after_fours, use);
@@ -175,15 +163,16 @@ struct StagedWalk : ShortWalk {
     take<1>(after_twos, cols, use);
   }
 
-  template <int N, class Use>
+  template <int N, bool Aligned = false, class Use>
   __device__ __forceinline__ void take(int begin, int end, Use use) const {
 #pragma unroll 1
-    for (int col = begin + N * threadIdx.x; col < end; col += N * blockDim.x) take_one<N>(col, use);
+    for (int col = begin + N * threadIdx.x; col < end; col += N * blockDim.x)
+      take_one<N, Aligned>(col, use);
   }
 
-  template <int N, class Use>
+  template <int N, bool Aligned = false, class Use>
   __device__ __forceinline__ void take_one(int col, Use use) const {
-    const LooseSpan<N> span{{col, col}, cols % 4 == 0};
+    const LooseSpan<N, Aligned> span{{col, col}};
     use(span, stage.load(row, span));
   }
 };
@@ -213,7 +202,7 @@ class StagedRows {
       const bool has_row = own < rows_.count;
       Row row = stage_.row(has_row ? rows_.first + own : 0, 0);
       for_each_tile(row, [&](auto*& pointer, auto* tile, Access) { pointer = tile + own * cols_; });
-      StagedWalk<Stage> walk{{has_row}, stage_, row, has_row ? cols_ : 0};
+      StagedWalk<Stage> walk{{has_row}, stage_, row, has_row ? cols_ : 0, is_in_fours(row)};
       stage_.run(row, walk);
     }
     __syncthreads();
@@ -221,6 +210,20 @@ class StagedRows {
   }
 
  private:
+  // Returns whether the row has elements of 16 bits, and they all lie in aligned groups of four.
+  __device__ __forceinline__ bool is_in_fours(Row& row) const {
+    bool has_halves = false;
+    unsigned leftovers = cols_ % 4u;
+    const auto check = [&](const auto* pointer, auto) {
+      if (sizeof *pointer != 2) return;
+      has_halves = true;
+      leftovers |= elements_to_alignment<4>(pointer);
+    };
+    stage_.for_each_own(row, check);
+    stage_.for_each_input(row, check);
+    return has_halves && leftovers == 0;
+  }
+
   // Calls visit(pointer, tile, access). A tile has the alignment of the block's first element.
   template <class Visit>
   __device__ __forceinline__ void for_each_tile(Row& row, Visit visit) const {
