@@ -27,7 +27,7 @@ from kbuild.build.toolchain.declarations import (
 from kbuild.build.toolchain.diagnostics import ERROR
 from kbuild.build.toolchain.job import CALLS, CompileJob
 from kbuild.build.toolchain.libraries import TORCH, library_of, stand_in_includes
-from kbuild.build.toolchain.missing_macros import doubtful_macro
+from kbuild.build.toolchain.missing_macros import doubtful_macros
 from kbuild.build.toolchain.nvcc import Nvcc
 from kbuild.build.toolchain.source_tree import LIBRARY_FOLDER, MAIN
 
@@ -77,9 +77,12 @@ class _KernelsOnly:
         self._text = ""
 
     def compile(self, whole: ToolResult) -> FrontEnd:
+        if _NOT_FOUND.search(whole.log):
+            self._stand_in_for_all()
         result = self._preprocess()
         if result.output is not None:
             self._text = result.output.decode("utf-8", "surrogateescape")
+            self._forget_unreached()
             try:
                 result = self._compile_kernels()
             except UnbalancedBrackets:
@@ -110,6 +113,18 @@ class _KernelsOnly:
             found = _NOT_FOUND.search(result.log) if result.output is None else None
             if not found or not self._stand_in_for(found[1] or found[2]):
                 return result
+
+    def _stand_in_for_all(self) -> None:
+        """The preprocessor stops at the first missing header, unless it only lists the headers."""
+        rule = os.fsdecode(self._preprocess("-Xcompiler=-M,-MG").output or b"")
+        for header in re.split(r"(?<!\\)\s+|\\\n", rule.partition(":")[2]):
+            if "\\" not in header and not os.path.exists(self._folder / header):
+                self._stand_in_for(header)
+
+    def _forget_unreached(self) -> None:
+        """A macro from one stand-in may have kept the preprocessor from another."""
+        reached = {os.path.normpath(marker[2]) for marker in LINE_MARKER.finditer(self._text)}
+        self._missing = [h for h in self._missing if os.path.normpath(f"{_STAND_INS}/{h}") in reached]
 
     def _stand_in_for(self, header: str) -> bool:
         path = Path(os.path.normpath(self._folder / _STAND_INS / header))
@@ -199,15 +214,13 @@ class _KernelsOnly:
             for each in needed
             for line in range(each.tokens[0].place[1], each.tokens[-1].place[1] + 1)
         }
-        doubt = doubtful_macro(self._job, self._missing, places, self._undefined_macros)
-        if doubt is None:
-            return result
-        (file, line), macro = doubt
-        message = (
-            f'the kernel depends on "{macro}", which a missing header may define;'
-            f' if it does not, add "-U{macro}" to `flags`'
+        doubts = doubtful_macros(self._job, self._missing, places, self._undefined_macros)
+        log = "".join(
+            f'{file}({line}): error: the kernel depends on "{macro}", which a missing header may'
+            f' define; if it does not, add "-U{macro}" to `flags`\n'
+            for macro, (file, line) in doubts.items()
         )
-        return ToolResult(result.command, f"{file}({line}): error: {message}\n", None)
+        return ToolResult(result.command, log, None) if doubts else result
 
     def _undefined_macros(self) -> set[str]:
         """Return the macros that some `#if` tests while they are not defined."""

@@ -13,8 +13,9 @@ from kbuild.build.toolchain.libraries import library_of
 _LINE = re.compile(r'#line (\d+)(?: "(.*)")?$')
 _DIRECTIVE = re.compile(r"\s*#\s*(\w+)\s*(.*?)\s*(?://.*|/\*.*)?$", re.DOTALL)
 _WORD = re.compile(r"\b[A-Za-z_]\w*")
+FOR_AMD = re.compile("ROCM|HIP")  # A macro with this in its name is off in a build for CUDA.
 # The compiler or the build sets these, and a header does not.
-_NOT_FROM_HEADERS = re.compile(r"_[_A-Z].*|NDEBUG|WIN32|WIN64|.*(ROCM|HIP).*")
+_NOT_FROM_HEADERS = re.compile(rf"_[_A-Z].*|NDEBUG|WIN32|WIN64|.*({FOR_AMD.pattern}).*")
 
 
 class _Conditional(NamedTuple):
@@ -24,13 +25,13 @@ class _Conditional(NamedTuple):
     lines: list[tuple[Place, str]]
 
 
-def doubtful_macro(
+def doubtful_macros(
     job: CompileJob,
     missing: Sequence[str],
     device_code: Collection[Place],
     undefined_macros: Callable[[], set[str]],
-) -> tuple[Place, str] | None:
-    """Return such a test's place and its macro. `device_code` has the lines of the kernels."""
+) -> dict[str, Place]:
+    """Return each such macro, and where it is first tested. `device_code` has the kernels' lines."""
     libraries = [library_of(header) for header in missing]
     prefixes = tuple(p for library in libraries for p in (library.macros if library else [""]))
     settled = {value for name, value in job.flags.options if name in ("-U", "--undefine-macro")}
@@ -49,7 +50,11 @@ def doubtful_macro(
         and _decides(conditional, device_code, used)
     ]
     undefined = undefined_macros() if suspects else set()
-    return next((suspect for suspect in suspects if suspect[1] in undefined), None)
+    doubts: dict[str, Place] = {}
+    for place, macro in suspects:
+        if macro in undefined:
+            doubts.setdefault(macro, place)
+    return doubts
 
 
 def _numbered_lines(text: str) -> Iterator[tuple[Place, str]]:

@@ -136,8 +136,7 @@ def _flags_to_try(draft: Draft, error: str) -> Iterator[list[str]]:
     switches = [f"-D{macro}" for macro, words in draft.switches.items() if names & words]
     is_first = not any(f"-D{macro}" in draft.flags for macro in draft.switches)
     for flag in switches[:_MOST_SWITCHES] if is_first else ():
-        if not re.search("HIP|ROCM", flag):
-            yield [flag]
+        yield [flag]
     for_cuda = [f"-D{macro}" for macro in draft.switches if _MEANS_CUDA.fullmatch(macro)]
     if for_cuda and is_first:
         yield for_cuda

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from kbuild.base.errors import CannotRun
 from kbuild.base.files import read_text
+from kbuild.build.toolchain.missing_macros import FOR_AMD
 from kbuild.deliver.adopt.build_files import BuildSettings, read_build_files
 from kbuild.device.emulator.host_libraries import host_compiler
 
@@ -162,7 +163,7 @@ def _reveal_kernels(
 ) -> tuple[str, dict[str, str]] | None:
     """Find a macro without which the file has no kernel. Return the text with it, and its value."""
     for name, words in switches.items():
-        if "__global__" in words and not re.search("HIP|ROCM", name):
+        if "__global__" in words:
             macro = {name: "900" if "ARCH" in name else "1"}
             expanded = _expand(text, defined | macro)
             if expanded and "__global__" in expanded:
@@ -176,7 +177,8 @@ def _switches(text: str, defined: set[str]) -> dict[str, set[str]]:
     for line in text.splitlines():
         if re.match(r"\s*#\s*if", line):
             test = _TEST_OF_MACRO.match(line)
-            tests.append(test[1] if test and test[1] not in defined else "")
+            is_open = test and test[1] not in defined and not FOR_AMD.search(test[1])
+            tests.append(test[1] if test and is_open else "")
         elif re.match(r"\s*#\s*endif", line):
             del tests[-1:]
         elif tests and tests[-1]:

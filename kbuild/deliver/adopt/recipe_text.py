@@ -43,7 +43,7 @@ def _arguments(draft: Draft) -> list[str]:
     declared.update(re.findall(r"\w+", " ".join(s for a in draft.buffers for s in a.sizes)))
     lines = ["args = [", *map(_argument_line, draft.arguments)]
     lines += (
-        f'  "{name}: i64",  # a value of the host code'
+        _item(f"{name}: i64", "a value of the host code")
         for name in draft.inputs
         if name not in declared
     )
@@ -121,6 +121,11 @@ def _argument_line(argument: DraftArgument) -> str:
         declared = f"{argument.role} {argument.dtype}[{', '.join(argument.sizes) or 1}]".strip()
     elif argument.default is not None:
         declared += f" = {argument.default}"
-    line = f'  "{argument.name}: {declared}",'
     comment = f"TODO: {argument.guess}" if argument.guess else argument.remark
+    return _item(f"{argument.name}: {declared}", comment)
+
+
+def _item(text: str, comment: str) -> str:
+    """Return a line of a list that has one item on each."""
+    line = f"  {inline_toml(text)},"
     return f"{line}  # {comment}" if comment else line

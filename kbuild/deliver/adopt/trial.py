@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from kbuild.base.errors import CheckFailed, KbuildError, first_line
@@ -34,28 +34,35 @@ def best_draft(
 
 
 def _first_complete(drafts: Iterator[Draft], runner: DraftRunner) -> Draft:
-    """Of a file that does not build, only the first draft is tried."""
-    draft = next(drafts)
-    texts, sources = {recipe_text(draft, runner.folder)}, {draft.source}
-    best = _complete(draft, runner)
-    while not _is_complete(best) and (following := next(drafts, None)):
-        text = recipe_text(following, runner.folder)
-        if best.trial == "not_built":
-            if following.source not in sources:
-                sources.add(following.source)
-                texts.add(text)
-                other = _complete(following, runner)
-                best = best if other.trial == "not_built" else other
-        elif following.source != best.source:
-            break
-        elif text not in texts and not (_may_blame_launch(best) and following.guessed_launch):
-            texts.add(text)
-            if _is_complete(other := _complete(following, runner)):
-                if best.trial == "fault":
-                    fault = best.problem.splitlines()[1]
-                    other.notes.append(f"with the sizes that its callers pass, it faults: {fault}")
-                best = other
+    first = next(drafts)
+    texts, sources = {recipe_text(first, runner.folder)}, {first.source}
+    best = _complete(first, runner)
+    while not _is_complete(best) and (draft := next(drafts, None)):
+        text = recipe_text(draft, runner.folder)
+        if text in texts or not _may_improve(best, draft, sources):
+            continue
+        texts.add(text)
+        sources.add(draft.source)
+        best = _better(best, _complete(draft, runner))
     return best
+
+
+def _may_improve(best: Draft, draft: Draft, tried_sources: Collection[Path]) -> bool:
+    """Only another source can help a draft that does not build, and only then is one tried."""
+    if best.trial == "not_built":
+        return draft.source not in tried_sources
+    return draft.source == best.source and not (_may_blame_launch(best) and draft.guessed_launch)
+
+
+def _better(best: Draft, other: Draft) -> Draft:
+    if best.trial == "not_built":
+        return best if other.trial == "not_built" else other
+    if not _is_complete(other):
+        return best
+    if best.trial == "fault":
+        fault = best.problem.splitlines()[1]
+        other.notes.append(f"with the sizes that its callers pass, it faults: {fault}")
+    return other
 
 
 def _may_blame_launch(draft: Draft) -> bool:
