@@ -123,3 +123,87 @@ def test_runs_find_offsets_that_are_searched_and_whole_warps(box):
     assert (result["trial"], recipe["args"][0]) == ("ran", "starts: i32[rows + 1]")
     assert recipe["data"] == {"starts": "np.linspace(0, nnz, shape[-1])"}
     assert "w % 32 == 0" in recipe["require"]
+
+
+def test_a_parameter_pack_gets_the_types_of_the_launch_that_an_includer_leads_to(box):
+    header = """
+        template <class F, class... Args> __global__ void k(F f, Args... args) { f(args...); }
+        template <class F, class... Args> void apply(int n, F f, Args... args) { k<<<1, n>>>(f, args...); }
+    """
+    box.write("k.cuh", header)
+    box.write("all.h", '#include "k.cuh"')
+    box.write("a.cu", '#include "k.cuh"')
+    source = """
+        #include "all.h"
+        struct Fill { __device__ void operator()(double* y, double a) { y[threadIdx.x] = a; } };
+        void fill(double* y, double a, int n) { apply(n, Fill(), y, a); }
+    """
+    box.write("b.cu", source)
+    result, recipe = draft(box, "k.cuh")
+    assert (result["trial"], result["guesses"], recipe["source"]) == ("ran", [], "b.cu")
+    assert recipe["launch"]["call"] == "k<Fill, double*, double>(f, args0, args1)"
+    assert recipe["args"] == ["args0: out f64[n]", "args1: f64"]
+
+
+def test_a_macro_that_a_missing_header_cannot_define_is_no_guess(box):
+    box.write("CMakeLists.txt", "if(POOL)\nadd_definitions(-DUSE_POOL)\nendif()")
+    macros = "".join(f"#ifndef {n}\n#define {n} 1\n#endif\n" for n in ("GAIN", "ZLOG_LEVEL"))
+    body = "#if defined(USE_POOL) || defined(OTHER)\ny++;\n#endif\ny[0] = GAIN + ZLOG_LEVEL;"
+    box.write("k.cu", f"#include <zlog/log.h>\n{macros}__global__ void k(float* y) {{\n{body}\n}}")
+    result, recipe = draft(box, "k.cu")
+    assert (result["trial"], recipe["flags"]) == ("ran", ["-UUSE_POOL", "-UOTHER"])
+    assert result["guesses"] == ["no file defines `OTHER`, but a header that is missing may"]
+
+
+def test_a_macro_is_taken_from_the_neighbours_that_agree_on_it(box):
+    box.write("a.cu", "#define MASK 0xff  // low bits\n#define GAIN 2")
+    box.write("b.cu", "\n#define MASK 0xff\n#define GAIN 3")
+    box.write("k.cu", "__global__ void k(int* y) { y[0] = MASK * GAIN; }")
+    result, recipe = draft(box, "k.cu")
+    assert (result["trial"], recipe["flags"]) == ("ran", ["-DMASK=0xff"])
+    assert result["guesses"][:2] == [
+        "`MASK` is taken from a.cu:1, which the source does not include",
+        "no file defines `GAIN`, so `params` has a guess",
+    ]
+
+
+def test_spans_and_subscripts_give_sizes_that_no_run_shows(box):
+    source = """
+        struct Span { size_t size_; float* data_; };
+        __global__ void k(Span x, Span y, int* seen, float* bad, const float* z) {
+          int i = blockIdx.x * blockDim.x + threadIdx.x;
+          if (i < x.size_ && isinf(z[i])) { seen[1] = 1; bad[i] = x.data_[i] + y.data_[0]; }
+        }
+        void f(Span x, Span y, int* s, float* b, float* z) { k<<<(x.size_ + 63) / 64, 64>>>(x, y, s, b, z); }
+    """
+    box.write("k.cu", source)
+    result, recipe = draft(box, "k.cu")
+    assert (result["trial"], result["guesses"]) == ("ran", [])
+    sizes = {each.partition(":")[0]: each.partition("[")[2][:-1] for each in recipe["args"]}
+    assert [sizes[n] for n in ("x", "y", "seen", "bad")] == ["x_size", "y_size", "2", "x_size"]
+
+
+def test_offsets_that_a_helper_searches_end_at_the_count_of_threads(box):
+    source = """
+        __device__ int group_of(int i, const int* at, int groups) {
+          for (int g = 0; g < groups; g++) if (at[g + 1] > i) return g;
+          return groups - 1;
+        }
+        __global__ void k(const float* x, const int* of_x, const int* of_y, float* y, int n, int m, int groups) {
+          int i = blockIdx.x * blockDim.x + threadIdx.x;
+          if (i >= m) return;
+          int g = group_of(i, of_y, groups);
+          float sum = 0;
+          for (int j = of_x[g]; j < of_x[g + 1]; j++) sum += x[j];
+          y[i] = sum;
+        }
+        void f(Tensor x, Tensor of_x, Tensor of_y, Tensor y) {
+          TORCH_CHECK(of_x.numel() == of_y.numel());
+          k<<<(y.size(0) + 63) / 64, 64>>>(x.data_ptr<float>(), of_x.data_ptr<int>(), of_y.data_ptr<int>(),
+                                           y.data_ptr<float>(), x.size(0), y.size(0), of_x.numel() - 1);
+        }
+    """
+    box.write("k.cu", source)
+    result, recipe = draft(box, "k.cu")
+    assert (result["trial"], result["guesses"], recipe["args"][0]) == ("ran", [], "x: f32[n]")
+    assert recipe["data"] == {"of_x": "np.linspace(0, n, shape[-1])", "of_y": "np.linspace(0, m, shape[-1])"}  # fmt: skip

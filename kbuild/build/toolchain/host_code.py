@@ -124,7 +124,9 @@ class _KernelsOnly:
     def _forget_unreached(self) -> None:
         """A macro from one stand-in may have kept the preprocessor from another."""
         reached = {os.path.normpath(marker[2]) for marker in LINE_MARKER.finditer(self._text)}
-        self._missing = [h for h in self._missing if os.path.normpath(f"{_STAND_INS}/{h}") in reached]
+        self._missing = [
+            h for h in self._missing if os.path.normpath(f"{_STAND_INS}/{h}") in reached
+        ]
 
     def _stand_in_for(self, header: str) -> bool:
         path = Path(os.path.normpath(self._folder / _STAND_INS / header))

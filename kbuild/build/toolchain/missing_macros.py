@@ -31,7 +31,7 @@ def doubtful_macros(
     device_code: Collection[Place],
     undefined_macros: Callable[[], set[str]],
 ) -> dict[str, Place]:
-    """Return each such macro, and where it is first tested. `device_code` has the kernels' lines."""
+    """Return each such macro, and its first test. `device_code` has the lines of the kernels."""
     libraries = [library_of(header) for header in missing]
     prefixes = tuple(p for library in libraries for p in (library.macros if library else [""]))
     settled = {value for name, value in job.flags.options if name in ("-U", "--undefine-macro")}

@@ -23,6 +23,7 @@ _MOST_DEPTH = 4  # of structs within structs
 # The members in which torch's structs keep a tensor's pointer, sizes and strides.
 _ACCESSOR = ("data_", "sizes_", "strides_")
 _TENSOR_INFO = ("data", "sizes", "strides")
+_COUNT = re.compile(r"(?i)(m_|_)?(size|count|len|length|n|numel|num_?elem\w*)_?")
 _TORCH_STRUCT = re.compile(
     r"[\w:]*(PackedTensorAccessor\d*|detail::TensorInfo) ?<([^,]+),([^,]+).*>"
 )
@@ -61,6 +62,7 @@ class ArgumentDrafter:
         self.scalars: list[tuple[DraftArgument, HostValue]] = []  # with what the host passes
         self.tensors: list[tuple[DraftArgument, Tensor]] = []
         self.arrays: list[tuple[DraftArgument, tuple[Node | None, ...]]] = []  # with their extents
+        self.spans: list[tuple[DraftArgument, str]] = []  # with the scalars that count them
 
     def add_parameter(self, position: int, declared: Declared, value: HostValue) -> str:
         """Return the name that the recipe passes for a kernel's parameter."""
@@ -113,6 +115,8 @@ class ArgumentDrafter:
             prefix = ""
         if described := self._described_struct(member, variable.base, fields):
             return described
+        if span := self._span(member, variable.base, fields):
+            return span
         if not fields and not self._index.is_struct(variable.base):
             if member.position is not None and not member.path:
                 return self._add(replace(member, value=None)).name
@@ -123,7 +127,7 @@ class ArgumentDrafter:
                 _Member(
                     each.variable,
                     each.extents,
-                    prefix + each.name,
+                    self._member_name(member, prefix + each.name),
                     given.get(each.name),
                     member.position,
                     f"{member.path}.{each.name}".lstrip("."),
@@ -132,6 +136,32 @@ class ArgumentDrafter:
             )
             for each in fields
         }
+
+    def _member_name(self, struct: _Member, name: str) -> str:
+        """A private member, or one whose name is taken, is named after its struct too."""
+        if self._draft.is_free(name) and not name.endswith("_"):
+            return name
+        return f"{struct.wanted_name}_{name.strip('_')}"
+
+    def _span(self, member: _Member, struct: str, fields: list[Declared]) -> object:
+        """Return the members of a struct that has only a pointer and its number of elements."""
+        pointers = [each for each in fields if self._resolve(each.variable)[0].is_pointer]
+        counts = [each for each in fields if _COUNT.fullmatch(each.name) and not each.extents]
+        if (len(fields), len(pointers), len(counts)) != (2, 1, 1) or pointers == counts:
+            return None
+        given = member.value.members if isinstance(member.value, Record) else {}
+
+        def add(field: Declared, name: str) -> DraftArgument:
+            path, owners = f"{member.path}.{field.name}".lstrip("."), (*member.owners, struct)
+            value = given.get(field.name)
+            return self._add(
+                _Member(field.variable, (), name, value, member.position, path, owners)
+            )
+
+        buffer = add(pointers[0], member.wanted_name)
+        count = add(counts[0], f"{member.wanted_name}_{counts[0].name.strip('_')}")
+        self.spans.append((buffer, count.name))
+        return {pointers[0].name: buffer.name, counts[0].name: count.name}
 
     def _torch_struct(self, member: _Member, kind: str, element: str, second: str) -> object:
         """Return the members of an accessor or a TensorInfo, over a new buffer."""

@@ -29,11 +29,16 @@ class BuildSettings:
     flags: list[str] = field(default_factory=list)
     macros: dict[str, str] = field(default_factory=dict)
     include: list[Path] = field(default_factory=list)
+    options: set[str] = field(default_factory=set)  # macros that only some builds define
 
     def macros_for(self, text: str) -> dict[str, str]:
         """Return the macros that `text` mentions."""
         words = set(re.findall(r"\w+", text))
         return {name: value for name, value in self.macros.items() if name in words}
+
+    def add_option(self, flag: str) -> None:
+        if definition := _DEFINITION.match(flag):
+            self.options.add(definition[1])
 
     def add_flag(self, flag: str, folder: Path) -> None:
         """`folder` is that of the build file. What a nearer file has set is kept."""
@@ -53,14 +58,32 @@ def read_build_files(folders: Sequence[Path]) -> BuildSettings:
     settings = BuildSettings()
     for level, folder in enumerate(folders):
         scripts = sorted(folder.glob("*.py" if level < _NEAREST_FOLDERS else "setup.py"))
-        for file in filter(os.path.isfile, (*scripts, folder / "CMakeLists.txt")):
-            # A file that cannot be read or parsed gives no flags.
-            with contextlib.suppress(KbuildError, SyntaxError, ValueError, RecursionError):
-                text = read_text(file)
-                flags = _python_flags(text) if file.suffix == ".py" else _cmake_flags(text)
-                for flag in flags:
+        for file in (*scripts, folder / "CMakeLists.txt"):
+            for flag, is_taken in _flags_in(file):
+                if is_taken:
                     settings.add_flag(flag, folder)
+                else:
+                    settings.add_option(flag)
+        # Whether a module's functions are called is not known, so it gives no flags.
+        for file in sorted(folder.glob("cmake/*.cmake")):
+            for flag in (flag for flag, is_taken in _flags_in(file) if not is_taken):
+                settings.add_option(flag)
     return settings
+
+
+def _flags_in(file: Path) -> list[tuple[str, bool]]:
+    """Return each flag, and whether a plain build for CUDA has it."""
+    # A file that cannot be read or parsed gives no flags.
+    with contextlib.suppress(KbuildError, SyntaxError, ValueError, RecursionError):
+        text = read_text(file) if os.path.isfile(file) else ""
+        if file.suffix != ".py":
+            return list(_cmake_flags(text))
+        if re.search("CUDAExtension|extra_cuda_cflags|nvcc", text):
+            tree = ast.parse(text)
+            taken = list(_python_flags(list(_nodes_for_cuda(tree))))
+            others = (each for each in _python_flags(list(ast.walk(tree))) if each not in taken)
+            return [*((each, True) for each in taken), *((each, False) for each in others)]
+    return []
 
 
 def _is_for_cuda(condition: str) -> bool:
@@ -70,10 +93,7 @@ def _is_for_cuda(condition: str) -> bool:
     return bool(is_about_cuda and not re.search("(?i)debug", condition)) != is_negated
 
 
-def _python_flags(text: str) -> Iterator[str]:
-    if not re.search("CUDAExtension|extra_cuda_cflags|nvcc", text):
-        return
-    nodes = list(_nodes_for_cuda(ast.parse(text)))
+def _python_flags(nodes: Sequence[ast.AST]) -> Iterator[str]:
     constants = {
         target.id: str(node.value.value)
         for node in nodes
@@ -138,7 +158,7 @@ def _relative_path(node: ast.expr, constants: dict[str, str]) -> str:
     return "/".join(parts) or "."
 
 
-def _cmake_flags(text: str) -> Iterator[str]:
+def _cmake_flags(text: str) -> Iterator[tuple[str, bool]]:
     taken: list[bool] = []  # for each `if` that is open
     for command, arguments in _CMAKE_COMMAND.findall(re.sub("#.*", "", text)):
         name = command.lower()
@@ -149,11 +169,9 @@ def _cmake_flags(text: str) -> Iterator[str]:
             taken[-1] = not taken[-1] and (name == "else" or _is_for_cuda(arguments))
         elif name == "endif":
             del taken[-1:]
-        elif all(taken):
+        elif name.endswith(("include_directories", "definitions")):
             own = words[2:] if name.startswith("target_") else words
-            if name.endswith("include_directories"):
-                yield from (f"-I{word}" for word in own)
-            elif name.endswith("definitions"):
-                yield from (f"-D{word.removeprefix('-D')}" for word in own)
-            elif not re.search("(?i)debug", arguments):
-                yield from (word.lstrip(":") for word in words)
+            prefix = "-D" if name.endswith("definitions") else "-I"
+            yield from ((prefix + word.removeprefix(prefix), all(taken)) for word in own)
+        elif not re.search("(?i)debug", arguments):
+            yield from ((word.lstrip(":"), all(taken)) for word in words)

@@ -10,7 +10,11 @@ from dataclasses import replace
 from kbuild.base.errors import KbuildError, first_line
 from kbuild.deliver.adopt.draft import Draft
 from kbuild.deliver.adopt.runner import DraftRunner
-from kbuild.deliver.adopt.undefined_macros import undefined_macros, with_macros
+from kbuild.deliver.adopt.undefined_macros import (
+    undefined_macros,
+    with_macros,
+    without_doubtful_macros,
+)
 from kbuild.hardware.target import Arch
 
 # torch gives these flags to every extension. Each is added if the compiler's error has its words.
@@ -86,10 +90,8 @@ def _remedies(draft: Draft, error: str) -> Iterator[Draft]:
             yield replace(draft.copy(), headers=[*draft.headers, header])
     if ".target" in first and draft.arch is None:
         yield from (replace(draft.copy(), arch=each) for each in _OWN_INSTRUCTIONS)
-    if doubt := re.search(r'add "-U(\w+)" to `flags`', first):
-        other = replace(draft.copy(), flags=[*draft.flags, f"-U{doubt[1]}"])
-        other.guesses.append(f"no file defines `{doubt[1]}`, but a header that is missing may")
-        yield other
+    if other_draft := without_doubtful_macros(draft, error):
+        yield other_draft
     for flags in _flags_to_try(draft, error):
         other = replace(draft.copy(), flags=[*draft.flags, *flags])
         other.notes.append(f"the compiler's errors called for {' '.join(flags)}")
@@ -133,10 +135,14 @@ def _flags_to_try(draft: Draft, error: str) -> Iterator[list[str]]:
         yield added
     # A name may be declared only with, or only without, a macro that the build defines.
     names = set(_MISSING_OR_TWICE.findall(error)[:1])
-    switches = [f"-D{macro}" for macro, words in draft.switches.items() if names & words]
-    is_first = not any(f"-D{macro}" in draft.flags for macro in draft.switches)
+    switches = [
+        f"-D{macro}" for macro, words in draft.macros.source.switches.items() if names & words
+    ]
+    is_first = not any(f"-D{macro}" in draft.flags for macro in draft.macros.source.switches)
     for flag in switches[:_MOST_SWITCHES] if is_first else ():
         yield [flag]
-    for_cuda = [f"-D{macro}" for macro in draft.switches if _MEANS_CUDA.fullmatch(macro)]
+    for_cuda = [
+        f"-D{macro}" for macro in draft.macros.source.switches if _MEANS_CUDA.fullmatch(macro)
+    ]
     if for_cuda and is_first:
         yield for_cuda

@@ -148,6 +148,8 @@ def require_relations(seen: Measurements) -> Iterator[Draft]:
             conditions += (f"{name} % {multiple} == 0" for multiple in _VECTOR_WIDTHS)
         # An axis that lies inside another adds to the extent, and does not multiply it.
         inner = [name for name in names if _only_adds(seen, buffer, name)]
+        for first, second in itertools.combinations(inner, 2):  # a window, and where it starts
+            conditions += (f"{first} + {second} <= {n}" for n in names if n not in (first, second))
         conditions += (f"{a} <= {b}" for a, b in pairs if a in inner)
         new = [each for each in conditions if each not in seen.draft.require]
         for condition in new[:_MOST_RELATIONS]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kbuild.build.toolchain.cpp import KernelDeclaration
-from kbuild.deliver.adopt.python_callers import PythonCallers
+from kbuild.deliver.adopt.macro_sources import MacroSources
 from kbuild.hardware.target import Arch
 from kbuild.recipe.declarations import RESERVED
 from kbuild.recipe.expr import Value
@@ -61,6 +61,8 @@ class DraftArgument:
     sizes: list[str] = field(default_factory=list)
     host_sizes: list[str] = field(default_factory=list)  # as the host code suggests them
     multipliers: Mapping[str, int] = field(default_factory=dict)  # more for axes further in
+    subscripts: frozenset[str] = frozenset()  # all that the kernel has, if it only subscripts it
+    is_read_in_pairs: bool = False  # whether the kernel has such as `p[i + 1]`
     is_allocated: bool = False  # whether the host allocates exactly those
     filling: str = ""  # "zeros" or "empty", if the host allocates it
     place: tuple[int, str] | None = None  # its parameter's position, and its member if any
@@ -89,8 +91,7 @@ class Draft:
     source: Path
     include: list[Path]
     flags: list[str]
-    switches: Mapping[str, set[str]]  # macros that a build might define, as `Preprocessed` has them
-    python: PythonCallers
+    macros: MacroSources
     arch: Arch | None = None  # if it needs the instructions of one chip
     headers: list[str] = field(default_factory=list)  # to include before the source
     arguments: list[DraftArgument] = field(default_factory=list)
@@ -124,7 +125,7 @@ class Draft:
     )
 
     def copy(self) -> Draft:
-        return copy.deepcopy(self, {id(self.switches): self.switches, id(self.python): self.python})
+        return copy.deepcopy(self)
 
     def argument(self, name: str) -> DraftArgument:
         return next(each for each in self.arguments if each.name == name)

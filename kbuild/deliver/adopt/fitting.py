@@ -130,7 +130,10 @@ def fit_exactly(
         return _product(sizes, plain, _MOST_FACTORS)
     named = {name: series for name, series in {**inputs, **others}.items() if name.isidentifier()}
     wider = [*plain, *(Factor(name, named[name]) for name in others if name in named)]
-    widest = [*wider, *_derived(named), *(Factor(text, each) for text, each in others.items())]
+    # The host's `min(cdiv(n, 32), 128)` comes first, since small runs never reach its limit.
+    written = [Factor(text, each) for text, each in others.items()]
+    limited = [each for each in written if each.text.startswith("min(")]
+    widest = [*wider, *limited, *_derived(named), *written]
     for factors in (plain, wider, widest, [*widest, *_combined(named)]):
         fit = _product(sizes, factors, _MOST_FACTORS)
         if fit and not fit.is_contrived():

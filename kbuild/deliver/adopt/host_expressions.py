@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from tree_sitter import Node
@@ -117,6 +118,17 @@ class HostExpressions(ABC):
         """Return None for whatever cannot be followed."""
         value = self._evaluate(node)
         return None if isinstance(value, TERMS) and weight(value) > _MOST_WEIGHT else value
+
+    def evaluate_all(self, nodes: Iterable[Node]) -> list[HostValue]:
+        """Return the values of a call's arguments, with each `args...` written out."""
+        values: list[HostValue] = []
+        for node in nodes:
+            if node.type != "parameter_pack_expansion":
+                values.append(self.evaluate(node))
+                continue
+            named = (self.variables.get(word) for word in sorted(syntax.words_in(node)))
+            values += next((each for each in named if isinstance(each, list)), [])
+        return values
 
     def _evaluate(self, node: Node | None) -> HostValue:
         if node is None:
@@ -290,7 +302,7 @@ class HostExpressions(ABC):
         function = part(node, "function")
         name, template_nodes = syntax.split_name(function)
         types = [self.evaluate(each) for each in template_nodes]
-        arguments = [self.evaluate(each) for each in items(part(node, "arguments"))]
+        arguments = self.evaluate_all(items(part(node, "arguments")))
         if function and function.type == "field_expression":
             owner = self.evaluate(part(function, "argument"))
             if not isinstance(owner, Tensor | list | Sizes) and name in library.TENSOR_METHODS:

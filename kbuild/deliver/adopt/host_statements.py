@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from tree_sitter import Node
 
+from kbuild.build.toolchain.cpp import CppVariable
 from kbuild.deliver.adopt import host_library as library
 from kbuild.deliver.adopt import syntax
 from kbuild.deliver.adopt.host_expressions import Findings, HostExpressions, either
@@ -79,6 +80,8 @@ class HostFrame(HostExpressions):
             if isinstance(given, TERMS) and not is_followed(given):
                 given = None
             self._define(declared, given, is_parameter=True)
+        if function.pack_name:
+            self.variables[function.pack_name] = list(arguments[len(function.parameters) :])
 
     def declare(self, statements: Iterable[Node]) -> None:
         """Execute only the first declarations among `statements`."""
@@ -258,6 +261,7 @@ class HostFrame(HostExpressions):
             value = Symbol(name, number if isinstance(number, TERMS) else None)
             # The parameters of the outermost function are the caller's to choose.
             value.is_unknown = number is None and (not is_parameter or self._depth > 0)
+            value.type = variable.base
             value.is_flag = variable.dtype.kind == "bool"
             if variable.dtype.kind == "float":
                 self._findings.floats.add(value)
@@ -292,11 +296,15 @@ def deduce(name: str, function: Function, arguments: Sequence[HostValue]) -> Typ
         if isinstance(argument, Pointer) and argument.element:
             if parameter.variable.is_pointer or parameter.extents:
                 return argument.element
-            pointees = argument.element.choices or [plain_type("float")]
-            return Type([replace(each, type=f"{each.base}*", is_pointer=True) for each in pointees])
+            return Type(pointers_to(argument.element))
         if isinstance(argument, Record) and argument.type:
             return argument.type
     return None
+
+
+def pointers_to(element: Type | None) -> list[CppVariable]:
+    pointees = (element.choices if element else None) or [plain_type("float")]
+    return [replace(each, type=f"{each.base}*", is_pointer=True) for each in pointees]
 
 
 def _of_unknown_type(name: str, initializer: Node | None) -> HostValue:

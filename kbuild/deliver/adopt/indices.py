@@ -82,6 +82,26 @@ def as_offsets(seen: Measurements) -> Iterator[Draft]:
             yield _as_offsets(seen, buffer, fit.sizes())
 
 
+def as_offsets_by_text(seen: Measurements) -> Iterator[Draft]:
+    """A kernel reads offsets in pairs. Those that it only searches end at its count of threads."""
+    draft = seen.draft.copy()
+    counts = sorted(seen.sampler.inputs_of(draft.launch["grid"][0]))
+    searched = []
+    for buffer in _plain_indices(seen):
+        if buffer.is_read_in_pairs and (sizes := buffer.host_sizes or _known_sizes(seen, buffer)):
+            assert buffer.indices
+            if len(sizes) == 1 and seen.sampler.inputs_of(sizes[0]):
+                draft.argument(buffer.name).indices = Indices(buffer.indices.limit, sizes)
+                if not seen.accesses[buffer.name].is_index:
+                    searched.append(buffer.indices.limit)
+    if draft == seen.draft:
+        return
+    for limit in searched if len(counts) == 1 else ():
+        if limit in _open_ranges(draft):
+            yield _with_range(draft, limit, counts[0])
+    yield draft
+
+
 def blind_guesses(seen: Measurements) -> Iterator[Draft]:
     """Make offsets of one buffer of indices after another, with no run to go by.
 

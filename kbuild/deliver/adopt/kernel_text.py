@@ -104,6 +104,42 @@ def asserted(kernel: Function) -> list[Node]:
     return [each for call in assertions for each in items(part(call, "arguments"))]
 
 
+def subscripts(function: Function, pointer: str) -> frozenset[str]:
+    """Return each `i` of `pointer[i]`, or nothing if the pointer has other uses."""
+    uses = [
+        n for n in syntax.walk(function.body) if n.type == "identifier" and text_of(n) == pointer
+    ]
+    found = [part(each.parent, "indices") for each in uses]
+    if any(_is_address_taken(each.parent) for each in uses) or not all(found):
+        return frozenset()
+    return frozenset(text_of(each)[1:-1].strip() for each in found)
+
+
+def _is_address_taken(node: Node | None) -> bool:
+    """An atomic function touches only the element whose address it is given."""
+    above = node.parent if node else None
+    if above is None or above.type != "pointer_expression" or not above.parent:
+        return False
+    return "atomic" not in text_of(part(above.parent.parent, "function")).lower()
+
+
+def reads_neighbours(
+    function: Function, pointer: str, helpers: Mapping[str, list[Function]], depth: int = 2
+) -> bool:
+    """Return whether it has such as `pointer[i + 1]`, as it does for the end of a segment."""
+    word = re.escape(pointer)
+    if re.search(rf"\b{word} ?(\[|\+ )[\w.]+ ?\+ ?1 ?[\])]", text_of(function.body)):
+        return True
+    for call in syntax.walk(function.body) if depth else ():
+        given = [text_of(each) for each in items(part(call, "arguments"))]
+        called = helpers.get(syntax.split_name(part(call, "function"))[0], ())
+        for helper in called if pointer in given else ():
+            inner = dict(zip(given, helper.parameters, strict=False)).get(pointer)
+            if inner and reads_neighbours(helper, inner.name, helpers, depth - 1):
+                return True
+    return False
+
+
 def multipliers(kernel: Function, pointer: str) -> Counter[str]:
     """Count the terms of a pointer's offsets in which each name is a factor.
 

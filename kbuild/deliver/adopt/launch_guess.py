@@ -42,7 +42,10 @@ def guess_grid(
         return ["1"]
     last = "xyz".index(used[-1]) if used else 0
     axes = zip("xyz"[: last + 1], [*block, "1", "1"], strict=False)
-    return [_guess_blocks(speller, frame, bodies, axis, threads) for axis, threads in axes]
+    return [
+        _guess_blocks(speller, frame, bodies, axis, threads) if axis in used or not used else "1"
+        for axis, threads in axes
+    ]
 
 
 def _guess_blocks(

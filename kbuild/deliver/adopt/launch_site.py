@@ -9,14 +9,16 @@ from dataclasses import dataclass, field, replace
 
 from tree_sitter import Node
 
+from kbuild.build.toolchain.cpp import CppVariable
 from kbuild.deliver.adopt import syntax
 from kbuild.deliver.adopt.host_expressions import Findings
 from kbuild.deliver.adopt.host_library import dim3
-from kbuild.deliver.adopt.host_statements import HostFrame, deduce
-from kbuild.deliver.adopt.host_values import HostValue, Pointer, Type, is_constant
+from kbuild.deliver.adopt.host_statements import HostFrame, deduce, pointers_to
+from kbuild.deliver.adopt.host_values import HostValue, Pointer, Record, Type, is_constant
 from kbuild.deliver.adopt.repository import Repository
-from kbuild.deliver.adopt.source_index import Call, SourceIndex
+from kbuild.deliver.adopt.source_index import Call, SourceIndex, plain_type
 from kbuild.deliver.adopt.syntax import Function, text_of
+from kbuild.deliver.adopt.terms import TERMS, Symbol
 
 _MOST_CALLERS = 2  # that are followed, above the function that launches
 _MOST_LAUNCHES = 8
@@ -30,6 +32,7 @@ class LaunchSite:
     arguments: list[HostValue] = field(default_factory=list)
     findings: Findings = field(default_factory=Findings)
     text: str = ""  # what stands between `<<<` and `>>>`
+    pack: tuple[CppVariable, ...] = ()  # the types of the arguments for a parameter pack
 
     def only_types(self) -> LaunchSite:
         """Return the site with a block if that is a constant, and with no other number."""
@@ -37,9 +40,8 @@ class LaunchSite:
         is_fixed = all(map(is_constant, block.members.values()))
         shape: list[HostValue] = [None, block, None] if is_fixed else []
         arguments = [_only_its_type(each) for each in self.arguments]
-        return LaunchSite(
-            self.template_args, shape, arguments, replace(self.findings, conditions=[]), self.text
-        )
+        findings = replace(self.findings, conditions=[])
+        return replace(self, shape=shape, arguments=arguments, findings=findings)
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,8 @@ def _follow(
     for call in path.calls:
         if call is launch and not follows_callers:
             findings = Findings()
-            arguments = [_only_its_type(each) for each in arguments]
+            fixed = len(call.caller.parameters)  # Only its values give a pack's types.
+            arguments = [*map(_only_its_type, arguments[:fixed]), *arguments[fixed:]]
         frame = HostFrame(repository, call.index, findings)
         frame.enter(call.caller, types, arguments)
         frame.run_until(call.caller.body, call.node)
@@ -114,11 +117,27 @@ def _follow(
         if call is launch and name != kernel.name:
             template_args = _instantiation(call, kernel)
         types = [frame.evaluate(each) for each in template_args]
-        arguments = [frame.evaluate(each) for each in call.arguments]
+        arguments = frame.evaluate_all(call.arguments)
     if launch.is_api_launch:
         arguments = arguments[3] if isinstance(arguments[3], list) else []
     shape = [frame.evaluate(each) for each in launch.shape[:3]]
-    return LaunchSite(types, shape, arguments, findings, ", ".join(map(text_of, launch.shape[:3])))
+    text = ", ".join(map(text_of, launch.shape[:3]))
+    for_pack = arguments[len(kernel.parameters) :] if kernel.pack_name is not None else []
+    pack = tuple(_deduced_type(each, frame) for each in for_pack)
+    return LaunchSite(types, shape, arguments, findings, text, pack)
+
+
+def _deduced_type(value: HostValue, frame: HostFrame) -> CppVariable:
+    """What cannot be followed is taken to be a `float`, or a pointer to one."""
+    if isinstance(value, Pointer):
+        return pointers_to(value.element)[0]
+    if isinstance(value, Record) and value.type and value.type.choices:
+        return value.type.choices[0]
+    if isinstance(value, Symbol) and value.type:
+        return plain_type(value.type)
+    if isinstance(value, bool):
+        return plain_type("bool")
+    return plain_type("int" if isinstance(value, TERMS) and not frame.is_float(value) else "float")
 
 
 def _only_its_type(value: HostValue) -> HostValue:

@@ -54,6 +54,8 @@ class Preprocessed:
     include_folders: list[Path]  # those that a compiler must be told of
     flags: list[str]  # those of the repository's build files that bear on it
     switches: dict[str, set[str]]  # each macro that it tests and lacks, and the words under that
+    build_options: set[str]  # the macros that its build files define only for some builds
+    defined_macros: set[str]  # those that the file or its headers define, under any condition
     files: set[str]  # the real paths of the file and its headers
     revealing_macros: dict[str, str]  # that are among `flags` since they make its kernels appear
     header_templates: dict[str, Path]  # from which a build system writes the headers that it lacks
@@ -152,6 +154,8 @@ def preprocess(file: Path) -> Preprocessed:
         inliner.include_folders,
         [*settings.flags, *(f"-D{name}={value}" for name, value in defined.items())],
         switches,
+        settings.options,
+        set(counts),
         inliner.files,
         revealing,
         inliner.templates,

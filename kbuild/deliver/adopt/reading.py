@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from tree_sitter import Node
 
@@ -24,6 +24,7 @@ from kbuild.deliver.adopt.template_arguments import TemplateArguments
 from kbuild.deliver.adopt.terms import TERMS, Operation, Symbol, Term, apply, expand
 
 _EPSILON = 1e-5
+_MOST_INCLUDERS = 2
 
 
 def read_drafts(repository: Repository, index: SourceIndex, kernel: Function) -> Iterator[Draft]:
@@ -33,11 +34,16 @@ def read_drafts(repository: Repository, index: SourceIndex, kernel: Function) ->
     may not compile alone, so the last drafts have a file that includes it as their source.
     """
     yield from _drafts_of_file(repository, index, kernel)
-    for includer in itertools.islice(repository.includers_of(index), 1):
-        for same in includer.kernels:
-            is_same = same.declaration.name == kernel.declaration.name
-            if is_same and same.takes(len(kernel.parameters)):
-                yield from _drafts_of_file(repository, includer, same)
+    found = [
+        (includer, same)
+        for includer in repository.includers_of(index)
+        for same in includer.kernels
+        if same.declaration.name == kernel.declaration.name and same.takes(len(kernel.parameters))
+    ]
+    # A file that leads to the launch also has the types that the launch names.
+    found.sort(key=lambda each: -each[0].depth_of_calls(each[1]))
+    for includer, same in found[:_MOST_INCLUDERS]:
+        yield from _drafts_of_file(repository, includer, same)
 
 
 def _drafts_of_file(
@@ -67,13 +73,13 @@ class _Reader:
         sites: Sequence[LaunchSite],
     ) -> None:
         source = index.source
+        kernel = replace(kernel, pack=sites[0].pack) if sites else kernel
         self.draft = draft = Draft(
             kernel.declaration,
             index.path,
             source.include_folders,
             list(source.flags),
-            source.switches,
-            repository.python_around(index),
+            repository.macro_sources(index),
         )
         for name, text in source.revealing_macros.items():
             draft.guesses.append(f"the file has no kernel without `{name}`; {text} is a guess")
@@ -93,8 +99,9 @@ class _Reader:
             self._speller.make_param(name)
         template = TemplateArguments(self._speller, index, kernel, self._frame, sites or [site])
         draft.callee = draft.kernel.name
-        if template.spelled:
-            draft.callee += f"<{', '.join(template.spelled)}>"
+        if draft.kernel.is_template:
+            pack = (index.qualified(each.type) for each in kernel.pack)
+            draft.callee += f"<{', '.join((*template.spelled, *pack))}>"
         if sum(each.declaration.name == draft.kernel.name for each in index.kernels) > 1:
             draft.overload = ", ".join(
                 template.overload_type(each.variable) for each in kernel.parameters
@@ -120,6 +127,9 @@ class _Reader:
         self._read_kernel()
         for argument, tensor in drafter.tensors:
             self._read_sizes(argument, tensor, shapes.get(tensor) or tensor.likely_shape())
+        for argument, count in drafter.spans:
+            argument.host_sizes = [count, *([str(argument.lanes)] if argument.lanes > 1 else [])]
+            argument.is_allocated = True
         for argument, extents in drafter.arrays:
             sizes = [self._speller.spell(self._frame.evaluate(each)) or "1" for each in extents]
             argument.sizes = sizes + ([str(argument.lanes)] if argument.lanes > 1 else [])
@@ -148,6 +158,9 @@ class _Reader:
             if buffer.place and not buffer.place[1]:
                 pointer = kernel.parameters[buffer.place[0]].name
                 buffer.multipliers = kernel_text.multipliers(kernel, pointer)
+                buffer.subscripts = kernel_text.subscripts(kernel, pointer)
+                helpers = self._index.functions
+                buffer.is_read_in_pairs = kernel_text.reads_neighbours(kernel, pointer, helpers)
 
     def _unify_equal_sizes(self) -> None:
         """Where the host checks that a size equals something, make that its definition."""

@@ -7,10 +7,12 @@ import itertools
 import os
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from kbuild.base.errors import KbuildError
 from kbuild.deliver.adopt import syntax
+from kbuild.deliver.adopt.macro_sources import MacroSources
 from kbuild.deliver.adopt.preprocess import folders_around, without_directives
 from kbuild.deliver.adopt.python_callers import PythonCallers
 from kbuild.deliver.adopt.source_index import Call, SourceIndex
@@ -19,6 +21,7 @@ from kbuild.deliver.adopt.syntax import Function, text_of
 CUDA_SUFFIXES = (".cu", ".cuh")
 _HOST_SUFFIXES = (*CUDA_SUFFIXES, ".cpp", ".cc", ".c", ".h", ".hpp")
 _MOST_NEIGHBOURS = 4  # files that are parsed in a search for one function
+_MOST_HEADERS = 20  # through which a file may be included
 _MOST_FILES = 2000  # that are searched for a name
 
 
@@ -54,10 +57,21 @@ class Repository:
     def python_around(self, index: SourceIndex) -> PythonCallers:
         return self._python.setdefault(index.path, PythonCallers(_python_files_around(index.path)))
 
+    def macro_sources(self, index: SourceIndex) -> MacroSources:
+        neighbours = partial(self._contents_around, index)
+        return MacroSources(index.path, index.source, self.python_around(index), neighbours)
+
     def includers_of(self, index: SourceIndex) -> Iterator[SourceIndex]:
-        """Yield the `.cu` files nearby that include a file."""
-        files = (f for f in self._files_naming(index.path.name, index) if f.suffix == ".cu")
-        for file in itertools.islice(files, _MOST_NEIGHBOURS):
+        """Yield the `.cu` files nearby that include a file, themselves or through other headers."""
+        reached = [index.path]
+        for header in itertools.islice(reached, _MOST_HEADERS):
+            if header.suffix != ".cu" or header == index.path:
+                line = re.compile(rb'include\s*["<](.*/)?%b[">]' % re.escape(header.name.encode()))
+                files = self._files_naming(header.name, index)
+                contents = self._contents_around(index)
+                reached += (f for f in files if f not in reached and line.search(contents[f]))
+        files = [file for file in reached[1:] if file.suffix == ".cu"]
+        for file in files[:_MOST_NEIGHBOURS]:
             with contextlib.suppress(KbuildError):  # It cannot be read.
                 if os.path.realpath(index.path) in self.index(file).source.files:
                     yield self.index(file)

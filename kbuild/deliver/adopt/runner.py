@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kbuild.build.builder import Builder
-from kbuild.build.results import CompiledConfig
+from kbuild.build.results import Build, CompiledConfig
 from kbuild.deliver.adopt.compiled_types import correct_types
 from kbuild.deliver.adopt.draft import Draft, Numbers
 from kbuild.deliver.adopt.recipe_text import recipe_text
@@ -37,6 +37,7 @@ class DraftRunner:
         self._project = project
         self._arch = (project.arch or (DEFAULT_ARCH,))[0]
         self._configs: dict[str, Config] = {}
+        self._failures: dict[str, Build] = {}  # by their cache keys
 
     def load(self, draft: Draft) -> Recipe:
         path = self.folder / "draft.toml"
@@ -53,10 +54,21 @@ class DraftRunner:
 
     def build(self, draft: Draft) -> None:
         """Compile a draft, and give its arguments the types that the compiler reports."""
-        (build,) = self.builder.build([self.config(draft)])
+        build = self._compile(draft)
         if build.built and correct_types(draft, build.built.artifact):
-            (build,) = self.builder.build([self.config(draft)])
+            build = self._compile(draft)
         self.built, self.measured = build.need(), 0
+
+    def _compile(self, draft: Draft) -> Build:
+        """The cache keeps no failures, and a kernel's drafts mostly fail in the same ways."""
+        config = self.config(draft)
+        _, key = self.builder.job_for(config)
+        if key in self._failures:
+            return self._failures[key]
+        (build,) = self.builder.build([config])
+        if not build.built:
+            self._failures[key] = build
+        return build
 
     def bind(self, config: Config, built: CompiledConfig, case: Numbers) -> Program:
         return bind(make_plan(config, case, default_target(config.arch)), built)

@@ -15,6 +15,7 @@ from kbuild.deliver.adopt.sampling import ATTEMPTS, Sampler
 from kbuild.deliver.adopt.terms import parsed
 
 LOOSE_SIZE = "this size only covers what the kernel touched"
+_UNTOUCHED = "no run touched it, so its size is not known"
 _LARGEST_CASE = 100_000  # elements of a buffer
 _OPTION_VALUES = (0, 1, 2)
 
@@ -40,6 +41,8 @@ def settle(seen: Measurements) -> Draft:
     for name, source in sources.items():
         _settle_size(source, draft.argument(name))
         _settle_role(source, draft.argument(name))
+    for buffer in (each for each in draft.buffers if each.guess == _UNTOUCHED):
+        _size_from_subscripts(draft, buffer)
     if "smem" in draft.guessed_launch:
         _settle_shared_memory(seen, draft)
     indices.write_data(seen, draft)
@@ -72,7 +75,7 @@ def _settle_size(seen: Measurements, buffer: DraftArgument) -> None:
     elif not seen.touching(buffer):
         buffer.sizes = _guessed_sizes(draft, buffer)
         if seen.accesses[buffer.name].is_used:
-            buffer.guess = buffer.guess or "no run touched it, so its size is not known"
+            buffer.guess = buffer.guess or _UNTOUCHED
         else:
             buffer.remark = "the kernel does not use it"
     else:
@@ -86,6 +89,22 @@ def _settle_size(seen: Measurements, buffer: DraftArgument) -> None:
             buffer.guess = "this size follows the launch, so the kernel may lack a bounds check"
         elif stuck := seen.never_varied():
             buffer.guess = buffer.guess or f"it may also depend on {listed(stuck)}"
+
+
+def _size_from_subscripts(draft: Draft, buffer: DraftArgument) -> None:
+    """A buffer that no run touched may be `flag[0]`, or have the subscripts of another one."""
+    if buffer.subscripts and all(each.isdecimal() for each in buffer.subscripts):
+        buffer.sizes = [str((max(map(int, buffer.subscripts)) + 1) * buffer.lanes)]
+        buffer.guess = ""
+        return
+    for other in draft.buffers if buffer.subscripts else ():
+        if (other.subscripts, other.lanes, other.guess) == (buffer.subscripts, buffer.lanes, ""):
+            buffer.sizes, buffer.guess = other.sizes, ""
+            draft.notes.append(
+                f"no run touched `{buffer.name}`. It has the subscripts of `{other.name}`, and so"
+                " its size"
+            )
+            return
 
 
 def _settle_role(seen: Measurements, buffer: DraftArgument) -> None:

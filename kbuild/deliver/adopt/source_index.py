@@ -189,6 +189,10 @@ class SourceIndex:
                     pending += syntax.words_in(value)
         return found
 
+    def depth_of_calls(self, kernel: Function) -> int:
+        """Return 1 if the file launches a kernel, and 2 if it also calls the launching function."""
+        return max((1 + bool(self.calls_of(c.caller)) for c in self.calls_of(kernel)), default=0)
+
     def calls_of(self, callee: Function) -> list[Call]:
         """Return its calls or launches, including those through a pointer to a kernel."""
         direct: list[Call] = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import tree_sitter
@@ -13,6 +13,7 @@ from tree_sitter import Node
 from kbuild.build.toolchain.cpp import CppVariable, KernelDeclaration, base_type
 
 _NAMES = ("identifier", "field_identifier", "type_identifier", "namespace_identifier")
+_PACK = "variadic_parameter_declaration"
 
 
 def parse(text: str) -> Node:
@@ -127,6 +128,7 @@ class TemplateParameter:
     name: str
     type: str  # "typename" for a type
     default: Node | None
+    is_pack: bool = False
 
 
 def template_nodes(declaration: Node) -> list[Node]:
@@ -139,7 +141,8 @@ def template_nodes(declaration: Node) -> list[Node]:
 def template_parameter(node: Node) -> TemplateParameter:
     if "type_parameter" in node.type or "template_template" in node.type:
         name = next((each for each in items(node) if each.type == "type_identifier"), None)
-        return TemplateParameter(text_of(name), "typename", part(node, "default_type"))
+        is_pack = node.type.startswith("variadic")
+        return TemplateParameter(text_of(name), "typename", part(node, "default_type"), is_pack)
     declared = declared_by(node)[0]
     return TemplateParameter(declared.name, declared.variable.base, declared.value)
 
@@ -165,6 +168,7 @@ def namespaces_of(node: Node) -> list[str]:
 class Function:
     node: Node
     declarator: Node
+    pack: tuple[CppVariable, ...] = ()  # the types that one call gives to its parameter pack
 
     @classmethod
     def of(cls, node: Node) -> Function | None:
@@ -202,14 +206,28 @@ class Function:
 
     @cached_property
     def _parameter_nodes(self) -> list[Node]:
-        return [n for n in items(part(self.declarator, "parameters")) if text_of(n) != "void"]
+        nodes = items(part(self.declarator, "parameters"))
+        return [n for n in nodes if text_of(n) != "void" and n.type != _PACK]
+
+    @cached_property
+    def pack_name(self) -> str | None:
+        """The `args` of `Args... args`, if it has such a parameter."""
+        packs = (n for n in items(part(self.declarator, "parameters")) if n.type == _PACK)
+        return next((text_of(each).rpartition("...")[2].strip() for each in packs), None)
+
+    @cached_property
+    def _pack_parameters(self) -> list[CppVariable]:
+        stem = self.pack_name or "args"
+        return [replace(each, name=f"{stem}{number}") for number, each in enumerate(self.pack)]
 
     @cached_property
     def parameters(self) -> list[Declared]:
-        return [declared_by(node)[0] for node in self._parameter_nodes]
+        written = (declared_by(node)[0] for node in self._parameter_nodes)
+        return [*written, *map(Declared, self._pack_parameters)]
 
     def takes(self, count: int) -> bool:
-        return sum(not each.value for each in self.parameters) <= count <= len(self.parameters)
+        is_few_enough = count <= len(self.parameters) or self.pack_name is not None
+        return is_few_enough and sum(not each.value for each in self.parameters) <= count
 
     @cached_property
     def _template_nodes(self) -> list[Node]:
@@ -217,7 +235,8 @@ class Function:
 
     @cached_property
     def template_parameters(self) -> list[TemplateParameter]:
-        return [template_parameter(node) for node in self._template_nodes]
+        """A pack of types is left out, since `pack` has those."""
+        return [each for each in map(template_parameter, self._template_nodes) if not each.is_pack]
 
     @cached_property
     def declaration(self) -> KernelDeclaration:
@@ -225,6 +244,9 @@ class Function:
         return KernelDeclaration(
             name="::".join((*namespaces_of(self.node), written)),
             is_template=bool(self._template_nodes),
-            parameters=tuple(map(text_of, self._parameter_nodes)),
+            parameters=(
+                *map(text_of, self._parameter_nodes),
+                *(f"{each.type} {each.name}" for each in self._pack_parameters),
+            ),
             template_parameters=tuple(map(text_of, self._template_nodes)),
         )

@@ -19,6 +19,7 @@ class Symbol:
     name: str
     definition: Term | None = None
     is_unknown: bool = False  # whether the host computes it in a way that could not be followed
+    type: str = ""  # in C++, if it is a variable
     is_flag: bool = False
     is_stride: bool = False
     is_checked: bool = False  # whether its definition comes from an assertion

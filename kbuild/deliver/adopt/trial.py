@@ -51,7 +51,9 @@ def _may_improve(best: Draft, draft: Draft, tried_sources: Collection[Path]) -> 
     """Only another source can help a draft that does not build, and only then is one tried."""
     if best.trial == "not_built":
         return draft.source not in tried_sources
-    return draft.source == best.source and not (_may_blame_launch(best) and draft.guessed_launch)
+    if draft.source != best.source or draft.guesses:  # No run settles those guesses.
+        return False
+    return not (_may_blame_launch(best) and draft.guessed_launch)
 
 
 def _better(best: Draft, other: Draft) -> Draft:

@@ -25,8 +25,10 @@ def undefined_macros(draft: Draft, error: str) -> list[str]:
     named = _MACRO.findall(message) if "#error" in message or "is undefined" in message else []
     # An undefined type may cause another error first.
     undefined = not_given([*named, *re.findall(r'"(\w+)" is undefined', error)])
-    if passed := [each for each in undefined if draft.python.macro(each)]:
+    if passed := [each for each in undefined if draft.macros.python.macro(each)]:
         return passed
+    if nearby := [each for each in undefined if draft.macros.definition_nearby(each)]:
+        return nearby
     # If a header is missing, the macro may be there, and the error says so.
     if "were not found" in error and "#error" not in message:
         return []
@@ -45,9 +47,30 @@ def with_macros(draft: Draft, names: list[str], error: str) -> Iterator[Draft]:
         yield other
 
 
+def without_doubtful_macros(draft: Draft, error: str) -> Draft | None:
+    """Return the draft with `-U` for each macro that, as the error says, a header may define."""
+    names = list(dict.fromkeys(re.findall(r'add "-U(\w+)" to `flags`', error)))
+    if not names:
+        return None
+    listed = re.findall(r"(?m)^ *(.*): add its folder to `include`", error)
+    missing = [header for line in listed for header in line.split(", ")]
+    draft = draft.copy()
+    for name in names:
+        draft.flags.append(f"-U{name}")
+        if reason := draft.macros.why_no_header_defines(name, missing):
+            draft.notes.append(f"no missing header defines `{name}`, since {reason}")
+        else:
+            draft.guesses.append(f"no file defines `{name}`, but a header that is missing may")
+    return draft
+
+
 def _add_macro(draft: Draft, name: str, guess: str) -> None:
-    passed = draft.python.macro(name)
-    if passed is None:
+    passed = draft.macros.python.macro(name)
+    if passed is None and (nearby := draft.macros.definition_nearby(name)):
+        place = f"{display_path(nearby.file)}:{nearby.line}"
+        draft.guesses.append(f"`{name}` is taken from {place}, which the source does not include")
+        guess = nearby.value
+    elif passed is None:
         key = "params" if guess.isdecimal() else "flags"
         draft.guesses.append(f"no file defines `{name}`, so `{key}` has a guess")
     else:

@@ -1,0 +1,59 @@
+"""Where the rest of a repository says what a macro is, when a source does not define it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kbuild.deliver.adopt.preprocess import Preprocessed
+from kbuild.deliver.adopt.python_callers import PythonCallers
+
+
+@dataclass(frozen=True)
+class Definition:
+    file: Path
+    line: int
+    value: str
+
+
+@dataclass(frozen=True, eq=False)
+class MacroSources:
+    path: Path
+    source: Preprocessed
+    python: PythonCallers
+    neighbours: Callable[[], Mapping[Path, bytes]]  # the C++ files around the source
+
+    def __deepcopy__(self, memo: object) -> MacroSources:
+        """Every copy of a draft shares it."""
+        return self
+
+    def definition_nearby(self, name: str) -> Definition | None:
+        """Return the constant that other files define a macro as, if they all agree on it."""
+        pattern = rb"(?m)^[ \t]*#[ \t]*define[ \t]+%b[ \t]+(.*?)\s*(?://.*|/\*.*)?$"
+        found = [
+            Definition(file, content.count(b"\n", 0, each.start()) + 1, each[1].decode("latin-1"))
+            for file, content in self.neighbours().items()
+            if name.encode() in content and os.path.realpath(file) not in self.source.files
+            for each in re.finditer(pattern % re.escape(name.encode()), content)
+        ]
+        values = {each.value for each in found}
+        return found[0] if len(values) == 1 and re.fullmatch(r"[\w.+-]+", *values) else None
+
+    def why_no_header_defines(self, name: str, missing: Sequence[str]) -> str:
+        """Return the reason why none of the missing headers defines a macro, if there is one."""
+        if name in self.source.build_options and not self.source.header_templates:
+            return "it is an option of the project's build"
+        are_foreign = bool(missing) and all(self._is_foreign(each, name) for each in missing)
+        if name in self.source.defined_macros and are_foreign:
+            return "it is the project's own, and the missing headers are other projects'"
+        return ""
+
+    def _is_foreign(self, header: str, macro: str) -> bool:
+        """Return whether a header lies in a library's folder that is not named in the macro."""
+        library, _, rest = header.partition("/")
+        folders = (self.path.parent, *self.source.include_folders)
+        is_own = any(os.path.isdir(folder / library) for folder in folders)
+        return bool(rest) and not is_own and library.upper() not in macro
