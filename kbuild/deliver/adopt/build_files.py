@@ -64,10 +64,13 @@ def read_build_files(folders: Sequence[Path]) -> BuildSettings:
                     settings.add_flag(flag, folder)
                 else:
                     settings.add_option(flag)
-        # Whether a module's functions are called is not known, so it gives no flags.
+        # A module's functions may never be called, so it gives only flags that do no harm.
         for file in sorted(folder.glob("cmake/*.cmake")):
-            for flag in (flag for flag, is_taken in _flags_in(file) if not is_taken):
-                settings.add_option(flag)
+            for flag, is_taken in _flags_in(file):
+                if not is_taken:
+                    settings.add_option(flag)
+                elif flag.startswith("--expt-"):
+                    settings.add_flag(flag, folder)
     return settings
 
 

@@ -59,28 +59,40 @@ _MISSING_OR_TWICE = re.compile(r'"(\w+)" (?:is undefined|has already been)')
 _MEANS_CUDA = re.compile(r"\w*(WITH|USE|HAVE|ENABLE|GOOGLE)_(CUDA|GPU)")
 _MOST_SWITCHES = 2  # that are tried for one error
 _MOST_BUILDS = 16
-_MOST_SECONDS = 120  # after which no more remedies are tried, since one build may take minutes
+_MOST_SECONDS = 240  # after which no more remedies are tried, since one build may take minutes
 
 
-def build_with_remedies(draft: Draft, runner: DraftRunner) -> Draft:
-    """Return the draft as it builds. If no remedy helps, raise the first error.
+def build_with_remedies(draft: Draft, runner: DraftRunner) -> tuple[Draft, KbuildError | None]:
+    """Return the draft as it builds, or else the one that got furthest, with its error.
 
     The search is depth-first. A remedy that leaves the error as it was is taken no further.
     """
-    errors: list[KbuildError] = []
+    failures: list[tuple[Draft, KbuildError]] = []  # each with another error than the one before
     pending = [(draft, "")]  # each with the error that it is meant to cure
     deadline = time.monotonic() + _MOST_SECONDS
-    while pending and len(errors) < _MOST_BUILDS and time.monotonic() < deadline:
-        draft, cured = pending.pop()
+    for _ in range(_MOST_BUILDS):
+        if not pending or time.monotonic() > deadline:
+            break
+        tried, cured = pending.pop()
         try:
-            runner.build(draft)
+            runner.build(tried)
         except KbuildError as error:
-            errors.append(error)
             if (first := first_line(str(error))) != cured:
-                pending += reversed([(each, first) for each in _remedies(draft, str(error))])
+                failures.append((tried, error))
+                pending += reversed([(each, first) for each in _remedies(tried, str(error))])
         else:
-            return draft
-    raise errors[0]
+            return tried, None
+    # A flag that defines a macro may have caused its error, and not only uncovered it.
+    sure = [
+        (tried, error)
+        for tried, error in failures
+        if tried is draft or (tried.guesses == draft.guesses and _macros(tried) == _macros(draft))
+    ]
+    return max(sure, key=lambda each: len(each[0].flags) + len(each[0].headers))
+
+
+def _macros(draft: Draft) -> list[str]:
+    return [flag for flag in draft.flags if flag.startswith("-D")]
 
 
 def _remedies(draft: Draft, error: str) -> Iterator[Draft]:

@@ -45,6 +45,8 @@ def _set_dtype(draft: Draft, argument: DraftArgument, compiled: Parameter) -> No
         draft.inputs.pop(argument.name, None)
     elif dtype.kind == "bool":
         draft.inputs[argument.name] = Input(is_flag=True)
+    else:
+        draft.inputs.setdefault(argument.name, Input())
 
 
 def _make_struct(draft: Draft, argument: DraftArgument, compiled: Parameter) -> None:

@@ -8,6 +8,7 @@ import subprocess
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from kbuild.base.errors import CannotRun
@@ -40,6 +41,8 @@ _PREDEFINED = """
 #define C10_LAUNCH_BOUNDS_2(...)
 #define C10_WARP_SIZE 32
 """
+# A repository's copy of one of these libraries would be mixed with the toolkit's version.
+_OF_TOOLKIT = ("cub/", "thrust/", "cuda/std/", "cuda/__", "nv/", "cooperative_groups")
 _ROOT_MARKS = (".git", "setup.py", "pyproject.toml", "PKG-INFO", "kbuild.toml")
 _MOST_LEVELS = 7  # between a file and the root of its repository
 _TIME_LIMIT = 20
@@ -77,6 +80,7 @@ class _Inliner:
         self.include_folders: list[Path] = []
         self.files: set[str] = set()
         self.templates: dict[str, Path] = {}
+        self._likely_folders = cache(lambda is_wide: list(self._list_folders(is_wide)))
 
     def text_of(self, file: Path) -> str:
         self.files.add(os.path.realpath(file))
@@ -95,8 +99,10 @@ class _Inliner:
         for folder in [beside, *self.include_folders] if is_quoted else self.include_folders:
             if os.path.isfile(folder / name):
                 return folder / name
+        if name.startswith(_OF_TOOLKIT):
+            return None
         # A name such as <math.h> is the system's, even if the repository has such a file somewhere.
-        for folder in self._likely_folders(is_wide=is_quoted or "/" in name or ".cuh" in name):
+        for folder in self._likely_folders(is_quoted or "/" in name or ".cuh" in name):
             if os.path.isfile(folder / name) and folder.parent != Path("/usr"):
                 self.include_folders.append(folder)
                 return folder / name
@@ -109,13 +115,13 @@ class _Inliner:
                 if os.path.isfile(folder / template):
                     self.templates.setdefault(name, folder / template)
 
-    def _likely_folders(self, is_wide: bool) -> Iterator[Path]:
+    def _list_folders(self, is_wide: bool) -> Iterator[Path]:
         yield from self._listed_folders
         for above in self._around:
             if is_wide:
                 yield above
             for pattern in ("include*", "*", "*/*") if is_wide else ("include*",):
-                yield from sorted(above.glob(pattern))
+                yield from sorted(filter(os.path.isdir, above.glob(pattern)))
         yield from sorted(self._around[-1].parent.glob("include*"))
 
 

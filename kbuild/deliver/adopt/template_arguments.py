@@ -13,7 +13,7 @@ from kbuild.deliver.adopt.launch_guess import GUESSED_BLOCK
 from kbuild.deliver.adopt.launch_site import LaunchSite
 from kbuild.deliver.adopt.source_index import SourceIndex
 from kbuild.deliver.adopt.spelling import Speller
-from kbuild.deliver.adopt.syntax import Function, TemplateParameter
+from kbuild.deliver.adopt.syntax import Function, TemplateParameter, text_of
 from kbuild.deliver.adopt.terms import TERMS, Symbol, expand
 
 
@@ -102,7 +102,7 @@ class TemplateArguments:
                 self.types[parameter.name] = name
                 self._frame.variables[parameter.name] = chosen
                 return name
-        is_index = re.search("(?i)ind|idx|int", parameter.name)
+        is_index = self._is_for_indices(parameter.name)
         name = self.types[parameter.name] = self.draft.new_name(parameter.name)
         self.draft.variants[name] = list(dict.fromkeys(dtypes)) or ["i64" if is_index else "f32"]
         if not dtypes:
@@ -112,6 +112,12 @@ class TemplateArguments:
         self._frame.variables[parameter.name] = chosen
         self._chosen[name] = dtypes, chosen
         return name
+
+    def _is_for_indices(self, name: str) -> bool:
+        """Its name may say so, or the kernel may count a loop or hold a thread's index with it."""
+        use = rf"for ?\( ?{name} |\b{name} \w+ ?=[^;\[]*\b(blockIdx|threadIdx)\b[^;\[]*;"
+        is_named_so = re.search("(?i)ind|idx|(?<!po)int|offset|size", name)
+        return bool(is_named_so or re.search(use, text_of(self._kernel.body)))
 
     def _is_undeclared(self, variable: CppVariable) -> bool:
         is_like_a_scalar = re.fullmatch(r"[a-z]+_t|[A-Z]|[A-Z]?\w*Type", variable.base)

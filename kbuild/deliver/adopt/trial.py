@@ -80,7 +80,9 @@ def _complete(draft: Draft, runner: DraftRunner) -> Draft:
     """Return the draft with its roles, sizes and cases, and with how its trial went."""
     try:
         draft.trial = "not_built"
-        draft = build_with_remedies(draft, runner)
+        draft, build_error = build_with_remedies(draft, runner)
+        if build_error:
+            raise build_error
         draft.trial = "not_run"
         kernel = runner.built.artifact.kernels[0]
         _fit_guessed_block(draft, kernel.max_threads)
