@@ -207,3 +207,43 @@ def test_offsets_that_a_helper_searches_end_at_the_count_of_threads(box):
     result, recipe = draft(box, "k.cu")
     assert (result["trial"], result["guesses"], recipe["args"][0]) == ("ran", [], "x: f32[n]")
     assert recipe["data"] == {"of_x": "np.linspace(0, n, shape[-1])", "of_y": "np.linspace(0, m, shape[-1])"}  # fmt: skip
+
+
+def test_lengths_that_the_kernel_adds_up_cover_its_rows(box):
+    source = """
+        __global__ void k(int groups, int m, const int* counts, const float* gains, float* y) {
+          int i = blockIdx.x * blockDim.x + threadIdx.x, group = 0, end = counts[0];
+          if (i >= m) return;
+          for (int g = 1; g < groups; g++) { if (i < end) break; end += counts[g]; group = g; }
+          y[i] = gains[group];
+        }
+        void f(int groups, int m, int* c, float* g, float* y) { k<<<(m + 63) / 64, 64>>>(groups, m, c, g, y); }
+    """
+    box.write("k.cu", source)
+    result, recipe = draft(box, "k.cu")
+    assert (result["trial"], result["guesses"]) == ("ran", [])
+    assert recipe["args"][2:4] == ["counts: i32[groups]", "gains: f32[groups]"]
+    assert recipe["data"]["counts"].startswith("np.diff(np.linspace(0, m,")
+
+
+def test_functions_and_a_class_s_own_types_as_template_arguments(box):
+    source = """
+        namespace ops { template <class T> __device__ T twice(T x) { return 2 * x; } }
+        template <class T, T (*F)(T), class I> __global__ void k(T* y, I n) { for (I i = 0; i < n; i++) y[i] = F(y[i]); }
+        template <class Traits> struct Layer {
+          typedef typename Traits::Value Value_;
+          void run(Value_* y, typename Traits::Count n) { k<Value_, ops::twice<Value_>, typename Traits::Count><<<1, 1>>>(y, n); }
+        };
+    """
+    box.write("k.cu", source)
+    _, recipe = draft(box, "k.cu", "--no-try")
+    assert recipe["launch"]["call"] == "k<T, ops::twice<T>, I>(y, n)"
+    assert recipe["variants"] == {"T": ["f32"], "I": ["i64"]}
+
+
+def test_a_copy_of_a_toolkit_s_library_is_left_out_and_the_last_error_is_shown(box):
+    box.write("third/nv/target", "#error an old copy")
+    box.write("k.cu", "#include <nv/target>\n__global__ void k(float* y) { y[0] = FLT_MAX;\nlost(); }")  # fmt: skip
+    result, recipe = draft(box, "k.cu")
+    assert "include" not in recipe and recipe["prelude"] == "#include <cfloat>"
+    assert '"lost" is undefined' in result["problem"].splitlines()[1]

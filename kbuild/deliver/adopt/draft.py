@@ -62,7 +62,7 @@ class DraftArgument:
     host_sizes: list[str] = field(default_factory=list)  # as the host code suggests them
     multipliers: Mapping[str, int] = field(default_factory=dict)  # more for axes further in
     subscripts: frozenset[str] = frozenset()  # all that the kernel has, if it only subscripts it
-    is_read_in_pairs: bool = False  # whether the kernel has such as `p[i + 1]`
+    segments: str = ""  # "offsets" or "lengths", if the kernel reads it as it would those
     is_allocated: bool = False  # whether the host allocates exactly those
     filling: str = ""  # "zeros" or "empty", if the host allocates it
     place: tuple[int, str] | None = None  # its parameter's position, and its member if any

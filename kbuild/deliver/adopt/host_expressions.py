@@ -13,7 +13,15 @@ from tree_sitter import Node
 from kbuild.build.toolchain.cpp import CppVariable
 from kbuild.deliver.adopt import host_library as library
 from kbuild.deliver.adopt import syntax
-from kbuild.deliver.adopt.host_values import HostValue, Pointer, Record, Sizes, Tensor, Type
+from kbuild.deliver.adopt.host_values import (
+    FunctionName,
+    HostValue,
+    Pointer,
+    Record,
+    Sizes,
+    Tensor,
+    Type,
+)
 from kbuild.deliver.adopt.source_index import SourceIndex, plain_type, with_words
 from kbuild.deliver.adopt.syntax import items, part, text_of
 from kbuild.deliver.adopt.terms import (
@@ -140,6 +148,8 @@ class HostExpressions(ABC):
             return kind == "true"
         if kind in ("null", "nullptr"):
             return Pointer(None)
+        if function := self._device_function(node):
+            return function
         if kind in _NAMES:
             return self._look_up(node)
         if kind in ("type_descriptor", "primitive_type", "parameter_declaration"):
@@ -167,6 +177,17 @@ class HostExpressions(ABC):
         if kind == "assignment_expression":
             return self._assign(node)
         return self._operation(node)
+
+    def _device_function(self, node: Node) -> FunctionName | None:
+        """The grammar takes the `f<T>` of `kernel<f<T>>` for a type."""
+        if node.parent is None or node.parent.type != "template_argument_list":
+            return None
+        named = part(node, "type") or (part(node, "argument") if text_of(node)[:1] == "&" else node)
+        name, arguments = syntax.split_name(named)
+        functions = [each for each in self._index.functions.get(name, ()) if each.is_for_device]
+        if not functions or name in self.variables or self._index.is_struct(name):
+            return None
+        return FunctionName(functions[0].declaration.name, self.evaluate_all(arguments))
 
     def _operation(self, node: Node) -> HostValue:
         operator = text_of(part(node, "operator"))

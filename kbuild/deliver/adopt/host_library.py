@@ -15,7 +15,8 @@ ROUNDINGS = ("ceil", "ceilf", "floor", "floorf", "round")
 _CEILING_DIVISIONS = ("ceildiv", "cdiv", "divup", "atenceildiv", "thcceildiv", "divceil")
 _ALLOCATORS = ("empty", "zeros", "ones", "full", "rand", "randn")
 _SAME_TENSOR = ("contiguous", "to", "cuda", "detach", "value", "toType", "type_as", "clone")
-TENSOR_METHODS = ("size", "sizes", "shape", "numel", "stride", "data_ptr", "contiguous")
+_COUNTS = ("numel", "numElements", "NumElements", "nelement", "element_count")
+TENSOR_METHODS = (*_COUNTS, "size", "sizes", "shape", "stride", "data_ptr", "contiguous")
 FUNCTORS = ("plus", "minus", "multiplies", "maximum", "minimum", "less", "greater")
 THREAD_POSITIONS = ("threadIdx", "blockIdx", "blockDim", "gridDim")
 MOST_AXES = 8
@@ -75,6 +76,8 @@ def call_function(name: str, arguments: list[HostValue], is_defined: bool) -> Ho
         return _allocate(name.removesuffix("_like"), first)
     if name == "getTensorInfo" and isinstance(first, Tensor):
         return Pointer(first)
+    if name == "numel" and isinstance(first, Tensor):
+        return first.numel()
     if name == "warp_size":
         return 32
     if name in ("GET_BLOCKS", "get_blocks") and not is_defined and operands:
@@ -129,7 +132,7 @@ def call_method(
         return tensor.size(axis)
     if name in ("stride", "getStride") and isinstance(axis, int):
         return tensor.stride(axis)
-    if name == "numel" or (name == "size" and not arguments):
+    if name in _COUNTS or (name == "size" and not arguments):
         return tensor.numel()
     if name in ("sizes", "shape"):
         return Sizes(tensor)

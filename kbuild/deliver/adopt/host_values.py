@@ -116,7 +116,17 @@ class Type:
         return apply("*", only.dtype.size, only.lanes) if only.dtype else None
 
 
-HostValue = Term | Tensor | Pointer | Sizes | Record | Type | list["HostValue"] | None
+@dataclass(frozen=True)
+class FunctionName:
+    """A device function that is named as a template argument, such as `silu<T>`."""
+
+    name: str  # with its namespaces
+    template_args: list[HostValue]
+
+
+HostValue = (
+    Term | Tensor | Pointer | Sizes | Record | Type | FunctionName | list["HostValue"] | None
+)
 
 
 def is_constant(value: HostValue) -> bool:

@@ -19,6 +19,7 @@ from kbuild.deliver.adopt.measurements import LARGEST_RANGE, Measurements
 _ALMOST_ONE = 1 - 2**-7  # A fraction with this value reaches the last element. It fits 16 bits.
 _OFFSETS = re.compile("(?i)ptr|offset|start|cum|cu_")
 _TOTAL = re.compile("(?i)nnz|total|edges|numel")
+_MOST_COUNTS = 3  # that are tried as the number of segments
 _FLOAT_FILLS = (0.5, 0.0, 8.0)  # other values for floats that choose an address or a branch
 
 
@@ -82,24 +83,38 @@ def as_offsets(seen: Measurements) -> Iterator[Draft]:
             yield _as_offsets(seen, buffer, fit.sizes())
 
 
-def as_offsets_by_text(seen: Measurements) -> Iterator[Draft]:
-    """A kernel reads offsets in pairs. Those that it only searches end at its count of threads."""
-    draft = seen.draft.copy()
-    counts = sorted(seen.sampler.inputs_of(draft.launch["grid"][0]))
-    searched = []
-    for buffer in _plain_indices(seen):
-        if buffer.is_read_in_pairs and (sizes := buffer.host_sizes or _known_sizes(seen, buffer)):
-            assert buffer.indices
-            if len(sizes) == 1 and seen.sampler.inputs_of(sizes[0]):
-                draft.argument(buffer.name).indices = Indices(buffer.indices.limit, sizes)
+def as_the_text_suggests(seen: Measurements) -> Iterator[Draft]:
+    """Make offsets or lengths of all the buffers that the kernel reads as such.
+
+    Those that it only searches end at its count of threads.
+    """
+    buffers = [each for each in _plain_indices(seen) if each.segments]
+    known = {each.name: each.host_sizes or _known_sizes(seen, each) for each in buffers}
+    known = {n: s for n, s in known.items() if len(s) == 1 and seen.sampler.inputs_of(s[0])}
+    threads = sorted(seen.sampler.inputs_of(seen.draft.launch["grid"][0]))
+    is_any_uncounted = any(
+        each.segments == "lengths" and each.name not in known for each in buffers
+    )
+    for count in _passed_sizes(seen)[:_MOST_COUNTS] if is_any_uncounted else [""]:
+        draft, searched = seen.draft.copy(), []
+        for buffer in buffers:
+            part = "lengths" if buffer.segments == "lengths" else ""
+            if buffer.indices and (buffer.name in known or part):
+                sizes = known.get(buffer.name, [count])
+                draft.argument(buffer.name).indices = Indices(buffer.indices.limit, sizes, part)
+                draft.argument(buffer.name).host_sizes = sizes
                 if not seen.accesses[buffer.name].is_index:
                     searched.append(buffer.indices.limit)
-    if draft == seen.draft:
-        return
-    for limit in searched if len(counts) == 1 else ():
-        if limit in _open_ranges(draft):
-            yield _with_range(draft, limit, counts[0])
-    yield draft
+        for limit in searched if len(threads) == 1 else ():
+            if limit in _open_ranges(draft):
+                yield _with_range(draft, limit, threads[0])
+        if draft != seen.draft:
+            yield draft
+
+
+def _passed_sizes(seen: Measurements) -> list[str]:
+    sampler = seen.sampler
+    return [n for n in seen.draft.passed if any(map(sampler.is_size, sampler.inputs_of(n)))]
 
 
 def blind_guesses(seen: Measurements) -> Iterator[Draft]:
@@ -107,8 +122,7 @@ def blind_guesses(seen: Measurements) -> Iterator[Draft]:
 
     A kernel that searches them needs their number, and may need them to end at one of its sizes.
     """
-    draft = seen.draft
-    sizes = [n for n in draft.passed if any(map(seen.sampler.is_size, seen.sampler.inputs_of(n)))]
+    sizes = _passed_sizes(seen)
     for buffer in sorted(_plain_indices(seen), key=lambda each: not _OFFSETS.search(each.name)):
         assert buffer.indices
         for count in [buffer.host_sizes] if buffer.host_sizes else ([f"{n} + 1"] for n in sizes):

@@ -123,21 +123,23 @@ def _is_address_taken(node: Node | None) -> bool:
     return "atomic" not in text_of(part(above.parent.parent, "function")).lower()
 
 
-def reads_neighbours(
+def segments_in(
     function: Function, pointer: str, helpers: Mapping[str, list[Function]], depth: int = 2
-) -> bool:
-    """Return whether it has such as `pointer[i + 1]`, as it does for the end of a segment."""
-    word = re.escape(pointer)
-    if re.search(rf"\b{word} ?(\[|\+ )[\w.]+ ?\+ ?1 ?[\])]", text_of(function.body)):
-        return True
+) -> str:
+    """Return "offsets" for such as `pointer[i + 1]`, and "lengths" for `start += pointer[i]`."""
+    word, text = re.escape(pointer), text_of(function.body)
+    if re.search(rf"\b{word} ?(\[|\+ )[\w.]+ ?\+ ?1 ?[\])]", text):
+        return "offsets"
+    if re.search(rf"\bfor ?\([^{{}}]*?\)(?: ?\{{[^{{}}]*?)? ?\w+ ?\+= ?{word}\[\w+\]", text):
+        return "lengths"
     for call in syntax.walk(function.body) if depth else ():
         given = [text_of(each) for each in items(part(call, "arguments"))]
         called = helpers.get(syntax.split_name(part(call, "function"))[0], ())
         for helper in called if pointer in given else ():
             inner = dict(zip(given, helper.parameters, strict=False)).get(pointer)
-            if inner and reads_neighbours(helper, inner.name, helpers, depth - 1):
-                return True
-    return False
+            if inner and (found := segments_in(helper, inner.name, helpers, depth - 1)):
+                return found
+    return ""
 
 
 def multipliers(kernel: Function, pointer: str) -> Counter[str]:

@@ -159,8 +159,7 @@ class _Reader:
                 pointer = kernel.parameters[buffer.place[0]].name
                 buffer.multipliers = kernel_text.multipliers(kernel, pointer)
                 buffer.subscripts = kernel_text.subscripts(kernel, pointer)
-                helpers = self._index.functions
-                buffer.is_read_in_pairs = kernel_text.reads_neighbours(kernel, pointer, helpers)
+                buffer.segments = kernel_text.segments_in(kernel, pointer, self._index.functions)
 
     def _unify_equal_sizes(self) -> None:
         """Where the host checks that a size equals something, make that its definition."""

@@ -16,7 +16,9 @@ from kbuild.deliver.adopt.terms import parsed
 from kbuild.recipe.expr import Value, evaluate
 
 # Inputs with such names are seldom large. Those of the first kind choose what the kernel does.
-_OPTION = re.compile(r"(?i)(.*_)?(mode|type|flag|act|offset|seed|start)(_.*)?|(is|has|use|do)_.*")
+_OPTION = re.compile(
+    r"(?i)(.*_)?(mode|type|flag|act|offset|seed|start)(_.*)?|(is|has|use|do)_.*|first.*"
+)
 _SMALL = re.compile(
     r"(?i).*(pad|dilat|radius|ksize|kernel_?(size|[hwxy])).*"
     r"|(stride|up|down)_?[hwxyd]|[ksdp][hw]"

@@ -21,7 +21,7 @@ _CHANGES: tuple[tuple[Callable[[Measurements], Iterator[Draft]], bool], ...] = (
     (strides.make_dense, True),
     (conditions.require_what_runs, True),
     (indices.as_offsets, True),
-    (indices.as_offsets_by_text, True),
+    (indices.as_the_text_suggests, True),
     (indices.tie_to_known_axes, True),
     (strides.tie_described_axes, True),
     (indices.as_segments, False),

@@ -72,6 +72,7 @@ class SourceIndex:
         self._alias_parameters: dict[str, list[str]] = {}
         self._structs: dict[str, Node] = {}
         self._namespaces: dict[str, list[str]] = {}  # of each type that no class encloses
+        self._local_types: set[str] = set()  # the template parameters and aliases of classes
         pending = [syntax.parse(self.source.text)]
         while pending:
             node = pending.pop()
@@ -85,6 +86,10 @@ class SourceIndex:
         if node.type in _TYPE_DEFINITIONS and not is_only_named and not syntax.is_in_class(node):
             names = [each.name for each in syntax.declared_by(node)] if not name else [name]
             self._namespaces.update(dict.fromkeys(names, syntax.namespaces_of(node)))
+        elif node.type in _TYPE_DEFINITIONS and not is_only_named:
+            self._local_types.update([name] if name else (d.name for d in syntax.declared_by(node)))
+        elif node.type.endswith("type_parameter_declaration"):
+            self._local_types.add(syntax.template_parameter(node).name)
         if node.type == "function_definition" and (function := Function.of(node)):
             self.functions[function.name].append(function)
             is_new = all(function.declaration != each.declaration for each in self.kernels)
@@ -150,6 +155,10 @@ class SourceIndex:
     def qualified(self, spelled: str) -> str:
         """Return a type as it is spelled outside all namespaces."""
         return with_words(spelled, lambda word: "::".join((*self._namespaces.get(word, ()), word)))
+
+    def is_local_type(self, name: str) -> bool:
+        """Return whether a type's name means something only within a class or a template."""
+        return name in self._local_types and name not in self._namespaces
 
     def is_enum(self, name: str) -> bool:
         return _last_name(name) in self._enums

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from kbuild.build.toolchain.cpp import CppVariable
 from kbuild.deliver.adopt import terms
 from kbuild.deliver.adopt.host_statements import HostFrame, deduce
-from kbuild.deliver.adopt.host_values import HostValue, Type
+from kbuild.deliver.adopt.host_values import FunctionName, HostValue, Type
 from kbuild.deliver.adopt.launch_guess import GUESSED_BLOCK
 from kbuild.deliver.adopt.launch_site import LaunchSite
 from kbuild.deliver.adopt.source_index import SourceIndex
@@ -58,6 +58,8 @@ class TemplateArguments:
         given = [self._given(site, position, parameter) for site in self._sites]
         if parameter.type == "typename":
             return self._type_argument(parameter, given)
+        if isinstance(given[0], FunctionName):
+            return self._function_argument(given[0])
         first = given[0] if isinstance(given[0], TERMS) else Symbol(parameter.name)
         self._frame.variables[parameter.name] = first
         symbol = terms.last_alias(first)
@@ -85,6 +87,20 @@ class TemplateArguments:
         if self._index.is_enum(parameter.type):
             return f"({self._index.qualified(parameter.type)}){name}"
         return name
+
+    def _function_argument(self, function: FunctionName) -> str:
+        def spelled(value: HostValue) -> str:
+            if not isinstance(value, Type):
+                return self._speller.spell(value, adds_inputs=False) or "1"
+            same = (
+                name
+                for name, (_, chosen) in self._chosen.items()
+                if chosen.choices == value.choices
+            )
+            return next(same, value.choices[0].type if value.choices else "float")
+
+        arguments = ", ".join(map(spelled, function.template_args))
+        return f"{function.name}<{arguments}>" if arguments else function.name
 
     def _type_argument(self, parameter: TemplateParameter, given: list[HostValue]) -> str:
         choices = [choice for each in given if isinstance(each, Type) for choice in each.choices]
@@ -122,7 +138,8 @@ class TemplateArguments:
     def _is_undeclared(self, variable: CppVariable) -> bool:
         is_like_a_scalar = re.fullmatch(r"[a-z]+_t|[A-Z]|[A-Z]?\w*Type", variable.base)
         is_declared = variable.dtype or self._index.is_struct(variable.base)
-        return bool(is_like_a_scalar and not is_declared)
+        is_local = self._index.is_local_type(re.split("[<:]", variable.base)[0])
+        return bool((is_like_a_scalar or is_local) and not is_declared)
 
     def overload_type(self, variable: CppVariable) -> str:
         meaning = self.types.get(variable.base, variable.base)
