@@ -247,3 +247,20 @@ def test_a_copy_of_a_toolkit_s_library_is_left_out_and_the_last_error_is_shown(b
     result, recipe = draft(box, "k.cu")
     assert "include" not in recipe and recipe["prelude"] == "#include <cfloat>"
     assert '"lost" is undefined' in result["problem"].splitlines()[1]
+
+
+def test_sizes_that_the_host_has_and_the_runs_do_not_are_tied_or_marked(box):
+    source = """
+        __global__ void k(const float* a, const float* b, const float* c, float* y, int rows, int cols, int n, int m) {
+          int i = blockIdx.x;
+          y[i] = a[3 * i + 2] + b[0];
+          for (int j = 0; j < m / 8; j++) y[i] += c[j];
+        }
+        void f(Tensor a, Tensor b, float* c, float* y, int n, int m) {
+          k<<<n, 1>>>(a.data_ptr<float>(), b.data_ptr<float>(), c, y, a.size(0), b.size(0), n, m);
+        }
+    """
+    box.write("k.cu", source)
+    result, recipe = draft(box, "k.cu")
+    assert (recipe["let"], recipe["require"]) == ({"rows": "n"}, ["m % 8 == 0"])
+    assert result["guesses"] == ["`b`: the runs show no effect of `cols`, which the host has among its sizes"]  # fmt: skip

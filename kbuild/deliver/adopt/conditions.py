@@ -105,6 +105,22 @@ def factor_count(seen: Measurements) -> Iterator[Draft]:
         yield draft
 
 
+def tie_unused_sizes(seen: Measurements) -> Iterator[Draft]:
+    """The host may have a length for a buffer that the kernel ignores, and goes by another one."""
+    for buffer in seen.buffers:
+        fit = None if seen.has_host_sizes(buffer) else seen.fit(buffer)
+        if not fit or not buffer.host_sizes:
+            continue
+        unused = seen.only_in_host_sizes(buffer, fit.sizes())
+        others = [n for n in fit.sizes() if n not in buffer.host_sizes and not n.isdecimal()]
+        if len(unused) == len(others) == 1 and unused <= set(buffer.host_sizes):
+            (name,) = unused
+            if not any(name in seen.influences(each) for each in seen.buffers):
+                draft = seen.draft.copy()
+                draft.define(name, others[0])
+                yield draft
+
+
 def require_limits(seen: Measurements) -> Iterator[Draft]:
     """A kernel may cover a dimension only up to a limit, such as the size of its block."""
     for buffer in seen.unexplained:

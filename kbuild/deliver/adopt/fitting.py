@@ -53,9 +53,11 @@ class Fit:
         return len(set(divided)) < len(divided)
 
     def whole_groups(self) -> tuple[str, int] | None:
-        """Return `n` and 4, if the kernel touches such as `4 * cdiv(n, 4)` elements."""
-        rounded = (each.rounds for each in self.factors if each.rounds)
-        return next((each for each in rounded if self.scale % each[1] == 0), None)
+        """Return `n` and 4, if the kernel touches such as `4 * cdiv(n, 4)` or `n // 4` elements."""
+        for each in self.factors:
+            if each.rounds and (self.scale % each.rounds[1] == 0 or "//" in each.text):
+                return each.rounds
+        return None
 
 
 def _derived(values: Mapping[str, Series]) -> Iterator[Factor]:

@@ -105,8 +105,11 @@ class Measurements:
         for numbers in self.sampler.around(base):
             self._add_run({**numbers, **(fixed or {})})
         for name in self.never_varied():  # Its large values may have been too large to run.
-            if doubled := self.sampler.repaired({**base, name: 2 * base[name]}, name):
-                self._add_run({**doubled, **(fixed or {})})
+            halved = {n: max(1, base[n] // 2) for n in base if self.sampler.is_size(n)}
+            for others in (base, base | halved):
+                doubled = self.sampler.repaired({**others, name: 2 * base[name]}, name)
+                if doubled and name in self.never_varied():
+                    self._add_run({**doubled, **(fixed or {})})
 
     def _add_run(self, numbers: Numbers) -> None:
         if all(run.numbers != numbers for run in self.runs):
@@ -227,6 +230,13 @@ class Measurements:
         is_doubtful = fit is None or (min(ratios) == 1 and not fit.is_plain())
         is_partial = self.is_indexed_by_floats(buffer) or is_doubtful
         return buffer.is_allocated or (min(ratios) >= 1 and is_partial)
+
+    def only_in_host_sizes(self, buffer: DraftArgument, sizes: list[str]) -> set[str]:
+        """Return the inputs on which the host's sizes for a buffer depend, and `sizes` do not."""
+        of_host, of_runs = (
+            set().union(*map(self.sampler.inputs_of, each)) for each in (buffer.host_sizes, sizes)
+        )
+        return set(filter(self.sampler.is_size, of_host - of_runs))
 
     def stays_in_host_sizes(self, buffer: DraftArgument, runs: list[Run]) -> bool:
         return all(

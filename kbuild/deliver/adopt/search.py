@@ -23,6 +23,7 @@ _CHANGES: tuple[tuple[Callable[[Measurements], Iterator[Draft]], bool], ...] = (
     (indices.as_offsets, True),
     (indices.as_the_text_suggests, True),
     (indices.tie_to_known_axes, True),
+    (conditions.tie_unused_sizes, True),
     (strides.tie_described_axes, True),
     (indices.as_segments, False),
     (indices.with_other_contents, False),

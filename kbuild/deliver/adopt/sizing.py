@@ -87,6 +87,9 @@ def _settle_size(seen: Measurements, buffer: DraftArgument) -> None:
             buffer.guess = buffer.guess or LOOSE_SIZE
         elif block & draft.lets.keys() & set(buffer.sizes) and "cdiv" in str(buffer.sizes):
             buffer.guess = "this size follows the launch, so the kernel may lack a bounds check"
+        elif lacking := seen.only_in_host_sizes(buffer, buffer.sizes):
+            doubt = f"the runs show no effect of {listed(sorted(lacking))}, which the host has"
+            buffer.guess = buffer.guess or f"{doubt} among its sizes"
         elif stuck := seen.never_varied():
             buffer.guess = buffer.guess or f"it may also depend on {listed(stuck)}"
 
