@@ -149,7 +149,10 @@ def test_a_macro_that_a_missing_header_cannot_define_is_no_guess(box):
     box.write("CMakeLists.txt", "if(POOL)\nadd_definitions(-DUSE_POOL)\nendif()")
     macros = "".join(f"#ifndef {n}\n#define {n} 1\n#endif\n" for n in ("GAIN", "ZLOG_LEVEL"))
     body = "#if defined(USE_POOL) || defined(OTHER)\ny++;\n#endif\ny[0] = GAIN + ZLOG_LEVEL;"
-    box.write("k.cu", f"#include <zlog/log.h>\n{macros}__global__ void k(float* y) {{\n{body}\n}}")
+    box.write(
+        "k.cu",
+        f"#include <zlog/log.h>\n#include <fftw9.h>\n{macros}__global__ void k(float* y) {{\n{body}\n}}",
+    )
     result, recipe = draft(box, "k.cu")
     assert (result["trial"], recipe["flags"]) == ("ran", ["-UUSE_POOL", "-UOTHER"])
     assert result["guesses"] == ["no file defines `OTHER`, but a header that is missing may"]
@@ -264,3 +267,33 @@ def test_sizes_that_the_host_has_and_the_runs_do_not_are_tied_or_marked(box):
     result, recipe = draft(box, "k.cu")
     assert (recipe["let"], recipe["require"]) == ({"rows": "n"}, ["m % 8 == 0"])
     assert result["guesses"] == ["`b`: the runs show no effect of `cols`, which the host has among its sizes"]  # fmt: skip
+
+
+def test_shared_memory_suggests_a_block_and_the_ptx_shows_what_the_text_hides(box):
+    source = """
+        struct Shared { __device__ operator float*() { extern __shared__ float pool[]; return pool; } };
+        __global__ void k(float* y) {
+          __shared__ float own[2 * 64];
+          float* more = Shared();
+          own[threadIdx.x] = more[threadIdx.x] = threadIdx.x;
+          __syncthreads();
+          y[threadIdx.x] = own[127 - threadIdx.x] + more[0];
+        }
+    """
+    box.write("k.cu", source)
+    result, recipe = draft(box, "k.cu")
+    assert (result["trial"], recipe["let"]) == ("ran", {"threads_x": 128})
+    assert recipe["launch"]["smem"] == 512
+
+
+def test_a_table_that_only_covers_guessed_indices_is_marked(box):
+    source = """
+        __global__ void k(const float* table, const float* gains, const int* ids, float* y, int e) {
+          int i = blockIdx.x;
+          y[i] = table[ids[i] + 1] * gains[i * e + ids[i]];
+        }
+        void f(float* t, float* g, int* ids, float* y, int n, int e) { k<<<n, 1>>>(t, g, ids, y, e); }
+    """
+    box.write("k.cu", source)
+    result, _ = draft(box, "k.cu")
+    assert result["guesses"] == ["`table`: this size only covers the indices that `data` gives"]

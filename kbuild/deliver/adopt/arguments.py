@@ -138,8 +138,8 @@ class ArgumentDrafter:
         }
 
     def _member_name(self, struct: _Member, name: str) -> str:
-        """A private member, or one whose name is taken, is named after its struct too."""
-        if self._draft.is_free(name) and not name.endswith("_"):
+        """A member whose name is taken is named after its struct too."""
+        if all(each.name != name for each in self._draft.arguments):
             return name
         return f"{struct.wanted_name}_{name.strip('_')}"
 

@@ -98,8 +98,12 @@ def factor_count(seen: Measurements) -> Iterator[Draft]:
     divisors = [each for each in divisors if any(map(sampler.is_size, sampler.inputs_of(each)))]
     note = f"`{counts[0]}` is taken to be a multiple of {listed(divisors)}"
     if divisors and note not in draft.notes:
-        outer = draft.new_name("batch")
-        draft.inputs[outer] = Input()
+        # A kernel may be given the length of the outermost axis, and have no use for it.
+        used = {*divisors, counts[0]}.union(*map(seen.influences, seen.buffers))
+        unused = [n for n in draft.passed if sampler.is_size(n) and n not in used]
+        unused = [n for n in unused if not sampler.is_stride(n)]
+        outer = unused[0] if len(unused) == 1 else draft.new_name("batch")
+        draft.inputs.setdefault(outer, Input())
         draft.define(counts[0], multiplied([outer, *reversed(divisors)]))
         draft.notes.append(note)
         yield draft

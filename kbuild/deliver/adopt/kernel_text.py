@@ -87,7 +87,9 @@ def index_divisors(kernel: Function) -> list[Node]:
                 indices.add(text_of(part(node, "declarator")))
         elif text_of(part(node, "operator")) in ("/", "%", "/=", "%="):
             divisor = part(node, "right")
-            if divisor and indices & syntax.words_in(part(node, "left")):
+            dividend = part(node, "left")
+            is_loaded = any(each.type == "subscript_expression" for each in syntax.walk(dividend))
+            if divisor and not is_loaded and indices & syntax.words_in(dividend):
                 divisors.append(divisor)
                 if "%" in text_of(part(node, "operator")):
                     moduli.update(syntax.words_in(divisor))

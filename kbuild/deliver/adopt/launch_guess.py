@@ -10,17 +10,18 @@ from kbuild.deliver.adopt import kernel_text
 from kbuild.deliver.adopt.draft import Input
 from kbuild.deliver.adopt.host_statements import HostFrame
 from kbuild.deliver.adopt.spelling import Speller
-from kbuild.deliver.adopt.syntax import text_of
-from kbuild.deliver.adopt.terms import TERMS
+from kbuild.deliver.adopt.syntax import expression, text_of
+from kbuild.deliver.adopt.terms import TERMS, value_of
 
 GUESSED_BLOCK = 256
+_LIKELY_BLOCKS = (64, 128, 256, 512, 1024)  # An array of 32 is mostly one of warps.
 GUESSED_SMEM = 48 * 1024
 # Scalars with these names probably give the number of threads, in one or two dimensions.
 _COUNT = re.compile(r"n|size|count|len|length|total|elements|nthreads|num.*|n_.*")
 _PLANES = (("cols", "rows"), ("width", "height"), ("w", "h"), ("n", "m"), ("nx", "ny"))
 
 
-def guess_block(speller: Speller, text: str) -> list[str]:
+def guess_block(speller: Speller, frame: HostFrame, text: str) -> list[str]:
     """Return the names of its sizes, so that the grid follows when one of them changes."""
     draft = speller.draft
     sizes = [GUESSED_BLOCK]
@@ -28,9 +29,19 @@ def guess_block(speller: Speller, text: str) -> list[str]:
         sizes = [8, 8, 4] if "threadIdx.z" in text else [16, 16]
     elif likely := [name for name in draft.params if re.search("(?i)block|thread", name)]:
         return likely[:1]
+    elif threads := _threads_of_shared_array(frame, text):
+        sizes = [threads]
     names = [draft.new_name(f"threads_{axis}") for axis in "xyz"[: len(sizes)]]
     draft.lets.update(zip(names, map(str, sizes), strict=True))
     return names
+
+
+def _threads_of_shared_array(frame: HostFrame, text: str) -> int | None:
+    """A kernel's shortest array in shared memory may have an element for each thread."""
+    extents = re.findall(r"__shared__ [\w: ]+ \w+ ?\[([^\]]+)\] ?;", text)
+    values = (frame.evaluate(expression(each)) for each in extents)
+    lengths = {value_of(each) for each in values if isinstance(each, TERMS)}
+    return next((each for each in _LIKELY_BLOCKS if each in lengths), None)
 
 
 def guess_grid(

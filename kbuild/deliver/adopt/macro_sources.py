@@ -11,6 +11,8 @@ from pathlib import Path
 from kbuild.deliver.adopt.preprocess import Preprocessed
 from kbuild.deliver.adopt.python_callers import PythonCallers
 
+_STEM = 4  # the letters of a header's name that its macros share, as FFTW_PI does with fftw3.h
+
 
 @dataclass(frozen=True)
 class Definition:
@@ -40,7 +42,7 @@ class MacroSources:
             for each in re.finditer(pattern % re.escape(name.encode()), content)
         ]
         values = {each.value for each in found}
-        return found[0] if len(values) == 1 and re.fullmatch(r"[\w.+-]+", *values) else None
+        return found[0] if len(values) == 1 and re.fullmatch(r"[\w.+-]+", found[0].value) else None
 
     def why_no_header_defines(self, name: str, missing: Sequence[str]) -> str:
         """Return the reason why none of the missing headers defines a macro, if there is one."""
@@ -52,8 +54,12 @@ class MacroSources:
         return ""
 
     def _is_foreign(self, header: str, macro: str) -> bool:
-        """Return whether a header lies in a library's folder that is not named in the macro."""
+        """Return whether a header is another project's, and the macro is not named after that."""
         library, _, rest = header.partition("/")
         folders = (self.path.parent, *self.source.include_folders)
-        is_own = any(os.path.isdir(folder / library) for folder in folders)
-        return bool(rest) and not is_own and library.upper() not in macro
+        if rest:
+            is_own = any(os.path.isdir(folder / library) for folder in folders)
+        else:
+            is_own = header not in self.source.installed_headers or "config" in header.lower()
+        is_own = is_own or header in self.source.header_templates
+        return not is_own and library[:_STEM].upper() not in macro

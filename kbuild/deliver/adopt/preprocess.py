@@ -59,6 +59,7 @@ class Preprocessed:
     switches: dict[str, set[str]]  # each macro that it tests and lacks, and the words under that
     build_options: set[str]  # the macros that its build files define only for some builds
     defined_macros: set[str]  # those that the file or its headers define, under any condition
+    installed_headers: set[str]  # that it includes as `<name>`, and the repository does not have
     files: set[str]  # the real paths of the file and its headers
     revealing_macros: dict[str, str]  # that are among `flags` since they make its kernels appear
     header_templates: dict[str, Path]  # from which a build system writes the headers that it lacks
@@ -79,6 +80,7 @@ class _Inliner:
         self._listed_folders = settings.include
         self.include_folders: list[Path] = []
         self.files: set[str] = set()
+        self.installed: set[str] = set()
         self.templates: dict[str, Path] = {}
         self._likely_folders = cache(lambda is_wide: list(self._list_folders(is_wide)))
 
@@ -89,6 +91,8 @@ class _Inliner:
             header = self._find(line[2], file.parent, is_quoted=line[1] == '"')
             if header is None:
                 self._look_for_template(line[2], file.parent)
+            if header is None and line[1] == "<":
+                self.installed.add(line[2])
             if header is None or os.path.realpath(header) in self.files:
                 return ""
             return self.text_of(header)
@@ -162,6 +166,7 @@ def preprocess(file: Path) -> Preprocessed:
         switches,
         settings.options,
         set(counts),
+        inliner.installed,
         inliner.files,
         revealing,
         inliner.templates,

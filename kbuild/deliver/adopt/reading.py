@@ -246,7 +246,7 @@ class _Reader:
         threads, blocks = self._spell_axes(block), self._spell_axes(grid)
         if not threads:
             draft.guessed_launch.append("block")
-            threads = launch_guess.guess_block(speller, text)
+            threads = launch_guess.guess_block(speller, self._frame, text)
         if blocks:
             speller.require_no_remainder(list(dim3([grid]).members.values()))
         else:

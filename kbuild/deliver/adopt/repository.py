@@ -79,7 +79,11 @@ class Repository:
     def calls_of(self, function: Function, index: SourceIndex) -> list[Call]:
         if calls := index.calls_of(function):
             return calls
-        for file in self._files_naming(function.name, index)[:_MOST_NEIGHBOURS]:
+        files, contents = self._files_naming(function.name, index), self._contents_around(index)
+        launch = re.compile(rb"\b%b\s*(<[^;{]*>\s*)?<<" % re.escape(function.name.encode()))
+        if function.is_kernel:  # Many files may declare it.
+            files.sort(key=lambda file: not launch.search(contents[file]))
+        for file in files[:_MOST_NEIGHBOURS]:
             with contextlib.suppress(KbuildError):  # It cannot be read.
                 other = self.index(file)
                 # A file may have a function of its own by that name.

@@ -10,6 +10,7 @@ from kbuild.deliver.adopt import indices
 from kbuild.deliver.adopt.accesses import Access
 from kbuild.deliver.adopt.draft import Draft, DraftArgument, Numbers, multiplied
 from kbuild.deliver.adopt.extents import SHARED
+from kbuild.deliver.adopt.fitting import Fit
 from kbuild.deliver.adopt.measurements import Measurements, Run
 from kbuild.deliver.adopt.sampling import ATTEMPTS, Sampler
 from kbuild.deliver.adopt.terms import parsed
@@ -87,11 +88,22 @@ def _settle_size(seen: Measurements, buffer: DraftArgument) -> None:
             buffer.guess = buffer.guess or LOOSE_SIZE
         elif block & draft.lets.keys() & set(buffer.sizes) and "cdiv" in str(buffer.sizes):
             buffer.guess = "this size follows the launch, so the kernel may lack a bounds check"
+        elif _only_covers_its_indices(seen, buffer, fit):
+            buffer.guess = buffer.guess or "this size only covers the indices that `data` gives"
         elif lacking := seen.only_in_host_sizes(buffer, buffer.sizes):
             doubt = f"the runs show no effect of {listed(sorted(lacking))}, which the host has"
             buffer.guess = buffer.guess or f"{doubt} among its sizes"
         elif stuck := seen.never_varied():
             buffer.guess = buffer.guess or f"it may also depend on {listed(stuck)}"
+
+
+def _only_covers_its_indices(seen: Measurements, buffer: DraftArgument, fit: Fit) -> bool:
+    """A table of such as `n + 1` rows is a sign that its indices were given the wrong range."""
+    ranges = [name for name, each in seen.draft.inputs.items() if each.is_range]
+    is_free = any(seen.sampler.depends_on(size, name) for size in fit.sizes() for name in ranges)
+    is_shifted = bool(fit.margin) or any(each.endswith((" + 1", " - 1")) for each in fit.sizes())
+    is_table = bool(seen.accesses[buffer.name].indexed_by) and not buffer.indices
+    return is_table and is_shifted and not is_free
 
 
 def _size_from_subscripts(draft: Draft, buffer: DraftArgument) -> None:

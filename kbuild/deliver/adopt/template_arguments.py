@@ -16,6 +16,8 @@ from kbuild.deliver.adopt.spelling import Speller
 from kbuild.deliver.adopt.syntax import Function, TemplateParameter, text_of
 from kbuild.deliver.adopt.terms import TERMS, Symbol, expand
 
+_OF_CUDA = re.compile(r"void|(cu|CU|nv|__)\w+")  # The toolkit's headers may declare such a type.
+
 
 class TemplateArguments:
     """The first of `sites` gives the default of each."""
@@ -106,7 +108,7 @@ class TemplateArguments:
         choices = [choice for each in given if isinstance(each, Type) for choice in each.choices]
         # An accumulator's type, or another that a trait computes, is taken to be float.
         choices = [each for each in choices if not re.search("acc_type|opmath|::type$", each.base)]
-        # A library's dispatch macro may declare a type, such as `data_t`, that no file here has.
+        # A missing header or a library's dispatch macro may declare a type, such as `data_t`.
         choices = [each for each in choices if not self._is_undeclared(each)]
         if choices and (not choices[0].dtype or choices[0].lanes > 1 or choices[0].is_pointer):
             self.types[parameter.name] = choices[0]
@@ -136,10 +138,11 @@ class TemplateArguments:
         return bool(is_named_so or re.search(use, text_of(self._kernel.body)))
 
     def _is_undeclared(self, variable: CppVariable) -> bool:
-        is_like_a_scalar = re.fullmatch(r"[a-z]+_t|[A-Z]|[A-Z]?\w*Type", variable.base)
-        is_declared = variable.dtype or self._index.is_struct(variable.base)
-        is_local = self._index.is_local_type(re.split("[<:]", variable.base)[0])
-        return bool((is_like_a_scalar or is_local) and not is_declared)
+        if variable.dtype or self._index.is_struct(variable.base):
+            return False
+        if self._index.is_local_type(re.split("[<:]", variable.base)[0]):
+            return True
+        return variable.base.isidentifier() and not _OF_CUDA.fullmatch(variable.base)
 
     def overload_type(self, variable: CppVariable) -> str:
         meaning = self.types.get(variable.base, variable.base)

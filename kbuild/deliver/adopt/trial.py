@@ -8,16 +8,20 @@ from pathlib import Path
 
 from kbuild.base.errors import CheckFailed, KbuildError, first_line
 from kbuild.build.builder import Builder
+from kbuild.build.ptx.call_graph import reachable
 from kbuild.build.ptx.parser import parse_ptx
+from kbuild.build.ptx.syntax import PtxModule
 from kbuild.deliver.adopt import cases
 from kbuild.deliver.adopt.accesses import Access, find_accesses
 from kbuild.deliver.adopt.building import build_with_remedies
 from kbuild.deliver.adopt.draft import Draft
+from kbuild.deliver.adopt.launch_guess import GUESSED_SMEM
 from kbuild.deliver.adopt.recipe_text import recipe_text, toml
 from kbuild.deliver.adopt.runner import DraftRunner
 from kbuild.deliver.adopt.search import best_measurements
 from kbuild.deliver.adopt.sizing import LOOSE_SIZE, assume_roles, guess_the_rest, settle
 from kbuild.device.worker import DeviceWorker
+from kbuild.plan.artifact import Artifact
 from kbuild.recipe.model import Project
 
 
@@ -87,7 +91,9 @@ def _complete(draft: Draft, runner: DraftRunner) -> Draft:
         kernel = runner.built.artifact.kernels[0]
         _fit_guessed_block(draft, kernel.max_threads)
         _fit_guessed_grid(draft, kernel.cluster)
-        accesses = _accesses(draft, runner)
+        module = parse_ptx(runner.built.artifact.ptx)
+        _guess_hidden_shared_memory(draft, module, kernel.symbol)
+        accesses = _accesses(draft, module, runner.built.artifact)
         assume_roles(draft, accesses)
         seen = best_measurements(draft, accesses, runner)
         draft = settle(seen)
@@ -133,15 +139,22 @@ def _fit_guessed_grid(draft: Draft, cluster: tuple[int, ...]) -> None:
                 grid[axis] = f"cdiv({grid[axis]}, {blocks}) * {blocks}"
 
 
-def _accesses(draft: Draft, runner: DraftRunner) -> dict[str, Access]:
-    artifact = runner.built.artifact
+def _guess_hidden_shared_memory(draft: Draft, module: PtxModule, symbol: str) -> None:
+    """The text may not show dynamic shared memory, as when a class's operator declares it."""
+    used = (module.variables.get(name) for name in reachable(module, [symbol]))
+    if "smem" not in draft.launch and any(v and v.space == "shared" and not v.size for v in used):
+        draft.guessed_launch.append("smem")
+        draft.launch["smem"] = [str(GUESSED_SMEM)]
+
+
+def _accesses(draft: Draft, module: PtxModule, artifact: Artifact) -> dict[str, Access]:
     pointers = {}
     for buffer in draft.buffers:
         if buffer.place:
             position, member = buffer.place
             offset = artifact.layout(f"0:{position}", member).offset if member else 0
             pointers[position, offset] = buffer.name
-    return find_accesses(parse_ptx(artifact.ptx), artifact.kernels[0].symbol, pointers)
+    return find_accesses(module, artifact.kernels[0].symbol, pointers)
 
 
 def _try_other_variants(draft: Draft, runner: DraftRunner) -> None:
