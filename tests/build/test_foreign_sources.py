@@ -329,3 +329,9 @@ def test_overloaded_templates_are_told_apart_by_their_type_parameters(box):
     write(box, kernel.format("const T*", "2 * x[threadIdx.x]") + kernel.format("const int*", "0"))
     box.edit("k.toml", "k(x, y)", "k<float>(x, y)")
     assert box.run("verify", "k.toml", "--device", "cpu").code == 0
+
+
+def test_a_name_that_is_taken_from_torch_s_host_code_may_be_one_of_the_kernel_s_words(box, wheels):
+    source = "#include <torch/extension.h>\nusing torch::Tensor;\n"
+    write(box, source + body("const float Tensor = 2; y[i] = Tensor * x[i]"))
+    assert verify(box).code == 0

@@ -2,7 +2,10 @@
 
 from pathlib import Path
 
+import numpy as np
 import tomli
+
+from kbuild.deliver.adopt.cases import Outcome, _are_alike
 
 
 def draft(box, file, *options):
@@ -297,3 +300,21 @@ def test_a_table_that_only_covers_guessed_indices_is_marked(box):
     box.write("k.cu", source)
     result, _ = draft(box, "k.cu")
     assert result["guesses"] == ["`table`: this size only covers the indices that `data` gives"]
+
+
+def test_a_template_argument_from_a_switch_that_was_not_followed_is_marked(box):
+    source = """
+        template <int WIDTH> __global__ void k(float* y, int n) { if (threadIdx.x < WIDTH) y[blockIdx.x * n + threadIdx.x] = 1; }
+        void f(float* y, int m, int n) {
+          int width = lost(n);
+          switch (width) { case 1: k<1><<<m, 32>>>(y, n); break; case 2: k<2><<<m, 32>>>(y, n); }
+        }
+    """
+    box.write("k.cu", source)
+    (guess,) = draft(box, "k.cu")[0]["guesses"]
+    assert guess.endswith("check the template arguments against the host's `switch (width)`")
+
+
+def test_results_of_other_shapes_do_not_confirm_a_launch():
+    first, second = (Outcome({"y": np.zeros((rows, 2))}, set()) for rows in (8, 4))
+    assert _are_alike(first, first) and not _are_alike(first, second)

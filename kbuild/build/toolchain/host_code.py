@@ -276,7 +276,7 @@ def _can_go(declaration: Declaration, error: Place, needed: Collection[Declarati
     if start[0] == "template" and not is_template:  # It is an explicit instantiation.
         return True
     # A type of torch's that is not declared is none that the kernel has.
-    is_one_of_several = declaration.is_function or is_template
+    is_one_of_several = declaration.is_function or is_template or start[0] == "using"
     return is_one_of_several and _names_torch(declaration.head, error)
 
 

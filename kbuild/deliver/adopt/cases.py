@@ -166,7 +166,8 @@ def confirm_launch(draft: Draft, runner: DraftRunner) -> None:
 def _are_alike(first: Outcome, second: Outcome) -> bool:
     pairs = ((each, second.outputs[name]) for name, each in first.outputs.items())
     return all(
-        np.allclose(a.astype(float), b.astype(float), _LIKENESS, _LIKENESS, equal_nan=True)
+        a.shape == b.shape
+        and np.allclose(a.astype(float), b.astype(float), _LIKENESS, _LIKENESS, equal_nan=True)
         for a, b in pairs
     )
 

@@ -108,6 +108,7 @@ class Draft:
     local_sizes: list[str] = field(default_factory=list)  # that the kernel computes for itself
     callee: str = ""
     open_template_arguments: list[str] = field(default_factory=list)  # that no caller gives
+    lost_choice: str = ""  # the condition of a `switch` that chooses those, if it was not followed
     passed: list[str] = field(default_factory=list)
     overload: str = ""
     written_launch: str = ""

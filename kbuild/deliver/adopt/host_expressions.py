@@ -48,6 +48,7 @@ class Findings:
     """What all the functions on the way to one launch have shown."""
 
     conditions: list[Term] = field(default_factory=list)  # that hold at the launch
+    lost_choices: list[str] = field(default_factory=list)  # `switch`es on values not followed
     tensors: list[Tensor] = field(default_factory=list)
     constants: dict[str, HostValue] = field(default_factory=dict)  # macros and global constants
     floats: set[Term] = field(default_factory=set)  # the terms that C++ gives a floating type

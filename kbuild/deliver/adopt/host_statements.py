@@ -108,7 +108,10 @@ class HostFrame(HostExpressions):
                 self._findings.conditions.append(apply("not", condition) if is_else else condition)
         elif node.type == "case_statement" and node.parent:
             chosen = self.evaluate(part(node.parent.parent, "condition"))
-            if sides := library.numbers([chosen, self.evaluate(part(node, "value"))]):
+            case = self.evaluate(part(node, "value"))
+            if isinstance(case, int) and not (isinstance(chosen, TERMS) and is_followed(chosen)):
+                self._findings.lost_choices.append(text_of(part(node.parent.parent, "condition")))
+            if sides := library.numbers([chosen, case]):
                 self._findings.conditions.append(apply("==", *sides))
         elif node.type == "for_statement" and (start := part(node, "initializer")):
             self._execute([start], is_certain=True)

@@ -102,6 +102,7 @@ class _Reader:
         if draft.kernel.is_template:
             pack = (index.qualified(each.type) for each in kernel.pack)
             draft.callee += f"<{', '.join((*template.spelled, *pack))}>"
+            draft.lost_choice = next(iter(site.findings.lost_choices), "")
         if sum(each.declaration.name == draft.kernel.name for each in index.kernels) > 1:
             draft.overload = ", ".join(
                 template.overload_type(each.variable) for each in kernel.parameters

@@ -88,6 +88,8 @@ def _settle_size(seen: Measurements, buffer: DraftArgument) -> None:
             buffer.guess = buffer.guess or LOOSE_SIZE
         elif block & draft.lets.keys() & set(buffer.sizes) and "cdiv" in str(buffer.sizes):
             buffer.guess = "this size follows the launch, so the kernel may lack a bounds check"
+        elif not fit.is_plain() and len(set(seen.sizes_of(buffer))) <= 2 * len(fit.factors):
+            buffer.guess = buffer.guess or "this size may match the few runs only by chance"
         elif _only_covers_its_indices(seen, buffer, fit):
             buffer.guess = buffer.guess or "this size only covers the indices that `data` gives"
         elif lacking := seen.only_in_host_sizes(buffer, buffer.sizes):
@@ -131,6 +133,9 @@ def _settle_role(seen: Measurements, buffer: DraftArgument) -> None:
     buffer.role = _role(buffer, access, is_whole)
     if buffer.role == "inout" and not (access.is_read or access.is_updated or is_whole):
         buffer.remark = "the kernel writes only a part of it"
+        if seen.draft.lost_choice and not buffer.guess:
+            choice = f"the host's `switch {seen.draft.lost_choice}`"
+            buffer.guess = f"{buffer.remark}, so check the template arguments against {choice}"
     elif buffer.role == "inout" and is_whole and not seen.reads_before_writing(buffer):
         buffer.role = "out"
 
