@@ -161,6 +161,14 @@ def test_what_the_kernel_needs_from_a_missing_header_is_never_guessed(box, wheel
     assert all(each in outcome.err for each in said), outcome.err
 
 
+def test_every_doubtful_macro_and_only_the_headers_that_are_reached_are_reported(box, wheels):
+    source = '#include <cublas_v2.h>\n#ifndef CUDA_VERSION\n#include "old.h"\n#endif\n#include "a b.h"\n'  # fmt: skip
+    source += "".join(f"#ifndef {name}\n#define {name} 2\n#endif\n" for name in ("GAIN", "BIAS"))
+    error = box.run("compile", write(box, source + body("y[i] = GAIN * x[i] + BIAS"))).err
+    assert "-UGAIN" in error and "-UBIAS" in error
+    assert "a b.h: add its folder" in error and "old.h" not in error
+
+
 def test_a_flag_settles_a_doubtful_macro_and_a_header_that_appears_is_used(box):
     source = '#include "config.h"\n#ifndef GAIN\n#define GAIN 2\n#endif\n'
     write(box, source + body("y[i] = GAIN * x[i]"), 'flags = "-UGAIN"')
@@ -334,4 +342,12 @@ def test_overloaded_templates_are_told_apart_by_their_type_parameters(box):
 def test_a_name_that_is_taken_from_torch_s_host_code_may_be_one_of_the_kernel_s_words(box, wheels):
     source = "#include <torch/extension.h>\nusing torch::Tensor;\n"
     write(box, source + body("const float Tensor = 2; y[i] = Tensor * x[i]"))
+    assert verify(box).code == 0
+
+
+def test_a_word_in_a_library_does_not_make_the_kernel_need_a_host_class(box, wheels):
+    twice = "template <class Result> __device__ Result twice(Result v) { return 2 * v; }\n"
+    box.write("site/cutlass_library/source/include/cutlass/twice.h", twice)
+    source = '#include <cutlass/twice.h>\n#include "blas.h"\nstruct Result { blas_t handle; };\n'
+    write(box, source + body("y[i] = twice(x[i])"))
     assert verify(box).code == 0

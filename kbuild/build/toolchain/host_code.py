@@ -161,7 +161,7 @@ class _KernelsOnly:
             each
             for each in declarations
             if (each.is_for_host or (each.is_kernel and each not in needed))
-            and not each.tokens[0].place[0].startswith(LIBRARY_FOLDER)
+            and not _is_of_library(each)
         )
         still_needed = needed
         refusal = None
@@ -247,13 +247,27 @@ def _needed(
         for each in declarations
         if not each.is_for_host
     }
+    # A library's words, such as a template's `Result`, never mean one of the user's classes.
+    own_classes = {each for each in classes if not _is_of_library(each)}
+    own_words = set(reached)
+
+    def is_reached(declaration: Declaration, types: set[str]) -> bool:
+        words = own_words if declaration in own_classes else reached
+        return bool(declaration.names & words) and types <= reached
+
     needed: set[Declaration] = set()
-    while found := [d for d, types in waiting.items() if d.names & reached and types <= reached]:
+    while found := [each for each, types in waiting.items() if is_reached(each, types)]:
         for each in found:
             del waiting[each]
             needed.add(each)
             reached |= each.words
+            if not _is_of_library(each):
+                own_words |= each.words
     return needed
+
+
+def _is_of_library(declaration: Declaration) -> bool:
+    return declaration.tokens[0].place[0].startswith(LIBRARY_FOLDER)
 
 
 def _blamed(log: str, declarations: Sequence[Declaration]) -> list[tuple[Declaration, Place]]:
