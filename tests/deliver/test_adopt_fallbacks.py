@@ -2,7 +2,10 @@
 
 from pathlib import Path
 
+import numpy as np
 import tomli
+
+from kbuild.deliver.adopt.cases import Outcome, _are_alike
 
 
 def draft(box, file, *options):
@@ -123,3 +126,195 @@ def test_runs_find_offsets_that_are_searched_and_whole_warps(box):
     assert (result["trial"], recipe["args"][0]) == ("ran", "starts: i32[rows + 1]")
     assert recipe["data"] == {"starts": "np.linspace(0, nnz, shape[-1])"}
     assert "w % 32 == 0" in recipe["require"]
+
+
+def test_a_parameter_pack_gets_the_types_of_the_launch_that_an_includer_leads_to(box):
+    header = """
+        template <class F, class... Args> __global__ void k(F f, Args... args) { f(args...); }
+        template <class F, class... Args> void apply(int n, F f, Args... args) { k<<<1, n>>>(f, args...); }
+    """
+    box.write("k.cuh", header)
+    box.write("all.h", '#include "k.cuh"')
+    box.write("a.cu", '#include "k.cuh"')
+    source = """
+        #include "all.h"
+        struct Fill { __device__ void operator()(double* y, double a) { y[threadIdx.x] = a; } };
+        void fill(double* y, double a, int n) { apply(n, Fill(), y, a); }
+    """
+    box.write("b.cu", source)
+    result, recipe = draft(box, "k.cuh")
+    assert (result["trial"], result["guesses"], recipe["source"]) == ("ran", [], "b.cu")
+    assert recipe["launch"]["call"] == "k<Fill, double*, double>(f, args0, args1)"
+    assert recipe["args"] == ["args0: out f64[n]", "args1: f64"]
+
+
+def test_a_macro_that_a_missing_header_cannot_define_is_no_guess(box):
+    box.write("CMakeLists.txt", "if(POOL)\nadd_definitions(-DUSE_POOL)\nendif()")
+    macros = "".join(f"#ifndef {n}\n#define {n} 1\n#endif\n" for n in ("GAIN", "ZLOG_LEVEL"))
+    body = "#if defined(USE_POOL) || defined(OTHER)\ny++;\n#endif\ny[0] = GAIN + ZLOG_LEVEL;"
+    box.write(
+        "k.cu",
+        f"#include <zlog/log.h>\n#include <fftw9.h>\n{macros}__global__ void k(float* y) {{\n{body}\n}}",
+    )
+    result, recipe = draft(box, "k.cu")
+    assert (result["trial"], recipe["flags"]) == ("ran", ["-UUSE_POOL", "-UOTHER"])
+    assert result["guesses"] == ["no file defines `OTHER`, but a header that is missing may"]
+
+
+def test_a_macro_is_taken_from_the_neighbours_that_agree_on_it(box):
+    box.write("a.cu", "#define MASK 0xff  // low bits\n#define GAIN 2")
+    box.write("b.cu", "\n#define MASK 0xff\n#define GAIN 3")
+    box.write("k.cu", "__global__ void k(int* y) { y[0] = MASK * GAIN; }")
+    result, recipe = draft(box, "k.cu")
+    assert (result["trial"], recipe["flags"]) == ("ran", ["-DMASK=0xff"])
+    assert result["guesses"][:2] == [
+        "`MASK` is taken from a.cu:1, which the source does not include",
+        "no file defines `GAIN`, so `params` has a guess",
+    ]
+
+
+def test_spans_and_subscripts_give_sizes_that_no_run_shows(box):
+    source = """
+        struct Span { size_t size_; float* data_; };
+        __global__ void k(Span x, Span y, int* seen, float* bad, const float* z) {
+          int i = blockIdx.x * blockDim.x + threadIdx.x;
+          if (i < x.size_ && isinf(z[i])) { seen[1] = 1; bad[i] = x.data_[i] + y.data_[0]; }
+        }
+        void f(Span x, Span y, int* s, float* b, float* z) { k<<<(x.size_ + 63) / 64, 64>>>(x, y, s, b, z); }
+    """
+    box.write("k.cu", source)
+    result, recipe = draft(box, "k.cu")
+    assert (result["trial"], result["guesses"]) == ("ran", [])
+    sizes = {each.partition(":")[0]: each.partition("[")[2][:-1] for each in recipe["args"]}
+    assert [sizes[n] for n in ("x", "y", "seen", "bad")] == ["x_size", "y_size", "2", "x_size"]
+
+
+def test_offsets_that_a_helper_searches_end_at_the_count_of_threads(box):
+    source = """
+        __device__ int group_of(int i, const int* at, int groups) {
+          for (int g = 0; g < groups; g++) if (at[g + 1] > i) return g;
+          return groups - 1;
+        }
+        __global__ void k(const float* x, const int* of_x, const int* of_y, float* y, int n, int m, int groups) {
+          int i = blockIdx.x * blockDim.x + threadIdx.x;
+          if (i >= m) return;
+          int g = group_of(i, of_y, groups);
+          float sum = 0;
+          for (int j = of_x[g]; j < of_x[g + 1]; j++) sum += x[j];
+          y[i] = sum;
+        }
+        void f(Tensor x, Tensor of_x, Tensor of_y, Tensor y) {
+          TORCH_CHECK(of_x.numel() == of_y.numel());
+          k<<<(y.size(0) + 63) / 64, 64>>>(x.data_ptr<float>(), of_x.data_ptr<int>(), of_y.data_ptr<int>(),
+                                           y.data_ptr<float>(), x.size(0), y.size(0), of_x.numel() - 1);
+        }
+    """
+    box.write("k.cu", source)
+    result, recipe = draft(box, "k.cu")
+    assert (result["trial"], result["guesses"], recipe["args"][0]) == ("ran", [], "x: f32[n]")
+    assert recipe["data"] == {"of_x": "np.linspace(0, n, shape[-1])", "of_y": "np.linspace(0, m, shape[-1])"}  # fmt: skip
+
+
+def test_lengths_that_the_kernel_adds_up_cover_its_rows(box):
+    source = """
+        __global__ void k(int groups, int m, const int* counts, const float* gains, float* y) {
+          int i = blockIdx.x * blockDim.x + threadIdx.x, group = 0, end = counts[0];
+          if (i >= m) return;
+          for (int g = 1; g < groups; g++) { if (i < end) break; end += counts[g]; group = g; }
+          y[i] = gains[group];
+        }
+        void f(int groups, int m, int* c, float* g, float* y) { k<<<(m + 63) / 64, 64>>>(groups, m, c, g, y); }
+    """
+    box.write("k.cu", source)
+    result, recipe = draft(box, "k.cu")
+    assert (result["trial"], result["guesses"]) == ("ran", [])
+    assert recipe["args"][2:4] == ["counts: i32[groups]", "gains: f32[groups]"]
+    assert recipe["data"]["counts"].startswith("np.diff(np.linspace(0, m,")
+
+
+def test_functions_and_a_class_s_own_types_as_template_arguments(box):
+    source = """
+        namespace ops { template <class T> __device__ T twice(T x) { return 2 * x; } }
+        template <class T, T (*F)(T), class I> __global__ void k(T* y, I n) { for (I i = 0; i < n; i++) y[i] = F(y[i]); }
+        template <class Traits> struct Layer {
+          typedef typename Traits::Value Value_;
+          void run(Value_* y, typename Traits::Count n) { k<Value_, ops::twice<Value_>, typename Traits::Count><<<1, 1>>>(y, n); }
+        };
+    """
+    box.write("k.cu", source)
+    _, recipe = draft(box, "k.cu", "--no-try")
+    assert recipe["launch"]["call"] == "k<T, ops::twice<T>, I>(y, n)"
+    assert recipe["variants"] == {"T": ["f32"], "I": ["i64"]}
+
+
+def test_a_copy_of_a_toolkit_s_library_is_left_out_and_the_last_error_is_shown(box):
+    box.write("third/nv/target", "#error an old copy")
+    box.write("k.cu", "#include <nv/target>\n__global__ void k(float* y) { y[0] = FLT_MAX;\nlost(); }")  # fmt: skip
+    result, recipe = draft(box, "k.cu")
+    assert "include" not in recipe and recipe["prelude"] == "#include <cfloat>"
+    assert '"lost" is undefined' in result["problem"].splitlines()[1]
+
+
+def test_sizes_that_the_host_has_and_the_runs_do_not_are_tied_or_marked(box):
+    source = """
+        __global__ void k(const float* a, const float* b, const float* c, float* y, int rows, int cols, int n, int m) {
+          int i = blockIdx.x;
+          y[i] = a[3 * i + 2] + b[0];
+          for (int j = 0; j < m / 8; j++) y[i] += c[j];
+        }
+        void f(Tensor a, Tensor b, float* c, float* y, int n, int m) {
+          k<<<n, 1>>>(a.data_ptr<float>(), b.data_ptr<float>(), c, y, a.size(0), b.size(0), n, m);
+        }
+    """
+    box.write("k.cu", source)
+    result, recipe = draft(box, "k.cu")
+    assert (recipe["let"], recipe["require"]) == ({"rows": "n"}, ["m % 8 == 0"])
+    assert result["guesses"] == ["`b`: the runs show no effect of `cols`, which the host has among its sizes"]  # fmt: skip
+
+
+def test_shared_memory_suggests_a_block_and_the_ptx_shows_what_the_text_hides(box):
+    source = """
+        struct Shared { __device__ operator float*() { extern __shared__ float pool[]; return pool; } };
+        __global__ void k(float* y) {
+          __shared__ float own[2 * 64];
+          float* more = Shared();
+          own[threadIdx.x] = more[threadIdx.x] = threadIdx.x;
+          __syncthreads();
+          y[threadIdx.x] = own[127 - threadIdx.x] + more[0];
+        }
+    """
+    box.write("k.cu", source)
+    result, recipe = draft(box, "k.cu")
+    assert (result["trial"], recipe["let"]) == ("ran", {"threads_x": 128})
+    assert recipe["launch"]["smem"] == 512
+
+
+def test_a_table_that_only_covers_guessed_indices_is_marked(box):
+    source = """
+        __global__ void k(const float* table, const float* gains, const int* ids, float* y, int e) {
+          int i = blockIdx.x;
+          y[i] = table[ids[i] + 1] * gains[i * e + ids[i]];
+        }
+        void f(float* t, float* g, int* ids, float* y, int n, int e) { k<<<n, 1>>>(t, g, ids, y, e); }
+    """
+    box.write("k.cu", source)
+    result, _ = draft(box, "k.cu")
+    assert result["guesses"] == ["`table`: this size only covers the indices that `data` gives"]
+
+
+def test_a_template_argument_from_a_switch_that_was_not_followed_is_marked(box):
+    source = """
+        template <int WIDTH> __global__ void k(float* y, int n) { if (threadIdx.x < WIDTH) y[blockIdx.x * n + threadIdx.x] = 1; }
+        void f(float* y, int m, int n) {
+          int width = lost(n);
+          switch (width) { case 1: k<1><<<m, 32>>>(y, n); break; case 2: k<2><<<m, 32>>>(y, n); }
+        }
+    """
+    box.write("k.cu", source)
+    (guess,) = draft(box, "k.cu")[0]["guesses"]
+    assert guess.endswith("check the template arguments against the host's `switch (width)`")
+
+
+def test_results_of_other_shapes_do_not_confirm_a_launch():
+    first, second = (Outcome({"y": np.zeros((rows, 2))}, set()) for rows in (8, 4))
+    assert _are_alike(first, first) and not _are_alike(first, second)

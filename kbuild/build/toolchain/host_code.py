@@ -27,7 +27,7 @@ from kbuild.build.toolchain.declarations import (
 from kbuild.build.toolchain.diagnostics import ERROR
 from kbuild.build.toolchain.job import CALLS, CompileJob
 from kbuild.build.toolchain.libraries import TORCH, library_of, stand_in_includes
-from kbuild.build.toolchain.missing_macros import doubtful_macro
+from kbuild.build.toolchain.missing_macros import doubtful_macros
 from kbuild.build.toolchain.nvcc import Nvcc
 from kbuild.build.toolchain.source_tree import LIBRARY_FOLDER, MAIN
 
@@ -77,9 +77,12 @@ class _KernelsOnly:
         self._text = ""
 
     def compile(self, whole: ToolResult) -> FrontEnd:
+        if _NOT_FOUND.search(whole.log):
+            self._stand_in_for_all()
         result = self._preprocess()
         if result.output is not None:
             self._text = result.output.decode("utf-8", "surrogateescape")
+            self._forget_unreached()
             try:
                 result = self._compile_kernels()
             except UnbalancedBrackets:
@@ -110,6 +113,20 @@ class _KernelsOnly:
             found = _NOT_FOUND.search(result.log) if result.output is None else None
             if not found or not self._stand_in_for(found[1] or found[2]):
                 return result
+
+    def _stand_in_for_all(self) -> None:
+        """The preprocessor stops at the first missing header, unless it only lists the headers."""
+        rule = os.fsdecode(self._preprocess("-Xcompiler=-M,-MG").output or b"")
+        for header in re.split(r"(?<!\\)\s+|\\\n", rule.partition(":")[2]):
+            if "\\" not in header and not os.path.exists(self._folder / header):
+                self._stand_in_for(header)
+
+    def _forget_unreached(self) -> None:
+        """A macro from one stand-in may have kept the preprocessor from another."""
+        reached = {os.path.normpath(marker[2]) for marker in LINE_MARKER.finditer(self._text)}
+        self._missing = [
+            h for h in self._missing if os.path.normpath(f"{_STAND_INS}/{h}") in reached
+        ]
 
     def _stand_in_for(self, header: str) -> bool:
         path = Path(os.path.normpath(self._folder / _STAND_INS / header))
@@ -144,7 +161,7 @@ class _KernelsOnly:
             each
             for each in declarations
             if (each.is_for_host or (each.is_kernel and each not in needed))
-            and not each.tokens[0].place[0].startswith(LIBRARY_FOLDER)
+            and not _is_of_library(each)
         )
         still_needed = needed
         refusal = None
@@ -199,15 +216,13 @@ class _KernelsOnly:
             for each in needed
             for line in range(each.tokens[0].place[1], each.tokens[-1].place[1] + 1)
         }
-        doubt = doubtful_macro(self._job, self._missing, places, self._undefined_macros)
-        if doubt is None:
-            return result
-        (file, line), macro = doubt
-        message = (
-            f'the kernel depends on "{macro}", which a missing header may define;'
-            f' if it does not, add "-U{macro}" to `flags`'
+        doubts = doubtful_macros(self._job, self._missing, places, self._undefined_macros)
+        log = "".join(
+            f'{file}({line}): error: the kernel depends on "{macro}", which a missing header may'
+            f' define; if it does not, add "-U{macro}" to `flags`\n'
+            for macro, (file, line) in doubts.items()
         )
-        return ToolResult(result.command, f"{file}({line}): error: {message}\n", None)
+        return ToolResult(result.command, log, None) if doubts else result
 
     def _undefined_macros(self) -> set[str]:
         """Return the macros that some `#if` tests while they are not defined."""
@@ -232,13 +247,27 @@ def _needed(
         for each in declarations
         if not each.is_for_host
     }
+    # A library's words, such as a template's `Result`, never mean one of the user's classes.
+    own_classes = {each for each in classes if not _is_of_library(each)}
+    own_words = set(reached)
+
+    def is_reached(declaration: Declaration, types: set[str]) -> bool:
+        words = own_words if declaration in own_classes else reached
+        return bool(declaration.names & words) and types <= reached
+
     needed: set[Declaration] = set()
-    while found := [d for d, types in waiting.items() if d.names & reached and types <= reached]:
+    while found := [each for each, types in waiting.items() if is_reached(each, types)]:
         for each in found:
             del waiting[each]
             needed.add(each)
             reached |= each.words
+            if not _is_of_library(each):
+                own_words |= each.words
     return needed
+
+
+def _is_of_library(declaration: Declaration) -> bool:
+    return declaration.tokens[0].place[0].startswith(LIBRARY_FOLDER)
 
 
 def _blamed(log: str, declarations: Sequence[Declaration]) -> list[tuple[Declaration, Place]]:
@@ -261,7 +290,7 @@ def _can_go(declaration: Declaration, error: Place, needed: Collection[Declarati
     if start[0] == "template" and not is_template:  # It is an explicit instantiation.
         return True
     # A type of torch's that is not declared is none that the kernel has.
-    is_one_of_several = declaration.is_function or is_template
+    is_one_of_several = declaration.is_function or is_template or start[0] == "using"
     return is_one_of_several and _names_torch(declaration.head, error)
 
 

@@ -10,7 +10,11 @@ from dataclasses import replace
 from kbuild.base.errors import KbuildError, first_line
 from kbuild.deliver.adopt.draft import Draft
 from kbuild.deliver.adopt.runner import DraftRunner
-from kbuild.deliver.adopt.undefined_macros import undefined_macros, with_macros
+from kbuild.deliver.adopt.undefined_macros import (
+    undefined_macros,
+    with_macros,
+    without_doubtful_macros,
+)
 from kbuild.hardware.target import Arch
 
 # torch gives these flags to every extension. Each is added if the compiler's error has its words.
@@ -55,28 +59,40 @@ _MISSING_OR_TWICE = re.compile(r'"(\w+)" (?:is undefined|has already been)')
 _MEANS_CUDA = re.compile(r"\w*(WITH|USE|HAVE|ENABLE|GOOGLE)_(CUDA|GPU)")
 _MOST_SWITCHES = 2  # that are tried for one error
 _MOST_BUILDS = 16
-_MOST_SECONDS = 120  # after which no more remedies are tried, since one build may take minutes
+_MOST_SECONDS = 240  # after which no more remedies are tried, since one build may take minutes
 
 
-def build_with_remedies(draft: Draft, runner: DraftRunner) -> Draft:
-    """Return the draft as it builds. If no remedy helps, raise the first error.
+def build_with_remedies(draft: Draft, runner: DraftRunner) -> tuple[Draft, KbuildError | None]:
+    """Return the draft as it builds, or else the one that got furthest, with its error.
 
     The search is depth-first. A remedy that leaves the error as it was is taken no further.
     """
-    errors: list[KbuildError] = []
+    failures: list[tuple[Draft, KbuildError]] = []  # each with another error than the one before
     pending = [(draft, "")]  # each with the error that it is meant to cure
     deadline = time.monotonic() + _MOST_SECONDS
-    while pending and len(errors) < _MOST_BUILDS and time.monotonic() < deadline:
-        draft, cured = pending.pop()
+    for _ in range(_MOST_BUILDS):
+        if not pending or time.monotonic() > deadline:
+            break
+        tried, cured = pending.pop()
         try:
-            runner.build(draft)
+            runner.build(tried)
         except KbuildError as error:
-            errors.append(error)
             if (first := first_line(str(error))) != cured:
-                pending += reversed([(each, first) for each in _remedies(draft, str(error))])
+                failures.append((tried, error))
+                pending += reversed([(each, first) for each in _remedies(tried, str(error))])
         else:
-            return draft
-    raise errors[0]
+            return tried, None
+    # A flag that defines a macro may have caused its error, and not only uncovered it.
+    sure = [
+        (tried, error)
+        for tried, error in failures
+        if tried is draft or (tried.guesses == draft.guesses and _macros(tried) == _macros(draft))
+    ]
+    return max(sure, key=lambda each: len(each[0].flags) + len(each[0].headers))
+
+
+def _macros(draft: Draft) -> list[str]:
+    return [flag for flag in draft.flags if flag.startswith("-D")]
 
 
 def _remedies(draft: Draft, error: str) -> Iterator[Draft]:
@@ -86,10 +102,8 @@ def _remedies(draft: Draft, error: str) -> Iterator[Draft]:
             yield replace(draft.copy(), headers=[*draft.headers, header])
     if ".target" in first and draft.arch is None:
         yield from (replace(draft.copy(), arch=each) for each in _OWN_INSTRUCTIONS)
-    if doubt := re.search(r'add "-U(\w+)" to `flags`', first):
-        other = replace(draft.copy(), flags=[*draft.flags, f"-U{doubt[1]}"])
-        other.guesses.append(f"no file defines `{doubt[1]}`, but a header that is missing may")
-        yield other
+    if other_draft := without_doubtful_macros(draft, error):
+        yield other_draft
     for flags in _flags_to_try(draft, error):
         other = replace(draft.copy(), flags=[*draft.flags, *flags])
         other.notes.append(f"the compiler's errors called for {' '.join(flags)}")
@@ -133,11 +147,14 @@ def _flags_to_try(draft: Draft, error: str) -> Iterator[list[str]]:
         yield added
     # A name may be declared only with, or only without, a macro that the build defines.
     names = set(_MISSING_OR_TWICE.findall(error)[:1])
-    switches = [f"-D{macro}" for macro, words in draft.switches.items() if names & words]
-    is_first = not any(f"-D{macro}" in draft.flags for macro in draft.switches)
+    switches = [
+        f"-D{macro}" for macro, words in draft.macros.source.switches.items() if names & words
+    ]
+    is_first = not any(f"-D{macro}" in draft.flags for macro in draft.macros.source.switches)
     for flag in switches[:_MOST_SWITCHES] if is_first else ():
-        if not re.search("HIP|ROCM", flag):
-            yield [flag]
-    for_cuda = [f"-D{macro}" for macro in draft.switches if _MEANS_CUDA.fullmatch(macro)]
+        yield [flag]
+    for_cuda = [
+        f"-D{macro}" for macro in draft.macros.source.switches if _MEANS_CUDA.fullmatch(macro)
+    ]
     if for_cuda and is_first:
         yield for_cuda

@@ -98,11 +98,31 @@ def factor_count(seen: Measurements) -> Iterator[Draft]:
     divisors = [each for each in divisors if any(map(sampler.is_size, sampler.inputs_of(each)))]
     note = f"`{counts[0]}` is taken to be a multiple of {listed(divisors)}"
     if divisors and note not in draft.notes:
-        outer = draft.new_name("batch")
-        draft.inputs[outer] = Input()
+        # A kernel may be given the length of the outermost axis, and have no use for it.
+        used = {*divisors, counts[0]}.union(*map(seen.influences, seen.buffers))
+        unused = [n for n in draft.passed if sampler.is_size(n) and n not in used]
+        unused = [n for n in unused if not sampler.is_stride(n)]
+        outer = unused[0] if len(unused) == 1 else draft.new_name("batch")
+        draft.inputs.setdefault(outer, Input())
         draft.define(counts[0], multiplied([outer, *reversed(divisors)]))
         draft.notes.append(note)
         yield draft
+
+
+def tie_unused_sizes(seen: Measurements) -> Iterator[Draft]:
+    """The host may have a length for a buffer that the kernel ignores, and goes by another one."""
+    for buffer in seen.buffers:
+        fit = None if seen.has_host_sizes(buffer) else seen.fit(buffer)
+        if not fit or not buffer.host_sizes:
+            continue
+        unused = seen.only_in_host_sizes(buffer, fit.sizes())
+        others = [n for n in fit.sizes() if n not in buffer.host_sizes and not n.isdecimal()]
+        if len(unused) == len(others) == 1 and unused <= set(buffer.host_sizes):
+            (name,) = unused
+            if not any(name in seen.influences(each) for each in seen.buffers):
+                draft = seen.draft.copy()
+                draft.define(name, others[0])
+                yield draft
 
 
 def require_limits(seen: Measurements) -> Iterator[Draft]:
@@ -148,6 +168,8 @@ def require_relations(seen: Measurements) -> Iterator[Draft]:
             conditions += (f"{name} % {multiple} == 0" for multiple in _VECTOR_WIDTHS)
         # An axis that lies inside another adds to the extent, and does not multiply it.
         inner = [name for name in names if _only_adds(seen, buffer, name)]
+        for first, second in itertools.combinations(inner, 2):  # a window, and where it starts
+            conditions += (f"{first} + {second} <= {n}" for n in names if n not in (first, second))
         conditions += (f"{a} <= {b}" for a, b in pairs if a in inner)
         new = [each for each in conditions if each not in seen.draft.require]
         for condition in new[:_MOST_RELATIONS]:

@@ -53,9 +53,11 @@ class Fit:
         return len(set(divided)) < len(divided)
 
     def whole_groups(self) -> tuple[str, int] | None:
-        """Return `n` and 4, if the kernel touches such as `4 * cdiv(n, 4)` elements."""
-        rounded = (each.rounds for each in self.factors if each.rounds)
-        return next((each for each in rounded if self.scale % each[1] == 0), None)
+        """Return `n` and 4, if the kernel touches such as `4 * cdiv(n, 4)` or `n // 4` elements."""
+        for each in self.factors:
+            if each.rounds and (self.scale % each.rounds[1] == 0 or "//" in each.text):
+                return each.rounds
+        return None
 
 
 def _derived(values: Mapping[str, Series]) -> Iterator[Factor]:
@@ -130,7 +132,10 @@ def fit_exactly(
         return _product(sizes, plain, _MOST_FACTORS)
     named = {name: series for name, series in {**inputs, **others}.items() if name.isidentifier()}
     wider = [*plain, *(Factor(name, named[name]) for name in others if name in named)]
-    widest = [*wider, *_derived(named), *(Factor(text, each) for text, each in others.items())]
+    # The host's `min(cdiv(n, 32), 128)` comes first, since small runs never reach its limit.
+    written = [Factor(text, each) for text, each in others.items()]
+    limited = [each for each in written if each.text.startswith("min(")]
+    widest = [*wider, *limited, *_derived(named), *written]
     for factors in (plain, wider, widest, [*widest, *_combined(named)]):
         fit = _product(sizes, factors, _MOST_FACTORS)
         if fit and not fit.is_contrived():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from tree_sitter import Node
@@ -12,7 +13,15 @@ from tree_sitter import Node
 from kbuild.build.toolchain.cpp import CppVariable
 from kbuild.deliver.adopt import host_library as library
 from kbuild.deliver.adopt import syntax
-from kbuild.deliver.adopt.host_values import HostValue, Pointer, Record, Sizes, Tensor, Type
+from kbuild.deliver.adopt.host_values import (
+    FunctionName,
+    HostValue,
+    Pointer,
+    Record,
+    Sizes,
+    Tensor,
+    Type,
+)
 from kbuild.deliver.adopt.source_index import SourceIndex, plain_type, with_words
 from kbuild.deliver.adopt.syntax import items, part, text_of
 from kbuild.deliver.adopt.terms import (
@@ -39,6 +48,7 @@ class Findings:
     """What all the functions on the way to one launch have shown."""
 
     conditions: list[Term] = field(default_factory=list)  # that hold at the launch
+    lost_choices: list[str] = field(default_factory=list)  # `switch`es on values not followed
     tensors: list[Tensor] = field(default_factory=list)
     constants: dict[str, HostValue] = field(default_factory=dict)  # macros and global constants
     floats: set[Term] = field(default_factory=set)  # the terms that C++ gives a floating type
@@ -118,6 +128,17 @@ class HostExpressions(ABC):
         value = self._evaluate(node)
         return None if isinstance(value, TERMS) and weight(value) > _MOST_WEIGHT else value
 
+    def evaluate_all(self, nodes: Iterable[Node]) -> list[HostValue]:
+        """Return the values of a call's arguments, with each `args...` written out."""
+        values: list[HostValue] = []
+        for node in nodes:
+            if node.type != "parameter_pack_expansion":
+                values.append(self.evaluate(node))
+                continue
+            named = (self.variables.get(word) for word in sorted(syntax.words_in(node)))
+            values += next((each for each in named if isinstance(each, list)), [])
+        return values
+
     def _evaluate(self, node: Node | None) -> HostValue:
         if node is None:
             return None
@@ -128,6 +149,8 @@ class HostExpressions(ABC):
             return kind == "true"
         if kind in ("null", "nullptr"):
             return Pointer(None)
+        if function := self._device_function(node):
+            return function
         if kind in _NAMES:
             return self._look_up(node)
         if kind in ("type_descriptor", "primitive_type", "parameter_declaration"):
@@ -155,6 +178,17 @@ class HostExpressions(ABC):
         if kind == "assignment_expression":
             return self._assign(node)
         return self._operation(node)
+
+    def _device_function(self, node: Node) -> FunctionName | None:
+        """The grammar takes the `f<T>` of `kernel<f<T>>` for a type."""
+        if node.parent is None or node.parent.type != "template_argument_list":
+            return None
+        named = part(node, "type") or (part(node, "argument") if text_of(node)[:1] == "&" else node)
+        name, arguments = syntax.split_name(named)
+        functions = [each for each in self._index.functions.get(name, ()) if each.is_for_device]
+        if not functions or name in self.variables or self._index.is_struct(name):
+            return None
+        return FunctionName(functions[0].declaration.name, self.evaluate_all(arguments))
 
     def _operation(self, node: Node) -> HostValue:
         operator = text_of(part(node, "operator"))
@@ -290,7 +324,7 @@ class HostExpressions(ABC):
         function = part(node, "function")
         name, template_nodes = syntax.split_name(function)
         types = [self.evaluate(each) for each in template_nodes]
-        arguments = [self.evaluate(each) for each in items(part(node, "arguments"))]
+        arguments = self.evaluate_all(items(part(node, "arguments")))
         if function and function.type == "field_expression":
             owner = self.evaluate(part(function, "argument"))
             if not isinstance(owner, Tensor | list | Sizes) and name in library.TENSOR_METHODS:

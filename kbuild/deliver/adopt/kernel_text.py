@@ -87,7 +87,9 @@ def index_divisors(kernel: Function) -> list[Node]:
                 indices.add(text_of(part(node, "declarator")))
         elif text_of(part(node, "operator")) in ("/", "%", "/=", "%="):
             divisor = part(node, "right")
-            if divisor and indices & syntax.words_in(part(node, "left")):
+            dividend = part(node, "left")
+            is_loaded = any(each.type == "subscript_expression" for each in syntax.walk(dividend))
+            if divisor and not is_loaded and indices & syntax.words_in(dividend):
                 divisors.append(divisor)
                 if "%" in text_of(part(node, "operator")):
                     moduli.update(syntax.words_in(divisor))
@@ -102,6 +104,44 @@ def asserted(kernel: Function) -> list[Node]:
     calls = (call for statement in statements for call in items(statement))
     assertions = (call for call in calls if text_of(part(call, "function")) == "assert")
     return [each for call in assertions for each in items(part(call, "arguments"))]
+
+
+def subscripts(function: Function, pointer: str) -> frozenset[str]:
+    """Return each `i` of `pointer[i]`, or nothing if the pointer has other uses."""
+    uses = [
+        n for n in syntax.walk(function.body) if n.type == "identifier" and text_of(n) == pointer
+    ]
+    found = [part(each.parent, "indices") for each in uses]
+    if any(_is_address_taken(each.parent) for each in uses) or not all(found):
+        return frozenset()
+    return frozenset(text_of(each)[1:-1].strip() for each in found)
+
+
+def _is_address_taken(node: Node | None) -> bool:
+    """An atomic function touches only the element whose address it is given."""
+    above = node.parent if node else None
+    if above is None or above.type != "pointer_expression" or not above.parent:
+        return False
+    return "atomic" not in text_of(part(above.parent.parent, "function")).lower()
+
+
+def segments_in(
+    function: Function, pointer: str, helpers: Mapping[str, list[Function]], depth: int = 2
+) -> str:
+    """Return "offsets" for such as `pointer[i + 1]`, and "lengths" for `start += pointer[i]`."""
+    word, text = re.escape(pointer), text_of(function.body)
+    if re.search(rf"\b{word} ?(\[|\+ )[\w.]+ ?\+ ?1 ?[\])]", text):
+        return "offsets"
+    if re.search(rf"\bfor ?\([^{{}}]*?\)(?: ?\{{[^{{}}]*?)? ?\w+ ?\+= ?{word}\[\w+\]", text):
+        return "lengths"
+    for call in syntax.walk(function.body) if depth else ():
+        given = [text_of(each) for each in items(part(call, "arguments"))]
+        called = helpers.get(syntax.split_name(part(call, "function"))[0], ())
+        for helper in called if pointer in given else ():
+            inner = dict(zip(given, helper.parameters, strict=False)).get(pointer)
+            if inner and (found := segments_in(helper, inner.name, helpers, depth - 1)):
+                return found
+    return ""
 
 
 def multipliers(kernel: Function, pointer: str) -> Counter[str]:

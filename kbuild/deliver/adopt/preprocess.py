@@ -8,10 +8,12 @@ import subprocess
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from kbuild.base.errors import CannotRun
 from kbuild.base.files import read_text
+from kbuild.build.toolchain.missing_macros import FOR_AMD
 from kbuild.deliver.adopt.build_files import BuildSettings, read_build_files
 from kbuild.device.emulator.host_libraries import host_compiler
 
@@ -39,6 +41,8 @@ _PREDEFINED = """
 #define C10_LAUNCH_BOUNDS_2(...)
 #define C10_WARP_SIZE 32
 """
+# A repository's copy of one of these libraries would be mixed with the toolkit's version.
+_OF_TOOLKIT = ("cub/", "thrust/", "cuda/std/", "cuda/__", "nv/", "cooperative_groups")
 _ROOT_MARKS = (".git", "setup.py", "pyproject.toml", "PKG-INFO", "kbuild.toml")
 _MOST_LEVELS = 7  # between a file and the root of its repository
 _TIME_LIMIT = 20
@@ -53,6 +57,9 @@ class Preprocessed:
     include_folders: list[Path]  # those that a compiler must be told of
     flags: list[str]  # those of the repository's build files that bear on it
     switches: dict[str, set[str]]  # each macro that it tests and lacks, and the words under that
+    build_options: set[str]  # the macros that its build files define only for some builds
+    defined_macros: set[str]  # those that the file or its headers define, under any condition
+    installed_headers: set[str]  # that it includes as `<name>`, and the repository does not have
     files: set[str]  # the real paths of the file and its headers
     revealing_macros: dict[str, str]  # that are among `flags` since they make its kernels appear
     header_templates: dict[str, Path]  # from which a build system writes the headers that it lacks
@@ -73,7 +80,9 @@ class _Inliner:
         self._listed_folders = settings.include
         self.include_folders: list[Path] = []
         self.files: set[str] = set()
+        self.installed: set[str] = set()
         self.templates: dict[str, Path] = {}
+        self._likely_folders = cache(lambda is_wide: list(self._list_folders(is_wide)))
 
     def text_of(self, file: Path) -> str:
         self.files.add(os.path.realpath(file))
@@ -82,6 +91,8 @@ class _Inliner:
             header = self._find(line[2], file.parent, is_quoted=line[1] == '"')
             if header is None:
                 self._look_for_template(line[2], file.parent)
+            if header is None and line[1] == "<":
+                self.installed.add(line[2])
             if header is None or os.path.realpath(header) in self.files:
                 return ""
             return self.text_of(header)
@@ -92,8 +103,10 @@ class _Inliner:
         for folder in [beside, *self.include_folders] if is_quoted else self.include_folders:
             if os.path.isfile(folder / name):
                 return folder / name
+        if name.startswith(_OF_TOOLKIT):
+            return None
         # A name such as <math.h> is the system's, even if the repository has such a file somewhere.
-        for folder in self._likely_folders(is_wide=is_quoted or "/" in name or ".cuh" in name):
+        for folder in self._likely_folders(is_quoted or "/" in name or ".cuh" in name):
             if os.path.isfile(folder / name) and folder.parent != Path("/usr"):
                 self.include_folders.append(folder)
                 return folder / name
@@ -106,13 +119,13 @@ class _Inliner:
                 if os.path.isfile(folder / template):
                     self.templates.setdefault(name, folder / template)
 
-    def _likely_folders(self, is_wide: bool) -> Iterator[Path]:
+    def _list_folders(self, is_wide: bool) -> Iterator[Path]:
         yield from self._listed_folders
         for above in self._around:
             if is_wide:
                 yield above
             for pattern in ("include*", "*", "*/*") if is_wide else ("include*",):
-                yield from sorted(above.glob(pattern))
+                yield from sorted(filter(os.path.isdir, above.glob(pattern)))
         yield from sorted(self._around[-1].parent.glob("include*"))
 
 
@@ -151,6 +164,9 @@ def preprocess(file: Path) -> Preprocessed:
         inliner.include_folders,
         [*settings.flags, *(f"-D{name}={value}" for name, value in defined.items())],
         switches,
+        settings.options,
+        set(counts),
+        inliner.installed,
         inliner.files,
         revealing,
         inliner.templates,
@@ -162,7 +178,7 @@ def _reveal_kernels(
 ) -> tuple[str, dict[str, str]] | None:
     """Find a macro without which the file has no kernel. Return the text with it, and its value."""
     for name, words in switches.items():
-        if "__global__" in words and not re.search("HIP|ROCM", name):
+        if "__global__" in words:
             macro = {name: "900" if "ARCH" in name else "1"}
             expanded = _expand(text, defined | macro)
             if expanded and "__global__" in expanded:
@@ -176,7 +192,8 @@ def _switches(text: str, defined: set[str]) -> dict[str, set[str]]:
     for line in text.splitlines():
         if re.match(r"\s*#\s*if", line):
             test = _TEST_OF_MACRO.match(line)
-            tests.append(test[1] if test and test[1] not in defined else "")
+            is_open = test and test[1] not in defined and not FOR_AMD.search(test[1])
+            tests.append(test[1] if test and is_open else "")
         elif re.match(r"\s*#\s*endif", line):
             del tests[-1:]
         elif tests and tests[-1]:

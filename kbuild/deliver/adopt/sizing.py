@@ -10,11 +10,13 @@ from kbuild.deliver.adopt import indices
 from kbuild.deliver.adopt.accesses import Access
 from kbuild.deliver.adopt.draft import Draft, DraftArgument, Numbers, multiplied
 from kbuild.deliver.adopt.extents import SHARED
+from kbuild.deliver.adopt.fitting import Fit
 from kbuild.deliver.adopt.measurements import Measurements, Run
 from kbuild.deliver.adopt.sampling import ATTEMPTS, Sampler
 from kbuild.deliver.adopt.terms import parsed
 
 LOOSE_SIZE = "this size only covers what the kernel touched"
+_UNTOUCHED = "no run touched it, so its size is not known"
 _LARGEST_CASE = 100_000  # elements of a buffer
 _OPTION_VALUES = (0, 1, 2)
 
@@ -40,6 +42,8 @@ def settle(seen: Measurements) -> Draft:
     for name, source in sources.items():
         _settle_size(source, draft.argument(name))
         _settle_role(source, draft.argument(name))
+    for buffer in (each for each in draft.buffers if each.guess == _UNTOUCHED):
+        _size_from_subscripts(draft, buffer)
     if "smem" in draft.guessed_launch:
         _settle_shared_memory(seen, draft)
     indices.write_data(seen, draft)
@@ -72,7 +76,7 @@ def _settle_size(seen: Measurements, buffer: DraftArgument) -> None:
     elif not seen.touching(buffer):
         buffer.sizes = _guessed_sizes(draft, buffer)
         if seen.accesses[buffer.name].is_used:
-            buffer.guess = buffer.guess or "no run touched it, so its size is not known"
+            buffer.guess = buffer.guess or _UNTOUCHED
         else:
             buffer.remark = "the kernel does not use it"
     else:
@@ -84,8 +88,40 @@ def _settle_size(seen: Measurements, buffer: DraftArgument) -> None:
             buffer.guess = buffer.guess or LOOSE_SIZE
         elif block & draft.lets.keys() & set(buffer.sizes) and "cdiv" in str(buffer.sizes):
             buffer.guess = "this size follows the launch, so the kernel may lack a bounds check"
+        elif not fit.is_plain() and len(set(seen.sizes_of(buffer))) <= 2 * len(fit.factors):
+            buffer.guess = buffer.guess or "this size may match the few runs only by chance"
+        elif _only_covers_its_indices(seen, buffer, fit):
+            buffer.guess = buffer.guess or "this size only covers the indices that `data` gives"
+        elif lacking := seen.only_in_host_sizes(buffer, buffer.sizes):
+            doubt = f"the runs show no effect of {listed(sorted(lacking))}, which the host has"
+            buffer.guess = buffer.guess or f"{doubt} among its sizes"
         elif stuck := seen.never_varied():
             buffer.guess = buffer.guess or f"it may also depend on {listed(stuck)}"
+
+
+def _only_covers_its_indices(seen: Measurements, buffer: DraftArgument, fit: Fit) -> bool:
+    """A table of such as `n + 1` rows is a sign that its indices were given the wrong range."""
+    ranges = [name for name, each in seen.draft.inputs.items() if each.is_range]
+    is_free = any(seen.sampler.depends_on(size, name) for size in fit.sizes() for name in ranges)
+    is_shifted = bool(fit.margin) or any(each.endswith((" + 1", " - 1")) for each in fit.sizes())
+    is_table = bool(seen.accesses[buffer.name].indexed_by) and not buffer.indices
+    return is_table and is_shifted and not is_free
+
+
+def _size_from_subscripts(draft: Draft, buffer: DraftArgument) -> None:
+    """A buffer that no run touched may be `flag[0]`, or have the subscripts of another one."""
+    if buffer.subscripts and all(each.isdecimal() for each in buffer.subscripts):
+        buffer.sizes = [str((max(map(int, buffer.subscripts)) + 1) * buffer.lanes)]
+        buffer.guess = ""
+        return
+    for other in draft.buffers if buffer.subscripts else ():
+        if (other.subscripts, other.lanes, other.guess) == (buffer.subscripts, buffer.lanes, ""):
+            buffer.sizes, buffer.guess = other.sizes, ""
+            draft.notes.append(
+                f"no run touched `{buffer.name}`. It has the subscripts of `{other.name}`, and so"
+                " its size"
+            )
+            return
 
 
 def _settle_role(seen: Measurements, buffer: DraftArgument) -> None:
@@ -97,6 +133,9 @@ def _settle_role(seen: Measurements, buffer: DraftArgument) -> None:
     buffer.role = _role(buffer, access, is_whole)
     if buffer.role == "inout" and not (access.is_read or access.is_updated or is_whole):
         buffer.remark = "the kernel writes only a part of it"
+        if seen.draft.lost_choice and not buffer.guess:
+            choice = f"the host's `switch {seen.draft.lost_choice}`"
+            buffer.guess = f"{buffer.remark}, so check the template arguments against {choice}"
     elif buffer.role == "inout" and is_whole and not seen.reads_before_writing(buffer):
         buffer.role = "out"
 

@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from kbuild.build.toolchain.cpp import CppVariable
 from kbuild.deliver.adopt import terms
 from kbuild.deliver.adopt.host_statements import HostFrame, deduce
-from kbuild.deliver.adopt.host_values import HostValue, Type
+from kbuild.deliver.adopt.host_values import FunctionName, HostValue, Type
 from kbuild.deliver.adopt.launch_guess import GUESSED_BLOCK
 from kbuild.deliver.adopt.launch_site import LaunchSite
 from kbuild.deliver.adopt.source_index import SourceIndex
 from kbuild.deliver.adopt.spelling import Speller
-from kbuild.deliver.adopt.syntax import Function, TemplateParameter
+from kbuild.deliver.adopt.syntax import Function, TemplateParameter, text_of
 from kbuild.deliver.adopt.terms import TERMS, Symbol, expand
+
+_OF_CUDA = re.compile(r"void|(cu|CU|nv|__)\w+")  # The toolkit's headers may declare such a type.
 
 
 class TemplateArguments:
@@ -58,6 +60,8 @@ class TemplateArguments:
         given = [self._given(site, position, parameter) for site in self._sites]
         if parameter.type == "typename":
             return self._type_argument(parameter, given)
+        if isinstance(given[0], FunctionName):
+            return self._function_argument(given[0])
         first = given[0] if isinstance(given[0], TERMS) else Symbol(parameter.name)
         self._frame.variables[parameter.name] = first
         symbol = terms.last_alias(first)
@@ -86,11 +90,25 @@ class TemplateArguments:
             return f"({self._index.qualified(parameter.type)}){name}"
         return name
 
+    def _function_argument(self, function: FunctionName) -> str:
+        def spelled(value: HostValue) -> str:
+            if not isinstance(value, Type):
+                return self._speller.spell(value, adds_inputs=False) or "1"
+            same = (
+                name
+                for name, (_, chosen) in self._chosen.items()
+                if chosen.choices == value.choices
+            )
+            return next(same, value.choices[0].type if value.choices else "float")
+
+        arguments = ", ".join(map(spelled, function.template_args))
+        return f"{function.name}<{arguments}>" if arguments else function.name
+
     def _type_argument(self, parameter: TemplateParameter, given: list[HostValue]) -> str:
         choices = [choice for each in given if isinstance(each, Type) for choice in each.choices]
         # An accumulator's type, or another that a trait computes, is taken to be float.
         choices = [each for each in choices if not re.search("acc_type|opmath|::type$", each.base)]
-        # A library's dispatch macro may declare a type, such as `data_t`, that no file here has.
+        # A missing header or a library's dispatch macro may declare a type, such as `data_t`.
         choices = [each for each in choices if not self._is_undeclared(each)]
         if choices and (not choices[0].dtype or choices[0].lanes > 1 or choices[0].is_pointer):
             self.types[parameter.name] = choices[0]
@@ -102,7 +120,7 @@ class TemplateArguments:
                 self.types[parameter.name] = name
                 self._frame.variables[parameter.name] = chosen
                 return name
-        is_index = re.search("(?i)ind|idx|int", parameter.name)
+        is_index = self._is_for_indices(parameter.name)
         name = self.types[parameter.name] = self.draft.new_name(parameter.name)
         self.draft.variants[name] = list(dict.fromkeys(dtypes)) or ["i64" if is_index else "f32"]
         if not dtypes:
@@ -113,10 +131,18 @@ class TemplateArguments:
         self._chosen[name] = dtypes, chosen
         return name
 
+    def _is_for_indices(self, name: str) -> bool:
+        """Its name may say so, or the kernel may count a loop or hold a thread's index with it."""
+        use = rf"for ?\( ?{name} |\b{name} \w+ ?=[^;\[]*\b(blockIdx|threadIdx)\b[^;\[]*;"
+        is_named_so = re.search("(?i)ind|idx|(?<!po)int|offset|size", name)
+        return bool(is_named_so or re.search(use, text_of(self._kernel.body)))
+
     def _is_undeclared(self, variable: CppVariable) -> bool:
-        is_like_a_scalar = re.fullmatch(r"[a-z]+_t|[A-Z]|[A-Z]?\w*Type", variable.base)
-        is_declared = variable.dtype or self._index.is_struct(variable.base)
-        return bool(is_like_a_scalar and not is_declared)
+        if variable.dtype or self._index.is_struct(variable.base):
+            return False
+        if self._index.is_local_type(re.split("[<:]", variable.base)[0]):
+            return True
+        return variable.base.isidentifier() and not _OF_CUDA.fullmatch(variable.base)
 
     def overload_type(self, variable: CppVariable) -> str:
         meaning = self.types.get(variable.base, variable.base)

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from kbuild.base.errors import CheckFailed, KbuildError, first_line
 from kbuild.build.builder import Builder
+from kbuild.build.ptx.call_graph import reachable
 from kbuild.build.ptx.parser import parse_ptx
+from kbuild.build.ptx.syntax import PtxModule
 from kbuild.deliver.adopt import cases
 from kbuild.deliver.adopt.accesses import Access, find_accesses
 from kbuild.deliver.adopt.building import build_with_remedies
 from kbuild.deliver.adopt.draft import Draft
+from kbuild.deliver.adopt.launch_guess import GUESSED_SMEM
 from kbuild.deliver.adopt.recipe_text import recipe_text, toml
 from kbuild.deliver.adopt.runner import DraftRunner
 from kbuild.deliver.adopt.search import best_measurements
 from kbuild.deliver.adopt.sizing import LOOSE_SIZE, assume_roles, guess_the_rest, settle
 from kbuild.device.worker import DeviceWorker
+from kbuild.plan.artifact import Artifact
 from kbuild.recipe.model import Project
 
 
@@ -34,28 +38,37 @@ def best_draft(
 
 
 def _first_complete(drafts: Iterator[Draft], runner: DraftRunner) -> Draft:
-    """Of a file that does not build, only the first draft is tried."""
-    draft = next(drafts)
-    texts, sources = {recipe_text(draft, runner.folder)}, {draft.source}
-    best = _complete(draft, runner)
-    while not _is_complete(best) and (following := next(drafts, None)):
-        text = recipe_text(following, runner.folder)
-        if best.trial == "not_built":
-            if following.source not in sources:
-                sources.add(following.source)
-                texts.add(text)
-                other = _complete(following, runner)
-                best = best if other.trial == "not_built" else other
-        elif following.source != best.source:
-            break
-        elif text not in texts and not (_may_blame_launch(best) and following.guessed_launch):
-            texts.add(text)
-            if _is_complete(other := _complete(following, runner)):
-                if best.trial == "fault":
-                    fault = best.problem.splitlines()[1]
-                    other.notes.append(f"with the sizes that its callers pass, it faults: {fault}")
-                best = other
+    first = next(drafts)
+    texts, sources = {recipe_text(first, runner.folder)}, {first.source}
+    best = _complete(first, runner)
+    while not _is_complete(best) and (draft := next(drafts, None)):
+        text = recipe_text(draft, runner.folder)
+        if text in texts or not _may_improve(best, draft, sources):
+            continue
+        texts.add(text)
+        sources.add(draft.source)
+        best = _better(best, _complete(draft, runner))
     return best
+
+
+def _may_improve(best: Draft, draft: Draft, tried_sources: Collection[Path]) -> bool:
+    """Only another source can help a draft that does not build, and only then is one tried."""
+    if best.trial == "not_built":
+        return draft.source not in tried_sources
+    if draft.source != best.source or draft.guesses:  # No run settles those guesses.
+        return False
+    return not (_may_blame_launch(best) and draft.guessed_launch)
+
+
+def _better(best: Draft, other: Draft) -> Draft:
+    if best.trial == "not_built":
+        return best if other.trial == "not_built" else other
+    if not _is_complete(other):
+        return best
+    if best.trial == "fault":
+        fault = best.problem.splitlines()[1]
+        other.notes.append(f"with the sizes that its callers pass, it faults: {fault}")
+    return other
 
 
 def _may_blame_launch(draft: Draft) -> bool:
@@ -71,12 +84,16 @@ def _complete(draft: Draft, runner: DraftRunner) -> Draft:
     """Return the draft with its roles, sizes and cases, and with how its trial went."""
     try:
         draft.trial = "not_built"
-        draft = build_with_remedies(draft, runner)
+        draft, build_error = build_with_remedies(draft, runner)
+        if build_error:
+            raise build_error
         draft.trial = "not_run"
         kernel = runner.built.artifact.kernels[0]
         _fit_guessed_block(draft, kernel.max_threads)
         _fit_guessed_grid(draft, kernel.cluster)
-        accesses = _accesses(draft, runner)
+        module = parse_ptx(runner.built.artifact.ptx)
+        _guess_hidden_shared_memory(draft, module, kernel.symbol)
+        accesses = _accesses(draft, module, runner.built.artifact)
         assume_roles(draft, accesses)
         seen = best_measurements(draft, accesses, runner)
         draft = settle(seen)
@@ -122,15 +139,22 @@ def _fit_guessed_grid(draft: Draft, cluster: tuple[int, ...]) -> None:
                 grid[axis] = f"cdiv({grid[axis]}, {blocks}) * {blocks}"
 
 
-def _accesses(draft: Draft, runner: DraftRunner) -> dict[str, Access]:
-    artifact = runner.built.artifact
+def _guess_hidden_shared_memory(draft: Draft, module: PtxModule, symbol: str) -> None:
+    """The text may not show dynamic shared memory, as when a class's operator declares it."""
+    used = (module.variables.get(name) for name in reachable(module, [symbol]))
+    if "smem" not in draft.launch and any(v and v.space == "shared" and not v.size for v in used):
+        draft.guessed_launch.append("smem")
+        draft.launch["smem"] = [str(GUESSED_SMEM)]
+
+
+def _accesses(draft: Draft, module: PtxModule, artifact: Artifact) -> dict[str, Access]:
     pointers = {}
     for buffer in draft.buffers:
         if buffer.place:
             position, member = buffer.place
             offset = artifact.layout(f"0:{position}", member).offset if member else 0
             pointers[position, offset] = buffer.name
-    return find_accesses(parse_ptx(artifact.ptx), artifact.kernels[0].symbol, pointers)
+    return find_accesses(module, artifact.kernels[0].symbol, pointers)
 
 
 def _try_other_variants(draft: Draft, runner: DraftRunner) -> None:
