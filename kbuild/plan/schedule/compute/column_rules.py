@@ -105,11 +105,15 @@ def _block_lets(is_light: bool) -> dict[str, str]:
         # A small array is spread thinly, so that no thread waits for several loads in turn.
         "most_sharers": "next_pow2(max(1, cdiv($length, 4 if $in_vectors else 8)))",
         "is_small": "$groups * $units * $most_sharers <= 256 * target.sms",
+        # In a somewhat larger one, a thread still loads all its rows in one batch.
+        "batch_sharers": "next_pow2(max(1, cdiv($length, $deepest)))",
+        "is_one_batch": """
+            $in_vectors and not $is_small and 16 < $length <= 256 and $batch_sharers <= 64
+            and $elements <= 2**21""",
         "wanted_sharers": """
-            $most_sharers if $is_small else
+            $most_sharers if $is_small else $batch_sharers if $is_one_batch else
             next_pow2(max(1, cdiv($length, 8 if $wants_wide else 12)))""",
         # In a few megabytes, a block ends a narrow tile's whole length sooner than a split would.
-        "batch_sharers": "next_pow2(max(1, cdiv($length, $deepest)))",
         "narrow_units": "min(next_pow2(cdiv($units, 40)), 2 if $in_vectors else 8)",
         "is_narrow": """
             not $wants_wide and $wanted_sharers >= 64
@@ -132,7 +136,7 @@ def _block_lets(is_light: bool) -> dict[str, str]:
         "threads": f"""
             max($batch_sharers * $narrow_units, 256) if $is_narrow else
             ({512 if is_light else 256} if $cols <= 32 * target.sms else 256) if $is_middling else
-            512 if $has_tile_for_each_sm else
+            256 if $is_one_batch else 512 if $has_tile_for_each_sm else
             128 if $wanted_sharers <= (32 if $is_small else 2 if $wants_wide else 4) else
             512 if $length >= 2**13 and $length * $vectors >= 3 * 2**17 else
             512 if not $in_vectors and $cols < 64 and $length * $cols >= 3 * 2**18 else 256""",
@@ -143,9 +147,10 @@ def _block_lets(is_light: bool) -> dict[str, str]:
             32 if $wants_wide else 8 if $is_small else
             16 if $is_middling or $cols <= 256 else 32""",
         "most_units": """
-            64 if $in_vectors else 32 if $wants_wide else
+            (64 if $length < 384 else 32) if $in_vectors else 32 if $wants_wide else
             128 if $length > 48 and $cols >= 2**15 else 64 if $length <= 48 else 32""",
         "tile_units": """
+            max(1, min($threads, 512) // $batch_sharers) if $is_one_batch and not $is_narrow else
             max(clamp(prev_pow2(max(1, $groups * $units // target.sms)), $least_units, $most_units),
             min($threads, 512) // $wanted_sharers)""",
         "lanes": "$units if $has_one_tile else min(next_pow2($units), $tile_units)",

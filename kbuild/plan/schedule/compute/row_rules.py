@@ -146,7 +146,7 @@ class _RowRules:
         if not self._passes.merges:
             return {"depth": f"clamp({spread}, 1, {vectors} if $aligned else {self._odd_vectors})"}
         if self._holds:
-            is_large = "$rows * $vectors > 6144 * target.sms"
+            is_large = "$rows * $vectors > 2**22"
             shallowest = "1"
             deepest = f"{vectors} if $is_large or $splits > 1 else {min(vectors, _LEAN_VECTORS)}"
         else:
@@ -206,9 +206,10 @@ class _RowRules:
         # large array pays only if those have enough to do.
         edge_lanes = 2 * self._width
         fills_edge_lanes = f"$vectors >= {edge_lanes + 4}" if self._holds else "false"
+        is_deep = f"$depth >= {4 if self._passes.merges else 2}"
         return f"""
             1 if $is_single else 32 if $splits > 1 else (8 if {needs_eight} else 4) if $aligned
-            else 4 if $depth >= 4 and not {fills_edge_lanes} else {edge_lanes}"""
+            else 4 if {is_deep} and not {fills_edge_lanes} else {edge_lanes}"""
 
     def _most_lanes(self) -> str:
         if self._choices.has_fixed_order:
@@ -222,23 +223,27 @@ class _RowRules:
         most = f"clamp({filling}, {least}, 1024)"
         if not self._passes.only_reduces_rows:
             return most
-        # A single wave spreads evenly if it leaves room for all of the next, or for none of it.
-        is_one_wave = "$splits == 1 and not $is_large"
+        # A few rows for each SM make one wave, which leaves room for the next kernel. More rows
+        # make several waves of blocks that end quickly.
+        is_middling = "$splits == 1 and not $is_large"
         if self._passes.finds_positions:
-            is_one_wave += " and $aligned"
-        even = "$room if $room >= 128 else max(128, 32 // $sm_rows * 32)"
-        return f"({even}) if {is_one_wave} else {most}"
+            is_middling += " and $aligned"
+        in_one_wave = "$room if $aligned else max($room, 24 // $sm_rows * 32)"
+        return f"(({in_one_wave}) if $sm_rows <= 3 else 1024) if {is_middling} else {most}"
 
     def _single_lets(self) -> dict[str, str]:
         """Return the lets that say whether a thread takes single elements in place of vectors.
 
         That is quicker in a small array whose rows are not aligned, since their ends then need no
-        care. If one thread can take a whole row, the array may be somewhat larger.
+        care. If the rows are tiny, the array may be somewhat larger.
         """
         if not self._has_single_kernel:
             return {"is_single": "false", "single_lanes": "1"}
         lanes = f"next_pow2(max(1, cdiv($cols, {_SINGLE_ITEMS})))"
-        most_rows = 2**19 if self._passes.only_reduces_rows else 5 * 2**15
+        if self._passes.merges:
+            tiny_cols, tiny_threads = _SINGLE_ITEMS, 5 * 2**15 if self._holds else 2**19
+        else:
+            tiny_cols, tiny_threads = 2 * _SINGLE_ITEMS, 2**20
         longest = 64 if self._holds else 1024 * _SINGLE_ITEMS
         suits = f"0 < $cols <= {longest}"
         if self._has_pair_kernel:
@@ -246,7 +251,7 @@ class _RowRules:
         return {
             "is_single": f"""
                 not $aligned and $splits == 1 and {suits}
-                and $rows * {lanes} <= ({most_rows} if $cols <= {_SINGLE_ITEMS} else 2**17)""",
+                and $rows * {lanes} <= ({tiny_threads} if $cols <= {tiny_cols} else 2**17)""",
             "single_lanes": f"""
                 cdiv($cols, 2 if $cols <= 64 and $rows * $cols <= 2**16 else {_SINGLE_ITEMS})""",
         }
@@ -260,6 +265,8 @@ class _RowRules:
         longest_staged = "256" if width <= 4 else "256 if $rows * $cols >= 2**22 else 64"
         if self._holds:
             longest_staged = "88 if $rows * $cols >= 2**21 else 64"
+        elif not passes.merges and width > 4:
+            longest_staged = "32"
         if not self._staged_items:
             longest_staged = "0"
         is_short = (
@@ -289,7 +296,7 @@ class _RowRules:
 
     def _rows_per_thread(self) -> str:
         waves = "$rows * $lanes // (1024 * target.sms)"
-        staged_waves, most = waves, "32"
+        staged_waves, most = waves, "8"
         if self._passes.merges:
             staged_waves = "cdiv($rows * $lanes, 1024 * target.sms)"
             most = "4 if $rows * $lanes >= 2**21 or $cols <= 3 else 2"
