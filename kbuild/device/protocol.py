@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from kbuild.base.errors import CheckFailed
+from kbuild.base.errors import CannotRun, CheckFailed
 from kbuild.device.monitor import Clocks
 from kbuild.device.observations import Observations, Writer
 from kbuild.device.program import Program
@@ -46,6 +46,10 @@ class LostToMisalignedAccess(MisalignedAccess, DeviceLost):
 
 class TimedOut(DeviceLost):
     """A kernel did not end."""
+
+
+class MissingInstruction(CannotRun):
+    """A kernel reached an instruction that the CPU device lacks."""
 
 
 @dataclass(frozen=True)

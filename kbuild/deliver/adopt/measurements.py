@@ -18,7 +18,7 @@ from kbuild.deliver.adopt.fitting import Fit, Series, fit_exactly, fit_from_abov
 from kbuild.deliver.adopt.runner import DraftRunner
 from kbuild.deliver.adopt.sampling import ATTEMPTS, Sampler
 from kbuild.deliver.adopt.terms import factors_of_text
-from kbuild.device.protocol import KernelFault
+from kbuild.device.protocol import KernelFault, MissingInstruction
 
 LARGEST_RANGE = 1 << 12
 
@@ -89,10 +89,10 @@ class Measurements:
         for position, numbers in enumerate(self.sampler.starts(ATTEMPTS)):
             try:
                 runs.append(self.measure({**numbers, **fixed}))
+            except MissingInstruction:
+                raise  # No other sizes would help.
             except KbuildError as failure:
                 error = failure if position == 0 else error
-                if "lacks the instruction" in failure.message:
-                    raise
             if runs and all(runs[-1].extents[each.name].size for each in self.used):
                 break
         if not runs:

@@ -23,7 +23,7 @@ from kbuild.device.emulator.execute import (
 from kbuild.device.emulator.waivers import how_to_waive
 from kbuild.device.observations import KernelWarning
 from kbuild.device.program import Program
-from kbuild.device.protocol import KernelFault, MisalignedAccess, TimedOut
+from kbuild.device.protocol import KernelFault, MisalignedAccess, MissingInstruction, TimedOut
 from kbuild.hardware.occupancy import launch_occupancy
 from kbuild.runtime.work import (
     POINTER_BYTES,
@@ -208,7 +208,7 @@ class Launcher:
                     f" {getattr(operand, 'text', '')}".rstrip()
                     for operand in stop.instruction.operands or ()
                 )
-            return CannotRun(
+            return MissingInstruction(
                 f"the CPU device lacks the instruction `{name}`",
                 where,
                 "verify this kernel with --device cuda",
