@@ -28,7 +28,6 @@ class Row(NamedTuple):
 
 
 REDUCTIONS = ("row_sum", "row_max", "col_sum", "col_max")
-# docs/performance.md says which of these the engine's rules were chosen with no sight of.
 FORMULAS = sorted(Path(__file__).with_name("formulas").glob("*.toml"))
 TARGETS = [
     Row("gemm_bf16", "EPILOGUE=none", "layer", 1.0, 0.85),

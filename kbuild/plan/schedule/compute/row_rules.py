@@ -146,7 +146,7 @@ class _RowRules:
         if not self._passes.merges:
             return {"depth": f"clamp({spread}, 1, {vectors} if $aligned else {self._odd_vectors})"}
         if self._holds:
-            is_large = "$rows * $vectors > 2**22"
+            is_large = "$rows * $vectors >= 2**22"
             shallowest = "1"
             deepest = f"{vectors} if $is_large or $splits > 1 else {min(vectors, _LEAN_VECTORS)}"
         else:
