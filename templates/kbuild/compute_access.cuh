@@ -252,8 +252,9 @@ struct Span {
       return unpack(values, row + start);
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] = 0;
-    fill_singly(values,
-                [&](int i) { return kb::load(row + start + (i < length - start ? i : i - length)); });
+    fill_singly(values, [&](int i) {
+      return kb::load(row + start + (i < length - start ? i : i - length));
+    });
   }
 
  private:

@@ -105,9 +105,9 @@ __device__ __forceinline__ void run_short_rows(const Stage& given, const RowSche
   for_each_row([&](auto& walk, int) { walk.run(stage); });
 }
 
-// This is a Span in global or in shared memory, whose elements move singly. Each lane has a row with
-// an alignment of its own, so the branch of `Vector::load_pairs` would diverge here. Only if all
-// the span's addresses are `Aligned` do elements of 16 bits move together.
+// This is a Span in global or in shared memory, whose elements move singly. Each lane has a row
+// with an alignment of its own, so the branch of `Vector::load_pairs` would diverge here. Only if
+// all the span's addresses are `Aligned` do elements of 16 bits move together.
 template <int N, bool Aligned>
 struct LooseSpan : Span<N, false> {
   template <class T>
@@ -190,7 +190,8 @@ class StagedRows {
   __device__ __forceinline__ void run() const {
     if (blockIdx.x < schedule_.early_blocks) prefetch();
     // These are loaded only after the copy, so they would add to its latency.
-    if (threadIdx.x == 0) for_each_row([&](const Row& row, unsigned) { stage_.prefetch_scalars(row); });
+    if (threadIdx.x == 0)
+      for_each_row([&](const Row& row, unsigned) { stage_.prefetch_scalars(row); });
     wait_for_stream();
     copy<true>();
 #if __CUDA_ARCH__ >= 800

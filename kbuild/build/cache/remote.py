@@ -14,7 +14,7 @@ import zipfile
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kbuild.base.errors import CannotRun, KbuildError, NewerFormat
+from kbuild.base.errors import CannotRun, KbuildError, NewerFormat, with_type
 from kbuild.base.worker import Worker
 from kbuild.build.cache.manifest import (
     FILES,
@@ -56,7 +56,7 @@ def _with_plain_errors(work: Callable[..., Any], *args: object) -> Any:
     except KbuildError:
         raise
     except Exception as error:  # each file system has its own kinds
-        raise CannotRun(" ".join(f"{type(error).__name__}: {error}".split())[:300]) from None
+        raise CannotRun(" ".join(with_type(error).split())[:300]) from None
 
 
 def _download(settings: RemoteCacheSettings, key: str) -> bytes | None:

@@ -146,15 +146,12 @@ def _flags_to_try(draft: Draft, error: str) -> Iterator[list[str]]:
     if added := [flag for flags in named for flag in flags if flag not in draft.flags]:
         yield added
     # A name may be declared only with, or only without, a macro that the build defines.
+    switches = draft.macros.source.switches
+    if any(f"-D{macro}" in draft.flags for macro in switches):
+        return
     names = set(_MISSING_OR_TWICE.findall(error)[:1])
-    switches = [
-        f"-D{macro}" for macro, words in draft.macros.source.switches.items() if names & words
-    ]
-    is_first = not any(f"-D{macro}" in draft.flags for macro in draft.macros.source.switches)
-    for flag in switches[:_MOST_SWITCHES] if is_first else ():
-        yield [flag]
-    for_cuda = [
-        f"-D{macro}" for macro in draft.macros.source.switches if _MEANS_CUDA.fullmatch(macro)
-    ]
-    if for_cuda and is_first:
+    declaring = [macro for macro, words in switches.items() if names & words]
+    for macro in declaring[:_MOST_SWITCHES]:
+        yield [f"-D{macro}"]
+    if for_cuda := [f"-D{macro}" for macro in switches if _MEANS_CUDA.fullmatch(macro)]:
         yield for_cuda

@@ -66,10 +66,8 @@ class Repository:
         reached = [index.path]
         for header in itertools.islice(reached, _MOST_HEADERS):
             if header.suffix != ".cu" or header == index.path:
-                line = re.compile(rb'include\s*["<](.*/)?%b[">]' % re.escape(header.name.encode()))
-                files = self._files_naming(header.name, index)
-                contents = self._contents_around(index)
-                reached += (f for f in files if f not in reached and line.search(contents[f]))
+                naming = self._files_matching(rb'include\s*["<](.*/)?%b[">]', header.name, index)
+                reached += (file for file in naming if file not in reached)
         files = [file for file in reached[1:] if file.suffix == ".cu"]
         for file in files[:_MOST_NEIGHBOURS]:
             with contextlib.suppress(KbuildError):  # It cannot be read.
@@ -79,10 +77,10 @@ class Repository:
     def calls_of(self, function: Function, index: SourceIndex) -> list[Call]:
         if calls := index.calls_of(function):
             return calls
-        files, contents = self._files_naming(function.name, index), self._contents_around(index)
-        launch = re.compile(rb"\b%b\s*(<[^;{]*>\s*)?<<" % re.escape(function.name.encode()))
+        files = self._files_naming(function.name, index)
         if function.is_kernel:  # Many files may declare it.
-            files.sort(key=lambda file: not launch.search(contents[file]))
+            launching = set(self._files_matching(rb"\b%b\s*(<[^;{]*>\s*)?<<", function.name, index))
+            files.sort(key=lambda file: file not in launching)
         for file in files[:_MOST_NEIGHBOURS]:
             with contextlib.suppress(KbuildError):  # It cannot be read.
                 other = self.index(file)
@@ -97,9 +95,9 @@ class Repository:
         """Return a helper that computes a size or a `dim3`, and that another file defines."""
         key = name, index.path
         if key not in self._definitions:
-            head = rb"\b(int|long|unsigned|dim3|\w+_t)\s+%b\s*\([^;{]*\{" % re.escape(name.encode())
+            head = rb"\b(int|long|unsigned|dim3|\w+_t)\s+%b\s*\([^;{]*\{"
             contents = self._contents_around(index)
-            files = (f for f in self._files_naming(name, index) if re.search(head, contents[f]))
+            files = self._files_matching(head, name, index)
             texts = (contents[f].decode(errors="replace") for f in itertools.islice(files, 1))
             nodes = (n for t in texts for n in syntax.walk(syntax.parse(without_directives(t))))
             functions = (Function.of(n) for n in nodes if n.type == "function_definition")
@@ -114,6 +112,12 @@ class Repository:
                 with contextlib.suppress(OSError):
                     self._contents[root][file] = file.read_bytes() if file.is_file() else b""
         return self._contents[root]
+
+    def _files_matching(self, pattern: bytes, name: str, index: SourceIndex) -> Iterator[Path]:
+        """Yield the nearest first. The `%b` in `pattern` stands for `name`."""
+        wanted = re.compile(pattern % re.escape(name.encode()))
+        contents = self._contents_around(index)
+        return (file for file in self._files_naming(name, index) if wanted.search(contents[file]))
 
     def _files_naming(self, name: str, index: SourceIndex) -> list[Path]:
         """Return the nearest first."""

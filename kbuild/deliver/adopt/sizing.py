@@ -88,15 +88,22 @@ def _settle_size(seen: Measurements, buffer: DraftArgument) -> None:
             buffer.guess = buffer.guess or LOOSE_SIZE
         elif block & draft.lets.keys() & set(buffer.sizes) and "cdiv" in str(buffer.sizes):
             buffer.guess = "this size follows the launch, so the kernel may lack a bounds check"
-        elif not fit.is_plain() and len(set(seen.sizes_of(buffer))) <= 2 * len(fit.factors):
-            buffer.guess = buffer.guess or "this size may match the few runs only by chance"
-        elif _only_covers_its_indices(seen, buffer, fit):
-            buffer.guess = buffer.guess or "this size only covers the indices that `data` gives"
-        elif lacking := seen.only_in_host_sizes(buffer, buffer.sizes):
-            doubt = f"the runs show no effect of {listed(sorted(lacking))}, which the host has"
-            buffer.guess = buffer.guess or f"{doubt} among its sizes"
-        elif stuck := seen.never_varied():
-            buffer.guess = buffer.guess or f"it may also depend on {listed(stuck)}"
+        elif not buffer.guess:
+            buffer.guess = _doubt_about_fit(seen, buffer, fit)
+
+
+def _doubt_about_fit(seen: Measurements, buffer: DraftArgument, fit: Fit) -> str:
+    """Return why a size that matches every run may still be wrong, if there is a reason."""
+    if not fit.is_plain() and len(set(seen.sizes_of(buffer))) <= 2 * len(fit.factors):
+        return "this size may match the few runs only by chance"
+    if _only_covers_its_indices(seen, buffer, fit):
+        return "this size only covers the indices that `data` gives"
+    if lacking := seen.only_in_host_sizes(buffer, buffer.sizes):
+        names = listed(sorted(lacking))
+        return f"the runs show no effect of {names}, which the host has among its sizes"
+    if stuck := seen.never_varied():
+        return f"it may also depend on {listed(stuck)}"
+    return ""
 
 
 def _only_covers_its_indices(seen: Measurements, buffer: DraftArgument, fit: Fit) -> bool:

@@ -101,6 +101,7 @@ def _kernel_lets(passes: Passes, is_light: bool, spread: int) -> dict[str, str]:
 
 def _block_lets(is_light: bool) -> dict[str, str]:
     """Return the lets that shape a block: its `lanes` across a tile, and its `threads`."""
+    middling_threads = "(512 if $cols <= 32 * target.sms else 256)" if is_light else "256"
     return {
         # A small array is spread thinly, so that no thread waits for several loads in turn.
         "most_sharers": "next_pow2(max(1, cdiv($length, 4 if $in_vectors else 8)))",
@@ -135,7 +136,7 @@ def _block_lets(is_light: bool) -> dict[str, str]:
         # Larger blocks leave fewer partial results to merge.
         "threads": f"""
             max($batch_sharers * $narrow_units, 256) if $is_narrow else
-            ({512 if is_light else 256} if $cols <= 32 * target.sms else 256) if $is_middling else
+            {middling_threads} if $is_middling else
             256 if $is_one_batch else 512 if $has_tile_for_each_sm else
             128 if $wanted_sharers <= (32 if $is_small else 2 if $wants_wide else 4) else
             512 if $length >= 2**13 and $length * $vectors >= 3 * 2**17 else

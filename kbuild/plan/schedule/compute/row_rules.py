@@ -42,7 +42,7 @@ class _RowRules:
         self._vectors = choices.unroll or passes.vectors_within(most)
         # The kernel for rows that are not aligned needs registers for its edges and narrow loads.
         self._odd_vectors = choices.unroll or passes.vectors_within(4, registers=16)
-        self._short_items = _SHORT_VECTORS * self._width
+        self._aligned_items = _SHORT_VECTORS * self._width  # for each thread of a short row
         self._has_single_kernel = self._width > 1 and not choices.has_fixed_order
         self._has_short_kernels = bool(passes.domain.rows) and not choices.has_fixed_order
         # In rows of two, the loops of several passes would cost more than their work.
@@ -191,7 +191,7 @@ class _RowRules:
             "singly": f"$is_single and $cols <= $lanes * {_SINGLE_ITEMS}",
             "short": f"""
                 $is_short and not $singly and $lanes <= 32 and
-                $cols <= $lanes * ({self._short_items} if $aligned else {self._staged_items})""",
+                $cols <= $lanes * ({self._aligned_items} if $aligned else {self._staged_items})""",
         }
 
     def _least_lanes(self) -> str:
@@ -259,21 +259,13 @@ class _RowRules:
     def _short_lets(self) -> dict[str, str]:
         """Return the lets that say whether rows are short, and how many lanes then share one."""
         passes, width = self._passes, self._width
-        longest_held = self._short_items * (4 if passes.merges else 32)
-        # The trip through shared memory adds latency, and the more so for small elements and for
-        # several passes.
-        longest_staged = "256" if width <= 4 else "256 if $rows * $cols >= 2**22 else 64"
-        if self._holds:
-            longest_staged = "88 if $rows * $cols >= 2**21 else 64"
-        elif not passes.merges and width > 4:
-            longest_staged = "32"
-        if not self._staged_items:
-            longest_staged = "0"
+        longest_held = self._aligned_items * (4 if passes.merges else 32)
+        longest_staged = self._longest_staged()
         is_short = (
             f"$splits == 1 and 0 < $cols <= ({longest_held} if $aligned else {longest_staged})"
         )
         # A small array is spread thinly, and a middling one makes several waves of blocks.
-        held_items = str(self._short_items)
+        held_items = str(self._aligned_items)
         if self._holds:
             held_items = f"({width} if $depth == 1 else {held_items})"
         most_staged = max(1, self._staged_items)
@@ -293,6 +285,16 @@ class _RowRules:
             "short_items": f"{held_items} if $aligned else {staged_items}",
             "short_lanes": f"min(32, next_pow2(max({least}, cdiv($cols, $short_items))))",
         }
+
+    def _longest_staged(self) -> str:
+        """The trip through shared memory costs the most for small elements and several passes."""
+        if not self._staged_items:
+            return "0"
+        if self._holds:
+            return "88 if $rows * $cols >= 2**21 else 64"
+        if self._width <= 4:
+            return "256"
+        return "256 if $rows * $cols >= 2**22 else 64" if self._passes.merges else "32"
 
     def _rows_per_thread(self) -> str:
         waves = "$rows * $lanes // (1024 * target.sms)"

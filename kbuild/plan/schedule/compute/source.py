@@ -117,7 +117,7 @@ class StageSource:
         self.row_members += [self._members[name][:2] for name in passes.vector_buffers]
         self.row_lines = self._row_lines()
         self.run_lines = self._run_lines()
-        self.prefetch_lines = self._prefetch_lines()
+        self.prefetch_lines = [] if passes.domain.down else self._prefetch_lines()
         self.finish_lines = self._finish_lines() if passes.domain.down else []
         self.members = list(self._members.values())
 
