@@ -54,6 +54,7 @@ LAUNCH = described(
     when=(EXPRESSION, "A condition for making this launch"),
     overlap=(EXPRESSION, "Whether it may start before the launch ahead of it ends"),
     overlap_stream=(EXPRESSION, "As `overlap`, even if the launch ahead of it is the caller's"),
+    speculative_reads=(one_or_many(TEXT), "Inputs that it reads before its wait, as a guess"),
     cooperative=(EXPRESSION, "Whether all its blocks are resident at once"),
     bounds=(one_or_many(EXPRESSION), "As __launch_bounds__: threads, and blocks for each SM"),
 )

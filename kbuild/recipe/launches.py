@@ -8,12 +8,12 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterator
 
-from kbuild.base.errors import RecipeError
+from kbuild.base.errors import RecipeError, suggest
 from kbuild.recipe import keys, values
 from kbuild.recipe.declarations import IDENTIFIER, check_name, parse_call, parse_overload
 from kbuild.recipe.document import Node, Table
 from kbuild.recipe.expr import Expr, parse
-from kbuild.recipe.model import Arg, ArraySpec, KernelCall, LaunchSpec, TensorMapSpec
+from kbuild.recipe.model import Arg, ArraySpec, KernelCall, LaunchSpec, TensorMapSpec, Word
 from kbuild.recipe.schedule import Schedule
 
 
@@ -30,12 +30,14 @@ def read_launches(
             only_kernel = KernelCall("", None, all_args, top.children[schedule.key].key_where)
             return (LaunchSpec(only_kernel, grid=(), block=()),)
     return tuple(
-        _launch(node.table(keys.LAUNCH, top_keys), all_args, needs_sizes)
+        _launch(node.table(keys.LAUNCH, top_keys), args, all_args, needs_sizes)
         for node in top.many("launch")
     )
 
 
-def _launch(table: Table, all_args: tuple[Expr, ...], needs_sizes: bool) -> LaunchSpec:
+def _launch(
+    table: Table, args: tuple[Arg, ...], all_args: tuple[Expr, ...], needs_sizes: bool
+) -> LaunchSpec:
     if needs_sizes:
         table.need("grid", '"cdiv(n, 256)"')
         table.need("block", "256")
@@ -60,7 +62,21 @@ def _launch(table: Table, all_args: tuple[Expr, ...], needs_sizes: bool) -> Laun
         cooperative=table.optional("cooperative", values.expression),
         bounds=tuple(map(values.expression, table.many("bounds"))),
         overload=parse_overload(table) if table.get("overload") else None,
+        speculative_reads=_speculative_reads(table, args),
     )
+
+
+def _speculative_reads(table: Table, args: tuple[Arg, ...]) -> tuple[Word, ...]:
+    names = table.optional("speculative_reads", values.words) or ()
+    inputs = [arg.name for arg in args if arg.is_input and arg.shape is not None]
+    for name in names:
+        if name.text not in inputs:
+            hint = suggest(name.text, inputs)
+            raise RecipeError(f"`{name.text}` is not an input buffer", name.where, hint)
+        if not (table.get("overlap") or table.get("overlap_stream")):
+            message = "only a launch that starts early can read anything speculatively"
+            raise RecipeError(message, name.where, "add `overlap_stream = true`")
+    return names
 
 
 def _xyz(node: Node) -> tuple[Expr, ...]:

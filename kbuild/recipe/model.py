@@ -129,6 +129,7 @@ class LaunchSpec:
     cooperative: Expr | None = None
     bounds: tuple[Expr, ...] = ()  # as in __launch_bounds__: threads, and blocks for each SM
     overload: Word | None = None  # the kernel's parameter types, in C++
+    speculative_reads: tuple[Word, ...] = ()  # inputs that it may read before its wait
 
     def expressions(self) -> list[Expr]:
         """Return every expression of the launch except the kernel's arguments."""

@@ -13,6 +13,7 @@
 
 #include "attention_decode_layout.cuh"
 #include "attention_decode_merge.cuh"
+#include "bulk_prefetch.cuh"
 #include "ldmatrix.cuh"
 
 namespace kb {
@@ -30,9 +31,11 @@ struct DecodeInputs {
   PagedCache<Element> k, v;
   const int* block_table;
   long long table_stride;
+  unsigned pages;
   Divisor page_size;
   int group;  // the query heads of a key head
   float scale;
+  int early_steps;  // A block prefetches so many before it waits for the kernel ahead.
 };
 
 // A SlabLoader copies this warp's slab of each step, ahead of the steps that are being computed.
@@ -52,35 +55,58 @@ class SlabLoader {
   __device__ __forceinline__ void load_next() {
     if (steps_left_ > 0) {
       const int rows = cursor_.length - slab_start();
-      const Element* own_row = row_address();
+      const Element* own_row = row_address(page_, token_);
       // If the address were computed later, keeping the old page would mean waiting for the new.
       asm volatile("" : "+l"(own_row));
-      if (--steps_left_ > 0) {
-        cursor_.advance(batch_);
-        look_up_page();
-      }
+      advance();
       if (rows > 0) copy_slab(own_row, rows);
       state_.advance();
     }
     commit_copies();
   }
 
+  // Brings all the slabs into L2, in place of copying them. The block table may hold anything.
+  __device__ __forceinline__ void prefetch_all() {
+    constexpr int in_flight = 4;  // loads from the table
+#pragma unroll 1
+    while (steps_left_ > 0) {
+      unsigned pages[in_flight], tokens[in_flight];
+#pragma unroll
+      for (int i = 0; i < in_flight; ++i) {
+        pages[i] = steps_left_ > 0 && has_key() ? page_ : inputs_.pages;
+        tokens[i] = token_;
+        advance();
+      }
+#pragma unroll
+      for (int i = 0; i < in_flight; ++i)
+        if (pages[i] < inputs_.pages)
+          bulk_prefetch_to_l2(row_address(pages[i], tokens[i]), D * sizeof(Element));
+    }
+  }
+
  private:
+  __device__ void advance() {
+    if (--steps_left_ <= 0) return;
+    cursor_.advance(batch_);
+    look_up_page();
+  }
+
+  __device__ unsigned key() const { return slab_start() + Layout::lane() % Layout::slab_keys; }
+  __device__ bool has_key() const { return key() < unsigned(cursor_.length); }
   __device__ int slab_start() const { return cursor_.key + Layout::slab_start(Layout::sharer()); }
 
   // Lanes r and 16 + r find row r of the keys and of the values, so a page may have any size. They
   // do so a step early, which hides the block table's latency.
   __device__ void look_up_page() {
-    const int key = slab_start() + Layout::lane() % Layout::slab_keys;
     const int* pages = inputs_.block_table + cursor_.sequence * inputs_.table_stride;
-    const int entry = inputs_.page_size.divide(key);
-    token_ = key - entry * inputs_.page_size.value;
-    page_ = key < cursor_.length ? pages[entry] : 0;
+    const int entry = inputs_.page_size.divide(key());
+    token_ = key() - entry * inputs_.page_size.value;
+    page_ = has_key() ? pages[entry] : 0;
   }
 
-  __device__ const Element* row_address() const {
+  __device__ const Element* row_address(unsigned page, unsigned token) const {
     const PagedCache<Element> cache = Layout::lane() < Layout::slab_keys ? inputs_.k : inputs_.v;
-    return cache.data + page_ * cache.page_stride + token_ * cache.token_stride +
+    return cache.data + page * cache.page_stride + token * cache.token_stride +
            Layout::kv_head() * cache.head_stride;
   }
 
@@ -255,6 +281,7 @@ class DecodeAttention {
     const ClusterMerge<Traits, D> cluster(batch.sequence_teams, heads);
     if (Layout::warp() == 0) prefetch_indices(inputs, batch);
     if (cluster.is_used()) cluster.start();
+    if (inputs.early_steps > 0) prefetch_run(inputs, batch, first_head, heads);
     wait_for_stream();
 
     const DecodeRun run = run_of(batch, team);
@@ -315,6 +342,22 @@ class DecodeAttention {
     const long long entry = thread / batch.size * sector;
     if (entry * inputs.page_size.value < batch.capacity)
       prefetch_to_l2(inputs.block_table + thread % batch.size * inputs.table_stride + entry);
+  }
+
+  // The kernel ahead may still be writing the lengths and the table, so this run is only a guess. If
+  // it is wrong, nothing is lost but the prefetches.
+  __device__ __forceinline__ static void prefetch_run(const DecodeInputs<Element>& inputs,
+                                                      const DecodeBatch& batch, int first_head,
+                                                      int heads) {
+    const DecodeRun guess = run_of(batch, blockIdx.z);
+    if (guess.steps == 0) return;
+    constexpr int lines = D / 64;  // in a query
+    const int head = Layout::lane() / lines;
+    if (head < heads)
+      prefetch_to_l2(inputs.q + guess.sequence * inputs.q_sequence_stride +
+                     (first_head + head) * inputs.q_head_stride + Layout::lane() % lines * 64);
+    const int steps = min(guess.steps, inputs.early_steps);
+    SlabLoader<Traits, D>(inputs, batch, StepCursor(batch, guess), steps).prefetch_all();
   }
 
   // The sequence has `keys` keys from the start of the step on.

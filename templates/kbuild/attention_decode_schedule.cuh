@@ -7,6 +7,8 @@
 //
 // A small cache is read too soon for that to pay. There each sequence has a fixed number of teams
 // to itself. Their blocks form clusters, and merge their parts in shared memory.
+//
+// A run and a cursor stay within the batch even if the lengths change while they are being read.
 #pragma once
 
 #include "warp.cuh"
@@ -85,7 +87,11 @@ class BalancedSchedule {
   __device__ SequenceStart sequence_at(int step) const {
     SequenceStart start = lane_start(__popc(__ballot_sync(all_lanes, lane_start_ <= step)) - 1);
 #pragma unroll 1
-    while (start.step + batch_.steps(start.sequence) <= step) start = after(start);
+    while (start.sequence + 1 < batch_.size) {
+      const SequenceStart next = after(start);
+      if (next.step > step) break;
+      start = next;
+    }
     return start;
   }
 
@@ -153,7 +159,7 @@ class StepCursor {
   __device__ bool advance(const DecodeBatch& batch) {
     key += batch.step_keys;
     if (key < length) return false;
-    ++sequence;
+    sequence = min(sequence + 1, batch.size - 1);
     key = 0;
     length = max(min(next_length_, batch.capacity), 0);
     load_next_length(batch);

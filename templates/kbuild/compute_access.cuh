@@ -277,13 +277,4 @@ struct Span {
   }
 };
 
-// Prefetches of one address wait for each other, so only one row's threads take what rows share.
-template <class Stage, class Span>
-__device__ __forceinline__ void prefetch_inputs(const Stage& stage, const typename Stage::Row& row,
-                                                Span span, bool is_first_row) {
-  stage.for_each_input(row, [&](const auto* start, bool is_shared) {
-    if (!is_shared || is_first_row) span.prefetch(start);
-  });
-}
-
 }  // namespace kb

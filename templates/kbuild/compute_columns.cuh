@@ -2,6 +2,7 @@
 // and each column of each group has a result. Such a `Stage` has what compute_rows.cuh lists, and:
 //
 //   row(group, number, col)      in place of row(number, col)
+//   row_after(row, group, n, col)  the row that comes n after that one
 //   Column                       the Reducers of one column, with merge(other)
 //   finish(group, col, column)   stores what follows from a column's results
 //
@@ -19,7 +20,7 @@ struct ColumnSchedule {
   unsigned tiles;         // how many blocks lie side by side
   unsigned splits;        // how many blocks share a group's rows
   unsigned sharers;       // how many of a block's y do so, which is a power of two
-  unsigned early_blocks;  // These prefetch while the kernel ahead of this one ends.
+  EarlyPrefetch prefetch;
   Merge merge;
 };
 
@@ -41,14 +42,25 @@ struct ColumnPlace {
   __device__ ColumnPlace(const ColumnSchedule& schedule, unsigned splits) {
     // A cluster is neighbouring blocks. Otherwise those read neighbouring memory.
     const unsigned per_group = splits * schedule.tiles;
-    const unsigned in_group = blockIdx.x % per_group;
+    const unsigned group_block = quotient(blockIdx.x, per_group);
+    const unsigned in_group = blockIdx.x - group_block * per_group;
     const bool is_cluster = schedule.merge == Merge::cluster;
     const unsigned fast = is_cluster ? splits : schedule.tiles;
-    split = is_cluster ? in_group % fast : in_group / fast;
-    tile = is_cluster ? in_group / fast : in_group % fast;
+    const unsigned slow_place = quotient(in_group, fast);
+    const unsigned fast_place = in_group - slow_place * fast;
+    split = is_cluster ? fast_place : slow_place;
+    tile = is_cluster ? slow_place : fast_place;
     sharer = threadIdx.y & schedule.sharers - 1;
-    const long long y = static_cast<long long>(blockIdx.x / per_group) * blockDim.y + threadIdx.y;
+    const long long y = static_cast<long long>(group_block) * blockDim.y + threadIdx.y;
     group = y >> __ffs(schedule.sharers) - 1;
+  }
+
+ private:
+  // Most launches have one group, and many have no split.
+  __device__ static unsigned quotient(unsigned a, unsigned b) {
+    if (a < b) return 0;
+    hide_from_compiler(a);  // The compiler would otherwise divide in either case.
+    return a / b;
   }
 };
 
@@ -170,8 +182,10 @@ class ColumnWalk {
 
   __device__ __forceinline__ void run() {
     const long long first_row = place_.split * schedule_.sharers;
-    if (blockIdx.x < schedule_.early_blocks)
-      prefetch(first_row, place_.split + place_.sharer + place_.group == 0);
+    schedule_.prefetch.start_bulk(stage_, [&] { return stage_.row(0, 0, 0); });
+    if (schedule_.prefetch.is_early())
+      prefetch(first_row, schedule_.prefetch.has_own_rows(),
+               place_.split + place_.sharer + place_.group == 0);
     wait_for_stream();
     // All the block's threads make the same turns, since a merge along the row needs them all.
 #pragma unroll 1
@@ -180,8 +194,9 @@ class ColumnWalk {
       for_each_row(top, [&](int r, const Row& row) {
         for_each_vector([&](int i, Span span) { held[r][i] = stage_.load(row, span); });
       });
-      if constexpr (Tile::prefetches) prefetch(top + Tile::rows * step(), false);
+      if constexpr (Tile::prefetches) prefetch(top + Tile::rows * step(), true, false);
       for_each_row(top, [&](int r, const Row& row) {
+        row_ = &row;
         held_ = held[r];
         if (Stage::merges > 0 || has_row_) stage_.run(row, *this);
       });
@@ -194,7 +209,7 @@ class ColumnWalk {
   __device__ __forceinline__ void pass(Use use) {
     for_each_vector([&](int i, Span span) {
       if constexpr (Stage::merges > 0) hide_from_compiler(held_[i]);
-      use(span, held_[i]);
+      use(span, held_[i], stage_.load_shared(*row_, span));
     });
   }
 
@@ -227,14 +242,17 @@ class ColumnWalk {
     const long long own = top + place_.sharer;
     const int rows_left =
         place_.group < schedule_.groups ? clamp_to_tile(schedule_.length - own) : 0;
+    // A thread with no row still takes part in its merges, and reads the first row's values.
+    static_assert(Stage::merges == 0 || Tile::rows == 1);
+    const bool is_idle = Stage::merges > 0 && rows_left == 0;
+    Row row = stage_.row(is_idle ? 0 : place_.group, is_idle ? 0 : own, first_);
 #pragma unroll
     for (int r = 0; r < Tile::rows; ++r) {
       // Short columns end within half a turn.
-      if (is_wide && r == 4 && top + r * step() >= schedule_.length) break;
+      if (is_wide && (r == 2 || r == 4) && top + r * step() >= schedule_.length) break;
       has_row_ = int(r * step()) < rows_left;
-      // A thread with no row still takes part in its merges, and reads the first row's values.
-      const bool is_idle = Stage::merges > 0 && !has_row_;
-      visit(r, stage_.row(is_idle ? 0 : place_.group, is_idle ? 0 : own + r * step(), first_));
+      visit(r, row);
+      row = stage_.row_after(row, place_.group, step(), first_);
     }
   }
 
@@ -248,10 +266,11 @@ class ColumnWalk {
     }
   }
 
-  __device__ __forceinline__ void prefetch(long long top, bool is_first) {
+  __device__ __forceinline__ void prefetch(long long top, bool with_own, bool is_first) {
+    if (!with_own && !is_first) return;
     for_each_row(top, [&](int r, const Row& row) {
       for_each_vector(
-          [&](int, Span span) { prefetch_inputs(stage_, row, span, is_first && r == 0); });
+          [&](int, Span span) { prefetch_inputs(stage_, row, span, with_own, is_first && r == 0); });
     });
   }
 
@@ -313,6 +332,7 @@ class ColumnWalk {
   int left_;         // how many columns there are from that one on
   unsigned turn_ = 0;
   bool has_row_;
+  const Row* row_;
   Held* held_;
   ColumnResults<Stage, Tile::width> results_[Tile::vectors];
 };

@@ -14,12 +14,14 @@
 //   own_buffers                  how many of its inputs and outputs the rows do not share
 //   for_each_own(row, visit)     calls visit(pointer, Access) for each of those
 //   Held<Span>, load(row, span)  the inputs that stay in registers if the row fits
+//   Shared<Span>, load_shared    the same for those that every row shares, such as a weight
 //   with_short_rows()            a copy whose sizes along the row are known to fit in 16 bits
 //   run(row, walk)               the formulas: a `pass` and a `merge` for each level of reductions
 //
 // The threads of a row lie along the block's x, and the block's rows along its y.
 #pragma once
 
+#include "compute_prefetch.cuh"
 #include "compute_reducer.cuh"
 #include "hopper.cuh"
 
@@ -33,7 +35,7 @@ struct RowSchedule {
   unsigned chunk;            // the most elements that one of them takes
   unsigned rows_per_thread;  // which is 1 unless the rows are short
   bool is_dense;             // whether the rows lie end to end in each of their own buffers
-  unsigned early_blocks;     // These prefetch while the kernel ahead of this one ends.
+  EarlyPrefetch prefetch;
   Merge merge;
   // Blocks that merge through scratch make one pass in each launch. It is the one that follows so
   // many merges.
@@ -154,6 +156,11 @@ class RowWalk {
   using Exchange = RowExchange<Stage>;
   // The first loads of an elementwise stage then overlap those of the row's own values.
   static constexpr bool loads_ahead = Stage::merges == 0;
+  using Held = typename Stage::template Held<Wide>;
+  using Shared = typename Stage::template Shared<Wide>;
+  // Otherwise each of a weight's vectors is loaded only after the store of the vector before it.
+  static constexpr bool holds_shared =
+      Tile::holds && Tile::aligned && Tile::vectors * (sizeof(Held) + sizeof(Shared)) <= 128;
 
  public:
   __device__ __forceinline__ RowWalk(const Stage& stage, const RowSchedule& schedule)
@@ -182,12 +189,12 @@ class RowWalk {
 #if __CUDA_ARCH__ >= 900
     if (Stage::merges > 0 && schedule_.merge == Merge::cluster) Exchange::prepare_cluster();
 #endif
-    if (blockIdx.x < schedule_.early_blocks) {
-      if (leads()) stage_.prefetch_scalars(row_);
-      for_each_vector(0,
-                      [&](int, Wide span) { prefetch_inputs(stage_, row_, span, number_ == 0); });
-    }
-    wait_for_stream();
+    schedule_.prefetch.start_bulk(stage_, [&] { return stage_.row(0, 0); });
+    if (schedule_.prefetch.is_early()) prefetch();
+    if (!Tile::holds && Stage::merges > 0 && schedule_.merges_before == Stage::passes)
+      wait_for_partials();
+    else
+      wait_for_stream();
     if constexpr (Tile::holds || loads_ahead) {
       load_vectors(0);
       load_edge();
@@ -195,7 +202,7 @@ class RowWalk {
     stage_.run(row_, *this);
   }
 
-  // Calls `use` with each of the thread's Spans, and with the Held inputs there.
+  // Calls `use` with each of the thread's Spans, and with the Held and the Shared inputs there.
   template <class Use>
   __device__ __forceinline__ void pass(Use use) {
     const int early_edges = Stage::finds_positions ? min(head_, edges_) : 0;
@@ -203,9 +210,9 @@ class RowWalk {
       // Keeping what an earlier pass has computed would take more registers than the inputs do.
       if (merges_ > 0) hide_from_compiler(held_);
       const bool is_early = int(threadIdx.x) < early_edges;
-      if (is_early) use(edge(threadIdx.x), held_edge_);
+      if (is_early) use_edge(threadIdx.x, held_edge_, use);
       use_vectors(0, use);
-      if (!is_early && threadIdx.x < edges_) use(edge(threadIdx.x), held_edge_);
+      if (!is_early && threadIdx.x < edges_) use_edge(threadIdx.x, held_edge_, use);
     } else if (!merges_in_scratch() || merges_ == schedule_.merges_before) {
       if constexpr (!loads_ahead) load_edge();  // It would otherwise wait for all the vectors.
       use_edges(0, early_edges, use);
@@ -282,6 +289,14 @@ class RowWalk {
       visit(i, Wide{first_ + offset, offset});
   }
 
+  __device__ __forceinline__ void prefetch() const {
+    if (leads()) stage_.prefetch_scalars(row_);
+    const bool with_own = schedule_.prefetch.has_own_rows();
+    if (with_own || number_ == 0)
+      for_each_vector(
+          0, [&](int, Wide span) { prefetch_inputs(stage_, row_, span, with_own, number_ == 0); });
+  }
+
   __device__ __forceinline__ void load_edge() {
     if (threadIdx.x < edges_) held_edge_ = stage_.load(row_, edge(threadIdx.x));
   }
@@ -289,13 +304,18 @@ class RowWalk {
   // No branch lies between these loads, so they all start before any is used.
   __device__ __forceinline__ void load_vectors(unsigned offset) {
 #pragma unroll
-    for (int i = 0; i < Tile::vectors; ++i, offset += step())
-      if (offset < left_) held_[i] = stage_.load(row_, Wide{first_ + offset, offset});
+    for (unsigned i = 0, at = offset; i < Tile::vectors; ++i, at += step())
+      if (at < left_) held_[i] = stage_.load(row_, Wide{first_ + at, at});
+#pragma unroll
+    for (unsigned i = 0, at = offset; i < Tile::vectors && holds_shared; ++i, at += step())
+      if (at < left_) shared_[i] = stage_.load_shared(row_, Wide{first_ + at, at});
   }
 
   template <class Use>
   __device__ __forceinline__ void use_vectors(unsigned offset, Use use) const {
-    for_each_vector(offset, [&](int i, Wide span) { use(span, held_[i]); });
+    for_each_vector(offset, [&](int i, Wide span) {
+      use(span, held_[i], holds_shared ? shared_[i] : stage_.load_shared(row_, span));
+    });
   }
 
   // A row of few threads may have more edges than those, and only the first were loaded ahead.
@@ -303,7 +323,14 @@ class RowWalk {
   __device__ __forceinline__ void use_edges(unsigned begin, unsigned end, Use use) const {
 #pragma unroll 1
     for (unsigned i = threadIdx.x; i < end; i += blockDim.x)
-      if (i >= begin) use(edge(i), i == threadIdx.x ? held_edge_ : stage_.load(row_, edge(i)));
+      if (i >= begin) use_edge(i, i == threadIdx.x ? held_edge_ : stage_.load(row_, edge(i)), use);
+  }
+
+  template <class Use>
+  __device__ __forceinline__ void use_edge(unsigned i,
+                                           const typename Stage::template Held<Single>& held,
+                                           Use use) const {
+    use(edge(i), held, stage_.load_shared(row_, edge(i)));
   }
 
   const Stage& stage_;
@@ -317,7 +344,8 @@ class RowWalk {
   long long first_;                // of this thread's columns
   unsigned left_;                  // how many of the block's columns there are from that one on
   int merges_ = 0;
-  typename Stage::template Held<Wide> held_[Tile::vectors];
+  Held held_[Tile::vectors];
+  Shared shared_[Tile::vectors];
   typename Stage::template Held<Single> held_edge_;
 };
 

@@ -39,11 +39,16 @@ struct ShortWalk {
 };
 
 // This is a thread's share of a row: up to `Vectors` of `Width` elements, in registers.
-template <class Stage, int Width, int Vectors, bool Aligned>
+template <class Stage, int Width, int Vectors>
 class HeldWalk : public ShortWalk {
-  using Wide = Span<Width, Aligned>;
+  using Wide = Span<Width, true>;
 
  public:
+  // All the thread's rows have the same columns, so it loads these once.
+  struct SharedInputs {
+    typename Stage::template Shared<Wide> vectors[Vectors];
+  };
+
   __device__ __forceinline__ void start(const Stage& stage, int cols, const BlockRows& rows,
                                         unsigned own) {
     has_row = own < rows.count;
@@ -51,20 +56,30 @@ class HeldWalk : public ShortWalk {
     left_ = has_row ? cols - threadIdx.x * Width : 0;
   }
 
-  __device__ __forceinline__ void prefetch(const Stage& stage, bool is_first_row) const {
+  __device__ __forceinline__ void prefetch(const Stage& stage, bool with_own,
+                                           bool is_first_row) const {
     if (leads()) stage.prefetch_scalars(row_);
-    for_each_vector([&](int, Wide span) { prefetch_inputs(stage, row_, span, is_first_row); });
+    if (with_own || is_first_row)
+      for_each_vector(
+          [&](int, Wide span) { prefetch_inputs(stage, row_, span, with_own, is_first_row); });
   }
 
   __device__ __forceinline__ void load(const Stage& stage) {
     for_each_vector([&](int i, Wide span) { held_[i] = stage.load(row_, span); });
   }
 
-  __device__ __forceinline__ void run(const Stage& stage) { stage.run(row_, *this); }
+  __device__ __forceinline__ void load_shared(const Stage& stage, SharedInputs& shared) const {
+    for_each_vector([&](int i, Wide span) { shared.vectors[i] = stage.load_shared(row_, span); });
+  }
+
+  __device__ __forceinline__ void run(const Stage& stage, const SharedInputs& shared) {
+    shared_ = &shared;
+    stage.run(row_, *this);
+  }
 
   template <class Use>
   __device__ __forceinline__ void pass(Use use) const {
-    for_each_vector([&](int i, Wide span) { use(span, held_[i]); });
+    for_each_vector([&](int i, Wide span) { use(span, held_[i], shared_->vectors[i]); });
   }
 
  private:
@@ -80,29 +95,33 @@ class HeldWalk : public ShortWalk {
   typename Stage::Row row_;
   int left_;  // how many columns there are from this thread's first on
   typename Stage::template Held<Wide> held_[Vectors];
+  const SharedInputs* shared_;
 };
 
-// Each thread loads its share of up to `Rows` rows before it works on any. A row's length must
-// be a multiple of `Width`.
-template <int Width, int Vectors, int Rows, bool Aligned, class Stage>
+// Each thread loads its share of up to `Rows` rows before it works on any. The rows must be aligned
+// for vectors of `Width`, and be made of whole ones.
+template <int Width, int Vectors, int Rows, class Stage>
 __device__ __forceinline__ void run_short_rows(const Stage& given, const RowSchedule& schedule) {
+  using Walk = HeldWalk<Stage, Width, Vectors>;
   const Stage stage = given.with_short_rows();  // Most arithmetic on columns then takes 32 bits.
-  HeldWalk<Stage, Width, Vectors, Aligned> walks[Rows];
+  Walk walks[Rows];
   const auto for_each_row = [&](auto visit) {
 #pragma unroll
-    for (int i = 0; i < Rows && (i == 0 || i < schedule.rows_per_thread); ++i) visit(walks[i], i);
+    for (int i = 0; i < Rows && (i == 0 || i < schedule.rows_per_thread); ++i)
+      visit(walks[i], threadIdx.y + i * blockDim.y);
   };
+  schedule.prefetch.start_bulk(stage, [&] { return stage.row(0, 0); });
   const BlockRows rows(schedule);
-#pragma unroll
-  for (int i = 0; i < Rows; ++i)
-    walks[i].start(stage, schedule.cols, rows, threadIdx.y + i * blockDim.y);
-  if (blockIdx.x < schedule.early_blocks)
-    for_each_row(
-        [&](auto& walk, int i) { walk.prefetch(stage, rows.first + threadIdx.y + i == 0); });
+  for_each_row([&](Walk& walk, unsigned own) { walk.start(stage, schedule.cols, rows, own); });
+  if (schedule.prefetch.is_early())
+    for_each_row([&](Walk& walk, unsigned own) {
+      walk.prefetch(stage, schedule.prefetch.has_own_rows(), blockIdx.x + own == 0);
+    });
   wait_for_stream();
-#pragma unroll
-  for (auto& walk : walks) walk.load(stage);
-  for_each_row([&](auto& walk, int) { walk.run(stage); });
+  for_each_row([&](Walk& walk, unsigned) { walk.load(stage); });
+  typename Walk::SharedInputs shared;
+  walks[0].load_shared(stage, shared);
+  for_each_row([&](Walk& walk, unsigned) { walk.run(stage, shared); });
 }
 
 // This is a Span in global or in shared memory, whose elements move singly. Each lane has a row
@@ -173,7 +192,7 @@ struct StagedWalk : ShortWalk {
   template <int N, bool Aligned = false, class Use>
   __device__ __forceinline__ void take_one(int col, Use use) const {
     const LooseSpan<N, Aligned> span{{col, col}};
-    use(span, stage.load(row, span));
+    use(span, stage.load(row, span), stage.load_shared(row, span));
   }
 };
 
@@ -188,7 +207,8 @@ class StagedRows {
       : stage_(stage), schedule_(schedule), rows_(schedule), cols_(schedule.cols) {}
 
   __device__ __forceinline__ void run() const {
-    if (blockIdx.x < schedule_.early_blocks) prefetch();
+    schedule_.prefetch.start_bulk(stage_, [&] { return stage_.row(0, 0); });
+    if (schedule_.prefetch.is_early()) prefetch();
     // These are loaded only after the copy, so they would add to its latency.
     if (threadIdx.x == 0)
       for_each_row([&](const Row& row, unsigned) { stage_.prefetch_scalars(row); });
@@ -257,10 +277,12 @@ class StagedRows {
   }
 
   __device__ __forceinline__ void prefetch() const {
+    const bool with_own = schedule_.prefetch.has_own_rows();
+    if (!with_own && blockIdx.x + threadIdx.y > 0) return;
     for_each_row([&](const Row& row, unsigned own) {
 #pragma unroll 1
       for (int col = 8 * threadIdx.x; col < cols_; col += 8 * blockDim.x)
-        prefetch_inputs(stage_, row, Span<1, true>{col, col}, rows_.first + own == 0);
+        prefetch_inputs(stage_, row, Span<1, true>{col, col}, with_own, blockIdx.x + own == 0);
     });
   }
 

@@ -273,6 +273,50 @@ def test_a_launch_that_overlaps_the_caller_must_wait_even_to_read_an_input(box, 
         assert fault.where.line == line_of(STREAM_OVERLAP, line)
 
 
+SPECULATION = """
+__global__ void k(const volatile unsigned* ids, const float* x, const volatile float* other,
+                  float* y, int test) {
+  const unsigned guess = ids[threadIdx.x];
+  if (guess < 64) asm volatile("prefetch.global.L2 [%0];" ::"l"(x + guess));
+  const float unchecked = test == 2 ? float(ids[guess]) : 0;
+  const float undeclared = test == 3 ? other[0] : 0;
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  y[threadIdx.x] = x[test == 1 ? guess % 64 : ids[threadIdx.x]] + 0 * (unchecked + undeclared);
+}
+"""
+SPECULATING_RECIPE = """
+compiler = "nvrtc"
+args = ["ids: u32[64]", "x: f32[64]", "other: f32[1]", "y: out f32[64]", "test: i32"]
+data = { ids = "rng.permutation(64)" }
+reference = { y = "x[ids]" }
+launch = { grid = 1, block = 64, overlap_stream = true, speculative_reads = ["ids"] }
+"""
+
+
+@pytest.mark.parametrize(
+    ("test", "failure"),
+    [(0, ""), (1, "`y`"), (2, "`ids`"), (3, "the caller's kernel may still be writing")],
+)
+def test_a_speculative_read_may_guide_a_prefetch_and_nothing_else(box, test, failure):
+    box.kernel(SPECULATION, SPECULATING_RECIPE, "k.cu")
+    result = box.json("verify", "k.toml", "--device=cpu", f"--set=test={test}").only
+    assert result["status"] == ("fail" if failure else "pass")
+    assert failure in (result["message"] or "")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('["ids"] }', '["y"] }', "`y` is not an input buffer"),
+        ("overlap_stream = true, ", "", "only a launch that starts early"),
+    ],
+)
+def test_speculative_reads_need_an_input_and_an_early_start(box, old, new, message):
+    box.kernel(SPECULATION, SPECULATING_RECIPE.replace(old, new), "k.cu")
+    outcome = box.run("plan", "k.toml", "--set=test=0")
+    assert outcome.code == 2 and message in outcome.err
+
+
 def test_the_seed_decides_the_order_of_blocks_and_warps(box):
     box.kernel(
         """

@@ -48,6 +48,12 @@ PATTERNS = {
         "(x - x.mean((1, 2), keepdims=True)) / np.sqrt(x.var((1, 2), keepdims=True) + 0.1) * weight[..., None]",
         "g = 2, c = 3, w = [8, 141]",
     ),
+    "sums down two axes, of buffers that each lack one": (
+        "x: f32[a, b, n]; u: f32[a, n]; v: f32[b, n]; y: out f32[n]; z: out f32[a, n]",
+        "y = sum(x * u + v, over=(a, b)); z = sum(x * v + u, over=b)",
+        "((x * u[:, None] + v).sum((0, 1)), (x * v + u[:, None]).sum(1))",
+        "a = 7, b = [3, 50], n = [5, 40]",
+    ),
     "a softmax down columns, with its first maxima": (
         "x: f32[m, n]; y: out f32[m, n]; best: out i32[n]",
         "e = exp(x - max(x, over=m)); y = e / sum(e, over=m); best = argmax(x, over=m)",
@@ -100,6 +106,8 @@ def test_each_pattern_agrees_with_numpy_and_with_its_own_formulas(box, device, n
     args, formulas, reference, case = PATTERNS[name]
     write_compute(box, args, formulas, [case], f"reference = {json.dumps(reference)}")
     verified(box, device, *knobs(split=["auto", 3]))
+    if name.startswith("short odd rows"):  # In one lane, they pass through shared memory.
+        verified(box, device, *knobs(lanes=[1]))
     write_compute(box, args, formulas, [case])
     verified(box, device)
 
@@ -108,16 +116,26 @@ def test_each_pattern_agrees_with_numpy_and_with_its_own_formulas(box, device, n
 def test_a_thread_takes_several_short_odd_rows_of_a_large_array(box, device):
     args, formulas = "x: f16[m, n]; y: out f16[m, n]", "y = x - max(x, over=n)"
     extra = 'reference = "x - x.max(1, keepdims=True)"'
-    path = write_compute(box, args, formulas, ["m = 280_001, n = 3"], extra)
-    notes = box.json("plan", path, "--target=H100").only["notes"]
-    assert "1 lane(s) of a warp take 3 at a time" in " ".join(notes)
+    cases = {
+        "short_two_pair_rows": (660_003, 2, 4),
+        "short_single_rows": (150_001, 3, 2),
+        "short_odd_rows": (210_001, 5, 2),
+    }
+    path = write_compute(
+        box, args, formulas, [f"m = {m}, n = {n}" for m, n, _ in cases.values()], extra
+    )
+    for kernel, (m, n, rows) in cases.items():
+        plan = box.json("plan", path, "--target=H100", f"--set=m={m}", f"--set=n={n}").only
+        assert plan["launches"][0]["kernel"] == kernel
+        assert f"1 lane(s) of a warp take {rows} at a time" in " ".join(plan["notes"])
     verified(box, device)
 
 
 # The lanes and the length of a row that choose each kernel
 ROW_KERNELS = {
-    "single_rows": (16, 61),
-    "pair_rows": (1, 2),
+    "short_single_rows": (16, 61),
+    "short_two_pair_rows": (1, 2),
+    "short_pair_rows": (4, 26),
     "short_rows": (1, 16),
     "short_odd_rows": (1, 13),
     "lean_aligned_rows": (16, 512),
@@ -132,10 +150,10 @@ ROW_KERNELS = {
 @pytest.mark.parametrize("kernel", ROW_KERNELS)
 def test_each_kernel_along_rows_rotates_a_row_by_any_shift(box, device, kernel):
     lanes, cols = ROW_KERNELS[kernel]
-    args = "x: f16[m, n]; shift: i64[m]; gain: optional f32[m]; y: out f16[m, n]"
-    formulas = "y = at(x, n=(index(n) + shift) % n) - max(x, over=n) + gain"
+    args = "x: f16[m, n]; shift: i64[m]; gain: optional f32[m]; w: f16[n]; y: out f16[m, n]"
+    formulas = "y = at(x, n=(index(n) + shift) % n) - max(x, over=n) + gain + w"
     turned = "np.take_along_axis(x, (np.arange(n) + shift[:, None]) % n, 1)"
-    reference = f"{turned} - x.max(1, keepdims=True) + (0 if gain is None else gain[:, None])"
+    reference = f"{turned} - x.max(1, keepdims=True) + (0 if gain is None else gain[:, None]) + w"
     shifts = "np.resize([0, 1, 8, n - 8, n - 1, n, -1, -8, 3 * n + 5, -2**40, 2**40], shape)"
     case = f'm = 11, n = {cols}, shift = "{shifts}", "gain.given" = {str(lanes > 1).lower()}'
     path = write_compute(box, args, formulas, [case], f'reference = "{reference}"')
@@ -171,8 +189,8 @@ def test_tiles_of_any_width_and_wide_tiles_in_clusters_give_the_same_results(box
     write_compute(box, args, "total = sum(x, over=m)", ["g = 3, m = [5, 90], n = [19, 40]"], "")
     verified(box, device, *knobs(lanes=[3, 19], split=[1, 3], finish=["cluster", "last-block"]))
 
-    wide = ["--set=g=1", *(f"--set=m={m}" for m in (4, 13)), "--set=n=32771"]
-    plans = box.json("plan", "k.toml", "--set=g=1", "--set=m=7", "--set=n=32771").only
+    wide = ["--set=g=1", *(f"--set=m={m}" for m in (4, 13)), "--set=n=65539"]
+    plans = box.json("plan", "k.toml", "--set=g=1", "--set=m=7", "--set=n=65539").only
     assert plans["launches"][0]["kernel"] == "wide_odd_columns"
     verified(box, device, *wide, *knobs(split=[1, 2], finish=["cluster"]))
 

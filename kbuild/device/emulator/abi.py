@@ -41,6 +41,7 @@ class MemoryRange(Structure):
         ("protection", c_uint32),
         ("is_hollow", c_uint32),
         ("is_output", c_uint32),
+        ("is_speculative", c_uint32),
     )
 
 

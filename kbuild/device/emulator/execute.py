@@ -48,6 +48,7 @@ class Memory:
     written: Bytes | None = None  # a flag for each byte, if reading before writing is a fault
     offset: int = 0  # how many bytes it starts past an aligned address
     is_output: bool = False
+    is_speculative: bool = False  # If so, a read before the launch's wait gives random bytes.
     hollow_bytes: int = 0  # its size, if it has no `data`: loads give zeros, and stores are dropped
     reach: ctypes.c_uint64 | None = None  # A launch raises it to the end of the furthest access.
 
@@ -63,6 +64,7 @@ class Memory:
             protection=self.protection,
             is_hollow=self.hollow_bytes > 0,
             is_output=self.is_output,
+            is_speculative=self.is_speculative,
         )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -117,7 +118,7 @@ class Launcher:
     ) -> None:
         """Make the launch with this index, or raise Stopped."""
         launch = self._program.launches[index]
-        memory = self.memory
+        memory = self._memory_of_launch(index)
         workspace = 0
         if launch.cooperative:  # the driver gives it zeroed memory for its grid's barrier
             memory = [*memory, Memory("the grid's barrier", np.zeros(8, np.uint8), 4)]
@@ -132,6 +133,16 @@ class Launcher:
             )
         finally:
             self._take_warnings(launch)
+
+    def _memory_of_launch(self, index: int) -> list[Memory]:
+        speculative = {
+            word.text for word in self._program.plan.launches[index].spec.speculative_reads
+        }
+        buffers = (
+            replace(memory, is_speculative=True) if name in speculative else memory
+            for name, memory in self._buffers.items()
+        )
+        return [*self._variables.values(), *buffers]
 
     def _take_warnings(self, launch: Launch) -> None:
         for warning in self.log.warnings:

@@ -132,6 +132,7 @@ def _fields(part: object) -> KeyFields:
                 cooperative=part.cooperative,
                 bounds=part.bounds,
                 overload=part.overload,
+                speculative_reads=part.speculative_reads,
             )
         case TensorMapSpec():
             return KeyFields(

@@ -241,6 +241,8 @@ struct Cluster {
 
   std::unique_ptr<ClockStore> clock_store;
   std::vector<Epoch> grid_waits;  // Each griddepcontrol.wait of its threads.
+  u64 random_state;
+  u32 random_words[32];  // What the latest speculative read was given.
   std::vector<AsyncOp> async_ops;
 
   // Ids count from 1, so that 0 means "none".
@@ -310,6 +312,14 @@ inline Lane& lane_of(Thread& thread) { return static_cast<Lane&>(thread); }
 // Returns the epoch of a plain access by the lane, or of a wait or a fence, which count as reads.
 inline Epoch weak_epoch(const Lane& lane, u32 time, bool is_write = false) {
   return make_epoch(lane.cluster->id, lane.index, weak, is_write, time);
+}
+
+// This is SplitMix64.
+inline u64 next_random(u64& state) {
+  u64 bits = state += 0x9e3779b97f4a7c15;
+  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
+  return bits ^ (bits >> 31);
 }
 
 inline u64 region_of(u64 address) { return address >> region_shift; }
@@ -426,6 +436,8 @@ void find_launches_ahead(Launch&);
 // These check an access by a lane that `may_overlap`.
 void check_overlap(const Access&, u64 buffer_index);
 void check_overlap_with_caller(const Access&);
+// Returns random bytes if the lane reads before its wait, and otherwise null.
+u8* speculative_bytes(const Access&);
 
 // history.cpp
 

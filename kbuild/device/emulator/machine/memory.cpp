@@ -67,6 +67,8 @@ u8* check_buffer_access(const Access& access, const void* value) {
 
   if (launch.site_counts && access.is_counted && buffer.protection != Protection::constant)
     count_access(access.lane, access.site, access.address, access.size);
+  if (access.lane.may_overlap && buffer.is_speculative)
+    if (u8* bytes = speculative_bytes(access)) return bytes;
   if (access.lane.may_overlap && buffer.protection != Protection::constant)
     check_overlap_with_caller(access);
   if (buffer.protection != Protection::writable) {

@@ -36,6 +36,18 @@ void check_overlap_with_caller(const Access& access) {
            "griddepcontrol.wait comes before the access");
 }
 
+// The kernel ahead may be writing the buffer, so even two reads of one address may differ. The
+// words have all magnitudes, so that some of them pass the kernel's checks of range.
+u8* speculative_bytes(const Access& access) {
+  if ((access.kind & writes) || is_after_wait(access.lane)) return nullptr;
+  Cluster& cluster = *access.lane.cluster;
+  for (u32 i = 0; 4 * i < access.size; ++i) {
+    const u64 bits = next_random(cluster.random_state);
+    cluster.random_words[i] = s32(bits) >> (bits >> 59);
+  }
+  return reinterpret_cast<u8*>(cluster.random_words);
+}
+
 void check_overlap(const Access& access, u64 buffer_index) {
   Lane& lane = access.lane;
   for (const Launch* ahead : lane.cluster->launch->launches_ahead) {

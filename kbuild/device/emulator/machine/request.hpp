@@ -18,8 +18,9 @@ struct MemoryRange {
   u64 size;
   u32 element_size;
   Protection protection;
-  u32 is_hollow;  // It has no memory: loads give zeros, and stores are dropped.
-  u32 is_output;  // No undefined value may be stored in it.
+  u32 is_hollow;       // It has no memory: loads give zeros, and stores are dropped.
+  u32 is_output;       // No undefined value may be stored in it.
+  u32 is_speculative;  // The launch may read it before its griddepcontrol.wait.
 };
 
 // What a counting launch measures for one site.

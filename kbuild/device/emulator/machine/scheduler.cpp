@@ -27,14 +27,10 @@ void check_instruction_budget(Launch& launch, const HostThread& host, double sha
 std::vector<u32> shuffled(const Launch& launch, u32 count, u64 salt) {
   std::vector<u32> order(count);
   std::iota(order.begin(), order.end(), 0);
-  // This is SplitMix64. The standard library's shuffles differ between its implementations.
+  // The standard library's shuffles differ between its implementations.
   u64 state = launch.order_seed ^ (salt * 0xd1342543de82ef95);
-  for (u32 i = count; launch.order_seed && i > 1; --i) {
-    u64 bits = state += 0x9e3779b97f4a7c15;
-    bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
-    bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
-    std::swap(order[i - 1], order[(bits ^ (bits >> 31)) % i]);
-  }
+  for (u32 i = count; launch.order_seed && i > 1; --i)
+    std::swap(order[i - 1], order[next_random(state) % i]);
   return order;
 }
 
@@ -105,6 +101,7 @@ std::unique_ptr<Cluster> make_cluster(Launch& launch, HostThread& host) {
 // Prepares a new or finished Cluster to run as number `index` of the grid.
 void begin_cluster(Cluster& cluster, u32 index) {
   cluster.id = index + 1;
+  cluster.random_state = cluster.launch->order_seed ^ u64(index) << 32;
   cluster.time = 1;
   cluster.started_threads = 0;
   cluster.live_threads = cluster.lanes.size();

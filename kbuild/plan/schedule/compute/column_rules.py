@@ -6,13 +6,14 @@ from collections.abc import Mapping
 
 from kbuild.plan.schedule.compute.passes import Passes
 from kbuild.plan.schedule.compute.rules import (
+    PREFETCH_MEMBERS,
     Choices,
     Kernel,
     Launch,
     Limit,
     Rules,
-    early_blocks,
     is_power_of_two,
+    prefetch_lets,
     split_lets,
     split_limits,
     split_notes,
@@ -45,13 +46,12 @@ def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
         "block_rows": "prev_pow2(max(1, min($threads, 512) // max(1, $lanes)))",
         "sharers": "min($block_rows, $wanted_sharers)",
         "batches": "cdiv($length, $sharers * $deepest)",
-        # Where the tiles are few, the splits that would fill the GPU take long to merge.
-        "has_few_tiles": "$tiles <= 2 if $in_vectors else $cols <= 256 and $elements <= 2**20",
+        # Single elements need more threads to keep the memory busy, unless they are few.
         "goal": f"""
-            target.sms * (512 if $has_few_tiles else
+            target.sms * (512 if $in_vectors or $cols <= 256 and $elements <= 2**20 else
             {512 if is_light else 1024} if $is_wide else {512 * resident}) // max(1, $threads)""",
         "wanted_splits": """
-            1 if $batches <= 2 or $has_tile_for_each_sm
+            1 if $batches <= (4 if $is_middling else 2) or $has_tile_for_each_sm
             or $group_blocks * $tiles >= target.sms * (1 if $batches <= 12 else 2) else
             clamp($goal // max(1, $group_blocks * $tiles), 1, $batches)""",
     }
@@ -84,15 +84,18 @@ def _kernel_lets(passes: Passes, is_light: bool, spread: int) -> dict[str, str]:
     """
     is_short = f"$length <= {2 * passes.width} or $length <= 48 and $elements <= 2**19"
     many_elements = 2**24 // passes.width if is_light else 2**20
+    many_columns = "$cols >= (2**16 if $length <= 16 else 2**14)"
+    has_many = f"$cols > 64 and $elements >= ({many_elements} if $cols >= 512 else 2**23)"
+    if is_light and passes.width <= 4:  # One load of a word already takes a warp's cache line.
+        many_columns = "$cols >= 2**16 and $length <= 16"
+        has_many = "$cols > 64 and $elements >= 3 * 2**22"
     suits_wide = "true" if is_light else "not $is_short or $length <= 2"
     return {
         "elements": "$groups * $length * $cols",
         # Short columns have many results, which neighbouring threads should store side by side.
         "is_short": "false" if passes.element_stores else is_short,
         "in_vectors": "$aligned and not $is_short",
-        "has_many_columns": f"""
-            $cols >= (2**15 if $length <= 16 else 2**14)
-            or $cols > 64 and $elements >= ({many_elements} if $cols >= 512 else 2**23)""",
+        "has_many_columns": f"{many_columns} or {has_many}",
         "wants_wide": f"not $in_vectors and $has_many_columns and ({suits_wide})",
         "units": f"""
             max(1, $vectors if $in_vectors else cdiv($cols, {spread}) if $wants_wide else $cols)""",
@@ -109,8 +112,8 @@ def _block_lets(is_light: bool) -> dict[str, str]:
         # In a somewhat larger one, a thread still loads all its rows in one batch.
         "batch_sharers": "next_pow2(max(1, cdiv($length, $deepest)))",
         "is_one_batch": """
-            $in_vectors and not $is_small and 16 < $length <= 256 and $batch_sharers <= 64
-            and $elements <= 2**21""",
+            $in_vectors and not $is_small and 16 < $length <= 256
+            and $batch_sharers <= (64 if $elements <= 2**21 else 16)""",
         "wanted_sharers": """
             $most_sharers if $is_small else $batch_sharers if $is_one_batch else
             next_pow2(max(1, cdiv($length, 8 if $wants_wide else 12)))""",
@@ -133,22 +136,25 @@ def _block_lets(is_light: bool) -> dict[str, str]:
         "has_one_tile": """
             $elements >= 2**18 and not ($wants_wide or $is_narrow)
             and $units < (min(2 * $tile_units, 32) if $in_vectors else 64)""",
-        # Larger blocks leave fewer partial results to merge.
+        # Larger blocks leave fewer partial results to merge. If there is no split, smaller ones
+        # leave room for the next kernel's.
         "threads": f"""
             max($batch_sharers * $narrow_units, 256) if $is_narrow else
             {middling_threads} if $is_middling else
             256 if $is_one_batch else 512 if $has_tile_for_each_sm else
             128 if $wanted_sharers <= (32 if $is_small else 2 if $wants_wide else 4) else
-            512 if $length >= 2**13 and $length * $vectors >= 3 * 2**17 else
-            512 if not $in_vectors and $cols < 64 and $length * $cols >= 3 * 2**18 else 256""",
+            (128 if $groups * $units >= 64 * target.sms else 256) if $in_vectors else
+            512 if $length >= 2**13 and $length * $vectors >= 3 * 2**17
+            or $cols < 64 and $length * $cols >= 3 * 2**18 else 256""",
         # Narrow tiles are many, so long columns need less of a split. Wide ones suit the memory.
         "least_units": """
             $narrow_units if $is_narrow else 8 if $has_tile_for_each_sm else
-            (4 if $is_small else 32 if $length * $vectors > 2**22 else 8) if $in_vectors else
+            (4 if $is_small else 32 if $length >= 2048 and $length * $vectors > 2**18 else 8)
+             if $in_vectors else
             32 if $wants_wide else 8 if $is_small else
             16 if $is_middling or $cols <= 256 else 32""",
         "most_units": """
-            (64 if $length < 384 else 32) if $in_vectors else 32 if $wants_wide else
+            (64 if $length <= 128 else 32) if $in_vectors else 32 if $wants_wide else
             128 if $length > 48 and $cols >= 2**15 else 64 if $length <= 48 else 32""",
         "tile_units": """
             max(1, min($threads, 512) // $batch_sharers) if $is_one_batch and not $is_narrow else
@@ -200,7 +206,8 @@ def _rules(
         **own_lets,
         "group_blocks": "cdiv($groups * $sharers, $block_rows)",
         **split_lets(choices),
-        "early_blocks": early_blocks(passes, "$groups * $length"),
+        "blocks": "$group_blocks * $tiles * $splits",
+        **prefetch_lets(passes, "$groups * $length"),
         "merge_lanes": "32 if $splits <= 32 else 16 if $splits <= 256 else 8",
         "mergers": "min(next_pow2(cdiv($splits, 4)), 512 // $merge_lanes)",
         "merge_rows": "max($mergers, 128 // $merge_lanes)",
@@ -217,23 +224,23 @@ def _rules(
             choices, "{$group_blocks * $tiles} block(s) cannot keep {target.sms} SMs busy"
         ),
     ]
-    limits = split_limits(choices, "$group_blocks * $tiles * $splits")
+    limits = split_limits(choices, "$blocks")
     partials = [*(["$groups"] if passes.domain.groups else []), "$partial_count", "$cols"]
     arrivals = "$group_blocks * $tiles if $finish == 'last-block' else 0"
     return Rules(lets, limits, notes, _launches(passes, kernels), partials, arrivals)
 
 
 def _launches(passes: Passes, kernels: Mapping[str, Kernel]) -> list[Launch]:
-    names = ("groups", "length", "cols", "tiles", "splits", "sharers", "early_blocks", "merge")
+    names = ("groups", "length", "cols", "tiles", "splits", "sharers", "merge")
     schedule = {name: f"${name}" for name in names}
     smem = f"$lanes * $block_rows * $merged_together * {passes.column_bytes}"
     launches = [
         Launch(
             kernel,
             when,
-            grid="$group_blocks * $tiles * $splits",
+            grid="$blocks",
             block=("$lanes", "$block_rows"),
-            schedule=schedule,
+            schedule=schedule | PREFETCH_MEMBERS,
             cluster="$splits if $finish == 'cluster' else 1",
             smem=f"{smem} if $sharers > 1 or $finish == 'cluster' else 0",
         )

@@ -141,7 +141,7 @@ class Lowering:
         return rules._replace(lets={**self._sizes(passes), **rules.lets, **self.choices.lets})
 
     def _sizes(self, passes: Passes) -> dict[str, str]:
-        domain, width = passes.domain, passes.width
+        domain = passes.domain
         lets = {"cols": elements(domain.cols)}
         if domain.down:
             lets |= {"groups": elements(domain.groups), "length": elements(domain.down)}
@@ -149,27 +149,33 @@ class Lowering:
             lets["rows"] = elements(domain.rows)
         # These are the strides from one row to the next.
         strides = {name: self._strides[name][: -len(domain.cols)] for name in passes.vector_buffers}
-        multiples = " | ".join(dict.fromkeys(f"({s})" for own in strides.values() for s in own))
-        tests = [f"$cols % {width} == 0"]
         whole = domain.rows + domain.cols
-        if not domain.down:
-            dense = (
-                f"{stride} == {elements(whole[whole.index(axis) + 1 :])}"
-                for name in passes.own_buffers
-                for axis, stride in zip(
-                    self.program.buffers[name].axes, strides[name], strict=False
-                )
-            )
-            lets["dense"] = " and ".join(dense) or "true"
-        if multiples and self._may_be_flat(passes):
+        dense = (
+            f"{stride} == {elements(whole[whole.index(axis) + 1 :])}"
+            for name in passes.own_buffers
+            for axis, stride in zip(self.program.buffers[name].axes, strides[name], strict=False)
+        )
+        lets["dense"] = " and ".join(dense) or "true"
+        multiples = " | ".join(dict.fromkeys(f"({s})" for own in strides.values() for s in own))
+        is_flat = multiples and self._may_be_flat(passes)
+        if is_flat:
             lets["cols"] = f"{elements(whole)} if $dense else {lets['cols']}"
             lets["rows"] = f"1 if $dense else {lets['rows']}"
-            tests.append(f"($dense or ({multiples}) % {width} == 0)")
-        elif multiples:
-            tests.append(f"({multiples}) % {width} == 0")
-        for name in strides.keys() & self.computation.buffers.keys():
-            tests.append(f"{name}.alignment >= {width * self.program.buffers[name].dtype.size}")
-        return lets | {"aligned": " and ".join(sorted(tests))}
+
+        def is_aligned(width: int) -> str:
+            tests = [f"$cols % {width} == 0"]
+            if is_flat:
+                tests.append(f"($dense or ({multiples}) % {width} == 0)")
+            elif multiples:
+                tests.append(f"({multiples}) % {width} == 0")
+            for name in strides.keys() & self.computation.buffers.keys():
+                tests.append(f"{name}.alignment >= {width * self.program.buffers[name].dtype.size}")
+            return " and ".join(sorted(tests))
+
+        lets["aligned"] = is_aligned(passes.width)
+        if not domain.down:
+            lets["aligned_pairs"] = is_aligned(2)
+        return lets
 
     def _may_be_flat(self, passes: Passes) -> bool:
         """Return whether it works on equal shapes, so that dense buffers are each one long row."""

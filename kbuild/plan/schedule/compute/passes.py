@@ -161,11 +161,16 @@ class Passes:
 
     @cached_property
     def held_inputs(self) -> list[str]:
-        """What every row shares, such as a weight, is loaded from the cache when it is needed."""
+        """With several passes, what every row shares, such as a weight, is kept apart."""
         if self.count == 1 and not self.domain.down:
             return self.vector_inputs
         buffers, rows = self.program.buffers, set(self.domain.rows)
         return [n for n in self.vector_inputs if not rows or rows.intersection(buffers[n].axes)]
+
+    @property
+    def shared_inputs(self) -> list[str]:
+        """These are the vector inputs that are not held. Every row reads the same elements."""
+        return [name for name in self.vector_inputs if name not in self.held_inputs]
 
     @property
     def vector_buffers(self) -> list[str]:

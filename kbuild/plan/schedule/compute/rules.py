@@ -2,7 +2,7 @@
 
 `row_rules.py` and `column_rules.py` have the rules themselves, and docs/compute-schedules.md gives
 their reasons. In them `$name` is one of the stage's lets. The lowering gives `$cols`, `$aligned`,
-and either `$rows` or, for a stage down columns, `$groups` and `$length`.
+`$dense`, and either `$rows` and `$aligned_pairs` or, down columns, `$groups` and `$length`.
 """
 
 from __future__ import annotations
@@ -68,15 +68,36 @@ def is_power_of_two(name: str, most: int) -> str:
     return f"(1 <= {name} <= {most} and {name} == next_pow2({name}))"
 
 
-def early_blocks(passes: Passes, rows: str) -> str:
-    """Return how many blocks may start before the kernel ahead has ended, and should prefetch.
+def prefetch_lets(passes: Passes, rows: str) -> dict[str, str]:
+    """Return the lets of kb::EarlyPrefetch. They need `$blocks`, `$lanes` and `$block_rows`.
 
-    Once a single pass keeps the memory busy, its prefetches would only compete with its loads.
+    The memory idles for about a microsecond between two kernels, which is time for a few megabytes.
+    Any more would only compete with the loads, unless it is the whole of the inputs.
     """
+    buffers = passes.program.buffers
+    own_inputs = [name for name in passes.vector_inputs if not passes.is_shared(name)]
+    element_bytes = max(1, sum(buffers[name].dtype.size for name in own_inputs))
+    most_whole = (4 if passes.domain.down else 6) * 2**20 // element_bytes
+    most_of_more = (8 if passes.element_stores else 5) * 2**19 // element_bytes
     most_bytes = 2**25 if passes.count > 1 else 2**22 + 2**21
     most_vectors = most_bytes // max(4, 4 * passes.held_registers)
-    is_worthwhile = f"arch >= 90 and {rows} * $vectors <= {most_vectors}"
-    return f"1024 * target.sms // max(1, $lanes * $block_rows) if {is_worthwhile} else 0"
+    return {
+        "early_blocks": f"""
+            1024 * target.sms // max(1, $lanes * $block_rows)
+            if arch >= 90 and {rows} * $vectors <= {most_vectors} else 0""",
+        "bulk_elements": f"""
+            0 if arch < 90 or not $dense else
+            {rows} * $cols if {rows} * $cols <= {most_whole} else {most_of_more}""",
+        "bulk_share": "round_up(cdiv($bulk_elements, clamp($blocks, 1, 2 * target.sms)), 64)",
+    }
+
+
+PREFETCH_MEMBERS = {
+    "prefetch.blocks": "$early_blocks",
+    "prefetch.bulk_elements": "$bulk_elements",
+    "prefetch.bulk_blocks": "cdiv($bulk_elements, max(1, $bulk_share))",
+    "prefetch.bulk_share": "$bulk_share",
+}
 
 
 def split_lets(choices: Choices, may_use_last_block: bool = True) -> dict[str, str]:

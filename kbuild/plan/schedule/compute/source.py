@@ -28,6 +28,7 @@ from kbuild.runtime.dtypes import DTYPES, DType
 
 _TYPES = {"float": "Real", "int": "Int", "bool": "bool"}
 _LONGEST_TEXT = 60  # A longer part of an expression gets a variable of its own.
+_PASS_START = "walk.pass([&](auto span, const auto& held, const auto& shared) {"
 _STEPS = ("floor", "ceil", "rint", "floor_divide", "modulo")
 
 Strides = Mapping[str, Sequence[str]]  # each buffer's, as planning expressions
@@ -116,6 +117,7 @@ class StageSource:
         self.row_members = [("Int", name) for name in self._indices.values()]
         self.row_members += [self._members[name][:2] for name in passes.vector_buffers]
         self.row_lines = self._row_lines()
+        self.row_after_lines = self._row_after_lines() if passes.domain.down else []
         self.run_lines = self._run_lines()
         self.prefetch_lines = [] if passes.domain.down else self._prefetch_lines()
         self.finish_lines = self._finish_lines() if passes.domain.down else []
@@ -193,12 +195,14 @@ class StageSource:
             return _Block(self, {}).value(graph.size(*axes))
         return Text(self._member("Int", "_".join(axes), " * ".join(f"({axis})" for axis in axes)))
 
-    def _offset(self, buffer: str, positions: Sequence[Text]) -> str:
-        """Return ` + ...` for the positions on a buffer's first axes."""
+    def _offset(self, buffer: str, positions: Sequence[Text | None]) -> str:
+        """Return ` + ...` for the positions on a buffer's first axes. None stands for 0."""
         terms = []
         for number, (position, stride) in enumerate(
             zip(positions, self._strides[buffer], strict=False)
         ):
+            if position is None:
+                continue
             if stride != "1":
                 member = self._member("Int", f"{buffer}_stride{number}", stride)
                 position = spell("{} * {}", PRODUCT, [position, Text(member)])
@@ -288,6 +292,21 @@ class StageSource:
             lines.append(f"row.{pointer} = kb::pinned({pointer}{offset} + col);")
         return [*lines, "return row;"]
 
+    def _row_after_lines(self) -> list[str]:
+        """Down a single axis, each pointer needs only an addition."""
+        domain = self.passes.domain
+        if len(domain.down) > 1:
+            return ["return this->row(group, row.number + rows_on, col);"]
+        (down,) = domain.down
+        lines = ["row.number += rows_on;", f"row.{self._indices[down]} += rows_on;"]
+        for name in self.passes.vector_buffers:
+            leading = self._buffers[name].axes[: -len(domain.cols)]
+            if down in leading:
+                steps = [Text("rows_on") if axis == down else None for axis in leading]
+                pointer = f"row.{self.pointer(name)}"
+                lines.append(f"{pointer} = kb::pinned({pointer}{self._offset(name, steps)});")
+        return [*lines, "return row;"]
+
     def _prefetch_lines(self) -> list[str]:
         """Prefetch the inputs that have one element for each row."""
         lines = []
@@ -331,7 +350,7 @@ class StageSource:
             for each in reducers:
                 slot = passes.row_reducers.index(each)
                 block.lines.append(f"kb::Reducer<kb::{each.op}, {slot}> {self.reducers[each]};")
-            block.lines += ["walk.pass([&](auto span, const auto& held) {", *_indented(body), "});"]
+            block.lines += [_PASS_START, *_indented(body), "});"]
             if reducers:
                 names = ", ".join(self.reducers[each] for each in reducers)
                 block.lines += [f"if (!walk.merge({names})) return;", ""]
@@ -399,14 +418,11 @@ class StageSource:
     def _vector_of(self, load: Node, row: _Block, before: list[str]) -> str:
         """Return the array that has a load's elements, if they are neighbours, and else nothing."""
         passes, name = self.passes, load.detail
-        if passes.is_vector(load) and name in passes.held_inputs:
-            return f"held.{self.pointer(name)}"
-        if not passes.is_vector(load) and not passes.is_run(load):
+        if passes.is_vector(load):
+            return f"{'held' if name in passes.held_inputs else 'shared'}.{self.pointer(name)}"
+        if not passes.is_run(load):
             return ""
         array = self._namer.name(f"{name}_vector", (load, "vector"))
-        if passes.is_vector(load):
-            before.append(f"const auto {array} = {self.vector_load(name)};")
-            return array
         before += [f"{_TYPES[load.kind]} {array}[N];", *self._gather_lines(load, row, array)]
         return array
 

@@ -1,0 +1,51 @@
+// What the blocks of a [compute] stage bring into L2 while the kernel ahead of theirs ends.
+// compute_rows.cuh says what a Stage is.
+#pragma once
+
+#include "bulk_prefetch.cuh"
+#include "overlap.cuh"
+
+namespace kb {
+
+// Prefetches of one address wait for each other, so only one row's threads take what rows share.
+template <class Stage, class Span>
+__device__ __forceinline__ void prefetch_inputs(const Stage& stage, const typename Stage::Row& row,
+                                                Span span, bool with_own, bool with_shared) {
+  stage.for_each_input(row, [&](const auto* start, bool is_shared) {
+    if (is_shared ? with_shared : with_own) span.prefetch(start);
+  });
+}
+
+struct EarlyPrefetch {
+  unsigned blocks;  // In these, each thread prefetches what it will load first.
+  // If the rows lie end to end, their first `bulk_elements` are prefetched in bulk instead. Each of
+  // the first `bulk_blocks` takes a share, whichever block will load it.
+  unsigned bulk_elements, bulk_blocks, bulk_share;
+
+  __device__ bool is_early() const { return blockIdx.x < blocks; }
+  __device__ bool has_own_rows() const { return bulk_blocks == 0; }
+
+  // `first_row` returns the stage's first Row, at its first column.
+  template <class Stage, class FirstRow>
+  __device__ __forceinline__ void start_bulk(const Stage& stage, FirstRow first_row) const {
+    if (blockIdx.x >= bulk_blocks || threadIdx.x + threadIdx.y > 0) return;
+    const unsigned first = blockIdx.x * bulk_share;
+    const unsigned count = min(bulk_share, bulk_elements - first);
+    stage.for_each_input(first_row(), [&](const auto* start, bool is_shared) {
+      if (is_shared) return;
+      const char* address = reinterpret_cast<const char*>(start + first);
+      const unsigned before = reinterpret_cast<unsigned long long>(address) % 16;
+      bulk_prefetch_to_l2(address - before, (before + count * sizeof *start + 15) / 16 * 16);
+    });
+  }
+};
+
+// A kernel that only merges partial results is too short to hide the start of the next one. So it
+// lets that start at once, while the kernel that computes the parts is still ending.
+__device__ __forceinline__ void wait_for_partials() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+}  // namespace kb
