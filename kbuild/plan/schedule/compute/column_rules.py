@@ -143,7 +143,7 @@ def _block_lets(is_light: bool) -> dict[str, str]:
             {middling_threads} if $is_middling else
             256 if $is_one_batch else 512 if $has_tile_for_each_sm else
             128 if $wanted_sharers <= (32 if $is_small else 2 if $wants_wide else 4) else
-            (128 if $groups * $units >= 64 * target.sms else 256) if $in_vectors else
+            (128 if 64 <= $groups * $units // target.sms < 128 else 256) if $in_vectors else
             512 if $length >= 2**13 and $length * $vectors >= 3 * 2**17
             or $cols < 64 and $length * $cols >= 3 * 2**18 else 256""",
         # Narrow tiles are many, so long columns need less of a split. Wide ones suit the memory.
@@ -155,7 +155,7 @@ def _block_lets(is_light: bool) -> dict[str, str]:
             16 if $is_middling or $cols <= 256 else 32""",
         "most_units": """
             (64 if $length <= 128 else 32) if $in_vectors else 32 if $wants_wide else
-            128 if $length > 48 and $cols >= 2**15 else 64 if $length <= 48 else 32""",
+            128 if 48 < $length <= 96 and $cols >= 2**15 else 64 if $length <= 32 else 32""",
         "tile_units": """
             max(1, min($threads, 512) // $batch_sharers) if $is_one_batch and not $is_narrow else
             max(clamp(prev_pow2(max(1, $groups * $units // target.sms)), $least_units, $most_units),

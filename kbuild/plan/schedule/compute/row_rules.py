@@ -149,8 +149,8 @@ class _RowRules:
                 (min(6, {vectors}) if $aligned else 6) if $vectors <= 128 else
                 ({vectors} if $aligned else 4) * (2 if $takes_two_batches else 1)"""
             lets["takes_two_batches"] = f"""
-                $splits == 1 and $rows > target.sms and
-                ($vectors > 512 * ({vectors} if $aligned else 4) or $is_large and not $aligned)"""
+                $is_large and not $aligned or $splits == 1 and $rows > target.sms
+                and $vectors > 512 * ({vectors} if $aligned else 4)"""
         return {
             "is_large": is_large,
             **lets,

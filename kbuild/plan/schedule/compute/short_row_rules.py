@@ -76,12 +76,12 @@ class ShortRowRules:
         most_loads = max(tile.loads for tile in self._narrow.values())
         moves_words = "$narrow_width == 2" if self._has_small_elements else "true"
         # A staged row would load a weight for each element, and a reduction has no stores to gain.
-        words_are_quicker = "true"
-        if not passes.shared_inputs and not passes.only_reduces_rows:
-            words_are_quicker = "$cols > 88"
-        few_elements = "2**20"
-        if passes.shared_inputs:
-            few_elements = "6 * 2**20"
+        words_are_quicker, few_elements = "$cols > 88", "2**20"
+        if passes.only_reduces_rows:
+            words_are_quicker = "true"
+        elif passes.shared_inputs:
+            words_are_quicker = "($cols > 64 or 5 * $cols >= 3 * next_pow2($cols))"
+            few_elements = "(5 * 2**20 if $narrow_width == 1 else 2**21)"
         elif not passes.merges:
             few_elements = "(2**22 if $narrow_width == 1 else 2**20)"
         return {
