@@ -377,12 +377,12 @@ class DecodeAttention {
     attention.store(Layout::parts(Layout::slab(stage, Layout::warp())));
     __syncthreads();
     share_rows<D>(heads, [&](int head, int col) {
-      AttentionPart part[1];
-      merge_parts<4>(part, 0, blockDim.z, 1, [&](int, int slice) {
+      AttentionPart part;
+      part.merge_range<4>(0, blockDim.z, 1, [&](int slice) {
         const auto parts = Layout::parts(Layout::slab(stage, Layout::warp(slice)));
         return AttentionPart::load(&parts(head, 0), D, col);
       });
-      store(head, col, part[0]);
+      store(head, col, part);
     });
   }
 };

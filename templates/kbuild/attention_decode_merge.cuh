@@ -42,6 +42,19 @@ struct AttentionPart {
     for (int i = 0; i < Count; ++i) add(others[i]);
   }
 
+  // Merges in `load(i)` for every `stride`th i in [first, end), with `InFlight` loads at a time.
+  template <int InFlight, class Load>
+  __device__ void merge_range(int first, int end, int stride, Load load) {
+#pragma unroll 1
+    for (; first < end; first += InFlight * stride) {
+      AttentionPart loaded[InFlight];
+#pragma unroll
+      for (int i = 0; i < InFlight; ++i)
+        if (first + i * stride < end) loaded[i] = load(first + i * stride);
+      merge(loaded);
+    }
+  }
+
   __device__ AttentionPart shuffle_xor(int distance) const {
     const auto other = [&](float own) { return __shfl_xor_sync(all_lanes, own, distance); };
     return {{other(softmax.x), other(softmax.y)},
@@ -58,24 +71,6 @@ struct AttentionPart {
     values.w += weight * other.values.w;
   }
 };
-
-// Merges `load(which, i)` into each of the `wholes`, for every `stride`th i in [first, end). It
-// starts `InFlight` loads for each before it uses any.
-template <int InFlight, int Count, class Load>
-__device__ __forceinline__ void merge_parts(AttentionPart (&wholes)[Count], int first, int end,
-                                            int stride, Load load) {
-#pragma unroll 1
-  for (; first < end; first += InFlight * stride) {
-    AttentionPart loaded[Count][InFlight];
-#pragma unroll
-    for (int which = 0; which < Count; ++which)
-#pragma unroll
-      for (int i = 0; i < InFlight; ++i)
-        if (first + i * stride < end) loaded[which][i] = load(which, first + i * stride);
-#pragma unroll
-    for (int which = 0; which < Count; ++which) wholes[which].merge(loaded[which]);
-  }
-}
 
 // The outputs, and the scratch for the parts of split sequences
 template <class Element>
@@ -150,11 +145,11 @@ class ClusterMerge {
   __device__ void finish(Store store) const {
     share_rows<D>(own_heads(), [&](int own, int col) {
       received().wait(0);
-      AttentionPart whole[1];
+      AttentionPart whole;
       const int first = own * blocks_.value;
-      merge_parts<8>(whole, first, first + blocks_.value, 1,
-                     [&](int, int row) { return AttentionPart::load(&inbox()(row, 0), D, col); });
-      store(first + cluster_rank(), col, whole[0]);
+      whole.merge_range<8>(first, first + blocks_.value, 1,
+                           [&](int row) { return AttentionPart::load(&inbox()(row, 0), D, col); });
+      store(first + cluster_rank(), col, whole);
     });
   }
 
@@ -179,9 +174,8 @@ class ClusterMerge {
 
 // The body of the second kernel, which finishes the split sequences. Along y, its grid has a block
 // for each sequence or for each team but the last, whichever are fewer. Along x, it has
-// `part_lanes` threads for each four columns of `Heads` neighbouring heads. Those share the parts, in
-// one warp.
-template <int Heads, class Element>
+// `part_lanes` threads for each four columns of each head. Those share the parts, in one warp.
+template <class Element>
 __device__ __forceinline__ void merge_split_sequences(const DecodeBatch& batch,
                                                       const DecodeResults<Element>& results,
                                                       int part_lanes) {
@@ -202,7 +196,7 @@ __device__ __forceinline__ void merge_split_sequences(const DecodeBatch& batch,
   const unsigned col_lanes = 32u / part_lanes;
   const unsigned warp = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
   const unsigned element = 4 * (warp * col_lanes + lane % col_lanes);
-  const int head = element / results.d * Heads;
+  const int head = element / results.d;
   const int col = element % results.d;
   const int first_part = lane / col_lanes;
   const float* first_row = results.part_row(first_team, false, head);
@@ -216,24 +210,15 @@ __device__ __forceinline__ void merge_split_sequences(const DecodeBatch& batch,
   wait_for_stream();
   if (is_idle) return;
 
-  AttentionPart wholes[Heads];
-  const auto load = [&](int which, int part) {
+  AttentionPart whole;
+  whole.merge_range<8>(first_part, parts, part_lanes, [&](int part) {
     // The sequence starts in its first team's second half, and goes on in the others' first.
-    const unsigned offset = max(2 * part, 1) * half_team + which * (results.d + 4);
-    return AttentionPart::load(first_row + offset, results.d, col);
-  };
-#pragma unroll
-  for (int which = 0; which < Heads; ++which)
-    if (first_part < parts) wholes[which] = load(which, first_part);
-  merge_parts<8 / Heads - 1>(wholes, first_part + part_lanes, parts, part_lanes, load);
-#pragma unroll
-  for (int which = 0; which < Heads; ++which) {
-    AttentionPart& whole = wholes[which];
+    return AttentionPart::load(first_row + max(2 * part, 1) * half_team, results.d, col);
+  });
 #pragma unroll 1
-    for (int distance = col_lanes; distance < 32; distance *= 2)
-      whole.merge({whole.shuffle_xor(distance)});
-    if (first_part == 0) results.store(start.sequence, head + which, col, whole);
-  }
+  for (int distance = col_lanes; distance < 32; distance *= 2)
+    whole.merge({whole.shuffle_xor(distance)});
+  if (first_part == 0) results.store(start.sequence, head, col, whole);
 }
 
 }  // namespace kb

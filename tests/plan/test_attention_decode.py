@@ -31,12 +31,6 @@ PATHS = {
     "runs of several steps and sequences": (
         {"KV_HEADS": 2}, (75, 9, 9, 64, 48, 2), {"has_merge": True, "teams": 29},
     ),
-    "a second kernel, whose threads take two heads": (
-        {"SMALL_MB": 0}, (20, 64, 2, 128, 16, 9), {"has_merge": True, "thread_heads": 2},
-    ),
-    "a second kernel, whose threads take four heads": (
-        {"SMALL_MB": 0}, (34, 64, 1, 128, 16, 9), {"has_merge": True, "thread_heads": 4},
-    ),
     "more query heads than a block takes": (
         {}, (2, 71, 1, 64, 1, 150), {"group_blocks": 2, "warps": 8},
     ),

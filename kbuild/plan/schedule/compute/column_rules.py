@@ -155,7 +155,8 @@ def _block_lets(is_light: bool) -> dict[str, str]:
             16 if $is_middling or $cols <= 256 else 32""",
         "most_units": """
             (64 if $length <= 128 else 32) if $in_vectors else 32 if $wants_wide else
-            128 if 48 < $length <= 96 and $cols >= 2**15 else 64 if $length <= 32 else 32""",
+            128 if 48 < $length <= 96 and $cols >= 2**15 else
+            64 if $length <= 32 or $length > 96 and $cols >= 2**14 else 32""",
         "tile_units": """
             max(1, min($threads, 512) // $batch_sharers) if $is_one_batch and not $is_narrow else
             max(clamp(prev_pow2(max(1, $groups * $units // target.sms)), $least_units, $most_units),

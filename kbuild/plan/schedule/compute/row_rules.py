@@ -184,10 +184,11 @@ class _RowRules:
                 cdiv($cols, {_SINGLE_ITEMS}) if $is_single else
                 cdiv($part_vectors, $depth) if $part_vectors > {in_one_warp}
                 else min(32, cdiv($part_vectors, $depth))""",
-            "lanes": f"""
+            "wanted_lanes": f"""
                 $short_lanes if $is_short else
                 next_pow2(max($needed, {self._least_lanes()})) if $needed <= 32 else
                 round_up($needed if $is_single else min($needed, {self._most_lanes()}), 32)""",
+            "lanes": "$wanted_lanes",  # [reduction] may limit it.
             "singly": f"$is_single and $cols <= $lanes * {_SINGLE_ITEMS}",
             **(short.kernel_lets() if short else {"short": "false", "rows_per_thread": "1"}),
         }
