@@ -246,3 +246,10 @@ def test_the_formulas_as_a_reference_saturate_at_the_ends_of_64_bits(box, device
     args = "x: f32[n]; y: out i64[n]; z: out u64[n]"
     write_compute(box, args, "y = x * 2.0 ** 62; z = x * 2.0 ** 63", ['n = 40, x = "ints"'])
     verified(box, device)
+
+
+def test_floor_division_by_infinity_gives_0_or_minus_1(box, device):
+    write_compute(box, "x: f32[n]; b: f32; y: out f32[n]", "y = x // b")
+    divide, x = kbuild.load("k.toml", device=device), np.array([-7.5, -1, 0, 1, 7.5], np.float32)
+    for b in (np.inf, -np.inf, 2, -0.1):
+        np.testing.assert_array_equal(divide(x, b), x // np.float32(b))
