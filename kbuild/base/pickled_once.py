@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 
 class PickledOnce:
@@ -18,14 +18,25 @@ class PickledOnce:
 
         state = vars(self)
         if "_pickled" not in state:
-            state["_pickled"] = pickle.dumps(dict(state))
+            data = pickle.dumps(dict(state))
+            state["_pickled"] = _Pickled(hash(data), data)
         return _unpickle, (type(self), state["_pickled"])
 
 
+class _Pickled(NamedTuple):
+    """It may have megabytes, so its hash is sent along and not computed at each arrival."""
+
+    data_hash: int
+    data: bytes
+
+    def __hash__(self) -> int:
+        return self.data_hash
+
+
 @lru_cache(maxsize=16)
-def _unpickle(cls: type[PickledOnce], pickled: bytes) -> PickledOnce:
+def _unpickle(cls: type[PickledOnce], pickled: _Pickled) -> PickledOnce:
     import pickle
 
     made = object.__new__(cls)
-    vars(made).update(pickle.loads(pickled))
+    vars(made).update(pickle.loads(pickled.data))
     return made

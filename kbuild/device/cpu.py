@@ -113,20 +113,24 @@ class CpuSession:
 
     def write(self, name: str, array: Array) -> None:
         buffer = self._program.plan.buffers[name]
-        self._fill(name, buffer.to_bytes(array, self._poison), is_defined=True)
+        buffer.store(array, self._buffers[name].data, self._poison)
+        self._mark(name, is_defined=True)
 
     def read(self, name: str) -> Array:
         buffer = self._program.plan.buffers[name]
-        return buffer.from_bytes(self._buffers[name].data.copy())
+        return buffer.from_bytes(self._buffers[name].data).copy()
 
     def poison(self, names: Sequence[str], byte: int) -> None:
         self._poison = byte
         for name in names:
             self._fill(name, byte, is_defined=False)
 
-    def _fill(self, name: str, data: Array | int, is_defined: bool) -> None:
+    def _fill(self, name: str, byte: int, is_defined: bool) -> None:
+        self._buffers[name].data[:] = byte
+        self._mark(name, is_defined)
+
+    def _mark(self, name: str, is_defined: bool) -> None:
         memory = self._buffers[name]
-        memory.data[:] = data
         if memory.written is not None:
             np.copyto(memory.written, is_defined, where=memory.written != GAP)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import NamedTuple
@@ -94,4 +95,4 @@ class Observations:
 
 
 def _either(earlier: bytes, later: bytes) -> bytes:
-    return bytes(map(max, earlier, later)) if earlier else later
+    return bytes(map(operator.or_, earlier, later)) if earlier else later

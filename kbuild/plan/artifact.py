@@ -151,6 +151,10 @@ class Artifact:
     log: str  # the compilers' warnings
     layouts: tuple[MemberLayout, ...] = ()
 
+    def __hash__(self) -> int:
+        """Every case looks its planner up by the artifact, which may have hundreds of layouts."""
+        return hash(self.cubin_digest)
+
     @cached_property
     def ptx(self) -> str:
         return self.ptx_bytes.decode()

@@ -77,15 +77,25 @@ class BufferLayout:
 
     def to_bytes(self, array: Array, gap_byte: int = 0) -> Array:
         """Return the bytes that hold `array`, which may have any strides of its own."""
-        if array.dtype != self.dtype.numpy or array.shape != self.shape:
-            raise ValueError(f"expected {self}, got {array.dtype}{list(array.shape)}")
         if self.strides is None:
+            self._check(array)
             return array.ravel().view("uint8")
         import numpy as np
 
-        data = np.full(self.nbytes, gap_byte, np.uint8)
-        self.from_bytes(data)[...] = array
+        data = np.empty(self.nbytes, np.uint8)
+        self.store(array, data, gap_byte)
         return data
+
+    def store(self, array: Array, data: Array, gap_byte: int) -> None:
+        """Set `data` to the bytes that hold `array`."""
+        self._check(array)
+        if self.strides is not None:
+            data[:] = gap_byte
+        self.from_bytes(data)[...] = array
+
+    def _check(self, array: Array) -> None:
+        if array.dtype != self.dtype.numpy or array.shape != self.shape:
+            raise ValueError(f"expected {self}, got {array.dtype}{list(array.shape)}")
 
     def from_bytes(self, data: Array) -> Array:
         """Return the array that these bytes hold, as a view of them."""

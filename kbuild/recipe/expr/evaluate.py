@@ -108,10 +108,14 @@ def _compare(expr: Expr, lookup: Callable[[str], Value], node: ast.Compare) -> b
 def _apply_to_numbers(
     expr: Expr, node: ast.expr, function: Callable[..., Any], *arguments: Value
 ) -> Value:
-    for argument in arguments:
-        if type(argument) is str:
-            _apply(expr, node, number, argument)
-    return _apply(expr, node, function, *arguments)
+    try:
+        for argument in arguments:
+            if type(argument) is str:
+                number(argument)
+        result: Value = fit(function(*arguments))
+    except FAILURES as failure:
+        raise expr.error(node, *explain(failure)) from None
+    return result
 
 
 def _apply(expr: Expr, node: ast.expr, function: Callable[..., Any], *arguments: Value) -> Value:
