@@ -225,10 +225,12 @@ bool search_for_order(Lane& lane, Epoch epoch, Reach reach) {
 
 bool clock_covers(Lane& lane, Epoch epoch, Reach reach) {
   const std::pair proof(bit_cast<u64>(epoch), reach);
-  if (proof == lane.proved_epochs[0] || proof == lane.proved_epochs[1]) return true;
+  auto& proved = lane.proved_epochs;
+  for (const auto& each : proved)
+    if (each == proof) return true;
   if (epoch.time == in_flight || !search_for_order(lane, epoch, reach)) return false;
-  lane.proved_epochs[1] = lane.proved_epochs[0];
-  lane.proved_epochs[0] = proof;
+  std::copy_backward(proved.begin(), proved.end() - 1, proved.end());
+  proved.front() = proof;
   return true;
 }
 

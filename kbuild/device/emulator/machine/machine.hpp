@@ -6,6 +6,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <deque>
@@ -170,8 +171,9 @@ struct Lane : Thread {
   const VectorClock* clock;
   const VectorClock* cluster_barrier_clock;  // That of the last one that it waited at.
   TimeByReach fence_times;                   // When it last executed a fence that releases.
-  // The last two epochs that a search found to happen before this thread, and for which Reach.
-  std::pair<u64, Reach> proved_epochs[2];
+  // The last epochs that a search found to happen before this thread, and for which Reach. A copy
+  // into a tile meets the same ones in every shadow cell, so there is room for a whole cell's.
+  std::array<std::pair<u64, Reach>, ShadowCell::slot_count> proved_epochs;
   u64 recent_polls[2];  // Hashes of the address and the value of its last two strong reads.
 
   bool may_overlap;  // The launch ahead may still be running, as far as this thread knows.

@@ -177,7 +177,7 @@ void run_lane(Lane& lane, Fiber* fiber) {
   lane.fence_times = {};
   lane.may_overlap = cluster.launch->overlaps_caller || !cluster.launch->launches_ahead.empty();
   lane.recent_polls[0] = lane.recent_polls[1] = 0;
-  lane.proved_epochs[0] = lane.proved_epochs[1] = {};
+  lane.proved_epochs = {};
 
   cluster.launch->kernel(lane);
 

@@ -68,7 +68,12 @@ void load_taints(Tracker& tracker, const void* host, u32 size, ByteTaints& to) {
     u32 at = address % ByteTaints::size;
     end = std::min(size, i + ByteTaints::size - at);
     const ByteTaints* line = tracker.memory.line_at(address, /*may_add=*/false);
-    for (; line && i < end; ++at, ++i)
+    if (!line || !line->has_any) continue;
+    if (!to.has_any) {
+      to.copy(i, *line, at, end - i);
+      continue;
+    }
+    for (; i < end; ++at, ++i)
       if (line->bits[at] && !to.bits[i]) to.set(i, line->bits[at], line->origins[at]);
   }
 }
@@ -77,11 +82,11 @@ void store_taints(Tracker& tracker, const void* host, u32 size, const ByteTaints
   if (tracker.memory.is_empty() && !from.has_any) return;
   for (u32 i = 0, end; i < size; i = end) {
     const u64 address = reinterpret_cast<u64>(host) + i;
-    u32 at = address % ByteTaints::size;
-    end = std::min(size, i + ByteTaints::size - at);
-    ByteTaints* line = tracker.memory.line_at(address, /*may_add=*/from.has_any);
-    for (; line && i < end; ++at, ++i)
-      line->set(at, from.bits[i % ByteTaints::size], from.origins[i % ByteTaints::size]);
+    const u32 at = address % ByteTaints::size;
+    const u32 first = i % ByteTaints::size;  // A larger parameter repeats the taints.
+    end = std::min(size, i + ByteTaints::size - std::max(at, first));
+    if (ByteTaints* line = tracker.memory.line_at(address, /*may_add=*/from.has_any))
+      line->copy(at, from, first, end - i);
   }
 }
 
@@ -120,13 +125,15 @@ u32& matrix_origin(Lane& lane) {
 u8* with_nans(Lane& lane, const u8* data, u32 size, const ByteTaints& taints) {
   u8* copy = tracker_of(lane).matrix_bytes;
   std::memcpy(copy, data, size);
+  const u32 unit = lane.matrix_unit;
+  u32 origin = matrix_origin(lane);
   for (u32 i = 0; i < size; ++i) {
     if (!taints.bits[i]) continue;
-    const u32 element = i & -lane.matrix_unit;
-    for (u32 at = element; at < element + lane.matrix_unit; at += 2)
-      write_as<u16>(copy + at, 0xffff);
-    matrix_origin(lane) = taints.origins[i];
+    const u32 element = i & -unit;
+    for (u32 at = element; at < element + unit; at += 2) write_as<u16>(copy + at, 0xffff);
+    origin = taints.origins[i];
   }
+  matrix_origin(lane) = origin;
   return copy;
 }
 
@@ -215,13 +222,16 @@ u8* track_access(const Access& access, const void* value, u8* data) {
   Tracker& tracker = tracker_of(lane);
   ByteTaints& found = lane.found;
   if (!carries_value(access)) {
-    if (access.kind & writes) store(access, data, {});
+    static constexpr ByteTaints defined;
+    if (access.kind & writes) store(access, data, defined);
     return data;
   }
   const bool is_matrix = lane.carry >= Carry::matrix_move;
   if (access.kind == writes) {
-    store(access, data,
-          is_matrix && value ? taints_of_nans(lane, value, access.size) : lane.carried);
+    if (is_matrix && value)
+      store(access, data, taints_of_nans(lane, value, access.size));
+    else
+      store(access, data, lane.carried);
     lane.carried.clear();
     return data;
   }
@@ -237,8 +247,9 @@ u8* track_access(const Access& access, const void* value, u8* data) {
     store(access, data, result);
   }
   if (lane.carry == Carry::matrix_move && access.size == 16) {
-    lane.undefined_in_row = 0;
-    for (u32 i = 0; i < 16; ++i) lane.undefined_in_row |= (found.bits[i] != 0) << i / 2;
+    u8 row = 0;
+    for (u32 i = 0; i < 8; ++i) row |= (read_as<u16>(found.bits + 2 * i) != 0) << i;
+    lane.undefined_in_row = row;
   }
   if (is_matrix && found.has_any) data = with_nans(lane, data, access.size, found);
   if (found.has_any || lane.carried.has_any) lane.carried = found;

@@ -1,6 +1,7 @@
 // The data with which undefined_values.cpp tracks undefined values.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <deque>
 #include <map>
@@ -16,15 +17,23 @@ struct ByteTaints {
   static constexpr u32 size = 32;  // The widest load or store.
   bool has_any = false;
   u8 bits[size] = {};
-  u32 origins[size] = {};
+  u32 origins[size] = {};  // One means nothing unless its byte has undefined bits.
 
   void set(u32 index, u8 undefined_bits, u32 origin) {
     bits[index] = undefined_bits;
     origins[index] = origin;
     has_any |= undefined_bits != 0;
   }
+  // Replaces the taints of `count` bytes from `index` on with those of `from` from `first` on.
+  void copy(u32 index, const ByteTaints& from, u32 first, u32 count) {
+    if (!has_any && !from.has_any) return;
+    std::copy_n(from.bits + first, count, bits + index);
+    std::copy_n(from.origins + first, count, origins + index);
+    has_any = read_as<u128>(bits) || read_as<u128>(bits + 16);
+  }
   void clear() {
-    if (has_any) *this = {};
+    if (has_any) std::fill_n(bits, size, 0);
+    has_any = false;
   }
 };
 
