@@ -351,8 +351,20 @@ def test_kernels_are_read_from_text():
         """
     )
     assert list(map(str, find_kernels(text))) == ["a::b::k<...>(Pair<T, int>* p, int n)", "last()"]
-    assert [plain_name(s) for s in ("_ZN1a12_GLOBAL__N_11kIfEEvPT_", "_Z1k4Pair", "c")] == [
-        "a::k",
-        "k",
-        "c",
-    ]
+
+
+@pytest.mark.parametrize(
+    ("symbol", "name"),
+    [
+        ("_ZN1a12_GLOBAL__N_11kIfEEvPT_", "a::k"),
+        ("_Z1k4Pair", "k"),
+        ("_ZL5table", "table"),
+        ("c", "c"),
+        ("_ZNK3Vec4normEv", "Vec::norm"),
+        ("_ZNVKO3Vec4normEv", "Vec::norm"),
+        ("_ZSt4sqrtf", "std::sqrt"),
+        ("_Zpl3VecS_", "_Zpl3VecS_"),
+    ],
+)
+def test_a_symbol_gives_its_name(symbol, name):
+    assert plain_name(symbol) == name

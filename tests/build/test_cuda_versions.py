@@ -12,6 +12,7 @@ from kbuild.base.errors import CannotRun
 from kbuild.build.cache.store import Cache
 from kbuild.build.toolchain import find_compiler
 from kbuild.build.toolchain.locate import find_program
+from kbuild.build.toolchain.sass import find_disassembler
 from kbuild.runtime.driver_version import too_old
 
 
@@ -91,6 +92,15 @@ def test_an_nvcc_of_another_major_version_is_passed_over(box, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", str(box.folder / "old"))
     assert find_program("nvcc") == box.folder / "old/bin/nvcc"
     assert find_compiler("nvcc", memo, 13).path == expected
+
+
+@pytest.mark.parametrize("old", ["echo V11.8.89", "exit 1"])
+def test_an_old_or_broken_nvdisasm_is_passed_over(box, monkeypatch, old):
+    expected = find_disassembler()
+    script(box, "old/bin/nvdisasm", old)
+    monkeypatch.setenv("CUDA_HOME", str(box.folder / "old"))
+    assert find_program("nvdisasm") == box.folder / "old/bin/nvdisasm"
+    assert find_disassembler() == expected
 
 
 @pytest.mark.parametrize(("compiler", "fix"), [("nvrtc", "`cuda12` extra"), ("nvcc", "CUDA_HOME")])

@@ -29,7 +29,7 @@ from kbuild.build.cache.manifest import (
     decode,
     decode_manifest,
 )
-from kbuild.build.toolchain.locate import CompilerMemo
+from kbuild.build.toolchain.memo import CompilerMemo
 from kbuild.plan.artifact import Artifact
 from kbuild.recipe.model import Project
 

@@ -1,7 +1,7 @@
 """Three compilers behind one interface, and everything that turns a source into a cubin."""
 
 from kbuild.build.toolchain.base import Compiler
-from kbuild.build.toolchain.locate import CompilerMemo
+from kbuild.build.toolchain.memo import CompilerMemo
 
 
 def find_compiler(name: str, memo: CompilerMemo, major: int | None = None) -> Compiler:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,8 +11,9 @@ from typing import ClassVar
 from kbuild.base.errors import CannotRun
 from kbuild.base.record import record
 from kbuild.build.toolchain.flags import Flags
-from kbuild.build.toolchain.locate import CompilerMemo, release_in
+from kbuild.build.toolchain.memo import CompilerMemo
 from kbuild.build.toolchain.source_tree import SourceTree
+from kbuild.build.toolchain.tools import release_in, run_program
 from kbuild.hardware.target import Arch
 
 
@@ -74,24 +74,12 @@ def run_tool(
     output_file: str,
     environment: Mapping[str, str] | None = None,
 ) -> ToolResult:
-    try:
-        done = subprocess.run(
-            [program, *options],
-            cwd=folder,
-            env={**(environment or os.environ), "TMPDIR": ".", "LC_ALL": "C"},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
-    except OSError as error:
-        raise CannotRun(
-            f"cannot start {program}: {error.strerror}", hint="see `kbuild doctor`"
-        ) from None
-    log = done.stdout.decode("utf-8", "replace")
-    if done.returncode < 0 or "No space left on device" in log:
-        reason = log.strip() or f"it was ended by signal {-done.returncode}"
+    environment = {**(environment or os.environ), "TMPDIR": "."}
+    code, log = run_program([program, *options], environment, folder)
+    if code < 0 or "No space left on device" in log:
+        reason = log.strip() or f"it was ended by signal {-code}"
         raise CannotRun(f"{program.name} could not finish: {reason}")
     output = None
-    if done.returncode == 0 and (folder / output_file).is_file():
+    if code == 0 and (folder / output_file).is_file():
         output = (folder / output_file).read_bytes()
     return ToolResult((program.name, *options), log, output)

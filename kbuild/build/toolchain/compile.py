@@ -19,8 +19,8 @@ from kbuild.build.toolchain.cpp import KernelDeclaration, find_kernels
 from kbuild.build.toolchain.headers import header_digests
 from kbuild.build.toolchain.host_code import compile_to_ptx
 from kbuild.build.toolchain.job import CALLS, CompileJob
-from kbuild.build.toolchain.locate import CompilerMemo
 from kbuild.build.toolchain.mangling import plain_name
+from kbuild.build.toolchain.memo import CompilerMemo
 from kbuild.build.toolchain.portable import portable_ptx, portable_text
 from kbuild.build.toolchain.probe import ProbedKernel
 from kbuild.build.toolchain.source_tree import MAIN, linked_unit

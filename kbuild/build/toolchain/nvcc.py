@@ -13,18 +13,10 @@ from typing import ClassVar
 from kbuild.base.errors import CannotRun
 from kbuild.build.toolchain.base import Compiler, ToolResult, common_options, run_tool
 from kbuild.build.toolchain.flags import FOLDER_VARIABLES, PROFILE_VARIABLES, Flags
-from kbuild.build.toolchain.locate import (
-    DEFAULT_MAJOR,
-    INSTALL_HINT,
-    CompilerInfo,
-    CompilerMemo,
-    find_program,
-    find_programs,
-    release_in,
-    tool_output,
-    version_in,
-)
+from kbuild.build.toolchain.locate import DEFAULT_MAJOR, find_program, find_programs, install_hint
+from kbuild.build.toolchain.memo import CompilerInfo, CompilerMemo
 from kbuild.build.toolchain.source_tree import MAIN, SourceTree
+from kbuild.build.toolchain.tools import release_in, tool_output, version_in
 from kbuild.hardware.target import Arch
 
 
@@ -42,7 +34,7 @@ class Nvcc(Compiler):
     def find(cls, memo: CompilerMemo, major: int | None) -> Compiler:
         nvcc = _find_version(memo, major) if major else find_program("nvcc")
         if nvcc is None:
-            raise CannotRun("nvcc was not found", hint=INSTALL_HINT)
+            raise CannotRun("nvcc was not found", hint=install_hint())
         wanted = os.environ.get("NVCC_CCBIN") or "gcc"
         host = shutil.which(os.path.join(wanted, "gcc") if os.path.isdir(wanted) else wanted)
         if host is None:
@@ -112,9 +104,9 @@ def _find_version(memo: CompilerMemo, major: int) -> Path:
         f"set CUDA_HOME to a CUDA {major} toolkit, since NVIDIA's wheels for it have no nvcc;"
         ' or use NVRTC, with --compiler nvrtc or compiler = "nvrtc" in the recipe'
     )
-    raise CannotRun(
-        f"nvcc of CUDA {major} was not found", hint=INSTALL_HINT if major == DEFAULT_MAJOR else hint
-    )
+    if major == DEFAULT_MAJOR:
+        hint = install_hint()
+    raise CannotRun(f"nvcc of CUDA {major} was not found", hint=hint)
 
 
 def _release(memo: CompilerMemo, nvcc: Path) -> int:

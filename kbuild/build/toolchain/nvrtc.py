@@ -8,17 +8,10 @@ from pathlib import Path
 from kbuild.base.errors import CannotRun
 from kbuild.build.toolchain.base import Compiler, ToolResult, common_options
 from kbuild.build.toolchain.flags import Flags
-from kbuild.build.toolchain.locate import (
-    DEFAULT_MAJOR,
-    CompilerInfo,
-    CompilerMemo,
-    find_toolkits,
-    install_hint,
-    release_in,
-    tool_output,
-    version_in,
-)
+from kbuild.build.toolchain.locate import DEFAULT_MAJOR, find_toolkits, install_hint
+from kbuild.build.toolchain.memo import CompilerInfo, CompilerMemo
 from kbuild.build.toolchain.source_tree import MAIN, SourceTree
+from kbuild.build.toolchain.tools import release_in, tool_output, version_in
 from kbuild.hardware.target import Arch
 
 

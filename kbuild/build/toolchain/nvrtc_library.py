@@ -14,19 +14,24 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 
 from kbuild.base.errors import CannotRun
-from kbuild.build.toolchain.locate import INSTALL_HINT, version_in
+from kbuild.build.toolchain.locate import install_hint
 from kbuild.build.toolchain.source_tree import MAIN
+from kbuild.build.toolchain.tools import version_in
+
+
+def _install_hint(path: Path) -> str:
+    """`path` ends with its major version, as libnvrtc.so.12 does."""
+    return install_hint(int(path.suffix.removeprefix(".")))
 
 
 @functools.cache
 def _load(path: Path) -> ctypes.CDLL:
-    major = path.suffix
     try:
-        for builtins in path.parent.glob(f"libnvrtc-builtins.so{major}.*"):
+        for builtins in path.parent.glob(f"libnvrtc-builtins.so{path.suffix}.*"):
             ctypes.CDLL(str(builtins))  # NVRTC opens it by name, and does not look beside itself
         nvrtc = ctypes.CDLL(str(path))
     except OSError as error:
-        raise CannotRun(f"cannot load NVRTC: {error}", hint=INSTALL_HINT) from None
+        raise CannotRun(f"cannot load NVRTC: {error}", hint=_install_hint(path)) from None
     nvrtc.nvrtcGetErrorString.restype = c_char_p
     return nvrtc
 
@@ -70,7 +75,7 @@ def describe(path: Path) -> tuple[str, list[int]]:
     _call(nvrtc, "nvrtcVersion", byref(major), byref(minor))
     log, ptx = compile_to_ptx(path, b"", cache_options(1000 * major.value + 10 * minor.value))
     if ptx is None:
-        raise CannotRun(f"{path} cannot compile an empty file: {log}", hint=INSTALL_HINT)
+        raise CannotRun(f"{path} cannot compile an empty file: {log}", hint=_install_hint(path))
     _call(nvrtc, "nvrtcGetNumSupportedArchs", byref(count))
     arches = (c_int * count.value)()
     _call(nvrtc, "nvrtcGetSupportedArchs", arches)

@@ -33,7 +33,8 @@ def portable_ptx(ptx: str, system_folders: Sequence[Path], folder: Path) -> str:
         return match[1] + c_string(os.path.normpath(os.path.join("/kbuild", name)))
 
     def debug_string(match: re.Match[str]) -> str:
-        text = "".join(chr(int(code)) for code in re.findall(r"(?<=[ ,])\d+", match[0]))
+        codes = match[0].replace(".b8", "").replace(",", " ").split()
+        text = "".join(map(chr, map(int, codes)))
         plain = _plain_names(text)
         return match[0] if plain == text else f".b8 {','.join(str(ord(c)) for c in plain)}\n"
 

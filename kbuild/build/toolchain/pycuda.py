@@ -12,7 +12,7 @@ from pathlib import Path
 from kbuild.base.errors import CannotRun
 from kbuild.build.toolchain.base import Compiler, ToolResult
 from kbuild.build.toolchain.flags import Flags
-from kbuild.build.toolchain.locate import CompilerMemo
+from kbuild.build.toolchain.memo import CompilerMemo
 from kbuild.build.toolchain.nvcc import Nvcc, clean_environment, launchable, without_banner
 from kbuild.build.toolchain.source_tree import MAIN, SourceTree
 from kbuild.hardware.target import Arch

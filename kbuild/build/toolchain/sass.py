@@ -9,7 +9,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from kbuild.base.errors import CannotRun
-from kbuild.build.toolchain.locate import find_program, tool_output
+from kbuild.build.toolchain.locate import find_programs
+from kbuild.build.toolchain.tools import release_in, tool_output
 from kbuild.plan.artifact import Place
 
 
@@ -24,13 +25,22 @@ class CodeLine:
     def opcode(self) -> str:
         """The instruction's name with its modifiers, such as LDG.E.128. A label has none."""
         words = [word for word in self.text.split() if not word.startswith("@")]
-        return "" if self.text.endswith(":") else words[0].rstrip(";")
+        return "" if self.text.endswith(":") else words[0]
 
 
 def find_disassembler() -> Path:
-    if program := find_program("nvdisasm"):
-        return program
-    raise CannotRun("nvdisasm was not found", hint="pip install nvidia-cuda-nvdisasm")
+    """Return the newest nvdisasm. One on PATH may be older than the compiler of the cubin."""
+    programs = dict.fromkeys(find_programs("nvdisasm"))
+    if not programs:
+        raise CannotRun("nvdisasm was not found", hint="pip install nvidia-cuda-nvdisasm")
+    return max(programs, key=_release)
+
+
+def _release(nvdisasm: Path) -> int:
+    try:
+        return release_in(tool_output([nvdisasm, "--version"]))
+    except CannotRun:
+        return 0  # If there is no other, running it on a cubin reports the problem.
 
 
 @lru_cache(maxsize=1)  # asked again for each of a cubin's kernels that spills

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from kbuild.base.errors import CannotRun
 from kbuild.build.cache.store import Cache
-from kbuild.build.toolchain.locate import tool_output
+from kbuild.build.toolchain.tools import tool_output
 
 _MACHINE_FOLDER = Path(__file__).with_name("machine")
 _COMMON_FLAGS = (
