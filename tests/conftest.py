@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 from forking import ForkedWorker, ForkServer
 from hypothesis import settings
+from shared_compiles import share_compiles
 from simulated import SimulatedGpu
 from tensors import load, place, randn, torch, way  # noqa: F401  (fixtures)
 
@@ -222,13 +223,16 @@ def box(request, tmp_path, monkeypatch, capfd, starting_cache, run_folder, fork_
 
     A test that counts builds, or that looks into the cache or damages it, is marked `own_cache`.
     One that uses the recorder also gets its own, since the recorder learns every kernel there.
+    That cache is still filled from the compiles that the run has already done.
     """
     cache = tmp_path / "cache"
     shutil.copytree(starting_cache, cache)
-    if not request.node.get_closest_marker("own_cache") and "recorder" not in request.fixturenames:
-        share(cache, run_folder, "artifacts")
-        share(cache, run_folder, "host")
-        (cache / "v1/size").write_text("0\n")  # Without a tally, kbuild would size every entry.
+    if not request.node.get_closest_marker("own_cache"):
+        share_compiles(monkeypatch, cache, run_folder / "compiles")
+        if "recorder" not in request.fixturenames:
+            share(cache, run_folder, "artifacts")
+            share(cache, run_folder, "host")
+            (cache / "v1/size").write_text("0\n")  # Without a tally, kbuild would size every entry.
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setenv("KBUILD_CACHE_DIR", str(cache))
