@@ -1,10 +1,10 @@
 // The kernels of a [compute] stage that reduces down columns. Its rows are in groups of `length`,
 // and each column of each group has a result. Such a `Stage` has what compute_rows.cuh lists, and:
 //
-//   row(group, number, col)      in place of row(number, col)
+//   row(group, number, col)        in place of row(number, col)
 //   row_after(row, group, n, col)  the row that comes n after that one
-//   Column                       the Reducers of one column, with merge(other)
-//   finish(group, col, column)   stores what follows from a column's results
+//   Column                         the Reducers of one column, with merge(other) and set_count
+//   finish(group, col, column)     stores what follows from a column's results
 //
 // The block's x lies along the columns, and each of its y takes some rows of one group. A thread
 // keeps the same columns throughout. If the block spans the whole row, `run` may reduce that too.
@@ -72,13 +72,28 @@ class ColumnResults {
  public:
   Column columns[N];
 
-  // Leaves the results of all the block's sharers in the first of them.
+  // Leaves the results of all the block's sharers in the first of them. They merge in a tree, and
+  // all of them share out the merges of each level.
   __device__ __forceinline__ void merge_sharers(const ColumnSchedule& schedule, unsigned sharer) {
+    if (schedule.sharers == 1) return;
+    share();
+    Column* const first_sharers = shared() - sharer * blockDim.x;
 #pragma unroll 1
-    for (unsigned distance = schedule.sharers / 2; distance > 0; distance /= 2) {
-      if (sharer >= distance && sharer < 2 * distance) share();
+    for (int level = __ffs(schedule.sharers) - 2; level >= 0; --level) {
       __syncthreads();
-      if (sharer < distance) merge_shared(shared() + distance * blockDim.x);
+#pragma unroll 1
+      for (unsigned pair = sharer; pair < N << level; pair += schedule.sharers) {
+        const unsigned i = pair >> level;
+        Column* const slot = first_sharers + (i * blockDim.y + pair - (i << level)) * blockDim.x;
+        columns[0] = *slot;
+        columns[0].merge(slot[blockDim.x << level]);
+        *slot = columns[0];
+      }
+    }
+    if constexpr (N > 1) {
+      __syncthreads();
+#pragma unroll
+      for (int i = 0; i < N && sharer == 0; ++i) columns[i] = shared()[i * blockDim.x * blockDim.y];
     }
   }
 
@@ -155,11 +170,6 @@ class ColumnResults {
 #pragma unroll
     for (int i = 0; i < N; ++i) shared()[i * blockDim.x * blockDim.y] = columns[i];
   }
-
-  __device__ __forceinline__ void merge_shared(const Column* slots) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) columns[i].merge(slots[i * blockDim.x * blockDim.y]);
-  }
 };
 
 // A ColumnWalk is one thread's share of one row at a time. It has the members of a RowWalk.
@@ -169,6 +179,7 @@ class ColumnWalk {
   // A Span here also has the partial results of its columns.
   struct Span : kb::Span<Tile::width, true> {
     typename Stage::Column* columns;
+    RowCount count;
   };
 
   __device__ __forceinline__ ColumnWalk(const Stage& stage, const ColumnSchedule& schedule)
@@ -198,9 +209,14 @@ class ColumnWalk {
       for_each_row(top, [&](int r, const Row& row) {
         row_ = &row;
         held_ = held[r];
+        if (has_row_) count_.increment();
         if (Stage::merges > 0 || has_row_) stage_.run(row, *this);
       });
     }
+#pragma unroll
+    for (auto& results : results_)
+#pragma unroll
+      for (auto& column : results.columns) column.set_count(count_);
     has_row_ = true;
     finish();
   }
@@ -262,7 +278,7 @@ class ColumnWalk {
     for (int i = 0; i < Tile::vectors; ++i) {
       const int offset = offset_of(i);
       if (has_row_ && offset < left_)
-        visit(i, Span{{first_ + offset, offset}, results_[i].columns});
+        visit(i, Span{{first_ + offset, offset}, results_[i].columns, count_});
     }
   }
 
@@ -331,6 +347,7 @@ class ColumnWalk {
   long long first_;  // of the thread's columns
   int left_;         // how many columns there are from that one on
   unsigned turn_ = 0;
+  RowCount count_;
   bool has_row_;
   const Row* row_;
   Held* held_;

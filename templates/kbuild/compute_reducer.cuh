@@ -25,6 +25,13 @@ struct SquaredDeviations {
     return {N, mean, squares};
   }
 
+  // This is Welford's update, for an item that has this share of the mean. It leaves the count.
+  static __device__ void add_one(State& state, T item, T share) {
+    const T gap = item - state.mean;
+    state.mean = fma(gap, share, state.mean);
+    state.squares = fma(gap, item - state.mean, state.squares);
+  }
+
   // Counts are far from the ends of the range, so this needs no care for those.
   static __device__ T share(T part, T count) {
     if constexpr (is_same<T, float>)
@@ -101,6 +108,14 @@ inline constexpr bool has_position = false;
 template <class T, bool Max>
 inline constexpr bool has_position<IndexedExtremum<T, Max>> = true;
 
+// This is how many rows a thread has added to its columns.
+struct RowCount {
+  unsigned rows = 0;
+  float reciprocal = 0;
+
+  __device__ void increment() { reciprocal = __fdividef(1, ++rows); }
+};
+
 // A Reducer is one reduction's partial result. `Slot` tells it apart from its stage's others.
 template <class Operation, int Slot = 0>
 struct Reducer {
@@ -125,13 +140,18 @@ struct Reducer {
     }
   }
 
-  // Adds an element of a column. The positions must ascend from call to call.
-  __device__ __forceinline__ void add(Value item, long long position) {
+  // Adds an element of a column. The positions must ascend from call to call. All a thread's columns
+  // have the same `count`, which includes this element, so `set_count` stores it only at the end.
+  __device__ __forceinline__ void add(Value item, long long position, RowCount count) {
     const Value items[] = {item};
     if constexpr (is_same<Op, SquaredDeviations<Value>>)
-      merge({1, item, item - item});
+      Op::add_one(state, item, is_same<Value, float> ? count.reciprocal : Value(1) / count.rows);
     else
       Op::add(state, items, static_cast<unsigned>(position));
+  }
+
+  __device__ __forceinline__ void set_count(RowCount count) {
+    if constexpr (is_same<Op, SquaredDeviations<Value>>) state.count = count.rows;
   }
 
   __device__ __forceinline__ void merge(State other) { state = Op::merge(state, other); }

@@ -32,13 +32,22 @@ def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
     fits_64_registers = is_light and registers <= 20 and arch < 100 and not choices.unroll
     resident = 2 if fits_64_registers else 1
     rows = choices.unroll or rows
+    # A thread with a single column has registers to spare.
+    single_rows, single_resident = 2 * rows, resident
+    if (
+        is_light
+        and len(passes.held_inputs) == 1
+        and passes.column_bytes <= 16
+        and not choices.unroll
+    ):
+        single_rows, single_resident = 16, 2 if arch < 100 else 1
     spread = min(4, passes.width)
     wide_rows = max(1, 2 * rows // spread)
     if is_light and len(passes.held_inputs) == 1 and passes.width >= 4 and not choices.unroll:
         wide_rows = 8  # A short column then takes a single turn.
     lets = {
         **_kernel_lets(passes, is_light, spread),
-        "deepest": f"{rows} if $in_vectors else {wide_rows} if $wants_wide else {2 * rows}",
+        "deepest": f"{rows} if $in_vectors else {wide_rows} if $wants_wide else {single_rows}",
         **_block_lets(is_light),
         "is_wide": "$wants_wide and $lanes % 32 == 0",  # It spaces the columns a warp apart.
         "tiles": "cdiv($cols if $wants_wide and not $is_wide else $units, max(1, $lanes))",
@@ -49,11 +58,16 @@ def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
         # Single elements need more threads to keep the memory busy, unless they are few.
         "goal": f"""
             target.sms * (512 if $in_vectors or $cols <= 256 and $elements <= 2**20 else
-            {512 if is_light else 1024} if $is_wide else {512 * resident}) // max(1, $threads)""",
+            {512 if is_light else 1024} if $is_wide else {512 * single_resident})
+            // max(1, $threads)""",
+        # One wave of between one and two blocks for each SM would end unevenly.
+        "filling_splits": "$goal // max(1, $group_blocks * $tiles)",
+        "wave_splits": "cdiv(8 * target.sms, max(1, $group_blocks * $tiles))",
         "wanted_splits": """
             1 if $batches <= (4 if $is_middling else 2) or $has_tile_for_each_sm
             or $group_blocks * $tiles >= target.sms * (1 if $batches <= 12 else 2) else
-            clamp($goal // max(1, $group_blocks * $tiles), 1, $batches)""",
+            clamp($wave_splits if $filling_splits < 2 and $batches > 12 else $filling_splits,
+            1, $batches)""",
     }
     if resident == 1:
         # A GPU holds fewer blocks when they are in clusters, and these are large.
@@ -68,7 +82,7 @@ def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
         "$in_vectors": _kernel("aligned_columns", (passes.width, 1, rows, False), resident),
         "$is_wide": _kernel("wide_odd_columns", (1, spread, wide_rows, prefetches), resident),
         "not $in_vectors and not $is_wide": _kernel(
-            "odd_columns", (1, 1, 2 * rows, prefetches), resident
+            "odd_columns", (1, 1, single_rows, prefetches), single_resident
         ),
     }
     rules = _rules(passes, choices, lets, kernels)

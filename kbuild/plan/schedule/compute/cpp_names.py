@@ -21,8 +21,8 @@ _KEYWORDS_AND_MACROS = """
 # kbuild/compute.cu.j2 and the lines that go into it use these.
 _TEMPLATE_NAMES = """
     arrivals col column finds_positions finish for_each_input group held i kb leading_pointer load
-    load_shared merge merges number other partials passes row row_after rows_on run shared span
-    state_words visit walk
+    load_shared merge merges number other partials passes row row_after rows_on run set_count
+    shared span state_words visit walk
 """
 _TAKEN = frozenset(f"{_KEYWORDS_AND_MACROS} {_TEMPLATE_NAMES}".split())
 

@@ -390,7 +390,7 @@ class StageSource:
             name = self.reducers[reducer]
             if reducer in passes.column_reducers:
                 text = element.value(value).text
-                element.lines.append(f"span.columns[i].{name}.add({text}, row.number);")
+                element.lines.append(f"span.columns[i].{name}.add({text}, row.number, span.count);")
             else:
                 after.append(f"{name}.add(span, {items(name, reducer.ctype, value)});")
         loop = ["#pragma unroll", "for (int i = 0; i < N; ++i) {", *_indented(element.lines), "}"]
