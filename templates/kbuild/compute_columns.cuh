@@ -72,28 +72,13 @@ class ColumnResults {
  public:
   Column columns[N];
 
-  // Leaves the results of all the block's sharers in the first of them. They merge in a tree, and
-  // all of them share out the merges of each level.
+  // Leaves the results of all the block's sharers in the first of them.
   __device__ __forceinline__ void merge_sharers(const ColumnSchedule& schedule, unsigned sharer) {
-    if (schedule.sharers == 1) return;
-    share();
-    Column* const first_sharers = shared() - sharer * blockDim.x;
 #pragma unroll 1
-    for (int level = __ffs(schedule.sharers) - 2; level >= 0; --level) {
+    for (unsigned distance = schedule.sharers / 2; distance > 0; distance /= 2) {
+      if (sharer >= distance && sharer < 2 * distance) share();
       __syncthreads();
-#pragma unroll 1
-      for (unsigned pair = sharer; pair < N << level; pair += schedule.sharers) {
-        const unsigned i = pair >> level;
-        Column* const slot = first_sharers + (i * blockDim.y + pair - (i << level)) * blockDim.x;
-        columns[0] = *slot;
-        columns[0].merge(slot[blockDim.x << level]);
-        *slot = columns[0];
-      }
-    }
-    if constexpr (N > 1) {
-      __syncthreads();
-#pragma unroll
-      for (int i = 0; i < N && sharer == 0; ++i) columns[i] = shared()[i * blockDim.x * blockDim.y];
+      if (sharer < distance) merge_shared(shared() + distance * blockDim.x);
     }
   }
 
@@ -170,6 +155,11 @@ class ColumnResults {
 #pragma unroll
     for (int i = 0; i < N; ++i) shared()[i * blockDim.x * blockDim.y] = columns[i];
   }
+
+  __device__ __forceinline__ void merge_shared(const Column* slots) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) columns[i].merge(slots[i * blockDim.x * blockDim.y]);
+  }
 };
 
 // A ColumnWalk is one thread's share of one row at a time. It has the members of a RowWalk.
@@ -209,7 +199,7 @@ class ColumnWalk {
       for_each_row(top, [&](int r, const Row& row) {
         row_ = &row;
         held_ = held[r];
-        if (has_row_) count_.increment();
+        count_.advance(has_row_);
         if (Stage::merges > 0 || has_row_) stage_.run(row, *this);
       });
     }

@@ -111,9 +111,13 @@ inline constexpr bool has_position<IndexedExtremum<T, Max>> = true;
 // This is how many rows a thread has added to its columns.
 struct RowCount {
   unsigned rows = 0;
-  float reciprocal = 0;
+  float turns = 0, reciprocal = 0;
 
-  __device__ void increment() { reciprocal = __fdividef(1, ++rows); }
+  // Once a thread lacks a row, it gets no more. So the reciprocal need not wait for that test.
+  __device__ void advance(bool has_row) {
+    rows += has_row;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(++turns));
+  }
 };
 
 // A Reducer is one reduction's partial result. `Slot` tells it apart from its stage's others.

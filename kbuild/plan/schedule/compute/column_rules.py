@@ -48,7 +48,7 @@ def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
     lets = {
         **_kernel_lets(passes, is_light, spread),
         "deepest": f"{rows} if $in_vectors else {wide_rows} if $wants_wide else {single_rows}",
-        **_block_lets(is_light),
+        **_block_lets(is_light, _merges_slowly(passes)),
         "is_wide": "$wants_wide and $lanes % 32 == 0",  # It spaces the columns a warp apart.
         "tiles": "cdiv($cols if $wants_wide and not $is_wide else $units, max(1, $lanes))",
         "merged_together": f"{passes.width} if $in_vectors else {spread} if $is_wide else 1",
@@ -62,7 +62,7 @@ def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
             // max(1, $threads)""",
         # One wave of between one and two blocks for each SM would end unevenly.
         "filling_splits": "$goal // max(1, $group_blocks * $tiles)",
-        "wave_splits": "cdiv(8 * target.sms, max(1, $group_blocks * $tiles))",
+        "wave_splits": "cdiv(6 * target.sms, max(1, $group_blocks * $tiles))",
         "wanted_splits": """
             1 if $batches <= (4 if $is_middling else 2) or $has_tile_for_each_sm
             or $group_blocks * $tiles >= target.sms * (1 if $batches <= 12 else 2) else
@@ -91,12 +91,19 @@ def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
     return rules
 
 
+def _merges_slowly(passes: Passes) -> bool:
+    """Return whether a merge costs as much as several rows do, as a variance's does."""
+    return passes.is_light and passes.column_bytes >= 12
+
+
 def _kernel_lets(passes: Passes, is_light: bool, spread: int) -> dict[str, str]:
     """Return the lets that say what a thread takes from a row, which is its `unit`.
 
     That is a vector of columns, or `spread` single ones if there are many, or else one.
     """
     is_short = f"$length <= {2 * passes.width} or $length <= 48 and $elements <= 2**19"
+    if _merges_slowly(passes):
+        is_short += " or $elements <= 2**21"
     many_elements = 2**24 // passes.width if is_light else 2**20
     many_columns = "$cols >= (2**16 if $length <= 16 else 2**14)"
     has_many = f"$cols > 64 and $elements >= ({many_elements} if $cols >= 512 else 2**23)"
@@ -116,21 +123,24 @@ def _kernel_lets(passes: Passes, is_light: bool, spread: int) -> dict[str, str]:
     }
 
 
-def _block_lets(is_light: bool) -> dict[str, str]:
+def _block_lets(is_light: bool, merges_slowly: bool) -> dict[str, str]:
     """Return the lets that shape a block: its `lanes` across a tile, and its `threads`."""
     middling_threads = "(512 if $cols <= 32 * target.sms else 256)" if is_light else "256"
+    share = "16" if merges_slowly else "(8 if $wants_wide else 12)"  # the most rows for a thread
     return {
         # A small array is spread thinly, so that no thread waits for several loads in turn.
         "most_sharers": "next_pow2(max(1, cdiv($length, 4 if $in_vectors else 8)))",
         "is_small": "$groups * $units * $most_sharers <= 256 * target.sms",
         # In a somewhat larger one, a thread still loads all its rows in one batch.
         "batch_sharers": "next_pow2(max(1, cdiv($length, $deepest)))",
-        "is_one_batch": """
+        "is_one_batch": "false"
+        if merges_slowly
+        else """
             $in_vectors and not $is_small and 16 < $length <= 256
             and $batch_sharers <= (64 if $elements <= 2**21 else 16)""",
-        "wanted_sharers": """
+        "wanted_sharers": f"""
             $most_sharers if $is_small else $batch_sharers if $is_one_batch else
-            next_pow2(max(1, cdiv($length, 8 if $wants_wide else 12)))""",
+            next_pow2(max(1, cdiv($length, {share})))""",
         # In a few megabytes, a block ends a narrow tile's whole length sooner than a split would.
         "narrow_units": "min(next_pow2(cdiv($units, 40)), 2 if $in_vectors else 8)",
         "is_narrow": """

@@ -222,7 +222,7 @@ class _RowRules:
             # Many rows get small blocks, which lose less time in their merges.
             return """
                 1024 if $rows * $splits <= target.sms else 512 if $splits > 1 else
-                (128 if $sm_rows >= 32 else 256 if $sm_rows >= 16 else 512) if $is_large else
+                (256 if $sm_rows >= 16 and $vectors <= 8192 else 512) if $is_large else
                 $room if $sm_rows <= 2 and $takes_two_batches else 1024"""
         return "clamp(prev_pow2(max(1, 1024 * target.sms // max(1, $rows * $splits))), 128, 1024)"
 
