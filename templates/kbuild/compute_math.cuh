@@ -36,6 +36,15 @@ __device__ __forceinline__ float quick_divide(float a, float b) {
 }
 __device__ __forceinline__ double quick_divide(double a, double b) { return a / b; }
 
+// Divides by a count of elements. One correction makes the quotient as accurate as a division's,
+// and all a thread's means share the reciprocal.
+template <class T>
+__device__ __forceinline__ T divide_by_count(T total, T count) {
+  const T reciprocal = 1 / count;
+  const T estimate = total * reciprocal;
+  return isinf(estimate) ? estimate : fma(fma(-estimate, count, total), reciprocal, estimate);
+}
+
 __device__ __forceinline__ float sigmoid(float x) {
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(1 + quick_exp(-x)));
   return x;

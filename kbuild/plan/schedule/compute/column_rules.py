@@ -104,19 +104,20 @@ def _kernel_lets(passes: Passes, is_light: bool, spread: int) -> dict[str, str]:
     is_short = f"$length <= {2 * passes.width} or $length <= 48 and $elements <= 2**19"
     if _merges_slowly(passes):
         is_short += " or $elements <= 2**21"
-    many_elements = 2**24 // passes.width if is_light else 2**20
-    many_columns = "$cols >= (2**16 if $length <= 16 else 2**14)"
-    has_many = f"$cols > 64 and $elements >= ({many_elements} if $cols >= 512 else 2**23)"
-    if is_light and passes.width <= 4:  # One load of a word already takes a warp's cache line.
-        many_columns = "$cols >= 2**16 and $length <= 16"
-        has_many = "$cols > 64 and $elements >= 3 * 2**22"
+    # Single words already take a cache line for each warp, and a variance is bound by arithmetic.
+    if (is_light and passes.width <= 4) or _merges_slowly(passes):
+        has_many = "$cols >= 2**16 and $length <= 16 or $cols > 64 and $elements >= 3 * 2**22"
+    else:
+        has_many = f"""
+            $cols >= (2**16 if $length <= 16 else 2**14) or $cols > 64
+            and $elements >= ({2**21 if is_light else 2**20} if $cols >= 512 else 2**23)"""
     suits_wide = "true" if is_light else "not $is_short or $length <= 2"
     return {
         "elements": "$groups * $length * $cols",
         # Short columns have many results, which neighbouring threads should store side by side.
         "is_short": "false" if passes.element_stores else is_short,
         "in_vectors": "$aligned and not $is_short",
-        "has_many_columns": f"{many_columns} or {has_many}",
+        "has_many_columns": has_many,
         "wants_wide": f"not $in_vectors and $has_many_columns and ({suits_wide})",
         "units": f"""
             max(1, $vectors if $in_vectors else cdiv($cols, {spread}) if $wants_wide else $cols)""",
@@ -126,7 +127,11 @@ def _kernel_lets(passes: Passes, is_light: bool, spread: int) -> dict[str, str]:
 def _block_lets(is_light: bool, merges_slowly: bool) -> dict[str, str]:
     """Return the lets that shape a block: its `lanes` across a tile, and its `threads`."""
     middling_threads = "(512 if $cols <= 32 * target.sms else 256)" if is_light else "256"
-    share = "16" if merges_slowly else "(8 if $wants_wide else 12)"  # the most rows for a thread
+    share = (
+        "(16 if $in_vectors or $wants_wide else 40)"
+        if merges_slowly
+        else "(8 if $wants_wide else 12)"
+    )  # the most rows for a thread
     return {
         # A small array is spread thinly, so that no thread waits for several loads in turn.
         "most_sharers": "next_pow2(max(1, cdiv($length, 4 if $in_vectors else 8)))",

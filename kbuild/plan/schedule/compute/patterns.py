@@ -41,6 +41,14 @@ def online_form(node: Node) -> Node:
     return node
 
 
+def is_variance(node: Node) -> bool:
+    """Return whether `node` is the online form of a mean of squared deviations."""
+    if node.op != "divide" or node.operands[0].how != "squared_deviations":
+        return False
+    squares, divisor = node.operands
+    return divisor is graph.as_kind(graph.size(*squares.over), "float")
+
+
 class Shift(NamedTuple):
     """The position `index(axis) + offset`, which `wraps` around at the end of its own axis."""
 

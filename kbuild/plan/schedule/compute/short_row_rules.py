@@ -52,9 +52,9 @@ class ShortRowRules:
         self._narrow = {"short_single_rows": self._narrow_tile(1, loads=4, most_rows=4)}
         if self._has_pairs:
             # An instruction takes its time even if no lane needs it, so there are two sizes.
-            two_pairs = self._narrow_tile(2, loads=2, most_rows=4)
-            if two_pairs.rows == 4:
-                self._narrow["short_two_pair_rows"] = two_pairs
+            # With many buffers, the gain is not worth the time to compile a second kernel.
+            if self._narrow_tile(2, loads=4, most_rows=4).rows == 4:
+                self._narrow["short_two_pair_rows"] = _Tile(2, loads=2, rows=4)
             self._narrow["short_pair_rows"] = self._narrow_tile(2, loads=4, most_rows=2)
         elif passes.only_reduces_rows and passes.is_light and not self._has_small_elements:
             self._narrow["short_word_rows"] = self._narrow_tile(1, loads=8, most_rows=2)

@@ -22,7 +22,7 @@ from kbuild.plan.schedule.compute.operations import (
     spell,
 )
 from kbuild.plan.schedule.compute.passes import Passes, Reducer
-from kbuild.plan.schedule.compute.patterns import as_shift
+from kbuild.plan.schedule.compute.patterns import as_shift, is_variance
 from kbuild.plan.schedule.compute.stages import is_plain
 from kbuild.runtime.dtypes import DTYPES, DType
 
@@ -171,6 +171,8 @@ class StageSource:
             return Text(f"{_TYPES[node.kind]}({f'float({rounded})' if is_narrow else rounded})")
         if node.op == "exp" and not self._is_exact:
             return Text(f"kb::quick_exp({operands[0].text})")
+        if is_variance(node):
+            return Text(self._average(operands[0].text, operands[1].text))
         if node.op == "divide" and node not in self._exact and self.passes.has_columns(node):
             return Text(f"kb::quick_divide({operands[0].text}, {operands[1].text})")
         if node.op == "modulo" and node.kind == "int" and node.operands[1].op != "constant":
@@ -179,6 +181,9 @@ class StageSource:
         if operation.precedence == COMPARISON:
             operands = self._as_places(node, operands)
         return spell(operation.cpp, operation.precedence, operands)
+
+    def _average(self, total: str, count: str) -> str:
+        return f"{total} / {count}" if self._is_exact else f"kb::divide_by_count({total}, {count})"
 
     def _as_places(self, node: Node, operands: list[Text]) -> list[Text]:
         """Compare a span's columns with a number that is the same for all of them in 32 bits."""
@@ -250,7 +255,7 @@ class StageSource:
             if node.how in ("min", "max", "argmin", "argmax"):
                 text = f"{name}.{'position' if 'arg' in node.how else 'extreme'}()"
             elif node.how == "mean":
-                text = f"{name}.result() / Real({self._size(*node.over).text})"
+                text = self._average(f"{name}.result()", f"Real({self._size(*node.over).text})")
             elif node.how == "sum_of_exponentials":
                 text = f"{name}.sum({self._size(*node.over).text})"
             else:
