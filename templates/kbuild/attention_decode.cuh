@@ -344,7 +344,7 @@ class DecodeAttention {
       prefetch_to_l2(inputs.block_table + thread % batch.size * inputs.table_stride + entry);
   }
 
-  // The kernel ahead may still be writing the lengths and the table, so this run is only a guess. If
+  // The kernel ahead may still be writing the lengths and the table, so this run is a guess. If
   // it is wrong, nothing is lost but the prefetches.
   __device__ __forceinline__ static void prefetch_run(const DecodeInputs<Element>& inputs,
                                                       const DecodeBatch& batch, int first_head,

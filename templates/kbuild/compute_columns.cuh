@@ -17,9 +17,9 @@ namespace kb {
 
 struct ColumnSchedule {
   long long groups, length, cols;
-  unsigned tiles;         // how many blocks lie side by side
-  unsigned splits;        // how many blocks share a group's rows
-  unsigned sharers;       // how many of a block's y do so, which is a power of two
+  unsigned tiles;    // how many blocks lie side by side
+  unsigned splits;   // how many blocks share a group's rows
+  unsigned sharers;  // how many of a block's y do so, which is a power of two
   EarlyPrefetch prefetch;
   Merge merge;
 };
@@ -275,8 +275,9 @@ class ColumnWalk {
   __device__ __forceinline__ void prefetch(long long top, bool with_own, bool is_first) {
     if (!with_own && !is_first) return;
     for_each_row(top, [&](int r, const Row& row) {
-      for_each_vector(
-          [&](int, Span span) { prefetch_inputs(stage_, row, span, with_own, is_first && r == 0); });
+      for_each_vector([&](int, Span span) {
+        prefetch_inputs(stage_, row, span, with_own, is_first && r == 0);
+      });
     });
   }
 

@@ -144,8 +144,9 @@ struct Reducer {
     }
   }
 
-  // Adds an element of a column. The positions must ascend from call to call. All a thread's columns
-  // have the same `count`, which includes this element, so `set_count` stores it only at the end.
+  // Adds an element of a column. The positions must ascend from call to call. All a thread's
+  // columns have the same `count`, which includes this element, so `set_count` stores it only at
+  // the end.
   __device__ __forceinline__ void add(Value item, long long position, RowCount count) {
     const Value items[] = {item};
     if constexpr (is_same<Op, SquaredDeviations<Value>>)
