@@ -57,6 +57,14 @@ __device__ __forceinline__ long long wrap(long long a, long long b) {
   return b > 0 && static_cast<unsigned long long>(near) < b ? near : mod(a, b);
 }
 
+// This is `floor_div`, except that a finite number over an infinite one is 0 or -1, and never NaN.
+template <class T>
+__device__ __forceinline__ T floor_quotient(T a, T b) {
+  if constexpr (is_real<T>)
+    if (isinf(b) && isfinite(a)) return a != 0 && (a < 0) != (b < 0) ? -1 : 0;
+  return floor_div(a, b);
+}
+
 // Rounds to the nearest number of type To, and to the even one in a tie. A float that is beyond the
 // range of an integer type or of fp8 becomes its largest number. As an integer, NaN becomes 0.
 template <class To, class From>

@@ -96,12 +96,10 @@ __device__ __forceinline__ T mod(T a, T b) {
 // The quotient is rounded down. An integer divided by 0 is 0.
 template <class T>
 __device__ __forceinline__ T floor_div(T a, T b) {
-  if constexpr (is_real<T>) {
-    const T rest = fmod(a, b);
-    return b == 0 ? a / b : rint((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
-  } else {
+  if constexpr (is_real<T>)
+    return b == 0 ? a / b : rint((a - mod(a, b)) / b);
+  else
     return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0));
-  }
 }
 
 // An integer to a negative power is 0.
