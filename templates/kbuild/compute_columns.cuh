@@ -185,7 +185,7 @@ class ColumnWalk {
     const long long first_row = place_.split * schedule_.sharers;
     schedule_.prefetch.start_bulk(stage_, [&] { return stage_.row(0, 0, 0); });
     if (schedule_.prefetch.is_early())
-      prefetch(first_row, schedule_.prefetch.has_own_rows(),
+      prefetch(first_row, schedule_.prefetch.takes_own_rows(),
                place_.split + place_.sharer + place_.group == 0);
     wait_for_stream();
     // All the block's threads make the same turns, since a merge along the row needs them all.

@@ -23,7 +23,8 @@ struct EarlyPrefetch {
   unsigned bulk_elements, bulk_blocks, bulk_share;
 
   __device__ bool is_early() const { return blockIdx.x < blocks; }
-  __device__ bool has_own_rows() const { return bulk_blocks == 0; }
+  // Returns whether each thread must prefetch its own rows, since no bulk covers them.
+  __device__ bool takes_own_rows() const { return bulk_blocks == 0; }
 
   // `first_row` returns the stage's first Row, at its first column.
   template <class Stage, class FirstRow>

@@ -291,7 +291,7 @@ class RowWalk {
 
   __device__ __forceinline__ void prefetch() const {
     if (leads()) stage_.prefetch_scalars(row_);
-    const bool with_own = schedule_.prefetch.has_own_rows();
+    const bool with_own = schedule_.prefetch.takes_own_rows();
     if (with_own || number_ == 0)
       for_each_vector(
           0, [&](int, Wide span) { prefetch_inputs(stage_, row_, span, with_own, number_ == 0); });

@@ -115,7 +115,7 @@ __device__ __forceinline__ void run_short_rows(const Stage& given, const RowSche
   for_each_row([&](Walk& walk, unsigned own) { walk.start(stage, schedule.cols, rows, own); });
   if (schedule.prefetch.is_early())
     for_each_row([&](Walk& walk, unsigned own) {
-      walk.prefetch(stage, schedule.prefetch.has_own_rows(), blockIdx.x + own == 0);
+      walk.prefetch(stage, schedule.prefetch.takes_own_rows(), blockIdx.x + own == 0);
     });
   wait_for_stream();
   for_each_row([&](Walk& walk, unsigned) { walk.load(stage); });
@@ -277,7 +277,7 @@ class StagedRows {
   }
 
   __device__ __forceinline__ void prefetch() const {
-    const bool with_own = schedule_.prefetch.has_own_rows();
+    const bool with_own = schedule_.prefetch.takes_own_rows();
     if (!with_own && blockIdx.x + threadIdx.y > 0) return;
     for_each_row([&](const Row& row, unsigned own) {
 #pragma unroll 1

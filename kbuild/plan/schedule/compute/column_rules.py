@@ -32,19 +32,13 @@ def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
     fits_64_registers = is_light and registers <= 20 and arch < 100 and not choices.unroll
     resident = 2 if fits_64_registers else 1
     rows = choices.unroll or rows
-    # A thread with a single column has registers to spare.
-    single_rows, single_resident = 2 * rows, resident
-    if (
-        is_light
-        and len(passes.held_inputs) == 1
-        and passes.column_bytes <= 16
-        and not choices.unroll
-    ):
-        single_rows, single_resident = 16, 2 if arch < 100 else 1
     spread = min(4, passes.width)
-    wide_rows = max(1, 2 * rows // spread)
-    if is_light and len(passes.held_inputs) == 1 and passes.width >= 4 and not choices.unroll:
-        wide_rows = 8  # A short column then takes a single turn.
+    wide_rows, single_rows, single_resident = max(1, 2 * rows // spread), 2 * rows, resident
+    if is_light and len(passes.held_inputs) == 1 and not choices.unroll:
+        if passes.width >= 4:
+            wide_rows = 8  # A short column then takes a single turn.
+        if passes.column_bytes <= 16:  # A thread with a single column has registers to spare.
+            single_rows, single_resident = 16, 2 if arch < 100 else 1
     lets = {
         **_kernel_lets(passes, is_light, spread),
         "deepest": f"{rows} if $in_vectors else {wide_rows} if $wants_wide else {single_rows}",
@@ -127,22 +121,17 @@ def _kernel_lets(passes: Passes, is_light: bool, spread: int) -> dict[str, str]:
 def _block_lets(is_light: bool, merges_slowly: bool) -> dict[str, str]:
     """Return the lets that shape a block: its `lanes` across a tile, and its `threads`."""
     middling_threads = "(512 if $cols <= 32 * target.sms else 256)" if is_light else "256"
-    share = (
-        "(16 if $in_vectors or $wants_wide else 40)"
-        if merges_slowly
-        else "(8 if $wants_wide else 12)"
-    )  # the most rows for a thread
+    share = "(8 if $wants_wide else 12)"  # the most rows that a thread takes
+    suits_one_batch = "$in_vectors and not $is_small and 16 < $length <= 256"
+    if merges_slowly:
+        share, suits_one_batch = "(16 if $in_vectors or $wants_wide else 40)", "false"
     return {
         # A small array is spread thinly, so that no thread waits for several loads in turn.
         "most_sharers": "next_pow2(max(1, cdiv($length, 4 if $in_vectors else 8)))",
         "is_small": "$groups * $units * $most_sharers <= 256 * target.sms",
         # In a somewhat larger one, a thread still loads all its rows in one batch.
         "batch_sharers": "next_pow2(max(1, cdiv($length, $deepest)))",
-        "is_one_batch": "false"
-        if merges_slowly
-        else """
-            $in_vectors and not $is_small and 16 < $length <= 256
-            and $batch_sharers <= (64 if $elements <= 2**21 else 16)""",
+        "is_one_batch": f"{suits_one_batch} and $batch_sharers <= (64 if $elements <= 2**21 else 16)",
         "wanted_sharers": f"""
             $most_sharers if $is_small else $batch_sharers if $is_one_batch else
             next_pow2(max(1, cdiv($length, {share})))""",
@@ -179,7 +168,7 @@ def _block_lets(is_light: bool, merges_slowly: bool) -> dict[str, str]:
         "least_units": """
             $narrow_units if $is_narrow else 8 if $has_tile_for_each_sm else
             (4 if $is_small else 32 if $length >= 2048 and $length * $vectors > 2**18 else 8)
-             if $in_vectors else
+            if $in_vectors else
             32 if $wants_wide else 8 if $is_small else
             16 if $is_middling or $cols <= 256 else 32""",
         "most_units": """

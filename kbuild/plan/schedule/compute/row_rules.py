@@ -79,14 +79,15 @@ class _RowRules:
         if not self._passes.merges:
             wanted = f"max(1, cdiv($vectors, 128 * min($depth, {vectors})))"
             return {"wanted_splits": wanted, "prefers_cluster": "false"}
-        least_part = 512 if self._holds else 1024  # in vectors
+        # With one pass, several waves of small blocks end more evenly than one wave does.
+        sm_blocks = "32 if not $aligned and $rows * $vectors >= 2**22 else 16"
+        least_part = 1024  # in vectors
+        if self._holds:
+            sm_blocks, least_part = "8 if $rows * $vectors > 2**24 else 4", 512
         lets = {
             "covers_gpu": """
                 10 * $rows >= 8 * target.sms and ($vectors < 2**17 or $rows >= 8 * target.sms)""",
-            # Several waves of small blocks end more evenly than one wave does.
-            "goal": "target.sms * (8 if $rows * $vectors > 2**24 else 4)"
-            if self._holds
-            else "target.sms * (32 if not $aligned and $rows * $vectors >= 2**22 else 16)",
+            "goal": f"target.sms * ({sm_blocks})",
             "spread": f"""
                 max(1, cdiv($cols, 2**30),
                 1 if $covers_gpu else min(cdiv($vectors, {least_part}), $goal // max(1, $rows)))""",
@@ -178,7 +179,7 @@ class _RowRules:
         return {
             **self._depth_lets(),
             **(short.narrow_lets() if short else {"wants_narrow": "false"}),
-            **self._single_lets(),
+            "is_single": self._is_single(),
             **(short.lane_lets() if short else {"is_short": "false", "short_lanes": "1"}),
             "needed": f"""
                 cdiv($cols, {_SINGLE_ITEMS}) if $is_single else
@@ -218,28 +219,25 @@ class _RowRules:
             alone = "1024 if $rows * $splits <= target.sms else 512"
             return f"max(512, cdiv($part_vectors, {self._vectors})) if {fits} else {alone}"
         if self._passes.only_reduces_rows:
-            # Two long rows on one SM would end late, so a row or two for each get the `room`.
-            # Many rows get small blocks, which lose less time in their merges.
+            # Many rows get small blocks, which lose less time in their merges. If each SM has only
+            # a long row or two, they get the `room`, so that the next kernel's spread evenly.
             return """
                 1024 if $rows * $splits <= target.sms else 512 if $splits > 1 else
                 (256 if $sm_rows >= 16 and $vectors <= 8192 else 512) if $is_large else
                 $room if $sm_rows <= 2 and $takes_two_batches else 1024"""
         return "clamp(prev_pow2(max(1, 1024 * target.sms // max(1, $rows * $splits))), 128, 1024)"
 
-    def _single_lets(self) -> dict[str, str]:
-        """Return the let that says whether a thread takes single elements in place of vectors.
+    def _is_single(self) -> str:
+        """Return whether a thread takes single elements in place of vectors.
 
         That is quicker in a small array whose rows are not aligned, since their ends then need no
         care.
         """
         if not self._has_single_kernel:
-            return {"is_single": "false"}
-        return {
-            "is_single": f"""
-                not ($aligned or $wants_narrow) and $splits == 1
-                and 0 < $cols <= {1024 * _SINGLE_ITEMS}
-                and $rows * next_pow2(cdiv($cols, {_SINGLE_ITEMS})) <= 2**17"""
-        }
+            return "false"
+        return f"""
+            not ($aligned or $wants_narrow) and $splits == 1 and 0 < $cols <= {1024 * _SINGLE_ITEMS}
+            and $rows * next_pow2(cdiv($cols, {_SINGLE_ITEMS})) <= 2**17"""
 
     def _limits(self) -> list[Limit]:
         is_in_warp = f"$splits == 1 and {is_power_of_two('$lanes', 32)}"
