@@ -131,7 +131,8 @@ def _block_lets(is_light: bool, merges_slowly: bool) -> dict[str, str]:
         "is_small": "$groups * $units * $most_sharers <= 256 * target.sms",
         # In a somewhat larger one, a thread still loads all its rows in one batch.
         "batch_sharers": "next_pow2(max(1, cdiv($length, $deepest)))",
-        "is_one_batch": f"{suits_one_batch} and $batch_sharers <= (64 if $elements <= 2**21 else 16)",
+        "is_one_batch": f"""
+            {suits_one_batch} and $batch_sharers <= (64 if $elements <= 2**21 else 16)""",
         "wanted_sharers": f"""
             $most_sharers if $is_small else $batch_sharers if $is_one_batch else
             next_pow2(max(1, cdiv($length, {share})))""",
