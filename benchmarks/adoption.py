@@ -1,18 +1,20 @@
 """How many kernels of other people's projects build unchanged, and get a right draft from `init`.
 
 adoption.toml lists the kernels. Their packages are fetched with pip or apt-get, and none of their
-code is kept here. pip runs the setup.py of a package that has no wheel, to read its name. apt-get
-needs `deb-src` lines for Debian 12. Some kernels use the headers of the wheels torch, nvidia-curand
-and cupy-cuda13x, so install those first.
+code is kept here. apt-get needs `deb-src` lines for Debian 12. Some kernels use the headers of the
+wheels torch, nvidia-curand and cupy-cuda13x, so install those first.
 """
 
 import argparse
 import json
 import math
+import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
+import venv
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -36,33 +38,39 @@ LACKS_HEADER = "it does not build, and includes a header that its package lacks"
 
 
 def download(package, folder):
-    """Put a package's one archive into `folder`."""
-    if package.startswith("debian:"):
-        wanted = package.removeprefix("debian:").replace("==", "=")
-        command = ["apt-get", "source", "--download-only", "--tar-only", wanted]
+    """Return the folder, within `folder`, in which a package lies unpacked."""
+    registry, _, wanted = package.partition(":") if ":" in package else ("", "", package)
+    archives = folder / "archives"
+    archives.mkdir()
+    if registry == "debian":
+        command = ["apt-get", "source", "--download-only", "--tar-only", wanted.replace("==", "=")]
     else:
-        pip = [sys.executable, "-m", "pip"]
-        command = [*pip, "download", "--no-deps", "--no-build-isolation", package]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    archives = [each for each in folder.iterdir() if ".debian." not in each.name]
-    if len(archives) != 1:
+        # With no build backend installed, pip unpacks an sdist and stops before its setup.py runs.
+        venv.create(folder / "empty")
+        command = [sys.executable, "-m", "pip", "--python", folder / "empty", "download", wanted]
+        command += ["--no-deps", "--no-build-isolation", "--no-clean"]
+        if registry == "sdist":
+            command += ["--no-binary", ":all:"]
+    environment = {**os.environ, "TMPDIR": str(folder)}
+    done = subprocess.run(command, cwd=archives, env=environment, capture_output=True, text=True)
+    for archive in archives.glob("*.whl"):
+        shutil.unpack_archive(archive, folder / "unpacked/wheel", "zip")
+    for archive in archives.glob("*.orig.tar.*") if registry == "debian" else ():
+        if archive.suffix != ".asc":
+            shutil.unpack_archive(archive, folder / "unpacked", filter="data")
+    found = [*folder.glob("unpacked/*"), *(p.parent for p in folder.glob("pip-*/*/PKG-INFO"))]
+    if not found:
         sys.exit(f"cannot fetch {package}:\n{done.stderr}")
-    return archives[0]
+    return found[0]
 
 
 def fetch(package, downloads):
     """Return the folder in which a package such as `rwkv==0.8.26` lies unpacked."""
-    folder = downloads / package.removeprefix("debian:").replace("==", "-")
+    folder = downloads / re.sub("^(debian|sdist):", "", package).replace("==", "-")
     if not folder.exists():
         downloads.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=downloads) as temporary:
-            archive = download(package, Path(temporary))
-            unpacked = Path(temporary, "unpacked")
-            if archive.suffix == ".whl":
-                shutil.unpack_archive(archive, unpacked, "zip")
-            else:
-                shutil.unpack_archive(archive, unpacked, filter="data")
-                (unpacked,) = unpacked.iterdir()
+            unpacked = download(package, Path(temporary))
             (unpacked / "PKG-INFO").touch()  # It marks the root, as it does in an sdist.
             unpacked.rename(folder)
     return folder

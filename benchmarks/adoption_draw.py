@@ -53,15 +53,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seed")
     parser.add_argument("count", type=int)
+    parser.add_argument("--half", choices=("held_out", "development"), default="held_out")
     options = parser.parse_args()
     listed = tomli.loads(KERNELS.read_text())
     known = known_names(listed)
-    packages = shuffled(listed["packages"], options.seed)
+    packages = shuffled(listed["packages"][options.half], options.seed)
     rounds = itertools.zip_longest(*(kernels_of(each, options.seed, known) for each in packages))
     drawn = (pair for each in rounds for pair in zip(packages, each, strict=True) if pair[1])
     for package, (file, kernel) in itertools.islice(drawn, options.count):
         print(f'\n[[kernel]]\npackage = "{package}"\nfile = "{file}"\nkernel = "{kernel}"')
-        print("unseen = true")
+        if options.half == "held_out":
+            print("unseen = true")
 
 
 if __name__ == "__main__":
