@@ -36,6 +36,14 @@ class MisalignedAccess(KernelFault):
     """A kernel used an address that is not aligned as its instruction needs."""
 
 
+class AbsentLane(KernelFault):
+    """A warp's instruction needed a lane that did not take part."""
+
+
+class UnwrittenRead(KernelFault):
+    """A kernel used a value from memory that nothing had written."""
+
+
 class DeviceLost(KernelFault):
     """A fault after which the device is of no more use to this process."""
 

@@ -16,7 +16,7 @@ from kbuild.deliver.adopt.draft import Draft, DraftArgument, bracketed, multipli
 from kbuild.deliver.adopt.runner import DraftRunner
 from kbuild.deliver.adopt.sampling import Sampler
 from kbuild.device.program import Program
-from kbuild.device.protocol import Array, Device
+from kbuild.device.protocol import AbsentLane, Array, Device, UnwrittenRead
 from kbuild.measure.verify.check import ROUNDS
 from kbuild.measure.verify.data import make_inputs
 
@@ -74,9 +74,9 @@ def _with_round_sizes(draft: Draft, fault: CheckFailed) -> Iterator[Draft]:
     """A kernel may use the lanes of a whole warp, or the whole of a tile that it filled in part."""
     sampler, threads = Sampler(draft), multiplied(draft.launch["block"])
     conditions = {}
-    if "lane" in fault.message and sampler.inputs_of(threads):
+    if isinstance(fault, AbsentLane) and sampler.inputs_of(threads):
         conditions[f"{bracketed(threads)} % 32 == 0"] = "faults unless its warps are whole"
-    if "nothing has written" in fault.message:
+    if isinstance(fault, UnwrittenRead):
         for multiple, name in itertools.product(_TILES, filter(sampler.is_size, draft.inputs)):
             conditions[f"{name} % {multiple} == 0"] = (
                 f"reads unwritten memory if `{name}` is ragged"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import ctypes
 import math
-import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -113,10 +112,14 @@ class _Runs:
         findings = launcher.log.site_findings[:, abi.USED_WAIVERS]
         return int(np.count_nonzero(findings & _UNDEFINED_VALUE))
 
+    def reach(self, name: str) -> int:
+        """Return one more than the furthest element that the runs so far have tried to access."""
+        return cdiv(self._reach[name].value, self._program.plan.buffers[name].dtype.size)
+
     def extent(self, name: str) -> Extent:
         """Return what the runs so far have touched of a buffer."""
         element_size = self._program.plan.buffers[name].dtype.size
-        size = cdiv(self._reach[name].value, element_size)
+        size = self.reach(name)
         if name not in self._written:
             return Extent(size, 0)
         return Extent(
@@ -159,10 +162,9 @@ def measure(
     sizes = dict.fromkeys(requests, CAPACITY)
     try:
         runs.run(sizes, requests)
-    except KernelFault as fault:
+    except KernelFault:
         # Sizes that are only too large say nothing about the kernel. A wild access goes further.
-        element = re.search(r"at element (\d+) of `", fault.message)
-        if element and CAPACITY - 16 <= int(element[1]) < 64 * CAPACITY:
+        if any(CAPACITY < runs.reach(name) < 64 * CAPACITY for name in requests):
             raise CannotRun("its buffers are too large to be measured") from None
         raise
     extents = {name: runs.extent(name) for name in requests}

@@ -26,7 +26,7 @@ class MacroSources:
     path: Path
     source: Preprocessed
     python: PythonCallers
-    neighbours: Callable[[], Mapping[Path, bytes]]  # the C++ files around the source
+    files_naming: Callable[[str], Mapping[Path, bytes]]  # among the other C++ files nearby
 
     def __deepcopy__(self, memo: object) -> MacroSources:
         """Every copy of a draft shares it."""
@@ -37,8 +37,7 @@ class MacroSources:
         pattern = rb"(?m)^[ \t]*#[ \t]*define[ \t]+%b[ \t]+(.*?)\s*(?://.*|/\*.*)?$"
         found = [
             Definition(file, content.count(b"\n", 0, each.start()) + 1, each[1].decode("latin-1"))
-            for file, content in self.neighbours().items()
-            if name.encode() in content and os.path.realpath(file) not in self.source.files
+            for file, content in self.files_naming(name).items()
             for each in re.finditer(pattern % re.escape(name.encode()), content)
         ]
         values = {each.value for each in found}

@@ -58,8 +58,8 @@ class Repository:
         return self._python.setdefault(index.path, PythonCallers(_python_files_around(index.path)))
 
     def macro_sources(self, index: SourceIndex) -> MacroSources:
-        neighbours = partial(self._contents_around, index)
-        return MacroSources(index.path, index.source, self.python_around(index), neighbours)
+        naming = partial(self._files_naming, index=index)
+        return MacroSources(index.path, index.source, self.python_around(index), naming)
 
     def includers_of(self, index: SourceIndex) -> Iterator[SourceIndex]:
         """Yield the `.cu` files nearby that include a file, themselves or through other headers."""
@@ -77,7 +77,7 @@ class Repository:
     def calls_of(self, function: Function, index: SourceIndex) -> list[Call]:
         if calls := index.calls_of(function):
             return calls
-        files = self._files_naming(function.name, index)
+        files = list(self._files_naming(function.name, index))
         if function.is_kernel:  # Many files may declare it.
             launching = set(self._files_matching(rb"\b%b\s*(<[^;{]*>\s*)?<<", function.name, index))
             files.sort(key=lambda file: file not in launching)
@@ -116,14 +116,15 @@ class Repository:
     def _files_matching(self, pattern: bytes, name: str, index: SourceIndex) -> Iterator[Path]:
         """Yield the nearest first. The `%b` in `pattern` stands for `name`."""
         wanted = re.compile(pattern % re.escape(name.encode()))
-        contents = self._contents_around(index)
-        return (file for file in self._files_naming(name, index) if wanted.search(contents[file]))
+        files = self._files_naming(name, index)
+        return (file for file, content in files.items() if wanted.search(content))
 
-    def _files_naming(self, name: str, index: SourceIndex) -> list[Path]:
-        """Return the nearest first."""
+    def _files_naming(self, name: str, index: SourceIndex) -> dict[Path, bytes]:
+        """Return those that the source does not include, with their contents, the nearest first."""
         found = [
-            file
+            (file, content)
             for file, content in self._contents_around(index).items()
             if name.encode() in content and os.path.realpath(file) not in index.source.files
         ]
-        return sorted(found, key=lambda file: os.path.relpath(file, index.path).count(os.sep))
+        found.sort(key=lambda each: os.path.relpath(each[0], index.path).count(os.sep))
+        return dict(found)

@@ -55,6 +55,7 @@ class LaunchStatus(IntEnum):
     WRAPPED_OFFSET = 7
     MISALIGNED = 8
     NULL_POINTER = 9
+    PARTIAL_WARP = 10
 
 
 class LaunchResult(Structure):

@@ -49,7 +49,8 @@ class Memory:
     offset: int = 0  # how many bytes it starts past an aligned address
     is_output: bool = False
     hollow_bytes: int = 0  # its size, if it has no `data`: loads give zeros, and stores are dropped
-    reach: ctypes.c_uint64 | None = None  # A launch raises it to the end of the furthest access.
+    # A launch raises it to the end of the furthest access, even of one that is out of bounds.
+    reach: ctypes.c_uint64 | None = None
 
     def memory_range(self) -> abi.MemoryRange:
         return abi.MemoryRange(

@@ -23,7 +23,14 @@ from kbuild.device.emulator.execute import (
 from kbuild.device.emulator.waivers import how_to_waive
 from kbuild.device.observations import KernelWarning
 from kbuild.device.program import Program
-from kbuild.device.protocol import KernelFault, MisalignedAccess, MissingInstruction, TimedOut
+from kbuild.device.protocol import (
+    AbsentLane,
+    KernelFault,
+    MisalignedAccess,
+    MissingInstruction,
+    TimedOut,
+    UnwrittenRead,
+)
 from kbuild.hardware.occupancy import launch_occupancy
 from kbuild.runtime.work import (
     POINTER_BYTES,
@@ -60,6 +67,15 @@ def _allocate_table(table: Table, program: Program) -> Memory:
     is_of_pointers = table.slices_of or table.layout.patches
     element_size = POINTER_BYTES if is_of_pointers and not is_struct else 1
     return Memory(label, np.zeros(program.work.nbytes[table.name], np.uint8), element_size)
+
+
+def _kind_of_fault(stop: Stopped) -> type[KernelFault]:
+    if stop.ending == LaunchStatus.PARTIAL_WARP:
+        return AbsentLane
+    if stop.finding != "undefined-value":
+        return KernelFault
+    is_shuffle = stop.instruction and stop.instruction.opcode.startswith("shfl")
+    return AbsentLane if is_shuffle else UnwrittenRead
 
 
 class Launcher:
@@ -182,9 +198,9 @@ class Launcher:
         launch = self._program.launches[self.latest_index]
         where = self.locate(stop.instruction)
         kernel = launch.function.name
-        if stop.ending == LaunchStatus.FAULT:
+        if stop.ending in (LaunchStatus.FAULT, LaunchStatus.PARTIAL_WARP):
             hint = how_to_waive(stop.finding, where)
-            return KernelFault(self._message(stop, launch), where, hint)
+            return _kind_of_fault(stop)(self._message(stop, launch), where, hint)
         if stop.ending == LaunchStatus.MISALIGNED:
             return MisalignedAccess(self._message(stop, launch), where)
         if stop.ending == LaunchStatus.NULL_POINTER:

@@ -59,11 +59,11 @@ u8* check_buffer_access(const Access& access, const void* value) {
   if (index >= launch.buffer_count) out_of_bounds(access);
   const MemoryRange& buffer = launch.buffers[index];
   const u64 at = access.offset() - buffer.start;
+  if (buffer.reach) *buffer.reach = std::max(*buffer.reach, at + access.size);
   if (at >= buffer.size || at + access.size > buffer.size) out_of_bounds(access);
   if (buffer.is_hollow)
     return static_cast<u8*>(std::memset(access.lane.cluster->launch->hollow_bytes, 0, access.size));
   u8* data = buffer.data + at;
-  if (buffer.reach) *buffer.reach = std::max(*buffer.reach, at + access.size);
 
   if (launch.site_counts && access.is_counted && buffer.protection != Protection::constant)
     count_access(access.lane, access.site, access.address, access.size);

@@ -59,10 +59,11 @@ enum class LaunchStatus : u32 {
   too_large,
   time_limit,
   needs_tracking,
-  // These three are faults too, of kinds that Python tells apart.
+  // These are faults too, of kinds that Python tells apart.
   wrapped_offset,
   misaligned,
   null_pointer,
+  partial_warp,
 };
 constexpr u32 no_site = ~0u;
 

@@ -10,9 +10,10 @@ void for_each_lane(Warp& warp, u32 mask, Visit visit) {
 }
 
 [[noreturn]] void report_partial_warp(Lane& lane) {
-  fault(lane, lane.site,
-        "executes an instruction that needs all 32 lanes of its warp, but some lanes have ended or "
-        "do not exist");
+  abort_launch(*lane.cluster->launch, LaunchStatus::partial_warp, lane.site,
+               describe_thread(lane) +
+                   " executes an instruction that needs all 32 lanes of its warp, but some lanes "
+                   "have ended or do not exist");
 }
 
 // Orders all that each of the `members` has done before all that any of them does next.
