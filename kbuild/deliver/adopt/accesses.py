@@ -54,8 +54,9 @@ class _Flow:
     The order of instructions is ignored, and local and shared memory each count as one register.
     """
 
-    def __init__(self, module: PtxModule) -> None:
+    def __init__(self, module: PtxModule, tables: Mapping[str, str]) -> None:
         self._module = module
+        self._tables = tables
         self.pointers: dict[tuple[str, str], set[str]] = defaultdict(set)
         self.origins: dict[tuple[str, str], set[str]] = defaultdict(set)
         self.has_changed = False
@@ -93,7 +94,9 @@ class _Flow:
                 pointers = self.of(self.pointers, "", space) if opcode.endswith("64") else set()
                 self.add((scope, result), pointers, self.of(self.origins, "", space))
             elif ".param" not in opcode and any(isinstance(each, Address) for each in others):
-                self.add((scope, result), set(), self.of(self.pointers, scope, sources[:1]))
+                read = self.of(self.pointers, scope, sources[:1])
+                rows = {self._tables[each] for each in read & self._tables.keys()}
+                self.add((scope, result), rows, read - self._tables.keys())
             else:
                 self.copy(scope, sources, (scope, result))
         return None
@@ -139,13 +142,19 @@ def _origin(kernel: Function, name: str) -> tuple[str, int]:
 
 
 def find_accesses(
-    module: PtxModule, symbol: str, buffers: Mapping[tuple[int, int], str]
+    module: PtxModule,
+    symbol: str,
+    buffers: Mapping[tuple[int, int], str],
+    tables: Mapping[str, str],
 ) -> dict[str, Access]:
-    """`buffers` names the pointer at each offset of each parameter."""
+    """`buffers` names the pointer at each offset of each parameter.
+
+    `tables` gives, for each of those that is an array of pointers, the buffer that it points into.
+    """
     kernel = module.functions[symbol]
     functions = [module.functions[n] for n in reachable(module, [symbol]) if n in module.functions]
     code = [(function, each) for function in functions for each in function.instructions()]
-    flow = _Flow(module)
+    flow = _Flow(module, tables)
     for instruction in kernel.instructions():
         for register, position, offset in _loaded_parameters(kernel, instruction):
             if (position, offset) in buffers:
@@ -155,7 +164,7 @@ def find_accesses(
         for function, instruction in code:
             flow.step(function, instruction)
 
-    accesses = {name: Access() for name in buffers.values()}
+    accesses = {name: Access() for name in (*buffers.values(), *tables.values())}
     for function, instruction in code:
         opcode, operands = instruction.opcode, instruction.operands or ()
         if opcode.startswith("setp"):
@@ -171,7 +180,7 @@ def find_accesses(
             for name in flow.of(flow.pointers, function.name, names_in(address)):
                 _record(accesses[name], opcode, position)
                 accesses[name].indexed_by |= origins
-    return accesses
+    return {name: access for name, access in accesses.items() if name not in tables}
 
 
 def _record(access: Access, opcode: str, position: int) -> None:

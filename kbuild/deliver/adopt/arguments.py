@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from tree_sitter import Node
 
-from kbuild.build.toolchain.cpp import CppVariable
+from kbuild.build.toolchain.cpp import CppVariable, read_variable
 from kbuild.deliver.adopt import kernel_text, syntax
 from kbuild.deliver.adopt.draft import Descriptor, Draft, DraftArgument
 from kbuild.deliver.adopt.host_library import MOST_AXES
@@ -18,6 +18,7 @@ from kbuild.deliver.adopt.source_index import SourceIndex, plain_type, with_type
 from kbuild.deliver.adopt.syntax import Declared, Function
 
 _MOST_LISTED = 16  # elements of an array in a struct
+_FEW_MEMBERS = 10  # A struct with more gets only those that the kernel names.
 _MOST_DEPTH = 4  # of structs within structs
 
 # The members in which torch's structs keep a tensor's pointer, sizes and strides.
@@ -59,6 +60,10 @@ class ArgumentDrafter:
         self._kernel = kernel
         self._types = types
         self._constant = constant
+        self._local_types = kernel_text.aliases(kernel)
+        operators = (name for name in index.functions if name.startswith("operator"))
+        users = [kernel, *(f for name in operators for f in index.functions[name])]
+        self._words = set().union(*(index.words_used_by(f) for f in users if f.is_for_device))
         self.scalars: list[tuple[DraftArgument, HostValue]] = []  # with what the host passes
         self.tensors: list[tuple[DraftArgument, Tensor]] = []
         self.arrays: list[tuple[DraftArgument, tuple[Node | None, ...]]] = []  # with their extents
@@ -68,6 +73,8 @@ class ArgumentDrafter:
         """Return the name that the recipe passes for a kernel's parameter."""
         is_pointer = declared.variable.is_pointer or bool(declared.extents)  # An array decays.
         variable = replace(declared.variable, is_pointer=is_pointer)
+        if declared.variable.is_pointer and declared.extents:
+            variable = replace(variable, base=f"{variable.base}*")
         return self._named(_Member(variable, (), declared.name, value, position))
 
     def add_symbol(self, declared: Declared) -> str:
@@ -91,6 +98,11 @@ class ArgumentDrafter:
 
     def _resolve(self, variable: CppVariable) -> tuple[CppVariable, str | None]:
         """Return the variable with its type written out, and its dtype if it has one."""
+        if alias := self._local_types.get(variable.base):
+            variable = with_type(variable, read_variable(f"{alias} unnamed"))
+        owner, colons, inner = variable.base.partition("::")
+        if colons and isinstance(traits := self._types.get(owner), CppVariable):
+            variable = replace(variable, base=f"{traits.base}::{inner}")
         meaning = self._types.get(variable.base)
         if isinstance(meaning, str):
             return variable, meaning
@@ -102,6 +114,10 @@ class ArgumentDrafter:
         if member.extents:
             return self._elements(member)
         variable, dtype = self._resolve(member.variable)
+        if variable.is_pointer and (row := self._row_pointer(member.variable)):
+            buffer = self._add(replace(member, variable=row, value=None))
+            buffer.table = self._draft.new_name(f"{buffer.name}_pointers")
+            return buffer.table
         if variable.is_pointer or (dtype and variable.lanes == 1):
             return self._add(member).name
         if match := _TORCH_STRUCT.fullmatch(variable.base):
@@ -121,6 +137,8 @@ class ArgumentDrafter:
             if member.position is not None and not member.path:
                 return self._add(replace(member, value=None)).name
             self._draft.ask_for_struct(member.wanted_name, variable.base)
+        if len(fields) > _FEW_MEMBERS:  # Several kernels share it, and each uses a part.
+            fields = [each for each in fields if each.name in self._words] or fields
         given = member.value.members if isinstance(member.value, Record) else {}
         return {
             each.name: self._value(
@@ -136,6 +154,13 @@ class ArgumentDrafter:
             )
             for each in fields
         }
+
+    def _row_pointer(self, variable: CppVariable) -> CppVariable | None:
+        """Return the `T*` of a `T**`."""
+        if variable.base.count("*") == 1 and variable.base.endswith("*"):
+            return replace(variable, base=variable.base.removesuffix("*"))
+        item = self._resolve(replace(variable, is_pointer=False))[0]
+        return item if variable.is_pointer and item.is_pointer and "*" not in item.base else None
 
     def _member_name(self, struct: _Member, name: str) -> str:
         """A member whose name is taken is named after its struct too."""

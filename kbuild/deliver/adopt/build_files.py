@@ -6,6 +6,7 @@ import ast
 import contextlib
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,7 @@ _FOR_DEVICE_CODE = re.compile(
 _DEFINITION = re.compile(r"-D([A-Za-z_]\w*)(?:=([\w.+:-]+))?")
 _CMAKE_COMMAND = re.compile(r"^\s*(\w+)\s*\(([^()]*(?:\([^()]*\)[^()]*)*)\)", re.MULTILINE)
 _CMAKE_OWN_FOLDER = re.compile(r"\$\{(CMAKE_CURRENT_(SOURCE|LIST)|\w+_SOURCE)_DIR\}")
+_CMAKE_BLOCKS = ("if", "foreach", "while", "function", "macro")
 _NEAREST_FOLDERS = 3  # in which any Python file may load the source as an extension
 
 
@@ -72,6 +74,38 @@ def read_build_files(folders: Sequence[Path]) -> BuildSettings:
                 elif flag.startswith("--expt-"):
                     settings.add_flag(flag, folder)
     return settings
+
+
+def cmake_defaults(folders: Sequence[Path]) -> dict[str, str]:
+    """Return each variable that CMake's files give one constant, and under no condition."""
+    values: dict[str, set[str | None]] = defaultdict(set)
+    patterns = ("CMakeLists.txt", "cmake/*.cmake")
+    for file in (each for folder in folders for p in patterns for each in sorted(folder.glob(p))):
+        depth = 0
+        with contextlib.suppress(KbuildError):  # It cannot be read.
+            for command, arguments in _cmake_commands(read_text(file)):
+                if command in _CMAKE_BLOCKS:
+                    depth += 1
+                elif command.removeprefix("end") in _CMAKE_BLOCKS:
+                    depth -= 1
+                elif command in ("set", "option") and arguments.strip():
+                    name, *words = re.findall(r'"[^"]*"|\S+', arguments)
+                    values[name].add(None if depth else _cmake_value(command, words))
+    only = {name: each.pop() for name, each in values.items() if len(each) == 1}
+    return {name: value for name, value in only.items() if value is not None}
+
+
+def _cmake_value(command: str, words: list[str]) -> str | None:
+    if command == "option":
+        words = words[1:] or ["OFF"]
+    elif "CACHE" in words:
+        words = words[: words.index("CACHE")]
+    return words[0].strip('"') if len(words) == 1 and "$" not in words[0] else None
+
+
+def _cmake_commands(text: str) -> list[tuple[str, str]]:
+    commands = _CMAKE_COMMAND.findall(re.sub("#.*", "", text))
+    return [(command.lower(), arguments) for command, arguments in commands]
 
 
 def _flags_in(file: Path) -> list[tuple[str, bool]]:
@@ -163,8 +197,7 @@ def _relative_path(node: ast.expr, constants: dict[str, str]) -> str:
 
 def _cmake_flags(text: str) -> Iterator[tuple[str, bool]]:
     taken: list[bool] = []  # for each `if` that is open
-    for command, arguments in _CMAKE_COMMAND.findall(re.sub("#.*", "", text)):
-        name = command.lower()
+    for name, arguments in _cmake_commands(text):
         words = re.findall(r'[^\s";<>]+', _CMAKE_OWN_FOLDER.sub(".", arguments))
         if name == "if":
             taken.append(_is_for_cuda(arguments))

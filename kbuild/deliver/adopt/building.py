@@ -17,11 +17,13 @@ from kbuild.deliver.adopt.undefined_macros import (
 )
 from kbuild.hardware.target import Arch
 
-# torch gives these flags to every extension. Each is added if the compiler's error has its words.
+# These are added if the compiler's error has the words. torch gives most to every extension.
 _FLAGS_FOR_ERRORS = {
     "--expt-relaxed-constexpr": ["--expt-relaxed-constexpr"],
     "--extended-lambda": ["--extended-lambda"],
-    "more than one": [
+    # An old copy of CUB includes Thrust, which would bring in the toolkit's CUB beside it.
+    "/thrust/system/cuda/|/cub/.*already": ["-DTHRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP"],
+    'more than one|"operator.*(__half|bfloat16).* has already been defined': [
         "-D__CUDA_NO_HALF_OPERATORS__",
         "-D__CUDA_NO_HALF_CONVERSIONS__",
         "-D__CUDA_NO_BFLOAT16_CONVERSIONS__",
@@ -107,6 +109,13 @@ def _remedies(draft: Draft, error: str) -> Iterator[Draft]:
     for flags in _flags_to_try(draft, error):
         other = replace(draft.copy(), flags=[*draft.flags, *flags])
         other.notes.append(f"the compiler's errors called for {' '.join(flags)}")
+        for name in (flag.removeprefix("-D") for flag in flags):
+            is_switch = name in draft.macros.source.switches and not _MEANS_CUDA.fullmatch(name)
+            is_open = draft.macros.may_be_configured(name) and not draft.macros.is_configured_on(
+                name
+            )
+            if is_switch and is_open:
+                other.guesses.append(f"no file defines `{name}`, but the project's build may")
         yield other
     if macros := undefined_macros(draft, error):
         yield from with_macros(draft, macros, error)
@@ -142,7 +151,7 @@ def _with_fixed_type(draft: Draft, variant: str, cpp_type: str) -> Draft:
 
 
 def _flags_to_try(draft: Draft, error: str) -> Iterator[list[str]]:
-    named = (flags for words, flags in _FLAGS_FOR_ERRORS.items() if words in error)
+    named = (flags for words, flags in _FLAGS_FOR_ERRORS.items() if re.search(words, error))
     if added := [flag for flags in named for flag in flags if flag not in draft.flags]:
         yield added
     # A name may be declared only with, or only without, a macro that the build defines.

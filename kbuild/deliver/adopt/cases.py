@@ -105,6 +105,7 @@ def _with_other_data(draft: Draft, accesses: Mapping[str, Access]) -> Iterator[D
         "distinct": indices,
         "distinct in each row": indices,
         "sorted": indices,
+        "above 0": indices,
     }
     for kind, buffers in kinds.items():
         for chosen in [*([each] for each in buffers), *([buffers] if buffers[1:] else [])]:
@@ -125,6 +126,9 @@ def _narrow(draft: Draft, buffer: DraftArgument, kind: str) -> None:
     limit = buffer.indices.limit
     if kind == "sorted":
         draft.data[buffer.name] = f"np.sort({draft.data[buffer.name]})"
+    elif kind == "above 0":
+        draft.data[buffer.name] = f"rng.integers(1, {limit}, size=shape)"
+        draft.require.append(f"{limit} > 1")
     elif kind == "distinct":
         draft.data[buffer.name] = f"rng.choice({limit}, shape, replace=False)"
         draft.require.append(f"{limit} >= {multiplied(buffer.sizes)}")

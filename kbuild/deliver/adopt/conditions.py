@@ -11,12 +11,13 @@ from kbuild.base.errors import KbuildError, listed
 from kbuild.deliver.adopt.draft import Draft, DraftArgument, Input, Numbers, multiplied
 from kbuild.deliver.adopt.fitting import fit_exactly
 from kbuild.deliver.adopt.measurements import Measurements, Run
-from kbuild.deliver.adopt.terms import parsed
+from kbuild.deliver.adopt.terms import factors_of_text, parsed
 
 _MULTIPLES = {1: (32, 256), 2: (32, 128), 3: (8, 32), 4: (8,)}  # by the number of inputs
 _STEPS = tuple(2**n for n in range(1, 11))
 _LEAST_RUNS = 5  # that have to bear out a condition
 _MOST_RELATIONS = 6  # that are tried for one buffer
+_MOST_TIES = 3  # that are tried for one input
 _VECTOR_WIDTHS = (4, 8, 16)
 _LEAST_SHARE = 0.75  # of an input's growth that an extent follows, if the input is one of its axes
 _LIMITS = (32, 64, 128, 256, 512, 1024)
@@ -96,6 +97,10 @@ def factor_count(seen: Measurements) -> Iterator[Draft]:
         return
     divisors = [each for each in draft.divisors if not sampler.depends_on(each, counts[0])]
     divisors = [each for each in divisors if any(map(sampler.is_size, sampler.inputs_of(each)))]
+    if set(divisors) <= set(
+        factors_of_text(draft.lets.get(counts[0], "1"))
+    ):  # The host's has them.
+        return
     note = f"`{counts[0]}` is taken to be a multiple of {listed(divisors)}"
     if divisors and note not in draft.notes:
         # A kernel may be given the length of the outermost axis, and have no use for it.
@@ -123,6 +128,25 @@ def tie_unused_sizes(seen: Measurements) -> Iterator[Draft]:
                 draft = seen.draft.copy()
                 draft.define(name, others[0])
                 yield draft
+
+
+def tie_free_inputs(seen: Measurements) -> Iterator[Draft]:
+    """A size that only shapes the launch may have to equal one that the kernel is given."""
+    draft = seen.draft
+    given = [n for n in (*draft.inputs, *draft.lets) if n in draft.given_names]
+    given = [n for n in given if any(map(seen.sampler.is_size, seen.sampler.inputs_of(n)))]
+    for buffer in seen.unexplained:
+        influences = seen.influences(buffer)
+        for name in _sizes_that_change(seen, buffer):
+            if name in given or any(name in seen.sampler.inputs_of(n) for n in draft.divisors):
+                continue
+            values = (n for n in given if seen.sampler.inputs_of(n) & influences)
+            values = (n for n in values if not seen.sampler.depends_on(n, name))
+            for value in sorted(values, key=lambda each: each in draft.divisors)[:_MOST_TIES]:
+                other = draft.copy()
+                other.define(name, value)
+                other.notes.append(f"`{name}` is taken to equal `{value}`")
+                yield other
 
 
 def require_limits(seen: Measurements) -> Iterator[Draft]:

@@ -59,9 +59,12 @@ class DraftArgument:
     is_const: bool = False
     role: str = ""  # marks such as "out zero", or nothing for an input
     sizes: list[str] = field(default_factory=list)
+    table: str = ""  # the array of pointers to its rows, if the kernel gets that in its place
+    rows: str = "1"  # their number, which is not among `sizes`
     host_sizes: list[str] = field(default_factory=list)  # as the host code suggests them
     multipliers: Mapping[str, int] = field(default_factory=dict)  # more for axes further in
     subscripts: frozenset[str] = frozenset()  # all that the kernel has, if it only subscripts it
+    text_extent: str = ""  # how many vectors the kernel's text can reach, if it shows that
     segments: str = ""  # "offsets" or "lengths", if the kernel reads it as it would those
     is_allocated: bool = False  # whether the host allocates exactly those
     filling: str = ""  # "zeros" or "empty", if the host allocates it
@@ -73,6 +76,10 @@ class DraftArgument:
     default: float | None = None
     remark: str = ""
     guess: str = ""  # what is not known about it
+
+    @property
+    def shape(self) -> list[str]:
+        return [self.rows, *self.sizes] if self.table else self.sizes
 
 
 @dataclass
@@ -149,6 +156,11 @@ class Draft:
         return [argument for argument in self.arguments if argument.is_buffer]
 
     @property
+    def given_names(self) -> set[str]:
+        """The names of all that the kernel is given, as arguments or in structs."""
+        return {*self.passed, *re.findall(r"\w+", str(list(self.structs.values())))}
+
+    @property
     def booleans(self) -> set[str]:
         return {each.name for each in self.arguments if each.dtype == "bool" and not each.is_buffer}
 
@@ -185,7 +197,7 @@ class Draft:
 
     def drop_unused_inputs(self) -> None:
         """Remove each value of the host code, and each range of indices, that nothing mentions."""
-        sizes = [each.sizes for each in self.arguments]
+        sizes = [each.shape for each in self.arguments]
         users = [sizes, self.launch, self.lets, self.require, self.structs, self.data]
         used = {*re.findall(r"\w+", str(users)), *(each.name for each in self.arguments)}
         self.inputs = {name: each for name, each in self.inputs.items() if name in used}

@@ -22,9 +22,11 @@ from kbuild.plan.plan import Buffer
 from kbuild.recipe.waivers import FINDINGS
 from kbuild.runtime.dtypes import DTYPES
 from kbuild.runtime.rounding import cdiv
+from kbuild.runtime.work import POINTER_BYTES
 
 SHARED = "dynamic shared memory"  # It is measured in bytes, as if it were a buffer.
 CAPACITY = 1 << 20  # the elements of a buffer whose size is not known
+_MOST_ROWS = 1 << 16  # of an array of pointers
 _TIME_LIMIT = 10
 _MOST_INSTRUCTIONS = 60_000_000
 _MOST_THREADS = 1 << 18
@@ -36,6 +38,7 @@ _UNDEFINED_VALUE = 1 << FINDINGS.index("undefined-value")
 class Extent:
     size: int  # one more than the last element that is read or written
     written: int  # how many elements are written
+    rows: int = 0  # how many pointers are read, if an array has one to each of its rows
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,10 @@ class _Runs:
         self, device: CpuDevice, program: Program, requests: Mapping[str, Request], count: int
     ) -> None:
         self._executable = device.load(program)
-        self._program = program
+        # All the pointers of an array lead to one row here, so a buffer's extent is that of a row.
+        tables = [each._replace(step=0) for each in program.work.tables]
+        self._program = replace(program, work=replace(program.work, tables=tables))
+        self._tables = {each.slices_of: each.name for each in tables if each.slices_of}
         self._requests = requests
         buffers = program.plan.buffers
         self._initial = {
@@ -75,7 +81,7 @@ class _Runs:
             name: np.empty_like(data) if requests[name].is_written else data
             for name, data in self._initial.items()
         }
-        self._reach = {name: ctypes.c_uint64() for name in requests}
+        self._reach = {name: ctypes.c_uint64() for name in (*requests, *self._tables.values())}
         self._written = {
             name: np.zeros(data.size, np.uint8)
             for name, data in self._data.items()
@@ -101,6 +107,9 @@ class _Runs:
             memory[name] = Memory(
                 f"`{name}`", data, buffer.dtype.size, protection, flags, reach=self._reach[name]
             )
+        for name in self._tables.values():
+            pointers = np.empty(_MOST_ROWS * POINTER_BYTES, np.uint8)
+            memory[name] = Memory(f"`{name}`", pointers, POINTER_BYTES, reach=self._reach[name])
         launcher = Launcher(self._executable, program, memory)
         launcher.log.site_findings[:, abi.WAIVED] = _ALL_FINDINGS
         launcher.set_up()
@@ -119,12 +128,12 @@ class _Runs:
     def extent(self, name: str) -> Extent:
         """Return what the runs so far have touched of a buffer."""
         element_size = self._program.plan.buffers[name].dtype.size
-        size = self.reach(name)
-        if name not in self._written:
-            return Extent(size, 0)
-        return Extent(
-            size, int(np.count_nonzero(self._written[name].view(f"u{element_size}")[:size]))
-        )
+        size, written, rows = self.reach(name), 0, 0
+        if name in self._written:
+            written = int(np.count_nonzero(self._written[name].view(f"u{element_size}")[:size]))
+        if name in self._tables:
+            rows = self._reach[self._tables[name]].value // POINTER_BYTES
+        return Extent(size, written, rows)
 
     def fits(self, sizes: Mapping[str, int]) -> bool:
         try:

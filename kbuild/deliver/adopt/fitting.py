@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import itertools
-import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kbuild.deliver.adopt.draft import multiplied
 from kbuild.runtime.rounding import cdiv
 
 Series = tuple[int, ...]  # a value in each run
 _DIVISORS = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
-_MOST_FACTORS = 7
+_MOST_FACTORS = 8
 _MOST_CANDIDATES = 14  # from which a product is made that need not be exact
 _LEAST_ROWS = 32  # in one of the runs, for a fit to count as tight
 _LEAST_REACHED = 4  # different sizes, for a fit that most runs reach to count as tight
@@ -60,6 +60,9 @@ class Fit:
         return None
 
 
+_State = tuple[tuple[Factor, ...], NDArray[np.int_]]  # the factors so far, and rows of a table
+
+
 def _derived(values: Mapping[str, Series]) -> Iterator[Factor]:
     for name, series in values.items():
         yield Factor(f"{name} + 1", tuple(each + 1 for each in series))
@@ -97,22 +100,26 @@ def _steadiest(states: Collection[Series]) -> set[Series]:
 def _product(sizes: Series, factors: Sequence[Factor], most: int) -> Fit | None:
     """Return the fit with the fewest factors, and among those the one with the earliest."""
     distinct = {each.values: each for each in reversed(factors)}
+    largest = max(sizes)
     varying = [
         each
         for each in factors
-        if distinct[each.values] is each and min(each.values) > 0 and len(set(each.values)) > 1
+        if distinct[each.values] is each and 0 < min(each.values) < max(each.values) <= largest
     ]
+    table = np.array([each.values for each in varying], np.int64).reshape(-1, len(sizes))
     # The search is breadth-first. Each state has what is left to explain, and what may divide that.
-    states: dict[Series, tuple[tuple[Factor, ...], list[Factor]]] = {sizes: ((), varying)}
+    states: dict[Series, _State] = {sizes: ((), np.arange(len(varying)))}
     for _ in range(most + 1):
-        following: dict[Series, tuple[tuple[Factor, ...], list[Factor]]] = {}
+        following: dict[Series, _State] = {}
         for rest, (chosen, usable) in states.items():
             if len(set(rest)) == 1:
                 return Fit(chosen, rest[0])
-            dividing = [each for each in usable if not any(map(operator.mod, rest, each.values))]
-            for position, factor in enumerate(dividing):
-                quotients = tuple(map(operator.floordiv, rest, factor.values))
-                following.setdefault(quotients, ((*chosen, factor), dividing[position:]))
+            left = np.array(rest)
+            dividing = usable[~(left % table[usable]).any(axis=1)]
+            for position, quotients in enumerate(map(tuple, (left // table[dividing]).tolist())):
+                if quotients not in following:
+                    factor = varying[dividing[position]]
+                    following[quotients] = (*chosen, factor), dividing[position:]
         kept = _steadiest(following)
         states = {rest: state for rest, state in following.items() if rest in kept}
     return None

@@ -40,6 +40,7 @@ _OPERATORS = {"&&": "and", "||": "or", "and": "and", "or": "or"}
 _OPERATORS |= {each: each for each in "+ - * / % << >> & | < > <= >= == !=".split()}  # noqa: SIM905
 _CASTS = ("static_cast", "reinterpret_cast", "const_cast")
 _NAMES = ("identifier", "type_identifier", "qualified_identifier")
+_ARGUMENT_LISTS = ("template_argument_list", "argument_list")
 _MOST_WEIGHT = 2000  # of a term, which may double with each statement
 
 
@@ -87,7 +88,7 @@ class HostExpressions(ABC):
         named = self.variables.get(variable.base)
         if isinstance(named, Type):
             return named
-        if "<" in variable.base:  # Its template arguments may be those of this function.
+        if re.search("<|::", variable.base):  # It may name this function's types.
             base, spelled = (
                 with_words(each, self._spelled) for each in (variable.base, variable.type)
             )
@@ -181,7 +182,7 @@ class HostExpressions(ABC):
 
     def _device_function(self, node: Node) -> FunctionName | None:
         """The grammar takes the `f<T>` of `kernel<f<T>>` for a type."""
-        if node.parent is None or node.parent.type != "template_argument_list":
+        if node.parent is None or node.parent.type not in _ARGUMENT_LISTS:
             return None
         named = part(node, "type") or (part(node, "argument") if text_of(node)[:1] == "&" else node)
         name, arguments = syntax.split_name(named)
@@ -272,6 +273,8 @@ class HostExpressions(ABC):
         name = syntax.split_name(node)[0]
         if name in self.variables and node.type != "qualified_identifier":
             return self.variables[name]
+        if node.type == "qualified_identifier" and (member := self._static_constant(node)):
+            return self._evaluate_globally(member)
         value = self.constant(name)
         if value is None and name == "CUDA_NUM_THREADS":
             return library.TORCH_THREADS
@@ -281,6 +284,11 @@ class HostExpressions(ABC):
         if value is None and is_variable and name not in self._index.constants:
             value = self.variables[name] = Symbol(name)  # a global variable, or a class's member
         return value
+
+    def _static_constant(self, node: Node) -> Node | None:
+        """Return the expression for such as `Traits::kThreads`."""
+        text = self._index.static_member(with_words(text_of(node), self._spelled))
+        return syntax.expression(text) if text and text.startswith("(") else None
 
     def constant(self, name: str) -> HostValue:
         """Return the value of a macro, an enumerator or a global constant."""

@@ -24,7 +24,6 @@ from kbuild.deliver.adopt.terms import (
     is_followed,
 )
 
-_LOOPS = ("for_statement", "while_statement", "for_range_loop")
 _MOST_DECLARATIONS = 150  # of a kernel, each of which may be defined by the one before
 _MOST_DEPTH = 6  # of helpers that call helpers
 
@@ -151,7 +150,7 @@ class HostFrame(HostExpressions):
                 again = self.evaluate(part(node, "condition"))
                 if isinstance(again, TERMS) and is_certain:
                     self._findings.conditions.append(apply("not", again))
-            elif node.type in (*_LOOPS, "switch_statement") and not self._doubling_loop(node):
+            elif node.type in (*syntax.LOOPS, "switch_statement") and not self._doubling_loop(node):
                 self._forget_assigned(node)
         return None
 
@@ -238,7 +237,7 @@ class HostFrame(HostExpressions):
 
     def _forget_assigned(self, node: Node) -> None:
         for each in syntax.walk(node):
-            if each.type in ("assignment_expression", "update_expression"):
+            if each.type in syntax.ASSIGNMENTS:
                 name = text_of(part(each, "left") or part(each, "argument"))
                 if isinstance(self.variables.get(name), TERMS):
                     self.variables[name] = Symbol(name, is_unknown=True)

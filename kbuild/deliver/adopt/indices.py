@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import re
 from collections.abc import Iterator, Mapping
 
@@ -20,6 +21,8 @@ _ALMOST_ONE = 1 - 2**-7  # A fraction with this value reaches the last element. 
 _OFFSETS = re.compile("(?i)ptr|offset|start|cum|cu_")
 _TOTAL = re.compile("(?i)nnz|total|edges|numel")
 _MOST_COUNTS = 3  # that are tried as the number of segments
+_MOST_ORDERS = 60  # in which ranges are matched with axes
+_PRIMES = (5, 7, 3, 11, 2, 13)
 _FLOAT_FILLS = (0.5, 0.0, 8.0)  # other values for floats that choose an address or a branch
 
 
@@ -186,6 +189,31 @@ def tie_to_known_axes(seen: Measurements) -> Iterator[Draft]:
                 yield _with_range(seen.draft, limit, f"{bracketed(*(known - fitted))} - 1")
 
 
+def tie_coordinates(seen: Measurements) -> Iterator[Draft]:
+    """Several buffers may each index one axis, as in `image[rows[i] * width + columns[i]]`.
+
+    With the right ranges the last element is reached, so the extent is a multiple of each of them.
+    """
+    for buffer in seen.unexplained:
+        influences = seen.influences(buffer)
+        limits = [each for each in _open_ranges(seen.draft) if each in influences]
+        names = sorted(filter(seen.sampler.is_size, influences - set(limits)))
+        numbers = seen.sampler.repaired(
+            seen.runs[0].numbers | dict(zip(names, _PRIMES, strict=False))
+        )
+        if len(limits) < 2 or numbers is None:
+            continue
+        for axes in itertools.islice(itertools.permutations(names, len(limits)), _MOST_ORDERS):
+            ranges = {limit: numbers[axis] for limit, axis in zip(limits, axes, strict=True)}
+            with contextlib.suppress(KbuildError):
+                extent = seen.measure(numbers | ranges).extents[buffer.name].size
+                if extent and extent % math.prod(ranges.values()) == 0:
+                    draft = seen.draft.copy()
+                    for limit, axis in zip(limits, axes, strict=True):
+                        replace_range(draft, limit, axis)
+                    yield draft
+
+
 def tie_to_other_values(seen: Measurements) -> Iterator[Draft]:
     """Where a range leaves a size unexplained, try each other value on which that size depends."""
     for buffer in seen.unexplained:
@@ -224,6 +252,9 @@ def _largest_safe_range(seen: Measurements, draft: Draft, limit: str) -> str | N
     runs = [run for run in seen.runs if all(run.numbers[n] <= base[n] + 8 for n in base)]
     with contextlib.suppress(KbuildError):
         largest = [seen.largest_range(draft, limit, run.numbers) for run in runs]
+        if min(largest) == LARGEST_RANGE - 1:  # The kernel takes any value.
+            sizes = (n for n in draft.passed if seen.sampler.is_size(n))
+            return next(sizes, str(base[limit]))
         fit = seen.fit_sizes(largest, runs) if max(largest) < LARGEST_RANGE - 1 else None
         return multiplied(fit.sizes()) if fit else None
     return None
@@ -231,7 +262,7 @@ def _largest_safe_range(seen: Measurements, draft: Draft, limit: str) -> str | N
 
 def write_data(seen: Measurements, draft: Draft) -> None:
     """Give `data` to each buffer of indices in `draft`, which has its sizes."""
-    sizes = [size for each in draft.buffers for size in each.sizes]
+    sizes = [size for each in draft.buffers for size in each.shape]
     for limit in _open_ranges(draft):
         if any(seen.sampler.depends_on(size, limit) for size in sizes):
             continue

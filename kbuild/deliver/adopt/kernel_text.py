@@ -20,6 +20,11 @@ def declarations(kernel: Function) -> list[Node]:
     return [node for node in syntax.walk(kernel.body) if node.type == "declaration"]
 
 
+def aliases(kernel: Function) -> dict[str, str]:
+    found = (syntax.aliases_in(node) for node in items(kernel.body))
+    return {name: meaning for each in found for name, meaning in each.items()}
+
+
 def cast_type(kernel: Function, pointer: str) -> str | None:
     """Return the type to which the kernel casts a `void*`, if that is always the same."""
     types = set()

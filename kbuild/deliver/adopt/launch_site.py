@@ -14,7 +14,14 @@ from kbuild.deliver.adopt import syntax
 from kbuild.deliver.adopt.host_expressions import Findings
 from kbuild.deliver.adopt.host_library import dim3
 from kbuild.deliver.adopt.host_statements import HostFrame, deduce, pointers_to
-from kbuild.deliver.adopt.host_values import HostValue, Pointer, Record, Type, is_constant
+from kbuild.deliver.adopt.host_values import (
+    FunctionName,
+    HostValue,
+    Pointer,
+    Record,
+    Type,
+    is_constant,
+)
 from kbuild.deliver.adopt.repository import Repository
 from kbuild.deliver.adopt.source_index import Call, SourceIndex, plain_type
 from kbuild.deliver.adopt.syntax import Function, text_of
@@ -60,10 +67,12 @@ def find_sites(
     Without `follows_callers`, the callers above the launching function give it only its types.
     """
     sites = []
-    for launch in repository.calls_of(kernel, index)[:_MOST_LAUNCHES]:
-        for path in itertools.islice(_paths(repository, (launch,)), _MOST_PATHS):
+    launches: list[tuple[Call, ...]] = [(each,) for each in repository.calls_of(kernel, index)]
+    for calls in (launches or list(index.wrapped_launches(kernel)))[:_MOST_LAUNCHES]:
+        for path in itertools.islice(_paths(repository, calls), _MOST_PATHS):
             with contextlib.suppress(RecursionError):  # The code is nested too deeply to follow.
-                sites.append(_follow(repository, path, kernel, follows_callers))
+                forgets_at = None if follows_callers else calls[0]
+                sites.append(_follow(repository, path, kernel, forgets_at))
     frame = HostFrame(repository, index, Findings())
     for arguments in index.instantiations.get(kernel.name, ()):
         sites.append(LaunchSite([frame.evaluate(each) for each in arguments]))
@@ -76,7 +85,7 @@ def find_sites(
         for spelled in repository.python_around(index).instantiations(kernel.name):
             nodes = map(syntax.template_argument, spelled)
             sites.append(LaunchSite([frame.evaluate(each) for each in nodes]))
-    return sorted(sites, key=lambda site: _count_unknown(site, kernel))
+    return sorted(sites, key=lambda site: (_count_unknown(site, kernel), not site.shape))
 
 
 def _count_unknown(site: LaunchSite, kernel: Function) -> int:
@@ -99,14 +108,15 @@ def _paths(repository: Repository, calls: tuple[Call, ...]) -> Iterator[_Path]:
 
 
 def _follow(
-    repository: Repository, path: _Path, kernel: Function, follows_callers: bool
+    repository: Repository, path: _Path, kernel: Function, forgets_at: Call | None
 ) -> LaunchSite:
+    """The function that makes the call `forgets_at` gets only its types from its callers."""
     findings, launch = Findings(), path.calls[-1]
     frame = HostFrame(repository, path.calls[0].index, findings)
     types = [frame.evaluate(each) for each in path.instantiation]
     arguments: list[HostValue] = []
     for call in path.calls:
-        if call is launch and not follows_callers:
+        if call is forgets_at:
             findings = Findings()
             fixed = len(call.caller.parameters)  # Only its values give a pack's types.
             arguments = [*map(_only_its_type, arguments[:fixed]), *arguments[fixed:]]
@@ -117,7 +127,9 @@ def _follow(
         if call is launch and name != kernel.name:
             template_args = _instantiation(call, kernel)
         types = [frame.evaluate(each) for each in template_args]
-        arguments = frame.evaluate_all(call.arguments)
+        arguments = frame.evaluate_all(call.passed)
+    if isinstance(named := frame.variables.get(text_of(launch.kernel)), FunctionName):
+        types = named.template_args
     if launch.is_api_launch:
         arguments = arguments[3] if isinstance(arguments[3], list) else []
     shape = [frame.evaluate(each) for each in launch.shape[:3]]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kbuild.deliver.adopt.header_templates import Setting
 from kbuild.deliver.adopt.preprocess import Preprocessed
 from kbuild.deliver.adopt.python_callers import PythonCallers
 
@@ -43,11 +44,28 @@ class MacroSources:
         values = {each.value for each in found}
         return found[0] if len(values) == 1 and re.fullmatch(r"[\w.+-]+", found[0].value) else None
 
+    def setting(self, name: str) -> Setting | None:
+        """Return what a header that the project's build would write says of a macro."""
+        settings = (each.setting(name) for each in self.source.header_templates.values())
+        return next(filter(None, settings), None)
+
+    def is_configured_on(self, name: str) -> bool:
+        setting = self.setting(name)
+        return setting is not None and setting.value is not None
+
+    def may_be_configured(self, name: str) -> bool:
+        return any(each.may_define(name) for each in self.source.header_templates.values())
+
     def why_no_header_defines(self, name: str, missing: Sequence[str]) -> str:
         """Return the reason why none of the missing headers defines a macro, if there is one."""
-        if name in self.source.build_options and not self.source.header_templates:
+        if self.may_be_configured(name):
+            return ""
+        if name in self.source.build_options:
             return "it is an option of the project's build"
-        are_foreign = bool(missing) and all(self._is_foreign(each, name) for each in missing)
+        others = [each for each in missing if each not in self.source.header_templates]
+        if missing and not others:
+            return "the templates of the missing headers do not have it"
+        are_foreign = bool(others) and all(self._is_foreign(each, name) for each in others)
         if name in self.source.defined_macros and are_foreign:
             return "it is the project's own, and the missing headers are other projects'"
         return ""
@@ -60,5 +78,4 @@ class MacroSources:
             is_own = any(os.path.isdir(folder / library) for folder in folders)
         else:
             is_own = header not in self.source.installed_headers or "config" in header.lower()
-        is_own = is_own or header in self.source.header_templates
         return not is_own and library[:_STEM].upper() not in macro

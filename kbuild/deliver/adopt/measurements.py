@@ -195,6 +195,18 @@ class Measurements:
         values = self.series([*self.draft.inputs, *self._derived_sizes], self.touching(buffer))
         return fit_from_above(self.sizes_of(buffer), values)
 
+    def fit_text(self, buffer: DraftArgument) -> Fit | None:
+        """Return a plain product for what the text can reach, unless some run went further."""
+        if not buffer.text_extent:
+            return None
+        sizes = [self.sampler.size([buffer.text_extent], run.numbers) for run in self.runs]
+        sizes = [each * buffer.lanes for each in sizes]
+        pairs = zip(sizes, self.runs, strict=True)
+        if any(size < run.extents[buffer.name].size for size, run in pairs):
+            return None
+        fit = self.fit_sizes(sizes, self.runs)
+        return fit if fit and fit.is_plain() else None
+
     def tight_fit(self, buffer: DraftArgument) -> Fit | None:
         if (exact := self.fit(buffer)) or not self.touching(buffer):
             return exact

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import subprocess
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ from pathlib import Path
 from kbuild.base.errors import CannotRun
 from kbuild.base.files import read_text
 from kbuild.build.toolchain.missing_macros import FOR_AMD
-from kbuild.deliver.adopt.build_files import BuildSettings, read_build_files
+from kbuild.deliver.adopt.build_files import BuildSettings, cmake_defaults, read_build_files
+from kbuild.deliver.adopt.header_templates import HeaderTemplate
 from kbuild.device.emulator.host_libraries import host_compiler
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(["<])([^">\n\0]+)[">].*', re.MULTILINE)
@@ -62,7 +64,7 @@ class Preprocessed:
     installed_headers: set[str]  # that it includes as `<name>`, and the repository does not have
     files: set[str]  # the real paths of the file and its headers
     revealing_macros: dict[str, str]  # that are among `flags` since they make its kernels appear
-    header_templates: dict[str, Path]  # from which a build system writes the headers that it lacks
+    header_templates: dict[str, HeaderTemplate]  # of the headers that its build would write
 
 
 def folders_around(file: Path) -> list[Path]:
@@ -74,30 +76,37 @@ def folders_around(file: Path) -> list[Path]:
     return folders[:1]
 
 
-class _Inliner:
+class _Includes:
+    """Finds the repository's headers that a file reaches, under any condition."""
+
     def __init__(self, file: Path, settings: BuildSettings) -> None:
         self._around = folders_around(file)
         self._listed_folders = settings.include
         self.include_folders: list[Path] = []
-        self.files: set[str] = set()
+        self.numbers: dict[str, int] = {}  # of each file, by its real path
+        self.texts: dict[int, str] = {}  # Each includes the others by their numbers.
         self.installed: set[str] = set()
         self.templates: dict[str, Path] = {}
         self._likely_folders = cache(lambda is_wide: list(self._list_folders(is_wide)))
 
-    def text_of(self, file: Path) -> str:
-        self.files.add(os.path.realpath(file))
+    def add(self, file: Path) -> int:
+        real = os.path.realpath(file)
+        if real in self.numbers:
+            return self.numbers[real]
+        number = self.numbers[real] = len(self.numbers)
 
         def included(line: re.Match[str]) -> str:
             header = self._find(line[2], file.parent, is_quoted=line[1] == '"')
-            if header is None:
+            if header:
+                return f'#include "{self.add(header)}"'
+            if "." in line[2]:  # A standard header has no suffix.
                 self._look_for_template(line[2], file.parent)
-            if header is None and line[1] == "<":
+            if line[1] == "<":
                 self.installed.add(line[2])
-            if header is None or os.path.realpath(header) in self.files:
-                return ""
-            return self.text_of(header)
+            return ""
 
-        return _INCLUDE.sub(included, read_text(file)) + "\n"
+        self.texts[number] = _INCLUDE.sub(included, read_text(file)) + "\n"
+        return number
 
     def _find(self, name: str, beside: Path, is_quoted: bool) -> Path | None:
         for folder in [beside, *self.include_folders] if is_quoted else self.include_folders:
@@ -114,7 +123,8 @@ class _Inliner:
 
     def _look_for_template(self, name: str, beside: Path) -> None:
         stem = os.path.splitext(name)[0]
-        for folder in (beside, *self.include_folders, *self._listed_folders):
+        above = (each / inner for each in self._around for inner in ("", "cmake"))
+        for folder in (beside, *self.include_folders, *self._listed_folders, *above):
             for template in (f"{name}.in", f"{stem}.in", f"{name}.cmake", f"{name}.cmake.in"):
                 if os.path.isfile(folder / template):
                     self.templates.setdefault(name, folder / template)
@@ -131,8 +141,9 @@ class _Inliner:
 
 def preprocess(file: Path) -> Preprocessed:
     settings = read_build_files(folders_around(file))
-    inliner = _Inliner(file, settings)
-    whole = inliner.text_of(file)
+    includes = _Includes(file, settings)
+    includes.add(file)
+    whole = "".join(includes.texts.values())
     defined = settings.macros_for(whole)
     counts = Counter(name for name, _ in _DEFINE.findall(whole))
     macros: dict[str, int] = {}
@@ -144,7 +155,10 @@ def preprocess(file: Path) -> Preprocessed:
         macros[line[1]] = int(number[1], 0)
         return f"#define {line[1]} ({macros[line[1]]} + 0 * kbuild_macro_{line[1]})"
 
-    kept = _DEFINE.sub(lambda line: line[0] if line[1] in defined else marked(line), whole)
+    kept = {
+        number: _DEFINE.sub(lambda line: line[0] if line[1] in defined else marked(line), text)
+        for number, text in includes.texts.items()
+    }
     expanded = _expand(kept, defined)
     switches = _switches(whole, {*counts, *defined})
     revealing: dict[str, str] = {}
@@ -156,31 +170,32 @@ def preprocess(file: Path) -> Preprocessed:
     text = re.sub(r"<<\s+<([^;]*?)>>\s*>", r"<<<\1>>>", text)  # as some formatters leave a launch
     guarded = set(re.findall(r"#\s*(?:ifndef\s+|if\s*!\s*defined\s*\(?\s*)(\w+)", whole))
     own = {name for name, _ in _DEFINE.findall(read_text(file))} - guarded
+    defaults = cmake_defaults(folders_around(file)) if includes.templates else {}
     return Preprocessed(
         text,
         macros,
         own & macros.keys(),
         guarded & macros.keys(),
-        inliner.include_folders,
+        includes.include_folders,
         [*settings.flags, *(f"-D{name}={value}" for name, value in defined.items())],
         switches,
         settings.options,
         set(counts),
-        inliner.installed,
-        inliner.files,
+        includes.installed,
+        set(includes.numbers),
         revealing,
-        inliner.templates,
+        {name: HeaderTemplate(path, defaults) for name, path in includes.templates.items()},
     )
 
 
 def _reveal_kernels(
-    text: str, defined: dict[str, str], switches: dict[str, set[str]]
+    texts: dict[int, str], defined: dict[str, str], switches: dict[str, set[str]]
 ) -> tuple[str, dict[str, str]] | None:
     """Find a macro without which the file has no kernel. Return the text with it, and its value."""
     for name, words in switches.items():
         if "__global__" in words:
             macro = {name: "900" if "ARCH" in name else "1"}
-            expanded = _expand(text, defined | macro)
+            expanded = _expand(texts, defined | macro)
             if expanded and "__global__" in expanded:
                 return expanded, macro
     return None
@@ -205,13 +220,18 @@ def without_directives(text: str) -> str:
     return re.sub(r"^[ \t]*#(?:\\\n|.)*", "", text, flags=re.MULTILINE)
 
 
-def _expand(text: str, macros: dict[str, str]) -> str | None:
+def _expand(texts: dict[int, str], macros: dict[str, str]) -> str | None:
     """Return None if there is no preprocessor. It goes on after an error, so those are ignored."""
+    definitions = "".join(f"#define {name} {value}\n" for name, value in macros.items())
+    given = f'{_PREDEFINED}{definitions}#include "0"\n'.encode(errors="replace")
     try:
         command = [*host_compiler(), "-E", "-P", "-w", "-nostdinc", "-std=c++17", "-x", "c++", "-"]
-        definitions = "".join(f"#define {name} {value}\n" for name, value in macros.items())
-        given = (_PREDEFINED + definitions + text).encode(errors="replace")
-        done = subprocess.run(command, input=given, capture_output=True, timeout=_TIME_LIMIT)
+        with tempfile.TemporaryDirectory(prefix="kbuild-init-") as folder:
+            for number, text in texts.items():
+                Path(folder, str(number)).write_bytes(text.encode(errors="replace"))
+            done = subprocess.run(
+                command, input=given, cwd=folder, capture_output=True, timeout=_TIME_LIMIT
+            )
     except (CannotRun, OSError, subprocess.TimeoutExpired):
         return None
     return done.stdout.decode(errors="replace") if done.stdout or not done.returncode else None

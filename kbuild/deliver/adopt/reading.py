@@ -16,6 +16,7 @@ from kbuild.deliver.adopt.host_library import dim3
 from kbuild.deliver.adopt.host_statements import HostFrame
 from kbuild.deliver.adopt.host_values import HostValue, Tensor
 from kbuild.deliver.adopt.launch_site import LaunchSite, find_sites
+from kbuild.deliver.adopt.offset_limits import OffsetLimits
 from kbuild.deliver.adopt.repository import Repository
 from kbuild.deliver.adopt.source_index import SourceIndex
 from kbuild.deliver.adopt.spelling import Speller
@@ -83,9 +84,9 @@ class _Reader:
         )
         for name, text in source.revealing_macros.items():
             draft.guesses.append(f"the file has no kernel without `{name}`; {text} is a guess")
-        for name, path in source.header_templates.items():
+        for name, template in source.header_templates.items():
             draft.advice.append(
-                f"the project's build writes {name} from {display_path(path)}:"
+                f"the project's build writes {name} from {display_path(template.path)}:"
                 " configure the project, and add that header's folder to `include`"
             )
         self._index = index
@@ -155,12 +156,20 @@ class _Reader:
         )
         texts = (self._speller.spell(each, adds_inputs=False) for each in factors)
         draft.divisors = [each for each in dict.fromkeys(texts) if each and not each.isdecimal()]
+        limits = OffsetLimits(kernel, draft.launch, self._spell_constant)
         for buffer in draft.buffers:
+            if buffer.place and not buffer.table:
+                position, member = buffer.place
+                pointer = f"{kernel.parameters[position].name}.{member}".rstrip(".")
+                buffer.text_extent = limits.extent(pointer)
             if buffer.place and not buffer.place[1]:
                 pointer = kernel.parameters[buffer.place[0]].name
                 buffer.multipliers = kernel_text.multipliers(kernel, pointer)
                 buffer.subscripts = kernel_text.subscripts(kernel, pointer)
                 buffer.segments = kernel_text.segments_in(kernel, pointer, self._index.functions)
+
+    def _spell_constant(self, node: Node) -> str | None:
+        return self._speller.spell(self._frame.evaluate(node), adds_inputs=False)
 
     def _unify_equal_sizes(self) -> None:
         """Where the host checks that a size equals something, make that its definition."""

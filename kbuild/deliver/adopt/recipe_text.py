@@ -40,7 +40,7 @@ def _heading(draft: Draft, folder: Path) -> list[str]:
 
 def _arguments(draft: Draft) -> list[str]:
     declared = {each.name for each in draft.arguments}
-    declared.update(re.findall(r"\w+", " ".join(s for a in draft.buffers for s in a.sizes)))
+    declared.update(re.findall(r"\w+", " ".join(s for a in draft.buffers for s in a.shape)))
     lines = ["args = [", *map(_argument_line, draft.arguments)]
     lines += (
         _item(f"{name}: i64", "a value of the host code")
@@ -48,7 +48,9 @@ def _arguments(draft: Draft) -> list[str]:
         if name not in declared
     )
     lines.append("]")
+    arrays = {each.table: {"slices": each.name} for each in draft.buffers if each.table}
     optional: list[tuple[str, object, str]] = [
+        ("arrays", arrays, "Each has a pointer to every row of a buffer."),
         ("structs", draft.structs, "Structs passed by value. A member left out is zero."),
         ("symbols", draft.symbols, "These variables are set before each call."),
         ("variants", draft.variants, "The caller chooses among these. All are built."),
@@ -118,7 +120,7 @@ def _as_number(value: object) -> object:
 def _argument_line(argument: DraftArgument) -> str:
     declared = argument.dtype
     if argument.is_buffer:
-        declared = f"{argument.role} {argument.dtype}[{', '.join(argument.sizes) or 1}]".strip()
+        declared = f"{argument.role} {argument.dtype}[{', '.join(argument.shape) or 1}]".strip()
     elif argument.default is not None:
         declared += f" = {argument.default}"
     comment = f"TODO: {argument.guess}" if argument.guess else argument.remark

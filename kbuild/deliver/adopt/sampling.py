@@ -20,10 +20,10 @@ _OPTION = re.compile(
     r"(?i)(.*_)?(mode|type|flag|act|offset|seed|start)(_.*)?|(is|has|use|do)_.*|first.*"
 )
 _SMALL = re.compile(
-    r"(?i).*(pad|dilat|radius|ksize|kernel_?(size|[hwxy])).*"
+    r"(?i).*(pad|dilat|radius|ksize|kernel_?(size|[hwxydlt])).*"
     r"|(stride|up|down)_?[hwxyd]|[ksdp][hw]"
 )
-_OF_WINDOW = re.compile(r"(?i)strides?|size|.*groups?")  # These are small in a convolution.
+_OF_WINDOW = re.compile(r"(?i)strides?(_?[lt])?|size|.*groups?")  # small in a convolution
 _THREADS = re.compile(r"(?i).*(threads_?per_?block|block_?(size|dim)).*|(n|num_)?threads")
 _STRIDE = re.compile(r"(?i).*(stride|pitch|line_?size).*|ld_?[a-z]{0,3}")
 _LARGEST_HINT = 16  # A larger value in the file is only the size at which its author ran it.
@@ -45,10 +45,13 @@ class Sampler:
 
     def value(self, text: str, numbers: Numbers) -> Value:
         draft = self._draft
+        lets: dict[str, Value] = {}
 
         def look_up(name: str) -> Value:
             if name in draft.lets:
-                return self.value(draft.lets[name], numbers)
+                if name not in lets:
+                    lets[name] = evaluate(parsed(draft.lets[name]), look_up)
+                return lets[name]
             choices = draft.variants.get(name) or draft.params.get(name)
             return choices[0] if choices else numbers.get(name, _SMS if "." in name else 1)
 

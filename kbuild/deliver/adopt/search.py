@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import time
 from collections.abc import Callable, Iterator, Mapping
 
 from kbuild.base.errors import KbuildError
@@ -28,7 +29,9 @@ _CHANGES: tuple[tuple[Callable[[Measurements], Iterator[Draft]], bool], ...] = (
     (indices.as_segments, False),
     (indices.with_other_contents, False),
     (conditions.require_groups, True),
+    (indices.tie_coordinates, False),
     (indices.tie_to_other_values, False),
+    (conditions.tie_free_inputs, False),
     (conditions.require_limits, False),
     (conditions.require_multiples, False),
     (conditions.require_windows, False),
@@ -36,6 +39,7 @@ _CHANGES: tuple[tuple[Callable[[Measurements], Iterator[Draft]], bool], ...] = (
 )
 _MOST_GUESSES = 12  # of data for a kernel that always faults
 _MOST_RUNS = 600  # for one draft, after which no more changes are tried
+_MOST_SECONDS = 60  # and likewise
 
 
 def best_measurements(
@@ -43,7 +47,12 @@ def best_measurements(
 ) -> Measurements:
     seen = _first_measurements(indices.with_ranges(draft, accesses), accesses, runner)
     tried: list[Draft] = []
-    while better := _improve(seen, tried, runner):
+    deadline = time.monotonic() + _MOST_SECONDS
+
+    def is_spent() -> bool:
+        return runner.measured > _MOST_RUNS or time.monotonic() > deadline
+
+    while better := _improve(seen, tried, is_spent):
         seen = better
     return seen
 
@@ -64,10 +73,12 @@ def _first_measurements(
     return seen
 
 
-def _improve(seen: Measurements, tried: list[Draft], runner: DraftRunner) -> Measurements | None:
+def _improve(
+    seen: Measurements, tried: list[Draft], is_spent: Callable[[], bool]
+) -> Measurements | None:
     for changes, has_evidence in _CHANGES:
-        for draft in changes(seen):
-            if runner.measured > _MOST_RUNS:
+        for draft in () if is_spent() else changes(seen):
+            if is_spent():
                 return None
             if draft in tried:
                 continue

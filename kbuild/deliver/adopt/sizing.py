@@ -42,6 +42,8 @@ def settle(seen: Measurements) -> Draft:
     for name, source in sources.items():
         _settle_size(source, draft.argument(name))
         _settle_role(source, draft.argument(name))
+        if draft.argument(name).table and source.touching(draft.argument(name)):
+            _settle_rows(source, draft.argument(name))
     for buffer in (each for each in draft.buffers if each.guess == _UNTOUCHED):
         _size_from_subscripts(draft, buffer)
     if "smem" in draft.guessed_launch:
@@ -73,12 +75,16 @@ def _settle_size(seen: Measurements, buffer: DraftArgument) -> None:
     draft = seen.draft
     if seen.has_host_sizes(buffer):
         buffer.sizes = buffer.host_sizes
+    elif not seen.is_plain(buffer) and (of_text := seen.fit_text(buffer)):
+        buffer.sizes = _in_memory_order(seen, buffer, of_text.sizes())
+        buffer.remark = "its size is from the kernel's offsets"
+        buffer.guess = buffer.guess or _doubt_about_fit(seen, buffer, of_text)
     elif not seen.touching(buffer):
         buffer.sizes = _guessed_sizes(draft, buffer)
         if seen.accesses[buffer.name].is_used:
             buffer.guess = buffer.guess or _UNTOUCHED
         else:
-            buffer.remark = "the kernel does not use it"
+            buffer.remark, buffer.guess = "the kernel does not use it", ""
     else:
         exact = seen.fit(buffer)
         fit, is_tight = (exact, True) if exact else seen.fit_from_above(buffer)
@@ -90,6 +96,16 @@ def _settle_size(seen: Measurements, buffer: DraftArgument) -> None:
             buffer.guess = "this size follows the launch, so the kernel may lack a bounds check"
         elif not buffer.guess:
             buffer.guess = _doubt_about_fit(seen, buffer, fit)
+
+
+def _settle_rows(seen: Measurements, buffer: DraftArgument) -> None:
+    runs = seen.touching(buffer)
+    counts = [run.extents[buffer.name].rows for run in runs]
+    if fit := seen.fit_sizes(counts, runs):
+        buffer.rows = multiplied(fit.sizes())
+    else:
+        buffer.rows = str(max(counts))
+        buffer.guess = buffer.guess or "its number of rows only covers what the kernel touched"
 
 
 def _doubt_about_fit(seen: Measurements, buffer: DraftArgument, fit: Fit) -> str:

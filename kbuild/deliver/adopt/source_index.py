@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from tree_sitter import Node
 
-from kbuild.build.toolchain.cpp import CppVariable, base_type, split_list
+from kbuild.build.toolchain.cpp import CppVariable, base_type, read_variable, split_list
 from kbuild.deliver.adopt import syntax
 from kbuild.deliver.adopt.preprocess import preprocess
 from kbuild.deliver.adopt.syntax import Declared, Function, items, part, text_of
 
 _MOST_ALIASES = 8  # that are followed in a row
+_MOST_BASES = 4  # of classes that derive from one another
+_LONGEST_MEANING = 400  # of a class's member, which may double with each that it uses
+_LAUNCH_FUNCTIONS = ("cudaLaunchKernel", "cudaLaunchCooperativeKernel")
 _TYPE_DEFINITIONS = (
     *("struct_specifier", "class_specifier", "enum_specifier"),
     *("type_definition", "alias_declaration"),
@@ -27,6 +32,11 @@ _LIBRARY_TYPES = {
     **dict.fromkeys(("c10::Float8_e5m2", "cutlass::float_e5m2_t"), "__nv_fp8_e5m2"),
     "signed char": "int8_t",
 }
+
+
+class _Definition(NamedTuple):
+    body: Node
+    template_arguments: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -47,13 +57,35 @@ class Call:
 
     @property
     def is_api_launch(self) -> bool:
-        return self.callee[0] == "cudaLaunchKernel" and len(self.arguments) >= 4
+        return self.callee[0] in _LAUNCH_FUNCTIONS and len(self.arguments) >= 4
+
+    @property
+    def is_configured_launch(self) -> bool:
+        return self.callee[0] == "cudaLaunchKernelEx" and len(self.arguments) >= 2
+
+    @property
+    def kernel(self) -> Node | None:
+        """What names the kernel, if this is a launch."""
+        if self.is_api_launch or self.is_configured_launch:
+            return self.arguments[self.is_configured_launch]
+        return part(self.node, "function") if self.shape else None
+
+    @property
+    def passed(self) -> list[Node]:
+        """The arguments, without those that only configure a launch."""
+        return self.arguments[2:] if self.is_configured_launch else self.arguments
 
     @property
     def shape(self) -> list[Node]:
         """What stands between `<<<` and `>>>`."""
         if self.is_api_launch:
             return [*self.arguments[1:3], *self.arguments[4:]]
+        if self.is_configured_launch:
+            config = text_of(self.arguments[0]).lstrip("& ")
+            if f"{config}.gridDim" not in text_of(self.caller.body):  # Another function sets it.
+                return []
+            members = ["gridDim", "blockDim", *self.caller.words & {"dynamicSmemBytes"}]
+            return list(filter(None, (syntax.expression(f"{config}.{each}") for each in members)))
         return items(next((n for n in items(self.node) if n.type == "kernel_call_syntax"), None))
 
 
@@ -145,12 +177,14 @@ class SourceIndex:
 
     def _meaning(self, spelled: str) -> CppVariable | None:
         """Return what an alias stands for, with the arguments of an alias template put in."""
+        if member := self.static_member(spelled):
+            return read_variable(f"{member} unnamed")
         name = _last_name(spelled) if spelled.endswith(">") else spelled.rpartition("::")[2]
         meaning = self.aliases.get(name)
         if meaning is None or name not in self._alias_parameters:
             return meaning
         given = dict(zip(self._alias_parameters[name], _arguments(spelled), strict=False))
-        return replace(meaning, base=with_words(meaning.base, lambda word: given.get(word, word)))
+        return replace(meaning, base=_filled(meaning.base, given))
 
     def qualified(self, spelled: str) -> str:
         """Return a type as it is spelled outside all namespaces."""
@@ -166,14 +200,26 @@ class SourceIndex:
     def is_struct(self, name: str) -> bool:
         return _last_name(name) in self._structs
 
+    def _definitions(self, struct: str, depth: int = _MOST_BASES) -> list[_Definition]:
+        """Return the bodies of a struct's bases, and then its own."""
+        body = self._structs.get(_last_name(struct))
+        if body is None or body.parent is None or depth == 0:
+            return []
+        parameters = [syntax.template_parameter(n) for n in syntax.template_nodes(body.parent)]
+        given = dict(zip((each.name for each in parameters), _arguments(struct), strict=False))
+        for each in parameters[len(given) :]:
+            if each.default:
+                given[each.name] = _filled(text_of(each.default), given)
+        clauses = (each for each in items(body.parent) if each.type == "base_class_clause")
+        bases = (n for each in clauses for n in items(each) if n.type != "access_specifier")
+        inherited = (self._definitions(_filled(text_of(n), given), depth - 1) for n in bases)
+        return [*itertools.chain(*inherited), _Definition(body, given)]
+
     def members(self, struct: str) -> list[Declared]:
         """Return the data members of a struct, or none if the text does not define it."""
-        body = self._structs.get(_last_name(struct))
-        parameters = syntax.template_nodes(body.parent) if body and body.parent else []
-        names = (syntax.template_parameter(each).name for each in parameters)
-        given = dict(zip(names, _arguments(struct), strict=False))
         return [
             _instantiated(declared, given) if given else declared
+            for body, given in self._definitions(struct)
             for field in items(body)
             if field.type == "field_declaration"
             and not any(
@@ -183,6 +229,18 @@ class SourceIndex:
             for declared in syntax.declared_by(field)
             if declared.name
         ]
+
+    def static_member(self, spelled: str) -> str | None:
+        """Return C++ for such as `Traits<float, 4>::kThreads`, which is a constant or a type."""
+        owner, _, name = spelled.rpartition("::")
+        meanings: dict[str, str] = {}
+        for body, given in self._definitions(owner) if name.isidentifier() else ():
+            for member in items(body):
+                for each, text in _static_meanings(member):
+                    meaning = _filled(text, {**meanings, **given})
+                    if len(meaning) <= _LONGEST_MEANING:
+                        meanings[each] = meaning
+        return meanings.get(name)
 
     def words_used_by(self, function: Function) -> set[str]:
         """Return the names in a function, and in the functions and constants that it uses."""
@@ -206,7 +264,7 @@ class SourceIndex:
         """Return its calls or launches, including those through a pointer to a kernel."""
         direct: list[Call] = []
         indirect: list[Call] = []
-        known = {*self.functions, "cudaLaunchKernel"}
+        known = {*self.functions, *_LAUNCH_FUNCTIONS}
         for caller in (each for group in self.functions.values() for each in group):
             if caller == callee or caller.is_kernel:
                 continue
@@ -215,17 +273,32 @@ class SourceIndex:
                 callee.is_kernel and any(callee.name in each.words for each in helpers)
             ):
                 continue
-            for node in syntax.walk(caller.body):
-                call = Call(self, caller, node)
-                if call.is_api_launch and callee.name in syntax.words_in(call.arguments[0]):
+            for call in self._calls_in(caller):
+                is_by_function = call.is_api_launch or call.is_configured_launch
+                if is_by_function and callee.name in syntax.words_in(call.kernel):
                     direct.append(call)
-                if node.type != "call_expression" or not callee.takes(len(call.arguments)):
+                if not callee.takes(len(call.passed)):
                     continue
                 if bool(call.shape) == callee.is_kernel and call.callee[0] == callee.name:
                     direct.append(call)
                 elif call.shape and callee.is_kernel and call.callee[0] not in known:
                     indirect.append(call)
         return direct or indirect
+
+    def wrapped_launches(self, kernel: Function) -> Iterator[tuple[Call, Call]]:
+        """Yield each call such as `launch(kernel<T>, grid, x)`, and the launch in that function."""
+        for caller in itertools.chain(*self.functions.values()):
+            for call in self._calls_in(caller) if kernel.name in caller.words else ():
+                names = [syntax.split_name(part(n, "argument") or n)[0] for n in call.arguments]
+                for wrapper in self.functions.get(call.callee[0], ()):
+                    given = dict(zip(names, wrapper.parameters, strict=False)).get(kernel.name)
+                    for launch in self._calls_in(wrapper) if given else ():
+                        if given and given.name in syntax.words_in(launch.kernel):
+                            yield call, launch
+
+    def _calls_in(self, caller: Function) -> list[Call]:
+        nodes = syntax.walk(caller.body)
+        return [Call(self, caller, each) for each in nodes if each.type == "call_expression"]
 
 
 def _last_name(spelled: str) -> str:
@@ -241,15 +314,23 @@ def with_words(text: str, replacement: Callable[[str], str]) -> str:
     return re.sub(r"(?<![\w:])\w+", lambda word: replacement(word[0]), text)
 
 
+def _filled(text: str, given: Mapping[str, str]) -> str:
+    return with_words(text, lambda word: given.get(word, word))
+
+
 def _instantiated(member: Declared, given: Mapping[str, str]) -> Declared:
     """Put a struct's template arguments into a member's type and extents."""
-
-    def filled(text: str) -> str:
-        return with_words(text, lambda word: given.get(word, word))
-
-    variable = replace(member.variable, base=base_type(filled(member.variable.base)))
-    extents = tuple(syntax.expression(filled(text_of(each))) for each in member.extents)
+    variable = replace(member.variable, base=base_type(_filled(member.variable.base, given)))
+    extents = tuple(syntax.expression(_filled(text_of(each), given)) for each in member.extents)
     return Declared(variable, extents, member.value)
+
+
+def _static_meanings(member: Node) -> list[tuple[str, str]]:
+    """Return each alias or static constant that a class's member declares, with its C++."""
+    if member.type == "field_declaration" and "static" in map(text_of, member.children):
+        constants = (each for each in syntax.declared_by(member) if each.value)
+        return [(each.name, f"({text_of(each.value)})") for each in constants]
+    return list(syntax.aliases_in(member).items())
 
 
 def plain_type(name: str) -> CppVariable:

@@ -13,6 +13,8 @@ from tree_sitter import Node
 from kbuild.build.toolchain.cpp import CppVariable, KernelDeclaration, base_type
 
 _NAMES = ("identifier", "field_identifier", "type_identifier", "namespace_identifier")
+LOOPS = ("for_statement", "while_statement", "for_range_loop")
+ASSIGNMENTS = ("assignment_expression", "update_expression")
 _PACK = "variadic_parameter_declaration"
 
 
@@ -121,6 +123,14 @@ def _declared(node: Node, declarator: Node | None) -> Declared:
         default=text_of(value),
     )
     return Declared(variable, tuple(extents), value)
+
+
+def aliases_in(node: Node) -> dict[str, str]:
+    """Return what each name of a `using` or a `typedef` stands for."""
+    if node.type == "alias_declaration":
+        return {text_of(part(node, "name")): text_of(part(node, "type"))}
+    declared = declared_by(node) if node.type == "type_definition" else ()
+    return {each.name: each.variable.type for each in declared}
 
 
 @dataclass(frozen=True)

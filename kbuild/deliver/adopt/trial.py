@@ -153,8 +153,9 @@ def _accesses(draft: Draft, module: PtxModule, artifact: Artifact) -> dict[str, 
         if buffer.place:
             position, member = buffer.place
             offset = artifact.layout(f"0:{position}", member).offset if member else 0
-            pointers[position, offset] = buffer.name
-    return find_accesses(module, artifact.kernels[0].symbol, pointers)
+            pointers[position, offset] = buffer.table or buffer.name
+    tables = {each.table: each.name for each in draft.buffers if each.table}
+    return find_accesses(module, artifact.kernels[0].symbol, pointers, tables)
 
 
 def _try_other_variants(draft: Draft, runner: DraftRunner) -> None:

@@ -25,6 +25,8 @@ def undefined_macros(draft: Draft, error: str) -> list[str]:
     named = _MACRO.findall(message) if "#error" in message or "is undefined" in message else []
     # An undefined type may cause another error first.
     undefined = not_given([*named, *re.findall(r'"(\w+)" is undefined', error)])
+    if configured := list(filter(draft.macros.is_configured_on, undefined)):
+        return configured
     if passed := [each for each in undefined if draft.macros.python.macro(each)]:
         return passed
     if nearby := [each for each in undefined if draft.macros.definition_nearby(each)]:
@@ -33,6 +35,20 @@ def undefined_macros(draft: Draft, error: str) -> list[str]:
     if "were not found" in error and "#error" not in message:
         return []
     return [each for each in not_given(named) if not each.startswith(_OF_LIBRARIES)]
+
+
+def _configure(draft: Draft, name: str) -> bool:
+    """Set a macro as the project's build would write it, and return whether that is known."""
+    setting = draft.macros.setting(name)
+    if setting is None:
+        return False
+    if setting.value is None:
+        draft.flags.append(f"-U{name}")
+        draft.notes.append(f"`{name}` is not defined, {setting.origin}")
+    else:
+        _define(draft, name, setting.value)
+        draft.notes.append(f"`{name}` is {setting.value or 'defined'}, {setting.origin}")
+    return True
 
 
 def with_macros(draft: Draft, names: list[str], error: str) -> Iterator[Draft]:
@@ -48,7 +64,7 @@ def with_macros(draft: Draft, names: list[str], error: str) -> Iterator[Draft]:
 
 
 def without_doubtful_macros(draft: Draft, error: str) -> Draft | None:
-    """Return the draft with `-U` for each macro that, as the error says, a header may define."""
+    """Return the draft with each macro settled that, as the error says, a header may define."""
     names = list(dict.fromkeys(re.findall(r'add "-U(\w+)" to `flags`', error)))
     if not names:
         return None
@@ -56,6 +72,8 @@ def without_doubtful_macros(draft: Draft, error: str) -> Draft | None:
     missing = [header for line in listed for header in line.split(", ")]
     draft = draft.copy()
     for name in names:
+        if _configure(draft, name):
+            continue
         draft.flags.append(f"-U{name}")
         if reason := draft.macros.why_no_header_defines(name, missing):
             draft.notes.append(f"no missing header defines `{name}`, since {reason}")
@@ -65,6 +83,8 @@ def without_doubtful_macros(draft: Draft, error: str) -> Draft | None:
 
 
 def _add_macro(draft: Draft, name: str, guess: str) -> None:
+    if _configure(draft, name):
+        return
     passed = draft.macros.python.macro(name)
     if passed is None and (nearby := draft.macros.definition_nearby(name)):
         place = f"{display_path(nearby.file)}:{nearby.line}"

@@ -87,7 +87,7 @@ class Launcher:
         self._executable = executable
         self._program = program
         tables = {each.name: _allocate_table(each, program) for each in program.work.tables}
-        self._buffers = buffers = {**buffers, **tables}
+        self._buffers = buffers = {**buffers, **tables, **buffers}  # A caller may bring a table.
         self._variables = executable.variables()
         self.memory = [*self._variables.values(), *buffers.values()]
         self.addresses = {
