@@ -3,9 +3,13 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 import tomli
 
+from kbuild.deliver.adopt.building import _remedies
 from kbuild.deliver.adopt.cases import Outcome, _are_alike
+from kbuild.deliver.adopt.reading import read_drafts
+from kbuild.deliver.adopt.repository import Repository
 
 
 def draft(box, file, *options):
@@ -318,3 +322,97 @@ def test_a_template_argument_from_a_switch_that_was_not_followed_is_marked(box):
 def test_results_of_other_shapes_do_not_confirm_a_launch():
     first, second = (Outcome({"y": np.zeros((rows, 2))}, set()) for rows in (8, 4))
     assert _are_alike(first, first) and not _are_alike(first, second)
+
+
+def test_an_array_of_pointers_gets_the_rows_of_a_buffer(box):
+    kernel = "__global__ void k(const float* const* x, float* y[], int n) { y[blockIdx.x][threadIdx.x] = x[blockIdx.x][2 * threadIdx.x + 1]; }"  # fmt: skip
+    box.write("k.cu", kernel + "\nvoid f(float** x, float** y, int m, int n) { k<<<m, n>>>(x, y, n); }")  # fmt: skip
+    result, recipe = draft(box, "k.cu")
+    assert (result["trial"], result["guesses"]) == ("ran", [])
+    assert recipe["args"][:2] == ["x: f32[m, n, 2]", "y: out f32[m, n]"]
+    assert recipe["arrays"] == {"x_pointers": {"slices": "x"}, "y_pointers": {"slices": "y"}}
+
+
+def test_offsets_size_what_no_run_touches_and_coordinates_get_their_axes(box):
+    source = """
+        __global__ void k(const int* row, const int* col, const float* image, float* hits, int n, int h, int w) {
+          int i = blockIdx.x * 32 + threadIdx.x;
+          if (i >= n) return;
+          float* own = hits + 3 * i;
+          if (image[((i & 1) * h + row[i]) * w + col[i]] == 77) for (int j = 0; j < 3; j++) own[j] = 1;
+        }
+        void f(int* row, int* col, float* image, float* hits, int n, int h, int w) {
+          k<<<(n + 31) / 32, 32>>>(row, col, image, hits, n, h, w);
+        }
+    """
+    box.write("k.cu", source)
+    result, recipe = draft(box, "k.cu")
+    assert result["guesses"] == []
+    assert recipe["args"][2:4] == ["image: f32[h, w, 2]", "hits: inout f32[n, 3]"]
+    assert "max(h, 1)" in recipe["data"]["row"] and "max(w, 1)" in recipe["data"]["col"]
+
+
+def test_a_header_s_template_gives_macros_with_cmake_s_defaults(box):
+    box.write("CMakeLists.txt", 'option(FAST "" ON)\noption(SLOW "")\nset(GAIN 3 CACHE STRING "")\nif(X)\nset(ODD 1)\nendif()')  # fmt: skip
+    box.write("cmake/config.h.in", "#cmakedefine FAST\n#cmakedefine SLOW\n#cmakedefine ODD\n#define GAIN @GAIN@")  # fmt: skip
+    body = "#if defined(FAST) + defined(SLOW) + defined(ODD) + defined(OTHER)\ny[0] = GAIN;\n#endif"
+    box.write("k.cu", f'#include "config.h"\n__global__ void k(float* y) {{\n{body}\n}}')
+    result, recipe = draft(box, "k.cu")
+    assert (recipe["flags"], recipe["params"]) == (["-DFAST=", "-USLOW", "-UODD", "-UOTHER"], {"GAIN": [3]})  # fmt: skip
+    assert result["guesses"] == ["no file defines `ODD`, but a header that is missing may"]
+
+
+def test_traits_and_base_classes_give_types_members_and_a_block(box):
+    source = """
+        template <int N, class T_> struct Traits { using T = T_; static constexpr int kThreads = 2 * N; };
+        struct Base { void* y; };
+        struct Params : Base { int n; };
+        template <class K> __global__ void k(Params p) { using T = typename K::T; ((T*)p.y)[0] = 1; }
+        void f(Params p) { using K = Traits<32, double>; k<K><<<p.n, K::kThreads>>>(p); }
+    """
+    box.write("k.cu", source)
+    _, recipe = draft(box, "k.cu", "--no-try")
+    assert recipe["args"][0].startswith("y: inout f64[") and recipe["launch"]["block"] == 64
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        "run(k<double>, blocks(n), y, n);",
+        "cudaLaunchConfig_t c = {}; c.gridDim = blocks(n); c.blockDim = 96; cudaLaunchKernelEx(&c, k<double>, y, n);",
+    ],
+)
+def test_a_launch_is_followed_through_a_wrapper_or_a_config(box, launch):
+    box.write("tile.h", "#pragma once\nconstexpr int tile = 96;")
+    box.write("other.h", '#include "tile.h"')
+    source = """
+        #ifdef OTHER
+        #include "other.h"
+        #endif
+        #include "tile.h"
+        template <class T> __global__ void k(T* y, int n) {}
+        template <class K, class... A> void run(K kernel, int grid, A... args) { kernel<<<grid, tile>>>(args...); }
+        void f(double* y) {
+          int n = 0;
+          count(&n);
+          auto blocks = [&](int total) { return (total + tile - 1) / tile; };
+    """
+    box.write("k.cu", source + launch + "}")
+    _, recipe = draft(box, "k.cu", "--no-try")
+    assert (recipe["launch"]["grid"], recipe["launch"]["block"]) == ("cdiv(n, 96)", 96)
+    assert recipe["variants"] == {"T": ["f64"]} and recipe["cases"][0]["n"] > 1
+
+
+@pytest.mark.parametrize(
+    ("error", "flag"),
+    [
+        ('error: function "operator+(const __half &)" has already been defined', "-D__CUDA_NO_HALF_OPERATORS__"),
+        ("error: #error CUB requires\n from cccl/thrust/system/cuda/config.h", "-DTHRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP"),
+    ],
+)  # fmt: skip
+def test_a_clash_with_the_toolkit_s_headers_calls_for_a_flag(tmp_path, error, flag):
+    (tmp_path / "k.cu").write_text("__global__ void k() {}")
+    repository = Repository()
+    index = repository.index(tmp_path / "k.cu")
+    first = next(read_drafts(repository, index, index.kernels[0]))
+    assert flag in next(_remedies(first, error)).flags

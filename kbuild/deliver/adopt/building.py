@@ -94,7 +94,8 @@ def build_with_remedies(draft: Draft, runner: DraftRunner) -> tuple[Draft, Kbuil
 
 
 def _macros(draft: Draft) -> list[str]:
-    return [flag for flag in draft.flags if flag.startswith("-D")]
+    known = {flag for flags in _FLAGS_FOR_ERRORS.values() for flag in flags}
+    return [flag for flag in draft.flags if flag.startswith("-D") and flag not in known]
 
 
 def _remedies(draft: Draft, error: str) -> Iterator[Draft]:

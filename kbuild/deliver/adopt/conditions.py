@@ -180,6 +180,17 @@ def require_windows(seen: Measurements) -> Iterator[Draft]:
                 yield draft
 
 
+def require_whole_quotients(seen: Measurements) -> Iterator[Draft]:
+    """A kernel that divides several of its sizes by others may need no remainder in any."""
+    draft = seen.draft.copy()
+    quotients = (re.fullmatch(r"(\w+) // (\w+)", each) for each in seen.draft.local_sizes)
+    for dividend, divisor in dict.fromkeys(each.groups() for each in quotients if each):
+        condition = f"{dividend} % {divisor} == 0"
+        if seen.unexplained and seen.sampler.inputs_of(dividend) and condition not in draft.require:
+            require(draft, condition, f"divides `{dividend}` by `{divisor}`")
+    return _if_changed(seen, draft)
+
+
 def require_relations(seen: Measurements) -> Iterator[Draft]:
     """When nothing else gives a buffer a size, try the usual conditions on what it depends on."""
     for buffer in seen.unsized[:2]:
@@ -194,7 +205,7 @@ def require_relations(seen: Measurements) -> Iterator[Draft]:
         inner = [name for name in names if _only_adds(seen, buffer, name)]
         for first, second in itertools.combinations(inner, 2):  # a window, and where it starts
             conditions += (f"{first} + {second} <= {n}" for n in names if n not in (first, second))
-        conditions += (f"{a} <= {b}" for a, b in pairs if a in inner)
+        conditions += (f"{a} {less} {b}" for less in ("<=", "<") for a, b in pairs if a in inner)
         new = [each for each in conditions if each not in seen.draft.require]
         for condition in new[:_MOST_RELATIONS]:
             draft = seen.draft.copy()

@@ -16,6 +16,7 @@ from kbuild.deliver.adopt import syntax
 from kbuild.deliver.adopt.host_values import (
     FunctionName,
     HostValue,
+    Lambda,
     Pointer,
     Record,
     Sizes,
@@ -174,6 +175,8 @@ class HostExpressions(ABC):
         if kind == "conditional_expression":
             ways = ("condition", "consequence", "alternative")
             return either(*(self.evaluate(part(node, way)) for way in ways))
+        if kind == "lambda_expression":
+            return Lambda(node)
         if kind == "call_expression":
             return self._call(node)
         if kind == "assignment_expression":
@@ -328,6 +331,14 @@ class HostExpressions(ABC):
             self._findings.tensors.append(tensor)
         return tensor
 
+    def _forget_results(self, arguments: list[Node]) -> None:
+        """After `int count = 0; f(&count);`, the count may be anything."""
+        for each in arguments:
+            name = text_of(part(each, "argument"))
+            value = self.variables.get(name)
+            if text_of(each).startswith("&") and isinstance(value, TERMS) and value_of(value) == 0:
+                self.variables[name] = Symbol(name)
+
     def _call(self, node: Node) -> HostValue:
         function = part(node, "function")
         name, template_nodes = syntax.split_name(function)
@@ -342,6 +353,7 @@ class HostExpressions(ABC):
             is_getter = all(isinstance(each, int) for each in arguments)
             return self._outside_value(node) if is_getter else None
         listed = items(part(node, "arguments"))
+        self._forget_results(listed)
         if name == "cudaDeviceGetAttribute" and listed and "MultiProcessorCount" in text_of(node):
             variable = text_of(part(listed[0], "argument"))
             self.variables[variable] = library.device_property("multiProcessorCount")

@@ -12,7 +12,7 @@ from kbuild.build.toolchain.cpp import CppVariable
 from kbuild.deliver.adopt import host_library as library
 from kbuild.deliver.adopt import syntax
 from kbuild.deliver.adopt.host_expressions import Findings, HostExpressions, either
-from kbuild.deliver.adopt.host_values import HostValue, Pointer, Record, Tensor, Type
+from kbuild.deliver.adopt.host_values import HostValue, Lambda, Pointer, Record, Tensor, Type
 from kbuild.deliver.adopt.repository import Repository
 from kbuild.deliver.adopt.source_index import SourceIndex, plain_type
 from kbuild.deliver.adopt.syntax import Declared, Function, contains, items, part, text_of
@@ -51,6 +51,8 @@ class HostFrame(HostExpressions):
         self, call: Node, types: list[HostValue], arguments: list[HostValue]
     ) -> HostValue:
         name = syntax.split_name(part(call, "function"))[0]
+        if isinstance(local := self.variables.get(name), Lambda) and self._depth < _MOST_DEPTH:
+            return self._call_lambda(local.node, arguments)
         helpers = self._index.functions.get(name, [])
         if not helpers and call.parent and call.parent.type != "expression_statement":
             helpers = self._repository.definitions_of(name, self._index)
@@ -60,6 +62,14 @@ class HostFrame(HostExpressions):
         frame = self._inner_frame()
         frame.enter(helper, types, arguments)
         return frame._execute(items(helper.body), is_certain=False)
+
+    def _call_lambda(self, node: Node, arguments: list[HostValue]) -> HostValue:
+        frame = self._inner_frame()
+        frame.variables = dict(self.variables)
+        parameters = items(part(part(node, "declarator"), "parameters"))
+        for parameter, value in zip(parameters, arguments, strict=False):
+            frame._define(syntax.declared_by(parameter)[0], value, is_parameter=True)
+        return frame._execute(items(part(node, "body")), is_certain=False)
 
     def enter(
         self, function: Function, types: Sequence[HostValue], arguments: Sequence[HostValue]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from tree_sitter import Node
+
 from kbuild.build.toolchain.cpp import CppVariable
 from kbuild.deliver.adopt.terms import TERMS, Symbol, Term, apply, product, value_of
 
@@ -124,8 +126,22 @@ class FunctionName:
     template_args: list[HostValue]
 
 
+@dataclass(frozen=True)
+class Lambda:
+    node: Node
+
+
 HostValue = (
-    Term | Tensor | Pointer | Sizes | Record | Type | FunctionName | list["HostValue"] | None
+    Term
+    | Tensor
+    | Pointer
+    | Sizes
+    | Record
+    | Type
+    | FunctionName
+    | Lambda
+    | list["HostValue"]
+    | None
 )
 
 

@@ -19,6 +19,7 @@ from kbuild.deliver.adopt.measurements import LARGEST_RANGE, Measurements
 
 _ALMOST_ONE = 1 - 2**-7  # A fraction with this value reaches the last element. It fits 16 bits.
 _OFFSETS = re.compile("(?i)ptr|offset|start|cum|cu_")
+_INDICES = re.compile("(?i)ind|idx|perm")
 _TOTAL = re.compile("(?i)nnz|total|edges|numel")
 _MOST_COUNTS = 3  # that are tried as the number of segments
 _MOST_ORDERS = 60  # in which ranges are matched with axes
@@ -35,7 +36,8 @@ def with_ranges(draft: Draft, accesses: Mapping[str, Access]) -> Draft:
             buffer.fill = _ALMOST_ONE
         if dtype.kind != "int" or access.is_written:
             continue
-        if dtype.size >= 4 and buffer.lanes == 1 and access.steers:
+        is_wide = dtype.size >= 4 or (access.is_index and _INDICES.search(name))
+        if is_wide and buffer.lanes == 1 and access.steers:
             buffer.indices = Indices(draft.new_name(f"{name}_range"))
             draft.inputs[buffer.indices.limit] = Input(is_range=True)
         elif dtype.size < 4 and access.is_index:  # A narrow index may have any value.

@@ -21,6 +21,7 @@ from kbuild.deliver.adopt.terms import factors_of_text
 from kbuild.device.protocol import KernelFault, MissingInstruction
 
 LARGEST_RANGE = 1 << 12
+_FEW_RUNS = 5
 
 
 @dataclass(frozen=True)
@@ -188,8 +189,13 @@ class Measurements:
 
     def fit(self, buffer: DraftArgument) -> Fit | None:
         if buffer.name not in self._fits:
-            self._fits[buffer.name] = self.fit_sizes(self.sizes_of(buffer), self.touching(buffer))
+            fit = self.fit_sizes(self.sizes_of(buffer), self.touching(buffer))
+            self._fits[buffer.name] = None if self._is_seldom_touched(buffer) else fit
         return self._fits[buffer.name]
+
+    def _is_seldom_touched(self, buffer: DraftArgument) -> bool:
+        """Any formula would match so few runs."""
+        return len(self.touching(buffer)) < min(_FEW_RUNS, len(self.runs) / 2)
 
     def fit_from_above(self, buffer: DraftArgument) -> tuple[Fit, bool]:
         values = self.series([*self.draft.inputs, *self._derived_sizes], self.touching(buffer))

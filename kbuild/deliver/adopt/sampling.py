@@ -20,10 +20,10 @@ _OPTION = re.compile(
     r"(?i)(.*_)?(mode|type|flag|act|offset|seed|start)(_.*)?|(is|has|use|do)_.*|first.*"
 )
 _SMALL = re.compile(
-    r"(?i).*(pad|dilat|radius|ksize|kernel_?(size|[hwxydlt])).*"
+    r"(?i).*(pad|dilat|radius|ksize|factor|_ratio|kernel_?(size|[hwxydlt])).*"
     r"|(stride|up|down)_?[hwxyd]|[ksdp][hw]"
 )
-_OF_WINDOW = re.compile(r"(?i)strides?(_?[lt])?|size|.*groups?")  # small in a convolution
+_OF_WINDOW = re.compile(r"(?i)strides?(_?[lt])?|size|.*groups?(_size)?")  # small in a convolution
 _THREADS = re.compile(r"(?i).*(threads_?per_?block|block_?(size|dim)).*|(n|num_)?threads")
 _STRIDE = re.compile(r"(?i).*(stride|pitch|line_?size).*|ld_?[a-z]{0,3}")
 _LARGEST_HINT = 16  # A larger value in the file is only the size at which its author ran it.
@@ -34,6 +34,7 @@ _REPAIRS = (
 )
 _MOST_FIXES = 80  # that are compared, when each breaks another condition
 ATTEMPTS = 12  # to find values at which the kernel runs
+_ALIGNED_STRIDE = 64
 _SMS = 132
 _BENCH_ELEMENTS = 1 << 24
 
@@ -155,9 +156,11 @@ class Sampler:
         if self.is_option(name) and not each.is_range:
             return attempt % 2
         if self._is_small(name) and not each.is_range and attempt < ATTEMPTS - 3:
-            return 2 if re.search("(?i)^k|_k|radius|^size", name) else 1
+            return 2 if re.search("(?i)^k|_k|radius|^size|factor", name) else 1
         if _THREADS.fullmatch(name) and name in self._draft.launch["block"]:
             return 64
+        if self.is_stride(name) and attempt >= ATTEMPTS // 2:
+            return _ALIGNED_STRIDE
         count = sum(map(self.is_size, self._draft.inputs))
         if attempt == 2:
             return self._random.choice((4, 8) if count > 4 else (8, 16))

@@ -32,6 +32,7 @@ _CHANGES: tuple[tuple[Callable[[Measurements], Iterator[Draft]], bool], ...] = (
     (indices.tie_coordinates, False),
     (indices.tie_to_other_values, False),
     (conditions.tie_free_inputs, False),
+    (conditions.require_whole_quotients, False),
     (conditions.require_limits, False),
     (conditions.require_multiples, False),
     (conditions.require_windows, False),

@@ -17,7 +17,7 @@ from kbuild.deliver.adopt.indices import replace_range
 from kbuild.deliver.adopt.measurements import Measurements, Run
 from kbuild.deliver.adopt.sampling import Sampler
 
-_STEP_NAME = re.compile(r"(?i)\w+_(offset|step)|inc_?[a-z]")
+_STEP_NAME = re.compile(r"(?i)\w+_(offset|step)|inc_?[a-z]|s_?\d\d?")
 _STEP = 16  # a stride that keeps any vector aligned
 
 
