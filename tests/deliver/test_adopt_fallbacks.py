@@ -366,7 +366,7 @@ def test_traits_and_base_classes_give_types_members_and_a_block(box):
     source = """
         template <int N, class T_> struct Traits { using T = T_; static constexpr int kThreads = 2 * N; };
         struct Base { void* y; };
-        struct Params : Base { int n; };
+        struct Params : Base { int n, m; };
         template <class K> __global__ void k(Params p) { using T = typename K::T; ((T*)p.y)[0] = 1; }
         void f(Params p) { using K = Traits<32, double>; k<K><<<p.n, K::kThreads>>>(p); }
     """

@@ -105,6 +105,7 @@ def factor_count(seen: Measurements) -> Iterator[Draft]:
     if divisors and note not in draft.notes:
         # A kernel may be given the length of the outermost axis, and have no use for it.
         used = {*divisors, counts[0]}.union(*map(seen.influences, seen.buffers))
+        used.update(*(each.multipliers for each in seen.buffers))
         unused = [n for n in draft.passed if sampler.is_size(n) and n not in used]
         unused = [n for n in unused if not sampler.is_stride(n)]
         outer = unused[0] if len(unused) == 1 else draft.new_name("batch")

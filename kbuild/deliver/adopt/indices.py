@@ -184,6 +184,7 @@ def tie_to_known_axes(seen: Measurements) -> Iterator[Draft]:
     for buffer in seen.buffers:
         fit = seen.fit(buffer) if buffer.host_sizes else None
         fitted, known = set(fit.sizes() if fit else ()), set(buffer.host_sizes)
+        fitted -= {str(buffer.lanes)} - known
         for limit in _open_ranges(seen.draft):
             if len(known - fitted) == 1 and fitted - known == {limit}:
                 yield _with_range(seen.draft, limit, *(known - fitted))

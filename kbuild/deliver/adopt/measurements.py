@@ -201,13 +201,17 @@ class Measurements:
         values = self.series([*self.draft.inputs, *self._derived_sizes], self.touching(buffer))
         return fit_from_above(self.sizes_of(buffer), values)
 
+    def text_sizes(self, buffer: DraftArgument) -> Series:
+        """Return what the kernel's text can reach in each run, or nothing if it does not show."""
+        runs = self.runs if buffer.text_extent else []
+        return tuple(
+            self.sampler.size([buffer.text_extent], r.numbers) * buffer.lanes for r in runs
+        )
+
     def fit_text(self, buffer: DraftArgument) -> Fit | None:
         """Return a plain product for what the text can reach, unless some run went further."""
-        if not buffer.text_extent:
-            return None
-        sizes = [self.sampler.size([buffer.text_extent], run.numbers) for run in self.runs]
-        sizes = [each * buffer.lanes for each in sizes]
-        pairs = zip(sizes, self.runs, strict=True)
+        sizes = self.text_sizes(buffer)
+        pairs = zip(sizes, self.runs, strict=False)
         if any(size < run.extents[buffer.name].size for size, run in pairs):
             return None
         fit = self.fit_sizes(sizes, self.runs)

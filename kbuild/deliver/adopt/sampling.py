@@ -24,6 +24,8 @@ _SMALL = re.compile(
     r"|(stride|up|down)_?[hwxyd]|[ksdp][hw]"
 )
 _OF_WINDOW = re.compile(r"(?i)strides?(_?[lt])?|size|.*groups?(_size)?")  # small in a convolution
+# These are a tensor's sizes, or counts, whatever other words their names have.
+_AXIS = re.compile(r".*_(size\d|numel|rows|cols)_*|num_.*")
 _THREADS = re.compile(r"(?i).*(threads_?per_?block|block_?(size|dim)).*|(n|num_)?threads")
 _STRIDE = re.compile(r"(?i).*(stride|pitch|line_?size).*|ld_?[a-z]{0,3}")
 _LARGEST_HINT = 16  # A larger value in the file is only the size at which its author ran it.
@@ -131,7 +133,8 @@ class Sampler:
     def is_option(self, name: str) -> bool:
         """Return whether an input probably chooses what the kernel does."""
         each = self._draft.inputs[name]
-        return each.is_flag or each.hint == 0 or bool(_OPTION.fullmatch(name))
+        is_named_so = bool(_OPTION.fullmatch(name)) and not _AXIS.fullmatch(name)
+        return each.is_flag or each.hint == 0 or is_named_so
 
     def _is_small(self, name: str) -> bool:
         return bool(_SMALL.fullmatch(name)) or (

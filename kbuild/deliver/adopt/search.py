@@ -31,12 +31,12 @@ _CHANGES: tuple[tuple[Callable[[Measurements], Iterator[Draft]], bool], ...] = (
     (conditions.require_groups, True),
     (indices.tie_coordinates, False),
     (indices.tie_to_other_values, False),
-    (conditions.tie_free_inputs, False),
     (conditions.require_whole_quotients, False),
     (conditions.require_limits, False),
     (conditions.require_multiples, False),
     (conditions.require_windows, False),
     (conditions.require_relations, False),
+    (conditions.tie_free_inputs, False),
 )
 _MOST_GUESSES = 12  # of data for a kernel that always faults
 _MOST_RUNS = 600  # for one draft, after which no more changes are tried

@@ -110,7 +110,8 @@ def _settle_rows(seen: Measurements, buffer: DraftArgument) -> None:
 
 def _doubt_about_fit(seen: Measurements, buffer: DraftArgument, fit: Fit) -> str:
     """Return why a size that matches every run may still be wrong, if there is a reason."""
-    if not fit.is_plain() and len(set(seen.sizes_of(buffer))) <= 2 * len(fit.factors):
+    is_few = len(set(seen.sizes_of(buffer))) <= 2 * len(fit.factors)
+    if is_few and not fit.is_plain() and seen.sizes_of(buffer) != seen.text_sizes(buffer):
         return "this size may match the few runs only by chance"
     if _only_covers_its_indices(seen, buffer, fit):
         return "this size only covers the indices that `data` gives"
