@@ -249,13 +249,13 @@ def _is_its_axis(seen: Measurements, buffer: DraftArgument, limit: str, name: st
     return size == base.numbers[name] * (slope(name) + slope(limit))
 
 
-def _largest_safe_range(seen: Measurements, draft: Draft, limit: str) -> str | None:
+def _largest_safe_range(seen: Measurements, draft: Draft, limit: str, is_index: bool) -> str | None:
     """Find the range of an index into buffers whose sizes are known without it."""
     base = seen.runs[0].numbers
     runs = [run for run in seen.runs if all(run.numbers[n] <= base[n] + 8 for n in base)]
     with contextlib.suppress(KbuildError):
         largest = [seen.largest_range(draft, limit, run.numbers) for run in runs]
-        if min(largest) == LARGEST_RANGE - 1:  # The kernel takes any value.
+        if min(largest) == LARGEST_RANGE - 1 and not is_index:  # The kernel takes any value.
             sizes = (n for n in draft.passed if seen.sampler.is_size(n))
             return next(sizes, str(base[limit]))
         fit = seen.fit_sizes(largest, runs) if max(largest) < LARGEST_RANGE - 1 else None
@@ -270,10 +270,9 @@ def write_data(seen: Measurements, draft: Draft) -> None:
         if any(seen.sampler.depends_on(size, limit) for size in sizes):
             continue
         users = [each for each in draft.buffers if each.indices and each.indices.limit == limit]
-        matters = any(seen.accesses[each.name].is_index for each in users) or any(
-            limit in seen.influences(each) for each in seen.buffers
-        )
-        found = _largest_safe_range(seen, draft, limit) if matters else None
+        is_index = any(seen.accesses[each.name].is_index for each in users)
+        matters = is_index or any(limit in seen.influences(each) for each in seen.buffers)
+        found = _largest_safe_range(seen, draft, limit, is_index) if matters else None
         for buffer in users:
             if not matters and not (buffer.indices and buffer.indices.offsets):
                 buffer.indices = None

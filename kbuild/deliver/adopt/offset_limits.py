@@ -75,10 +75,10 @@ class OffsetLimits:
         if above.type == "parenthesized_expression":
             yield from self._accesses_at(above, offset)
         elif above.type == "binary_expression" and operator == "+":
-            (added,) = (each for each in items(above) if each != pointer)
+            added = part(above, "right" if pointer == part(above, "left") else "left")
             yield from self._accesses_at(above, f"{offset} + {self._limit(added).text}")
         elif above.type == "subscript_expression":
-            offset = f"{offset} + {self._limit(items(part(above, 'indices'))[-1]).text}"
+            offset = f"{offset} + {self._limit(_last_in(part(above, 'indices'))).text}"
             if above.parent and above.parent.type == "pointer_expression":
                 yield from self._accesses_at(above.parent, offset)
             else:
@@ -86,10 +86,10 @@ class OffsetLimits:
         elif operator in ("*", "->") or _is_atomic(above):
             yield offset
         elif above.type == "init_declarator" and above.parent:
-            name = syntax.declared_by(above.parent)[
-                above.parent.children_by_field_name("declarator").index(above)
-            ].name
-            yield from self._accesses(name, above.parent.parent, offset)
+            names = (
+                each.name for each in syntax.declared_by(above.parent) if each.value == pointer
+            )
+            yield from self._accesses(next(names, ""), above.parent.parent, offset)
         elif not _only_tests(pointer, above):
             raise _NotLimited
 
@@ -146,10 +146,14 @@ class OffsetLimits:
         return None
 
 
+def _last_in(node: Node | None) -> Node | None:
+    return next(reversed(items(node)), None)
+
+
 def _converted(node: Node) -> Node | None:
     """Return the `x` of `(x)`, `(long)x` or `static_cast<long>(x)`."""
     if node.type in ("parenthesized_expression", "cast_expression"):
-        return next(reversed(items(node)), None)
+        return _last_in(node)
     if syntax.split_name(part(node, "function"))[0] == "static_cast":
         return next(iter(items(part(node, "arguments"))), None)
     return None
@@ -172,7 +176,7 @@ def _bounds(name: str, before: Node, inner: Node) -> Iterator[tuple[Node | None,
 
 def _joined_by(operator: str, test: Node | None) -> list[Node | None]:
     if test and test.type in ("condition_clause", "parenthesized_expression"):
-        return _joined_by(operator, next(reversed(items(test)), None))
+        return _joined_by(operator, _last_in(test))
     if text_of(part(test, "operator")) == operator:
         return [each for side in items(test) for each in _joined_by(operator, side)]
     return [test]
@@ -180,7 +184,7 @@ def _joined_by(operator: str, test: Node | None) -> list[Node | None]:
 
 def _jumps(statement: Node | None) -> bool:
     if statement and statement.type == "compound_statement":
-        return _jumps(next(reversed(items(statement)), None))
+        return _jumps(_last_in(statement))
     return statement is not None and statement.type in _JUMPS
 
 
