@@ -131,7 +131,8 @@ def _narrow(draft: Draft, buffer: DraftArgument, kind: str) -> None:
         draft.require.append(f"{limit} > 1")
     elif kind == "distinct":
         draft.data[buffer.name] = f"rng.choice({limit}, shape, replace=False)"
-        draft.require.append(f"{limit} >= {multiplied(buffer.sizes)}")
+        if limit != multiplied(buffer.sizes):
+            draft.require.append(f"{limit} >= {multiplied(buffer.sizes)}")
     else:
         draft.data[buffer.name] = f"rng.random((*shape[:-1], {limit})).argsort()[..., : shape[-1]]"
         draft.require.append(f"{limit} >= {buffer.sizes[-1]}")

@@ -105,8 +105,7 @@ def factor_count(seen: Measurements) -> Iterator[Draft]:
     if divisors and note not in draft.notes:
         # A kernel may be given the length of the outermost axis, and have no use for it.
         used = {*divisors, counts[0]}.union(*map(seen.influences, seen.buffers))
-        used.update(*(each.multipliers for each in seen.buffers))
-        unused = [n for n in draft.passed if sampler.is_size(n) and n not in used]
+        unused = [n for n in draft.unmentioned if sampler.is_size(n) and n not in used]
         unused = [n for n in unused if not sampler.is_stride(n)]
         outer = unused[0] if len(unused) == 1 else draft.new_name("batch")
         draft.inputs.setdefault(outer, Input())
@@ -136,7 +135,7 @@ def tie_free_inputs(seen: Measurements) -> Iterator[Draft]:
     draft = seen.draft
     given = [n for n in (*draft.inputs, *draft.lets) if n in draft.given_names]
     given = [n for n in given if any(map(seen.sampler.is_size, seen.sampler.inputs_of(n)))]
-    for buffer in seen.unexplained:
+    for buffer in seen.unsized:
         influences = seen.influences(buffer)
         for name in _sizes_that_change(seen, buffer):
             if name in given or any(name in seen.sampler.inputs_of(n) for n in draft.divisors):

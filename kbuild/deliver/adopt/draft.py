@@ -117,6 +117,7 @@ class Draft:
     open_template_arguments: list[str] = field(default_factory=list)  # that no caller gives
     lost_choice: str = ""  # the condition of a `switch` that chooses those, if it was not followed
     passed: list[str] = field(default_factory=list)
+    unmentioned: list[str] = field(default_factory=list)  # of those, in the kernel's body
     overload: str = ""
     written_launch: str = ""
     launch: dict[str, list[str]] = field(default_factory=dict)  # grid, block and smem

@@ -32,6 +32,7 @@ def device_property(name: str) -> HostValue:
         "maxThreadsPerBlock": 1024,
         "maxThreadsPerMultiProcessor": 2048,
         "warpSize": 32,
+        "warp_size": 32,  # as projects name their own copy
         "maxGridSize": [2**31 - 1, 65535, 65535],
         "maxThreadsDim": [1024, 1024, 64],
     }

@@ -20,7 +20,7 @@ from kbuild.deliver.adopt.offset_limits import OffsetLimits
 from kbuild.deliver.adopt.repository import Repository
 from kbuild.deliver.adopt.source_index import SourceIndex
 from kbuild.deliver.adopt.spelling import Speller
-from kbuild.deliver.adopt.syntax import Function, items, text_of
+from kbuild.deliver.adopt.syntax import Function, items, text_of, words_in
 from kbuild.deliver.adopt.template_arguments import TemplateArguments
 from kbuild.deliver.adopt.terms import TERMS, Operation, Symbol, Term, apply, expand
 
@@ -84,9 +84,9 @@ class _Reader:
         )
         for name, text in source.revealing_macros.items():
             draft.guesses.append(f"the file has no kernel without `{name}`; {text} is a guess")
-        for name, template in source.header_templates.items():
+        for name, header in source.header_templates.items():
             draft.advice.append(
-                f"the project's build writes {name} from {display_path(template.path)}:"
+                f"the project's build writes {name} from {display_path(header.path)}:"
                 " configure the project, and add that header's folder to `include`"
             )
         self._index = index
@@ -156,6 +156,9 @@ class _Reader:
         )
         texts = (self._speller.spell(each, adds_inputs=False) for each in factors)
         draft.divisors = [each for each in dict.fromkeys(texts) if each and not each.isdecimal()]
+        words = words_in(kernel.body)
+        pairs = zip(draft.passed, kernel.parameters, strict=True)
+        draft.unmentioned = [passed for passed, each in pairs if each.name not in words]
         limits = OffsetLimits(kernel, draft.launch, self._spell_constant)
         for buffer in draft.buffers:
             if buffer.place and not buffer.table:

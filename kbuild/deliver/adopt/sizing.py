@@ -44,7 +44,7 @@ def settle(seen: Measurements) -> Draft:
         _settle_role(source, draft.argument(name))
         if draft.argument(name).table and source.touching(draft.argument(name)):
             _settle_rows(source, draft.argument(name))
-    for buffer in (each for each in draft.buffers if each.guess == _UNTOUCHED):
+    for buffer in (each for each in draft.buffers if each.guess in (_UNTOUCHED, LOOSE_SIZE)):
         _size_from_subscripts(draft, buffer)
     if "smem" in draft.guessed_launch:
         _settle_shared_memory(seen, draft)
@@ -133,7 +133,7 @@ def _only_covers_its_indices(seen: Measurements, buffer: DraftArgument, fit: Fit
 
 
 def _size_from_subscripts(draft: Draft, buffer: DraftArgument) -> None:
-    """A buffer that no run touched may be `flag[0]`, or have the subscripts of another one."""
+    """A buffer that the runs gave no size may be `flag[0]`, or have another one's subscripts."""
     if buffer.subscripts and all(each.isdecimal() for each in buffer.subscripts):
         buffer.sizes = [str((max(map(int, buffer.subscripts)) + 1) * buffer.lanes)]
         buffer.guess = ""
@@ -142,8 +142,8 @@ def _size_from_subscripts(draft: Draft, buffer: DraftArgument) -> None:
         if (other.subscripts, other.lanes, other.guess) == (buffer.subscripts, buffer.lanes, ""):
             buffer.sizes, buffer.guess = other.sizes, ""
             draft.notes.append(
-                f"no run touched `{buffer.name}`. It has the subscripts of `{other.name}`, and so"
-                " its size"
+                f"the runs gave `{buffer.name}` no size. It has the subscripts of `{other.name}`,"
+                " and so its size"
             )
             return
 
