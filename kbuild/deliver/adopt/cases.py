@@ -16,7 +16,7 @@ from kbuild.deliver.adopt.draft import Draft, DraftArgument, bracketed, multipli
 from kbuild.deliver.adopt.runner import DraftRunner
 from kbuild.deliver.adopt.sampling import Sampler
 from kbuild.device.program import Program
-from kbuild.device.protocol import Array, Device
+from kbuild.device.protocol import AbsentLane, Array, Device, UnwrittenRead
 from kbuild.measure.verify.check import ROUNDS
 from kbuild.measure.verify.data import make_inputs
 
@@ -74,9 +74,9 @@ def _with_round_sizes(draft: Draft, fault: CheckFailed) -> Iterator[Draft]:
     """A kernel may use the lanes of a whole warp, or the whole of a tile that it filled in part."""
     sampler, threads = Sampler(draft), multiplied(draft.launch["block"])
     conditions = {}
-    if "lane" in fault.message and sampler.inputs_of(threads):
+    if isinstance(fault, AbsentLane) and sampler.inputs_of(threads):
         conditions[f"{bracketed(threads)} % 32 == 0"] = "faults unless its warps are whole"
-    if "nothing has written" in fault.message:
+    if isinstance(fault, UnwrittenRead):
         for multiple, name in itertools.product(_TILES, filter(sampler.is_size, draft.inputs)):
             conditions[f"{name} % {multiple} == 0"] = (
                 f"reads unwritten memory if `{name}` is ragged"
@@ -105,6 +105,7 @@ def _with_other_data(draft: Draft, accesses: Mapping[str, Access]) -> Iterator[D
         "distinct": indices,
         "distinct in each row": indices,
         "sorted": indices,
+        "above 0": indices,
     }
     for kind, buffers in kinds.items():
         for chosen in [*([each] for each in buffers), *([buffers] if buffers[1:] else [])]:
@@ -125,9 +126,13 @@ def _narrow(draft: Draft, buffer: DraftArgument, kind: str) -> None:
     limit = buffer.indices.limit
     if kind == "sorted":
         draft.data[buffer.name] = f"np.sort({draft.data[buffer.name]})"
+    elif kind == "above 0":
+        draft.data[buffer.name] = f"rng.integers(1, {limit}, size=shape)"
+        draft.require.append(f"{limit} > 1")
     elif kind == "distinct":
         draft.data[buffer.name] = f"rng.choice({limit}, shape, replace=False)"
-        draft.require.append(f"{limit} >= {multiplied(buffer.sizes)}")
+        if limit != multiplied(buffer.sizes):
+            draft.require.append(f"{limit} >= {multiplied(buffer.sizes)}")
     else:
         draft.data[buffer.name] = f"rng.random((*shape[:-1], {limit})).argsort()[..., : shape[-1]]"
         draft.require.append(f"{limit} >= {buffer.sizes[-1]}")

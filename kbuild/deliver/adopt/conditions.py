@@ -11,12 +11,13 @@ from kbuild.base.errors import KbuildError, listed
 from kbuild.deliver.adopt.draft import Draft, DraftArgument, Input, Numbers, multiplied
 from kbuild.deliver.adopt.fitting import fit_exactly
 from kbuild.deliver.adopt.measurements import Measurements, Run
-from kbuild.deliver.adopt.terms import parsed
+from kbuild.deliver.adopt.terms import factors_of_text, parsed
 
 _MULTIPLES = {1: (32, 256), 2: (32, 128), 3: (8, 32), 4: (8,)}  # by the number of inputs
 _STEPS = tuple(2**n for n in range(1, 11))
 _LEAST_RUNS = 5  # that have to bear out a condition
 _MOST_RELATIONS = 6  # that are tried for one buffer
+_MOST_TIES = 3  # that are tried for one input
 _VECTOR_WIDTHS = (4, 8, 16)
 _LEAST_SHARE = 0.75  # of an input's growth that an extent follows, if the input is one of its axes
 _LIMITS = (32, 64, 128, 256, 512, 1024)
@@ -96,11 +97,15 @@ def factor_count(seen: Measurements) -> Iterator[Draft]:
         return
     divisors = [each for each in draft.divisors if not sampler.depends_on(each, counts[0])]
     divisors = [each for each in divisors if any(map(sampler.is_size, sampler.inputs_of(each)))]
+    if set(divisors) <= set(
+        factors_of_text(draft.lets.get(counts[0], "1"))
+    ):  # The host's has them.
+        return
     note = f"`{counts[0]}` is taken to be a multiple of {listed(divisors)}"
     if divisors and note not in draft.notes:
         # A kernel may be given the length of the outermost axis, and have no use for it.
         used = {*divisors, counts[0]}.union(*map(seen.influences, seen.buffers))
-        unused = [n for n in draft.passed if sampler.is_size(n) and n not in used]
+        unused = [n for n in draft.unmentioned if sampler.is_size(n) and n not in used]
         unused = [n for n in unused if not sampler.is_stride(n)]
         outer = unused[0] if len(unused) == 1 else draft.new_name("batch")
         draft.inputs.setdefault(outer, Input())
@@ -123,6 +128,25 @@ def tie_unused_sizes(seen: Measurements) -> Iterator[Draft]:
                 draft = seen.draft.copy()
                 draft.define(name, others[0])
                 yield draft
+
+
+def tie_free_inputs(seen: Measurements) -> Iterator[Draft]:
+    """A size that only shapes the launch may have to equal one that the kernel is given."""
+    draft = seen.draft
+    given = [n for n in (*draft.inputs, *draft.lets) if n in draft.given_names]
+    given = [n for n in given if any(map(seen.sampler.is_size, seen.sampler.inputs_of(n)))]
+    for buffer in seen.unsized:
+        influences = seen.influences(buffer)
+        for name in _sizes_that_change(seen, buffer):
+            if name in given or any(name in seen.sampler.inputs_of(n) for n in draft.divisors):
+                continue
+            values = (n for n in given if seen.sampler.inputs_of(n) & influences)
+            values = (n for n in values if not seen.sampler.depends_on(n, name))
+            for value in sorted(values, key=lambda each: each in draft.divisors)[:_MOST_TIES]:
+                other = draft.copy()
+                other.define(name, value)
+                other.notes.append(f"`{name}` is taken to equal `{value}`")
+                yield other
 
 
 def require_limits(seen: Measurements) -> Iterator[Draft]:
@@ -156,6 +180,17 @@ def require_windows(seen: Measurements) -> Iterator[Draft]:
                 yield draft
 
 
+def require_whole_quotients(seen: Measurements) -> Iterator[Draft]:
+    """A kernel that divides several of its sizes by others may need no remainder in any."""
+    draft = seen.draft.copy()
+    quotients = (re.fullmatch(r"(\w+) // (\w+)", each) for each in seen.draft.local_sizes)
+    for dividend, divisor in dict.fromkeys(each.groups() for each in quotients if each):
+        condition = f"{dividend} % {divisor} == 0"
+        if seen.unexplained and seen.sampler.inputs_of(dividend) and condition not in draft.require:
+            require(draft, condition, f"divides `{dividend}` by `{divisor}`")
+    return _if_changed(seen, draft)
+
+
 def require_relations(seen: Measurements) -> Iterator[Draft]:
     """When nothing else gives a buffer a size, try the usual conditions on what it depends on."""
     for buffer in seen.unsized[:2]:
@@ -170,7 +205,7 @@ def require_relations(seen: Measurements) -> Iterator[Draft]:
         inner = [name for name in names if _only_adds(seen, buffer, name)]
         for first, second in itertools.combinations(inner, 2):  # a window, and where it starts
             conditions += (f"{first} + {second} <= {n}" for n in names if n not in (first, second))
-        conditions += (f"{a} <= {b}" for a, b in pairs if a in inner)
+        conditions += (f"{a} {less} {b}" for less in ("<=", "<") for a, b in pairs if a in inner)
         new = [each for each in conditions if each not in seen.draft.require]
         for condition in new[:_MOST_RELATIONS]:
             draft = seen.draft.copy()

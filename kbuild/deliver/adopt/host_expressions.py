@@ -16,6 +16,7 @@ from kbuild.deliver.adopt import syntax
 from kbuild.deliver.adopt.host_values import (
     FunctionName,
     HostValue,
+    Lambda,
     Pointer,
     Record,
     Sizes,
@@ -40,6 +41,7 @@ _OPERATORS = {"&&": "and", "||": "or", "and": "and", "or": "or"}
 _OPERATORS |= {each: each for each in "+ - * / % << >> & | < > <= >= == !=".split()}  # noqa: SIM905
 _CASTS = ("static_cast", "reinterpret_cast", "const_cast")
 _NAMES = ("identifier", "type_identifier", "qualified_identifier")
+_ARGUMENT_LISTS = ("template_argument_list", "argument_list")
 _MOST_WEIGHT = 2000  # of a term, which may double with each statement
 
 
@@ -87,7 +89,7 @@ class HostExpressions(ABC):
         named = self.variables.get(variable.base)
         if isinstance(named, Type):
             return named
-        if "<" in variable.base:  # Its template arguments may be those of this function.
+        if re.search("<|::", variable.base):  # It may name this function's types.
             base, spelled = (
                 with_words(each, self._spelled) for each in (variable.base, variable.type)
             )
@@ -173,6 +175,8 @@ class HostExpressions(ABC):
         if kind == "conditional_expression":
             ways = ("condition", "consequence", "alternative")
             return either(*(self.evaluate(part(node, way)) for way in ways))
+        if kind == "lambda_expression":
+            return Lambda(node)
         if kind == "call_expression":
             return self._call(node)
         if kind == "assignment_expression":
@@ -181,7 +185,7 @@ class HostExpressions(ABC):
 
     def _device_function(self, node: Node) -> FunctionName | None:
         """The grammar takes the `f<T>` of `kernel<f<T>>` for a type."""
-        if node.parent is None or node.parent.type != "template_argument_list":
+        if node.parent is None or node.parent.type not in _ARGUMENT_LISTS:
             return None
         named = part(node, "type") or (part(node, "argument") if text_of(node)[:1] == "&" else node)
         name, arguments = syntax.split_name(named)
@@ -272,6 +276,8 @@ class HostExpressions(ABC):
         name = syntax.split_name(node)[0]
         if name in self.variables and node.type != "qualified_identifier":
             return self.variables[name]
+        if node.type == "qualified_identifier" and (member := self._static_constant(node)):
+            return self._evaluate_globally(member)
         value = self.constant(name)
         if value is None and name == "CUDA_NUM_THREADS":
             return library.TORCH_THREADS
@@ -281,6 +287,11 @@ class HostExpressions(ABC):
         if value is None and is_variable and name not in self._index.constants:
             value = self.variables[name] = Symbol(name)  # a global variable, or a class's member
         return value
+
+    def _static_constant(self, node: Node) -> Node | None:
+        """Return the expression for such as `Traits::kThreads`."""
+        text = self._index.static_member(with_words(text_of(node), self._spelled))
+        return syntax.expression(text) if text and text.startswith("(") else None
 
     def constant(self, name: str) -> HostValue:
         """Return the value of a macro, an enumerator or a global constant."""
@@ -320,6 +331,14 @@ class HostExpressions(ABC):
             self._findings.tensors.append(tensor)
         return tensor
 
+    def _forget_results(self, arguments: list[Node]) -> None:
+        """After `int count = 0; f(&count);`, the count may be anything."""
+        for each in arguments:
+            name = text_of(part(each, "argument"))
+            value = self.variables.get(name)
+            if text_of(each).startswith("&") and isinstance(value, TERMS) and value_of(value) == 0:
+                self.variables[name] = Symbol(name)
+
     def _call(self, node: Node) -> HostValue:
         function = part(node, "function")
         name, template_nodes = syntax.split_name(function)
@@ -334,6 +353,7 @@ class HostExpressions(ABC):
             is_getter = all(isinstance(each, int) for each in arguments)
             return self._outside_value(node) if is_getter else None
         listed = items(part(node, "arguments"))
+        self._forget_results(listed)
         if name == "cudaDeviceGetAttribute" and listed and "MultiProcessorCount" in text_of(node):
             variable = text_of(part(listed[0], "argument"))
             self.variables[variable] = library.device_property("multiProcessorCount")

@@ -12,7 +12,7 @@ from kbuild.build.toolchain.cpp import CppVariable
 from kbuild.deliver.adopt import host_library as library
 from kbuild.deliver.adopt import syntax
 from kbuild.deliver.adopt.host_expressions import Findings, HostExpressions, either
-from kbuild.deliver.adopt.host_values import HostValue, Pointer, Record, Tensor, Type
+from kbuild.deliver.adopt.host_values import HostValue, Lambda, Pointer, Record, Tensor, Type
 from kbuild.deliver.adopt.repository import Repository
 from kbuild.deliver.adopt.source_index import SourceIndex, plain_type
 from kbuild.deliver.adopt.syntax import Declared, Function, contains, items, part, text_of
@@ -24,7 +24,6 @@ from kbuild.deliver.adopt.terms import (
     is_followed,
 )
 
-_LOOPS = ("for_statement", "while_statement", "for_range_loop")
 _MOST_DECLARATIONS = 150  # of a kernel, each of which may be defined by the one before
 _MOST_DEPTH = 6  # of helpers that call helpers
 
@@ -52,6 +51,8 @@ class HostFrame(HostExpressions):
         self, call: Node, types: list[HostValue], arguments: list[HostValue]
     ) -> HostValue:
         name = syntax.split_name(part(call, "function"))[0]
+        if isinstance(local := self.variables.get(name), Lambda) and self._depth < _MOST_DEPTH:
+            return self._call_lambda(local.node, arguments)
         helpers = self._index.functions.get(name, [])
         if not helpers and call.parent and call.parent.type != "expression_statement":
             helpers = self._repository.definitions_of(name, self._index)
@@ -61,6 +62,14 @@ class HostFrame(HostExpressions):
         frame = self._inner_frame()
         frame.enter(helper, types, arguments)
         return frame._execute(items(helper.body), is_certain=False)
+
+    def _call_lambda(self, node: Node, arguments: list[HostValue]) -> HostValue:
+        frame = self._inner_frame()
+        frame.variables = dict(self.variables)
+        parameters = items(part(part(node, "declarator"), "parameters"))
+        for parameter, value in zip(parameters, arguments, strict=False):
+            frame._define(syntax.declared_by(parameter)[0], value, is_parameter=True)
+        return frame._execute(items(part(node, "body")), is_certain=False)
 
     def enter(
         self, function: Function, types: Sequence[HostValue], arguments: Sequence[HostValue]
@@ -151,7 +160,7 @@ class HostFrame(HostExpressions):
                 again = self.evaluate(part(node, "condition"))
                 if isinstance(again, TERMS) and is_certain:
                     self._findings.conditions.append(apply("not", again))
-            elif node.type in (*_LOOPS, "switch_statement") and not self._doubling_loop(node):
+            elif node.type in (*syntax.LOOPS, "switch_statement") and not self._doubling_loop(node):
                 self._forget_assigned(node)
         return None
 
@@ -238,7 +247,7 @@ class HostFrame(HostExpressions):
 
     def _forget_assigned(self, node: Node) -> None:
         for each in syntax.walk(node):
-            if each.type in ("assignment_expression", "update_expression"):
+            if each.type in syntax.ASSIGNMENTS:
                 name = text_of(part(each, "left") or part(each, "argument"))
                 if isinstance(self.variables.get(name), TERMS):
                     self.variables[name] = Symbol(name, is_unknown=True)

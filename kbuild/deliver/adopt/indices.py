@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import re
 from collections.abc import Iterator, Mapping
 
@@ -18,8 +19,11 @@ from kbuild.deliver.adopt.measurements import LARGEST_RANGE, Measurements
 
 _ALMOST_ONE = 1 - 2**-7  # A fraction with this value reaches the last element. It fits 16 bits.
 _OFFSETS = re.compile("(?i)ptr|offset|start|cum|cu_")
+_INDICES = re.compile("(?i)ind|idx|perm")
 _TOTAL = re.compile("(?i)nnz|total|edges|numel")
 _MOST_COUNTS = 3  # that are tried as the number of segments
+_MOST_ORDERS = 60  # in which ranges are matched with axes
+_PRIMES = (5, 7, 3, 11, 2, 13)
 _FLOAT_FILLS = (0.5, 0.0, 8.0)  # other values for floats that choose an address or a branch
 
 
@@ -32,7 +36,8 @@ def with_ranges(draft: Draft, accesses: Mapping[str, Access]) -> Draft:
             buffer.fill = _ALMOST_ONE
         if dtype.kind != "int" or access.is_written:
             continue
-        if dtype.size >= 4 and buffer.lanes == 1 and access.steers:
+        is_wide = dtype.size >= 4 or (access.is_index and _INDICES.search(name))
+        if is_wide and buffer.lanes == 1 and access.steers:
             buffer.indices = Indices(draft.new_name(f"{name}_range"))
             draft.inputs[buffer.indices.limit] = Input(is_range=True)
         elif dtype.size < 4 and access.is_index:  # A narrow index may have any value.
@@ -179,11 +184,37 @@ def tie_to_known_axes(seen: Measurements) -> Iterator[Draft]:
     for buffer in seen.buffers:
         fit = seen.fit(buffer) if buffer.host_sizes else None
         fitted, known = set(fit.sizes() if fit else ()), set(buffer.host_sizes)
+        fitted -= {str(buffer.lanes)} - known
         for limit in _open_ranges(seen.draft):
             if len(known - fitted) == 1 and fitted - known == {limit}:
                 yield _with_range(seen.draft, limit, *(known - fitted))
             elif len(known - fitted) == 1 and fitted - known == {f"{limit} + 1"}:
                 yield _with_range(seen.draft, limit, f"{bracketed(*(known - fitted))} - 1")
+
+
+def tie_coordinates(seen: Measurements) -> Iterator[Draft]:
+    """Several buffers may each index one axis, as in `image[rows[i] * width + columns[i]]`.
+
+    With the right ranges the last element is reached, so the extent is a multiple of each of them.
+    """
+    for buffer in seen.unexplained:
+        influences = seen.influences(buffer)
+        limits = [each for each in _open_ranges(seen.draft) if each in influences]
+        names = sorted(filter(seen.sampler.is_size, influences - set(limits)))
+        numbers = seen.sampler.repaired(
+            seen.runs[0].numbers | dict(zip(names, _PRIMES, strict=False))
+        )
+        if len(limits) < 2 or numbers is None:
+            continue
+        for axes in itertools.islice(itertools.permutations(names, len(limits)), _MOST_ORDERS):
+            ranges = {limit: numbers[axis] for limit, axis in zip(limits, axes, strict=True)}
+            with contextlib.suppress(KbuildError):
+                extent = seen.measure(numbers | ranges).extents[buffer.name].size
+                if extent and extent % math.prod(ranges.values()) == 0:
+                    draft = seen.draft.copy()
+                    for limit, axis in zip(limits, axes, strict=True):
+                        replace_range(draft, limit, axis)
+                    yield draft
 
 
 def tie_to_other_values(seen: Measurements) -> Iterator[Draft]:
@@ -218,12 +249,15 @@ def _is_its_axis(seen: Measurements, buffer: DraftArgument, limit: str, name: st
     return size == base.numbers[name] * (slope(name) + slope(limit))
 
 
-def _largest_safe_range(seen: Measurements, draft: Draft, limit: str) -> str | None:
+def _largest_safe_range(seen: Measurements, draft: Draft, limit: str, is_index: bool) -> str | None:
     """Find the range of an index into buffers whose sizes are known without it."""
     base = seen.runs[0].numbers
     runs = [run for run in seen.runs if all(run.numbers[n] <= base[n] + 8 for n in base)]
     with contextlib.suppress(KbuildError):
         largest = [seen.largest_range(draft, limit, run.numbers) for run in runs]
+        if min(largest) == LARGEST_RANGE - 1 and not is_index:  # The kernel takes any value.
+            sizes = (n for n in draft.passed if seen.sampler.is_size(n))
+            return next(sizes, str(base[limit]))
         fit = seen.fit_sizes(largest, runs) if max(largest) < LARGEST_RANGE - 1 else None
         return multiplied(fit.sizes()) if fit else None
     return None
@@ -231,15 +265,14 @@ def _largest_safe_range(seen: Measurements, draft: Draft, limit: str) -> str | N
 
 def write_data(seen: Measurements, draft: Draft) -> None:
     """Give `data` to each buffer of indices in `draft`, which has its sizes."""
-    sizes = [size for each in draft.buffers for size in each.sizes]
+    sizes = [size for each in draft.buffers for size in each.shape]
     for limit in _open_ranges(draft):
         if any(seen.sampler.depends_on(size, limit) for size in sizes):
             continue
         users = [each for each in draft.buffers if each.indices and each.indices.limit == limit]
-        matters = any(seen.accesses[each.name].is_index for each in users) or any(
-            limit in seen.influences(each) for each in seen.buffers
-        )
-        found = _largest_safe_range(seen, draft, limit) if matters else None
+        is_index = any(seen.accesses[each.name].is_index for each in users)
+        matters = is_index or any(limit in seen.influences(each) for each in seen.buffers)
+        found = _largest_safe_range(seen, draft, limit, is_index) if matters else None
         for buffer in users:
             if not matters and not (buffer.indices and buffer.indices.offsets):
                 buffer.indices = None

@@ -21,6 +21,7 @@ from kbuild.deliver.adopt.terms import factors_of_text
 from kbuild.device.protocol import KernelFault, MissingInstruction
 
 LARGEST_RANGE = 1 << 12
+_FEW_RUNS = 5
 
 
 @dataclass(frozen=True)
@@ -188,12 +189,33 @@ class Measurements:
 
     def fit(self, buffer: DraftArgument) -> Fit | None:
         if buffer.name not in self._fits:
-            self._fits[buffer.name] = self.fit_sizes(self.sizes_of(buffer), self.touching(buffer))
+            fit = self.fit_sizes(self.sizes_of(buffer), self.touching(buffer))
+            self._fits[buffer.name] = None if self._is_seldom_touched(buffer) else fit
         return self._fits[buffer.name]
+
+    def _is_seldom_touched(self, buffer: DraftArgument) -> bool:
+        """Any formula would match so few runs."""
+        return len(self.touching(buffer)) < min(_FEW_RUNS, len(self.runs) / 2)
 
     def fit_from_above(self, buffer: DraftArgument) -> tuple[Fit, bool]:
         values = self.series([*self.draft.inputs, *self._derived_sizes], self.touching(buffer))
         return fit_from_above(self.sizes_of(buffer), values)
+
+    def text_sizes(self, buffer: DraftArgument) -> Series:
+        """Return what the kernel's text can reach in each run, or nothing if it does not show."""
+        runs = self.runs if buffer.text_extent else []
+        return tuple(
+            self.sampler.size([buffer.text_extent], r.numbers) * buffer.lanes for r in runs
+        )
+
+    def fit_text(self, buffer: DraftArgument) -> Fit | None:
+        """Return a plain product for what the text can reach, unless some run went further."""
+        sizes = self.text_sizes(buffer)
+        pairs = zip(sizes, self.runs, strict=False)
+        if any(size < run.extents[buffer.name].size for size, run in pairs):
+            return None
+        fit = self.fit_sizes(sizes, self.runs)
+        return fit if fit and fit.is_plain() else None
 
     def tight_fit(self, buffer: DraftArgument) -> Fit | None:
         if (exact := self.fit(buffer)) or not self.touching(buffer):

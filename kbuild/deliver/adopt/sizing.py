@@ -42,7 +42,9 @@ def settle(seen: Measurements) -> Draft:
     for name, source in sources.items():
         _settle_size(source, draft.argument(name))
         _settle_role(source, draft.argument(name))
-    for buffer in (each for each in draft.buffers if each.guess == _UNTOUCHED):
+        if draft.argument(name).table and source.touching(draft.argument(name)):
+            _settle_rows(source, draft.argument(name))
+    for buffer in (each for each in draft.buffers if each.guess in (_UNTOUCHED, LOOSE_SIZE)):
         _size_from_subscripts(draft, buffer)
     if "smem" in draft.guessed_launch:
         _settle_shared_memory(seen, draft)
@@ -73,12 +75,16 @@ def _settle_size(seen: Measurements, buffer: DraftArgument) -> None:
     draft = seen.draft
     if seen.has_host_sizes(buffer):
         buffer.sizes = buffer.host_sizes
+    elif not seen.is_plain(buffer) and (of_text := seen.fit_text(buffer)):
+        buffer.sizes = _in_memory_order(seen, buffer, of_text.sizes())
+        buffer.remark = "its size is from the kernel's offsets"
+        buffer.guess = buffer.guess or _doubt_about_fit(seen, buffer, of_text)
     elif not seen.touching(buffer):
         buffer.sizes = _guessed_sizes(draft, buffer)
         if seen.accesses[buffer.name].is_used:
             buffer.guess = buffer.guess or _UNTOUCHED
         else:
-            buffer.remark = "the kernel does not use it"
+            buffer.remark, buffer.guess = "the kernel does not use it", ""
     else:
         exact = seen.fit(buffer)
         fit, is_tight = (exact, True) if exact else seen.fit_from_above(buffer)
@@ -92,9 +98,20 @@ def _settle_size(seen: Measurements, buffer: DraftArgument) -> None:
             buffer.guess = _doubt_about_fit(seen, buffer, fit)
 
 
+def _settle_rows(seen: Measurements, buffer: DraftArgument) -> None:
+    runs = seen.touching(buffer)
+    counts = [run.extents[buffer.name].rows for run in runs]
+    if fit := seen.fit_sizes(counts, runs):
+        buffer.rows = multiplied(fit.sizes())
+    else:
+        buffer.rows = str(max(counts))
+        buffer.guess = buffer.guess or "its number of rows only covers what the kernel touched"
+
+
 def _doubt_about_fit(seen: Measurements, buffer: DraftArgument, fit: Fit) -> str:
     """Return why a size that matches every run may still be wrong, if there is a reason."""
-    if not fit.is_plain() and len(set(seen.sizes_of(buffer))) <= 2 * len(fit.factors):
+    is_few = len(set(seen.sizes_of(buffer))) <= 2 * len(fit.factors)
+    if is_few and not fit.is_plain() and seen.sizes_of(buffer) != seen.text_sizes(buffer):
         return "this size may match the few runs only by chance"
     if _only_covers_its_indices(seen, buffer, fit):
         return "this size only covers the indices that `data` gives"
@@ -116,7 +133,7 @@ def _only_covers_its_indices(seen: Measurements, buffer: DraftArgument, fit: Fit
 
 
 def _size_from_subscripts(draft: Draft, buffer: DraftArgument) -> None:
-    """A buffer that no run touched may be `flag[0]`, or have the subscripts of another one."""
+    """A buffer that the runs gave no size may be `flag[0]`, or have another one's subscripts."""
     if buffer.subscripts and all(each.isdecimal() for each in buffer.subscripts):
         buffer.sizes = [str((max(map(int, buffer.subscripts)) + 1) * buffer.lanes)]
         buffer.guess = ""
@@ -125,8 +142,8 @@ def _size_from_subscripts(draft: Draft, buffer: DraftArgument) -> None:
         if (other.subscripts, other.lanes, other.guess) == (buffer.subscripts, buffer.lanes, ""):
             buffer.sizes, buffer.guess = other.sizes, ""
             draft.notes.append(
-                f"no run touched `{buffer.name}`. It has the subscripts of `{other.name}`, and so"
-                " its size"
+                f"the runs gave `{buffer.name}` no size. It has the subscripts of `{other.name}`,"
+                " and so its size"
             )
             return
 

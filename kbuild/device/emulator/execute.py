@@ -50,7 +50,8 @@ class Memory:
     is_output: bool = False
     is_speculative: bool = False  # If so, a read before the launch's wait gives random bytes.
     hollow_bytes: int = 0  # its size, if it has no `data`: loads give zeros, and stores are dropped
-    reach: ctypes.c_uint64 | None = None  # A launch raises it to the end of the furthest access.
+    # A launch raises it to the end of the furthest access, even of one that is out of bounds.
+    reach: ctypes.c_uint64 | None = None
 
     def memory_range(self) -> abi.MemoryRange:
         return abi.MemoryRange(
