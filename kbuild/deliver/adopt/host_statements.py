@@ -246,11 +246,9 @@ class HostFrame(HostExpressions):
         return True
 
     def _forget_assigned(self, node: Node) -> None:
-        for each in syntax.walk(node):
-            if each.type in syntax.ASSIGNMENTS:
-                name = text_of(part(each, "left") or part(each, "argument"))
-                if isinstance(self.variables.get(name), TERMS):
-                    self.variables[name] = Symbol(name, is_unknown=True)
+        for name in syntax.assigned_names(node):
+            if isinstance(self.variables.get(name), TERMS):
+                self.variables[name] = Symbol(name, is_unknown=True)
 
     def _define(self, declared: Declared, value: HostValue, is_parameter: bool = False) -> None:
         name, variable = declared.name, self._index.resolve(declared.variable)

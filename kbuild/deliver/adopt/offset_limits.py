@@ -105,7 +105,7 @@ class OffsetLimits:
         if node.type == "binary_expression":
             return self._operation(node, depth - 1)
         is_named = node.type in ("identifier", "field_expression", "qualified_identifier")
-        if is_named and _is_assigned(text_of(node), self._kernel.body):
+        if is_named and text_of(node) in syntax.assigned_names(self._kernel.body):
             raise _NotLimited
         spelled = self._spell(node) if is_named or node.type == "number_literal" else None
         if spelled is None:
@@ -139,7 +139,7 @@ class OffsetLimits:
                     return _Limit(f"({text} - 1)" if is_strict else text, False)
                 declared = syntax.declared_by(node) if node.type == "declaration" else ()
                 for each in (each for each in declared if each.name == name):
-                    if _is_assigned(name, outer):
+                    if name in syntax.assigned_names(outer):
                         raise _NotLimited
                     return self._limit(each.value, depth)
             inner = outer
@@ -186,11 +186,6 @@ def _jumps(statement: Node | None) -> bool:
     if statement and statement.type == "compound_statement":
         return _jumps(_last_in(statement))
     return statement is not None and statement.type in _JUMPS
-
-
-def _is_assigned(name: str, scope: Node | None) -> bool:
-    changes = (n for n in syntax.walk(scope) if n.type in syntax.ASSIGNMENTS)
-    return any(text_of(part(n, "left") or part(n, "argument")) == name for n in changes)
 
 
 def _is_repeated(node: Node, scope: Node | None) -> bool:

@@ -14,7 +14,7 @@ from kbuild.build.toolchain.cpp import CppVariable, KernelDeclaration, base_type
 
 _NAMES = ("identifier", "field_identifier", "type_identifier", "namespace_identifier")
 LOOPS = ("for_statement", "while_statement", "for_range_loop")
-ASSIGNMENTS = ("assignment_expression", "update_expression")
+_ASSIGNMENTS = ("assignment_expression", "update_expression")
 _PACK = "variadic_parameter_declaration"
 
 
@@ -49,6 +49,12 @@ def walk(node: Node | None) -> Iterator[Node]:
         each = pending.pop()
         yield each
         pending += reversed(each.named_children)
+
+
+def assigned_names(scope: Node | None) -> set[str]:
+    """Return the text of everything that `scope` assigns to, increments or decrements."""
+    changes = (node for node in walk(scope) if node.type in _ASSIGNMENTS)
+    return {text_of(part(node, "left") or part(node, "argument")) for node in changes}
 
 
 def words_in(node: Node | None) -> set[str]:

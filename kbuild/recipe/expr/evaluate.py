@@ -108,14 +108,10 @@ def _compare(expr: Expr, lookup: Callable[[str], Value], node: ast.Compare) -> b
 def _apply_to_numbers(
     expr: Expr, node: ast.expr, function: Callable[..., Any], *arguments: Value
 ) -> Value:
-    try:
-        for argument in arguments:
-            if type(argument) is str:
-                number(argument)
-        result: Value = fit(function(*arguments))
-    except FAILURES as failure:
-        raise expr.error(node, *explain(failure)) from None
-    return result
+    for argument in arguments:
+        if type(argument) is str:
+            _apply(expr, node, number, argument)
+    return _apply(expr, node, function, *arguments)
 
 
 def _apply(expr: Expr, node: ast.expr, function: Callable[..., Any], *arguments: Value) -> Value:
