@@ -154,6 +154,12 @@ __device__ __forceinline__ auto load(const T* from) {
   return Vector<T, 1>::load_elements(from)[0];
 }
 
+// This leaves the element as it is, so that nothing waits for it yet. It is 0 unless `given`.
+template <class T>
+__device__ __forceinline__ Vector<T, 1> load_scalar(const T* from, bool given = true) {
+  return given ? Vector<T, 1>::load_global(from) : Vector<T, 1>{};
+}
+
 __device__ __forceinline__ bool is_inside(long long position, long long length) {
   return static_cast<unsigned long long>(position) < length;
 }
@@ -179,19 +185,25 @@ __device__ __forceinline__ void hide_from_compiler(T& value) {
 
 // A Span is the N neighbouring columns that a thread works on at one time. They lie `offset`
 // elements after the pointers that it takes. If `Aligned`, every buffer has a Vector there.
-template <int N, bool Aligned, class Offset = int>
+// `Col` may be int if a row has fewer than 2^16 columns.
+template <int N, bool Aligned, class Offset = int, class Col = long long>
 struct Span {
   static constexpr int size = N;
   template <class T>
   using Values = Vector<T, N>;
-  long long first;  // the number of its first column
+  Col first;  // the number of its first column
   Offset offset;
 
   __device__ long long col(int i) const { return first + i; }
 
   // Comparing these two is the same as comparing the columns, and takes only 32 bits.
   __device__ int place(int i) const { return i; }
-  __device__ int place_of(long long col) const { return clamp(col, first - 1, first + N) - first; }
+  __device__ int place_of(long long col) const {
+    if constexpr (is_same<Col, int>)
+      return int(clamp(col, -1ll, 1ll << 16)) - first;
+    else
+      return clamp(col, first - 1, first + N) - first;
+  }
 
   // A buffer that is not `given` has zeros.
   template <class T>
@@ -245,9 +257,9 @@ struct Span {
 
   // This is `gather` for the position (column + shift) % length, where both are less than `length`.
   template <class Value, class T>
-  __device__ __forceinline__ void rotate(Value (&values)[N], const T* row, long long length,
-                                         long long shift) const {
-    const long long start = first + (first < length - shift ? shift : shift - length);
+  __device__ __forceinline__ void rotate(Value (&values)[N], const T* row, Col length,
+                                         Col shift) const {
+    const Col start = first + (first < length - shift ? shift : shift - length);
     if (start <= length - N && !elements_to_alignment<N>(row + start))
       return unpack(values, row + start);
 #pragma unroll
@@ -276,5 +288,120 @@ struct Span {
     }
   }
 };
+
+template <int N>
+using ShortSpan = Span<N, true, int, int>;
+
+// This is N elements in `Together` at a time. Each such part keeps its own register, so that
+// nothing waits for one load before the next starts.
+template <class T, int N, int Together>
+struct SplitVector {
+  Vector<T, Together> parts[N / Together];
+  __device__ __forceinline__ auto operator[](int i) const {
+    return parts[i / Together][i % Together];
+  }
+};
+
+// This is a Span in any kind of memory, whose elements move singly. Each lane has a row
+// with an alignment of its own, so the branch of `Vector::load_pairs` would diverge here. Only if
+// all the span's addresses are `Aligned` do elements of 16 bits move together.
+template <int N, bool Aligned>
+struct LooseSpan : Span<N, false, int, int> {
+  template <class T>
+  static constexpr int together = Aligned && sizeof(T) == 2 ? N : 1;
+
+  template <class T>
+  using Values = SplitVector<T, N, together<T>>;
+
+  template <class T>
+  __device__ __forceinline__ Values<T> load(const T* row, bool given = true) const {
+    Values<T> values{};
+#pragma unroll
+    for (int i = 0; i < N / together<T> && given; ++i)
+      values.parts[i] = Vector<T, together<T>>::load(row + this->offset + i);
+    return values;
+  }
+
+  template <class T>
+  __device__ __forceinline__ Values<T> stream(const T* row) const {
+    return load(row);
+  }
+
+  template <class T, class From>
+  __device__ __forceinline__ void store(T* row, const From (&values)[N]) const {
+    const auto vector = Vector<T, N>::rounded(values);
+    if constexpr (together<T> == 4)
+      *reinterpret_cast<uint2*>(row + this->offset) = {vector.word[0], vector.word[1]};
+    else
+      vector.store_elements(row + this->offset);
+  }
+};
+
+// This is a Span whose elements move singly. In a transposed stage they lie `stride` apart. If its
+// loads are `Conditional`, it keeps the compiler from waiting for each before it starts the next.
+template <int N, bool Conditional = true>
+struct StridedSpan : ShortSpan<N> {
+  template <class T>
+  using Values = SplitVector<T, N, 1>;
+
+  template <class T>
+  __device__ __forceinline__ Values<T> load(const T* row, bool given, long long stride = 1) const {
+    Values<T> values{};
+#pragma unroll
+    for (int i = 0; i < N && given; ++i) {
+      const T* element = row + (this->offset + i) * stride;
+      values.parts[i] =
+          Conditional ? Vector<T, 1>::load_global(element) : Vector<T, 1>::load(element);
+    }
+    return values;
+  }
+
+  template <class T>
+  __device__ __forceinline__ Values<T> load(const T* row) const {
+    return load(row, true);
+  }
+
+  template <class T>
+  __device__ __forceinline__ Values<T> stream(const T* row) const {
+    return load(row, true);
+  }
+
+  template <class T, class From>
+  __device__ __forceinline__ void store(T* row, const From (&values)[N], long long stride) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) row[(this->offset + i) * stride] = round_to<T>(values[i]);
+  }
+
+  template <class Value, class T, class Position>
+  __device__ __forceinline__ void gather(Value (&values)[N], const T* row, long long length,
+                                         Value outside, bool, Position position) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const long long at = position(this->col(i));
+      values[i] = is_inside(at, length) ? Value(kb::load(row + at)) : outside;
+    }
+  }
+
+  template <class Value, class T>
+  __device__ __forceinline__ void rotate(Value (&values)[N], const T* row, int length,
+                                         int shift) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const int at = this->first + i + shift;
+      values[i] = kb::load(row + (at < length ? at : at - length));
+    }
+  }
+};
+
+// This says what a stage does with a buffer. It does neither if the caller has not given that one.
+struct Access {
+  bool reads, writes;
+};
+
+// Returns `memory` as a pointer to elements of the first argument's type.
+template <class T>
+__device__ __forceinline__ T* as_elements_of(const T*, const void* memory) {
+  return static_cast<T*>(const_cast<void*>(memory));
+}
 
 }  // namespace kb

@@ -183,24 +183,30 @@ class ColumnWalk {
 
   __device__ __forceinline__ void run() {
     const long long first_row = place_.split * schedule_.sharers;
-    schedule_.prefetch.start_bulk(stage_, [&] { return stage_.row(0, 0, 0); });
-    if (schedule_.prefetch.is_early())
-      prefetch(first_row, schedule_.prefetch.takes_own_rows(),
-               place_.split + place_.sharer + place_.group == 0);
+    schedule_.prefetch.start(stage_, [&](bool with_own) {
+      prefetch(first_row, with_own, place_.split + place_.sharer + place_.group == 0);
+    });
     wait_for_stream();
+    if constexpr (holds_shared) {
+      has_row_ = true;
+      const Row row = stage_.row(0, 0, first_);
+      for_each_vector([&](int i, Span span) { shared_[i] = stage_.load_shared(row, span); });
+    }
     // All the block's threads make the same turns, since a merge along the row needs them all.
 #pragma unroll 1
     for (long long top = first_row; top < schedule_.length; top += Tile::rows * step(), ++turn_) {
       Held held[Tile::rows][Tile::vectors];
+      typename Stage::Scalars scalars[Tile::rows];
       for_each_row(top, [&](int r, const Row& row) {
         for_each_vector([&](int i, Span span) { held[r][i] = stage_.load(row, span); });
+        if (Stage::merges > 0 || has_row_) scalars[r] = stage_.load_scalars(row);
       });
       if constexpr (Tile::prefetches) prefetch(top + Tile::rows * step(), true, false);
       for_each_row(top, [&](int r, const Row& row) {
         row_ = &row;
         held_ = held[r];
         count_.advance(has_row_);
-        if (Stage::merges > 0 || has_row_) stage_.run(row, *this);
+        if (Stage::merges > 0 || has_row_) stage_.run(row, scalars[r], *this);
       });
     }
 #pragma unroll
@@ -215,7 +221,7 @@ class ColumnWalk {
   __device__ __forceinline__ void pass(Use use) {
     for_each_vector([&](int i, Span span) {
       if constexpr (Stage::merges > 0) hide_from_compiler(held_[i]);
-      use(span, held_[i], stage_.load_shared(*row_, span));
+      use(span, held_[i], holds_shared ? shared_[i] : stage_.load_shared(*row_, span));
     });
   }
 
@@ -232,6 +238,9 @@ class ColumnWalk {
  private:
   using Row = typename Stage::Row;
   using Held = typename Stage::template Held<Span>;
+
+  // A thread that also reduces its row has no registers to spare for these.
+  static constexpr bool holds_shared = Stage::merges == 0;
 
   // Single columns lie a warp apart, so that their offsets are constants of the instructions.
   static constexpr bool is_wide = Tile::width == 1 && Tile::vectors > 1 && Stage::merges == 0;
@@ -342,6 +351,7 @@ class ColumnWalk {
   bool has_row_;
   const Row* row_;
   Held* held_;
+  typename Stage::template Shared<Span> shared_[Tile::vectors];
   ColumnResults<Stage, Tile::width> results_[Tile::vectors];
 };
 

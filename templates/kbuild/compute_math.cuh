@@ -42,8 +42,17 @@ template <class T>
 __device__ __forceinline__ T divide_by_count(T total, T count) {
   const T reciprocal = 1 / count;
   const T estimate = total * reciprocal;
-  return isinf(estimate) ? estimate : fma(fma(-estimate, count, total), reciprocal, estimate);
+  const T remainder = fma(-estimate, count, total);  // It is NaN if an infinity takes part.
+  return fabs(remainder) > 0 ? fma(remainder, reciprocal, estimate) : estimate;
 }
+
+// This is a / b for any `b` that many quotients share. The scale keeps its reciprocal in the normal
+// range. It is correctly rounded, unless the scaled `a` is under 2^-100.
+__device__ __forceinline__ float divide_by_shared(float a, float b) {
+  const float scale = fabs(b) < 0x1p-64f ? 0x1p64f : fabs(b) > 0x1p64f ? 0x1p-64f : 1;
+  return divide_by_count(a * scale, b * scale);
+}
+__device__ __forceinline__ double divide_by_shared(double a, double b) { return a / b; }
 
 __device__ __forceinline__ float sigmoid(float x) {
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(1 + quick_exp(-x)));
@@ -53,16 +62,9 @@ __device__ __forceinline__ double sigmoid(double x) { return 1 / (1 + exp(-x)); 
 
 // This is `mod`, and is quick if `a` is less than one `b` outside the range from 0 to `b`.
 __device__ __forceinline__ long long wrap(long long a, long long b) {
+  if (a >= 0 && a < b) return a;
   const long long near = a < 0 ? a + b : a >= b ? a - b : a;
   return b > 0 && static_cast<unsigned long long>(near) < b ? near : mod(a, b);
-}
-
-// This is `floor_div`, except that a finite number over an infinite one is 0 or -1, and never NaN.
-template <class T>
-__device__ __forceinline__ T floor_quotient(T a, T b) {
-  if constexpr (is_real<T>)
-    if (isinf(b) && isfinite(a)) return a != 0 && (a < 0) != (b < 0) ? -1 : 0;
-  return floor_div(a, b);
 }
 
 // Rounds to the nearest number of type To, and to the even one in a tie. A float that is beyond the
@@ -77,6 +79,14 @@ __device__ __forceinline__ To round_to(From value) {
     constexpr bool is_signed = To(-1) < To(1);
     constexpr To greatest = ~0ull >> (64 - 8 * sizeof(To) + is_signed);
     constexpr To least = is_signed ? -greatest - 1 : 0;
+    if constexpr (sizeof(To) == 1 && is_same<From, float>) {
+      int whole;  // This instruction saturates by itself.
+      if constexpr (is_signed)
+        asm("cvt.rni.s8.f32 %0, %1;" : "=r"(whole) : "f"(value));
+      else
+        asm("cvt.rni.u8.f32 %0, %1;" : "=r"(whole) : "f"(value));
+      return whole;
+    }
     const From whole = value == value ? rint(value) : 0;
     if (whole <= From(least)) return least;
     return whole >= From(greatest) ? greatest : static_cast<To>(whole);

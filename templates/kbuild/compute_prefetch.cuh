@@ -3,6 +3,7 @@
 #pragma once
 
 #include "bulk_prefetch.cuh"
+#include "hopper.cuh"
 #include "overlap.cuh"
 
 namespace kb {
@@ -22,17 +23,20 @@ struct EarlyPrefetch {
   // the first `bulk_blocks` takes a share, whichever block will load it.
   unsigned bulk_elements, bulk_blocks, bulk_share;
 
-  __device__ bool is_early() const { return blockIdx.x < blocks; }
-  // Returns whether each thread must prefetch its own rows, since no bulk covers them.
-  __device__ bool takes_own_rows() const { return bulk_blocks == 0; }
+  // In an early block, this calls prefetch_thread(with_own). That prefetches what the thread will
+  // load first, but its own rows only `with_own`, which is when no bulk covers them.
+  template <class Stage, class PrefetchThread>
+  __device__ __forceinline__ void start(const Stage& stage, PrefetchThread prefetch_thread) const {
+    start_bulk(stage);
+    if (blockIdx.x < blocks) prefetch_thread(bulk_blocks == 0);
+  }
 
-  // `first_row` returns the stage's first Row, at its first column.
-  template <class Stage, class FirstRow>
-  __device__ __forceinline__ void start_bulk(const Stage& stage, FirstRow first_row) const {
+  template <class Stage>
+  __device__ __forceinline__ void start_bulk(const Stage& stage) const {
     if (blockIdx.x >= bulk_blocks || threadIdx.x + threadIdx.y > 0) return;
     const unsigned first = blockIdx.x * bulk_share;
     const unsigned count = min(bulk_share, bulk_elements - first);
-    stage.for_each_input(first_row(), [&](const auto* start, bool is_shared) {
+    stage.for_each_input(stage.first_row(), [&](const auto* start, bool is_shared) {
       if (is_shared) return;
       const char* address = reinterpret_cast<const char*>(start + first);
       const unsigned before = reinterpret_cast<unsigned long long>(address) % 16;
@@ -41,11 +45,12 @@ struct EarlyPrefetch {
   }
 };
 
-// A kernel that only merges partial results is too short to hide the start of the next one. So it
-// lets that start at once, while the kernel that computes the parts is still ending.
+// A kernel that only works on a few partial results is too short to hide the start of the next one.
+// So it lets that start at once, while the kernel that computes the parts is still ending.
 __device__ __forceinline__ void wait_for_partials() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+  launch_dependent_grids();
+  wait_for_previous_grid();
 #endif
 }
 

@@ -18,7 +18,8 @@ struct SquaredDeviations {
 
   template <int N>
   static __device__ State of(const T (&items)[N]) {
-    const T mean = pairwise<N>(items, [](T a, T b) { return a + b; }) / N;
+    const T total = pairwise<N>(items, [](T a, T b) { return a + b; });
+    const T mean = N & N - 1 ? divide_by_count<T>(total, N) : total / N;
     T squares = 0;
 #pragma unroll
     for (int i = 0; i < N; ++i) squares = fma(items[i] - mean, items[i] - mean, squares);
@@ -171,7 +172,7 @@ struct Reducer {
       typename Plus::State sums[] = {{state.count}, {state.count * state.mean}};
       merge_lane_groups<Plus>(sums, count);
       const Value all = sums[0].value;
-      const Value mean = all == 0 ? 0 : sums[1].value / all;
+      const Value mean = all == 0 ? 0 : Op::share(sums[1].value, all);
       const Value gap = state.mean - mean;
       state = {all, mean, across_lanes<Plus>(state.squares + state.count * gap * gap, count)};
     } else {

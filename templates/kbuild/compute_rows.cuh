@@ -8,15 +8,19 @@
 //   state_words                  the size of its largest Reducer
 //   finds_positions              whether it has an argmin or argmax, which needs its order
 //   Row, row(number, col)        where a column of a row lies in each buffer
+//   first_row()                  the same for the first column of the first row
 //   leading_pointer(row)         that of the buffer whose alignment the vectors follow
 //   for_each_input(row, visit)   calls visit(pointer, whether rows share it) for each input
-//   prefetch_scalars(row)        prefetches the inputs that have one element for the row
+//   Scalars, load_scalars(row)   the inputs that have one element for the row
+//   prefetch_scalars(row)        prefetches those of them that no other row shares
 //   own_buffers                  how many of its inputs and outputs the rows do not share
 //   for_each_own(row, visit)     calls visit(pointer, Access) for each of those
 //   Held<Span>, load(row, span)  the inputs that stay in registers if the row fits
 //   Shared<Span>, load_shared    the same for those that every row shares, such as a weight
 //   with_short_rows()            a copy whose sizes along the row are known to fit in 16 bits
-//   run(row, walk)               the formulas: a `pass` and a `merge` for each level of reductions
+//   with_small_strides()         one whose strides and other sizes are known to fit in 32 bits
+//   with_cols(cols)              one whose rows are known to have this length
+//   run(row, scalars, walk)      the formulas: a `pass` and a `merge` for each level of reductions
 //
 // The threads of a row lie along the block's x, and the block's rows along its y.
 #pragma once
@@ -35,6 +39,7 @@ struct RowSchedule {
   unsigned chunk;            // the most elements that one of them takes
   unsigned rows_per_thread;  // which is 1 unless the rows are short
   bool is_dense;             // whether the rows lie end to end in each of their own buffers
+  bool is_brief;             // whether it only ends the work of the kernel ahead
   EarlyPrefetch prefetch;
   Merge merge;
   // Blocks that merge through scratch make one pass in each launch. It is the one that follows so
@@ -189,9 +194,8 @@ class RowWalk {
 #if __CUDA_ARCH__ >= 900
     if (Stage::merges > 0 && schedule_.merge == Merge::cluster) Exchange::prepare_cluster();
 #endif
-    schedule_.prefetch.start_bulk(stage_, [&] { return stage_.row(0, 0); });
-    if (schedule_.prefetch.is_early()) prefetch();
-    if (!Tile::holds && Stage::merges > 0 && schedule_.merges_before == Stage::passes)
+    schedule_.prefetch.start(stage_, [&](bool with_own) { prefetch(with_own); });
+    if (schedule_.is_brief)
       wait_for_partials();
     else
       wait_for_stream();
@@ -199,7 +203,7 @@ class RowWalk {
       load_vectors(0);
       load_edge();
     }
-    stage_.run(row_, *this);
+    stage_.run(row_, stage_.load_scalars(row_), *this);
   }
 
   // Calls `use` with each of the thread's Spans, and with the Held and the Shared inputs there.
@@ -289,9 +293,8 @@ class RowWalk {
       visit(i, Wide{first_ + offset, offset});
   }
 
-  __device__ __forceinline__ void prefetch() const {
+  __device__ __forceinline__ void prefetch(bool with_own) const {
     if (leads()) stage_.prefetch_scalars(row_);
-    const bool with_own = schedule_.prefetch.takes_own_rows();
     if (with_own || number_ == 0)
       for_each_vector(
           0, [&](int, Wide span) { prefetch_inputs(stage_, row_, span, with_own, number_ == 0); });

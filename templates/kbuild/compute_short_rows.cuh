@@ -7,11 +7,6 @@
 
 namespace kb {
 
-// This says what a stage does with a buffer. It does neither if the caller has not given that one.
-struct Access {
-  bool reads, writes;
-};
-
 // These are the rows of one block. Each thread takes `rows_per_thread` of them, blockDim.y apart.
 struct BlockRows {
   long long first;
@@ -41,7 +36,7 @@ struct ShortWalk {
 // This is a thread's share of a row: up to `Vectors` of `Width` elements, in registers.
 template <class Stage, int Width, int Vectors>
 class HeldWalk : public ShortWalk {
-  using Wide = Span<Width, true>;
+  using Wide = ShortSpan<Width>;
 
  public:
   // All the thread's rows have the same columns, so it loads these once.
@@ -66,6 +61,7 @@ class HeldWalk : public ShortWalk {
 
   __device__ __forceinline__ void load(const Stage& stage) {
     for_each_vector([&](int i, Wide span) { held_[i] = stage.load(row_, span); });
+    scalars_ = stage.load_scalars(row_);
   }
 
   __device__ __forceinline__ void load_shared(const Stage& stage, SharedInputs& shared) const {
@@ -74,7 +70,7 @@ class HeldWalk : public ShortWalk {
 
   __device__ __forceinline__ void run(const Stage& stage, const SharedInputs& shared) {
     shared_ = &shared;
-    stage.run(row_, *this);
+    stage.run(row_, scalars_, *this);
   }
 
   template <class Use>
@@ -88,13 +84,14 @@ class HeldWalk : public ShortWalk {
 #pragma unroll
     for (int i = 0; i < Vectors; ++i) {
       const int offset = i * blockDim.x * Width;
-      if (offset < left_) visit(i, Wide{threadIdx.x * Width + offset, offset});
+      if (offset < left_) visit(i, Wide{int(threadIdx.x) * Width + offset, offset});
     }
   }
 
   typename Stage::Row row_;
   int left_;  // how many columns there are from this thread's first on
   typename Stage::template Held<Wide> held_[Vectors];
+  typename Stage::Scalars scalars_;
   const SharedInputs* shared_;
 };
 
@@ -110,59 +107,18 @@ __device__ __forceinline__ void run_short_rows(const Stage& given, const RowSche
     for (int i = 0; i < Rows && (i == 0 || i < schedule.rows_per_thread); ++i)
       visit(walks[i], threadIdx.y + i * blockDim.y);
   };
-  schedule.prefetch.start_bulk(stage, [&] { return stage.row(0, 0); });
   const BlockRows rows(schedule);
   for_each_row([&](Walk& walk, unsigned own) { walk.start(stage, schedule.cols, rows, own); });
-  if (schedule.prefetch.is_early())
-    for_each_row([&](Walk& walk, unsigned own) {
-      walk.prefetch(stage, schedule.prefetch.takes_own_rows(), blockIdx.x + own == 0);
-    });
+  schedule.prefetch.start(stage, [&](bool with_own) {
+    for_each_row(
+        [&](Walk& walk, unsigned own) { walk.prefetch(stage, with_own, blockIdx.x + own == 0); });
+  });
   wait_for_stream();
   for_each_row([&](Walk& walk, unsigned) { walk.load(stage); });
   typename Walk::SharedInputs shared;
   walks[0].load_shared(stage, shared);
   for_each_row([&](Walk& walk, unsigned) { walk.run(stage, shared); });
 }
-
-// This is a Span in global or in shared memory, whose elements move singly. Each lane has a row
-// with an alignment of its own, so the branch of `Vector::load_pairs` would diverge here. Only if
-// all the span's addresses are `Aligned` do elements of 16 bits move together.
-template <int N, bool Aligned>
-struct LooseSpan : Span<N, false> {
-  template <class T>
-  static constexpr int together = Aligned && sizeof(T) == 2 ? N : 1;
-
-  template <class T>
-  struct Values {
-    Vector<T, together<T>> parts[N / together<T>];
-    __device__ __forceinline__ auto operator[](int i) const {
-      return parts[i / together<T>][i % together<T>];
-    }
-  };
-
-  template <class T>
-  __device__ __forceinline__ Values<T> load(const T* row, bool given = true) const {
-    Values<T> values{};
-#pragma unroll
-    for (int i = 0; i < N / together<T> && given; ++i)
-      values.parts[i] = Vector<T, together<T>>::load(row + this->offset + i);
-    return values;
-  }
-
-  template <class T>
-  __device__ __forceinline__ Values<T> stream(const T* row) const {
-    return load(row);
-  }
-
-  template <class T, class From>
-  __device__ __forceinline__ void store(T* row, const From (&values)[N]) const {
-    const auto vector = Vector<T, N>::rounded(values);
-    if constexpr (together<T> == 4)
-      *reinterpret_cast<uint2*>(row + this->offset) = {vector.word[0], vector.word[1]};
-    else
-      vector.store_elements(row + this->offset);
-  }
-};
 
 // This is a thread's share of a row in shared memory: four elements at a time, and then the rest.
 template <class Stage>
@@ -207,8 +163,7 @@ class StagedRows {
       : stage_(stage), schedule_(schedule), rows_(schedule), cols_(schedule.cols) {}
 
   __device__ __forceinline__ void run() const {
-    schedule_.prefetch.start_bulk(stage_, [&] { return stage_.row(0, 0); });
-    if (schedule_.prefetch.is_early()) prefetch();
+    schedule_.prefetch.start(stage_, [&](bool with_own) { prefetch(with_own); });
     // These are loaded only after the copy, so they would add to its latency.
     if (threadIdx.x == 0)
       for_each_row([&](const Row& row, unsigned) { stage_.prefetch_scalars(row); });
@@ -224,7 +179,7 @@ class StagedRows {
       Row row = stage_.row(has_row ? rows_.first + own : 0, 0);
       for_each_tile(row, [&](auto*& pointer, auto* tile, Access) { pointer = tile + own * cols_; });
       StagedWalk<Stage> walk{{has_row}, stage_, row, has_row ? cols_ : 0, is_in_fours(row)};
-      stage_.run(row, walk);
+      stage_.run(row, stage_.load_scalars(row), walk);
     }
     __syncthreads();
     copy<false>();
@@ -257,14 +212,9 @@ class StagedRows {
     unsigned char* start = dynamic_shared();
     tile = 0;
     stage_.for_each_own(row, [&](auto*& pointer, Access access) {
-      visit(pointer, as_tile(pointer, start + misalignments[tile++]), access);
+      visit(pointer, as_elements_of(pointer, start + misalignments[tile++]), access);
       start += (rows_.most * cols_ + 15 & ~15) * sizeof *pointer + 16;
     });
-  }
-
-  template <class T>
-  __device__ static T* as_tile(const T*, unsigned char* start) {
-    return reinterpret_cast<T*>(start);
   }
 
   template <class Visit>
@@ -276,8 +226,7 @@ class StagedRows {
     }
   }
 
-  __device__ __forceinline__ void prefetch() const {
-    const bool with_own = schedule_.prefetch.takes_own_rows();
+  __device__ __forceinline__ void prefetch(bool with_own) const {
     if (!with_own && blockIdx.x + threadIdx.y > 0) return;
     for_each_row([&](const Row& row, unsigned own) {
 #pragma unroll 1

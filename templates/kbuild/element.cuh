@@ -97,7 +97,7 @@ __device__ __forceinline__ T mod(T a, T b) {
 template <class T>
 __device__ __forceinline__ T floor_div(T a, T b) {
   if constexpr (is_real<T>)
-    return b == 0 ? a / b : rint((a - mod(a, b)) / b);
+    return b == 0 ? a / b : rint((a - fmod(a, b)) / b) - (mod(a, b) != fmod(a, b));
   else
     return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0));
 }

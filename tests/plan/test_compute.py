@@ -162,6 +162,100 @@ def test_each_kernel_along_rows_rotates_a_row_by_any_shift(box, device, kernel):
     verified(box, device, *knobs(lanes=[lanes]))
 
 
+def kernels_of(box, case):
+    settings = (f"--set={name}={value}" for name, value in case.items())
+    plan = box.json("plan", "k.toml", "--target=H100", *settings).only
+    return [launch["kernel"].rstrip("0123456789") for launch in plan["launches"]]
+
+
+def verify_kernels(box, device, args, formulas, reference, cases):
+    """`cases` has a list of cases for each kernel, all of which must choose it."""
+    texts = [
+        ", ".join(f'"{name}" = {json.dumps(value)}' for name, value in case.items())
+        for own in cases.values()
+        for case in own
+    ]
+    write_compute(box, args, formulas, texts, f"reference = {json.dumps(reference)}")
+    for kernel, own in cases.items():
+        for case in own:
+            assert kernels_of(box, case) == [kernel], case
+    verified(box, device)
+
+
+@pytest.mark.slow
+def test_threads_go_on_from_row_to_row_where_nothing_is_reduced(box, device):
+    verify_kernels(
+        box,
+        device,
+        "x: inout bf16[a, b, n]; gain: f16[a, b]; w: optional i8[b, n]; y: out f32[a, b, n]",
+        "y = x * gain + w + index(n) - index(a); x = -x",
+        "(-x, x * gain[..., None] + (0 if w is None else w) + np.arange(n) - np.arange(a)[:, None, None])",
+        {
+            "flat_vectors": [{"a": 3, "b": 5, "n": 12}, {"a": 1700, "b": 9, "n": 36}],
+            "crossing_vectors": [
+                *({"a": 7, "b": 43, "n": n} for n in (1, 2, 3, 6, 301)),
+                {"a": 1, "b": 1, "n": 3, "w.given": False},
+            ],
+            "flat_elements": [{"a": 5, "b": 7, "n": 9, "x.stride(0)": 70}],
+            "looped_rows": [{"a": 2, "b": 3, "n": 257, "x.stride(0)": 800}, {"a": 1, "b": 1, "n": 65537}],
+        },
+    )  # fmt: skip
+
+
+def test_vectors_do_not_cross_rows_that_an_input_has_in_another_order(box):
+    write_compute(box, "x: f32[b, a, n]; y: out f32[a, b, n]", "y = x")
+    assert kernels_of(box, {"a": 4, "b": 5, "n": 3}) == ["flat_elements"]
+
+
+@pytest.mark.slow
+def test_one_thread_takes_rows_of_each_length_under_eight(box, device):
+    verify_kernels(
+        box,
+        device,
+        "x: f16[m, n]; w: f16[n]; t: f16[m]; best: out i32[m]; spread: out f32[m]",
+        "best = argmax(x, over=n); s = x * t + w + at(x, n=(index(n) + 1) % n);"
+        " spread = mean((s - mean(s, over=n)) ** 2, over=n)",
+        "x.argmax(1), (x * t[:, None] + w + np.roll(x, -1, 1)).var(1)",
+        {"tiny_rows": [*({"m": 131, "n": n} for n in range(1, 8)), {"m": 410_001, "n": 2}]},
+    )
+
+
+@pytest.mark.slow
+def test_short_columns_stay_in_registers_for_all_their_passes(box, device):
+    verify_kernels(
+        box,
+        device,
+        "x: inout f16[g, c, n]; w: f32[c]; t: optional f16[n]; best: out i32[g, n]",
+        "best = argmax(x, over=c); s = x * w + t; x = exp(s - logsumexp(s, over=c))",
+        "((e := np.exp(x * w[:, None] + (0 if t is None else t))) / e.sum(1, keepdims=True), x.argmax(1))",
+        {
+            "tiny_columns": [{"g": 3, "c": c, "n": 45} for c in (1, 4, 7)],
+            "short_columns": [
+                *({"g": 2, "c": c, "n": 19} for c in (8, 11, 37, 512)),
+                {"g": 1, "c": 90, "n": 3, "t.given": False, "x": "ties"},
+                {"g": 1, "c": 35, "n": 68_000},
+            ],
+        },
+    )  # fmt: skip
+    assert len(kernels_of(box, {"g": 2, "c": 513, "n": 19})) > 1
+    assert len(kernels_of(box, {"g": 2, "c": 90, "n": 3})) > 1  # Its loads would not be coalesced.
+
+
+@pytest.mark.slow
+def test_a_quotient_by_a_row_s_divisor_is_correctly_rounded_before_it_is_made_whole(box, device):
+    args = "x: f32[m, n]; b: f32[m]; whole: out f32[m, n]; q: out i8[m, n]; u: out u8[m, n]"
+    write_compute(box, args, "whole = floor(x / b); q = x / b; u = x / b")
+    b = np.array([0.1, 3, -49, 1e-42, 1e-25, 1e30, 3e38, 0, np.inf, np.nan], np.float32)
+    with np.errstate(all="ignore"):
+        x = np.arange(-300, 300, 0.5, np.float32) * np.nan_to_num(b, nan=1, posinf=1)[:, None]
+        x[:, :3] = 1e30, -np.inf, np.nan
+        quotient = x / b[:, None]
+    whole, q, u = kbuild.load("k.toml", device=device)(x, b)
+    np.testing.assert_array_equal(whole, np.floor(quotient))
+    np.testing.assert_array_equal(q, np.clip(np.rint(np.nan_to_num(quotient)), -128, 127))
+    np.testing.assert_array_equal(u, np.clip(np.rint(np.nan_to_num(quotient)), 0, 255))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("over", ["m", "n"])
 @pytest.mark.parametrize("passes", [1, 3])
@@ -190,8 +284,8 @@ def test_tiles_of_any_width_and_wide_tiles_in_clusters_give_the_same_results(box
     verified(box, device, *knobs(lanes=[3, 19], split=[1, 3], finish=["cluster", "last-block"]))
 
     wide = ["--set=g=1", *(f"--set=m={m}" for m in (4, 13)), "--set=n=65539"]
-    plans = box.json("plan", "k.toml", "--set=g=1", "--set=m=7", "--set=n=65539").only
-    assert plans["launches"][0]["kernel"] == "wide_odd_columns"
+    case = {"g": 1, "m": 7, "n": 65539, "compute.split": 1}
+    assert kernels_of(box, case) == ["wide_odd_columns"]
     verified(box, device, *wide, *knobs(split=[1, 2], finish=["cluster"]))
 
 

@@ -64,3 +64,12 @@ def test_no_offset_wraps_past_2_to_the_31(box):
     write_compute(box, args, formulas)
     for m, n in [(2**30 + 1, 5), (2**29, 16), (2**21, 4096), (2**17, 70_001), (3, 2**31 + 8)]:
         assert check_offsets(program_of(box, {"m": m, "n": n}), 120) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("formula", ["x * at(x, n=0)", "x - mean(x, over=m)"])
+def test_kernels_that_count_in_32_bits_hand_larger_arrays_to_the_others(box, formula):
+    write_compute(box, "x: bf16[m, n]; y: out bf16[m, n]", f"y = {formula}")
+    shapes = [(2**31 // 5, 5), (2**31, 5), (2**28 - 1, 64), (5, 2**31 - 1), (40, 2**30), (3, 2**32)]
+    for m, n in shapes:
+        assert check_offsets(program_of(box, {"m": m, "n": n}), 120) is None

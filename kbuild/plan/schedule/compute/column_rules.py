@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from kbuild.plan.schedule.compute.passes import Passes
 from kbuild.plan.schedule.compute.rules import (
@@ -18,30 +19,70 @@ from kbuild.plan.schedule.compute.rules import (
     split_limits,
     split_notes,
 )
+from kbuild.runtime.arithmetic import prev_pow2
 
+_HEADER = "compute_columns.cuh"
+_LOADED_REGISTERS = 32  # for the inputs that a thread loads singly at one time
 _REGISTERS = 64  # for the inputs and the partial results of a thread that also reduces its row
 _SUITS_A_CLUSTER = "$groups * $length * $vectors <= 2**19"
 
 
-def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
-    # Few threads keep columns on an SM, so each needs more loads in flight if it has the registers.
-    registers = passes.held_registers + passes.width * passes.column_bytes // 4
-    is_light = passes.is_light and not passes.element_stores
-    rows = max(2, passes.vectors_within(8 if is_light and registers <= 12 else 4))
-    # An SM then holds two blocks of 512 threads. From sm_100 on, this code needs more registers.
-    fits_64_registers = is_light and registers <= 20 and arch < 100 and not choices.unroll
-    resident = 2 if fits_64_registers else 1
-    rows = choices.unroll or rows
+class _Tile(NamedTuple):
+    """A thread loads `vectors` of `width` elements from each of `rows` rows at a time."""
+
+    width: int
+    vectors: int
+    rows: int
+    resident: int  # how many blocks of 512 threads an SM holds
+    sm_threads: int  # how many it takes to keep the memory busy
+    prefetches: bool = False
+
+    def kernel(self, name: str) -> Kernel:
+        tile = f"{self.width}, {self.vectors}, {self.rows}, {self.prefetches}".lower()
+        call = f"run_columns<kb::ColumnTile<{tile}>>"
+        return Kernel(name, call, "ColumnSchedule", f"512, {self.resident}", _HEADER)
+
+
+def _tiles(passes: Passes, choices: Choices, is_light: bool, arch: int) -> list[_Tile]:
+    """Return the tiles for a vector of columns, for several single ones, and for one.
+
+    Few threads keep columns on an SM, so each has as many loads in flight as its registers allow.
+    """
+    scalars = passes.registers_for_one(passes.scalar_inputs)
+    elements = passes.registers_for_one(passes.held_inputs)
+    registers = passes.held_registers + scalars + passes.width * passes.column_bytes // 4
     spread = min(4, passes.width)
-    wide_rows, single_rows, single_resident = max(1, 2 * rows // spread), 2 * rows, resident
-    if is_light and len(passes.held_inputs) == 1 and not choices.unroll:
-        if passes.width >= 4:
-            wide_rows = 8  # A short column then takes a single turn.
-        if passes.column_bytes <= 16:  # A thread with a single column has registers to spare.
-            single_rows, single_resident = 16, 2 if arch < 100 else 1
+
+    def single_rows(columns: int, most: int) -> int:
+        if choices.unroll:
+            return max(1, 2 * choices.unroll // columns)
+        fitting = _LOADED_REGISTERS // max(1, columns * elements + scalars)
+        return min(most, prev_pow2(max(1, fitting)))
+
+    def resident(has_few_results: bool) -> int:
+        """From sm_100 on, this code needs more than 64 registers."""
+        return 2 if has_few_results and is_light and arch < 100 and not choices.unroll else 1
+
+    most_rows = 8 if is_light and registers <= 12 else 4
+    rows = choices.unroll or max(2, passes.vectors_within(most_rows))
+    is_shallow = rows * passes.held_registers <= 16 and registers <= 20
+    singles_resident = resident(passes.column_bytes <= 16)
+    wide_threads = 512 if is_light and elements == 1 and not scalars else 1024
+    return [
+        _Tile(passes.width, 1, rows, resident(registers <= 20), 1024 if is_shallow else 512),
+        _Tile(1, spread, single_rows(spread, 8), singles_resident, wide_threads),
+        _Tile(1, 1, single_rows(1, 16), singles_resident, 512 * singles_resident),
+    ]
+
+
+def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
+    is_light = passes.is_light and not passes.element_stores
+    aligned, wide, single = _tiles(passes, choices, is_light, arch)
+    spread = wide.vectors
     lets = {
         **_kernel_lets(passes, is_light, spread),
-        "deepest": f"{rows} if $in_vectors else {wide_rows} if $wants_wide else {single_rows}",
+        "deepest": f"""
+            {aligned.rows} if $in_vectors else {wide.rows} if $wants_wide else {single.rows}""",
         **_block_lets(is_light, _merges_slowly(passes)),
         "is_wide": "$wants_wide and $lanes % 32 == 0",  # It spaces the columns a warp apart.
         "tiles": "cdiv($cols if $wants_wide and not $is_wide else $units, max(1, $lanes))",
@@ -49,11 +90,10 @@ def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
         "block_rows": "prev_pow2(max(1, min($threads, 512) // max(1, $lanes)))",
         "sharers": "min($block_rows, $wanted_sharers)",
         "batches": "cdiv($length, $sharers * $deepest)",
-        # Single elements need more threads to keep the memory busy, unless they are few.
         "goal": f"""
-            target.sms * (512 if $in_vectors or $cols <= 256 and $elements <= 2**20 else
-            {512 if is_light else 1024} if $is_wide else {512 * single_resident})
-            // max(1, $threads)""",
+            target.sms * (512 if $cols <= 256 and $elements <= 2**20 else
+            {aligned.sm_threads} if $in_vectors else
+            {wide.sm_threads} if $is_wide else {single.sm_threads}) // max(1, $threads)""",
         # One wave of between one and two blocks for each SM would end unevenly.
         "filling_splits": "$goal // max(1, $group_blocks * $tiles)",
         "wave_splits": "cdiv(6 * target.sms, max(1, $group_blocks * $tiles))",
@@ -63,7 +103,7 @@ def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
             clamp($wave_splits if $filling_splits < 2 and $batches > 12 else $filling_splits,
             1, $batches)""",
     }
-    if resident == 1:
+    if aligned.resident == 1:
         # A GPU holds fewer blocks when they are in clusters, and these are large.
         blocks = "$group_blocks * $tiles * $wanted_splits"
         lets["prefers_cluster"] = f"{_SUITS_A_CLUSTER} and {blocks} * $threads <= 384 * target.sms"
@@ -71,13 +111,10 @@ def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
         lets["wanted_sharers"] = "next_pow2(max(1, cdiv($length, 4 * max(1, $splits))))"
         lets["threads"] = "256"
         lets["lanes"] = "max(8, min($threads, 512) // $wanted_sharers)"
-    prefetches = not is_light  # Single elements of a few rows leave too little in flight.
     kernels = {
-        "$in_vectors": _kernel("aligned_columns", (passes.width, 1, rows, False), resident),
-        "$is_wide": _kernel("wide_odd_columns", (1, spread, wide_rows, prefetches), resident),
-        "not $in_vectors and not $is_wide": _kernel(
-            "odd_columns", (1, 1, single_rows, prefetches), single_resident
-        ),
+        "$in_vectors": aligned.kernel("aligned_columns"),
+        "$is_wide": wide.kernel("wide_odd_columns"),
+        "not $in_vectors and not $is_wide": single.kernel("odd_columns"),
     }
     rules = _rules(passes, choices, lets, kernels)
     message = "down columns, `lanes` must be from 1 to 512, and is {$lanes}"
@@ -206,15 +243,11 @@ def along_rows_and_down_columns(passes: Passes, choices: Choices) -> Rules:
     }
     # A block's threads wait for one another in each row, so those with few loads also prefetch.
     prefetches = vectors * passes.held_registers < 32
-    kernels = {"true": _kernel("rows_and_columns", (passes.width, vectors, 1, prefetches), 1)}
+    tile = _Tile(passes.width, vectors, rows=1, resident=1, sm_threads=512, prefetches=prefetches)
+    kernels = {"true": tile.kernel("rows_and_columns")}
     rules = _rules(passes, choices, lets, kernels)
     note = "a block holds a row, so its reductions and those down the columns share one read"
     return rules._replace(notes=[("true", note), *rules.notes])
-
-
-def _kernel(name: str, tile: tuple[int, int, int, bool], blocks: int) -> Kernel:
-    call = f"run_columns<kb::ColumnTile<{', '.join(map(str, tile)).lower()}>>"
-    return Kernel(name, call, "ColumnSchedule", f"512, {blocks}")
 
 
 def _rules(
@@ -267,7 +300,7 @@ def _launches(passes: Passes, kernels: Mapping[str, Kernel]) -> list[Launch]:
         for when, kernel in kernels.items()
     ]
     merge = Launch(
-        Kernel("merge_columns", "merge_columns", "ColumnSchedule", "1024, 1"),
+        Kernel("merge_columns", "merge_columns", "ColumnSchedule", "1024, 1", _HEADER),
         when="$finish == 'second-kernel'",
         grid="cdiv($groups * $mergers, $merge_rows) * cdiv($cols, $merge_lanes)",
         block=("$merge_lanes", "$merge_rows"),

@@ -20,9 +20,10 @@ _KEYWORDS_AND_MACROS = """
 """
 # kbuild/compute.cu.j2 and the lines that go into it use these.
 _TEMPLATE_NAMES = """
-    arrivals col column finds_positions finish for_each_input group held i kb leading_pointer load
-    load_shared merge merges number other partials passes row row_after rows_on run set_count
-    shared span state_words visit walk
+    arrivals col column finds_positions finish first_row for_each_input for_each_own group held i kb
+    leading_pointer load load_scalars load_shared merge merges number other own_buffers partials
+    passes prefetch_scalars row row_after rows_on run scalars set_count shared span stage
+    state_words visit walk with_cols with_short_rows with_small_strides
 """
 _TAKEN = frozenset(f"{_KEYWORDS_AND_MACROS} {_TEMPLATE_NAMES}".split())
 

@@ -78,6 +78,7 @@ class EngineSchedule(Schedule):
             "compute": {
                 "real": lowering.program.real.ctype,
                 "stages": lowering.stages,
+                "headers": lowering.headers,
                 "has_fixed_order": lowering.choices.has_fixed_order,
             }
         }
@@ -134,7 +135,7 @@ def _reads(stages: list[LoweredStage], scope: Scope) -> dict[str, int]:
 
 def _reads_of_stage(stage: LoweredStage, scope: Scope) -> dict[str, int]:
     passes = stage.passes
-    lets = (f"{stage.prefix}.{name}" for name in ("held", "short", "singly", "fits"))
+    lets = (f"{stage.prefix}.{name}" for name in ("held", "short", "singly", "fits", "is_tiny"))
     is_held = any(name in scope.recipe.lets and scope.lookup(name) for name in lets)
     reads: Counter[str] = Counter()
     for number in range(passes.count):

@@ -6,17 +6,17 @@ users verify their recipes again.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from kbuild.base.errors import Location
-from kbuild.plan.schedule.compute import column_rules, graph, row_rules
+from kbuild.plan.schedule.compute import column_rules, graph, row_rules, short_column_rules
 from kbuild.plan.schedule.compute.formulas import Formulas, numbered_axes
 from kbuild.plan.schedule.compute.passes import Passes
 from kbuild.plan.schedule.compute.rules import Choices, Kernel, Launch, Rules
 from kbuild.plan.schedule.compute.source import StageSource
-from kbuild.plan.schedule.compute.stages import Buffer, Stage, divide
+from kbuild.plan.schedule.compute.stages import Buffer, Stage, add_transposed_stage, divide
 from kbuild.plan.schedule.shorthand import Shorthand, product
 from kbuild.recipe.expr import Expr, parse
 from kbuild.recipe.model import Arg, Condition, KernelCall, LaunchSpec, Recipe, Word
@@ -46,6 +46,7 @@ class Computation:
     # A buffer that is not here may have any stride on each axis that no stage takes in vectors.
     strides: Mapping[str, Sequence[str]] = field(default_factory=dict)
     is_exact: bool = False  # If so, every function and quotient is CUDA's own, and fp8 overflows.
+    may_transpose: bool = True  # That adds a stage, and so changes the names of the plan's lets.
 
 
 @dataclass
@@ -80,6 +81,8 @@ class Lowering:
         self._key = key
         self._where = where
         self.program = divide(computation.formulas, computation.buffers, f"{key}.")
+        if computation.may_transpose and any(stage.domain.down for stage in self.program.stages):
+            add_transposed_stage(self.program, computation.formulas)
         self._passes = {stage: Passes(stage, self.program) for stage in self.program.every_stage}
         self._strides = {name: self._strides_of(name) for name in self.program.buffers}
 
@@ -103,13 +106,14 @@ class Lowering:
         is_alone = len(self._passes) == 1
         lowered: dict[Stage, LoweredStage] = {}
         for number, (stage, passes) in enumerate(self._passes.items(), 1):
+            source = StageSource(passes, self._strides, scalars, self.computation.is_exact)
             lowered[stage] = LoweredStage(
                 number,
                 prefix=self._key if is_alone else f"{self._key}.stage{number}",
                 suffix="" if is_alone else str(number),
                 passes=passes,
-                source=StageSource(passes, self._strides, scalars, self.computation.is_exact),
-                rules=self._rules(passes),
+                source=source,
+                rules=self._rules(passes, source, is_first=not lowered),
             )
         for stage in self.program.stages:
             own = lowered[stage]
@@ -122,6 +126,10 @@ class Lowering:
                 lowered[each].when = _both(is_needed, self._is_wanted([each]))
         return list(lowered.values())
 
+    @property
+    def headers(self) -> list[str]:
+        return sorted({kernel.header for stage in self.stages for kernel in stage.kernels})
+
     def _is_wanted(self, stages: Sequence[Stage]) -> str:
         """Return whether the caller has given some output of each of these stages."""
         tests = [
@@ -131,53 +139,77 @@ class Lowering:
         ]
         return " and ".join(tests) or "true"
 
-    def _rules(self, passes: Passes) -> Rules:
-        if not passes.domain.down:
-            rules = row_rules.along_rows(passes, self.choices)
+    def _rules(self, passes: Passes, source: StageSource, is_first: bool) -> Rules:
+        if passes.domain.is_transposed:
+            rules = short_column_rules.short_columns(passes, self.choices)
+        elif not passes.domain.down:
+            rules = row_rules.along_rows(passes, self.choices, is_first)
         elif passes.merges:
             rules = column_rules.along_rows_and_down_columns(passes, self.choices)
         else:
             rules = column_rules.down_columns(passes, self.choices, int(self._scope.values["arch"]))
-        return rules._replace(lets={**self._sizes(passes), **rules.lets, **self.choices.lets})
+        return rules._replace(
+            lets={**self._sizes(passes, source), **rules.lets, **self.choices.lets}
+        )
 
-    def _sizes(self, passes: Passes) -> dict[str, str]:
+    def _sizes(self, passes: Passes, source: StageSource) -> dict[str, str]:
         domain = passes.domain
         lets = {"cols": elements(domain.cols)}
         if domain.down:
             lets |= {"groups": elements(domain.groups), "length": elements(domain.down)}
         else:
             lets["rows"] = elements(domain.rows)
+        lets["dense"] = " and ".join(self._dense_tests(passes)) or "true"
+        if passes.may_use_32_bits:
+            stride_bits = " | ".join(f"({stride})" for stride in source.used_strides) or "0"
+            lets["has_small_strides"] = f"0 <= ({stride_bits}) < 2**32"
+        if domain.is_transposed:
+            return lets | {"inner": elements(domain.inner)}
         # These are the strides from one row to the next.
         strides = {name: self._strides[name][: -len(domain.cols)] for name in passes.vector_buffers}
         whole = domain.rows + domain.cols
-        dense = (
-            f"{stride} == {elements(whole[whole.index(axis) + 1 :])}"
-            for name in passes.own_buffers
-            for axis, stride in zip(self.program.buffers[name].axes, strides[name], strict=False)
-        )
-        lets["dense"] = " and ".join(dense) or "true"
         multiples = " | ".join(dict.fromkeys(f"({s})" for own in strides.values() for s in own))
-        is_flat = multiples and self._may_be_flat(passes)
-        if is_flat:
+        is_one_row = multiples and self._may_be_one_row(passes)
+        if is_one_row:
             lets["cols"] = f"{elements(whole)} if $dense else {lets['cols']}"
             lets["rows"] = f"1 if $dense else {lets['rows']}"
 
         def is_aligned(width: int) -> str:
             tests = [f"$cols % {width} == 0"]
-            if is_flat:
+            if is_one_row:
                 tests.append(f"($dense or ({multiples}) % {width} == 0)")
             elif multiples:
                 tests.append(f"({multiples}) % {width} == 0")
-            for name in strides.keys() & self.computation.buffers.keys():
-                tests.append(f"{name}.alignment >= {width * self.program.buffers[name].dtype.size}")
-            return " and ".join(sorted(tests))
+            return " and ".join(sorted(tests + self._alignment_tests(strides, width)))
 
         lets["aligned"] = is_aligned(passes.width)
-        if not domain.down:
+        if passes.is_elementwise:
+            tests = self._alignment_tests(passes.own_buffers, passes.width)
+            lets["starts_aligned"] = " and ".join(tests) or "true"
+        elif not domain.down and passes.has_pairs:
             lets["aligned_pairs"] = is_aligned(2)
         return lets
 
-    def _may_be_flat(self, passes: Passes) -> bool:
+    def _dense_tests(self, passes: Passes) -> Iterator[str]:
+        """Yield what must hold for a stage's rows to lie end to end in each of its own buffers.
+
+        A transposed stage asks only that they have no gaps.
+        """
+        domain = passes.domain
+        for name in passes.own_buffers:
+            axes = self.program.buffers[name].axes
+            order = axes if domain.is_transposed else domain.rows + domain.cols
+            for axis, stride in zip(axes, self._strides[name], strict=True):
+                if axis not in passes.contiguous_axes(name):
+                    yield f"{stride} == {elements(order[order.index(axis) + 1 :])}"
+
+    def _alignment_tests(self, names: Iterable[str], width: int) -> list[str]:
+        """Scratch is always aligned, so it needs no test."""
+        buffers = self.computation.buffers
+        given = (name for name in names if name in buffers)
+        return [f"{name}.alignment >= {width * buffers[name].dtype.size}" for name in given]
+
+    def _may_be_one_row(self, passes: Passes) -> bool:
         """Return whether it works on equal shapes, so that dense buffers are each one long row."""
         whole = passes.domain.rows + passes.domain.cols
         if passes.reducer_of or passes.row_stores:

@@ -92,7 +92,7 @@ OPERATIONS = {
     "multiply": _infix("*", PRODUCT, lambda g, y, a, b: (g * b, g * a)),
     "divide": _infix("/", PRODUCT, lambda g, y, a, b: (g / b, -(g * y / b))),
     "negate": Operation("-{}", "-{}", "-{}", lambda g, y, x: (-g,), UNARY),
-    "floor_divide": _infix("//", PRODUCT)._replace(cpp="kb::floor_quotient({}, {})"),
+    "floor_divide": _infix("//", PRODUCT)._replace(cpp="kb::floor_div({}, {})"),
     "modulo": _infix(
         "%", PRODUCT, lambda g, y, a, b: (g, -(g * arithmetic("floor_divide", a, b)))
     )._replace(cpp="kb::mod({}, {})"),

@@ -54,7 +54,6 @@ class Passes:
             self.level[node] = below + (self.reducer_of.get(node) in self.row_reducers)
         self.merges = max((self.level[each.value] + 1 for each in self.row_reducers), default=0)
 
-        whole = self.domain.rows + self.domain.cols
         self.element_stores: dict[str, Node] = {}
         self.row_stores: dict[str, Node] = {}
         self.column_stores: dict[str, Node] = {}
@@ -62,7 +61,7 @@ class Passes:
             axes = program.buffers[name].axes
             if set(axes).isdisjoint(self.domain.cols):
                 self.row_stores[name] = value
-            elif axes == whole:
+            elif self.domain.is_whole(axes):
                 self.element_stores[name] = value
             else:
                 self.column_stores[name] = value
@@ -98,7 +97,39 @@ class Passes:
 
     @property
     def only_reduces_rows(self) -> bool:
-        return self.count == self.merges == 1 and not self.domain.down and not self.element_stores
+        is_along_rows = not self.domain.down and not self.domain.is_transposed
+        return self.count == self.merges == 1 and is_along_rows and not self.element_stores
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether it stores whole rows, and reduces nothing."""
+        return bool(self.domain.rows and self.element_stores and not self.reducer_of)
+
+    @property
+    def has_tiny_rows(self) -> bool:
+        """Whether it needs the kernel for rows of under eight elements.
+
+        That kernel's stores along a row would not be coalesced. A mere sum or extreme of one input
+        is quick enough without it.
+        """
+        if self.domain.is_transposed:
+            return True
+        if self.domain.down or self.element_stores or not self.domain.rows or not self.merges:
+            return False
+        first, *others = self.row_reducers
+        is_mere = not others and first.value.op == "load" and first.state_bytes == first.value_bytes
+        return len(self.domain.cols) == 1 and not is_mere
+
+    @property
+    def merges_rows_slowly(self) -> bool:
+        """Whether merging its lanes is much of its work, so that few should share a row."""
+        state_bytes = sum(each.state_bytes for each in self.row_reducers)
+        return state_bytes >= 12 and not self.element_stores
+
+    @property
+    def may_use_32_bits(self) -> bool:
+        """Whether some of its kernels need their strides to fit in 32 bits."""
+        return self.is_elementwise or self.has_tiny_rows
 
     @property
     def is_light(self) -> bool:
@@ -135,8 +166,13 @@ class Passes:
         return [node for node in nodes if node.op == "load" and self.has_columns(node)]
 
     def is_vector(self, load: Node) -> bool:
-        """Return whether a load takes the stage's own columns, which lie next to one another."""
+        """Return whether a load takes the stage's own columns, which lie next to one another.
+
+        In a transposed stage, they lie a stride apart.
+        """
         buffer = self.program.buffers[load.detail]
+        if self.domain.is_transposed:
+            return is_plain(load, buffer)
         return is_plain(load, buffer) and buffer.axes[-len(self.domain.cols) :] == self.domain.cols
 
     def is_run(self, load: Node) -> bool:
@@ -144,6 +180,7 @@ class Passes:
         *leading, last = load.operands
         if (
             self.is_vector(load)
+            or self.domain.is_transposed
             or len(self.domain.cols) != 1
             or any(map(self.has_columns, leading))
         ):
@@ -155,6 +192,21 @@ class Passes:
     def vector_inputs(self) -> list[str]:
         return [load.detail for load in self.element_loads if self.is_vector(load)]
 
+    @cached_property
+    def scalar_inputs(self) -> dict[str, Node]:
+        """These inputs have one element for the whole row, which is loaded with its vectors."""
+        reducers = (*self.row_reducers, *self.column_reducers)
+        stores = self.element_stores | self.row_stores
+        nodes = graph.walk([*stores.values(), *(each.value for each in reducers)])
+        return {
+            node.detail: node
+            for node in nodes
+            if node.op == "load"
+            and is_plain(node, self.program.buffers[node.detail])
+            and not self.has_columns(node)
+            and node.detail not in self.stage.stores
+        }
+
     def is_shared(self, name: str) -> bool:
         """Return whether several rows read the same elements of an input."""
         return not set(self.domain.rows) <= set(self.program.buffers[name].axes)
@@ -162,7 +214,7 @@ class Passes:
     @cached_property
     def held_inputs(self) -> list[str]:
         """With several passes, what every row shares, such as a weight, is kept apart."""
-        if self.count == 1 and not self.domain.down:
+        if self.count == 1 and not self.domain.down and not self.domain.is_transposed:
             return self.vector_inputs
         buffers, rows = self.program.buffers, set(self.domain.rows)
         return [n for n in self.vector_inputs if not rows or rows.intersection(buffers[n].axes)]
@@ -192,11 +244,21 @@ class Passes:
         sizes = [self.program.buffers[name].dtype.size for name in (*self.vector_buffers, *runs)]
         return min(_MOST_VECTOR_ELEMENTS, _VECTOR_BYTES // max(sizes, default=4))
 
+    @property
+    def has_pairs(self) -> bool:
+        """Whether some of a row's own elements are so small that two fit in a register."""
+        sizes = (self.program.buffers[name].dtype.size for name in self.own_buffers)
+        return self.width >= 4 and min(sizes, default=4) < 4
+
     @cached_property
     def held_registers(self) -> int:
         """The registers that one vector of each held input takes."""
         sizes = (self.program.buffers[name].dtype.size for name in self.held_inputs)
         return sum(round_up(self.width * size, 4) // 4 for size in sizes)
+
+    def registers_for_one(self, names: Iterable[str]) -> int:
+        """Return the registers that one element of each of these buffers takes, if none share."""
+        return sum(max(1, self.program.buffers[name].dtype.size // 4) for name in names)
 
     def vectors_within(
         self, most: int, registers: int = _HELD_REGISTERS, more_for_each: int = 0
@@ -232,6 +294,8 @@ class Passes:
 
     def contiguous_axes(self, name: str) -> tuple[str, ...]:
         """Return the last axes of a buffer that this stage needs to be dense."""
+        if self.domain.is_transposed:
+            return ()
         if name in self.vector_buffers:
             return self.domain.cols
         is_run = any(load.detail == name and self.is_run(load) for load in self.element_loads)

@@ -1,10 +1,12 @@
 """The rules for a stage that works along rows, as in compute_rows.cuh.
 
-short_row_rules.py has those for rows that only a few lanes take.
+short_row_rules.py has those for rows that only a few lanes take, tiny_row_rules.py for rows that
+one thread takes, and flat_rules.py for a stage with no reduction.
 """
 
 from __future__ import annotations
 
+from kbuild.plan.schedule.compute.flat_rules import MOST_FLAT_THREADS, FlatRules
 from kbuild.plan.schedule.compute.passes import Passes
 from kbuild.plan.schedule.compute.rules import (
     PREFETCH_MEMBERS,
@@ -21,17 +23,23 @@ from kbuild.plan.schedule.compute.rules import (
     split_notes,
 )
 from kbuild.plan.schedule.compute.short_row_rules import ShortRowRules
+from kbuild.plan.schedule.compute.tiny_row_rules import (
+    SUITS_TINY_ROWS,
+    tiny_row_launch,
+    tiny_row_lets,
+)
 
 _SINGLE_ITEMS = 4  # that a thread takes from a row of a small array that is not aligned
 _LEAN_VECTORS = 4  # A thread that holds no more than these needs few registers.
 
 
-def along_rows(passes: Passes, choices: Choices) -> Rules:
-    return _RowRules(passes, choices).rules()
+def along_rows(passes: Passes, choices: Choices, is_first_stage: bool) -> Rules:
+    return _RowRules(passes, choices, is_first_stage).rules()
 
 
 class _RowRules:
-    def __init__(self, passes: Passes, choices: Choices) -> None:
+    def __init__(self, passes: Passes, choices: Choices, is_first_stage: bool) -> None:
+        self._is_first_stage = is_first_stage
         self._passes = passes
         self._choices = choices
         self._width = passes.width
@@ -41,13 +49,17 @@ class _RowRules:
         most = 8 if self._holds or (passes.only_reduces_rows and passes.is_light) else 4
         self._vectors = choices.unroll or passes.vectors_within(most)
         # The kernel for rows that are not aligned needs registers for its edges and narrow loads.
-        self._odd_vectors = choices.unroll or passes.vectors_within(4, registers=16)
-        self._has_single_kernel = not self._holds and not choices.has_fixed_order
-        has_short_kernels = passes.domain.rows and not choices.has_fixed_order
+        odd_registers = 32 if passes.only_reduces_rows else 16
+        self._odd_vectors = choices.unroll or passes.vectors_within(4, odd_registers)
+        self._flat = FlatRules(passes) if passes.is_elementwise else None
+        self._has_single_kernel = not (self._holds or choices.has_fixed_order or self._flat)
+        has_short_kernels = passes.domain.rows and passes.merges and not choices.has_fixed_order
         self._short = ShortRowRules(passes) if has_short_kernels else None
+        self._has_tiny_kernel = passes.has_tiny_rows and not choices.has_fixed_order
 
     def rules(self) -> Rules:
         passes = self._passes
+        most_short_threads = MOST_FLAT_THREADS if self._flat else 256
         lets = {
             "vectors": f"cdiv($cols, {self._width})",
             **self._wanted_splits(),
@@ -56,14 +68,24 @@ class _RowRules:
             "chunk": f"$part_vectors * {self._width}",
             **self._lanes(),
             "threads": "128",
-            "block_rows": """
-                1 if $splits > 1 else
-                max(1, (min($threads, 256) if $short else $threads) // max(1, $lanes))""",
+            "block_threads": f"min($threads, {most_short_threads}) if $short else $threads",
+            "block_rows": "1 if $splits > 1 else max(1, $block_threads // max(1, $lanes))",
             "blocks": "cdiv($rows, $block_rows * $rows_per_thread) * $splits",
             **prefetch_lets(passes, "$rows"),
+            "is_brief": "false" if self._is_first_stage else "$blocks <= 8",
         }
         if not passes.merges:
             lets["finish"] = "'none'"
+        if self._has_tiny_kernel:
+            is_tiny = f"{SUITS_TINY_ROWS} and not $aligned"
+            lets["is_tiny"] = "false" if self._choices.shapes_the_grid else is_tiny
+            lets |= tiny_row_lets(passes)
+            lets["blocks"] = f"$tiny_blocks if $is_tiny else {lets['blocks']}"
+        if self._flat:
+            lets |= self._flat.lets()
+            lets["blocks"] = f"$flat_blocks if $short else {lets['blocks']}"
+            lets["wanted_splits"] = f"1 if $wants_flat else {lets['wanted_splits']}"
+            lets["wanted_lanes"] = f"1 if $wants_flat and $splits == 1 else {lets['wanted_lanes']}"
         if self._holds:
             lets["held"] = f"""
                 not $short and $partial_count == 0
@@ -140,14 +162,17 @@ class _RowRules:
             is_large = "$rows * $vectors >= 2**22"
             shallowest = "2 if $partial_count else 1"
             is_long = "$is_large and $vectors > 1024 or $splits > 1"
+            if self._passes.merges_rows_slowly:
+                is_long += " or not $aligned"
             deepest = f"{vectors} if {is_long} else {min(vectors, _LEAN_VECTORS)}"
         else:
             # A thread that has more vectors than it loads at a time waits for each batch in turn.
             # A short row's lanes are rounded up to a power of two, so they get fewer than these.
             is_large = "$rows * $vectors > 3 * 2**20"
             shallowest = "4 if $splits > 1 else 2"
+            short_odd_depth = 12 if self._passes.merges_rows_slowly else 6
             deepest = f"""
-                (min(6, {vectors}) if $aligned else 6) if $vectors <= 128 else
+                (min(6, {vectors}) if $aligned else {short_odd_depth}) if $vectors <= 128 else
                 ({vectors} if $aligned else 4) * (2 if $takes_two_batches else 1)"""
             lets["takes_two_batches"] = f"""
                 $is_large and not $aligned or $splits == 1 and $rows > target.sms
@@ -262,6 +287,8 @@ class _RowRules:
             _launch(kernel, when)._replace(smem=smem)
             for kernel, when, smem in (self._short.kernels() if self._short else [])
         ]
+        if self._flat:
+            launches += self._flat.launches()
         if self._has_single_kernel:
             single = _kernel("single_rows", 1, _SINGLE_ITEMS, aligned=True, holds=True)
             launches.append(_launch(single, "$singly"))
@@ -276,6 +303,9 @@ class _RowRules:
         for merges in range(1, passes.merges + 1):
             is_split = merges < passes.count
             launches.append(_launch(looped, "$finish == 'second-kernel'", merges, is_split))
+        if self._has_tiny_kernel:
+            others = [each._replace(when=f"not $is_tiny and ({each.when})") for each in launches]
+            return [tiny_row_launch(passes, "tiny_rows"), *others]
         return launches
 
     def _held_launches(self) -> list[Launch]:
@@ -298,6 +328,7 @@ class _RowRules:
         passes = self._passes
         notes = [
             *(self._short.notes() if self._short else []),
+            *(self._flat.notes() if self._flat else []),
             ("not $short and $splits == 1", "each row gets {$lanes} threads of one block"),
             (
                 "$splits > 1",
@@ -323,12 +354,22 @@ class _RowRules:
                 ),
             ]
             why_split = "a row is too long for one block, or " + why_split
-        return notes + split_notes(self._choices, why_split) if passes.merges else notes
+        if passes.merges:
+            notes += split_notes(self._choices, why_split)
+        if self._has_tiny_kernel:
+            others = [(f"not $is_tiny and ({when})", note) for when, note in notes]
+            return [
+                ("$is_tiny", "rows of {$cols} are so short that one thread takes each"),
+                *others,
+            ]
+        return notes
 
 
 def _kernel(name: str, width: int, vectors: int, aligned: bool, holds: bool) -> Kernel:
     tile = f"{width}, {vectors}, {aligned}, {holds}".lower()
-    return Kernel(name, f"run_rows<kb::RowTile<{tile}>>", "RowSchedule", "1024, 1")
+    return Kernel(
+        name, f"run_rows<kb::RowTile<{tile}>>", "RowSchedule", "1024, 1", "compute_rows.cuh"
+    )
 
 
 def _launch(kernel: Kernel, when: str, merges_before: int = 0, is_split: bool = True) -> Launch:
@@ -337,7 +378,9 @@ def _launch(kernel: Kernel, when: str, merges_before: int = 0, is_split: bool = 
     schedule = {name: f"${name}" for name in names}
     schedule |= {"is_dense": "$dense", "parts": parts, "merges_before": str(merges_before)}
     if not merges_before:
-        schedule |= PREFETCH_MEMBERS
+        schedule |= PREFETCH_MEMBERS | {"is_brief": "$is_brief"}
+    elif not is_split:
+        schedule["is_brief"] = "true"
     grid = f"cdiv($rows, $block_rows * $rows_per_thread) * {parts}"
     lanes = "$lanes" if is_split else "min(round_up(cdiv($splits, 4), 32), $lanes)"
     cluster = "$splits if $finish == 'cluster' else 1"

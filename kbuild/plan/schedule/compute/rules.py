@@ -1,8 +1,9 @@
 """How a stage is spread over the GPU, as planning expressions and the kernels that they choose.
 
-`row_rules.py` and `column_rules.py` have the rules themselves, and docs/compute-schedules.md gives
+The modules that end in `_rules.py` have the rules themselves, and docs/compute-schedules.md gives
 their reasons. In them `$name` is one of the stage's lets. The lowering gives `$cols`, `$aligned`,
-`$dense`, and either `$rows` and `$aligned_pairs` or, down columns, `$groups` and `$length`.
+`$dense`, and either `$rows` or, down columns, `$groups` and `$length`. It gives `$aligned_pairs`
+and `$has_small_strides` to the stages whose kernels need those.
 """
 
 from __future__ import annotations
@@ -26,12 +27,18 @@ class Choices(NamedTuple):
     # If so, the order of a sum depends on the reduced axis and these choices, and on nothing else.
     has_fixed_order: bool = False
 
+    @property
+    def shapes_the_grid(self) -> bool:
+        """Whether they give lanes or a split, which rules out the kernels that have neither."""
+        return "lanes" in self.lets or "splits" in self.lets
+
 
 class Kernel(NamedTuple):
     name: str
     call: str  # the function of the engine's headers
     schedule: str  # the type of its second argument
     bounds: str
+    header: str
 
 
 class Launch(NamedTuple):

@@ -12,6 +12,7 @@ from kbuild.plan.schedule.compute.passes import Passes
 from kbuild.plan.schedule.compute.rules import Kernel, Notes
 from kbuild.runtime.arithmetic import prev_pow2
 
+_HEADER = "compute_short_rows.cuh"
 _ALIGNED_VECTORS = 2  # that a thread takes from each row
 _NARROW_REGISTERS = 48  # for the inputs and the pointers of a thread's narrow rows
 _STAGING_BYTES = 160  # of shared memory for each thread
@@ -32,7 +33,7 @@ class _Tile(NamedTuple):
 
     def kernel(self, name: str) -> Kernel:
         call = f"run_short_rows<{self.width}, {self.loads}, {self.rows}>"
-        return Kernel(name, call, "RowSchedule", "256, 3")
+        return Kernel(name, call, "RowSchedule", "256, 3", _HEADER)
 
 
 class ShortRowRules:
@@ -46,7 +47,7 @@ class ShortRowRules:
 
         sizes = [passes.program.buffers[name].dtype.size for name in passes.own_buffers]
         self._has_small_elements = min(sizes, default=4) < 4
-        self._has_pairs = passes.width == 8
+        self._has_pairs = passes.has_pairs
         self._staged_bytes = sum(sizes)  # for each element
         self._staged_items = min(32, _STAGING_BYTES // max(1, self._staged_bytes))
         self._narrow = {"short_single_rows": self._narrow_tile(1, loads=4, most_rows=4)}
@@ -62,8 +63,9 @@ class ShortRowRules:
 
     def _narrow_tile(self, width: int, loads: int, most_rows: int) -> _Tile:
         passes = self._passes
-        sizes = (passes.program.buffers[name].dtype.size for name in passes.held_inputs)
-        registers = loads * sum(max(1, size // 4) for size in sizes) + 2 * len(passes.own_buffers)
+        registers = loads * passes.registers_for_one(passes.held_inputs) + 2 * len(
+            passes.own_buffers
+        )
         rows = prev_pow2(max(1, _NARROW_REGISTERS // max(1, registers)))
         return _Tile(width, loads, min(rows, most_rows))
 
@@ -77,13 +79,13 @@ class ShortRowRules:
         moves_words = "$narrow_width == 2" if self._has_small_elements else "true"
         # A staged row would load a weight for each element, and a reduction has no stores to gain.
         words_are_quicker, few_elements = "$cols > 88", "2**20"
-        if passes.only_reduces_rows:
+        if passes.merges_rows_slowly and self._staged_items:
+            words_are_quicker, few_elements = "false", "2**18"  # A staged row needs fewer lanes.
+        elif passes.only_reduces_rows:
             words_are_quicker = "true"
         elif passes.shared_inputs:
             words_are_quicker = "($cols > 64 or 5 * $cols >= 3 * next_pow2($cols))"
             few_elements = "(5 * 2**20 if $narrow_width == 1 else 2**21)"
-        elif not passes.merges:
-            few_elements = "(2**22 if $narrow_width == 1 else 2**20)"
         return {
             "narrow_width": "2 if $aligned_pairs else 1" if self._has_pairs else "1",
             "narrow_items": f"{most_loads} * $narrow_width",
@@ -96,7 +98,7 @@ class ShortRowRules:
     def lane_lets(self) -> dict[str, str]:
         """Return the lets that say whether rows are short, and how many lanes then share one."""
         passes, width = self._passes, self._passes.width
-        longest_aligned = self._aligned_items * (4 if passes.merges else 32)
+        longest_aligned = 4 * self._aligned_items
         # A small array is spread thinly, and a middling one makes several waves of blocks.
         aligned_items = str(self._aligned_items)
         if self._holds:
@@ -132,20 +134,18 @@ class ShortRowRules:
         """The trip through shared memory costs the most for small elements and several passes."""
         if not self._staged_items:
             return "0"
-        if self._holds:
+        if self._holds and not self._passes.merges_rows_slowly:
             return "88 if $rows * $cols >= 2**21 else 64"
         if self._passes.width <= 4:
             return "256"
-        return "256 if $rows * $cols >= 2**22 else 128" if self._passes.merges else "32"
+        return "256 if $rows * $cols >= 2**22 else 128"
 
     def kernel_lets(self) -> dict[str, str]:
         """Return the lets that follow from `$lanes`, which a knob may have set."""
         passes = self._passes
         waves = "$rows * $lanes // (1024 * target.sms)"
-        staged_waves, most_staged = waves, "8"
-        if passes.merges:
-            staged_waves = "cdiv($rows * $lanes, 1024 * target.sms)"
-            most_staged = "4 if $rows * $lanes >= 2**21 else 2"
+        staged_waves = "cdiv($rows * $lanes, 1024 * target.sms)"
+        most_staged = "4 if $rows * $lanes >= 2**21 else 2"
         # The first of the narrow kernels that can hold the row takes it.
         numbers, most_rows = "", ""
         for number, tile in enumerate(self._narrow.values(), 1):
@@ -174,7 +174,7 @@ class ShortRowRules:
         for number, (name, tile) in enumerate(self._narrow.items(), 1):
             kernels.append(ShortKernel(tile.kernel(name), f"$narrow_kernel == {number}"))
         if self._staged_items:
-            staged = Kernel("short_odd_rows", "run_staged_rows", "RowSchedule", "256, 4")
+            staged = Kernel("short_odd_rows", "run_staged_rows", "RowSchedule", "256, 4", _HEADER)
             elements = "round_up($block_rows * $rows_per_thread * $cols, 16)"
             smem = f"{elements} * {self._staged_bytes} + {16 * len(self._passes.own_buffers)}"
             kernels.append(ShortKernel(staged, "$staged", smem))

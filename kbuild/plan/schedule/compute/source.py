@@ -23,7 +23,6 @@ from kbuild.plan.schedule.compute.operations import (
 )
 from kbuild.plan.schedule.compute.passes import Passes, Reducer
 from kbuild.plan.schedule.compute.patterns import as_shift, is_variance
-from kbuild.plan.schedule.compute.stages import is_plain
 from kbuild.runtime.dtypes import DTYPES, DType
 
 _TYPES = {"float": "Real", "int": "Int", "bool": "bool"}
@@ -105,6 +104,7 @@ class StageSource:
         self._is_exact = is_exact
         self._namer = Namer()
         self._members: dict[str, Member] = {}
+        self.used_strides: list[str] = []  # as planning expressions
         self._uses = Counter(operand for node in passes.stage.nodes for operand in node.operands)
         self._exact = set(passes.stage.nodes if is_exact else self._before_steps())
         used = passes.stage.loaded | passes.stage.stores.keys()
@@ -116,7 +116,9 @@ class StageSource:
 
         self.row_members = [("Int", name) for name in self._indices.values()]
         self.row_members += [self._members[name][:2] for name in passes.vector_buffers]
+        self._column_strides = {name: self._column_stride(name) for name in passes.vector_buffers}
         self.row_lines = self._row_lines()
+        self.scalar_loads = [self._scalar_load(name) for name in passes.scalar_inputs]
         self.row_after_lines = self._row_after_lines() if passes.domain.down else []
         self.run_lines = self._run_lines()
         self.prefetch_lines = [] if passes.domain.down else self._prefetch_lines()
@@ -173,8 +175,12 @@ class StageSource:
             return Text(f"kb::quick_exp({operands[0].text})")
         if is_variance(node):
             return Text(self._average(operands[0].text, operands[1].text))
-        if node.op == "divide" and node not in self._exact and self.passes.has_columns(node):
-            return Text(f"kb::quick_divide({operands[0].text}, {operands[1].text})")
+        if node.op == "divide" and self.passes.has_columns(node) and not self._is_exact:
+            arguments = f"({operands[0].text}, {operands[1].text})"
+            if node not in self._exact:
+                return Text(f"kb::quick_divide{arguments}")
+            if not self.passes.has_columns(node.operands[1]):
+                return Text(f"kb::divide_by_shared{arguments}")
         if node.op == "modulo" and node.kind == "int" and node.operands[1].op != "constant":
             return Text(f"kb::wrap({operands[0].text}, {operands[1].text})")
         operation = OPERATIONS[node.op]
@@ -200,6 +206,12 @@ class StageSource:
             return _Block(self, {}).value(graph.size(*axes))
         return Text(self._member("Int", "_".join(axes), " * ".join(f"({axis})" for axis in axes)))
 
+    def _stride(self, buffer: str, number: int) -> Text:
+        stride = self._strides[buffer][number]
+        if stride not in self.used_strides:
+            self.used_strides.append(stride)
+        return Text(self._member("Int", f"{buffer}_stride{number}", stride))
+
     def _offset(self, buffer: str, positions: Sequence[Text | None]) -> str:
         """Return ` + ...` for the positions on a buffer's first axes. None stands for 0."""
         terms = []
@@ -209,8 +221,7 @@ class StageSource:
             if position is None:
                 continue
             if stride != "1":
-                member = self._member("Int", f"{buffer}_stride{number}", stride)
-                position = spell("{} * {}", PRODUCT, [position, Text(member)])
+                position = spell("{} * {}", PRODUCT, [position, self._stride(buffer, number)])
             terms.append(
                 f" + ({position.text})" if position.precedence >= SUM else f" + {position.text}"
             )
@@ -291,11 +302,28 @@ class StageSource:
             self.row_members.append(("Int", "number"))
             lines.append("row.number = number;")
         for name in self.passes.vector_buffers:
-            leading = self._buffers[name].axes[: -len(domain.cols)]
-            offset = self._offset(name, [Text(f"row.{self._indices[axis]}") for axis in leading])
-            pointer = self.pointer(name)
-            lines.append(f"row.{pointer} = kb::pinned({pointer}{offset} + col);")
+            stride = self._column_strides[name]
+            offset = "col" if stride == "1" else f"col * {stride}"
+            address = f"{self._address_in_row(name)} + {offset}"
+            lines.append(f"row.{self.pointer(name)} = kb::pinned({address});")
         return [*lines, "return row;"]
+
+    def _address_in_row(self, buffer: str) -> str:
+        """Return the address of a buffer's first element for `row`."""
+        indices = {axis: Text(f"row.{name}") for axis, name in self._indices.items()}
+        positions = [indices.get(axis) for axis in self._buffers[buffer].axes]
+        return self.pointer(buffer) + self._offset(buffer, positions)
+
+    def _column_stride(self, buffer: str) -> str:
+        """Return how far apart a buffer's neighbouring columns lie."""
+        if not self.passes.domain.is_transposed:
+            return "1"
+        number = self._buffers[buffer].axes.index(self.passes.domain.cols[0])
+        return "1" if self._strides[buffer][number] == "1" else self._stride(buffer, number).text
+
+    def _scalar_load(self, buffer: str) -> str:
+        given = f", {self.pointer(buffer)}" if self._buffers[buffer].is_optional else ""
+        return f"kb::load_scalar({self._address_in_row(buffer)}{given})"
 
     def _row_after_lines(self) -> list[str]:
         """Down a single axis, each pointer needs only an addition."""
@@ -314,20 +342,20 @@ class StageSource:
 
     def _prefetch_lines(self) -> list[str]:
         """Prefetch the inputs that have one element for each row."""
-        lines = []
-        for load in (node for node in self.passes.stage.nodes if node.op == "load"):
-            buffer = self._buffers[load.detail]
-            if buffer.axes and buffer.axes == self.passes.domain.rows and is_plain(load, buffer):
-                indices = [Text(f"row.{self._indices[axis]}") for axis in buffer.axes]
-                address = self.pointer(load.detail) + self._offset(load.detail, indices)
-                lines.append(self._if_given(load.detail, f"kb::prefetch_to_l2({address});"))
-        return lines
+        return [
+            self._if_given(name, f"kb::prefetch_to_l2({self._address_in_row(name)});")
+            for name in self.passes.scalar_inputs
+            if self._buffers[name].axes and not self.passes.is_shared(name)
+        ]
 
     def vector_load(self, buffer: str) -> str:
-        pointer = self.pointer(buffer)
+        passes, pointer = self.passes, self.pointer(buffer)
+        given = pointer if self._buffers[buffer].is_optional else "true"
+        if passes.domain.is_transposed:
+            return f"span.load(row.{pointer}, {given}, {self._column_strides[buffer]})"
         if self._buffers[buffer].is_optional:
-            return f"span.load(row.{pointer}, {pointer})"
-        is_streamed = self.passes.only_reduces_rows and not self.passes.is_shared(buffer)
+            return f"span.load(row.{pointer}, {given})"
+        is_streamed = passes.only_reduces_rows and not passes.is_shared(buffer)
         return f"span.{'stream' if is_streamed else 'load'}(row.{pointer})"
 
     def access(self, buffer: str) -> str:
@@ -342,6 +370,9 @@ class StageSource:
         passes = self.passes
         indices = {graph.index(axis): Text(f"row.{name}") for axis, name in self._indices.items()}
         block = _Block(self, indices)
+        for name, load in passes.scalar_inputs.items():
+            text = f"{_TYPES[load.kind]}(scalars.{self.pointer(name)}[0])"
+            block.declare(load, Text(text), f"{name}_value")
         # These loads start early, so that the row's last thread does not wait for them at the end.
         for node in graph.walk(passes.row_stores.values(), lambda node: node.op == "reduce"):
             if node.op != "load" or passes.level[node] or not passes.count:
@@ -390,7 +421,9 @@ class StageSource:
 
         for name, value in zip(stores, roots, strict=False):
             array = items(self.pointer(name), _TYPES[value.kind], value)
-            after.append(self._if_given(name, f"span.store(row.{self.pointer(name)}, {array});"))
+            stride = f", {self._column_strides[name]}" if passes.domain.is_transposed else ""
+            store = f"span.store(row.{self.pointer(name)}, {array}{stride});"
+            after.append(self._if_given(name, store))
         for reducer, value in zip(reducers, roots[len(stores) :], strict=True):
             name = self.reducers[reducer]
             if reducer in passes.column_reducers:

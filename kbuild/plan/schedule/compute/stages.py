@@ -34,6 +34,17 @@ class Domain(NamedTuple):
     rows: Axes
     cols: Axes
     down: Axes = ()  # those of `rows` that it reduces, for each column
+    # In a transposed stage, `cols` is an earlier axis, and these of `rows` are the buffers' last.
+    inner: Axes = ()
+
+    @property
+    def is_transposed(self) -> bool:
+        return bool(self.inner)
+
+    def is_whole(self, axes: Axes) -> bool:
+        """Return whether a buffer with these axes has an element for each of the stage's."""
+        whole = self.rows + self.cols
+        return set(axes) == set(whole) if self.is_transposed else axes == whole
 
     @property
     def groups(self) -> Axes:
@@ -49,7 +60,8 @@ class Stage:
     domain: Domain
     stores: dict[str, Node]
     # A stage that fuses work along rows with work down columns keeps the two unfused stages here.
-    # They run in its place if a block cannot hold a row, or if no column's result is wanted.
+    # They run in its place if a block cannot hold a row, or if no column's result is wanted. A
+    # transposed stage keeps those that run if its threads cannot hold a column.
     otherwise: Sequence[Stage] = ()
 
     @functools.cached_property
@@ -106,6 +118,20 @@ def divide(formulas: Formulas, buffers: Mapping[str, Buffer], prefix: str) -> Pr
         copied += unsafe
 
 
+def add_transposed_stage(program: Program, formulas: Formulas) -> None:
+    """Add a stage that does all the work on short columns, if no column depends on another."""
+    if any(stage.otherwise for stage in program.stages):
+        return
+    buffers = {name: each for name, each in program.buffers.items() if not each.is_scratch}
+    transposed = Program(buffers, program.real, program.names)
+    _TransposingDivider(transposed, prefix="").run(formulas.stores, copied=())
+    if len(transposed.stages) > 1 or _overwritten_loads(transposed):
+        return
+    (stage,) = transposed.stages
+    if stage.domain.is_transposed and len(stage.domain.cols) == 1:
+        program.stages = [replace(stage, otherwise=program.stages)]
+
+
 def _overwritten_loads(program: Program) -> list[Node]:
     """Return the loads from `inout` buffers that another thread's store may get ahead of."""
     unsafe: dict[Node, None] = {}
@@ -125,7 +151,7 @@ def _is_read_by_its_writer(load: Node, stage: Stage, program: Program) -> bool:
     axes = program.buffers[load.detail].axes
     if not is_plain(load, program.buffers[load.detail]):
         return False
-    if axes == stage.domain.rows + stage.domain.cols:
+    if stage.domain.is_whole(axes):
         return True
     shared = [
         value for name, value in stage.stores.items() if {*program.buffers[name].axes} != {*axes}
@@ -357,6 +383,16 @@ class _Divider:
         return replace(joined, otherwise=apart)
 
 
+class _TransposingDivider(_Divider):
+    """This treats a reduction down columns as one along the rows of the transposed buffers."""
+
+    def _domain(self, reduction: Node) -> Domain:
+        domain = super()._domain(reduction)
+        if not domain.down:
+            return domain
+        return Domain(domain.groups + domain.cols, domain.down, inner=domain.cols)
+
+
 def _can_store(domain: Domain, axes: Axes) -> bool:
-    is_whole = axes == domain.rows + domain.cols and not domain.down
+    is_whole = domain.is_whole(axes) and not domain.down
     return is_whole or set(axes) == domain.result_axes

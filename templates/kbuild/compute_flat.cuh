@@ -1,0 +1,164 @@
+// The kernels of a [compute] stage with no reduction, for rows that would leave many of a warp's
+// lanes idle. The threads are numbered through the whole array, and each works out which row it is
+// in. compute_rows.cuh says what a Stage is. A walk here has the members of a RowWalk.
+#pragma once
+
+#include "compute_access.cuh"
+#include "compute_prefetch.cuh"
+
+namespace kb {
+
+// A unit is a vector or an element, depending on the kernel. There are fewer than 2^31 of them.
+struct FlatSchedule {
+  unsigned units;
+  unsigned row_units;   // how many of them a row has, which is less than 2^16
+  unsigned multiplier;  // This is 2^31 * (the next power of two) / row_units + 1.
+  unsigned units_per_thread;
+  EarlyPrefetch prefetch;
+};
+
+// This says in which row a unit lies, and how many come before it there.
+struct FlatPlace {
+  unsigned row, in_row;
+
+  __device__ FlatPlace(const FlatSchedule& schedule, unsigned unit)
+      : row(__umulhi(2 * unit, schedule.multiplier) >> 32 - __clz(schedule.row_units - 1)),
+        in_row(unit - row * schedule.row_units) {}
+
+  __device__ void advance(const FlatSchedule& schedule) {
+    if (++in_row < schedule.row_units) return;
+    ++row;
+    in_row = 0;
+  }
+};
+
+// This is the work on one Span of one row.
+template <class Stage, class Span>
+struct SpanWalk {
+  typename Stage::Row row;
+  Span span;
+  typename Stage::template Held<Span> held;
+  typename Stage::Scalars scalars;
+
+  __device__ __forceinline__ void start(const Stage& stage, const FlatPlace& place) {
+    span.first = place.in_row * Span::size & 0xffff;
+    span.offset = 0;
+    row = stage.row(place.row, span.first);
+  }
+
+  __device__ __forceinline__ void load(const Stage& stage) {
+    held = stage.load(row, span);
+    scalars = stage.load_scalars(row);
+  }
+
+  __device__ __forceinline__ void run(const Stage& stage) { stage.run(row, scalars, *this); }
+
+  template <class Use>
+  __device__ __forceinline__ void pass(Use use) const {
+    use(span, held, typename Stage::template Shared<Span>{});
+  }
+
+  __device__ bool leads() const { return span.first == 0; }
+};
+
+// Each thread takes up to `Units` vectors of `Width`, which are a block's threads apart. The rows
+// must be aligned for such vectors, and be made of whole ones.
+template <int Width, int Units, class Stage>
+__device__ __forceinline__ void run_flat(const Stage& given, const FlatSchedule& schedule) {
+  using Walk = SpanWalk<Stage, ShortSpan<Width>>;
+  const Stage stage = given.with_short_rows().with_small_strides();
+  const unsigned first = blockIdx.x * schedule.units_per_thread * blockDim.x + threadIdx.x;
+  const unsigned end = min(schedule.units, first + schedule.units_per_thread * blockDim.x);
+  Walk walks[Units];
+  const auto for_each_unit = [&](auto visit) {
+#pragma unroll
+    for (unsigned i = 0, unit = first; i < Units && unit < end; ++i, unit += blockDim.x)
+      visit(walks[i], FlatPlace(schedule, unit));
+  };
+  schedule.prefetch.start(stage, [&](bool with_own) {
+    for_each_unit([&](Walk& walk, const FlatPlace& place) {
+      walk.start(stage, place);
+      if (walk.leads()) stage.prefetch_scalars(walk.row);
+      prefetch_inputs(stage, walk.row, walk.span, with_own, place.row == 0);
+    });
+  });
+  wait_for_stream();
+  for_each_unit([&](Walk& walk, const FlatPlace& place) {
+    walk.start(stage, place);
+    walk.load(stage);
+  });
+  for_each_unit([&](Walk& walk, const FlatPlace&) { walk.run(stage); });
+}
+
+template <int Width, class T>
+__device__ __forceinline__ void load_tile(const T* global, T* tile) {
+  const auto vector = Vector<T, Width>::load(global);
+  memcpy(tile, &vector, sizeof vector);
+}
+
+template <int Width, class T>
+__device__ __forceinline__ void store_tile(T* global, const T* tile) {
+  Vector<T, Width> vector;
+  memcpy(&vector, tile, sizeof vector);
+  vector.store(global);
+}
+
+// Rows that lie end to end can move as aligned vectors even if those cross the rows' ends. This
+// works on the vector that starts at element `first`. Each of its elements has a walk of its own,
+// whose pointers lead to that element's place in this thread's registers.
+template <int Width, class Stage>
+__device__ __forceinline__ void run_crossing_vector(const Stage& stage,
+                                                    const FlatSchedule& schedule, unsigned first) {
+  Bits<16> tiles[Stage::own_buffers] = {};
+  const auto for_each_tile = [&](typename Stage::Row& row, auto visit) {
+    Bits<16>* tile = tiles;
+    stage.for_each_own(row, [&](auto*& pointer, Access access) {
+      visit(pointer, as_elements_of(pointer, tile++), access);
+    });
+  };
+  typename Stage::Row start = stage.row(0, first);
+  for_each_tile(start, [](auto* global, auto* tile, Access access) {
+    if (access.reads) load_tile<Width>(global, tile);
+  });
+
+  SpanWalk<Stage, LooseSpan<1, false>> walks[Width];
+  FlatPlace place(schedule, first);
+#pragma unroll
+  for (int i = 0; i < Width; ++i, place.advance(schedule)) {
+    walks[i].start(stage, place);
+    for_each_tile(walks[i].row, [&](auto*& pointer, auto* tile, Access) { pointer = tile + i; });
+    walks[i].load(stage);
+  }
+#pragma unroll
+  for (int i = 0; i < Width; ++i) walks[i].run(stage);
+
+  for_each_tile(start, [](auto* global, auto* tile, Access access) {
+    if (access.writes) store_tile<Width>(as_elements_of(global, global), tile);
+  });
+}
+
+// Each thread takes one vector. The last block takes the elements after the last whole vector.
+template <int Width, class Stage>
+__device__ __forceinline__ void run_crossing(const Stage& given, const FlatSchedule& schedule) {
+  const Stage stage = given.with_short_rows().with_small_strides();
+  const unsigned first = (blockIdx.x * blockDim.x + threadIdx.x) * Width;
+  const unsigned in_vectors = schedule.units / Width * Width;
+  SpanWalk<Stage, ShortSpan<1>> single;
+  schedule.prefetch.start(stage, [&](bool) {
+    if (first >= in_vectors) return;
+    const FlatPlace place(schedule, first);
+    single.start(stage, place);
+    if (place.in_row < Width) stage.prefetch_scalars(single.row);
+    prefetch_inputs(stage, single.row, single.span, false, place.row == 0);
+  });
+  wait_for_stream();
+  if (first < in_vectors) {
+    run_crossing_vector<Width>(stage, schedule, first);
+  } else if (blockIdx.x == gridDim.x - 1 && in_vectors + threadIdx.x < schedule.units) {
+    single.start(stage, FlatPlace(schedule, in_vectors + threadIdx.x));
+    single.load(stage);
+    single.run(stage);
+  }
+}
+
+}  // namespace kb
