@@ -183,9 +183,12 @@ __device__ __forceinline__ void hide_from_compiler(T& value) {
   memcpy(&value, words, sizeof value);
 }
 
+// In rows of up to this length, the sum of two columns' numbers fits in an int.
+inline constexpr int longest_short_row = (1 << 30) - 1;
+
 // A Span is the N neighbouring columns that a thread works on at one time. They lie `offset`
 // elements after the pointers that it takes. If `Aligned`, every buffer has a Vector there.
-// `Col` may be int if a row has fewer than 2^16 columns.
+// `Col` may be int if the rows are no longer than `longest_short_row`.
 template <int N, bool Aligned, class Offset = int, class Col = long long>
 struct Span {
   static constexpr int size = N;
@@ -200,7 +203,7 @@ struct Span {
   __device__ int place(int i) const { return i; }
   __device__ int place_of(long long col) const {
     if constexpr (is_same<Col, int>)
-      return int(clamp(col, -1ll, 1ll << 16)) - first;
+      return int(clamp<long long>(col, -1, longest_short_row)) - first;
     else
       return clamp(col, first - 1, first + N) - first;
   }

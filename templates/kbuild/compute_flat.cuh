@@ -1,6 +1,6 @@
-// The kernels of a [compute] stage with no reduction, for rows that would leave many of a warp's
-// lanes idle. The threads are numbered through the whole array, and each works out which row it is
-// in. compute_rows.cuh says what a Stage is. A walk here has the members of a RowWalk.
+// The kernels of a [compute] stage with no reduction. The threads are numbered through the whole
+// array, and each works out which row it is in, so that no lane idles at the end of a row.
+// compute_rows.cuh says what a Stage is. A walk here has the members of a RowWalk.
 #pragma once
 
 #include "compute_access.cuh"
@@ -11,7 +11,7 @@ namespace kb {
 // A unit is a vector or an element, depending on the kernel. There are fewer than 2^31 of them.
 struct FlatSchedule {
   unsigned units;
-  unsigned row_units;   // how many of them a row has, which is less than 2^16
+  unsigned row_units;   // how many of them a row has
   unsigned multiplier;  // This is 2^31 * (the next power of two) / row_units + 1.
   unsigned units_per_thread;
   EarlyPrefetch prefetch;
@@ -41,7 +41,7 @@ struct SpanWalk {
   typename Stage::Scalars scalars;
 
   __device__ __forceinline__ void start(const Stage& stage, const FlatPlace& place) {
-    span.first = place.in_row * Span::size & 0xffff;
+    span.first = place.in_row * Span::size & longest_short_row;
     span.offset = 0;
     row = stage.row(place.row, span.first);
   }

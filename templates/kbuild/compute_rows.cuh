@@ -17,7 +17,7 @@
 //   for_each_own(row, visit)     calls visit(pointer, Access) for each of those
 //   Held<Span>, load(row, span)  the inputs that stay in registers if the row fits
 //   Shared<Span>, load_shared    the same for those that every row shares, such as a weight
-//   with_short_rows()            a copy whose sizes along the row are known to fit in 16 bits
+//   with_short_rows()            a copy whose sizes along the row are known to fit in 30 bits
 //   with_small_strides()         one whose strides and other sizes are known to fit in 32 bits
 //   with_cols(cols)              one whose rows are known to have this length
 //   run(row, scalars, walk)      the formulas: a `pass` and a `merge` for each level of reductions

@@ -194,10 +194,11 @@ def test_threads_go_on_from_row_to_row_where_nothing_is_reduced(box, device):
             "flat_vectors": [{"a": 3, "b": 5, "n": 12}, {"a": 1700, "b": 9, "n": 36}],
             "crossing_vectors": [
                 *({"a": 7, "b": 43, "n": n} for n in (1, 2, 3, 6, 301)),
+                {"a": 2, "b": 1, "n": 65_537},
                 {"a": 1, "b": 1, "n": 3, "w.given": False},
             ],
             "flat_elements": [{"a": 5, "b": 7, "n": 9, "x.stride(0)": 70}],
-            "looped_rows": [{"a": 2, "b": 3, "n": 257, "x.stride(0)": 800}, {"a": 1, "b": 1, "n": 65537}],
+            "looped_rows": [{"a": 2, "b": 3, "n": 257, "x.stride(0)": 800}],
         },
     )  # fmt: skip
 
@@ -216,7 +217,10 @@ def test_one_thread_takes_rows_of_each_length_under_eight(box, device):
         "best = argmax(x, over=n); s = x * t + w + at(x, n=(index(n) + 1) % n);"
         " spread = mean((s - mean(s, over=n)) ** 2, over=n)",
         "x.argmax(1), (x * t[:, None] + w + np.roll(x, -1, 1)).var(1)",
-        {"tiny_rows": [*({"m": 131, "n": n} for n in range(1, 8)), {"m": 410_001, "n": 2}]},
+        {
+            "tiny_rows": [*({"m": 131, "n": n} for n in range(1, 8)), {"m": 410_001, "n": 2}],
+            "single_rows": [{"m": 3, "n": 301}],
+        },
     )
 
 
@@ -239,6 +243,15 @@ def test_short_columns_stay_in_registers_for_all_their_passes(box, device):
     )  # fmt: skip
     assert len(kernels_of(box, {"g": 2, "c": 513, "n": 19})) > 1
     assert len(kernels_of(box, {"g": 2, "c": 90, "n": 3})) > 1  # Its loads would not be coalesced.
+
+
+@pytest.mark.slow
+def test_sums_along_odd_rows_and_down_their_columns_share_one_read(box, device):
+    args = "x: bf16[m, n]; along: out f32[m]; down: out f32[n]"
+    extra = 'reference = "x.sum(1), x.sum(0)"'
+    write_compute(box, args, "along = sum(x, over=n); down = sum(x, over=m)", [], extra)
+    assert kernels_of(box, {"m": 6301, "n": 1001}) == ["odd_rows_and_columns", "merge_columns"]
+    verified(box, device, "--set=m=6301", "--set=n=1001")
 
 
 @pytest.mark.slow

@@ -30,17 +30,17 @@ class CodeLine:
 
 def find_disassembler() -> Path:
     """Return the newest nvdisasm. One on PATH may be older than the compiler of the cubin."""
-    programs = dict.fromkeys(find_programs("nvdisasm"))
+    programs = list(dict.fromkeys(find_programs("nvdisasm")))
     if not programs:
         raise CannotRun("nvdisasm was not found", hint="pip install nvidia-cuda-nvdisasm")
-    return max(programs, key=_release)
+    return programs[0] if len(programs) == 1 else max(programs, key=_release)
 
 
 def _release(nvdisasm: Path) -> int:
     try:
         return release_in(tool_output([nvdisasm, "--version"]))
     except CannotRun:
-        return 0  # If there is no other, running it on a cubin reports the problem.
+        return 0  # If no other runs either, disassembling a cubin reports the problem.
 
 
 @lru_cache(maxsize=1)  # asked again for each of a cubin's kernels that spills

@@ -224,27 +224,39 @@ def _block_lets(is_light: bool, merges_slowly: bool) -> dict[str, str]:
 def along_rows_and_down_columns(passes: Passes, choices: Choices) -> Rules:
     """Its let `fits` says whether a block can hold the row, which the stage needs."""
     vectors = passes.vectors_within(4, _REGISTERS, passes.width * passes.column_bytes // 4)
+    element_registers = passes.registers_for_one(passes.held_inputs) + passes.column_bytes // 4
+    singles = min(8, prev_pow2(max(1, _LOADED_REGISTERS // element_registers)))
+    # Single elements cost so many instructions that they beat a second read only in a single pass
+    # over an array that L2 cannot hold.
+    has_odd_kernel = passes.count == 1
+    suits_singles = "$cols >= 64 and $groups * $length * $cols >= 3 * 2**21"
     lets = {
-        "needed": f"max(cdiv($vectors, {vectors}), min($vectors, 8), 1)",
+        "units": "$vectors if $aligned else $cols",
+        "depth": f"{vectors} if $aligned else {singles}",
+        "needed": "max(cdiv($units, $depth), min($units, 8), 1)",
         "lanes": "next_pow2($needed) if $needed <= 32 else round_up($needed, 32)",
         "fits": f"""
-            $aligned and 0 < $vectors <= $lanes * {vectors}
+            ($aligned or {suits_singles if has_odd_kernel else "false"})
+            and 1 < $units <= $lanes * $depth
             and ($lanes % 32 == 0 and $lanes <= 512 or {is_power_of_two("$lanes", 32)})""",
         "in_vectors": "$aligned",
         "tiles": "1",
-        "merged_together": str(passes.width),
+        "merged_together": f"{passes.width} if $aligned else 1",
         "threads": "256",
         "sharers": """
             max(cdiv(32, $lanes), min(prev_pow2(max(1, min($threads, 512) // $lanes)),
             next_pow2(max(1, cdiv($groups * $length, target.sms)))))""",
         "block_rows": "$sharers",
-        "resident": "target.sms * max(1, 512 // ($lanes * $sharers))",
+        "resident": "target.sms * max(1, (512 if $aligned else 1024) // ($lanes * $sharers))",
         "wanted_splits": "max(1, min(cdiv($length, $sharers), $resident // max(1, $groups)))",
     }
     # A block's threads wait for one another in each row, so those with few loads also prefetch.
     prefetches = vectors * passes.held_registers < 32
     tile = _Tile(passes.width, vectors, rows=1, resident=1, sm_threads=512, prefetches=prefetches)
-    kernels = {"true": tile.kernel("rows_and_columns")}
+    kernels = {"$aligned": tile.kernel("rows_and_columns")}
+    if has_odd_kernel:
+        odd_tile = _Tile(1, singles, rows=1, resident=2, sm_threads=1024, prefetches=True)
+        kernels["not $aligned"] = odd_tile.kernel("odd_rows_and_columns")
     rules = _rules(passes, choices, lets, kernels)
     note = "a block holds a row, so its reductions and those down the columns share one read"
     return rules._replace(notes=[("true", note), *rules.notes])

@@ -1,6 +1,7 @@
-"""The rules for a stage with no reduction, as in compute_flat.cuh. Very long rows need none.
+"""The rules for a stage with no reduction, as in compute_flat.cuh.
 
-The lowering also gives `$starts_aligned`, which says whether a vector fits at each buffer's start.
+What those kernels cannot take, such as an array of over 2^31 vectors, goes to row_rules.py's looped
+one. The lowering also gives `$starts_aligned`, which says whether each buffer's start is aligned.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ class FlatRules:
             "row_units": "max(1, $vectors if $aligned else $cols)",
             "units": "$rows * $row_units",
             "wants_flat": """
-                0 < $cols < (2**16 if $aligned or $crosses else 256) and $units < 2**31
+                0 < $cols < (2**30 if $aligned or $crosses else 256) and $units < 2**31
                 and $has_small_strides""",
             "short": "$wants_flat and $splits == 1 and $lanes == 1",  # Knobs may say otherwise.
             "units_per_thread": f"""
@@ -42,7 +43,7 @@ class FlatRules:
     def launches(self) -> list[Launch]:
         names = ("units", "row_units", "units_per_thread")
         schedule = {name: f"${name}" for name in names} | PREFETCH_MEMBERS
-        schedule["multiplier"] = "2**31 * next_pow2(min($row_units, 2**16)) // $row_units + 1"
+        schedule["multiplier"] = "2**31 * next_pow2(min($row_units, 2**30)) // $row_units + 1"
         kernels = [
             ("flat_vectors", f"run_flat<{self._width}, {self._vectors}>", "$aligned"),
             ("crossing_vectors", f"run_crossing<{self._width}>", "$crosses"),

@@ -123,8 +123,7 @@ class Passes:
     @property
     def merges_rows_slowly(self) -> bool:
         """Whether merging its lanes is much of its work, so that few should share a row."""
-        state_bytes = sum(each.state_bytes for each in self.row_reducers)
-        return state_bytes >= 12 and not self.element_stores
+        return sum(each.state_bytes for each in self.row_reducers) >= 12
 
     @property
     def may_use_32_bits(self) -> bool:

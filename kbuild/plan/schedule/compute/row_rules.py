@@ -162,7 +162,7 @@ class _RowRules:
             is_large = "$rows * $vectors >= 2**22"
             shallowest = "2 if $partial_count else 1"
             is_long = "$is_large and $vectors > 1024 or $splits > 1"
-            if self._passes.merges_rows_slowly:
+            if self._passes.merges_rows_slowly and not self._passes.element_stores:
                 is_long += " or not $aligned"
             deepest = f"{vectors} if {is_long} else {min(vectors, _LEAN_VECTORS)}"
         else:
@@ -296,6 +296,8 @@ class _RowRules:
         if self._holds:
             launches += self._held_launches()
             launches.append(_launch(looped, "not ($short or $held)"))
+        elif self._flat:
+            launches.append(_launch(looped, "not $short"))
         else:
             aligned = _kernel("aligned_rows", width, self._vectors, aligned=True, holds=False)
             launches.append(_launch(aligned, "not $short and $aligned"))

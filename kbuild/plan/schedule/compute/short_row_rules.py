@@ -79,8 +79,10 @@ class ShortRowRules:
         moves_words = "$narrow_width == 2" if self._has_small_elements else "true"
         # A staged row would load a weight for each element, and a reduction has no stores to gain.
         words_are_quicker, few_elements = "$cols > 88", "2**20"
-        if passes.merges_rows_slowly and self._staged_items:
-            words_are_quicker, few_elements = "false", "2**18"  # A staged row needs fewer lanes.
+        if passes.merges_rows_slowly and passes.element_stores:
+            few_elements = "(2**20 if $cols > 32 else 2**18)"  # A staged row needs fewer lanes.
+        elif passes.merges_rows_slowly and self._staged_items:
+            words_are_quicker, few_elements = "false", "2**18"
         elif passes.only_reduces_rows:
             words_are_quicker = "true"
         elif passes.shared_inputs:
@@ -134,7 +136,7 @@ class ShortRowRules:
         """The trip through shared memory costs the most for small elements and several passes."""
         if not self._staged_items:
             return "0"
-        if self._holds and not self._passes.merges_rows_slowly:
+        if self._holds and (self._passes.element_stores or not self._passes.merges_rows_slowly):
             return "88 if $rows * $cols >= 2**21 else 64"
         if self._passes.width <= 4:
             return "256"
