@@ -21,6 +21,7 @@ from pathlib import Path
 import tomli
 from measuring import print_header, print_row, verdict
 
+from kbuild.build.toolchain.cpp import read_variable
 from kbuild.deliver.adopt.terms import parsed
 from kbuild.hardware.target import DEFAULT_ARCH, default_target
 from kbuild.plan.config import configure
@@ -92,7 +93,7 @@ def wrong_buffers(path, parameters, expected):
     for case in recipe.cases:
         plan = make_plan(config, case, default_target(DEFAULT_ARCH))
         (launch,) = plan.launches
-        names = [text.replace("*", " ").split()[-1] for text in parameters]
+        names = [read_variable(text).name for text in parameters]
         passed = dict(zip(names, launch.args, strict=True))
         grid = dict(zip(("grid_x", "grid_y", "grid_z"), launch.grid, strict=True))
         block = dict(zip(("block_x", "block_y", "block_z"), launch.block, strict=True))

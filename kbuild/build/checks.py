@@ -111,6 +111,8 @@ class _ArgumentChecker:
         """Check a buffer or a scalar."""
         dtype = self._config.dtype(declared)
         is_buffer = declared.shape is not None
+        if is_buffer and taken_as.is_address:
+            return
         is_same_kind = is_buffer == taken_as.is_pointer
         if is_same_kind and (
             _same_type(dtype, taken_as) or (is_buffer and _carries_bytes(taken_as))

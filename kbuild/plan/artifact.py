@@ -35,6 +35,7 @@ LIBRARY_TYPES = {
         for part in ("f32", "f64")
     },
 }
+ADDRESS_TYPES = ("uintptr_t", "intptr_t", "CUdeviceptr")  # the integers that are meant for pointers
 
 
 @record
@@ -58,6 +59,12 @@ class Parameter:
         """The type of the value, or of the elements pointed to."""
         dtype = self.element_dtype
         return dtype if dtype and (self.is_pointer or dtype.size == self.size) else None
+
+    @property
+    def is_address(self) -> bool:
+        """Whether it is declared as an integer that holds a pointer, such as a `uintptr_t`."""
+        words = self.declared.replace("::", " ").split()
+        return not self.is_pointer and any(each in words for each in ADDRESS_TYPES)
 
     @property
     def holds_pointers(self) -> bool:

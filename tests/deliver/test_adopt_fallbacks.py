@@ -7,7 +7,7 @@ import pytest
 import tomli
 
 from kbuild.deliver.adopt.building import _remedies
-from kbuild.deliver.adopt.cases import Outcome, _are_alike
+from kbuild.deliver.adopt.cases import Outcome, are_alike
 from kbuild.deliver.adopt.reading import read_drafts
 from kbuild.deliver.adopt.repository import Repository
 
@@ -321,7 +321,7 @@ def test_a_template_argument_from_a_switch_that_was_not_followed_is_marked(box):
 
 def test_results_of_other_shapes_do_not_confirm_a_launch():
     first, second = (Outcome({"y": np.zeros((rows, 2))}, set()) for rows in (8, 4))
-    assert _are_alike(first, first) and not _are_alike(first, second)
+    assert are_alike(first, first) and not are_alike(first, second)
 
 
 def test_an_array_of_pointers_gets_the_rows_of_a_buffer(box):

@@ -175,7 +175,7 @@ class _KernelsOnly:
             if not removed:
                 # If the kernel does look into such a class, this result has the cause.
                 refusal = refusal or result
-                removed = [each for each, _ in blamed if _can_be_incomplete(each, still_needed)]
+                removed = [each for each, _ in blamed if _can_be_incomplete(each)]
                 self._cut_bodies(removed)
             if not removed:
                 return refusal or result
@@ -294,18 +294,9 @@ def _can_go(declaration: Declaration, error: Place, needed: Collection[Declarati
     return is_one_of_several and _names_torch(declaration.head, error)
 
 
-def _can_be_incomplete(declaration: Declaration, needed: Collection[Declaration]) -> bool:
-    """Whether it is a plain class, with no base, to which the kernels only have pointers."""
-    if not declaration.is_class or declaration.outline[2:] != ["{", ";"]:
-        return False
-    name = declaration.outline[1]
-    return all(
-        after.text == "*" or each.outline[1:] == [name, ";"]
-        for each in needed
-        if each is not declaration and each not in declaration.methods
-        for token, after in pairwise(each.tokens)
-        if token.text == name
-    )
+def _can_be_incomplete(declaration: Declaration) -> bool:
+    """Whether it is a plain class with no base. Code that looks into it then fails to compile."""
+    return declaration.is_class and declaration.outline[2:] == ["{", ";"]
 
 
 def _names_torch(tokens: Sequence[Token], place: Place) -> bool:

@@ -16,6 +16,7 @@ from kbuild.deliver.adopt.host_library import MOST_AXES
 from kbuild.deliver.adopt.host_values import HostValue, Pointer, Record, Tensor, is_constant
 from kbuild.deliver.adopt.source_index import SourceIndex, plain_type, with_type
 from kbuild.deliver.adopt.syntax import Declared, Function
+from kbuild.plan.artifact import ADDRESS_TYPES
 
 _MOST_LISTED = 16  # elements of an array in a struct
 _FEW_MEMBERS = 10  # A struct with more gets only those that the kernel names.
@@ -73,6 +74,9 @@ class ArgumentDrafter:
         """Return the name that the recipe passes for a kernel's parameter."""
         is_pointer = declared.variable.is_pointer or bool(declared.extents)  # An array decays.
         variable = replace(declared.variable, is_pointer=is_pointer)
+        if not is_pointer and variable.base.rpartition("::")[2] in ADDRESS_TYPES:
+            if target := kernel_text.cast_type(self._kernel, declared.name):
+                variable = replace(variable, base=target, is_pointer=True, is_const=False)
         if declared.variable.is_pointer and declared.extents:
             variable = replace(variable, base=f"{variable.base}*")
         return self._named(_Member(variable, (), declared.name, value, position))

@@ -20,6 +20,7 @@ _FOR_DEVICE_CODE = re.compile(
     r"|(fmad|ftz|prec-div|prec-sqrt)=(true|false)|maxrregcount=\d+)"
 )
 _DEFINITION = re.compile(r"-D([A-Za-z_]\w*)(?:=([\w.+:-]+))?")
+_WITHOUT_CUDA = re.compile(r"(?i)-D(\w*(CPU_ONLY|(NO|WITHOUT)_(CUDA|GPU))(=.*)?|\w+=cpu)")
 _CMAKE_COMMAND = re.compile(r"^\s*(\w+)\s*\(([^()]*(?:\([^()]*\)[^()]*)*)\)", re.MULTILINE)
 _CMAKE_OWN_FOLDER = re.compile(r"\$\{(CMAKE_CURRENT_(SOURCE|LIST)|\w+_SOURCE)_DIR\}")
 _CMAKE_BLOCKS = ("if", "foreach", "while", "function", "macro")
@@ -62,7 +63,7 @@ def read_build_files(folders: Sequence[Path]) -> BuildSettings:
         scripts = sorted(folder.glob("*.py" if level < _NEAREST_FOLDERS else "setup.py"))
         for file in (*scripts, folder / "CMakeLists.txt"):
             for flag, is_taken in _flags_in(file):
-                if is_taken:
+                if is_taken and not _WITHOUT_CUDA.fullmatch(flag):
                     settings.add_flag(flag, folder)
                 else:
                     settings.add_option(flag)
@@ -195,9 +196,28 @@ def _relative_path(node: ast.expr, constants: dict[str, str]) -> str:
     return "/".join(parts) or "."
 
 
+def _loop_variables(commands: Sequence[tuple[str, str]]) -> dict[str, str]:
+    """Return the first value of each `foreach`, by its `${NAME}`."""
+    lists: dict[str, str] = {}
+    loops: dict[str, str] = {}
+    for command, arguments in commands:
+        words = re.findall(r'[^\s";]+', arguments)
+        name, *values = [each for each in words if each not in ("IN", "LISTS", "ITEMS")] or [""]
+        if command == "set" and values:
+            lists.setdefault(name, values[0])
+        elif command == "foreach" and values and values[0] != "RANGE":
+            is_list = "LISTS" in words or values[0].startswith("$")
+            first = lists.get(values[0].strip("${}"), "$") if is_list else values[0]
+            loops.setdefault(f"${{{name}}}", first)
+    return loops
+
+
 def _cmake_flags(text: str) -> Iterator[tuple[str, bool]]:
     taken: list[bool] = []  # for each `if` that is open
-    for name, arguments in _cmake_commands(text):
+    commands = _cmake_commands(text)
+    loops = _loop_variables(commands)
+    for name, written in commands:
+        arguments = re.sub(r"\$\{\w+\}", lambda each: loops.get(each[0], each[0]), written)
         words = re.findall(r'[^\s";<>]+', _CMAKE_OWN_FOLDER.sub(".", arguments))
         if name == "if":
             taken.append(_is_for_cuda(arguments))

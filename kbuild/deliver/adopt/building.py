@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -39,6 +38,10 @@ _HEADERS_FOR_NAMES = {
     r"(__)?half2?|__(float2half|half2float)\w*": "cuda_fp16.h",
     r"(__)?nv_bfloat162?": "cuda_bf16.h",
     r"__nv_fp8\w+": "cuda_fp8.h",
+    r"cu(Float|Double)?Complex": "cuComplex.h",
+    **{name: name for name in ("array", "map", "set", "string", "tuple", "vector")},
+    **{name: name for name in ("optional", "unordered_map", "unordered_set")},
+    r"(shared|unique)_ptr": "memory",
     "assert": "cassert",
     "printf": "cstdio",
     "numeric_limits": "limits",
@@ -61,7 +64,6 @@ _MISSING_OR_TWICE = re.compile(r'"(\w+)" (?:is undefined|has already been)')
 _MEANS_CUDA = re.compile(r"\w*(WITH|USE|HAVE|ENABLE|GOOGLE)_(CUDA|GPU)")
 _MOST_SWITCHES = 2  # that are tried for one error
 _MOST_BUILDS = 16
-_MOST_SECONDS = 240  # after which no more remedies are tried, since one build may take minutes
 
 
 def build_with_remedies(draft: Draft, runner: DraftRunner) -> tuple[Draft, KbuildError | None]:
@@ -71,9 +73,8 @@ def build_with_remedies(draft: Draft, runner: DraftRunner) -> tuple[Draft, Kbuil
     """
     failures: list[tuple[Draft, KbuildError]] = []  # each with another error than the one before
     pending = [(draft, "")]  # each with the error that it is meant to cure
-    deadline = time.monotonic() + _MOST_SECONDS
     for _ in range(_MOST_BUILDS):
-        if not pending or time.monotonic() > deadline:
+        if not pending:
             break
         tried, cured = pending.pop()
         try:

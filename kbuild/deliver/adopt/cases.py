@@ -47,18 +47,18 @@ def run(device: Device, program: Program) -> Outcome:
         return Outcome({each.name: session.read(each.name) for each in plan.outputs}, unwritten)
 
 
-def _run_cases(draft: Draft, runner: DraftRunner) -> list[Outcome]:
+def run_cases(draft: Draft, runner: DraftRunner) -> list[Outcome]:
     return [runner.worker.call(run, runner.program(draft, each)) for each in draft.cases]
 
 
 def make_cases_run(draft: Draft, accesses: Mapping[str, Access], runner: DraftRunner) -> None:
     """Find data on which the cases show no fault, or raise the first fault."""
     try:
-        outcomes = _run_cases(draft, runner)
+        outcomes = run_cases(draft, runner)
     except CheckFailed as fault:
         for other in (*_with_round_sizes(draft, fault), *_with_other_data(draft, accesses)):
             with contextlib.suppress(KbuildError):
-                outcomes = _run_cases(other, runner)
+                outcomes = run_cases(other, runner)
                 draft.data, draft.require = other.data, other.require
                 draft.cases, draft.notes = other.cases, other.notes
                 break
@@ -143,7 +143,7 @@ def confirm_launch(draft: Draft, runner: DraftRunner) -> None:
     guessed = [key for key in ("block", "grid") if key in draft.guessed_launch]
     if not guessed or any(each.guess for each in draft.buffers):
         return
-    expected = _run_cases(draft, runner)
+    expected = run_cases(draft, runner)
     other = draft.copy()
     if "grid" in guessed:
         # A size of the grid that the cases choose has to be one of the buffers' dimensions.
@@ -160,7 +160,7 @@ def confirm_launch(draft: Draft, runner: DraftRunner) -> None:
         first = draft.launch["block"][0]
         other.lets[first] = str(int(draft.lets[first]) // 2)
     with contextlib.suppress(KbuildError):
-        if all(map(_are_alike, expected, _run_cases(other, runner))):
+        if all(map(are_alike, expected, run_cases(other, runner))):
             draft.guessed_launch = [key for key in draft.guessed_launch if key not in guessed]
             what = " and ".join(guessed)
             draft.notes.append(
@@ -168,7 +168,7 @@ def confirm_launch(draft: Draft, runner: DraftRunner) -> None:
             )
 
 
-def _are_alike(first: Outcome, second: Outcome) -> bool:
+def are_alike(first: Outcome, second: Outcome) -> bool:
     pairs = ((each, second.outputs[name]) for name, each in first.outputs.items())
     return all(
         a.shape == b.shape

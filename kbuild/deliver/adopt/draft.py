@@ -68,6 +68,7 @@ class DraftArgument:
     segments: str = ""  # "offsets" or "lengths", if the kernel reads it as it would those
     is_allocated: bool = False  # whether the host allocates exactly those
     filling: str = ""  # "zeros" or "empty", if the host allocates it
+    initial: float | None = None  # if the host fills it with another constant than 0
     place: tuple[int, str] | None = None  # its parameter's position, and its member if any
     unknown_type: str = ""  # its C++ type, until the compiler has told its dtype
     descriptor: Descriptor | None = None

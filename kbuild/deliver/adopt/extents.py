@@ -11,7 +11,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from kbuild.base.errors import CannotRun
+from kbuild.base.errors import CannotRun, KbuildError
 from kbuild.device.cpu import CpuDevice
 from kbuild.device.emulator import abi
 from kbuild.device.emulator.execute import INPUT, WRITABLE, Bytes, Memory, RunOptions, Stopped
@@ -42,6 +42,12 @@ class Extent:
 
 
 @dataclass(frozen=True)
+class Measured:
+    extents: dict[str, Extent] | KbuildError  # or why there are none
+    instructions: int  # that were executed to find them
+
+
+@dataclass(frozen=True)
 class Request:
     """What to measure of one buffer."""
 
@@ -56,8 +62,10 @@ def _initial(buffer: Buffer, request: Request, count: int) -> Bytes:
 
 @lru_cache(maxsize=16)  # To fill a buffer takes longer than most runs do.
 def _filled(dtype: str, contents: tuple[float, ...], count: int) -> Bytes:
-    values: Array = np.full(count, contents[-1], DTYPES[dtype].numpy)
-    values[: len(contents)] = contents[:count]
+    with np.errstate(over="ignore", invalid="ignore"):  # The host may put -1 in an unsigned type.
+        first = np.array(contents[:count]).astype(DTYPES[dtype].numpy)
+    values: Array = np.full(count, first[-1] if count else 0, first.dtype)
+    values[: len(first)] = first
     return values.view(np.uint8)
 
 
@@ -73,6 +81,7 @@ class _Runs:
         self._program = replace(program, work=replace(program.work, tables=tables))
         self._tables = {each.slices_of: each.name for each in tables if each.slices_of}
         self._requests = requests
+        self.instructions = 0
         buffers = program.plan.buffers
         self._initial = {
             name: _initial(buffers[name], each, count) for name, each in requests.items()
@@ -118,6 +127,8 @@ class _Runs:
             launcher.launch(0, limits, self._executable.new_history())
         except Stopped as stop:
             raise launcher.explain(stop, limits) from None
+        finally:
+            self.instructions += self._executable.count_instructions(launcher.log.basic_block_hits)
         findings = launcher.log.site_findings[:, abi.USED_WAIVERS]
         return int(np.count_nonzero(findings & _UNDEFINED_VALUE))
 
@@ -159,7 +170,7 @@ def reads_before_writing(
 
 def measure(
     device: CpuDevice, program: Program, requests: Mapping[str, Request], likely_shared: int | None
-) -> dict[str, Extent]:
+) -> Measured:
     """Find the least size of each buffer at which no access is out of bounds.
 
     Dynamic shared memory is measured too, if it has a likely size.
@@ -168,6 +179,15 @@ def measure(
     if math.prod((*launch.grid, *launch.block)) > _MOST_THREADS:
         raise CannotRun("the launch has too many threads to be measured")
     runs = _Runs(device, program, requests, CAPACITY)
+    try:
+        return Measured(_extents(runs, requests, likely_shared, launch.smem), runs.instructions)
+    except KbuildError as error:
+        return Measured(error, runs.instructions)
+
+
+def _extents(
+    runs: _Runs, requests: Mapping[str, Request], likely_shared: int | None, most_shared: int
+) -> dict[str, Extent]:
     sizes = dict.fromkeys(requests, CAPACITY)
     try:
         runs.run(sizes, requests)
@@ -185,6 +205,6 @@ def measure(
 
         least = likely_shared
         if not is_enough(least) or (least > 0 and is_enough(least - 1)):
-            least = bisect.bisect_left(range(launch.smem), True, key=is_enough)
+            least = bisect.bisect_left(range(most_shared), True, key=is_enough)
         extents[SHARED] = Extent(least, 0)
     return extents

@@ -43,6 +43,7 @@ _CASTS = ("static_cast", "reinterpret_cast", "const_cast")
 _NAMES = ("identifier", "type_identifier", "qualified_identifier")
 _ARGUMENT_LISTS = ("template_argument_list", "argument_list")
 _MOST_WEIGHT = 2000  # of a term, which may double with each statement
+_LONGEST_TABLE = 8  # from which an item is chosen by a value that is not known
 
 
 @dataclass
@@ -54,6 +55,7 @@ class Findings:
     tensors: list[Tensor] = field(default_factory=list)
     constants: dict[str, HostValue] = field(default_factory=dict)  # macros and global constants
     floats: set[Term] = field(default_factory=set)  # the terms that C++ gives a floating type
+    steps: int = 0  # the statements of helpers, since the outermost function's latest statement
 
 
 class HostExpressions(ABC):
@@ -214,8 +216,8 @@ class HostExpressions(ABC):
             position = self.evaluate(next(iter(items(part(node, "indices"))), None))
             if isinstance(position, int) and isinstance(operand, Sizes):
                 return operand.tensor.size(position)
-            if isinstance(position, int) and isinstance(operand, list):
-                return operand[position] if 0 <= position < len(operand) else None
+            if isinstance(position, TERMS) and isinstance(operand, list):
+                return _item_at(operand, position)
             if isinstance(operand, Tensor):
                 return library.sliced(operand)
             if isinstance(position, int):
@@ -279,6 +281,8 @@ class HostExpressions(ABC):
         if node.type == "qualified_identifier" and (member := self._static_constant(node)):
             return self._evaluate_globally(member)
         value = self.constant(name)
+        if value is None and name in ("INFINITY", "FLT_MAX"):
+            return library.LARGEST_FLOAT
         if value is None and name == "CUDA_NUM_THREADS":
             return library.TORCH_THREADS
         if value is None and name.isupper() and self._is_passed_at_run_time(name):
@@ -307,8 +311,9 @@ class HostExpressions(ABC):
         """The grammar cannot tell the `N` of `f<N>` or of `dim3 grid(N)` from a type."""
         named = part(node, "type")
         value = self._look_up(named) if named and named.type in _NAMES else None
-        if node.type == "parameter_declaration" and part(node, "declarator"):
-            # Such as `dim3 grid(a * b)`, or `dim3 grid(f(n))`.
+        is_subscripted = isinstance(value, list) and text_of(node).endswith("]")
+        if is_subscripted or (node.type == "parameter_declaration" and part(node, "declarator")):
+            # Such as `f<tiles[0]>`, `dim3 grid(a * b)` or `dim3 grid(f(n))`.
             return self.evaluate(syntax.expression(text_of(node)))
         if value is not None or node.type == "parameter_declaration":
             return value
@@ -381,12 +386,25 @@ def either(condition: HostValue, first: HostValue, second: HostValue) -> HostVal
         members = first.members.items()
         merged = {k: either(condition, v, second.members.get(k)) for k, v in members}
         return Record(merged, first.type)
+    if isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
+        return [either(condition, *pair) for pair in zip(first, second, strict=True)]
     if isinstance(first, TERMS) and isinstance(second, TERMS):
         if isinstance(condition, TERMS) and weight(first) + weight(second) <= _MOST_WEIGHT:
             return _either_number(_as_condition(condition), first, second)
         return first if first == second else None
     # An optional buffer is taken to be given.
     return second if first is None or first == Pointer(None) else first
+
+
+def _item_at(table: list[HostValue], position: Term) -> HostValue:
+    if isinstance(known := value_of(position), int):
+        return table[known] if 0 <= known < len(table) else None
+    if not 0 < len(table) <= _LONGEST_TABLE:
+        return None
+    item = table[-1]
+    for number in reversed(range(len(table) - 1)):
+        item = either(apply("==", position, number), table[number], item)
+    return item
 
 
 def _either_number(condition: Term, first: Term, second: Term) -> Term:

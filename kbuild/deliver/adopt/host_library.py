@@ -7,10 +7,15 @@ from collections.abc import Sequence
 
 from kbuild.deliver.adopt.host_values import HostValue, Pointer, Record, Sizes, Tensor, Type
 from kbuild.deliver.adopt.source_index import plain_type
-from kbuild.deliver.adopt.terms import TERMS, Operation, Symbol, Term, apply, expand
+from kbuild.deliver.adopt.terms import TERMS, Operation, Symbol, Term, apply, expand, value_of
 
-ASSERTIONS = ("assert", "TORCH_CHECK", "AT_ASSERTM", "AT_ASSERT", "TORCH_INTERNAL_ASSERT", "CHECK")
-EXITS = ("exit(", "abort(", "AT_ERROR(", "TORCH_CHECK(false")
+RELATIONS = {"EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": ">="}
+ASSERTION = re.compile(
+    r"assert|AT_ASSERTM?|TORCH_INTERNAL_ASSERT|TORCH_CHECK_VALUE"
+    rf"|((STD_)?TORCH_|PD_|AT_)?CHECK(_(?P<relation>{'|'.join(RELATIONS)}))?"
+)
+EXITS = ("exit(", "abort(", "std::exit(", "std::abort(", "AT_ERROR(", "TORCH_CHECK(false")
+LARGEST_FLOAT = 3e38  # It stands for infinity too, which a recipe cannot spell.
 ROUNDINGS = ("ceil", "ceilf", "floor", "floorf", "round")
 _CEILING_DIVISIONS = ("ceildiv", "cdiv", "divup", "atenceildiv", "thcceildiv", "divceil")
 _ALLOCATORS = ("empty", "zeros", "ones", "full", "rand", "randn")
@@ -74,11 +79,13 @@ def call_function(name: str, arguments: list[HostValue], is_defined: bool) -> Ho
     if name == "dim3":
         return dim3(arguments)
     if name.removesuffix("_like") in _ALLOCATORS:
-        return _allocate(name.removesuffix("_like"), first)
+        return _allocate(name.removesuffix("_like"), arguments)
     if name == "getTensorInfo" and isinstance(first, Tensor):
         return Pointer(first)
     if name == "numel" and isinstance(first, Tensor):
         return first.numel()
+    if name == "infinity" and not arguments:  # of `numeric_limits`
+        return LARGEST_FLOAT
     if name == "warp_size":
         return 32
     if name in ("GET_BLOCKS", "get_blocks") and not is_defined and operands:
@@ -107,8 +114,17 @@ def _whole(term: Term) -> Term:
     return int(term) if isinstance(term, float) and term.is_integer() else term
 
 
-def _allocate(filling: str, shape: HostValue) -> Tensor:
+def _fill(tensor: Tensor, value: HostValue) -> None:
+    known = value_of(value) if isinstance(value, TERMS) else None
+    tensor.filling = "zeros" if known == 0 else ""
+    tensor.initial = known if isinstance(known, int | float) and known else None
+
+
+def _allocate(filling: str, arguments: list[HostValue]) -> Tensor:
+    shape, value = [*arguments, None, None][:2]
     tensor = Tensor("out", filling=filling if filling in ("empty", "zeros") else "")
+    if filling in ("full", "ones"):
+        _fill(tensor, value if filling == "full" else 1)
     if isinstance(shape, Sizes):
         shape = shape.tensor
     if isinstance(shape, Tensor):
@@ -122,6 +138,14 @@ def sliced(tensor: Tensor) -> Tensor:
     """Return such as `x[i]`, which lacks the first axis."""
     shape = tensor.shape[1:] if tensor.shape else None
     return Tensor(tensor.name, shape, filling=tensor.filling)
+
+
+def _permuted(tensor: Tensor, order: list[HostValue]) -> Tensor | None:
+    axes = [each for each in order if isinstance(each, int)]
+    if not axes or sorted(axes) != list(range(len(order))):
+        return None
+    tensor.set_rank(len(axes))
+    return Tensor(tensor.name, [tensor.size(each) for each in axes], filling=tensor.filling)
 
 
 def call_method(
@@ -146,10 +170,12 @@ def call_method(
             tensor.set_rank(types[1])
         return Pointer(tensor, types[0] if types and isinstance(types[0], Type) else None)
     if name.startswith("new_") and name[4:] in _ALLOCATORS:
-        return _allocate(name[4:], first)
-    if name == "zero_" or (name == "fill_" and axis == 0):
-        tensor.filling = "zeros"
+        return _allocate(name[4:], arguments)
+    if name in ("zero_", "fill_"):
+        _fill(tensor, first if name == "fill_" else 0)
         return tensor
+    if name == "permute":
+        return _permuted(tensor, first if isinstance(first, list) else arguments)
     if name in ("view", "reshape") and isinstance(first, list):
         shape = numbers(first)
         if shape and -1 not in shape:

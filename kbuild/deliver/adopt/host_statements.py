@@ -12,7 +12,7 @@ from kbuild.build.toolchain.cpp import CppVariable
 from kbuild.deliver.adopt import host_library as library
 from kbuild.deliver.adopt import syntax
 from kbuild.deliver.adopt.host_expressions import Findings, HostExpressions, either
-from kbuild.deliver.adopt.host_values import HostValue, Lambda, Pointer, Record, Tensor, Type
+from kbuild.deliver.adopt.host_values import HostValue, Lambda, Pointer, Record, Sizes, Tensor, Type
 from kbuild.deliver.adopt.repository import Repository
 from kbuild.deliver.adopt.source_index import SourceIndex, plain_type
 from kbuild.deliver.adopt.syntax import Declared, Function, contains, items, part, text_of
@@ -26,6 +26,8 @@ from kbuild.deliver.adopt.terms import (
 
 _MOST_DECLARATIONS = 150  # of a kernel, each of which may be defined by the one before
 _MOST_DEPTH = 6  # of helpers that call helpers
+_MOST_STEPS = 2000  # statements for one call of a helper, whose paths may double with each `if`
+_EMPTINESS = re.compile(r"(==|<=|<) ?0|< ?1\b|!\w")
 
 
 class HostFrame(HostExpressions):
@@ -37,6 +39,7 @@ class HostFrame(HostExpressions):
         super().__init__(index, findings)
         self._repository = repository
         self._depth = depth
+        self._certain_call: Node | None = None  # the latest statement that is sure to be executed
 
     def _inner_frame(self) -> HostFrame:
         return HostFrame(self._repository, self._index, self._findings, self._depth + 1)
@@ -61,7 +64,7 @@ class HostFrame(HostExpressions):
             return None
         frame = self._inner_frame()
         frame.enter(helper, types, arguments)
-        return frame._execute(items(helper.body), is_certain=False)
+        return frame._execute(items(helper.body), is_certain=call == self._certain_call)
 
     def _call_lambda(self, node: Node, arguments: list[HostValue]) -> HostValue:
         frame = self._inner_frame()
@@ -133,6 +136,9 @@ class HostFrame(HostExpressions):
     def _execute(self, statements: list[Node], is_certain: bool) -> HostValue:
         """Execute statements, and return the value that they return."""
         for position, node in enumerate(statements):
+            self._findings.steps = self._findings.steps + 1 if self._depth else 0
+            if self._findings.steps > _MOST_STEPS:
+                return None
             rest = statements[position + 1 :]
             if node.type == "return_statement":
                 return self.evaluate(next(iter(items(node)), None))
@@ -165,9 +171,14 @@ class HostFrame(HostExpressions):
         return None
 
     def _expression_statement(self, node: Node, is_certain: bool) -> None:
-        if text_of(part(node, "function")) not in library.ASSERTIONS:
+        assertion = library.ASSERTION.fullmatch(text_of(part(node, "function")))
+        arguments = items(part(node, "arguments"))
+        if not assertion or not is_certain or not arguments:
+            self._certain_call = node if is_certain else None
             self.evaluate(node)
-        elif is_certain and (arguments := items(part(node, "arguments"))):
+        elif assertion["relation"] and len(arguments) > 1:
+            self._assume_comparison(library.RELATIONS[assertion["relation"]], *arguments[:2])
+        else:
             self._assume(arguments[0])
 
     def _assume(self, node: Node) -> None:
@@ -178,24 +189,41 @@ class HostFrame(HostExpressions):
         elif operator == "&&" and left and right:
             self._assume(left)
             self._assume(right)
+        elif operator == "==" and left and right:
+            self._assume_comparison(operator, left, right)
         elif isinstance(condition := self.evaluate(node), TERMS):
             self._findings.conditions.append(condition)
+
+    def _assume_comparison(self, operator: str, left: Node, right: Node) -> None:
+        first, second = self.evaluate(left), self.evaluate(right)
+        if sides := library.numbers([first, second]):
+            self._findings.conditions.append(apply(operator, *sides))
+        elif operator == "==" and isinstance(first, Sizes) and isinstance(second, Sizes):
+            first.tensor.share_shape(second.tensor)
         elif operator == "==" and syntax.split_name(part(left, "function"))[0] == "dim":
             tensor = self.evaluate(part(part(left, "function"), "argument"))
-            rank = self.evaluate(right)
-            if (
-                isinstance(tensor, Tensor)
-                and isinstance(rank, int)
-                and 0 < rank <= library.MOST_AXES
-            ):
-                tensor.set_rank(rank)
+            is_rank = isinstance(second, int) and 0 < second <= library.MOST_AXES
+            if isinstance(tensor, Tensor) and isinstance(second, int) and is_rank:
+                tensor.set_rank(second)
+
+    def _assume_false(self, node: Node | None) -> None:
+        """A test for an empty tensor needs no `require`."""
+        operator, operand = text_of(part(node, "operator")), part(node, "argument")
+        if node and node.type in ("condition_clause", "parenthesized_expression") and items(node):
+            self._assume_false(items(node)[-1])
+        elif operator == "||":
+            self._assume_false(part(node, "left"))
+            self._assume_false(part(node, "right"))
+        elif operator == "!" and operand and operand.type == "parenthesized_expression":
+            self._assume(operand)
+        elif not _EMPTINESS.search(text_of(node)):
+            condition = self.evaluate(node)
+            if isinstance(condition, TERMS):
+                self._findings.conditions.append(apply("not", condition))
 
     def _assume_not_taken(self, node: Node) -> None:
-        """Pass an `if` that returns early. A test for an empty tensor needs no `require`."""
-        condition = self.evaluate(part(node, "condition"))
-        is_about_emptiness = re.search(r"(==|<=) ?0|< ?1\b|!\w", text_of(part(node, "condition")))
-        if isinstance(condition, TERMS) and not is_about_emptiness:
-            self._findings.conditions.append(apply("not", condition))
+        """Pass an `if` that returns early."""
+        self._assume_false(part(node, "condition"))
         self._execute(items(part(node, "alternative")), is_certain=True)
 
     def _branch(self, node: Node, rest: list[Node], is_certain: bool) -> HostValue:

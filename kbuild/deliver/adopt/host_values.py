@@ -18,6 +18,7 @@ class Tensor:
     shape: list[Term] | None = None  # if the host allocates it
     like: Tensor | None = None  # another whose shape it has
     filling: str = ""  # "zeros", "empty", or nothing if the caller fills it
+    initial: float | None = None  # if the host fills it with another constant than 0
     nbytes: Term | None = None  # if `cudaMalloc` allocates it
     axes: dict[int, Term] = field(default_factory=dict)  # the sizes that the host has asked for
     strides: dict[int, Symbol] = field(default_factory=dict)
@@ -49,6 +50,17 @@ class Tensor:
         return self.strides.setdefault(
             axis, Symbol(f"{self.name}_stride{abs(axis)}", is_stride=True)
         )
+
+    def share_shape(self, other: Tensor) -> None:
+        """Give two tensors one shape, unless the host has already asked for the sizes of both."""
+        for one, source in ((self, other), (other, self)):
+            is_untouched = not (one.like or one.shape or one.axes or one.count)
+            if is_untouched and source._origin() is not one:
+                one.like = source
+                return
+
+    def _origin(self) -> Tensor:
+        return self.like._origin() if self.like else self
 
     def set_rank(self, rank: int) -> None:
         if self.like:

@@ -190,6 +190,8 @@ def tie_to_known_axes(seen: Measurements) -> Iterator[Draft]:
                 yield _with_range(seen.draft, limit, *(known - fitted))
             elif len(known - fitted) == 1 and fitted - known == {f"{limit} + 1"}:
                 yield _with_range(seen.draft, limit, f"{bracketed(*(known - fitted))} - 1")
+            elif len(known - fitted) == 1 and fitted - known == {f"{limit} - 1"}:
+                yield _with_range(seen.draft, limit, f"{bracketed(*(known - fitted))} + 1")
 
 
 def tie_coordinates(seen: Measurements) -> Iterator[Draft]:
@@ -225,15 +227,24 @@ def tie_to_other_values(seen: Measurements) -> Iterator[Draft]:
             # Two buffers may index the same axis, and the greater range then hides the other.
             others = [each for each in _open_ranges(seen.draft) if each in influences]
             names = sorted(influences - set(others))
-            names.sort(key=lambda name: not _is_its_axis(seen, buffer, limit, name))
+            axes = [
+                f"{name} + 1" if is_length else name
+                for name, is_length in itertools.product(names, (False, True))
+                if _is_its_axis(seen, buffer, limit, name, is_length)
+            ]
             products = map(multiplied, itertools.combinations(names, 2)) if len(names) < 5 else ()
-            for value in (*others, *names, *products):
+            for value in (*others, *axes, *names, *products):
                 if not seen.sampler.depends_on(value, limit):
                     yield _with_range(seen.draft, limit, value)
 
 
-def _is_its_axis(seen: Measurements, buffer: DraftArgument, limit: str, name: str) -> bool:
-    """Return whether a step in the range or in `name` could be a step along the same axis."""
+def _is_its_axis(
+    seen: Measurements, buffer: DraftArgument, limit: str, name: str, is_length: bool
+) -> bool:
+    """Return whether a step in the range or in `name` could be a step along the same axis.
+
+    A length may equal the axis's size, whereas an index stays below it.
+    """
     base = seen.runs[0]
 
     def slope(changed: str) -> float:
@@ -244,7 +255,7 @@ def _is_its_axis(seen: Measurements, buffer: DraftArgument, limit: str, name: st
         return 0
 
     # With the range at `name`, the extent would be proportional to `name`.
-    gap = base.numbers[name] - base.numbers[limit]
+    gap = base.numbers[name] + is_length - base.numbers[limit]
     size = base.extents[buffer.name].size + gap * slope(limit)
     return size == base.numbers[name] * (slope(name) + slope(limit))
 
@@ -282,6 +293,8 @@ def write_data(seen: Measurements, draft: Draft) -> None:
     for buffer in draft.buffers:
         if buffer.indices:
             draft.data[buffer.name] = buffer.indices.code
+        elif buffer.initial is not None and buffer.role == "inout":
+            draft.data[buffer.name] = f"np.full(shape, {buffer.initial})"
         elif (
             buffer.fill
             and draft.dtype_of(buffer).kind == "int"

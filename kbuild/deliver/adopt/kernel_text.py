@@ -26,7 +26,7 @@ def aliases(kernel: Function) -> dict[str, str]:
 
 
 def cast_type(kernel: Function, pointer: str) -> str | None:
-    """Return the type to which the kernel casts a `void*`, if that is always the same."""
+    """Return the type to which the kernel casts a `void*` or an address, if it has only one."""
     types = set()
     for node in syntax.walk(kernel.body):
         name, template_arguments = syntax.split_name(part(node, "function"))
@@ -109,6 +109,19 @@ def asserted(kernel: Function) -> list[Node]:
     calls = (call for statement in statements for call in items(statement))
     assertions = (call for call in calls if text_of(part(call, "function")) == "assert")
     return [each for call in assertions for each in items(part(call, "arguments"))]
+
+
+def used_as_indices(kernel: Function) -> set[str]:
+    """Return the names that stand in a subscript, outside any cast or call."""
+    found = set()
+    pending = [part(each, "indices") for each in syntax.walk(kernel.body)]
+    while pending:
+        node = pending.pop()
+        if node and node.type == "identifier":
+            found.add(text_of(node))
+        elif node and node.type not in ("cast_expression", "call_expression"):
+            pending += items(node)
+    return found
 
 
 def subscripts(function: Function, pointer: str) -> frozenset[str]:

@@ -90,7 +90,8 @@ def find_sites(
 
 def _count_unknown(site: LaunchSite, kernel: Function) -> int:
     """Count the kernel's template arguments that a site does not give."""
-    names = [each.name for each in kernel.template_parameters[len(site.template_args) :]]
+    omitted = kernel.template_parameters[len(site.template_args) :]
+    names = [each.name for each in omitted if not each.default]
     given = [*site.template_args, *(deduce(name, kernel, site.arguments) for name in names)]
     return sum(not each.choices if isinstance(each, Type) else each is None for each in given)
 

@@ -70,9 +70,15 @@ class Measurements:
         requests, shared = self._requests(numbers), None
         if "smem" in self.draft.guessed_launch:
             shared = self.runs[0].extents[SHARED].size if self.runs else 0
-        return Run(numbers, self._runner.worker.call(extents.measure, program, requests, shared))
+        measured = self._runner.worker.call(extents.measure, program, requests, shared)
+        self._runner.instructions += measured.instructions
+        if isinstance(measured.extents, KbuildError):
+            raise measured.extents
+        return Run(numbers, measured.extents)
 
     def _contents(self, buffer: DraftArgument, numbers: Numbers) -> list[float]:
+        if buffer.initial is not None and self.accesses[buffer.name].is_written:
+            return [buffer.initial]
         if not buffer.indices:
             return [] if buffer.fill is None else [buffer.fill]
         limit = self.sampler.size([buffer.indices.limit], numbers)

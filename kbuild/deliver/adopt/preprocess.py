@@ -21,6 +21,7 @@ from kbuild.device.emulator.host_libraries import host_compiler
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(["<])([^">\n\0]+)[">].*', re.MULTILINE)
 _DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(.*?)[ \t]*(?://.*|/\*.*\*/)?$", re.MULTILINE)
+_COMMENTED_OUT = re.compile(r"//[ \t]*#[ \t]*define[ \t]+(\w+)")
 _INTEGER = re.compile(r"\s+\(?\s*(0[xX][0-9a-fA-F]{1,15}|[1-9][0-9]{0,17}|0)[uUlL]{0,3}\s*\)?")
 # An integer macro expands to this, which has its value in an `#if` and shows its name afterwards.
 _MARKED = re.compile(r"\(\s*(\d+)\s*\+\s*0\s*\*\s*kbuild_macro_(\w+)\s*\)")
@@ -60,7 +61,9 @@ class Preprocessed:
     flags: list[str]  # those of the repository's build files that bear on it
     switches: dict[str, set[str]]  # each macro that it tests and lacks, and the words under that
     build_options: set[str]  # the macros that its build files define only for some builds
-    defined_macros: set[str]  # those that the file or its headers define, under any condition
+    defined_macros: set[
+        str
+    ]  # those that the file or its headers define, under any condition or in a comment
     installed_headers: set[str]  # that it includes as `<name>`, and the repository does not have
     files: set[str]  # the real paths of the file and its headers
     revealing_macros: dict[str, str]  # that are among `flags` since they make its kernels appear
@@ -180,7 +183,7 @@ def preprocess(file: Path) -> Preprocessed:
         [*settings.flags, *(f"-D{name}={value}" for name, value in defined.items())],
         switches,
         settings.options,
-        set(counts),
+        {*counts, *_COMMENTED_OUT.findall(whole)},
         includes.installed,
         set(includes.numbers),
         revealing,

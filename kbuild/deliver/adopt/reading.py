@@ -12,7 +12,7 @@ from kbuild.base.errors import display_path
 from kbuild.deliver.adopt import kernel_text, launch_guess, terms
 from kbuild.deliver.adopt.arguments import ArgumentDrafter
 from kbuild.deliver.adopt.draft import Draft, DraftArgument, Input
-from kbuild.deliver.adopt.host_library import dim3
+from kbuild.deliver.adopt.host_library import LARGEST_FLOAT, dim3
 from kbuild.deliver.adopt.host_statements import HostFrame
 from kbuild.deliver.adopt.host_values import HostValue, Tensor
 from kbuild.deliver.adopt.launch_site import LaunchSite, find_sites
@@ -205,6 +205,8 @@ class _Reader:
                 symbol.recipe_name = argument.name
             if kind == "float" and re.search("(?i)eps", argument.name):
                 argument.default = definition if isinstance(definition, float) else _EPSILON
+            if kind == "float" and definition in (LARGEST_FLOAT, -LARGEST_FLOAT):
+                argument.default = definition if isinstance(definition, float) else None
             if kind != "float":
                 hint = definition if isinstance(definition, int) else None
                 self.draft.inputs[argument.name] = Input(hint, kind == "bool")
@@ -266,7 +268,9 @@ class _Reader:
             draft.guessed_launch.append("grid")
             blocks = launch_guess.guess_grid(speller, self._frame, bodies, text, threads)
         draft.launch = {"grid": blocks, "block": threads}
-        nbytes = speller.spell(smem)
+        nbytes = (
+            speller.spell(smem) if isinstance(smem, TERMS) and terms.is_followed(smem) else None
+        )
         if nbytes not in (None, "0"):
             draft.launch["smem"] = [str(nbytes)]
         elif re.search(r"extern [\w ]*__shared__|__shared__ extern", text):
@@ -304,7 +308,7 @@ class _Reader:
     def _read_sizes(
         self, argument: DraftArgument, tensor: Tensor, shape: list[Term] | None
     ) -> None:
-        argument.filling = tensor.filling
+        argument.filling, argument.initial = tensor.filling, tensor.initial
         if argument.descriptor:
             return
         if tensor.nbytes is not None:
@@ -313,4 +317,4 @@ class _Reader:
         # A `bool` cannot be a dimension.
         if all(each and self.draft.booleans.isdisjoint(terms.parsed(each).names) for each in sizes):
             argument.host_sizes = [each for each in sizes if each]
-            argument.is_allocated = bool(sizes and tensor.filling)
+            argument.is_allocated = bool(sizes and (tensor.filling or tensor.initial))

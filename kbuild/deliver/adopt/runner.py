@@ -11,6 +11,7 @@ from kbuild.build.results import Build, CompiledConfig
 from kbuild.deliver.adopt.compiled_types import correct_types
 from kbuild.deliver.adopt.draft import Draft, Numbers
 from kbuild.deliver.adopt.recipe_text import recipe_text
+from kbuild.deliver.adopt.terms import parsed
 from kbuild.device.program import Program, bind
 from kbuild.device.worker import DeviceWorker
 from kbuild.hardware.target import DEFAULT_ARCH, default_target
@@ -20,6 +21,8 @@ from kbuild.plan.schedule import SCHEDULES
 from kbuild.recipe.expr import Value
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project, Recipe
+
+_MOST_BLOCKS = 1056  # of a grid that depends only on the number of SMs, while it is measured
 
 
 class DraftRunner:
@@ -34,6 +37,7 @@ class DraftRunner:
         self.worker = worker
         self.folder = folder  # a temporary one, for the recipes
         self.measured = 0  # programs, since the last build
+        self.instructions = 0  # that those have executed
         self._project = project
         self._arch = (project.arch or (DEFAULT_ARCH,))[0]
         self._configs: dict[str, Config] = {}
@@ -57,7 +61,8 @@ class DraftRunner:
         build = self._compile(draft)
         if build.built and correct_types(draft, build.built.artifact):
             build = self._compile(draft)
-        self.built, self.measured = build.need(), 0
+        self.built = build.need()
+        self.measured = self.instructions = 0
 
     def _compile(self, draft: Draft) -> Build:
         """The cache keeps no failures, and a kernel's drafts mostly fail in the same ways."""
@@ -86,4 +91,10 @@ class DraftRunner:
             else each
             for each in draft.arguments
         ]
-        return self.program(replace(draft, arguments=arguments, data={}), numbers)
+        launch = {**draft.launch, "grid": list(map(_with_fewer_blocks, draft.launch["grid"]))}
+        return self.program(replace(draft, arguments=arguments, data={}, launch=launch), numbers)
+
+
+def _with_fewer_blocks(size: str) -> str:
+    """A kernel whose grid only fills the GPU loops over its work, so fewer blocks touch as much."""
+    return f"min({size}, {_MOST_BLOCKS})" if parsed(size).names == {"target.sms"} else size

@@ -183,6 +183,10 @@ class Sampler:
                 seen.append(numbers)
                 yield numbers
 
+    def _is_at_its_limit(self, name: str, base: Numbers) -> bool:
+        larger = self.repaired({**base, name: base[name] + 1}, name)
+        return larger is None or larger[name] <= base[name]
+
     def around(self, base: Numbers) -> Iterator[Numbers]:
         """Yield values that differ from `base` in one input, and then some that differ in all."""
         seen = [base]
@@ -191,6 +195,8 @@ class Sampler:
         large = (2, 37, 302, 1101) if len(sizes) <= 3 else (70,)
         changes = [(name, base[name] + step) for name in sizes for step in (1, *large)]
         changes += [(name, base[name] + 1) for name in small]
+        for name in (each for each in sizes if self._is_at_its_limit(each, base)):
+            changes += [(name, max(1, each)) for each in (base[name] - 1, base[name] // 2)]
         changes += [(name, 2 * base[name]) for name in sizes if base[name] >= 32]
         drawn = [({**base, name: value}, name) for name, value in changes]
         for _ in range(2):

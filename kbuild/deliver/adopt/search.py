@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import time
 from collections.abc import Callable, Iterator, Mapping
 
 from kbuild.base.errors import KbuildError
@@ -39,8 +38,10 @@ _CHANGES: tuple[tuple[Callable[[Measurements], Iterator[Draft]], bool], ...] = (
     (conditions.tie_free_inputs, False),
 )
 _MOST_GUESSES = 12  # of data for a kernel that always faults
-_MOST_RUNS = 600  # for one draft, after which no more changes are tried
-_MOST_SECONDS = 60  # and likewise
+# No more changes are tried after this much work. It is counted and not timed, so that a draft does
+# not depend on the machine's speed.
+_MOST_RUNS = 600
+_MOST_INSTRUCTIONS = 2_000_000_000
 
 
 def best_measurements(
@@ -48,10 +49,9 @@ def best_measurements(
 ) -> Measurements:
     seen = _first_measurements(indices.with_ranges(draft, accesses), accesses, runner)
     tried: list[Draft] = []
-    deadline = time.monotonic() + _MOST_SECONDS
 
     def is_spent() -> bool:
-        return runner.measured > _MOST_RUNS or time.monotonic() > deadline
+        return runner.measured > _MOST_RUNS or runner.instructions > _MOST_INSTRUCTIONS
 
     while better := _improve(seen, tried, is_spent):
         seen = better

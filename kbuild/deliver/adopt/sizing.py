@@ -24,7 +24,15 @@ _OPTION_VALUES = (0, 1, 2)
 def assume_roles(draft: Draft, accesses: Mapping[str, Access]) -> None:
     """Give the roles that the PTX suggests. They stand if the kernel cannot be run."""
     for name, access in accesses.items():
-        draft.argument(name).role = _role(draft.argument(name), access, is_whole=True)
+        draft.argument(name).role = _role(draft, draft.argument(name), access, is_whole=True)
+        _accept_bytes(draft.argument(name), access)
+
+
+def _accept_bytes(buffer: DraftArgument, access: Access) -> None:
+    """A struct needs no dtype if it is never read, or if any bytes are valid, as in cuRAND's."""
+    takes_any = not access.is_read or buffer.unknown_type.startswith("curandState")
+    if buffer.guess and buffer.unknown_type not in ("", "void") and takes_any:
+        buffer.guess, buffer.remark = "", f"the bytes of each `{buffer.unknown_type}`"
 
 
 def settle(seen: Measurements) -> Draft:
@@ -154,14 +162,14 @@ def _settle_role(seen: Measurements, buffer: DraftArgument) -> None:
         run.extents[buffer.name].written >= seen.sampler.size(buffer.sizes, run.numbers)
         for run in seen.touching(buffer)
     )
-    buffer.role = _role(buffer, access, is_whole)
+    buffer.role = _role(seen.draft, buffer, access, is_whole)
     if buffer.role == "inout" and not (access.is_read or access.is_updated or is_whole):
         buffer.remark = "the kernel writes only a part of it"
         if seen.draft.lost_choice and not buffer.guess:
             choice = f"the host's `switch {seen.draft.lost_choice}`"
             buffer.guess = f"{buffer.remark}, so check the template arguments against {choice}"
-    elif buffer.role == "inout" and is_whole and not seen.reads_before_writing(buffer):
-        buffer.role = "out"
+    elif buffer.role == "inout" and is_whole and buffer.initial is None:
+        buffer.role = "inout" if seen.reads_before_writing(buffer) else "out"
 
 
 def _settle_shared_memory(seen: Measurements, draft: Draft) -> None:
@@ -214,7 +222,7 @@ def _cases(seen: Measurements) -> list[Numbers]:
     return [run.numbers for run in chosen]
 
 
-def _role(buffer: DraftArgument, access: Access, is_whole: bool) -> str:
+def _role(draft: Draft, buffer: DraftArgument, access: Access, is_whole: bool) -> str:
     if not access.is_written:
         return ""
     if access.is_stored and not (access.is_read or access.is_added_to or access.is_updated):
@@ -224,7 +232,11 @@ def _role(buffer: DraftArgument, access: Access, is_whole: bool) -> str:
     if buffer.filling == "empty":
         return "out"
     is_sum = access.is_added_to and not (access.is_read or access.is_stored or access.is_updated)
-    return "out zero" if is_sum or buffer.filling == "zeros" else "inout"
+    # A counter's old value gives a thread its slot, or tells it that it is the last to arrive.
+    is_counter = access.is_added_to and access.steers and draft.dtype_of(buffer).kind == "int"
+    if buffer.initial is not None:
+        return "inout"
+    return "out zero" if is_sum or is_counter or buffer.filling == "zeros" else "inout"
 
 
 def _guessed_sizes(draft: Draft, buffer: DraftArgument) -> list[str]:

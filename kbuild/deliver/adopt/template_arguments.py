@@ -6,11 +6,12 @@ import re
 from collections.abc import Sequence
 
 from kbuild.build.toolchain.cpp import CppVariable
-from kbuild.deliver.adopt import terms
+from kbuild.deliver.adopt import kernel_text, terms
 from kbuild.deliver.adopt.host_statements import HostFrame, deduce
 from kbuild.deliver.adopt.host_values import FunctionName, HostValue, Type
 from kbuild.deliver.adopt.launch_guess import GUESSED_BLOCK
 from kbuild.deliver.adopt.launch_site import LaunchSite
+from kbuild.deliver.adopt.open_integers import guess_about
 from kbuild.deliver.adopt.source_index import SourceIndex
 from kbuild.deliver.adopt.spelling import Speller
 from kbuild.deliver.adopt.syntax import Function, TemplateParameter, text_of
@@ -79,7 +80,7 @@ class TemplateArguments:
         elif values:
             self.draft.params[name] = [int(values[0])]
         else:
-            self.draft.guesses.append(f"the template argument `{parameter.name}` is a guess")
+            self.draft.guesses.append(guess_about(name))
             self.draft.open_template_arguments.append(name)
             is_block = re.search("(?i)block|thread", name)
             self.draft.params[name] = [GUESSED_BLOCK if is_block else 4]
@@ -132,10 +133,13 @@ class TemplateArguments:
         return name
 
     def _is_for_indices(self, name: str) -> bool:
-        """Its name may say so, or the kernel may count a loop or hold a thread's index with it."""
+        """Its name may say so, or the kernel may count a loop or subscript a buffer with it."""
         use = rf"for ?\( ?{name} |\b{name} \w+ ?=[^;\[]*\b(blockIdx|threadIdx)\b[^;\[]*;"
         is_named_so = re.search("(?i)ind|idx|(?<!po)int|offset|size", name)
-        return bool(is_named_so or re.search(use, text_of(self._kernel.body)))
+        if is_named_so or re.search(use, text_of(self._kernel.body)):
+            return True
+        typed = {each.name for each in self._kernel.parameters if each.variable.base == name}
+        return not typed.isdisjoint(kernel_text.used_as_indices(self._kernel))
 
     def _is_undeclared(self, variable: CppVariable) -> bool:
         if variable.dtype or self._index.is_struct(variable.base):

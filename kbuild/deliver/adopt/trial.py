@@ -16,6 +16,7 @@ from kbuild.deliver.adopt.accesses import Access, find_accesses
 from kbuild.deliver.adopt.building import build_with_remedies
 from kbuild.deliver.adopt.draft import Draft
 from kbuild.deliver.adopt.launch_guess import GUESSED_SMEM
+from kbuild.deliver.adopt.open_integers import settle_open_integers
 from kbuild.deliver.adopt.recipe_text import recipe_text, toml
 from kbuild.deliver.adopt.runner import DraftRunner
 from kbuild.deliver.adopt.search import best_measurements
@@ -99,6 +100,7 @@ def _complete(draft: Draft, runner: DraftRunner) -> Draft:
         draft = settle(seen)
         guess_the_rest(draft)
         cases.make_cases_run(draft, accesses, runner)
+        settle_open_integers(draft, runner)
         cases.confirm_launch(draft, runner)
         cases.choose_bench(draft, runner)
         runner.load(draft)  # with its cases

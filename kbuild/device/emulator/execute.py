@@ -198,6 +198,10 @@ class Executable:
             np.zeros((len(self.sites), 3), np.uint8),
         )
 
+    def count_instructions(self, hits: np.ndarray[Any, np.dtype[np.uint64]]) -> int:
+        """`hits` says how many times each basic block has run."""
+        return int(hits @ self._basic_block_sizes)
+
     def new_history(self) -> History:
         return History(self._machine)
 
@@ -300,7 +304,7 @@ class Executable:
         result = abi.LaunchResult()
         self._machine.kb_launch(ctypes.byref(request), ctypes.byref(result))
         log.basic_block_hits += hits
-        self._code.add_executed(kernel, int(hits @ self._basic_block_sizes))
+        self._code.add_executed(kernel, self.count_instructions(hits))
         if result.status != abi.LaunchStatus.DONE:
             raise self._stopped(result)
         if options.counts is not None:
