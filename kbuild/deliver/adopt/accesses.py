@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from kbuild.build.ptx.call_graph import reachable
@@ -32,6 +32,7 @@ class Access:
     is_updated: bool = False  # by another atomic operation, such as a maximum
     is_index: bool = False  # whether what is read from it becomes part of an address
     is_compared: bool = False
+    is_tested: bool = False  # whether its pointer is compared, as an optional buffer's is with null
     indexed_by: set[str] = field(default_factory=set)  # the buffers that its addresses come from
 
     @property
@@ -115,15 +116,19 @@ class _Flow:
 
 
 def _loaded_parameters(
-    kernel: Function, instruction: Instruction
+    kernel: Function, instruction: Instruction, structs: Collection[int]
 ) -> Iterator[tuple[str, int, int]]:
-    """Yield each register that it loads from a parameter, with the parameter and the offset."""
+    """Yield each register that it loads from a parameter, with the parameter and the offset.
+
+    For one of `structs`, it is loaded from the struct that the parameter points to.
+    """
     positions = {each.name: position for position, each in enumerate(kernel.parameters)}
-    if instruction.opcode.startswith("ld.param") and instruction.operands:
+    is_direct = instruction.opcode.startswith("ld.param")
+    if (is_direct or (structs and instruction.opcode.startswith("ld."))) and instruction.operands:
         results, address = instruction.operands[:2]
         if isinstance(address, Address) and address.base and instruction.opcode.endswith("64"):
             base, start = _origin(kernel, address.base.text)
-            if base in positions:
+            if base in positions and is_direct != (positions[base] in structs):
                 for lane, name in enumerate(names_in(results)):
                     yield name, positions[base], start + address.offset + lane * POINTER_BYTES
 
@@ -133,7 +138,9 @@ def _origin(kernel: Function, name: str) -> tuple[str, int]:
     offset = 0
     for each in reversed(list(kernel.instructions())):
         result, *sources = each.operands or (Group("{", ()),)
-        if names_in(result) == [name] and each.opcode.startswith(("mov", "add")):
+        if names_in(result) == [name] and each.opcode.startswith(
+            ("mov", "add", "cvta", "ld.param")
+        ):
             if not all(isinstance(source, Number) for source in sources[1:]):
                 break
             offset += sum(int(n.value) for n in sources[1:] if isinstance(n, Number))
@@ -146,17 +153,19 @@ def find_accesses(
     symbol: str,
     buffers: Mapping[tuple[int, int], str],
     tables: Mapping[str, str],
+    structs: Collection[int],
 ) -> dict[str, Access]:
     """`buffers` names the pointer at each offset of each parameter.
 
     `tables` gives, for each of those that is an array of pointers, the buffer that it points into.
+    `structs` are the parameters that point to a struct, whose members have those offsets.
     """
     kernel = module.functions[symbol]
     functions = [module.functions[n] for n in reachable(module, [symbol]) if n in module.functions]
     code = [(function, each) for function in functions for each in function.instructions()]
     flow = _Flow(module, tables)
     for instruction in kernel.instructions():
-        for register, position, offset in _loaded_parameters(kernel, instruction):
+        for register, position, offset in _loaded_parameters(kernel, instruction, structs):
             if (position, offset) in buffers:
                 flow.add((symbol, register), {buffers[position, offset]}, set())
     while flow.has_changed:
@@ -171,6 +180,8 @@ def find_accesses(
             compared = [name for each in operands for name in names_in(each)]
             for name in flow.of(flow.origins, function.name, compared):
                 accesses[name].is_compared = True
+            for name in flow.of(flow.pointers, function.name, compared):
+                accesses[name].is_tested = True
         if opcode.startswith(("ld.param", "st.param", "prefetch")):
             continue
         for position, address in enumerate(each for each in operands if isinstance(each, Address)):

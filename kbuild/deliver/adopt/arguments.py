@@ -74,12 +74,21 @@ class ArgumentDrafter:
         """Return the name that the recipe passes for a kernel's parameter."""
         is_pointer = declared.variable.is_pointer or bool(declared.extents)  # An array decays.
         variable = replace(declared.variable, is_pointer=is_pointer)
-        if not is_pointer and variable.base.rpartition("::")[2] in ADDRESS_TYPES:
-            if target := kernel_text.cast_type(self._kernel, declared.name):
-                variable = replace(variable, base=target, is_pointer=True, is_const=False)
+        is_address = not is_pointer and variable.base.rpartition("::")[2] in ADDRESS_TYPES
+        if is_address and (target := kernel_text.cast_type(self._kernel, declared.name)):
+            variable = replace(variable, base=target, is_pointer=True, is_const=False)
         if declared.variable.is_pointer and declared.extents:
             variable = replace(variable, base=f"{variable.base}*")
-        return self._named(_Member(variable, (), declared.name, value, position))
+        member = _Member(variable, (), declared.name, value, position)
+        if self._points_to_one_struct(member):
+            member = replace(member, variable=replace(variable, is_pointer=False))
+        return self._named(member)
+
+    def _points_to_one_struct(self, member: _Member) -> bool:
+        variable, dtype, _ = self._pointee(member)
+        is_mixed = dtype is None and bool(self._index.members(variable.base))
+        is_single = kernel_text.is_only_dereferenced(self._kernel, member.wanted_name)
+        return member.variable.is_pointer and is_mixed and is_single
 
     def add_symbol(self, declared: Declared) -> str:
         """Return the name of the argument or the struct that gives a variable its value."""

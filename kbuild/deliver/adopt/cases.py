@@ -16,7 +16,7 @@ from kbuild.deliver.adopt.draft import Draft, DraftArgument, bracketed, multipli
 from kbuild.deliver.adopt.runner import DraftRunner
 from kbuild.deliver.adopt.sampling import Sampler
 from kbuild.device.program import Program
-from kbuild.device.protocol import AbsentLane, Array, Device, UnwrittenRead
+from kbuild.device.protocol import AbsentLane, Array, Device, TimedOut, UnwrittenRead
 from kbuild.measure.verify.check import ROUNDS
 from kbuild.measure.verify.data import make_inputs
 
@@ -55,6 +55,8 @@ def make_cases_run(draft: Draft, accesses: Mapping[str, Access], runner: DraftRu
     """Find data on which the cases show no fault, or raise the first fault."""
     try:
         outcomes = run_cases(draft, runner)
+    except TimedOut:
+        raise  # Other data would take as long.
     except CheckFailed as fault:
         for other in (*_with_round_sizes(draft, fault), *_with_other_data(draft, accesses)):
             with contextlib.suppress(KbuildError):

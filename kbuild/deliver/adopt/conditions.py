@@ -39,9 +39,20 @@ def _require_multiple(draft: Draft, name: str, multiple: int, reason: str) -> No
     if is_range or any(each % multiple == 0 for each in (1, *old.values())):
         return
     for condition in (each for each in old if multiple % old[each] == 0):
-        draft.require.remove(condition)
-        draft.notes = [each for each in draft.notes if f"requires {condition}." not in each]
+        _drop(draft, condition)
     require(draft, f"{name} % {multiple} == 0", reason)
+
+
+def drop_multiples(draft: Draft, name: str) -> None:
+    """Remove the conditions that the runs called for while a value was free."""
+    for condition in [each for each in draft.require if each.startswith(f"{name} % ")]:
+        if any(f"requires {condition}." in each for each in draft.notes):
+            _drop(draft, condition)
+
+
+def _drop(draft: Draft, condition: str) -> None:
+    draft.require.remove(condition)
+    draft.notes = [each for each in draft.notes if f"requires {condition}." not in each]
 
 
 def _if_changed(seen: Measurements, draft: Draft) -> Iterator[Draft]:
@@ -128,6 +139,21 @@ def tie_unused_sizes(seen: Measurements) -> Iterator[Draft]:
                 draft = seen.draft.copy()
                 draft.define(name, others[0])
                 yield draft
+
+
+def tie_count_of_threads(seen: Measurements) -> Iterator[Draft]:
+    """The host may take its count of threads from elsewhere than the kernel takes its bound."""
+    draft, bound = seen.draft, seen.draft.thread_bound
+    count = re.fullmatch(r"cdiv\((\w+), \w+\)", draft.launch["grid"][0])
+    if not count or not bound or count[1] not in draft.inputs or count[1] in draft.given_names:
+        return
+    in_launch = (seen.sampler.inputs_of(size) for each in draft.launch.values() for size in each)
+    of_bound = seen.sampler.inputs_of(bound)
+    if of_bound and of_bound.isdisjoint(set[str]().union(*in_launch)):
+        other = draft.copy()
+        other.define(count[1], bound)
+        other.notes.append(f"`{count[1]}` is taken to equal `{bound}`")
+        yield other
 
 
 def tie_free_inputs(seen: Measurements) -> Iterator[Draft]:

@@ -74,6 +74,7 @@ class DraftArgument:
     descriptor: Descriptor | None = None
     indices: Indices | None = None
     fill: float | None = None  # what it holds while it is measured, if not the usual value
+    is_null: bool = False  # whether the kernel gets a null pointer while it is measured
     default: float | None = None
     remark: str = ""
     guess: str = ""  # what is not known about it
@@ -114,11 +115,13 @@ class Draft:
     data: dict[str, str] = field(default_factory=dict)
     divisors: list[str] = field(default_factory=list)  # that split a thread's index into axes
     local_sizes: list[str] = field(default_factory=list)  # that the kernel computes for itself
+    thread_bound: str = ""  # the `n` of its `if (i < n)`
     callee: str = ""
     open_template_arguments: list[str] = field(default_factory=list)  # that no caller gives
     lost_choice: str = ""  # the condition of a `switch` that chooses those, if it was not followed
     passed: list[str] = field(default_factory=list)
     unmentioned: list[str] = field(default_factory=list)  # of those, in the kernel's body
+    only_multiplied: list[str] = field(default_factory=list)  # of those, as strides are
     overload: str = ""
     written_launch: str = ""
     launch: dict[str, list[str]] = field(default_factory=dict)  # grid, block and smem

@@ -53,6 +53,7 @@ class Request:
 
     is_written: bool
     contents: Sequence[float] = ()  # its first elements, the last of which fills the rest
+    is_null: bool = False
 
 
 def _initial(buffer: Buffer, request: Request, count: int) -> Bytes:
@@ -106,6 +107,8 @@ class _Runs:
         for name, buffer in self._program.plan.buffers.items():
             if name not in self._requests:  # It is copied to a variable.
                 memory[name] = Memory(name, np.zeros(buffer.nbytes, np.uint8), buffer.dtype.size)
+                continue
+            if self._requests[name].is_null:
                 continue
             end = sizes[name] * buffer.dtype.size
             data, is_written = self._data[name][:end], self._requests[name].is_written

@@ -16,7 +16,8 @@ Series = tuple[int, ...]  # a value in each run
 _DIVISORS = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 _MOST_FACTORS = 8
 _MOST_CANDIDATES = 14  # from which a product is made that need not be exact
-_LEAST_ROWS = 32  # in one of the runs, for a fit to count as tight
+# A tight fit may leave out this many rows, as a stencil does, if one of the runs has that many.
+_LEAST_ROWS = {1: 32, 5: 64}
 _LEAST_REACHED = 4  # different sizes, for a fit that most runs reach to count as tight
 _MOST_STATES = 300
 _MOST_MARGIN = 32  # elements that a buffer may have beyond a product, as a halo does
@@ -160,7 +161,7 @@ def fit_exactly(
 def fit_from_above(sizes: Series, values: Mapping[str, Series]) -> tuple[Fit, bool]:
     """Return the product that is never too small and wastes the least, and whether it is tight.
 
-    It is tight if every run reached the last row along one of its axes, as a kernel does that
+    It is tight if every run reached the last rows along one of its axes, as a kernel does that
     touches a part of each row. The lengths of the rows then leave no other choice. It is also
     tight if most runs reached its very end, as a kernel does that clamps its indices.
     """
@@ -177,8 +178,9 @@ def fit_from_above(sizes: Series, values: Mapping[str, Series]) -> tuple[Fit, bo
     chosen = tuple(factors[each] for each in choices[best] if each < len(factors))
     spare = totals[best] - sizes
     is_tight = any(
-        max(each.values) >= _LEAST_ROWS and all(spare * each.values < totals[best])
+        max(each.values) >= least and all(spare * each.values < rows * totals[best])
         for each in chosen
+        for rows, least in _LEAST_ROWS.items()
     )
     reached = totals[best][spare == 0]
     is_often_reached = 2 * len(reached) >= len(sizes) and len(set(reached)) >= _LEAST_REACHED

@@ -235,7 +235,7 @@ class HostExpressions(ABC):
 
     def _outside_value(self, node: Node) -> HostValue:
         """Return a symbol for such as `shape[0]` or `config.rows()`, which the caller chooses."""
-        spelled = text_of(node)
+        spelled = text_of(node).replace("->", ".")
         name = "_".join(re.findall(r"\w+", spelled)[-2:])
         return self.variables.setdefault(spelled, Symbol(name))
 

@@ -21,6 +21,7 @@ _ALMOST_ONE = 1 - 2**-7  # A fraction with this value reaches the last element. 
 _OFFSETS = re.compile("(?i)ptr|offset|start|cum|cu_")
 _INDICES = re.compile("(?i)ind|idx|perm")
 _TOTAL = re.compile("(?i)nnz|total|edges|numel")
+_COUNT = re.compile(r"(?i)[a-z]|(n|num)_\w+|num\w+|\w*(size|count|vocab|rows|classes|bins|nodes)")
 _MOST_COUNTS = 3  # that are tried as the number of segments
 _MOST_ORDERS = 60  # in which ranges are matched with axes
 _PRIMES = (5, 7, 3, 11, 2, 13)
@@ -34,7 +35,7 @@ def with_ranges(draft: Draft, accesses: Mapping[str, Access]) -> Draft:
         dtype = draft.dtype_of(buffer)
         if dtype.kind == "float" and access.is_index:
             buffer.fill = _ALMOST_ONE
-        if dtype.kind != "int" or access.is_written:
+        if dtype.kind != "int" or (access.is_written and not _may_hold_indices(buffer, access)):
             continue
         is_wide = dtype.size >= 4 or (access.is_index and _INDICES.search(name))
         if is_wide and buffer.lanes == 1 and access.steers:
@@ -43,6 +44,12 @@ def with_ranges(draft: Draft, accesses: Mapping[str, Access]) -> Draft:
         elif dtype.size < 4 and access.is_index:  # A narrow index may have any value.
             buffer.fill = dtype.limits[1]
     return draft
+
+
+def _may_hold_indices(buffer: DraftArgument, access: Access) -> bool:
+    """A kernel may read indices that it also changes, as a step of a sort does."""
+    is_set_by_host = buffer.filling == "zeros" or buffer.initial is not None
+    return access.is_read and access.is_index and not (access.is_added_to or is_set_by_host)
 
 
 def replace_range(draft: Draft, limit: str, value: str) -> None:
@@ -167,7 +174,9 @@ def with_other_contents(seen: Measurements) -> Iterator[Draft]:
     for buffer in steering if seen.untouched else ():
         if buffer in _plain_indices(seen) and (sizes := _known_sizes(seen, buffer)):
             yield _as_offsets(seen, buffer, sizes)
-        if buffer not in floats and not seen.accesses[buffer.name].is_index:
+        access = seen.accesses[buffer.name]
+        is_checked_index = access.is_compared and not buffer.indices  # It is narrow.
+        if buffer not in floats and (is_checked_index or not access.is_index):
             draft = seen.draft.copy()
             draft.argument(buffer.name).indices = None
             draft.argument(buffer.name).fill = 0
@@ -192,6 +201,18 @@ def tie_to_known_axes(seen: Measurements) -> Iterator[Draft]:
                 yield _with_range(seen.draft, limit, f"{bracketed(*(known - fitted))} - 1")
             elif len(known - fitted) == 1 and fitted - known == {f"{limit} - 1"}:
                 yield _with_range(seen.draft, limit, f"{bracketed(*(known - fitted))} + 1")
+
+
+def tie_to_idle_count(seen: Measurements) -> Iterator[Draft]:
+    """A count such as `num_classes` that sizes no buffer is probably that of the rows indexed."""
+    sizes = [size for each in seen.used for size in _known_sizes(seen, each)]
+    limits = [each for each in _open_ranges(seen.draft) if each in sizes]
+    users = [*sizes, *(size for each in seen.draft.launch.values() for size in each)]
+    counts = [n for n in seen.draft.passed if seen.sampler.is_size(n) and _COUNT.fullmatch(n)]
+    idle = [n for n in counts if not any(seen.sampler.depends_on(each, n) for each in users)]
+    idle = [n for n in idle if not any(n in seen.influences(each) for each in seen.unexplained)]
+    if len(limits) == len(idle) == 1:
+        yield _with_range(seen.draft, limits[0], idle[0])
 
 
 def tie_coordinates(seen: Measurements) -> Iterator[Draft]:
@@ -235,7 +256,17 @@ def tie_to_other_values(seen: Measurements) -> Iterator[Draft]:
             products = map(multiplied, itertools.combinations(names, 2)) if len(names) < 5 else ()
             for value in (*others, *axes, *names, *products):
                 if not seen.sampler.depends_on(value, limit):
-                    yield _with_range(seen.draft, limit, value)
+                    draft = _with_range(seen.draft, limit, value)
+                    if "*" not in value or _is_sized_exactly(seen.of(draft), buffer):
+                        yield draft
+
+
+def _is_sized_exactly(seen: Measurements, buffer: DraftArgument) -> bool:
+    """Among so many products, one would give a tight size by chance."""
+    with contextlib.suppress(KbuildError):
+        seen.measure_all()
+        return seen.is_plain(buffer)
+    return False
 
 
 def _is_its_axis(
@@ -266,7 +297,8 @@ def _largest_safe_range(seen: Measurements, draft: Draft, limit: str, is_index: 
     runs = [run for run in seen.runs if all(run.numbers[n] <= base[n] + 8 for n in base)]
     with contextlib.suppress(KbuildError):
         largest = [seen.largest_range(draft, limit, run.numbers) for run in runs]
-        if min(largest) == LARGEST_RANGE - 1 and not is_index:  # The kernel takes any value.
+        takes_any_value = min(largest) == LARGEST_RANGE - 1
+        if takes_any_value and not (is_index and seen.untouched):
             sizes = (n for n in draft.passed if seen.sampler.is_size(n))
             return next(sizes, str(base[limit]))
         fit = seen.fit_sizes(largest, runs) if max(largest) < LARGEST_RANGE - 1 else None
@@ -277,12 +309,16 @@ def _largest_safe_range(seen: Measurements, draft: Draft, limit: str, is_index: 
 def write_data(seen: Measurements, draft: Draft) -> None:
     """Give `data` to each buffer of indices in `draft`, which has its sizes."""
     sizes = [size for each in draft.buffers for size in each.shape]
+    for buffer in draft.buffers:
+        if buffer.role not in ("", "inout"):  # The kernel computes these indices for itself.
+            buffer.indices = None
     for limit in _open_ranges(draft):
         if any(seen.sampler.depends_on(size, limit) for size in sizes):
             continue
         users = [each for each in draft.buffers if each.indices and each.indices.limit == limit]
         is_index = any(seen.accesses[each.name].is_index for each in users)
         matters = is_index or any(limit in seen.influences(each) for each in seen.buffers)
+        matters = matters and bool(users)
         found = _largest_safe_range(seen, draft, limit, is_index) if matters else None
         for buffer in users:
             if not matters and not (buffer.indices and buffer.indices.offsets):

@@ -20,6 +20,34 @@ def declarations(kernel: Function) -> list[Node]:
     return [node for node in syntax.walk(kernel.body) if node.type == "declaration"]
 
 
+def inline_sizes(kernel: Function) -> list[Node]:
+    """Return the factors that are written out in brackets, as in `row * (k / 2)`."""
+    products = (each for each in syntax.walk(kernel.body) if text_of(part(each, "operator")) == "*")
+    factors = (each for product in products for each in items(product))
+    return [each for each in factors if each.type == "parenthesized_expression"]
+
+
+def only_multiplied(kernel: Function) -> set[str]:
+    """Return the names that have no other use than as factors, as a stride has none."""
+    factors, others = set[str](), set[str]()
+    for node in syntax.walk(kernel.body):
+        if node.type == "identifier":
+            is_factor = text_of(part(node.parent, "operator")) == "*"
+            (factors if is_factor else others).add(text_of(node))
+    return factors - others
+
+
+def is_only_dereferenced(kernel: Function, pointer: str) -> bool:
+    """Return whether the kernel only reads the one struct that a pointer points to."""
+    uses = [n for n in syntax.walk(kernel.body) if n.type == "identifier" and text_of(n) == pointer]
+    is_direct = all(text_of(part(each.parent, "operator")) in ("->", "*") for each in uses)
+    own = re.compile(rf"\*? ?{re.escape(pointer)}(->[\w.]+)?")
+    is_changed = any(map(own.fullmatch, syntax.assigned_names(kernel.body)))
+    return (
+        bool(uses) and is_direct and not is_changed and f"&{pointer}->" not in text_of(kernel.body)
+    )
+
+
 def aliases(kernel: Function) -> dict[str, str]:
     found = (syntax.aliases_in(node) for node in items(kernel.body))
     return {name: meaning for each in found for name, meaning in each.items()}

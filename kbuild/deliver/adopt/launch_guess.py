@@ -9,6 +9,7 @@ from tree_sitter import Node
 from kbuild.deliver.adopt import kernel_text
 from kbuild.deliver.adopt.draft import Input
 from kbuild.deliver.adopt.host_statements import HostFrame
+from kbuild.deliver.adopt.host_values import is_constant
 from kbuild.deliver.adopt.spelling import Speller
 from kbuild.deliver.adopt.syntax import expression, text_of
 from kbuild.deliver.adopt.terms import TERMS, value_of
@@ -19,6 +20,20 @@ GUESSED_SMEM = 48 * 1024
 # Scalars with these names probably give the number of threads, in one or two dimensions.
 _COUNT = re.compile(r"n|size|count|len|length|total|elements|nthreads|num.*|n_.*")
 _PLANES = (("cols", "rows"), ("width", "height"), ("w", "h"), ("n", "m"), ("nx", "ny"))
+
+
+def block_in_text(speller: Speller, frame: HostFrame, text: str) -> list[str]:
+    """Return the block that `blockIdx.x * 16 + threadIdx.x` calls for, if each axis has one."""
+    sizes = []
+    for axis in "xyz":
+        if f"threadIdx.{axis}" not in text:
+            break
+        index = rf"blockIdx\.{axis} ?\* ?(\w+) ?\+ ?threadIdx\.{axis} ?[;,]"
+        steps = [frame.evaluate(expression(each)) for each in set(re.findall(index, text))]
+        is_fixed = len(steps) == 1 and is_constant(steps[0])
+        sizes.append(speller.spell(steps[0], adds_inputs=False) if is_fixed else None)
+    # A kernel that loops in steps of its block may cover more than one item with each thread.
+    return [] if "blockDim" in text or not all(sizes) else [each for each in sizes if each]
 
 
 def guess_block(speller: Speller, frame: HostFrame, text: str) -> list[str]:

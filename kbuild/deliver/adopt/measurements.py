@@ -59,6 +59,7 @@ class Measurements:
             buffer.name: Request(
                 self.accesses[buffer.name].is_written,
                 self._contents(buffer, numbers),
+                buffer.is_null,
             )
             for buffer in self.buffers
         }
@@ -320,3 +321,13 @@ class Measurements:
 
         tried, varied = far(self.sampler.around(base)), far(run.numbers for run in self.runs)
         return sorted(filter(self.sampler.is_size, tried - varied))
+
+    def touched_only_at_one(self, buffer: DraftArgument) -> list[str]:
+        """Return the sizes that the runs varied, and with which a buffer was then not touched."""
+
+        def is_varied(name: str, runs: list[Run]) -> bool:
+            return len({run.numbers[name] for run in runs}) > 1
+
+        sizes = filter(self.sampler.is_size, self.runs[0].numbers)
+        touching = self.touching(buffer)
+        return [n for n in sizes if is_varied(n, self.runs) and not is_varied(n, touching)]

@@ -149,15 +149,30 @@ class _Reader:
             name: self._speller.spell(value, adds_inputs=False)
             for name, value in self._frame.variables.items()
         }
-        draft.local_sizes = [each for each in spelled.values() if each and not each.isidentifier()]
+        inline = map(self._frame.evaluate, kernel_text.inline_sizes(kernel))
+        whole = (
+            each for each in inline if isinstance(each, TERMS) and not self._frame.is_float(each)
+        )
+        sizes = [
+            *spelled.values(),
+            *(self._speller.spell(each, adds_inputs=False) for each in whole),
+        ]
+        draft.local_sizes = [
+            each for each in dict.fromkeys(sizes) if each and not each.isidentifier()
+        ]
         divisors = map(self._frame.evaluate, kernel_text.index_divisors(kernel))
         factors = (
             f for each in divisors if isinstance(each, TERMS) for f in terms.factors(expand(each))
         )
         texts = (self._speller.spell(each, adds_inputs=False) for each in factors)
         draft.divisors = [each for each in dict.fromkeys(texts) if each and not each.isdecimal()]
+        bound, is_per_thread = kernel_text.index_bound(kernel.body, "x")
+        if bound and is_per_thread:
+            draft.thread_bound = self._spell_constant(bound) or ""
         words = words_in(kernel.body)
-        pairs = zip(draft.passed, kernel.parameters, strict=True)
+        pairs = list(zip(draft.passed, kernel.parameters, strict=True))
+        multiplied = kernel_text.only_multiplied(kernel)
+        draft.only_multiplied = [passed for passed, each in pairs if each.name in multiplied]
         draft.unmentioned = [passed for passed, each in pairs if each.name not in words]
         limits = OffsetLimits(kernel, draft.launch, self._spell_constant)
         for buffer in draft.buffers:
@@ -259,6 +274,7 @@ class _Reader:
         text = " ".join(map(text_of, bodies))
         draft.written_launch = self._site.text
         threads, blocks = self._spell_axes(block), self._spell_axes(grid)
+        threads = threads or launch_guess.block_in_text(speller, self._frame, text)
         if not threads:
             draft.guessed_launch.append("block")
             threads = launch_guess.guess_block(speller, self._frame, text)

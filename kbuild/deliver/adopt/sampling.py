@@ -20,7 +20,7 @@ _OPTION = re.compile(
     r"(?i)(.*_)?(mode|type|flag|act|offset|seed|start)(_.*)?|(is|has|use|do)_.*|first.*"
 )
 _SMALL = re.compile(
-    r"(?i).*(pad|dilat|radius|ksize|factor|_ratio|kernel_?(size|[hwxydlt])).*"
+    r"(?i).*(pad|dilat|radius|ksize|factor(?!s)|_ratio|kernel_?(size|[hwxydlt])).*"
     r"|(stride|up|down)_?[hwxyd]|[ksdp][hw]"
 )
 _OF_WINDOW = re.compile(r"(?i)strides?(_?[lt])?|size|.*groups?(_size)?")  # small in a convolution

@@ -17,6 +17,7 @@ from kbuild.device.protocol import KernelFault
 # Each of these yields changed copies of a measured draft. A change with strong evidence is kept
 # unless it explains the runs worse, and any other only if it explains them better.
 _CHANGES: tuple[tuple[Callable[[Measurements], Iterator[Draft]], bool], ...] = (
+    (conditions.tie_count_of_threads, True),
     (conditions.factor_count, True),
     (strides.make_dense, True),
     (conditions.require_what_runs, True),
@@ -36,6 +37,8 @@ _CHANGES: tuple[tuple[Callable[[Measurements], Iterator[Draft]], bool], ...] = (
     (conditions.require_windows, False),
     (conditions.require_relations, False),
     (conditions.tie_free_inputs, False),
+    (strides.make_unnamed_dense, False),
+    (indices.tie_to_idle_count, True),
 )
 _MOST_GUESSES = 12  # of data for a kernel that always faults
 # No more changes are tried after this much work. It is counted and not timed, so that a draft does

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping
 
 from kbuild.base.errors import KbuildError, listed
@@ -40,7 +41,7 @@ def settle(seen: Measurements) -> Draft:
     draft = seen.draft.copy()
     draft.cases = _cases(seen)
     sources = dict.fromkeys(seen.accesses, seen)
-    for other in _with_other_options(seen):
+    for other in itertools.chain(_with_other_options(seen), _with_null_pointers(seen)):
         for name in sources:
             if name in _names(sources[name].untouched) - _names(other.untouched):
                 sources[name] = other
@@ -77,6 +78,20 @@ def _with_other_options(seen: Measurements) -> Iterator[Measurements]:
                         other = seen.of(seen.draft)
                         other.measure_all({name: value})
                         yield other
+
+
+def _with_null_pointers(seen: Measurements) -> Iterator[Measurements]:
+    """A kernel may use a buffer only if another is not given."""
+    for buffer in seen.buffers if seen.untouched else ():
+        if seen.accesses[buffer.name].is_tested and not buffer.table:
+            draft = seen.draft.copy()
+            draft.argument(buffer.name).is_null = True
+            other = seen.of(draft)
+            with contextlib.suppress(KbuildError):
+                run = other.measure(seen.runs[0].numbers)
+                if any(run.extents[each.name].size for each in seen.untouched):
+                    other.measure_all()
+                    yield other
 
 
 def _settle_size(seen: Measurements, buffer: DraftArgument) -> None:
@@ -126,7 +141,8 @@ def _doubt_about_fit(seen: Measurements, buffer: DraftArgument, fit: Fit) -> str
     if lacking := seen.only_in_host_sizes(buffer, buffer.sizes):
         names = listed(sorted(lacking))
         return f"the runs show no effect of {names}, which the host has among its sizes"
-    if stuck := seen.never_varied():
+    unvaried = dict.fromkeys([*seen.never_varied(), *seen.touched_only_at_one(buffer)])
+    if stuck := [name for name in unvaried if not seen.draft.inputs[name].is_range]:
         return f"it may also depend on {listed(stuck)}"
     return ""
 
@@ -168,6 +184,8 @@ def _settle_role(seen: Measurements, buffer: DraftArgument) -> None:
         if seen.draft.lost_choice and not buffer.guess:
             choice = f"the host's `switch {seen.draft.lost_choice}`"
             buffer.guess = f"{buffer.remark}, so check the template arguments against {choice}"
+    elif buffer.role == "out" and access.is_read:  # An earlier kernel may have filled it.
+        buffer.role = "inout" if seen.reads_before_writing(buffer) else "out"
     elif buffer.role == "inout" and is_whole and buffer.initial is None:
         buffer.role = "inout" if seen.reads_before_writing(buffer) else "out"
 
@@ -229,7 +247,7 @@ def _role(draft: Draft, buffer: DraftArgument, access: Access, is_whole: bool) -
         if is_whole:
             return "out"
         return "out zero" if buffer.filling else "inout"
-    if buffer.filling == "empty":
+    if buffer.filling == "empty" and access.is_stored and not access.is_added_to:
         return "out"
     is_sum = access.is_added_to and not (access.is_read or access.is_stored or access.is_updated)
     # A counter's old value gives a thread its slot, or tells it that it is the last to arrive.

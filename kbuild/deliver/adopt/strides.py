@@ -11,8 +11,8 @@ import re
 from collections.abc import Iterator
 
 from kbuild.base.errors import KbuildError, listed
-from kbuild.deliver.adopt.conditions import require_groups
-from kbuild.deliver.adopt.draft import Draft, multiplied
+from kbuild.deliver.adopt.conditions import drop_multiples, require_groups
+from kbuild.deliver.adopt.draft import Draft, bracketed, multiplied
 from kbuild.deliver.adopt.indices import replace_range
 from kbuild.deliver.adopt.measurements import Measurements, Run
 from kbuild.deliver.adopt.sampling import Sampler
@@ -23,7 +23,20 @@ _STEP = 16  # a stride that keeps any vector aligned
 
 def make_dense(seen: Measurements) -> Iterator[Draft]:
     """Give each stride the value that it has in a contiguous buffer."""
-    strides = [name for name in seen.draft.inputs if _is_stride(seen, name)]
+    return _with_dense(seen, [name for name in seen.draft.inputs if _is_stride(seen, name)])
+
+
+def make_unnamed_dense(seen: Measurements) -> Iterator[Draft]:
+    """Where a buffer has no size, a value that only multiplies its indices may be a stride."""
+    draft = seen.draft
+    in_launch = (seen.sampler.inputs_of(size) for each in draft.launch.values() for size in each)
+    names = set().union(*map(seen.influences, seen.unsized)).difference(*in_launch)
+    names.update(seen.faulty_values())  # A stride in bytes has to keep the elements aligned.
+    strides = [name for name in draft.only_multiplied if name in names]
+    return _with_dense(seen, strides if seen.unsized else [])
+
+
+def _with_dense(seen: Measurements, strides: list[str]) -> Iterator[Draft]:
     if not strides:
         return
     # The outermost comes first among the parameters, unless they are named as `ldy, ldz` are.
@@ -31,6 +44,7 @@ def make_dense(seen: Measurements) -> Iterator[Draft]:
         strides.sort(reverse=True)
     flat = seen.of(seen.draft)
     axes: dict[str, list[tuple[str, list[str] | None]]] = {}
+    units: dict[str, int] = {}  # the bytes of an element, for each stride that is in bytes
     try:
         flat.measure_all(dict.fromkeys(strides, 0))
         for stride in strides:
@@ -41,7 +55,10 @@ def make_dense(seen: Measurements) -> Iterator[Draft]:
                 pairs = zip(moved, flat.runs, strict=True)
                 growth = [a.extents[name].size - b.extents[name].size for a, b in pairs]
                 if max(growth) > 0:
-                    fit = flat.fit_sizes([each // _STEP + 1 for each in growth], flat.runs)
+                    if any(each % _STEP for each in growth):
+                        units[stride] = seen.draft.dtype_of(seen.draft.argument(name)).size
+                    lengths = [each * units.get(stride, 1) // _STEP + 1 for each in growth]
+                    fit = flat.fit_sizes(lengths, flat.runs)
                     axes.setdefault(name, []).append((stride, fit.sizes() if fit else None))
     except KbuildError:
         return
@@ -52,7 +69,8 @@ def make_dense(seen: Measurements) -> Iterator[Draft]:
         if buffer.name in axes and (innermost := flat.tight_fit(buffer)):
             sizes = [each for each in innermost.sizes() if each != "1"]
             for stride, length in reversed(axes[buffer.name]):
-                dense.setdefault(stride, multiplied(sizes))
+                length_in_bytes = " * ".join([*map(bracketed, sizes), f"sizeof({buffer.dtype})"])
+                dense.setdefault(stride, length_in_bytes if stride in units else multiplied(sizes))
                 if length is None:
                     break
                 sizes = length + sizes
@@ -60,6 +78,7 @@ def make_dense(seen: Measurements) -> Iterator[Draft]:
                 draft.argument(buffer.name).host_sizes = buffer.host_sizes or sizes
     for stride, value in dense.items():
         draft.define(stride, value)
+        drop_multiples(draft, stride)
     if dense:
         draft.notes.append(f"{listed(dense)}: these strides are for contiguous buffers")
         yield draft

@@ -157,7 +157,10 @@ def _accesses(draft: Draft, module: PtxModule, artifact: Artifact) -> dict[str, 
             offset = artifact.layout(f"0:{position}", member).offset if member else 0
             pointers[position, offset] = buffer.table or buffer.name
     tables = {each.table: each.name for each in draft.buffers if each.table}
-    return find_accesses(module, artifact.kernels[0].symbol, pointers, tables)
+    kernel = artifact.kernels[0]
+    in_memory = {position for position, each in enumerate(kernel.parameters) if each.is_pointer}
+    structs = {each.place[0] for each in draft.buffers if each.place and each.place[1]} & in_memory
+    return find_accesses(module, kernel.symbol, pointers, tables, structs)
 
 
 def _try_other_variants(draft: Draft, runner: DraftRunner) -> None:
