@@ -175,7 +175,7 @@ class _KernelsOnly:
             if not removed:
                 # If the kernel does look into such a class, this result has the cause.
                 refusal = refusal or result
-                removed = [each for each, _ in blamed if _can_be_incomplete(each)]
+                removed = [each for each, place in blamed if _can_be_incomplete(each, place)]
                 self._cut_bodies(removed)
             if not removed:
                 return refusal or result
@@ -289,14 +289,23 @@ def _can_go(declaration: Declaration, error: Place, needed: Collection[Declarati
     is_template = start == ["template", "<"]
     if start[0] == "template" and not is_template:  # It is an explicit instantiation.
         return True
+    if start[0] == "namespace":  # It is an alias, and any use of it then fails to compile.
+        return True
     # A type of torch's that is not declared is none that the kernel has.
     is_one_of_several = declaration.is_function or is_template or start[0] == "using"
     return is_one_of_several and _names_torch(declaration.head, error)
 
 
-def _can_be_incomplete(declaration: Declaration) -> bool:
-    """Whether it is a plain class with no base. Code that looks into it then fails to compile."""
-    return declaration.is_class and declaration.outline[2:] == ["{", ";"]
+def _can_be_incomplete(declaration: Declaration, error: Place) -> bool:
+    """Whether it is a class with no base. Code that looks into it then fails to compile.
+
+    An incomplete trait may only rule out an overload, so a template has to hold a type of torch's.
+    """
+    if not declaration.is_class:
+        return False
+    if declaration.outline[0] == "template":
+        return declaration.outline[3:] == ["{", ";"] and _names_torch(declaration.tokens, error)
+    return declaration.outline[2:] == ["{", ";"]
 
 
 def _names_torch(tokens: Sequence[Token], place: Place) -> bool:

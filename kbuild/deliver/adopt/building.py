@@ -104,6 +104,8 @@ def _remedies(draft: Draft, error: str) -> Iterator[Draft]:
     for names, header in _HEADERS_FOR_NAMES.items():
         if re.search(rf'(identifier|member) "({names})"', first) and header not in draft.headers:
             yield replace(draft.copy(), headers=[*draft.headers, header])
+    if "cannot resolve `" in first and not draft.overload:  # A host function may have its name.
+        yield replace(draft.copy(), overload=draft.parameter_types)
     if ".target" in first and draft.arch is None:
         yield from (replace(draft.copy(), arch=each) for each in _OWN_INSTRUCTIONS)
     if other_draft := without_doubtful_macros(draft, error):

@@ -122,6 +122,7 @@ class Draft:
     passed: list[str] = field(default_factory=list)
     unmentioned: list[str] = field(default_factory=list)  # of those, in the kernel's body
     only_multiplied: list[str] = field(default_factory=list)  # of those, as strides are
+    parameter_types: str = ""  # as `overload` would list them
     overload: str = ""
     written_launch: str = ""
     launch: dict[str, list[str]] = field(default_factory=dict)  # grid, block and smem

@@ -298,7 +298,9 @@ def _largest_safe_range(seen: Measurements, draft: Draft, limit: str, is_index: 
     with contextlib.suppress(KbuildError):
         largest = [seen.largest_range(draft, limit, run.numbers) for run in runs]
         takes_any_value = min(largest) == LARGEST_RANGE - 1
-        if takes_any_value and not (is_index and seen.untouched):
+        # An index that moved no access may matter only in bits that the runs left at 0.
+        has_effect = any(limit in seen.influences(each) for each in seen.buffers)
+        if takes_any_value and (not is_index or (has_effect and not seen.untouched)):
             sizes = (n for n in draft.passed if seen.sampler.is_size(n))
             return next(sizes, str(base[limit]))
         fit = seen.fit_sizes(largest, runs) if max(largest) < LARGEST_RANGE - 1 else None

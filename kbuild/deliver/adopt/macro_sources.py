@@ -62,6 +62,8 @@ class MacroSources:
             return ""
         if name in self.source.build_options:
             return "it is an option of the project's build"
+        if name in self.source.commented_macros:
+            return "the project has its `#define` commented out"
         others = [each for each in missing if each not in self.source.header_templates]
         if missing and not others:
             return "the templates of the missing headers do not have it"

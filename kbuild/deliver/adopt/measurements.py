@@ -328,6 +328,6 @@ class Measurements:
         def is_varied(name: str, runs: list[Run]) -> bool:
             return len({run.numbers[name] for run in runs}) > 1
 
-        sizes = filter(self.sampler.is_size, self.runs[0].numbers)
         touching = self.touching(buffer)
+        sizes = filter(self.sampler.is_size, touching[0].numbers if touching else ())
         return [n for n in sizes if is_varied(n, self.runs) and not is_varied(n, touching)]

@@ -61,9 +61,8 @@ class Preprocessed:
     flags: list[str]  # those of the repository's build files that bear on it
     switches: dict[str, set[str]]  # each macro that it tests and lacks, and the words under that
     build_options: set[str]  # the macros that its build files define only for some builds
-    defined_macros: set[
-        str
-    ]  # those that the file or its headers define, under any condition or in a comment
+    defined_macros: set[str]  # those that the file or its headers define, under any condition
+    commented_macros: set[str]  # those whose `#define` is commented out
     installed_headers: set[str]  # that it includes as `<name>`, and the repository does not have
     files: set[str]  # the real paths of the file and its headers
     revealing_macros: dict[str, str]  # that are among `flags` since they make its kernels appear
@@ -183,7 +182,8 @@ def preprocess(file: Path) -> Preprocessed:
         [*settings.flags, *(f"-D{name}={value}" for name, value in defined.items())],
         switches,
         settings.options,
-        {*counts, *_COMMENTED_OUT.findall(whole)},
+        set(counts),
+        set(_COMMENTED_OUT.findall(whole)),
         includes.installed,
         set(includes.numbers),
         revealing,

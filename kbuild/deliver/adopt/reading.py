@@ -104,10 +104,10 @@ class _Reader:
             pack = (index.qualified(each.type) for each in kernel.pack)
             draft.callee += f"<{', '.join((*template.spelled, *pack))}>"
             draft.lost_choice = next(iter(site.findings.lost_choices), "")
+        types = (template.overload_type(each.variable) for each in kernel.parameters)
+        draft.parameter_types = ", ".join(types)
         if sum(each.declaration.name == draft.kernel.name for each in index.kernels) > 1:
-            draft.overload = ", ".join(
-                template.overload_type(each.variable) for each in kernel.parameters
-            )
+            draft.overload = draft.parameter_types
         drafter = ArgumentDrafter(draft, index, kernel, template.types, self._constant)
         for position, declared in enumerate(kernel.parameters):
             value = site.arguments[position] if position < len(site.arguments) else None

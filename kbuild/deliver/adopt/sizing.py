@@ -179,14 +179,15 @@ def _settle_role(seen: Measurements, buffer: DraftArgument) -> None:
         for run in seen.touching(buffer)
     )
     buffer.role = _role(seen.draft, buffer, access, is_whole)
+    # An earlier kernel may have filled a buffer that the host allocates.
+    is_allocated_empty = buffer.role == "out" and access.is_read
+    is_overwritten = buffer.role == "inout" and is_whole and buffer.initial is None
     if buffer.role == "inout" and not (access.is_read or access.is_updated or is_whole):
         buffer.remark = "the kernel writes only a part of it"
         if seen.draft.lost_choice and not buffer.guess:
             choice = f"the host's `switch {seen.draft.lost_choice}`"
             buffer.guess = f"{buffer.remark}, so check the template arguments against {choice}"
-    elif buffer.role == "out" and access.is_read:  # An earlier kernel may have filled it.
-        buffer.role = "inout" if seen.reads_before_writing(buffer) else "out"
-    elif buffer.role == "inout" and is_whole and buffer.initial is None:
+    elif is_allocated_empty or is_overwritten:
         buffer.role = "inout" if seen.reads_before_writing(buffer) else "out"
 
 
