@@ -298,14 +298,19 @@ def _largest_safe_range(seen: Measurements, draft: Draft, limit: str, is_index: 
     with contextlib.suppress(KbuildError):
         largest = [seen.largest_range(draft, limit, run.numbers) for run in runs]
         takes_any_value = min(largest) == LARGEST_RANGE - 1
-        # An index that moved no access may matter only in bits that the runs left at 0.
-        has_effect = any(limit in seen.influences(each) for each in seen.buffers)
-        if takes_any_value and (not is_index or (has_effect and not seen.untouched)):
+        if takes_any_value and (not is_index or _indexes_whole_buffers(seen, draft, limit)):
             sizes = (n for n in draft.passed if seen.sampler.is_size(n))
             return next(sizes, str(base[limit]))
         fit = seen.fit_sizes(largest, runs) if max(largest) < LARGEST_RANGE - 1 else None
         return multiplied(fit.sizes()) if fit else None
     return None
+
+
+def _indexes_whole_buffers(seen: Measurements, draft: Draft, limit: str) -> bool:
+    """If a buffer has a constant size, its index may be in bits that the runs left at 0."""
+    users = {each.name for each in draft.buffers if each.indices and each.indices.limit == limit}
+    indexed = [each for each in seen.buffers if users & seen.accesses[each.name].indexed_by]
+    return all(len(set(seen.sizes_of(each))) > 1 for each in indexed)
 
 
 def write_data(seen: Measurements, draft: Draft) -> None:

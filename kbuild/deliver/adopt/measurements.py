@@ -205,8 +205,14 @@ class Measurements:
         return len(self.touching(buffer)) < min(_FEW_RUNS, len(self.runs) / 2)
 
     def fit_from_above(self, buffer: DraftArgument) -> tuple[Fit, bool]:
-        values = self.series([*self.draft.inputs, *self._derived_sizes], self.touching(buffer))
-        return fit_from_above(self.sizes_of(buffer), values)
+        return self._cover(self.sizes_of(buffer), self.touching(buffer))
+
+    def _cover(self, sizes: Series, runs: list[Run]) -> tuple[Fit, bool]:
+        return fit_from_above(sizes, self.series([*self.draft.inputs, *self._derived_sizes], runs))
+
+    def tight_cover(self, sizes: Series, runs: list[Run]) -> Fit | None:
+        fit, is_tight = self._cover(sizes, runs) if all(sizes) else (None, False)
+        return fit if is_tight else None
 
     def text_sizes(self, buffer: DraftArgument) -> Series:
         """Return what the kernel's text can reach in each run, or nothing if it does not show."""

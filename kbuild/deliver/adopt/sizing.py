@@ -192,7 +192,8 @@ def _settle_role(seen: Measurements, buffer: DraftArgument) -> None:
 
 
 def _settle_shared_memory(seen: Measurements, draft: Draft) -> None:
-    if fit := seen.fit_sizes([run.extents[SHARED].size for run in seen.runs], seen.runs):
+    sizes = tuple(run.extents[SHARED].size for run in seen.runs)
+    if fit := seen.fit_sizes(sizes, seen.runs) or seen.tight_cover(sizes, seen.runs):
         draft.launch["smem"] = [multiplied(fit.sizes())]
         draft.guessed_launch.remove("smem")
         draft.notes.append("`smem` is what the kernel touched of its dynamic shared memory")
