@@ -107,7 +107,11 @@ def test_classes_that_the_kernel_does_not_look_into_may_have_members_of_missing_
     struct Stream { blas_t handle; };
     struct Context { Stream stream; blas_t handle; };
     struct Params final { float gain; Context* context; };
-    struct Base { static constexpr int one = 1; };
+    namespace b = blas;
+    struct Plan { blas_t handle; };
+    template <class T> struct Cache { at::Tensor values; };
+    template <class T> struct Owner { T* held; };
+    struct Base { static constexpr int one = 1; Owner<Plan> plan; Owner<Cache<int>> b; };
     struct Derived : public Base { blas_t handle; };
     __device__ float operator*(Params p, float v) { return p.gain * v; }
     """

@@ -21,6 +21,7 @@ EXPECTED = {
     "tally": (["x_ptr: f32[n]", "labels: i32[n]", "sums: out zero f32[num_classes]", "count: out zero i32[1]", "order: out i32[n]"], {}),
     "pool": (["x: f32[batch, steps, D]", "lengths: i32[batch]", "y: out f32[batch]"], {"data": {"lengths": "rng.integers(max(steps + 1, 1), size=shape)"}}),
     "choose": (["x: f32[n]", "fallback: f32[n, 2]", "y: out f32[n]"], {"let": {"count": "n"}}),
+    "histogram": (["bins: i8[n]", "x: f32[n]", "sums: out zero f32[rows, count]"], {}),
     "taps": (["x: f32[rows, cols]", "weights: f32[2 * radius + 1, 2 * radius + 1]", "y: out f32[rows]"], {"let": {"step": "cols * sizeof(f32)"}, "require": None}),
     "advance": (
         ["at: inout i32[n]", "table: f32[at_range]", "sums: inout f32[n]", "best: inout f32[n]", "log: out u8[n, 8]"],
@@ -52,6 +53,12 @@ def test_a_draft_lacks_only_a_reference(box, kernel):
     assert {key: recipe.get(key) for key in others} == others
 
 
+def test_only_an_integer_that_is_meant_for_addresses_takes_a_buffer(box):
+    box.write("k.cu", "__global__ void k(unsigned long y) {}")
+    box.write("k.toml", 'source = "k.cu"\nargs = ["y: out f32[1]"]\nlaunch = { call = "k(y)", grid = 1, block = 1 }')  # fmt: skip
+    assert "check the order of the arguments" in box.run("compile", "k.toml").err
+
+
 def test_the_search_ends_after_a_count_of_instructions(box, monkeypatch):
     monkeypatch.setattr(search, "_MOST_INSTRUCTIONS", 1)
     result, recipe = init(box, "taps")
@@ -70,7 +77,7 @@ def test_checks_in_helpers_and_in_other_forms_are_required(box):
 
 def test_shapes_follow_permute_and_a_comparison_of_sizes(box):
     source = """
-        __global__ void k(float* y, float* z, int m, int n, float floor) {}
+        __global__ void k(float* y, float* z, int m, int n, __half floor) {}
         void f(Tensor x, Tensor z) {
             TORCH_CHECK(z.sizes() == x.sizes());
             auto y = x.permute({1, 0}).contiguous();
@@ -79,7 +86,7 @@ def test_shapes_follow_permute_and_a_comparison_of_sizes(box):
     """
     draft = read(box, source)
     assert [each.host_sizes for each in draft.buffers] == [["n", "m"], ["m", "n"]]
-    assert draft.argument("floor").default == -3e38
+    assert draft.argument("floor").default == -65504
 
 
 def test_template_arguments_come_from_tables_defaults_and_subscripts(box):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import ml_dtypes
 from tree_sitter import Node
 
 from kbuild.base.errors import display_path
@@ -23,6 +24,7 @@ from kbuild.deliver.adopt.spelling import Speller
 from kbuild.deliver.adopt.syntax import Function, items, text_of, words_in
 from kbuild.deliver.adopt.template_arguments import TemplateArguments
 from kbuild.deliver.adopt.terms import TERMS, Operation, Symbol, Term, apply, expand
+from kbuild.runtime.dtypes import DTYPES
 
 _EPSILON = 1e-5
 _MOST_INCLUDERS = 2
@@ -220,8 +222,8 @@ class _Reader:
                 symbol.recipe_name = argument.name
             if kind == "float" and re.search("(?i)eps", argument.name):
                 argument.default = definition if isinstance(definition, float) else _EPSILON
-            if kind == "float" and definition in (LARGEST_FLOAT, -LARGEST_FLOAT):
-                argument.default = definition if isinstance(definition, float) else None
+            if isinstance(definition, float) and abs(definition) == LARGEST_FLOAT:
+                argument.default = self._within_every_variant(argument, definition)
             if kind != "float":
                 hint = definition if isinstance(definition, int) else None
                 self.draft.inputs[argument.name] = Input(hint, kind == "bool")
@@ -239,6 +241,13 @@ class _Reader:
                     argument.name,
                     self.draft.dtype_of(argument).kind == "float",
                 )
+
+    def _within_every_variant(self, argument: DraftArgument, value: float) -> float | None:
+        dtypes = [DTYPES[str(n)] for n in self.draft.variants.get(argument.dtype, [argument.dtype])]
+        if any(each.kind != "float" for each in dtypes):
+            return None
+        largest = min(float(ml_dtypes.finfo(each.numpy).max) for each in dtypes)
+        return max(-largest, min(value, largest))
 
     def _name_derived(self, argument: DraftArgument, value: Term) -> None:
         kind = self.draft.dtype_of(argument).kind

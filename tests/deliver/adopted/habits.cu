@@ -36,6 +36,15 @@ __global__ void choose(const Arguments* p) {
 }
 void run_choose(Arguments* p, int count) { choose<<<(count + 31) / 32, 32>>>(p); }
 
+// A bounds check skips most values of a narrow index.
+__global__ void histogram(const int8_t* bins, const float* x, float* sums, int n, int count) {
+  int i = threadIdx.x;
+  if (i < n && bins[i] >= 0 && bins[i] < count) atomicAdd(&sums[blockIdx.x * count + bins[i]], x[i]);
+}
+void run_histogram(int8_t* bins, float* x, float* sums, int n, int count, int rows) {
+  histogram<<<rows, n>>>(bins, x, sums, n, count);
+}
+
 // `step` is a stride in bytes, and one size is written out in an offset.
 __global__ void taps(const float* x, size_t step, const float* weights, float* y, int rows, int cols,
                      int radius) {
