@@ -22,6 +22,7 @@ EXPECTED = {
     "pool": (["x: f32[batch, steps, D]", "lengths: i32[batch]", "y: out f32[batch]"], {"data": {"lengths": "rng.integers(max(steps + 1, 1), size=shape)"}}),
     "choose": (["x: f32[n]", "fallback: f32[n, 2]", "y: out f32[n]"], {"let": {"count": "n"}}),
     "histogram": (["bins: i8[n]", "x: f32[n]", "sums: out zero f32[rows, count]"], {}),
+    "pack": (["words: out u32[n * (n + bits) // 2]"], {}),
     "taps": (["x: f32[rows, cols]", "weights: f32[2 * radius + 1, 2 * radius + 1]", "y: out f32[rows]"], {"let": {"step": "cols * sizeof(f32)"}, "require": None}),
     "advance": (
         ["at: inout i32[n]", "table: f32[at_range]", "sums: inout f32[n]", "best: inout f32[n]", "log: out u8[n, 8]"],

@@ -17,7 +17,7 @@ from kbuild.deliver.adopt.extents import SHARED, Extent, Request
 from kbuild.deliver.adopt.fitting import Fit, Series, fit_exactly, fit_from_above
 from kbuild.deliver.adopt.runner import DraftRunner
 from kbuild.deliver.adopt.sampling import ATTEMPTS, Sampler
-from kbuild.deliver.adopt.terms import factors_of_text
+from kbuild.deliver.adopt.terms import factors_of_text, rounded_up_in
 from kbuild.device.protocol import KernelFault, MissingInstruction
 
 LARGEST_RANGE = 1 << 12
@@ -185,7 +185,8 @@ class Measurements:
     def fit_sizes(self, sizes: Iterable[int], runs: list[Run]) -> Fit | None:
         inputs = sorted(self.draft.inputs, key=lambda name: not self.draft.inputs[name].is_range)
         grid = [] if "grid" in self.draft.guessed_launch else self.draft.launch["grid"]
-        others = self.series([*self._derived_sizes, *grid], runs)
+        threads = (each for size in grid for each in rounded_up_in(size) if each not in inputs)
+        others = self.series([*self._derived_sizes, *grid, *threads], runs)
         return fit_exactly(tuple(sizes), self.series(inputs, runs), others)
 
     def touching(self, buffer: DraftArgument) -> list[Run]:

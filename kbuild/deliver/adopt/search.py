@@ -35,9 +35,9 @@ _CHANGES: tuple[tuple[Callable[[Measurements], Iterator[Draft]], bool], ...] = (
     (conditions.require_limits, False),
     (conditions.require_multiples, False),
     (conditions.require_windows, False),
+    (strides.make_unnamed_dense, False),
     (conditions.require_relations, False),
     (conditions.tie_free_inputs, False),
-    (strides.make_unnamed_dense, False),
     (indices.tie_to_idle_count, True),
 )
 _MOST_GUESSES = 12  # of data for a kernel that always faults

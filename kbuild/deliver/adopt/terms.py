@@ -127,6 +127,12 @@ def factors_of_text(text: str) -> list[str]:
     return [text]
 
 
+def rounded_up_in(text: str) -> list[str]:
+    """Return the `n * m` of each `cdiv(n * m, 256)` in an expression."""
+    calls = (each for each in ast.walk(ast.parse(text, mode="eval")) if isinstance(each, ast.Call))
+    return [ast.unparse(each.args[0]) for each in calls if ast.unparse(each.func) == "cdiv"]
+
+
 def product(terms: Iterable[Term]) -> Term:
     one: Term = 1
     return reduce(lambda left, right: apply("*", left, right), terms, one)

@@ -45,6 +45,16 @@ void run_histogram(int8_t* bins, float* x, float* sums, int n, int count, int ro
   histogram<<<rows, n>>>(bins, x, sums, n, count);
 }
 
+// Only the host's count of threads is the size of `words`.
+__global__ void pack(unsigned* words, int n, int bits) {
+  int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (2 * i < n * (n + bits) - 1) words[i] = i;
+}
+void run_pack(unsigned* words, int n, int bits) {
+  int count = n * (n + bits) / 2;
+  pack<<<(count + 31) / 32, 32>>>(words, n, bits);
+}
+
 // `step` is a stride in bytes, and one size is written out in an offset.
 __global__ void taps(const float* x, size_t step, const float* weights, float* y, int rows, int cols,
                      int radius) {
