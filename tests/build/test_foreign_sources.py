@@ -104,6 +104,8 @@ def test_classes_that_the_kernel_does_not_look_into_may_have_members_of_missing_
     template <class T> __device__ Pair<T> operator+(Pair<T> a, const Pair<T>& b) { return a; }
     typedef blas_t (*Callback)(int i, float* x);
     struct Context;
+    struct Unit { __device__ float value() const; };
+    float Unit::value() const { return 1; }
     struct Stream { blas_t handle; };
     struct Context { Stream stream; blas_t handle; };
     struct Params final { float gain; Context* context; };
@@ -115,7 +117,7 @@ def test_classes_that_the_kernel_does_not_look_into_may_have_members_of_missing_
     struct Derived : public Base { blas_t handle; };
     __device__ float operator*(Params p, float v) { return p.gain * v; }
     """
-    write(box, source + body("y[i] = Params{2} * x[i] * Base::one"))
+    write(box, source + body("y[i] = Params{2} * x[i] * Base::one * Unit().value()"))
     outcome = verify(box)
     assert outcome.code == 0, outcome.err
 

@@ -114,6 +114,12 @@ def test_a_helper_with_countless_paths_is_given_up(box):
     assert draft.launch["block"] == ["32"]
 
 
+def test_a_macro_s_product_before_a_minus_is_not_a_cast(box):
+    source = "#define A 8\n#define B 4\n#define TILE (A * (B * 2))\n__global__ void k(int n) {}\n"
+    draft = read(box, source + "void f(int n) { k<<<(n + TILE - 1) / TILE, 1>>>(n); }")
+    assert [Sampler(draft).size(draft.launch["grid"], {"n": n}) for n in (1, 64, 65)] == [1, 1, 2]
+
+
 def test_a_size_at_its_limit_is_varied_downwards(box):
     draft = read(box, "__global__ void k(int n) {}\nvoid f(int n) { assert(n <= 4); k<<<n, 1>>>(n); }")  # fmt: skip
     assert {2, 3} <= {each["n"] for each in Sampler(draft).around({"n": 4})}

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import NamedTuple
 
 from kbuild.build.toolchain.cpp import LITERAL
@@ -52,6 +52,7 @@ class Declaration:
     outline: list[str]  # the tokens outside brackets, and each opening bracket
     body: int | None = None  # where a function's body, with any member initialisers, starts
     methods: list[Declaration] = field(default_factory=list)  # A class's tokens leave these out.
+    is_declared_for_device: bool = False  # by its class, if it is a method defined outside that
 
     @property
     def head(self) -> list[Token]:
@@ -121,6 +122,8 @@ class Declaration:
     @cached_property
     def is_for_host(self) -> bool:
         """Whether it is a function or a variable that device code cannot use."""
+        if self.is_declared_for_device:
+            return False
         words = {token.text for token in self.head}
         # A macro such as C10_HOST_DEVICE is still there if its header is missing.
         if any(word.isupper() and "DEVICE" in word for word in words):
@@ -250,5 +253,16 @@ def _is_prototype(member: Declaration) -> bool:
 def read_declarations(text: str, is_wanted: Callable[[str], bool]) -> list[Declaration]:
     """Return the declarations in the files that are wanted, and their classes' functions."""
     tokens = list(_tokens(text, is_wanted))
-    found = _Reader(tokens).declarations(0, len(tokens))
+    found = list(_Reader(tokens).declarations(0, len(tokens)))
+    for_device = {
+        (owner, name)
+        for each in found
+        for owner in each.names
+        for method in each.methods
+        for name in method.names
+        if method.body is None and "device" in method.words
+    }
+    for each in (each for each in found if each.body is not None):
+        owners = [word for word, after in pairwise(each.outline) if after == "::"]
+        each.is_declared_for_device = not for_device.isdisjoint(product(owners, each.names))
     return [each for outer in found for each in (outer, *outer.methods)]

@@ -169,6 +169,8 @@ class HostExpressions(ABC):
             if self._index.is_struct(spelled) and isinstance(listed, list):
                 return self._construct(plain_type(spelled), listed)
             return library.dim3([listed]) if spelled == "dim3" else listed
+        if kind == "cast_expression" and (term := self._taken_for_a_type(node)) is not None:
+            return self._binary("+", term, self.evaluate(part(node, "value")))
         if kind == "cast_expression":
             value = self.evaluate(part(node, "value"))
             return self._convert(value, self._element_type(part(node, "type")))
@@ -184,6 +186,15 @@ class HostExpressions(ABC):
         if kind == "assignment_expression":
             return self._assign(node)
         return self._operation(node)
+
+    def _taken_for_a_type(self, cast: Node) -> HostValue:
+        """The grammar takes the `(A * (B)) - 1` of `n + (A * (B)) - 1` for a cast of `-1`."""
+        is_signed = text_of(part(cast, "value")).startswith("-")
+        if not is_signed or text_of(part(cast.parent, "operator")) not in ("", "+"):
+            return None
+        spelled = text_of(part(cast, "type"))
+        is_number = isinstance(self.constant(text_of(part(part(cast, "type"), "type"))), TERMS)
+        return self.evaluate(syntax.expression(spelled)) if is_number else None
 
     def _device_function(self, node: Node) -> FunctionName | None:
         """The grammar takes the `f<T>` of `kernel<f<T>>` for a type."""
