@@ -68,11 +68,13 @@ class DraftArgument:
     segments: str = ""  # "offsets" or "lengths", if the kernel reads it as it would those
     is_allocated: bool = False  # whether the host allocates exactly those
     filling: str = ""  # "zeros" or "empty", if the host allocates it
+    initial: float | None = None  # if the host fills it with another constant than 0
     place: tuple[int, str] | None = None  # its parameter's position, and its member if any
     unknown_type: str = ""  # its C++ type, until the compiler has told its dtype
     descriptor: Descriptor | None = None
     indices: Indices | None = None
     fill: float | None = None  # what it holds while it is measured, if not the usual value
+    is_null: bool = False  # whether the kernel gets a null pointer while it is measured
     default: float | None = None
     remark: str = ""
     guess: str = ""  # what is not known about it
@@ -113,11 +115,14 @@ class Draft:
     data: dict[str, str] = field(default_factory=dict)
     divisors: list[str] = field(default_factory=list)  # that split a thread's index into axes
     local_sizes: list[str] = field(default_factory=list)  # that the kernel computes for itself
+    thread_bound: str = ""  # the `n` of its `if (i < n)`
     callee: str = ""
     open_template_arguments: list[str] = field(default_factory=list)  # that no caller gives
     lost_choice: str = ""  # the condition of a `switch` that chooses those, if it was not followed
     passed: list[str] = field(default_factory=list)
     unmentioned: list[str] = field(default_factory=list)  # of those, in the kernel's body
+    only_multiplied: list[str] = field(default_factory=list)  # of those, as strides are
+    parameter_types: str = ""  # as `overload` would list them
     overload: str = ""
     written_launch: str = ""
     launch: dict[str, list[str]] = field(default_factory=dict)  # grid, block and smem

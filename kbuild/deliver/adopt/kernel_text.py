@@ -20,13 +20,41 @@ def declarations(kernel: Function) -> list[Node]:
     return [node for node in syntax.walk(kernel.body) if node.type == "declaration"]
 
 
+def inline_sizes(kernel: Function) -> list[Node]:
+    """Return the factors that are written out in brackets, as in `row * (k / 2)`."""
+    products = (each for each in syntax.walk(kernel.body) if text_of(part(each, "operator")) == "*")
+    factors = (each for product in products for each in items(product))
+    return [each for each in factors if each.type == "parenthesized_expression"]
+
+
+def only_multiplied(kernel: Function) -> set[str]:
+    """Return the names that have no other use than as factors, as a stride has none."""
+    factors, others = set[str](), set[str]()
+    for node in syntax.walk(kernel.body):
+        if node.type == "identifier":
+            is_factor = text_of(part(node.parent, "operator")) == "*"
+            (factors if is_factor else others).add(text_of(node))
+    return factors - others
+
+
+def is_only_dereferenced(kernel: Function, pointer: str) -> bool:
+    """Return whether the kernel only reads the one struct that a pointer points to."""
+    uses = [n for n in syntax.walk(kernel.body) if n.type == "identifier" and text_of(n) == pointer]
+    is_direct = all(text_of(part(each.parent, "operator")) in ("->", "*") for each in uses)
+    own = re.compile(rf"\*? ?{re.escape(pointer)}(->[\w.]+)?")
+    is_changed = any(map(own.fullmatch, syntax.assigned_names(kernel.body)))
+    return (
+        bool(uses) and is_direct and not is_changed and f"&{pointer}->" not in text_of(kernel.body)
+    )
+
+
 def aliases(kernel: Function) -> dict[str, str]:
     found = (syntax.aliases_in(node) for node in items(kernel.body))
     return {name: meaning for each in found for name, meaning in each.items()}
 
 
 def cast_type(kernel: Function, pointer: str) -> str | None:
-    """Return the type to which the kernel casts a `void*`, if that is always the same."""
+    """Return the type to which the kernel casts a `void*` or an address, if it has only one."""
     types = set()
     for node in syntax.walk(kernel.body):
         name, template_arguments = syntax.split_name(part(node, "function"))
@@ -109,6 +137,19 @@ def asserted(kernel: Function) -> list[Node]:
     calls = (call for statement in statements for call in items(statement))
     assertions = (call for call in calls if text_of(part(call, "function")) == "assert")
     return [each for call in assertions for each in items(part(call, "arguments"))]
+
+
+def used_as_indices(kernel: Function) -> set[str]:
+    """Return the names that stand in a subscript, outside any cast or call."""
+    found = set()
+    pending = [part(each, "indices") for each in syntax.walk(kernel.body)]
+    while pending:
+        node = pending.pop()
+        if node and node.type == "identifier":
+            found.add(text_of(node))
+        elif node and node.type not in ("cast_expression", "call_expression"):
+            pending += items(node)
+    return found
 
 
 def subscripts(function: Function, pointer: str) -> frozenset[str]:

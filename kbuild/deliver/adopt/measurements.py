@@ -17,7 +17,7 @@ from kbuild.deliver.adopt.extents import SHARED, Extent, Request
 from kbuild.deliver.adopt.fitting import Fit, Series, fit_exactly, fit_from_above
 from kbuild.deliver.adopt.runner import DraftRunner
 from kbuild.deliver.adopt.sampling import ATTEMPTS, Sampler
-from kbuild.deliver.adopt.terms import factors_of_text
+from kbuild.deliver.adopt.terms import factors_of_text, rounded_up_in
 from kbuild.device.protocol import KernelFault, MissingInstruction
 
 LARGEST_RANGE = 1 << 12
@@ -59,6 +59,7 @@ class Measurements:
             buffer.name: Request(
                 self.accesses[buffer.name].is_written,
                 self._contents(buffer, numbers),
+                buffer.is_null,
             )
             for buffer in self.buffers
         }
@@ -70,9 +71,15 @@ class Measurements:
         requests, shared = self._requests(numbers), None
         if "smem" in self.draft.guessed_launch:
             shared = self.runs[0].extents[SHARED].size if self.runs else 0
-        return Run(numbers, self._runner.worker.call(extents.measure, program, requests, shared))
+        measured = self._runner.worker.call(extents.measure, program, requests, shared)
+        self._runner.instructions += measured.instructions
+        if isinstance(measured.extents, KbuildError):
+            raise measured.extents
+        return Run(numbers, measured.extents)
 
     def _contents(self, buffer: DraftArgument, numbers: Numbers) -> list[float]:
+        if buffer.initial is not None and self.accesses[buffer.name].is_written:
+            return [buffer.initial]
         if not buffer.indices:
             return [] if buffer.fill is None else [buffer.fill]
         limit = self.sampler.size([buffer.indices.limit], numbers)
@@ -178,7 +185,8 @@ class Measurements:
     def fit_sizes(self, sizes: Iterable[int], runs: list[Run]) -> Fit | None:
         inputs = sorted(self.draft.inputs, key=lambda name: not self.draft.inputs[name].is_range)
         grid = [] if "grid" in self.draft.guessed_launch else self.draft.launch["grid"]
-        others = self.series([*self._derived_sizes, *grid], runs)
+        threads = (each for size in grid for each in rounded_up_in(size) if each not in inputs)
+        others = self.series([*self._derived_sizes, *grid, *threads], runs)
         return fit_exactly(tuple(sizes), self.series(inputs, runs), others)
 
     def touching(self, buffer: DraftArgument) -> list[Run]:
@@ -198,8 +206,14 @@ class Measurements:
         return len(self.touching(buffer)) < min(_FEW_RUNS, len(self.runs) / 2)
 
     def fit_from_above(self, buffer: DraftArgument) -> tuple[Fit, bool]:
-        values = self.series([*self.draft.inputs, *self._derived_sizes], self.touching(buffer))
-        return fit_from_above(self.sizes_of(buffer), values)
+        return self._cover(self.sizes_of(buffer), self.touching(buffer))
+
+    def _cover(self, sizes: Series, runs: list[Run]) -> tuple[Fit, bool]:
+        return fit_from_above(sizes, self.series([*self.draft.inputs, *self._derived_sizes], runs))
+
+    def tight_cover(self, sizes: Series, runs: list[Run]) -> Fit | None:
+        fit, is_tight = self._cover(sizes, runs) if all(sizes) else (None, False)
+        return fit if is_tight else None
 
     def text_sizes(self, buffer: DraftArgument) -> Series:
         """Return what the kernel's text can reach in each run, or nothing if it does not show."""
@@ -314,3 +328,13 @@ class Measurements:
 
         tried, varied = far(self.sampler.around(base)), far(run.numbers for run in self.runs)
         return sorted(filter(self.sampler.is_size, tried - varied))
+
+    def touched_only_at_one(self, buffer: DraftArgument) -> list[str]:
+        """Return the sizes that the runs varied, and with which a buffer was then not touched."""
+
+        def is_varied(name: str, runs: list[Run]) -> bool:
+            return len({run.numbers[name] for run in runs}) > 1
+
+        touching = self.touching(buffer)
+        sizes = filter(self.sampler.is_size, touching[0].numbers if touching else ())
+        return [n for n in sizes if is_varied(n, self.runs) and not is_varied(n, touching)]

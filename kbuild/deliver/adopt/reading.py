@@ -6,13 +6,14 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import ml_dtypes
 from tree_sitter import Node
 
 from kbuild.base.errors import display_path
 from kbuild.deliver.adopt import kernel_text, launch_guess, terms
 from kbuild.deliver.adopt.arguments import ArgumentDrafter
 from kbuild.deliver.adopt.draft import Draft, DraftArgument, Input
-from kbuild.deliver.adopt.host_library import dim3
+from kbuild.deliver.adopt.host_library import LARGEST_FLOAT, dim3
 from kbuild.deliver.adopt.host_statements import HostFrame
 from kbuild.deliver.adopt.host_values import HostValue, Tensor
 from kbuild.deliver.adopt.launch_site import LaunchSite, find_sites
@@ -23,6 +24,7 @@ from kbuild.deliver.adopt.spelling import Speller
 from kbuild.deliver.adopt.syntax import Function, items, text_of, words_in
 from kbuild.deliver.adopt.template_arguments import TemplateArguments
 from kbuild.deliver.adopt.terms import TERMS, Operation, Symbol, Term, apply, expand
+from kbuild.runtime.dtypes import DTYPES
 
 _EPSILON = 1e-5
 _MOST_INCLUDERS = 2
@@ -104,10 +106,10 @@ class _Reader:
             pack = (index.qualified(each.type) for each in kernel.pack)
             draft.callee += f"<{', '.join((*template.spelled, *pack))}>"
             draft.lost_choice = next(iter(site.findings.lost_choices), "")
+        types = (template.overload_type(each.variable) for each in kernel.parameters)
+        draft.parameter_types = ", ".join(types)
         if sum(each.declaration.name == draft.kernel.name for each in index.kernels) > 1:
-            draft.overload = ", ".join(
-                template.overload_type(each.variable) for each in kernel.parameters
-            )
+            draft.overload = draft.parameter_types
         drafter = ArgumentDrafter(draft, index, kernel, template.types, self._constant)
         for position, declared in enumerate(kernel.parameters):
             value = site.arguments[position] if position < len(site.arguments) else None
@@ -149,15 +151,30 @@ class _Reader:
             name: self._speller.spell(value, adds_inputs=False)
             for name, value in self._frame.variables.items()
         }
-        draft.local_sizes = [each for each in spelled.values() if each and not each.isidentifier()]
+        inline = map(self._frame.evaluate, kernel_text.inline_sizes(kernel))
+        whole = (
+            each for each in inline if isinstance(each, TERMS) and not self._frame.is_float(each)
+        )
+        sizes = [
+            *spelled.values(),
+            *(self._speller.spell(each, adds_inputs=False) for each in whole),
+        ]
+        draft.local_sizes = [
+            each for each in dict.fromkeys(sizes) if each and not each.isidentifier()
+        ]
         divisors = map(self._frame.evaluate, kernel_text.index_divisors(kernel))
         factors = (
             f for each in divisors if isinstance(each, TERMS) for f in terms.factors(expand(each))
         )
         texts = (self._speller.spell(each, adds_inputs=False) for each in factors)
         draft.divisors = [each for each in dict.fromkeys(texts) if each and not each.isdecimal()]
+        bound, is_per_thread = kernel_text.index_bound(kernel.body, "x")
+        if bound and is_per_thread:
+            draft.thread_bound = self._spell_constant(bound) or ""
         words = words_in(kernel.body)
-        pairs = zip(draft.passed, kernel.parameters, strict=True)
+        pairs = list(zip(draft.passed, kernel.parameters, strict=True))
+        multiplied = kernel_text.only_multiplied(kernel)
+        draft.only_multiplied = [passed for passed, each in pairs if each.name in multiplied]
         draft.unmentioned = [passed for passed, each in pairs if each.name not in words]
         limits = OffsetLimits(kernel, draft.launch, self._spell_constant)
         for buffer in draft.buffers:
@@ -205,6 +222,8 @@ class _Reader:
                 symbol.recipe_name = argument.name
             if kind == "float" and re.search("(?i)eps", argument.name):
                 argument.default = definition if isinstance(definition, float) else _EPSILON
+            if isinstance(definition, float) and abs(definition) == LARGEST_FLOAT:
+                argument.default = self._within_every_variant(argument, definition)
             if kind != "float":
                 hint = definition if isinstance(definition, int) else None
                 self.draft.inputs[argument.name] = Input(hint, kind == "bool")
@@ -222,6 +241,13 @@ class _Reader:
                     argument.name,
                     self.draft.dtype_of(argument).kind == "float",
                 )
+
+    def _within_every_variant(self, argument: DraftArgument, value: float) -> float | None:
+        dtypes = [DTYPES[str(n)] for n in self.draft.variants.get(argument.dtype, [argument.dtype])]
+        if any(each.kind != "float" for each in dtypes):
+            return None
+        largest = min(float(ml_dtypes.finfo(each.numpy).max) for each in dtypes)
+        return max(-largest, min(value, largest))
 
     def _name_derived(self, argument: DraftArgument, value: Term) -> None:
         kind = self.draft.dtype_of(argument).kind
@@ -257,6 +283,7 @@ class _Reader:
         text = " ".join(map(text_of, bodies))
         draft.written_launch = self._site.text
         threads, blocks = self._spell_axes(block), self._spell_axes(grid)
+        threads = threads or launch_guess.block_in_text(speller, self._frame, text)
         if not threads:
             draft.guessed_launch.append("block")
             threads = launch_guess.guess_block(speller, self._frame, text)
@@ -266,7 +293,9 @@ class _Reader:
             draft.guessed_launch.append("grid")
             blocks = launch_guess.guess_grid(speller, self._frame, bodies, text, threads)
         draft.launch = {"grid": blocks, "block": threads}
-        nbytes = speller.spell(smem)
+        nbytes = (
+            speller.spell(smem) if isinstance(smem, TERMS) and terms.is_followed(smem) else None
+        )
         if nbytes not in (None, "0"):
             draft.launch["smem"] = [str(nbytes)]
         elif re.search(r"extern [\w ]*__shared__|__shared__ extern", text):
@@ -304,7 +333,7 @@ class _Reader:
     def _read_sizes(
         self, argument: DraftArgument, tensor: Tensor, shape: list[Term] | None
     ) -> None:
-        argument.filling = tensor.filling
+        argument.filling, argument.initial = tensor.filling, tensor.initial
         if argument.descriptor:
             return
         if tensor.nbytes is not None:
@@ -313,4 +342,4 @@ class _Reader:
         # A `bool` cannot be a dimension.
         if all(each and self.draft.booleans.isdisjoint(terms.parsed(each).names) for each in sizes):
             argument.host_sizes = [each for each in sizes if each]
-            argument.is_allocated = bool(sizes and tensor.filling)
+            argument.is_allocated = bool(sizes and (tensor.filling or tensor.initial))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import time
 from collections.abc import Callable, Iterator, Mapping
 
 from kbuild.base.errors import KbuildError
@@ -18,6 +17,7 @@ from kbuild.device.protocol import KernelFault
 # Each of these yields changed copies of a measured draft. A change with strong evidence is kept
 # unless it explains the runs worse, and any other only if it explains them better.
 _CHANGES: tuple[tuple[Callable[[Measurements], Iterator[Draft]], bool], ...] = (
+    (conditions.tie_count_of_threads, True),
     (conditions.factor_count, True),
     (strides.make_dense, True),
     (conditions.require_what_runs, True),
@@ -35,12 +35,16 @@ _CHANGES: tuple[tuple[Callable[[Measurements], Iterator[Draft]], bool], ...] = (
     (conditions.require_limits, False),
     (conditions.require_multiples, False),
     (conditions.require_windows, False),
+    (strides.make_unnamed_dense, False),
     (conditions.require_relations, False),
     (conditions.tie_free_inputs, False),
+    (indices.tie_to_idle_count, True),
 )
 _MOST_GUESSES = 12  # of data for a kernel that always faults
-_MOST_RUNS = 600  # for one draft, after which no more changes are tried
-_MOST_SECONDS = 60  # and likewise
+# No more changes are tried after this much work. It is counted and not timed, so that a draft does
+# not depend on the machine's speed.
+_MOST_RUNS = 600
+_MOST_INSTRUCTIONS = 2_000_000_000
 
 
 def best_measurements(
@@ -48,10 +52,9 @@ def best_measurements(
 ) -> Measurements:
     seen = _first_measurements(indices.with_ranges(draft, accesses), accesses, runner)
     tried: list[Draft] = []
-    deadline = time.monotonic() + _MOST_SECONDS
 
     def is_spent() -> bool:
-        return runner.measured > _MOST_RUNS or time.monotonic() > deadline
+        return runner.measured > _MOST_RUNS or runner.instructions > _MOST_INSTRUCTIONS
 
     while better := _improve(seen, tried, is_spent):
         seen = better

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping
 
 from kbuild.base.errors import KbuildError, listed
@@ -24,7 +25,15 @@ _OPTION_VALUES = (0, 1, 2)
 def assume_roles(draft: Draft, accesses: Mapping[str, Access]) -> None:
     """Give the roles that the PTX suggests. They stand if the kernel cannot be run."""
     for name, access in accesses.items():
-        draft.argument(name).role = _role(draft.argument(name), access, is_whole=True)
+        draft.argument(name).role = _role(draft, draft.argument(name), access, is_whole=True)
+        _accept_bytes(draft.argument(name), access)
+
+
+def _accept_bytes(buffer: DraftArgument, access: Access) -> None:
+    """A struct needs no dtype if it is never read, or if any bytes are valid, as in cuRAND's."""
+    takes_any = not access.is_read or buffer.unknown_type.startswith("curandState")
+    if buffer.guess and buffer.unknown_type not in ("", "void") and takes_any:
+        buffer.guess, buffer.remark = "", f"the bytes of each `{buffer.unknown_type}`"
 
 
 def settle(seen: Measurements) -> Draft:
@@ -32,7 +41,7 @@ def settle(seen: Measurements) -> Draft:
     draft = seen.draft.copy()
     draft.cases = _cases(seen)
     sources = dict.fromkeys(seen.accesses, seen)
-    for other in _with_other_options(seen):
+    for other in itertools.chain(_with_other_options(seen), _with_null_pointers(seen)):
         for name in sources:
             if name in _names(sources[name].untouched) - _names(other.untouched):
                 sources[name] = other
@@ -69,6 +78,20 @@ def _with_other_options(seen: Measurements) -> Iterator[Measurements]:
                         other = seen.of(seen.draft)
                         other.measure_all({name: value})
                         yield other
+
+
+def _with_null_pointers(seen: Measurements) -> Iterator[Measurements]:
+    """A kernel may use a buffer only if another is not given."""
+    for buffer in seen.buffers if seen.untouched else ():
+        if seen.accesses[buffer.name].is_tested and not buffer.table:
+            draft = seen.draft.copy()
+            draft.argument(buffer.name).is_null = True
+            other = seen.of(draft)
+            with contextlib.suppress(KbuildError):
+                run = other.measure(seen.runs[0].numbers)
+                if any(run.extents[each.name].size for each in seen.untouched):
+                    other.measure_all()
+                    yield other
 
 
 def _settle_size(seen: Measurements, buffer: DraftArgument) -> None:
@@ -118,7 +141,8 @@ def _doubt_about_fit(seen: Measurements, buffer: DraftArgument, fit: Fit) -> str
     if lacking := seen.only_in_host_sizes(buffer, buffer.sizes):
         names = listed(sorted(lacking))
         return f"the runs show no effect of {names}, which the host has among its sizes"
-    if stuck := seen.never_varied():
+    unvaried = dict.fromkeys([*seen.never_varied(), *seen.touched_only_at_one(buffer)])
+    if stuck := [name for name in unvaried if not seen.draft.inputs[name].is_range]:
         return f"it may also depend on {listed(stuck)}"
     return ""
 
@@ -154,18 +178,22 @@ def _settle_role(seen: Measurements, buffer: DraftArgument) -> None:
         run.extents[buffer.name].written >= seen.sampler.size(buffer.sizes, run.numbers)
         for run in seen.touching(buffer)
     )
-    buffer.role = _role(buffer, access, is_whole)
+    buffer.role = _role(seen.draft, buffer, access, is_whole)
+    # An earlier kernel may have filled a buffer that the host allocates.
+    is_allocated_empty = buffer.role == "out" and access.is_read
+    is_overwritten = buffer.role == "inout" and is_whole and buffer.initial is None
     if buffer.role == "inout" and not (access.is_read or access.is_updated or is_whole):
         buffer.remark = "the kernel writes only a part of it"
         if seen.draft.lost_choice and not buffer.guess:
             choice = f"the host's `switch {seen.draft.lost_choice}`"
             buffer.guess = f"{buffer.remark}, so check the template arguments against {choice}"
-    elif buffer.role == "inout" and is_whole and not seen.reads_before_writing(buffer):
-        buffer.role = "out"
+    elif is_allocated_empty or is_overwritten:
+        buffer.role = "inout" if seen.reads_before_writing(buffer) else "out"
 
 
 def _settle_shared_memory(seen: Measurements, draft: Draft) -> None:
-    if fit := seen.fit_sizes([run.extents[SHARED].size for run in seen.runs], seen.runs):
+    sizes = tuple(run.extents[SHARED].size for run in seen.runs)
+    if fit := seen.fit_sizes(sizes, seen.runs) or seen.tight_cover(sizes, seen.runs):
         draft.launch["smem"] = [multiplied(fit.sizes())]
         draft.guessed_launch.remove("smem")
         draft.notes.append("`smem` is what the kernel touched of its dynamic shared memory")
@@ -214,17 +242,21 @@ def _cases(seen: Measurements) -> list[Numbers]:
     return [run.numbers for run in chosen]
 
 
-def _role(buffer: DraftArgument, access: Access, is_whole: bool) -> str:
+def _role(draft: Draft, buffer: DraftArgument, access: Access, is_whole: bool) -> str:
     if not access.is_written:
         return ""
     if access.is_stored and not (access.is_read or access.is_added_to or access.is_updated):
         if is_whole:
             return "out"
         return "out zero" if buffer.filling else "inout"
-    if buffer.filling == "empty":
+    if buffer.filling == "empty" and access.is_stored and not access.is_added_to:
         return "out"
     is_sum = access.is_added_to and not (access.is_read or access.is_stored or access.is_updated)
-    return "out zero" if is_sum or buffer.filling == "zeros" else "inout"
+    # A counter's old value gives a thread its slot, or tells it that it is the last to arrive.
+    is_counter = access.is_added_to and access.steers and draft.dtype_of(buffer).kind == "int"
+    if buffer.initial is not None:
+        return "inout"
+    return "out zero" if is_sum or is_counter or buffer.filling == "zeros" else "inout"
 
 
 def _guessed_sizes(draft: Draft, buffer: DraftArgument) -> list[str]:
