@@ -355,6 +355,12 @@ def test_the_formulas_as_a_reference_saturate_at_the_ends_of_64_bits(box, device
     verified(box, device)
 
 
+def test_the_formulas_as_a_reference_are_accurate_enough_down_long_columns_of_f64(box, device):
+    case = 'm = 1023, n = 21, "x.stride(0)" = 0'
+    write_compute(box, "x: f64[m, n]; y: out f64[m, n]", "y = x - mean(x, over=m)", [case])
+    verified(box, device)
+
+
 def test_floor_division_by_infinity_gives_0_or_minus_1(box, device):
     write_compute(box, "x: f32[n]; b: f32; y: out f32[n]", "y = x // b")
     divide, x = kbuild.load("k.toml", device=device), np.array([-7.5, -1, 0, 1, 7.5], np.float32)

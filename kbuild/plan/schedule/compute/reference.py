@@ -128,11 +128,10 @@ class _Writer:
         value = self.texts[operand].text
         numbers = [self._axes.index(axis) for axis in node.over]
         along = f"axis={_tuple(numbers)}, keepdims=True"
-        count = " * ".join(map(self._planned, node.over))
         if node.how == "sum":
-            return f"np.sum({value}, {along})"
+            return self._summed(value, node)
         if node.how == "mean":
-            return f"(np.sum({value}, {along}) / np.float64({count}))"
+            return f"({self._summed(value, node)} / np.float64({self._count(node)}))"
         if node.how in ("min", "max"):
             greatest = "np.inf" if node.kind == "float" else str(2**63 - 1)
             initial = greatest if node.how == "min" else f"-{greatest} - 1"
@@ -141,11 +140,26 @@ class _Writer:
             value = self.assign(value)
             largest = self.assign(f"np.max({value}, {along}, initial=-np.inf)")
             shift = self.assign(f"np.where(np.isfinite({largest}), {largest}, 0)")
-            return f"({shift} + np.log(np.sum(np.exp({value} - {shift}), {along})))"
+            total = self._summed(f"np.exp({value} - {shift})", node)
+            return f"({shift} + np.log({total}))"
+        return f"np.{node.how}({self._as_lines(value, node)}, axis=-1)"
+
+    def _count(self, reduction: Node) -> str:
+        return " * ".join(map(self._planned, reduction.over))
+
+    def _as_lines(self, value: str, reduction: Node) -> str:
+        """Return `value` with the elements of each result along one more axis, which is last."""
+        numbers = [self._axes.index(axis) for axis in reduction.over]
         kept = [number for number in range(len(self._axes)) if number not in numbers]
-        shape = self._shape(node.axes)
-        lines = f"np.transpose({value}, {_tuple([*kept, *numbers])}).reshape(*{shape}, {count})"
-        return f"np.{node.how}({lines}, axis=-1)"
+        shape = f"*{self._shape(reduction.axes)}, {self._count(reduction)}"
+        return f"np.transpose({value}, {_tuple([*kept, *numbers])}).reshape({shape})"
+
+    def _summed(self, value: str, reduction: Node) -> str:
+        """NumPy adds in pairs only along a contiguous axis, and the copy makes it one.
+
+        Along any other, its own errors would exceed what an f64 kernel is allowed.
+        """
+        return f"np.sum({self._as_lines(value, reduction)}.copy(), axis=-1)"
 
     def stored(self, node: Node, output: Arg) -> str:
         """A float output is not rounded here, since the tolerance allows for that."""
