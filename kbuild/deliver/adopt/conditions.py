@@ -147,9 +147,8 @@ def tie_count_of_threads(seen: Measurements) -> Iterator[Draft]:
     count = re.fullmatch(r"cdiv\((\w+), \w+\)", draft.launch["grid"][0])
     if not count or not bound or count[1] not in draft.inputs or count[1] in draft.given_names:
         return
-    in_launch = (seen.sampler.inputs_of(size) for each in draft.launch.values() for size in each)
     of_bound = seen.sampler.inputs_of(bound)
-    if of_bound and of_bound.isdisjoint(set[str]().union(*in_launch)):
+    if of_bound and of_bound.isdisjoint(seen.sampler.inputs_of_launch()):
         other = draft.copy()
         other.define(count[1], bound)
         other.notes.append(f"`{count[1]}` is taken to equal `{bound}`")

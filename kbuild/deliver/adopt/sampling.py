@@ -85,6 +85,10 @@ class Sampler:
         )
         return set(names & self._draft.inputs.keys()).union(*through_lets)
 
+    def inputs_of_launch(self) -> set[str]:
+        sizes = (size for each in self._draft.launch.values() for size in each)
+        return set[str]().union(*map(self.inputs_of, sizes))
+
     def repaired(self, numbers: Numbers, kept: str = "") -> Numbers | None:
         """Return nearby values that meet the conditions. `kept` changes only if it must."""
         for _ in range(len(self._draft.inputs) + len(self._draft.require) + 2):

@@ -29,8 +29,7 @@ def make_dense(seen: Measurements) -> Iterator[Draft]:
 def make_unnamed_dense(seen: Measurements) -> Iterator[Draft]:
     """Where a buffer has no size, a value that only multiplies its indices may be a stride."""
     draft = seen.draft
-    in_launch = (seen.sampler.inputs_of(size) for each in draft.launch.values() for size in each)
-    names = set().union(*map(seen.influences, seen.unsized)).difference(*in_launch)
+    names = set().union(*map(seen.influences, seen.unsized)) - seen.sampler.inputs_of_launch()
     names.update(seen.faulty_values())  # A stride in bytes has to keep the elements aligned.
     strides = [name for name in draft.only_multiplied if name in names]
     return _with_dense(seen, strides if seen.unsized else [])

@@ -230,6 +230,11 @@ def along_rows_and_down_columns(passes: Passes, choices: Choices) -> Rules:
     # over an array that L2 cannot hold.
     has_odd_kernel = passes.count == 1
     suits_singles = "$cols >= 64 and $groups * $length * $cols >= 3 * 2**21"
+    # A block's threads wait for one another in each row, so those with few loads also prefetch.
+    prefetches = vectors * passes.held_registers < 32
+    tile = _Tile(passes.width, vectors, rows=1, resident=1, sm_threads=512, prefetches=prefetches)
+    odd_tile = _Tile(1, singles, rows=1, resident=2, sm_threads=1024, prefetches=True)
+    sm_threads = f"{tile.sm_threads} if $aligned else {odd_tile.sm_threads}"
     lets = {
         "units": "$vectors if $aligned else $cols",
         "depth": f"{vectors} if $aligned else {singles}",
@@ -247,15 +252,11 @@ def along_rows_and_down_columns(passes: Passes, choices: Choices) -> Rules:
             max(cdiv(32, $lanes), min(prev_pow2(max(1, min($threads, 512) // $lanes)),
             next_pow2(max(1, cdiv($groups * $length, target.sms)))))""",
         "block_rows": "$sharers",
-        "resident": "target.sms * max(1, (512 if $aligned else 1024) // ($lanes * $sharers))",
+        "resident": f"target.sms * max(1, ({sm_threads}) // ($lanes * $sharers))",
         "wanted_splits": "max(1, min(cdiv($length, $sharers), $resident // max(1, $groups)))",
     }
-    # A block's threads wait for one another in each row, so those with few loads also prefetch.
-    prefetches = vectors * passes.held_registers < 32
-    tile = _Tile(passes.width, vectors, rows=1, resident=1, sm_threads=512, prefetches=prefetches)
     kernels = {"$aligned": tile.kernel("rows_and_columns")}
     if has_odd_kernel:
-        odd_tile = _Tile(1, singles, rows=1, resident=2, sm_threads=1024, prefetches=True)
         kernels["not $aligned"] = odd_tile.kernel("odd_rows_and_columns")
     rules = _rules(passes, choices, lets, kernels)
     note = "a block holds a row, so its reductions and those down the columns share one read"

@@ -244,10 +244,13 @@ class Passes:
         return min(_MOST_VECTOR_ELEMENTS, _VECTOR_BYTES // max(sizes, default=4))
 
     @property
-    def has_pairs(self) -> bool:
+    def has_small_elements(self) -> bool:
         """Whether some of a row's own elements are so small that two fit in a register."""
-        sizes = (self.program.buffers[name].dtype.size for name in self.own_buffers)
-        return self.width >= 4 and min(sizes, default=4) < 4
+        return any(self.program.buffers[name].dtype.size < 4 for name in self.own_buffers)
+
+    @property
+    def has_pairs(self) -> bool:
+        return self.width >= 4 and self.has_small_elements
 
     @cached_property
     def held_registers(self) -> int:

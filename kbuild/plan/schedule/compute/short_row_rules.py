@@ -46,26 +46,23 @@ class ShortRowRules:
         self._aligned_items = _ALIGNED_VECTORS * passes.width  # for each thread
 
         sizes = [passes.program.buffers[name].dtype.size for name in passes.own_buffers]
-        self._has_small_elements = min(sizes, default=4) < 4
-        self._has_pairs = passes.has_pairs
         self._staged_bytes = sum(sizes)  # for each element
         self._staged_items = min(32, _STAGING_BYTES // max(1, self._staged_bytes))
         self._narrow = {"short_single_rows": self._narrow_tile(1, loads=4, most_rows=4)}
-        if self._has_pairs:
+        if passes.has_pairs:
             # An instruction takes its time even if no lane needs it, so there are two sizes.
             # With many buffers, the gain is not worth the time to compile a second kernel.
             if self._narrow_tile(2, loads=4, most_rows=4).rows == 4:
                 self._narrow["short_two_pair_rows"] = _Tile(2, loads=2, rows=4)
             self._narrow["short_pair_rows"] = self._narrow_tile(2, loads=4, most_rows=2)
-        elif passes.only_reduces_rows and passes.is_light and not self._has_small_elements:
+        elif passes.only_reduces_rows and passes.is_light and not passes.has_small_elements:
             self._narrow["short_word_rows"] = self._narrow_tile(1, loads=8, most_rows=2)
             self._staged_items = 0  # That kernel is always as quick.
 
     def _narrow_tile(self, width: int, loads: int, most_rows: int) -> _Tile:
         passes = self._passes
-        registers = loads * passes.registers_for_one(passes.held_inputs) + 2 * len(
-            passes.own_buffers
-        )
+        pointers = 2 * len(passes.own_buffers)
+        registers = loads * passes.registers_for_one(passes.held_inputs) + pointers
         rows = prev_pow2(max(1, _NARROW_REGISTERS // max(1, registers)))
         return _Tile(width, loads, min(rows, most_rows))
 
@@ -76,7 +73,7 @@ class ShortRowRules:
         """
         passes = self._passes
         most_loads = max(tile.loads for tile in self._narrow.values())
-        moves_words = "$narrow_width == 2" if self._has_small_elements else "true"
+        moves_words = "$narrow_width == 2" if passes.has_small_elements else "true"
         # A staged row would load a weight for each element, and a reduction has no stores to gain.
         words_are_quicker, few_elements = "$cols > 88", "2**20"
         if passes.merges_rows_slowly and passes.element_stores:
@@ -89,7 +86,7 @@ class ShortRowRules:
             words_are_quicker = "($cols > 64 or 5 * $cols >= 3 * next_pow2($cols))"
             few_elements = "(5 * 2**20 if $narrow_width == 1 else 2**21)"
         return {
-            "narrow_width": "2 if $aligned_pairs else 1" if self._has_pairs else "1",
+            "narrow_width": "2 if $aligned_pairs else 1" if passes.has_pairs else "1",
             "narrow_items": f"{most_loads} * $narrow_width",
             "wants_narrow": f"""
                 not $aligned and $splits == 1 and 0 < $cols <= 32 * $narrow_items
@@ -117,7 +114,7 @@ class ShortRowRules:
             least = f"$vectors if $aligned and $vectors in (3, 7) else {least}"
         # For the same reason, twice the lanes take pairs if that leaves few of them idle.
         narrow_items = "$narrow_items"
-        if passes.element_stores and self._has_pairs:
+        if passes.element_stores and passes.has_pairs:
             fills_lanes = "$cols <= 64 and 4 * $cols >= 3 * next_pow2($cols)"
             narrow_items = f"(4 if {fills_lanes} else $narrow_items)"
         return {
