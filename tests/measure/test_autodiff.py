@@ -125,3 +125,17 @@ def test_each_elementwise_function(name):
 def test_what_would_lose_a_gradient_is_refused(code, reason):
     with pytest.raises(NotDifferentiable, match=reason):
         derivative(code, np.ones(()))
+
+
+def test_sums_down_long_columns_are_accurate_in_both_directions():
+    rows = np.full((100_000, 2), 0.1)
+    recorder = NumpyRecorder({"x": rows, "w": rows[0]}, None)
+    x, w = recorder.argument("x", rows), recorder.argument("w", rows[0])
+    wanted = math.fsum(rows[:, 0])
+    np.testing.assert_allclose(recorder.result(x.sum(0)), wanted, rtol=1e-14)
+    np.testing.assert_allclose(recorder.gradients([(x + w, rows)])["w"], wanted, rtol=1e-14)
+
+
+def test_the_copy_of_a_transposed_array_is_row_major_as_in_numpy():
+    code = "y = x.T.copy()\ny.reshape(-1)[::2] = 0\nreturn y"
+    assert_matches_finite_differences(code)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from kbuild.device.protocol import Array
-from kbuild.measure.verify.autodiff.tape import Elements, NotDifferentiable
+from kbuild.measure.verify.autodiff.tape import Elements, NotDifferentiable, accurate_sum
 from kbuild.measure.verify.autodiff.traced import (
     RULES,
     TAPE,
@@ -178,7 +178,7 @@ def _sum(
 ) -> Any:
     if where is not True:
         a = _where(where, a, 0)
-    values = TAPE.get().disturb(values_of(a).sum(axis, keepdims=True))
+    values = TAPE.get().disturb(accurate_sum(values_of(a), axis))
     total = record(values, (a, partial(_spread, a.shape)))
     return _finish(total if initial is None else total + initial, axis, keepdims)
 

@@ -36,7 +36,7 @@ def _convert(function: Callable[..., Any], array: Any, dtype: Any = None, **opti
     array = traced(array)
     if dtype is not None and np.dtype(dtype) != np.float64:
         return array.astype(dtype)
-    return array.copy() if function is np.array else array
+    return np.copy(array) if function is np.array else array
 
 
 def _full(shape: Any, fill_value: Any, *args: Any, **options: Any) -> Any:

@@ -22,6 +22,18 @@ class NotDifferentiable(Exception):
     """Its text says why."""
 
 
+def accurate_sum(array: Array, axis: Any) -> Array:
+    """Return a sum that keeps its axes, with about the error of a single rounding.
+
+    NumPy adds one row after another down a column. In f64, the errors of that would exceed what a
+    kernel is allowed.
+    """
+    if axis == ():
+        return array
+    total: Array = array.sum(axis, dtype=np.longdouble, keepdims=True).astype(np.float64)
+    return total
+
+
 class Elements:
     """The values of an array, and their slots."""
 
@@ -52,9 +64,10 @@ class Elements:
         """Add a gradient, whose shape may differ by broadcasting, to these elements' slots."""
         shape = self.values.shape
         gradient = np.asarray(gradient)
-        gradient = gradient.sum(tuple(range(gradient.ndim - len(shape))))
-        repeated = tuple(-axis for axis in range(1, gradient.ndim + 1) if shape[-axis] == 1)
-        gradient = np.broadcast_to(gradient.sum(repeated, keepdims=True), shape)
+        padded = (1,) * (gradient.ndim - len(shape)) + shape
+        axes = range(-gradient.ndim, 0)
+        repeated = tuple(axis for axis in axes if padded[axis] == 1 != gradient.shape[axis])
+        gradient = np.broadcast_to(accurate_sum(gradient, repeated), padded).reshape(shape)
         if self._slots is None:
             self.gradient_in(gradients)[...] += gradient
         else:

@@ -21,7 +21,7 @@ RULES: dict[str, Callable[..., Any]] = {}
 
 # Each of these methods is the NumPy function of its name.
 _METHODS = frozenset(
-    {"all", "any", "argmax", "argmin", "argpartition", "argsort", "clip", "copy", "cumprod"}
+    {"all", "any", "argmax", "argmin", "argpartition", "argsort", "clip", "cumprod"}
     | {"cumsum", "diagonal", "dot", "max", "mean", "min", "nonzero", "prod", "ravel", "repeat"}
     | {"round", "searchsorted", "squeeze", "std", "sum", "swapaxes", "take", "trace", "var"}
 )
@@ -200,6 +200,9 @@ class Traced(NDArrayOperatorsMixin):
 
     def reshape(self, *shape: Any, **options: Any) -> Traced:
         return self.moved(lambda array: array.reshape(*shape, **options))
+
+    def copy(self, order: Any = "C") -> Traced:
+        return self.moved(lambda array: array.copy(order))
 
     def flatten(self, order: Any = "C") -> Traced:
         return self.moved(lambda array: array.flatten(order))
