@@ -90,7 +90,7 @@ struct Vector {
     }
   }
 
-  __device__ __forceinline__ void store_elements(T* to) const {
+  __device__ __forceinline__ void store_elements(T* to, long long stride = 1) const {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       Bits<sizeof(T)> bits;
@@ -98,7 +98,7 @@ struct Vector {
         bits.word = word[i * sizeof(T) / 4] >> i * sizeof(T) % 4 * 8;
       else
         memcpy(&bits, word + i * sizeof(T) / 4, sizeof bits);
-      reinterpret_cast<Bits<sizeof(T)>*>(to)[i] = bits;
+      reinterpret_cast<Bits<sizeof(T)>*>(to)[i * stride] = bits;
     }
   }
 
@@ -305,23 +305,34 @@ struct SplitVector {
   }
 };
 
-// This is a Span in any kind of memory, whose elements move singly. Each lane has a row
-// with an alignment of its own, so the branch of `Vector::load_pairs` would diverge here. Only if
-// all the span's addresses are `Aligned` do elements of 16 bits move together.
-template <int N, bool Aligned>
-struct LooseSpan : Span<N, false, int, int> {
+// This says how the elements of a LooseSpan move.
+enum class Loose {
+  singly,       // in any kind of memory
+  in_fours,     // The same, but those of 16 bits are aligned, and move together.
+  conditional,  // singly from global memory, with loads that a branch may skip
+};
+
+// This is a Span that has no Vector, since each lane has a row with an alignment of its own. In a
+// transposed stage, its elements also lie `stride` apart.
+template <int N, Loose Moves = Loose::singly>
+struct LooseSpan : ShortSpan<N> {
   template <class T>
-  static constexpr int together = Aligned && sizeof(T) == 2 ? N : 1;
+  static constexpr int together = Moves == Loose::in_fours && sizeof(T) == 2 ? 4 : 1;
 
   template <class T>
   using Values = SplitVector<T, N, together<T>>;
 
   template <class T>
-  __device__ __forceinline__ Values<T> load(const T* row, bool given = true) const {
+  __device__ __forceinline__ Values<T> load(const T* row, bool given = true,
+                                            long long stride = 1) const {
+    using Part = Vector<T, together<T>>;
     Values<T> values{};
 #pragma unroll
-    for (int i = 0; i < N / together<T> && given; ++i)
-      values.parts[i] = Vector<T, together<T>>::load(row + this->offset + i);
+    for (int i = 0; i < N && given; i += together<T>) {
+      const T* from = row + this->offset * stride + i * stride;
+      values.parts[i / together<T>] =
+          Moves == Loose::conditional ? Part::load_global(from) : Part::load(from);
+    }
     return values;
   }
 
@@ -331,48 +342,13 @@ struct LooseSpan : Span<N, false, int, int> {
   }
 
   template <class T, class From>
-  __device__ __forceinline__ void store(T* row, const From (&values)[N]) const {
+  __device__ __forceinline__ void store(T* row, const From (&values)[N],
+                                        long long stride = 1) const {
     const auto vector = Vector<T, N>::rounded(values);
     if constexpr (together<T> == 4)
       *reinterpret_cast<uint2*>(row + this->offset) = {vector.word[0], vector.word[1]};
     else
-      vector.store_elements(row + this->offset);
-  }
-};
-
-// This is a Span whose elements move singly. In a transposed stage they lie `stride` apart. If its
-// loads are `Conditional`, it keeps the compiler from waiting for each before it starts the next.
-template <int N, bool Conditional = true>
-struct StridedSpan : ShortSpan<N> {
-  template <class T>
-  using Values = SplitVector<T, N, 1>;
-
-  template <class T>
-  __device__ __forceinline__ Values<T> load(const T* row, bool given, long long stride = 1) const {
-    Values<T> values{};
-#pragma unroll
-    for (int i = 0; i < N && given; ++i) {
-      const T* element = row + (this->offset + i) * stride;
-      values.parts[i] =
-          Conditional ? Vector<T, 1>::load_global(element) : Vector<T, 1>::load(element);
-    }
-    return values;
-  }
-
-  template <class T>
-  __device__ __forceinline__ Values<T> load(const T* row) const {
-    return load(row, true);
-  }
-
-  template <class T>
-  __device__ __forceinline__ Values<T> stream(const T* row) const {
-    return load(row, true);
-  }
-
-  template <class T, class From>
-  __device__ __forceinline__ void store(T* row, const From (&values)[N], long long stride) const {
-#pragma unroll
-    for (int i = 0; i < N; ++i) row[(this->offset + i) * stride] = round_to<T>(values[i]);
+      vector.store_elements(row + this->offset * stride, stride);
   }
 
   template <class Value, class T, class Position>
@@ -394,6 +370,46 @@ struct StridedSpan : ShortSpan<N> {
       values[i] = kb::load(row + (at < length ? at : at - length));
     }
   }
+};
+
+// This is the work of one thread on one Span of a row. It has the members of a RowWalk, and if the
+// stage reduces, the Span is the whole row. compute_rows.cuh says what a Stage is.
+template <class Stage, class Span>
+struct SpanWalk {
+  typename Stage::Row row;
+  Span span;
+  typename Stage::template Held<Span> held;
+  typename Stage::template Shared<Span> shared;
+  typename Stage::Scalars scalars;
+
+  __device__ __forceinline__ void start(const Stage& stage, unsigned number,
+                                        unsigned spans_before) {
+    span.first = spans_before * Span::size & longest_short_row;
+    span.offset = 0;
+    row = stage.row(number, span.first);
+  }
+
+  __device__ __forceinline__ void load(const Stage& stage) {
+    held = stage.load(row, span);
+    scalars = stage.load_scalars(row);
+  }
+
+  __device__ __forceinline__ void run(const Stage& stage) {
+    shared = stage.load_shared(row, span);
+    stage.run(row, scalars, *this);
+  }
+
+  template <class Use>
+  __device__ __forceinline__ void pass(Use use) const {
+    use(span, held, shared);
+  }
+
+  template <class... Reducers>
+  __device__ bool merge(Reducers&...) const {
+    return true;
+  }
+
+  __device__ bool leads() const { return span.first == 0; }
 };
 
 // This says what a stage does with a buffer. It does neither if the caller has not given that one.

@@ -1,6 +1,6 @@
 // The kernels of a [compute] stage with no reduction. The threads are numbered through the whole
 // array, and each works out which row it is in, so that no lane idles at the end of a row.
-// compute_rows.cuh says what a Stage is. A walk here has the members of a RowWalk.
+// compute_rows.cuh says what a Stage is.
 #pragma once
 
 #include "compute_access.cuh"
@@ -32,35 +32,6 @@ struct FlatPlace {
   }
 };
 
-// This is the work on one Span of one row.
-template <class Stage, class Span>
-struct SpanWalk {
-  typename Stage::Row row;
-  Span span;
-  typename Stage::template Held<Span> held;
-  typename Stage::Scalars scalars;
-
-  __device__ __forceinline__ void start(const Stage& stage, const FlatPlace& place) {
-    span.first = place.in_row * Span::size & longest_short_row;
-    span.offset = 0;
-    row = stage.row(place.row, span.first);
-  }
-
-  __device__ __forceinline__ void load(const Stage& stage) {
-    held = stage.load(row, span);
-    scalars = stage.load_scalars(row);
-  }
-
-  __device__ __forceinline__ void run(const Stage& stage) { stage.run(row, scalars, *this); }
-
-  template <class Use>
-  __device__ __forceinline__ void pass(Use use) const {
-    use(span, held, typename Stage::template Shared<Span>{});
-  }
-
-  __device__ bool leads() const { return span.first == 0; }
-};
-
 // Each thread takes up to `Units` vectors of `Width`, which are a block's threads apart. The rows
 // must be aligned for such vectors, and be made of whole ones.
 template <int Width, int Units, class Stage>
@@ -77,14 +48,14 @@ __device__ __forceinline__ void run_flat(const Stage& given, const FlatSchedule&
   };
   schedule.prefetch.start(stage, [&](bool with_own) {
     for_each_unit([&](Walk& walk, const FlatPlace& place) {
-      walk.start(stage, place);
+      walk.start(stage, place.row, place.in_row);
       if (walk.leads()) stage.prefetch_scalars(walk.row);
       prefetch_inputs(stage, walk.row, walk.span, with_own, place.row == 0);
     });
   });
   wait_for_stream();
   for_each_unit([&](Walk& walk, const FlatPlace& place) {
-    walk.start(stage, place);
+    walk.start(stage, place.row, place.in_row);
     walk.load(stage);
   });
   for_each_unit([&](Walk& walk, const FlatPlace&) { walk.run(stage); });
@@ -121,11 +92,11 @@ __device__ __forceinline__ void run_crossing_vector(const Stage& stage,
     if (access.reads) load_tile<Width>(global, tile);
   });
 
-  SpanWalk<Stage, LooseSpan<1, false>> walks[Width];
+  SpanWalk<Stage, LooseSpan<1>> walks[Width];
   FlatPlace place(schedule, first);
 #pragma unroll
   for (int i = 0; i < Width; ++i, place.advance(schedule)) {
-    walks[i].start(stage, place);
+    walks[i].start(stage, place.row, place.in_row);
     for_each_tile(walks[i].row, [&](auto*& pointer, auto* tile, Access) { pointer = tile + i; });
     walks[i].load(stage);
   }
@@ -147,7 +118,7 @@ __device__ __forceinline__ void run_crossing(const Stage& given, const FlatSched
   schedule.prefetch.start(stage, [&](bool) {
     if (first >= in_vectors) return;
     const FlatPlace place(schedule, first);
-    single.start(stage, place);
+    single.start(stage, place.row, place.in_row);
     if (place.in_row < Width) stage.prefetch_scalars(single.row);
     prefetch_inputs(stage, single.row, single.span, false, place.row == 0);
   });
@@ -155,7 +126,8 @@ __device__ __forceinline__ void run_crossing(const Stage& given, const FlatSched
   if (first < in_vectors) {
     run_crossing_vector<Width>(stage, schedule, first);
   } else if (blockIdx.x == gridDim.x - 1 && in_vectors + threadIdx.x < schedule.units) {
-    single.start(stage, FlatPlace(schedule, in_vectors + threadIdx.x));
+    const FlatPlace place(schedule, in_vectors + threadIdx.x);
+    single.start(stage, place.row, place.in_row);
     single.load(stage);
     single.run(stage);
   }

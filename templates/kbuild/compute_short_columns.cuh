@@ -22,6 +22,9 @@ struct ShortColumnSchedule {
 // three more. It has the members of a RowWalk.
 template <class Stage, int Fours>
 class ShortColumnWalk {
+  using Four = LooseSpan<4, Loose::conditional>;
+  using One = LooseSpan<1, Loose::conditional>;
+
  public:
   __device__ __forceinline__ ShortColumnWalk(const Stage& stage,
                                              const ShortColumnSchedule& schedule)
@@ -76,11 +79,11 @@ class ShortColumnWalk {
   __device__ __forceinline__ void for_each_span(Visit visit) {
 #pragma unroll
     for (int i = 0; i < Fours && 4 * i + 4 <= count_; ++i)
-      visit(StridedSpan<4>{{first_ + 4 * i, 4 * i}}, fours_[i]);
+      visit(Four{{first_ + 4 * i, 4 * i}}, fours_[i]);
 #pragma unroll
     for (int i = 0; i < 3 && i < (count_ & 3); ++i) {
       const int offset = (count_ & 0xfffc) + i;
-      visit(StridedSpan<1>{{first_ + offset, offset}}, rest_[i]);
+      visit(One{{first_ + offset, offset}}, rest_[i]);
     }
   }
 
@@ -90,8 +93,8 @@ class ShortColumnWalk {
   bool has_column_;
   int merges_ = 0;
   typename Stage::Row row_;
-  typename Stage::template Held<StridedSpan<4>> fours_[Fours];
-  typename Stage::template Held<StridedSpan<1>> rest_[3];
+  typename Stage::template Held<Four> fours_[Fours];
+  typename Stage::template Held<One> rest_[3];
 };
 
 template <int Fours, class Stage>

@@ -130,7 +130,7 @@ struct StagedWalk : ShortWalk {
 
   template <class Use>
   __device__ __forceinline__ void pass(Use use) const {
-    if (is_aligned) return take<4, true>(0, cols, use);
+    if (is_aligned) return take<4, Loose::in_fours>(0, cols, use);
     const int after_fours = cols & ~3;
     const int after_twos = blockDim.x == 1 ? cols & ~1 : after_fours;
     take<4>(0, after_fours, use);
@@ -138,16 +138,16 @@ struct StagedWalk : ShortWalk {
     take<1>(after_twos, cols, use);
   }
 
-  template <int N, bool Aligned = false, class Use>
+  template <int N, Loose Moves = Loose::singly, class Use>
   __device__ __forceinline__ void take(int begin, int end, Use use) const {
 #pragma unroll 1
     for (int col = begin + N * threadIdx.x; col < end; col += N * blockDim.x)
-      take_one<N, Aligned>(col, use);
+      take_one<N, Moves>(col, use);
   }
 
-  template <int N, bool Aligned = false, class Use>
+  template <int N, Loose Moves = Loose::singly, class Use>
   __device__ __forceinline__ void take_one(int col, Use use) const {
-    const LooseSpan<N, Aligned> span{{col, col}};
+    const LooseSpan<N, Moves> span{{col, col}};
     use(span, stage.load(row, span), stage.load_shared(row, span));
   }
 };

@@ -18,52 +18,30 @@ struct TinyRowSchedule {
   EarlyPrefetch prefetch;
 };
 
-// This is one row, as a single Span. It has the members of a RowWalk.
-template <class Stage, class Span>
-struct TinyWalk {
-  const Stage& stage;
-  const typename Stage::Row& row;
-  const typename Stage::template Held<Span>& held;
-
-  template <class Use>
-  __device__ __forceinline__ void pass(Use use) const {
-    use(Span{}, held, stage.load_shared(row, Span{}));
-  }
-
-  template <class... Reducers>
-  __device__ bool merge(Reducers&...) const {
-    return true;
-  }
-
-  __device__ bool leads() const { return true; }
-};
-
 // A thread loads up to `Rows` rows, which are a block's threads apart, before it works on any.
 template <int Cols, int Rows, class Stage>
 __device__ __forceinline__ void run_rows_of(const Stage& given, const TinyRowSchedule& schedule) {
-  using Span = StridedSpan<Cols, false>;
   const Stage stage = given.with_cols(Cols);
   const unsigned first = blockIdx.x * schedule.rows_per_thread * blockDim.x + threadIdx.x;
   const unsigned end = min(schedule.rows, first + schedule.rows_per_thread * blockDim.x);
   if (first >= end) return;
-  struct {
-    typename Stage::template Held<Span> held;
-    typename Stage::Scalars scalars;
-  } inputs[Rows];
+  SpanWalk<Stage, LooseSpan<Cols>> walks[Rows];
   // A row that the thread lacks repeats its first, so that no branch lies between the loads.
 #pragma unroll
   for (unsigned i = 0, number = first; i < Rows; ++i, number += blockDim.x) {
-    const auto row = stage.row(number < end ? number : first, 0);
-    inputs[i] = {stage.load(row, Span{}), stage.load_scalars(row)};
+    walks[i].start(stage, number < end ? number : first, 0);
+    walks[i].load(stage);
   }
   // The inputs move down by one each time, so that this loop need not be unrolled.
 #pragma unroll 1
   for (unsigned number = first; number < end; number += blockDim.x) {
-    const auto row = stage.row(number, 0);
-    TinyWalk<Stage, Span> walk{stage, row, inputs[0].held};
-    stage.run(row, inputs[0].scalars, walk);
+    walks[0].start(stage, number, 0);
+    walks[0].run(stage);
 #pragma unroll
-    for (int i = 1; i < Rows; ++i) inputs[i - 1] = inputs[i];
+    for (int i = 1; i < Rows; ++i) {
+      walks[i - 1].held = walks[i].held;
+      walks[i - 1].scalars = walks[i].scalars;
+    }
   }
 }
 

@@ -6,7 +6,7 @@ one thread takes, and flat_rules.py for a stage with no reduction.
 
 from __future__ import annotations
 
-from kbuild.plan.schedule.compute.flat_rules import MOST_FLAT_THREADS, FlatRules
+from kbuild.plan.schedule.compute.flat_rules import flat
 from kbuild.plan.schedule.compute.passes import Passes
 from kbuild.plan.schedule.compute.rules import (
     PREFETCH_MEMBERS,
@@ -23,18 +23,19 @@ from kbuild.plan.schedule.compute.rules import (
     split_notes,
 )
 from kbuild.plan.schedule.compute.short_row_rules import ShortRowRules
-from kbuild.plan.schedule.compute.tiny_row_rules import (
-    SUITS_TINY_ROWS,
-    tiny_row_launch,
-    tiny_row_lets,
-)
+from kbuild.plan.schedule.compute.tiny_row_rules import tiny_rows
 
 _SINGLE_ITEMS = 4  # that a thread takes from a row of a small array that is not aligned
 _LEAN_VECTORS = 4  # A thread that holds no more than these needs few registers.
 
 
 def along_rows(passes: Passes, choices: Choices, is_first_stage: bool) -> Rules:
-    return _RowRules(passes, choices, is_first_stage).rules()
+    general = _RowRules(passes, choices, is_first_stage).rules()
+    if passes.is_elementwise:
+        return flat(passes, choices).ahead_of(general)
+    if passes.has_tiny_rows and not choices.has_fixed_order:
+        return tiny_rows(passes, choices).ahead_of(general)
+    return general
 
 
 class _RowRules:
@@ -51,15 +52,14 @@ class _RowRules:
         # The kernel for rows that are not aligned needs registers for its edges and narrow loads.
         odd_registers = 32 if passes.only_reduces_rows else 16
         self._odd_vectors = choices.unroll or passes.vectors_within(4, odd_registers)
-        self._flat = FlatRules(passes) if passes.is_elementwise else None
-        self._has_single_kernel = not (self._holds or choices.has_fixed_order or self._flat)
+        # The flat kernels leave so few shapes that the looped one can take them all.
+        self._only_loops = passes.is_elementwise
+        self._has_single_kernel = not (self._holds or choices.has_fixed_order or self._only_loops)
         has_short_kernels = passes.domain.rows and passes.merges and not choices.has_fixed_order
         self._short = ShortRowRules(passes) if has_short_kernels else None
-        self._has_tiny_kernel = passes.has_tiny_rows and not choices.has_fixed_order
 
     def rules(self) -> Rules:
         passes = self._passes
-        most_short_threads = MOST_FLAT_THREADS if self._flat else 256
         lets = {
             "vectors": f"cdiv($cols, {self._width})",
             **self._wanted_splits(),
@@ -68,7 +68,7 @@ class _RowRules:
             "chunk": f"$part_vectors * {self._width}",
             **self._lanes(),
             "threads": "128",
-            "block_threads": f"min($threads, {most_short_threads}) if $short else $threads",
+            "block_threads": "min($threads, 256) if $short else $threads",
             "block_rows": "1 if $splits > 1 else max(1, $block_threads // max(1, $lanes))",
             "blocks": "cdiv($rows, $block_rows * $rows_per_thread) * $splits",
             **prefetch_lets(passes, "$rows"),
@@ -76,16 +76,6 @@ class _RowRules:
         }
         if not passes.merges:
             lets["finish"] = "'none'"
-        if self._has_tiny_kernel:
-            is_tiny = f"{SUITS_TINY_ROWS} and not $aligned"
-            lets["is_tiny"] = "false" if self._choices.shapes_the_grid else is_tiny
-            lets |= tiny_row_lets(passes)
-            lets["blocks"] = f"$tiny_blocks if $is_tiny else {lets['blocks']}"
-        if self._flat:
-            lets |= self._flat.lets()
-            lets["blocks"] = f"$flat_blocks if $short else {lets['blocks']}"
-            lets["wanted_splits"] = f"1 if $wants_flat else {lets['wanted_splits']}"
-            lets["wanted_lanes"] = f"1 if $wants_flat and $splits == 1 else {lets['wanted_lanes']}"
         if self._holds:
             lets["held"] = f"""
                 not $short and $partial_count == 0
@@ -287,8 +277,6 @@ class _RowRules:
             _launch(kernel, when)._replace(smem=smem)
             for kernel, when, smem in (self._short.kernels() if self._short else [])
         ]
-        if self._flat:
-            launches += self._flat.launches()
         if self._has_single_kernel:
             single = _kernel("single_rows", 1, _SINGLE_ITEMS, aligned=True, holds=True)
             launches.append(_launch(single, "$singly"))
@@ -296,8 +284,8 @@ class _RowRules:
         if self._holds:
             launches += self._held_launches()
             launches.append(_launch(looped, "not ($short or $held)"))
-        elif self._flat:
-            launches.append(_launch(looped, "not $short"))
+        elif self._only_loops:
+            launches.append(_launch(looped, "true"))
         else:
             aligned = _kernel("aligned_rows", width, self._vectors, aligned=True, holds=False)
             launches.append(_launch(aligned, "not $short and $aligned"))
@@ -305,9 +293,6 @@ class _RowRules:
         for merges in range(1, passes.merges + 1):
             is_split = merges < passes.count
             launches.append(_launch(looped, "$finish == 'second-kernel'", merges, is_split))
-        if self._has_tiny_kernel:
-            others = [each._replace(when=f"not $is_tiny and ({each.when})") for each in launches]
-            return [tiny_row_launch(passes, "tiny_rows"), *others]
         return launches
 
     def _held_launches(self) -> list[Launch]:
@@ -330,7 +315,6 @@ class _RowRules:
         passes = self._passes
         notes = [
             *(self._short.notes() if self._short else []),
-            *(self._flat.notes() if self._flat else []),
             ("not $short and $splits == 1", "each row gets {$lanes} threads of one block"),
             (
                 "$splits > 1",
@@ -358,12 +342,6 @@ class _RowRules:
             why_split = "a row is too long for one block, or " + why_split
         if passes.merges:
             notes += split_notes(self._choices, why_split)
-        if self._has_tiny_kernel:
-            others = [(f"not $is_tiny and ({when})", note) for when, note in notes]
-            return [
-                ("$is_tiny", "rows of {$cols} are so short that one thread takes each"),
-                *others,
-            ]
         return notes
 
 

@@ -71,12 +71,42 @@ class Rules(NamedTuple):
     arrivals: str  # how many counters it has
 
 
+class Shortcut(NamedTuple):
+    """Kernels in which no threads share a row. They take some shapes from a stage's other ones."""
+
+    when: str  # the let that says whether they take this shape
+    threads: str
+    blocks: str
+    lets: dict[str, str]
+    notes: Notes
+    launches: list[Launch]
+
+    def ahead_of(self, general: Rules) -> Rules:
+        """Return rules that fall back to the `general` ones, whose grid is then the shortcut's."""
+        grid = {
+            "wanted_splits": "1",
+            "wanted_lanes": "1",
+            "block_rows": self.threads,
+            "blocks": self.blocks,
+        }
+        lets = general.lets | self.lets
+        for name, value in grid.items():
+            lets[name] = f"{value} if {self.when} else {lets[name]}"
+        notes = [(f"not {self.when} and ({when})", note) for when, note in general.notes]
+        launches = [
+            each._replace(when=f"not {self.when} and ({each.when})") for each in general.launches
+        ]
+        return general._replace(
+            lets=lets, notes=self.notes + notes, launches=self.launches + launches
+        )
+
+
 def is_power_of_two(name: str, most: int) -> str:
     return f"(1 <= {name} <= {most} and {name} == next_pow2({name}))"
 
 
-def prefetch_lets(passes: Passes, rows: str) -> dict[str, str]:
-    """Return the lets of kb::EarlyPrefetch. They need `$blocks`, `$lanes` and `$block_rows`.
+def bulk_prefetch_lets(passes: Passes, rows: str) -> dict[str, str]:
+    """Return the lets of kb::EarlyPrefetch's bulk. They need `$blocks`.
 
     The memory idles for about a microsecond between two kernels, which is time for a few megabytes.
     Any more would only compete with the loads, unless it is the whole of the inputs.
@@ -86,12 +116,7 @@ def prefetch_lets(passes: Passes, rows: str) -> dict[str, str]:
     element_bytes = max(1, sum(buffers[name].dtype.size for name in own_inputs))
     most_whole = (4 if passes.domain.down else 6) * 2**20 // element_bytes
     most_of_more = (8 if passes.element_stores else 5) * 2**19 // element_bytes
-    most_bytes = 2**25 if passes.count > 1 else 2**22 + 2**21
-    most_vectors = most_bytes // max(4, 4 * passes.held_registers)
     return {
-        "early_blocks": f"""
-            1024 * target.sms // max(1, $lanes * $block_rows)
-            if arch >= 90 and {rows} * $vectors <= {most_vectors} else 0""",
         "bulk_elements": f"""
             0 if arch < 90 or not $dense else
             {rows} * $cols if {rows} * $cols <= {most_whole} else {most_of_more}""",
@@ -99,12 +124,24 @@ def prefetch_lets(passes: Passes, rows: str) -> dict[str, str]:
     }
 
 
-PREFETCH_MEMBERS = {
-    "prefetch.blocks": "$early_blocks",
+def prefetch_lets(passes: Passes, rows: str) -> dict[str, str]:
+    """Return all the lets of kb::EarlyPrefetch. They also need `$lanes` and `$block_rows`."""
+    most_bytes = 2**25 if passes.count > 1 else 2**22 + 2**21
+    most_vectors = most_bytes // max(4, 4 * passes.held_registers)
+    return {
+        "early_blocks": f"""
+            1024 * target.sms // max(1, $lanes * $block_rows)
+            if arch >= 90 and {rows} * $vectors <= {most_vectors} else 0""",
+        **bulk_prefetch_lets(passes, rows),
+    }
+
+
+BULK_PREFETCH_MEMBERS = {
     "prefetch.bulk_elements": "$bulk_elements",
     "prefetch.bulk_blocks": "cdiv($bulk_elements, max(1, $bulk_share))",
     "prefetch.bulk_share": "$bulk_share",
 }
+PREFETCH_MEMBERS = {"prefetch.blocks": "$early_blocks", **BULK_PREFETCH_MEMBERS}
 
 
 def split_lets(choices: Choices, may_use_last_block: bool = True) -> dict[str, str]:

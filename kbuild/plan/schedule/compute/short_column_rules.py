@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from kbuild.plan.schedule.compute.passes import Passes
 from kbuild.plan.schedule.compute.rules import (
-    PREFETCH_MEMBERS,
+    BULK_PREFETCH_MEMBERS,
     Choices,
     Kernel,
     Launch,
     Rules,
-    prefetch_lets,
+    bulk_prefetch_lets,
 )
 from kbuild.plan.schedule.compute.tiny_row_rules import (
     SUITS_TINY_ROWS,
@@ -54,11 +54,9 @@ def short_columns(passes: Passes, choices: Choices) -> Rules:
         "fits": "false" if choices.shapes_the_grid else fits,
         "threads": threads,
         "lanes": f"prev_pow2(max(32, min($threads, {_MOST_THREADS}) // $sharers))",
-        "block_rows": "$sharers",
         "smem": f"0 if $sharers == 1 else $lanes * $sharers * {thread_bytes}",
-        "vectors": "$cols",
         "blocks": "$tiny_blocks if $is_tiny else cdiv($rows, $lanes)",
-        **prefetch_lets(passes, "$rows"),
+        **bulk_prefetch_lets(passes, "$rows"),
     }
     call = f"run_short_columns<{fours}>"
     schedule = {"columns": "$rows", "length": "$cols", "part_length": "$part_length"}
@@ -67,7 +65,7 @@ def short_columns(passes: Passes, choices: Choices) -> Rules:
         when="not $is_tiny",
         grid="$blocks",
         block=("$lanes", "$sharers"),
-        schedule=schedule | PREFETCH_MEMBERS,
+        schedule=schedule | BULK_PREFETCH_MEMBERS,
         smem="$smem",
     )
     launches = [tiny_row_launch(passes, "tiny_columns"), launch]

@@ -3,10 +3,28 @@
 from __future__ import annotations
 
 from kbuild.plan.schedule.compute.passes import Passes
-from kbuild.plan.schedule.compute.rules import PREFETCH_MEMBERS, Kernel, Launch
+from kbuild.plan.schedule.compute.rules import (
+    BULK_PREFETCH_MEMBERS,
+    Choices,
+    Kernel,
+    Launch,
+    Shortcut,
+)
 
 SUITS_TINY_ROWS = "0 < $cols < 8 and $rows < 2**31 and $has_small_strides"
 _REGISTERS = 16  # A thread takes four rows if their inputs fit in these, and otherwise two.
+
+
+def tiny_rows(passes: Passes, choices: Choices) -> Shortcut:
+    is_tiny = "false" if choices.shapes_the_grid else f"{SUITS_TINY_ROWS} and not $aligned"
+    return Shortcut(
+        when="$is_tiny",
+        threads="$tiny_threads",
+        blocks="$tiny_blocks",
+        lets={"is_tiny": is_tiny, **tiny_row_lets(passes)},
+        notes=[("$is_tiny", "rows of {$cols} are so short that one thread takes each")],
+        launches=[tiny_row_launch(passes, "tiny_rows")],
+    )
 
 
 def _elements_in_registers(passes: Passes) -> int:
@@ -32,5 +50,5 @@ def tiny_row_launch(passes: Passes, name: str) -> Launch:
         when="$is_tiny",
         grid="$tiny_blocks",
         block=("$tiny_threads", "1"),
-        schedule=schedule | PREFETCH_MEMBERS,
+        schedule=schedule | BULK_PREFETCH_MEMBERS,
     )
