@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from kbuild.base.worker import Worker
     from kbuild.build.cache.remote import RemoteCache
     from kbuild.build.pool import CompilePool
-    from kbuild.build.toolchain.compile import CompileFailure
+    from kbuild.build.toolchain.compile import CompileFailure, Part
 
 # It is given the number of compiles, and returns a context whose value is called as each one ends.
 CompileProgress = Callable[[int], AbstractContextManager[Callable[[], None]]]
@@ -137,7 +137,7 @@ class Builder:
             return PendingBuild(lambda: True, lambda: refused)
         if lookup.artifact:
             return PendingBuild(lambda: True, lambda: _finish(lookup, None, locate_spills=False))
-        future = pool.submit(partial(self._obtain, lookup), key=lookup.entry)
+        future = pool.submit(partial(self._obtain, lookup, pool), key=lookup.entry)
         return PendingBuild(
             future.done, lambda: _finish(lookup, future.result(), locate_spills=False)
         )
@@ -208,7 +208,7 @@ class Builder:
                 self._remotes[settings] = RemoteCache(settings, self.warn)
             return self._remotes[settings]
 
-    def _obtain(self, lookup: _Lookup, worker: Worker) -> _Obtained:
+    def _obtain(self, lookup: _Lookup, pool: CompilePool, worker: Worker) -> _Obtained:
         """Download the artifact, or else compile it, and put it in the caches that lack it."""
         cache, remote, key = lookup.cache, lookup.remote, lookup.entry.key
         try:
@@ -218,7 +218,7 @@ class Builder:
                 files, artifact = download
                 cache.publish(lookup.entry, files)
                 return _Obtained(artifact, is_downloaded=True)
-            result = self._compile(lookup, worker)
+            result = self._compile(lookup, pool, worker)
             if isinstance(result, Artifact):
                 files = encode(lookup.source.config, lookup.inputs, result)
                 cache.publish(lookup.entry, files)
@@ -228,22 +228,29 @@ class Builder:
         except KbuildError as error:
             return _Obtained(error)
 
-    def _compile(self, lookup: _Lookup, worker: Worker) -> Artifact | CompileFailure:
-        from kbuild.build.toolchain.compile import run, run_on_node
+    def _compile(
+        self, lookup: _Lookup, pool: CompilePool, worker: Worker
+    ) -> Artifact | CompileFailure:
+        from kbuild.build.toolchain.compile import compile_part, part_numbers, run, run_on_node
 
         if self.cluster and self.cluster.cores:
             result: Artifact | CompileFailure = self.cluster.run(
                 run_on_node, lookup.job, lookup.cache.memo
             )
             return result
-        return worker.call(run, lookup.job)
+
+        def part_on(number: int, any_worker: Worker) -> Part:
+            return any_worker.call(compile_part, lookup.job, number)
+
+        parts = pool.share([partial(part_on, n) for n in part_numbers(lookup.job)], worker)
+        return worker.call(run, lookup.job, parts)
 
     def _obtain_all(self, missing: list[_Lookup]) -> dict[CacheEntry, _Obtained]:
         from kbuild.build.pool import CompilePool
 
         with self.progress(len(missing)) as advance, closing(CompilePool(self.cores)) as pool:
             futures = {
-                lookup.entry: pool.submit(partial(self._obtain, lookup)) for lookup in missing
+                lookup.entry: pool.submit(partial(self._obtain, lookup, pool)) for lookup in missing
             }
             for future in futures.values():
                 future.add_done_callback(lambda _: advance())

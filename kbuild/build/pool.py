@@ -8,7 +8,7 @@ import queue
 import shutil
 import tempfile
 import uuid
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
@@ -42,11 +42,26 @@ class CompilePool:
         future.add_done_callback(lambda _: self._running.pop(key, None))
         return future
 
+    def share(self, pieces: Sequence[Callable[[Worker], R]], own: Worker) -> list[R]:
+        """Do the pieces of a task that runs on the worker `own`, helped by any idle ones."""
+        self._check_is_open()
+        offers = [self._threads.submit(self._run, piece) for piece in pieces[1:]]
+        results = {}
+        for number, piece in enumerate(pieces):
+            # Waiting for a piece that has not started could leave every worker waiting.
+            if number == 0 or offers[number - 1].cancel():
+                self._check_is_open()
+                results[number] = piece(own)
+        return [results[n] if n in results else offers[n - 1].result() for n in range(len(pieces))]
+
+    def _check_is_open(self) -> None:
+        if self._is_closed:
+            raise CannotRun("the compile was cancelled")
+
     def _run(self, work: Callable[[Worker], R]) -> R:
         worker = self._idle.get()
         try:
-            if self._is_closed:
-                raise CannotRun("the compile was cancelled")
+            self._check_is_open()
             return work(worker)
         finally:
             self._idle.put(worker)

@@ -12,13 +12,13 @@ def share_compiles(monkeypatch, cache, folder):
     """Keep what is compiled for `cache` in `folder`. Any other cache still starts its compiler."""
     compile_anew = Builder._compile
 
-    def compile_once(builder, lookup, worker):
+    def compile_once(builder, lookup, *workers):
         if builder.cluster or lookup.cache.root != cache:
-            return compile_anew(builder, lookup, worker)
+            return compile_anew(builder, lookup, *workers)
         file = folder / make_key(str(lookup.job.compiler.path), "", lookup.inputs)
         if file.exists():
             return pickle.loads(file.read_bytes())
-        result = compile_anew(builder, lookup, worker)
+        result = compile_anew(builder, lookup, *workers)
         if isinstance(result, Artifact):
             replace_file(file, pickle.dumps(result))
         return result

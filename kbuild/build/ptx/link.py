@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 _STATIC_PREFIX = re.compile(r"__nv_static_(\d+)__")
 _START = re.compile(r"^(?=\.(?:extern|visible|weak|common|entry|func|global|const|shared)\b)", re.M)
-_TRAILER = re.compile(r"^\s*\.(?:file|section)\b", re.MULTILINE)
+_TRAILER = re.compile(r"\n[ \t]*\.(?:file|section)\b")
 _NAME = re.compile(r"\.func\s*(?:\([^)]*\)\s*)?([\w$]+)|\.entry\s+([\w$]+)|([\w$]+)\s*[\[=;]")
 _SYMBOL = re.compile(r"(?<![\w$.%])[A-Za-z_$][\w$]*")
 # ptxas or the driver provides these.
@@ -27,7 +27,7 @@ class _Item(NamedTuple):
 
     @property
     def linkage(self) -> str:
-        word = self.text.split()[0]
+        word = self.text.split(maxsplit=1)[0]
         return word if word in (".extern", ".visible", ".weak", ".common") else ""
 
     @property
@@ -59,7 +59,7 @@ def with_plain_names(ptx: str) -> str:
 
 def _read(ptx: str) -> _Module:
     trailer = _TRAILER.search(ptx)
-    end = trailer.start() if trailer else len(ptx)
+    end = trailer.start() + 1 if trailer else len(ptx)
     header, *texts = _START.split(ptx[:end])
     names = [_NAME.search(text) for text in texts]
     items = [
@@ -70,10 +70,10 @@ def _read(ptx: str) -> _Module:
     return _Module(header, items, ptx[end:])
 
 
-def _set_apart(ptx: str, number: int, taken: Collection[str], files_before: int) -> _Module:
-    """Give a module's private names, strings and files numbers that no earlier module has."""
-    private = {item.name for item in _read(ptx).items if not item.linkage and item.name in taken}
-    ptx = _SYMBOL.sub(lambda m: f"{m[0]}${number}" if m[0] in private else m[0], ptx)
+def _set_apart(ptx: str, number: int, clashing: Collection[str], files_before: int) -> _Module:
+    """Give a module's `clashing` names, strings and files numbers that no earlier module has."""
+    if clashing:
+        ptx = _SYMBOL.sub(lambda m: f"{m[0]}${number}" if m[0] in clashing else m[0], ptx)
     ptx = ptx.replace("$L__info_string", f"$L__info{number}_string")
     file_number = r"((?:\.file|\.loc|inlined_at)\s+)(\d+)"
     return _read(re.sub(file_number, lambda m: f"{m[1]}{int(m[2]) + files_before}", ptx))
@@ -89,7 +89,7 @@ def _reached(items: Sequence[_Item], roots: Collection[str]) -> set[str]:
         name = pending.pop()
         if name in texts and name not in reached:
             reached.add(name)
-            pending += _SYMBOL.findall(texts[name])
+            pending += set(_SYMBOL.findall(texts[name]))
     return reached
 
 
@@ -100,7 +100,8 @@ def link(modules: Sequence[str], roots: Collection[str]) -> str:
     taken = {item.name for items in everywhere for item in items if item.linkage}
     files = 0
     for number, ptx in enumerate(modules):
-        read.append(_set_apart(ptx, number, taken if number else (), files))
+        private = {item.name for item in everywhere[number] if not item.linkage}
+        read.append(_set_apart(ptx, number, private & taken if number else (), files))
         taken.update(item.name for item in everywhere[number])
         files += max(map(int, re.findall(r"\.file\s+(\d+)", ptx)), default=0)
     items = list(_resolved([item for module in read for item in module.items]))

@@ -6,7 +6,8 @@ import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from kbuild.build.toolchain.host_code import compile_to_ptx
 from kbuild.build.toolchain.job import CALLS, CompileJob
 from kbuild.build.toolchain.mangling import plain_name
 from kbuild.build.toolchain.memo import CompilerMemo
+from kbuild.build.toolchain.parts import outline_of, part_of
 from kbuild.build.toolchain.portable import portable_ptx, portable_text
 from kbuild.build.toolchain.probe import ProbedKernel
 from kbuild.build.toolchain.source_tree import MAIN, linked_unit
@@ -46,19 +48,47 @@ class _CompiledUnit:
     is_whole: bool  # as against having only the device code that was wanted
 
 
+Part = _CompiledUnit | CompileFailure
+
+
 def preload() -> None:
     """Do nothing. A worker that is sent this has imported the module ahead of its first compile."""
 
 
-def run(job: CompileJob) -> Artifact | CompileFailure:
-    """Compile `job`. This changes the working folder, so it belongs in a worker process."""
+def run(job: CompileJob, parts: Sequence[Part] = ()) -> Artifact | CompileFailure:
+    """Compile `job`. This changes the working folder, so it belongs in a worker process.
+
+    `parts` has what `compile_part` gives for each of `part_numbers`, if that has been done.
+    """
+    parts = parts or [compile_part(job, number) for number in part_numbers(job)]
+    with _build_folder(job) as folder:
+        return _compile(job, folder, parts)
+
+
+def part_numbers(job: CompileJob) -> range:
+    """A job that is divided has one more part, for the probe."""
+    return range(job.parts + 1 if job.parts > 1 else 0)
+
+
+def compile_part(job: CompileJob, number: int) -> Part:
+    """Like `run`, this belongs in a worker process."""
+    if number < job.parts:
+        source = part_of(job.tree.files[MAIN], number, job.parts)
+    else:
+        source = outline_of(_with_probe(job, job.kernels))
+    with _build_folder(job) as folder:
+        return _compile_unit(job, folder, source, wanted=None)
+
+
+@contextmanager
+def _build_folder(job: CompileJob) -> Iterator[Path]:
     try:
         with tempfile.TemporaryDirectory(prefix="kbuild-") as name:
             folder = Path(name).resolve()
             job.tree.write(folder)
             os.chdir(folder)
             try:
-                return _compile(job, folder)
+                yield folder
             finally:
                 os.chdir("/")
     except OSError as error:
@@ -83,19 +113,26 @@ def run_on_node(job: CompileJob, memo: CompilerMemo) -> Artifact | CompileFailur
     return run(replace(job, compiler=local))
 
 
-def _compile(job: CompileJob, folder: Path) -> Artifact | CompileFailure:
+def _with_probe(job: CompileJob, kernels: Sequence[str]) -> bytes:
+    probe_text = probe.probe_text(kernels, job.layout_queries)
+    return job.tree.files[MAIN] + f'#line 1 "{CALLS}"\n{probe_text}'.encode()
+
+
+def _compile(job: CompileJob, folder: Path, parts: Sequence[Part]) -> Artifact | CompileFailure:
     compiler, names = job.compiler, list(job.kernels)
     if "" in names:
         only = _only_kernel(job, folder)
         if isinstance(only, CompileFailure):
             return only
         names[names.index("")] = only
-    probe_text = probe.probe_text(names, job.layout_queries)
-    source = job.tree.files[MAIN] + f'#line 1 "{CALLS}"\n{probe_text}'.encode()
+    source = _with_probe(job, names)
     wanted = [*names, *(owner for owner, _ in job.layout_queries)]
-    compiled = _compile_unit(job, folder, source, wanted)
-    if isinstance(compiled, CompileFailure):
-        return compiled
+    units = []
+    for part in parts or [_compile_unit(job, folder, source, wanted)]:
+        if isinstance(part, CompileFailure):
+            return part
+        units.append(part)
+    *with_kernels, compiled = units
 
     front_end, ptx = compiled.result, compiled.ptx
     probed, layouts = probe.read_probe(ptx, job.layout_queries)
@@ -109,6 +146,8 @@ def _compile(job: CompileJob, folder: Path) -> Artifact | CompileFailure:
             problem = "it is not a defined __global__ function"
             return CompileFailure(f"{CALLS}({line}): error: {problem}\n")
 
+    if with_kernels:
+        ptx = link.link([unit.ptx for unit in with_kernels], symbols)
     if job.linked or link.undefined_symbols(ptx):
         roots = [*(k.symbol for k in probed), *(each.symbol for each in layouts if each.symbol)]
         linked = _link(job, folder, ptx, roots)
@@ -126,7 +165,8 @@ def _compile(job: CompileJob, folder: Path) -> Artifact | CompileFailure:
         probe.describe_kernel(name, _with_declared_text(kernel, declarations), ptx, ptxas.log)
         for name, kernel in zip(names, probed, strict=True)
     )
-    warnings = (front_end.log + _ptxas_warnings(ptxas.log)).strip()
+    logs = dict.fromkeys(unit.result.log for unit in units)
+    warnings = "".join([*logs, _ptxas_warnings(ptxas.log)]).strip()
     return Artifact(
         source=source,
         ptx_bytes=ptx.encode(),

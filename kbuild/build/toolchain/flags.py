@@ -125,6 +125,10 @@ class Flags:
         options += [("-D", "__CUDA_RUNTIME_H__"), ("-Xcudafe", "--error_limit=100000")]
         return replace(self, options=tuple(options))
 
+    @property
+    def is_debug(self) -> bool:
+        return any(name == "-G" for name, _ in self.options)
+
     def without_debugging(self) -> Flags:
         return replace(self, options=tuple(each for each in self.options if each[0] != "-G"))
 
@@ -140,7 +144,7 @@ class Flags:
         defaults = []
         if "-std" not in names:
             defaults.append("-std=c++17")
-        if "-G" not in names:
+        if not self.is_debug:
             defaults.append("-lineinfo")
         own = [_spell(name, value) for name, value in self.options if name not in _PTXAS]
         return defaults + [flag for flag in own if flag not in defaults]

@@ -15,6 +15,7 @@ from kbuild.build.toolchain.base import Compiler
 from kbuild.build.toolchain.cpp import KernelDeclaration, find_kernels
 from kbuild.build.toolchain.flags import Flags, gather_flags
 from kbuild.build.toolchain.headers import SystemHeaders, UserHeaders
+from kbuild.build.toolchain.parts import count_parts
 from kbuild.build.toolchain.source_tree import MAIN, Macros, SourcePart, SourceTree, gather
 from kbuild.build.toolchain.type_codes import define_codes
 from kbuild.hardware.target import Arch
@@ -38,6 +39,7 @@ class CompileJob:
     layout_queries: tuple[tuple[str, str], ...]  # each an owner and a member, as in `Config`
     is_template: bool
     linked: int  # how many other sources are linked with it
+    parts: int  # into how many its kernels are divided, as in parts.py
 
     def inputs(self) -> dict[str, Any]:
         """Return everything that the artifact depends on, with no path of this machine.
@@ -61,6 +63,8 @@ class CompileJob:
             inputs["bounds"] = {kernel: list(bounds) for kernel, bounds in self.bounds.items()}
         if self.is_traced:
             inputs["trace"] = TRACE_VERSION
+        if self.parts > 1:
+            inputs["parts"] = self.parts
         if self.layout_queries:
             inputs["questions"] = [list(query) for query in self.layout_queries]
         return inputs
@@ -127,6 +131,11 @@ def prepare(
     # A template is written for kbuild, so its recipe can name an `overload` where it needs one.
     declared = [] if recipe.is_template else _declarations(tree)
     names = {kernel: overloads.resolve(config, kernel, declared) for kernel in config.kernels}
+    # nvcc is too slow to start, debug sections cannot be joined, and a header may define variables.
+    is_generated = recipe.schedule and recipe.schedule.writes_kernels
+    is_divisible = (
+        is_generated and compiler.name == "nvrtc" and not (flags.is_debug or pre_includes)
+    )
     return CompileJob(
         compiler=compiler,
         arch=config.arch,
@@ -139,4 +148,5 @@ def prepare(
         layout_queries=layout_queries,
         is_template=recipe.is_template,
         linked=len(source.linked),
+        parts=count_parts(len(names)) if is_divisible else 1,
     )

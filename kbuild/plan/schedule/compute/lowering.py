@@ -27,8 +27,7 @@ TEMPLATE = "kbuild/compute.cu.j2"
 _FLAGS = (
     # A value must have the same bits in every pass and kernel that computes it.
     "--fmad=false",
-    # A stage has up to ten kernels, which the compilers can then optimise side by side.
-    "--split-compile=8",
+    # A stage has up to ten kernels, which ptxas can then optimise side by side.
     "-Xptxas=--split-compile=8",
 )
 
