@@ -355,6 +355,19 @@ def test_threads_lanes_and_unroll_decide_the_launch(box, device, over, keys):
     assert (lanes, lanes * rows) == (keys.get("lanes", lanes), keys.get("threads", lanes * rows))
 
 
+def test_short_columns_stay_in_registers_unless_the_recipe_gives_a_schedule(box):
+    def planned(**keys):
+        args = ["x: f32[m, n]", "r: out f32[n]"]
+        write_reduction(box, args, op="sum", input="x", over="m", outputs="r", **keys)
+        return box.json("plan", "k.toml", "--set=m=110", "--set=n=8693").only
+
+    automatic = planned()
+    assert [launch["kernel"] for launch in automatic["launches"]] == ["short_columns"]
+    assert automatic["values"]["reduction.splits"] == 1
+    for keys in ({"split": 1}, {"threads": 128}, {"unroll": 2}):
+        assert planned(**keys)["launches"][0]["kernel"] == "odd_columns"
+
+
 def test_a_variant_may_leave_the_widest_input_out_of_before(box, device):
     write_reduction(
         box,

@@ -148,7 +148,7 @@ def _compile(job: CompileJob, folder: Path, parts: Sequence[Part]) -> Artifact |
 
     if with_kernels:
         ptx = link.link([unit.ptx for unit in with_kernels], symbols)
-    if job.linked or link.undefined_symbols(ptx):
+    elif job.linked or link.undefined_symbols(ptx):
         roots = [*(k.symbol for k in probed), *(each.symbol for each in layouts if each.symbol)]
         linked = _link(job, folder, ptx, roots)
         if isinstance(linked, CompileFailure):

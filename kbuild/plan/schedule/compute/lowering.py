@@ -45,7 +45,6 @@ class Computation:
     # A buffer that is not here may have any stride on each axis that no stage takes in vectors.
     strides: Mapping[str, Sequence[str]] = field(default_factory=dict)
     is_exact: bool = False  # If so, every function and quotient is CUDA's own, and fp8 overflows.
-    may_transpose: bool = True  # That adds a stage, and so changes the names of the plan's lets.
 
 
 @dataclass
@@ -54,7 +53,7 @@ class LoweredStage:
 
     number: int
     prefix: str  # of its lets, with no dot
-    suffix: str  # of its names in C++
+    suffix: str  # of its kernels' names
     passes: Passes
     source: StageSource
     rules: Rules
@@ -63,6 +62,10 @@ class LoweredStage:
     @property
     def shorthand(self) -> Shorthand:
         return Shorthand(self.prefix)
+
+    @property
+    def struct(self) -> str:
+        return "TransposedStage" if self.passes.domain.is_transposed else f"Stage{self.suffix}"
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -80,7 +83,7 @@ class Lowering:
         self._key = key
         self._where = where
         self.program = divide(computation.formulas, computation.buffers, f"{key}.")
-        if computation.may_transpose and any(stage.domain.down for stage in self.program.stages):
+        if not choices.has_fixed_order and any(stage.domain.down for stage in self.program.stages):
             add_transposed_stage(self.program, computation.formulas)
         self._passes = {stage: Passes(stage, self.program) for stage in self.program.every_stage}
         self._strides = {name: self._strides_of(name) for name in self.program.buffers}
@@ -102,18 +105,19 @@ class Lowering:
     @cached_property
     def stages(self) -> list[LoweredStage]:
         scalars = {name: self._scope.dtype(arg) for name, arg in self._scope.recipe.scalars.items()}
-        is_alone = len(self._passes) == 1
+        numbered = [stage for stage in self._passes if not stage.domain.is_transposed]
         lowered: dict[Stage, LoweredStage] = {}
-        for number, (stage, passes) in enumerate(self._passes.items(), 1):
+        for stage, passes in self._passes.items():
+            # A transposed stage runs in place of all the others, and does not change their names.
+            number, prefix, suffix = 1, self._key, ""
+            if stage.domain.is_transposed:
+                prefix = f"{self._key}.transposed"
+            elif len(numbered) > 1:
+                number = numbered.index(stage) + 1
+                prefix, suffix = f"{self._key}.stage{number}", str(number)
             source = StageSource(passes, self._strides, scalars, self.computation.is_exact)
-            lowered[stage] = LoweredStage(
-                number,
-                prefix=self._key if is_alone else f"{self._key}.stage{number}",
-                suffix="" if is_alone else str(number),
-                passes=passes,
-                source=source,
-                rules=self._rules(passes, source, is_first=not lowered),
-            )
+            rules = self._rules(passes, source, is_first=number == 1)
+            lowered[stage] = LoweredStage(number, prefix, suffix, passes, source, rules)
         for stage in self.program.stages:
             own = lowered[stage]
             if stage.otherwise:

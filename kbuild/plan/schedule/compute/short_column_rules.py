@@ -51,9 +51,9 @@ def short_columns(passes: Passes, choices: Choices) -> Rules:
         "part_length": """
             $cols if $wanted_sharers == 1 else round_up(cdiv($cols, $wanted_sharers), 4)""",
         "sharers": "max(1, cdiv($cols, max(1, $part_length)))",
-        "fits": "false" if choices.shapes_the_grid else fits,
+        "fits": "false" if choices.lets or choices.unroll else fits,
         "threads": threads,
-        "lanes": f"prev_pow2(max(32, min($threads, {_MOST_THREADS}) // $sharers))",
+        "lanes": "prev_pow2(max(32, $threads // $sharers))",
         "smem": f"0 if $sharers == 1 else $lanes * $sharers * {thread_bytes}",
         "blocks": "$tiny_blocks if $is_tiny else cdiv($rows, $lanes)",
         **bulk_prefetch_lets(passes, "$rows"),

@@ -42,7 +42,7 @@ def write_computation(reduction: Reduction, scope: Scope) -> Computation:
     }
     formulas = _formulas(reduction, problem, buffers, scope)
     listed = {name: list(own.values()) for name, own in strides.items()}
-    return Computation(formulas, buffers, listed, is_exact=True, may_transpose=False)
+    return Computation(formulas, buffers, listed, is_exact=True)
 
 
 def _axes(problem: Problem) -> list[str]:

@@ -122,7 +122,7 @@ class Reduction(EngineSchedule):
         return write_computation(self, constants)
 
     def choices(self, constants: Scope, knobs: Mapping[str, str]) -> Choices:
-        given = {key: f"$given_{key}" for key in self.tuning} | dict(knobs)
+        given = {key: f"reduction.given_{key}" for key in self.tuning} | dict(knobs)
         lets = {let: given[key] for let, key in _LET_KEYS.items() if key in given}
         if not Problem(self, constants).groups.inner and lets.keys() - {"splits"}:
             # `lanes` is for short rows. Any other row has a block to itself.
