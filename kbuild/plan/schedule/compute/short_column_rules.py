@@ -39,13 +39,16 @@ def short_columns(passes: Passes, choices: Choices) -> Rules:
         and not ({suits_vectors if passes.count == 1 else "false"})"""
     # Rows of 64 threads store whole cache lines more often.
     threads = f"{_MOST_THREADS} if $sharers > 4 else 256" if passes.element_stores else "256"
+    inputs = len(passes.held_inputs)
     thread_bytes = len(passes.row_reducers) * passes.partial_bytes
     lets = {
         "is_tiny": SUITS_TINY_ROWS,
         **tiny_row_lets(passes),
         "fewest_sharers": f"1 if $cols < {4 * fours + 4} else cdiv($cols, {4 * fours})",
-        # A small array is spread thinly, as long as all its threads fit on the GPU at once.
-        "filling_sharers": "prev_pow2(max(1, 1024 * target.sms // max(1, $rows)))",
+        # A small array is spread thinly, as long as all its threads fit on the GPU at once. The
+        # smallest also leave room for the next kernel's, which would else crowd onto a few SMs.
+        "sm_threads": f"512 if $rows * $cols * {inputs} <= 12_000 * target.sms else 1024",
+        "filling_sharers": "prev_pow2(max(1, $sm_threads * target.sms // max(1, $rows)))",
         "wanted_sharers": f"""
             max($fewest_sharers, min(cdiv($cols, 8), $filling_sharers, {_MOST_SHARERS}))""",
         "part_length": """
