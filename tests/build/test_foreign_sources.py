@@ -357,3 +357,12 @@ def test_a_word_in_a_library_does_not_make_the_kernel_need_a_host_class(box, whe
     source = '#include <cutlass/twice.h>\n#include "blas.h"\nstruct Result { blas_t handle; };\n'
     write(box, source + body("y[i] = twice(x[i])"))
     assert verify(box).code == 0
+
+
+@pytest.mark.parametrize("compiler", ["nvcc", "nvrtc"])
+def test_a_source_s_macros_do_not_reach_the_signature_probe(box, compiler):
+    macros = "#define volatile\n#define uint unsigned int\n#define real float\n"
+    source = "template <class T> __global__ void k(const T* x, T* y) { y[threadIdx.x] = 2 * x[threadIdx.x]; }"  # fmt: skip
+    recipe = write(box, macros + source)
+    box.write("k.toml", Path(recipe).read_text().replace("k(x, y)", "k<real>(x, y)"))
+    assert box.run("compile", "k.toml", "--compiler", compiler).code == 0

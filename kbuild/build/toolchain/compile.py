@@ -90,8 +90,7 @@ def _compile(job: CompileJob, folder: Path) -> Artifact | CompileFailure:
         if isinstance(only, CompileFailure):
             return only
         names[names.index("")] = only
-    probe_text = probe.probe_text(names, job.layout_queries)
-    source = job.tree.files[MAIN] + f'#line 1 "{CALLS}"\n{probe_text}'.encode()
+    source = probe.with_probe(job, names)
     wanted = [*names, *(owner for owner, _ in job.layout_queries)]
     compiled = _compile_unit(job, folder, source, wanted)
     if isinstance(compiled, CompileFailure):

@@ -160,6 +160,12 @@ def c_string(text: str) -> str:
     return '"' + "".join(characters) + '"'
 
 
+def seems_to_define(text: str, name: str) -> bool:
+    """Return whether a source has a device function's body, or a device variable's value."""
+    word = re.escape(name.rpartition("::")[2])
+    return bool(re.search(rf"__(device|constant)__[^;{{}}]*\b{word}\b[^;]*[{{=]", text))
+
+
 def _without_comments(text: str) -> str:
     """Return `text` with a space in place of each comment, string and character."""
     return _COMMENT_OR_LITERAL.sub(lambda match: match[0] if match[0][0].isdigit() else " ", text)

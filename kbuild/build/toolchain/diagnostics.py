@@ -16,6 +16,7 @@ from kbuild.base.errors import (
 )
 from kbuild.base.files import read_text
 from kbuild.build.render import Source
+from kbuild.build.toolchain.cpp import seems_to_define
 from kbuild.build.toolchain.job import BODY, CALLS, PRELUDE, RECIPE_PRELUDE, CompileJob
 from kbuild.build.toolchain.libraries import missing_header_hint
 from kbuild.build.toolchain.mangling import plain_name
@@ -81,10 +82,8 @@ def explain_failure(failure: CompileFailure, source: Source, job: CompileJob) ->
 
 def _undefined_symbol(symbol: str, source: Source, job: CompileJob) -> RecipeError:
     name = plain_name(symbol)
-    word = name.rpartition("::")[2]
-    definition = re.compile(rf"__(device|constant)__[^;{{}}]*\b{re.escape(word)}\b[^;]*[{{=]")
     others = sorted(set(source.path.parent.glob("*.cu")) - {source.path, *source.linked})
-    found = [file for file in others if definition.search(read_text(file))]
+    found = [file for file in others if seems_to_define(read_text(file), name)]
     hint = "list the .cu file that defines it in `link`"
     if found:
         hint = f"{display_path(found[0])} seems to define it: list that file in `link`"

@@ -25,7 +25,7 @@ from kbuild.build.toolchain.declarations import (
     read_declarations,
 )
 from kbuild.build.toolchain.diagnostics import ERROR
-from kbuild.build.toolchain.job import CALLS, CompileJob
+from kbuild.build.toolchain.job import CALLS, PROBE_HEADERS, CompileJob
 from kbuild.build.toolchain.libraries import TORCH, library_of, stand_in_includes
 from kbuild.build.toolchain.missing_macros import doubtful_macros
 from kbuild.build.toolchain.nvcc import Nvcc
@@ -146,7 +146,7 @@ class _KernelsOnly:
     # ---- Declarations
 
     def _is_users(self, file: str) -> bool:
-        if file == CALLS or file.endswith(("kbuild/signature.cuh", "kbuild/members.cuh")):
+        if file == CALLS or file.endswith(PROBE_HEADERS):
             return False
         path = (self._folder / file).resolve()
         return not any(map(path.is_relative_to, self._nvcc.system_folders))

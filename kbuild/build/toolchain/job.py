@@ -22,6 +22,7 @@ from kbuild.hardware.target import Arch
 # The file names under which the compiler reports the parts of the source.
 PRELUDE, BODY, CALLS = "kbuild-prelude", "kbuild-source", "kbuild-calls"
 RECIPE_PRELUDE = "kbuild-recipe-prelude"
+PROBE_HEADERS = ("kbuild/signature.cuh", "kbuild/members.cuh")
 TRACE_VERSION = 1  # Raise it whenever `patches.with_trace` writes other code.
 
 

@@ -36,6 +36,7 @@ TORCH = Library(
 )
 _CUTLASS_FOLDERS = ("cutlass_library/source/include", "cutlass_library/source/tools/util/include")
 _CURAND_FOLDERS = ("nvidia/cu13/include", "nvidia/curand/include")
+_CUFFT_FOLDERS = ("nvidia/cu13/include", "nvidia/cufft/include")
 LIBRARIES = (
     TORCH,
     Library("cutlass", "nvidia-cutlass", ("cutlass/", "cute/"), ("CUT",), _CUTLASS_FOLDERS),
@@ -43,7 +44,7 @@ LIBRARIES = (
     Library("cupy", "cupy-cuda13x", ("cupy/",), ("CUPY",), ("cupy/_core/include",)),
     Library("cublas", "nvidia-cublas", ("cublas",), ("CUBLAS",)),
     Library("cudnn", "nvidia-cudnn-cu13", ("cudnn",), ("CUDNN",)),
-    Library("cufft", "nvidia-cufft", ("cufft",), ("CUFFT",)),
+    Library("cufft", "nvidia-cufft", ("cufft",), ("CUFFT",), _CUFFT_FOLDERS),
     Library("cusolver", "nvidia-cusolver", ("cusolver",), ("CUSOLVER",)),
     Library("cusparse", "nvidia-cusparse", ("cusparse",), ("CUSPARSE",)),
     Library("nccl", "nvidia-nccl-cu13", ("nccl",), ("NCCL",)),

@@ -15,6 +15,8 @@ from typing import Any
 
 from kbuild.base.errors import CannotRun
 from kbuild.build.ptx.entries import find_kernel
+from kbuild.build.toolchain.job import CALLS, PROBE_HEADERS, CompileJob
+from kbuild.build.toolchain.source_tree import MAIN
 from kbuild.build.toolchain.type_codes import element_name, library_type
 from kbuild.plan.artifact import CompiledKernel, MemberLayout, Parameter, member_owner
 from kbuild.runtime.dtypes import DTYPES
@@ -25,6 +27,7 @@ _PROBE_VARIABLE = re.compile(
     r"[^=;]*= *([^;]*);\n",
     re.MULTILINE,
 )
+_DEFINED = re.compile(rb"#[ \t]*define[ \t]+(\w+)")
 _RECORD = struct.Struct("<5i")  # KbParameter, in signature.cuh
 _TARGET = struct.Struct("<4i180s")  # KbTarget, below
 
@@ -103,12 +106,28 @@ class ProbedKernel:
     parameters: tuple[Parameter, ...]
 
 
-def probe_text(kernels: Sequence[str], layout_queries: Sequence[tuple[str, str]]) -> str:
-    """Return the probe: one line for each kernel, and then one for each layout query."""
+def with_probe(job: CompileJob, kernels: Sequence[str]) -> bytes:
+    """Return the source and its probe, which has a line for each kernel and each layout query."""
+    layout_queries = job.layout_queries
     lines = [_kernel_probe(index, kernel) for index, kernel in enumerate(kernels)]
     lines += [_layout_probe(index, layout_queries) for index in range(len(layout_queries))]
     definitions = _TARGETS + _LAYOUTS if layout_queries else _TARGETS
-    return definitions + "".join(f"{line}\n" for line in ("#line 1", *lines))
+    macros = _clashing_macros(job, definitions)
+    hide = "".join(f'#pragma push_macro("{name}")\n#undef {name}\n' for name in macros)
+    restore = "".join(f'#pragma pop_macro("{name}")\n' for name in macros)
+    questions = "".join(f"{line}\n" for line in ("#line 1", *lines))
+    source, include, ending = job.tree.files[MAIN].rpartition(b"#include <kbuild/")
+    probe = f'#line 1 "{CALLS}"\n{definitions}{restore}{questions}'
+    return source + hide.encode() + include + ending + probe.encode()
+
+
+def _clashing_macros(job: CompileJob, definitions: str) -> list[str]:
+    """Return the user's macros that would change the probe's own text, as `#define uint` would."""
+    own = [data for name, data in job.tree.files.items() if name.endswith(PROBE_HEADERS)]
+    code = re.sub(rb"//.*", b"", b"".join((*own, definitions.encode())))
+    defined = {name for data in job.tree.files.values() for name in _DEFINED.findall(data)}
+    defined.update(each.partition("=")[0].encode() for each in job.flags.definitions())
+    return sorted(name.decode() for name in defined & set(re.findall(rb"\b[a-z]\w*", code)))
 
 
 def _kernel_probe(index: int, kernel: str) -> str:
