@@ -134,7 +134,7 @@ def test_a_stencil_may_leave_out_a_few_rows_but_not_a_share_of_them():
 
 
 def test_only_a_grid_that_fills_the_gpu_is_cut_for_measuring():
-    assert _with_fewer_blocks("256 * target.sms") == "min(256 * target.sms, 1056)"
+    assert _with_fewer_blocks("256 * target.sms") == "min(256 * target.sms, 132)"
     assert _with_fewer_blocks("min(n, target.sms)") == "min(n, target.sms)"
 
 

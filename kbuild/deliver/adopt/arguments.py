@@ -14,6 +14,7 @@ from kbuild.deliver.adopt import kernel_text, syntax
 from kbuild.deliver.adopt.draft import Descriptor, Draft, DraftArgument
 from kbuild.deliver.adopt.host_library import MOST_AXES
 from kbuild.deliver.adopt.host_values import HostValue, Pointer, Record, Tensor, is_constant
+from kbuild.deliver.adopt.layout_arrays import LayoutArrays
 from kbuild.deliver.adopt.source_index import SourceIndex, plain_type, with_type
 from kbuild.deliver.adopt.syntax import Declared, Function
 from kbuild.plan.artifact import ADDRESS_TYPES
@@ -65,6 +66,7 @@ class ArgumentDrafter:
         operators = (name for name in index.functions if name.startswith("operator"))
         users = [kernel, *(f for name in operators for f in index.functions[name])]
         self._words = set().union(*(index.words_used_by(f) for f in users if f.is_for_device))
+        self.layouts = LayoutArrays(draft, self._words)
         self.scalars: list[tuple[DraftArgument, HostValue]] = []  # with what the host passes
         self.tensors: list[tuple[DraftArgument, Tensor]] = []
         self.arrays: list[tuple[DraftArgument, tuple[Node | None, ...]]] = []  # with their extents
@@ -124,9 +126,11 @@ class ArgumentDrafter:
 
     def _value(self, member: _Member) -> object:
         """Return an argument's name, a list for an array, or a table for a struct or a vector."""
+        variable, dtype = self._resolve(member.variable)
+        if layout := self._layout(member, variable):
+            return layout
         if member.extents:
             return self._elements(member)
-        variable, dtype = self._resolve(member.variable)
         if variable.is_pointer and (row := self._row_pointer(member.variable)):
             buffer = self._add(replace(member, variable=row, value=None))
             buffer.table = self._draft.new_name(f"{buffer.name}_pointers")
@@ -147,7 +151,7 @@ class ArgumentDrafter:
         if span := self._span(member, variable.base, fields):
             return span
         if not fields and not self._index.is_struct(variable.base):
-            if member.position is not None and not member.path:
+            if member.position is not None:  # The compiler will tell what it is.
                 return self._add(replace(member, value=None)).name
             self._draft.ask_for_struct(member.wanted_name, variable.base)
         if len(fields) > _FEW_MEMBERS:  # Several kernels share it, and each uses a part.
@@ -167,6 +171,17 @@ class ArgumentDrafter:
             )
             for each in fields
         }
+
+    def _layout(self, member: _Member, variable: CppVariable) -> list[str] | str | None:
+        """Return the items of an array of sizes or strides, or its name if it is pointed to."""
+        is_integer = variable.dtype and variable.dtype.kind == "int" and variable.lanes == 1
+        is_array = len(member.extents) + variable.is_pointer == 1
+        items = self.layouts.items(member.variable.name) if is_integer and is_array else None
+        if not items or member.extents:
+            return items
+        name = self._draft.new_name(member.wanted_name)
+        self._draft.arrays[name] = items
+        return name
 
     def _row_pointer(self, variable: CppVariable) -> CppVariable | None:
         """Return the `T*` of a `T**`."""
@@ -282,6 +297,8 @@ class ArgumentDrafter:
             variable.is_pointer,
             lanes,
             variable.is_const,
+            is_complex="complex"
+            in f"{member.variable.base} {variable.type} {variable.base}".lower(),
             place=None if member.position is None else (member.position, member.path),
         )
         if dtype is None:

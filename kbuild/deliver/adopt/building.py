@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial, reduce
 
 from kbuild.base.errors import KbuildError, first_line
 from kbuild.deliver.adopt.draft import Draft
+from kbuild.deliver.adopt.recipe_text import toml
 from kbuild.deliver.adopt.runner import DraftRunner
 from kbuild.deliver.adopt.undefined_macros import (
     undefined_macros,
@@ -15,11 +17,13 @@ from kbuild.deliver.adopt.undefined_macros import (
     without_doubtful_macros,
 )
 from kbuild.hardware.target import Arch
+from kbuild.runtime.dtypes import DTYPES
 
 # These are added if the compiler's error has the words. torch gives most to every extension.
 _FLAGS_FOR_ERRORS = {
     "--expt-relaxed-constexpr": ["--expt-relaxed-constexpr"],
     "--extended-lambda": ["--extended-lambda"],
+    '"(concept|consteval)" is undefined|no member "(span|bit_cast|numbers)"': ["-std=c++20"],
     # An old copy of CUB includes Thrust, which would bring in the toolkit's CUB beside it.
     "/thrust/system/cuda/|/cub/.*already": ["-DTHRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP"],
     'more than one|"operator.*(__half|bfloat16).* has already been defined': [
@@ -38,15 +42,18 @@ _HEADERS_FOR_NAMES = {
     r"(__)?half2?|__(float2half|half2float)\w*": "cuda_fp16.h",
     r"(__)?nv_bfloat162?": "cuda_bf16.h",
     r"__nv_fp8\w+": "cuda_fp8.h",
-    r"cu(Float|Double)?Complex": "cuComplex.h",
+    r"(make_)?cu(Float|Double)?Complex|cuC(real|imag|add|sub|mul|div|abs|onj)f?": "cuComplex.h",
     **{name: name for name in ("array", "map", "set", "string", "tuple", "vector")},
-    **{name: name for name in ("optional", "unordered_map", "unordered_set")},
+    **{name: name for name in ("optional", "unordered_map", "unordered_set", "complex")},
+    r"(make_)?pair": "utility",
+    r"mem(cpy|set)": "cstring",
     r"(shared|unique)_ptr": "memory",
     "assert": "cassert",
     "printf": "cstdio",
     "numeric_limits": "limits",
     r"(is_same|enable_if|conditional)(_[tv])?": "type_traits",
     "gpuAtomicAdd": "ATen/cuda/Atomic.cuh",
+    r"ScalarType\w*": "c10/core/ScalarType.h",
     "acc_type": "ATen/AccumulateType.h",
     "opmath_type": "ATen/OpMathType.h",
     "ceil_div": "ATen/ceil_div.h",
@@ -63,7 +70,7 @@ _OWN_INSTRUCTIONS = (Arch(90, "a"), Arch(100, "a"), Arch(120, "a"))
 _MISSING_OR_TWICE = re.compile(r'"(\w+)" (?:is undefined|has already been)')
 _MEANS_CUDA = re.compile(r"\w*(WITH|USE|HAVE|ENABLE|GOOGLE)_(CUDA|GPU)")
 _MOST_SWITCHES = 2  # that are tried for one error
-_MOST_BUILDS = 16
+_MOST_BUILDS = 16  # Once as many have failed, a kernel's other drafts get no remedies.
 
 
 def build_with_remedies(draft: Draft, runner: DraftRunner) -> tuple[Draft, KbuildError | None]:
@@ -74,7 +81,7 @@ def build_with_remedies(draft: Draft, runner: DraftRunner) -> tuple[Draft, Kbuil
     failures: list[tuple[Draft, KbuildError]] = []  # each with another error than the one before
     pending = [(draft, "")]  # each with the error that it is meant to cure
     for _ in range(_MOST_BUILDS):
-        if not pending:
+        if not pending or (failures and runner.failed_builds >= _MOST_BUILDS):
             break
         tried, cured = pending.pop()
         try:
@@ -102,8 +109,18 @@ def _macros(draft: Draft) -> list[str]:
 def _remedies(draft: Draft, error: str) -> Iterator[Draft]:
     first = first_line(error)
     for names, header in _HEADERS_FOR_NAMES.items():
-        if re.search(rf'(identifier|member) "({names})"', first) and header not in draft.headers:
+        if (
+            re.search(rf'(identifier|member) "({names})"|: ({names}) is not a template', first)
+            and header not in draft.headers
+        ):
             yield replace(draft.copy(), headers=[*draft.headers, header])
+    # A source's macro, such as `N`, may break a header that comes after it.
+    clash = re.search(r"\(in \S*/include/([\w.]+\.h):\d+\)", first)
+    if clash and clash[1] not in draft.headers:
+        yield replace(draft.copy(), headers=[*draft.headers, clash[1]])
+    undefined = re.search(r"uses `(.+)`, which is declared but not defined", first)
+    if undefined and (file := draft.macros.file_defining(undefined[1])) and file not in draft.link:
+        yield replace(draft.copy(), link=[*draft.link, file])
     if "cannot resolve `" in first and not draft.overload:  # A host function may have its name.
         yield replace(draft.copy(), overload=draft.parameter_types)
     if ".target" in first and draft.arch is None:
@@ -123,17 +140,20 @@ def _remedies(draft: Draft, error: str) -> Iterator[Draft]:
         yield other
     if macros := undefined_macros(draft, error):
         yield from with_macros(draft, macros, error)
-    elif "instantiation of" in error:
+    elif re.search("instantiation of|too much shared data", error):
         yield from _with_other_template_arguments(draft, first)
+        yield from _with_other_variants(draft, first)
 
 
 def _with_other_template_arguments(draft: Draft, message: str) -> Iterator[Draft]:
     """Yield drafts that differ in one of the template arguments that no caller gives."""
     for_error = (types for words, types in _TYPES_FOR_ERRORS.items() if re.search(words, message))
     types = [each for group in for_error for each in group]
-    for name in draft.open_template_arguments:
-        if name in draft.variants:
-            yield from (_with_fixed_type(draft, name, each) for each in types)
+    open_types = [name for name in draft.open_template_arguments if name in draft.variants]
+    for name in open_types:
+        yield from (_with_fixed_type(draft, name, each) for each in types)
+    if open_types[1:] and "integral" in message:  # An expression may mix several.
+        yield reduce(partial(_with_fixed_type, cpp_type="int"), open_types, draft)
     for name in draft.open_template_arguments:
         for value in _OTHER_INTEGERS if name in draft.params and not types else ():
             other = draft.copy()
@@ -142,9 +162,22 @@ def _with_other_template_arguments(draft: Draft, message: str) -> Iterator[Draft
             yield other
 
 
+def _with_other_variants(draft: Draft, message: str) -> Iterator[Draft]:
+    """The host may never use the first values together, or its dispatch macro was misread."""
+    for name, (first, *others) in draft.variants.items():
+        is_float = first in DTYPES and DTYPES[str(first)].kind == "float"
+        if is_float and "integral" in message and name not in draft.open_template_arguments:
+            yield _with_fixed_type(draft, name, "int")
+        elif others:
+            other = draft.copy()
+            other.variants[name] = others
+            other.notes.append(f"{name} = {toml(first)} is left out: it does not build")
+            yield other
+
+
 def _with_fixed_type(draft: Draft, variant: str, cpp_type: str) -> Draft:
     draft = draft.copy()
-    draft.open_template_arguments.remove(variant)
+    draft.open_template_arguments = [n for n in draft.open_template_arguments if n != variant]
     for argument in draft.arguments:
         if argument.dtype == variant:
             argument.dtype, argument.unknown_type = draft.dtype_of(argument).name, cpp_type

@@ -58,11 +58,13 @@ def make_cases_run(draft: Draft, accesses: Mapping[str, Access], runner: DraftRu
     except TimedOut:
         raise  # Other data would take as long.
     except CheckFailed as fault:
-        for other in (*_with_round_sizes(draft, fault), *_with_other_data(draft, accesses)):
+        narrowed = [*_with_round_sizes(draft, fault), *_with_other_data(draft, accesses)]
+        for other in (*_with_covers(draft), *sorted(narrowed, key=lambda each: len(each.guesses))):
             with contextlib.suppress(KbuildError):
                 outcomes = run_cases(other, runner)
                 draft.data, draft.require = other.data, other.require
                 draft.cases, draft.notes = other.cases, other.notes
+                draft.arguments, draft.guesses = other.arguments, other.guesses
                 break
         else:
             raise fault from None
@@ -70,6 +72,16 @@ def make_cases_run(draft: Draft, accesses: Mapping[str, Access], runner: DraftRu
         if buffer.role == "out" and any(buffer.name in each.unwritten for each in outcomes):
             buffer.role = "out zero" if buffer.filling else "inout"
             buffer.remark = "the kernel writes only a part of it"
+
+
+def _with_covers(draft: Draft) -> Iterator[Draft]:
+    """The data of the measured runs may have hidden the last row, which leaves such as `n - 1`."""
+    other = draft.copy()
+    for buffer in other.buffers:
+        if any(" - " in each for each in buffer.sizes):
+            buffer.sizes = buffer.cover or buffer.sizes
+    if other.arguments != draft.arguments:
+        yield other
 
 
 def _with_round_sizes(draft: Draft, fault: CheckFailed) -> Iterator[Draft]:
@@ -91,10 +103,14 @@ def _with_round_sizes(draft: Draft, fault: CheckFailed) -> Iterator[Draft]:
 
 def _with_repaired_cases(draft: Draft) -> Iterator[Draft]:
     """Yield the draft, if each of its cases can be made to meet its conditions."""
-    repaired = [Sampler(draft).repaired(each) for each in draft.cases]
-    draft.cases = [each for each in repaired if each is not None]
-    if len(draft.cases) == len(repaired):
-        yield draft
+    sampler, old = Sampler(draft), draft.cases
+    draft.cases = [each for each in map(sampler.repaired, old) if each is not None]
+    if len(draft.cases) < len(old):
+        return
+    for name in filter(sampler.is_size, draft.inputs):
+        if max(each[name] for each in draft.cases) == 1 < max(each[name] for each in old):
+            draft.guesses.append(f"`require` leaves `{name}` at 1, so the cases test little")
+    yield draft
 
 
 def _with_other_data(draft: Draft, accesses: Mapping[str, Access]) -> Iterator[Draft]:

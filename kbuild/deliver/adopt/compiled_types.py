@@ -21,7 +21,7 @@ def correct_types(draft: Draft, artifact: Artifact) -> bool:
             compiled = artifact.kernels[0].parameters[position]
         if compiled.element_dtype:
             _set_dtype(draft, argument, compiled)
-        elif not argument.is_buffer and not member:
+        elif not argument.is_buffer:
             _make_struct(draft, argument, compiled)
     return recipe_text(draft, draft.source.parent) != before
 
@@ -52,6 +52,20 @@ def _set_dtype(draft: Draft, argument: DraftArgument, compiled: Parameter) -> No
 def _make_struct(draft: Draft, argument: DraftArgument, compiled: Parameter) -> None:
     draft.arguments.remove(argument)
     draft.inputs.pop(argument.name, None)
-    draft.structs[argument.name] = {}
+    if argument.name in draft.passed:
+        draft.structs[argument.name] = {}
+    else:
+        _empty_member(draft.structs, argument.name)
     if compiled.size > 1:  # If not, it has no members, as a functor may.
         draft.ask_for_struct(argument.name, argument.unknown_type)
+
+
+def _empty_member(value: object, name: str) -> None:
+    """Put a struct with no members wherever `structs` has an argument's name."""
+    if isinstance(value, dict):
+        value.update({key: {} for key, each in value.items() if each == name})
+        value = list(value.values())
+    elif isinstance(value, list):
+        value[:] = [{} if each == name else each for each in value]
+    for each in value if isinstance(value, list) else ():
+        _empty_member(each, name)

@@ -162,7 +162,7 @@ def tie_free_inputs(seen: Measurements) -> Iterator[Draft]:
     given = [n for n in given if any(map(seen.sampler.is_size, seen.sampler.inputs_of(n)))]
     for buffer in seen.unsized:
         influences = seen.influences(buffer)
-        for name in _sizes_that_change(seen, buffer):
+        for name in sizes_that_change(seen, buffer):
             if name in given or any(name in seen.sampler.inputs_of(n) for n in draft.divisors):
                 continue
             values = (n for n in given if seen.sampler.inputs_of(n) & influences)
@@ -177,7 +177,7 @@ def tie_free_inputs(seen: Measurements) -> Iterator[Draft]:
 def require_limits(seen: Measurements) -> Iterator[Draft]:
     """A kernel may cover a dimension only up to a limit, such as the size of its block."""
     for buffer in seen.unexplained:
-        for name, limit in itertools.product(_sizes_that_change(seen, buffer), _LIMITS):
+        for name, limit in itertools.product(sizes_that_change(seen, buffer), _LIMITS):
             clamped = [
                 Run({**run.numbers, name: min(run.numbers[name], limit)}, run.extents)
                 for run in seen.touching(buffer)
@@ -193,7 +193,7 @@ def require_limits(seen: Measurements) -> Iterator[Draft]:
 def require_windows(seen: Measurements) -> Iterator[Draft]:
     """A kernel may work on a window of a buffer, which then has to fit into it."""
     for buffer in seen.unsized:
-        for inner, outer in itertools.permutations(_sizes_that_change(seen, buffer), 2):
+        for inner, outer in itertools.permutations(sizes_that_change(seen, buffer), 2):
             inside = seen.of(seen.draft)
             inside.runs = [r for r in seen.touching(buffer) if r.numbers[inner] <= r.numbers[outer]]
             if len(inside.runs) < _LEAST_RUNS:
@@ -219,7 +219,7 @@ def require_whole_quotients(seen: Measurements) -> Iterator[Draft]:
 def require_relations(seen: Measurements) -> Iterator[Draft]:
     """When nothing else gives a buffer a size, try the usual conditions on what it depends on."""
     for buffer in seen.unsized[:2]:
-        names = _sizes_that_change(seen, buffer)
+        names = sizes_that_change(seen, buffer)
         pairs = list(itertools.permutations(names, 2))
         divided = {*seen.draft.lets.values(), *seen.draft.local_sizes}
         conditions = [f"{a} % {b} == 0" for a, b in pairs if f"{a} // {b}" in str(divided)]
@@ -227,7 +227,7 @@ def require_relations(seen: Measurements) -> Iterator[Draft]:
         for name in (each for each in names if _shrinks_with(seen, buffer, each)):
             conditions += (f"{name} % {multiple} == 0" for multiple in _VECTOR_WIDTHS)
         # An axis that lies inside another adds to the extent, and does not multiply it.
-        inner = [name for name in names if _only_adds(seen, buffer, name)]
+        inner = [name for name in names if only_adds(seen, buffer, name)]
         for first, second in itertools.combinations(inner, 2):  # a window, and where it starts
             conditions += (f"{first} + {second} <= {n}" for n in names if n not in (first, second))
         conditions += (f"{a} {less} {b}" for less in ("<=", "<") for a, b in pairs if a in inner)
@@ -255,12 +255,12 @@ def _shrinks_with(seen: Measurements, buffer: DraftArgument, name: str) -> bool:
     return _growth(seen, buffer, name)[1] < 1
 
 
-def _only_adds(seen: Measurements, buffer: DraftArgument, name: str) -> bool:
+def only_adds(seen: Measurements, buffer: DraftArgument, name: str) -> bool:
     of_input, of_extent = _growth(seen, buffer, name)
     return 1 < of_extent < _LEAST_SHARE * of_input
 
 
-def _sizes_that_change(seen: Measurements, buffer: DraftArgument) -> list[str]:
+def sizes_that_change(seen: Measurements, buffer: DraftArgument) -> list[str]:
     names = filter(seen.sampler.is_size, seen.influences(buffer))
     return sorted(name for name in names if not seen.draft.inputs[name].is_range)
 
@@ -268,7 +268,7 @@ def _sizes_that_change(seen: Measurements, buffer: DraftArgument) -> list[str]:
 def require_multiples(seen: Measurements) -> Iterator[Draft]:
     """A kernel with no check at a tile's edge makes sense only for round sizes."""
     for buffer in seen.unexplained:
-        names = _sizes_that_change(seen, buffer)
+        names = sizes_that_change(seen, buffer)
         for rounded in [*([name] for name in names), *([names] if names[1:] else [])]:
             for multiple in _MULTIPLES.get(len(rounded), ()):
                 numbers = {**seen.runs[0].numbers, **dict.fromkeys(rounded, multiple)}

@@ -57,11 +57,13 @@ class DraftArgument:
     is_buffer: bool = False
     lanes: int = 1  # the elements in each of the kernel's vectors
     is_const: bool = False
+    is_complex: bool = False  # If so, a tensor of the host's has one element for two of these.
     role: str = ""  # marks such as "out zero", or nothing for an input
     sizes: list[str] = field(default_factory=list)
     table: str = ""  # the array of pointers to its rows, if the kernel gets that in its place
     rows: str = "1"  # their number, which is not among `sizes`
     host_sizes: list[str] = field(default_factory=list)  # as the host code suggests them
+    cover: list[str] = field(default_factory=list)  # plainer sizes, that other data may need
     multipliers: Mapping[str, int] = field(default_factory=dict)  # more for axes further in
     subscripts: frozenset[str] = frozenset()  # all that the kernel has, if it only subscripts it
     text_extent: str = ""  # how many vectors the kernel's text can reach, if it shows that
@@ -103,6 +105,7 @@ class Draft:
     macros: MacroSources
     arch: Arch | None = None  # if it needs the instructions of one chip
     headers: list[str] = field(default_factory=list)  # to include before the source
+    link: list[Path] = field(default_factory=list)
     arguments: list[DraftArgument] = field(default_factory=list)
     inputs: dict[str, Input] = field(default_factory=dict)
     variants: dict[str, list[Value]] = field(default_factory=dict)
@@ -111,6 +114,7 @@ class Draft:
     lets: dict[str, str] = field(default_factory=dict)
     require: list[str] = field(default_factory=list)
     structs: dict[str, object] = field(default_factory=dict)
+    arrays: dict[str, list[str]] = field(default_factory=dict)  # of numbers
     symbols: dict[str, str] = field(default_factory=dict)
     data: dict[str, str] = field(default_factory=dict)
     divisors: list[str] = field(default_factory=list)  # that split a thread's index into axes
@@ -164,7 +168,10 @@ class Draft:
     @property
     def given_names(self) -> set[str]:
         """The names of all that the kernel is given, as arguments or in structs."""
-        return {*self.passed, *re.findall(r"\w+", str(list(self.structs.values())))}
+        return {
+            *self.passed,
+            *re.findall(r"\w+", str([*self.structs.values(), *self.arrays.values()])),
+        }
 
     @property
     def booleans(self) -> set[str]:
@@ -204,7 +211,7 @@ class Draft:
     def drop_unused_inputs(self) -> None:
         """Remove each value of the host code, and each range of indices, that nothing mentions."""
         sizes = [each.shape for each in self.arguments]
-        users = [sizes, self.launch, self.lets, self.require, self.structs, self.data]
+        users = [sizes, self.launch, self.lets, self.require, self.structs, self.arrays, self.data]
         used = {*re.findall(r"\w+", str(users)), *(each.name for each in self.arguments)}
         self.inputs = {name: each for name, each in self.inputs.items() if name in used}
 

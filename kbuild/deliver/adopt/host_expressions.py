@@ -41,6 +41,8 @@ _OPERATORS = {"&&": "and", "||": "or", "and": "and", "or": "or"}
 _OPERATORS |= {each: each for each in "+ - * / % << >> & | < > <= >= == !=".split()}  # noqa: SIM905
 _CASTS = ("static_cast", "reinterpret_cast", "const_cast")
 _NAMES = ("identifier", "type_identifier", "qualified_identifier")
+_TYPES_AND_NAMES = ("type_descriptor", "qualified_identifier", "field_expression")
+_OF_TAG = re.compile(r"decltype ?\( ?(\w+) ?\)(?:::value)?|(\w+)\.value")
 _ARGUMENT_LISTS = ("template_argument_list", "argument_list")
 _MOST_WEIGHT = 2000  # of a term, which may double with each statement
 _LONGEST_TABLE = 8  # from which an item is chosen by a value that is not known
@@ -92,6 +94,9 @@ class HostExpressions(ABC):
         if isinstance(named, Type):
             return named
         if re.search("<|::", variable.base):  # It may name this function's types.
+            words = re.findall(r"(?<![\w:])\w+", variable.base)
+            if any(each in self.variables and self._spelled(each) == each for each in words):
+                return Type([])  # It depends on a value that was not followed.
             base, spelled = (
                 with_words(each, self._spelled) for each in (variable.base, variable.type)
             )
@@ -153,6 +158,10 @@ class HostExpressions(ABC):
             return kind == "true"
         if kind in ("null", "nullptr"):
             return Pointer(None)
+        if tag := _OF_TAG.fullmatch(text_of(node)) if kind in _TYPES_AND_NAMES else None:
+            value = self.variables.get(tag[1] or tag[2])
+            if isinstance(value, TERMS if text_of(node).endswith("value") else Type):
+                return value
         if function := self._device_function(node):
             return function
         if kind in _NAMES:
@@ -168,7 +177,9 @@ class HostExpressions(ABC):
             spelled = text_of(part(node, "type"))
             if self._index.is_struct(spelled) and isinstance(listed, list):
                 return self._construct(plain_type(spelled), listed)
-            return library.dim3([listed]) if spelled == "dim3" else listed
+            if spelled == "dim3":
+                return library.dim3([listed])
+            return self._tag(part(node, "type")) if listed == [] else listed
         if kind == "cast_expression" and (term := self._taken_for_a_type(node)) is not None:
             return self._binary("+", term, self.evaluate(part(node, "value")))
         if kind == "cast_expression":
@@ -186,6 +197,15 @@ class HostExpressions(ABC):
         if kind == "assignment_expression":
             return self._assign(node)
         return self._operation(node)
+
+    def _tag(self, node: Node | None) -> HostValue:
+        """Return what such as `std::integral_constant<int, 4>{}` or `float{}` tells a lambda."""
+        name, arguments = syntax.split_name(node)
+        if name in ("true_type", "false_type"):
+            return name == "true_type"
+        if name in ("integral_constant", "bool_constant") and arguments:
+            return self.evaluate(arguments[-1])
+        return self.type_of(plain_type(text_of(node)))
 
     def _taken_for_a_type(self, cast: Node) -> HostValue:
         """The grammar takes the `(A * (B)) - 1` of `n + (A * (B)) - 1` for a cast of `-1`."""
@@ -251,6 +271,9 @@ class HostExpressions(ABC):
         return self.variables.setdefault(spelled, Symbol(name))
 
     def _binary(self, operator: str, left: HostValue, right: HostValue) -> HostValue:
+        if isinstance(left, Pointer) and left.target and operator == "+":
+            left.target.is_divided = True
+            return Pointer(Tensor(left.target.name), left.element)
         if not (isinstance(left, TERMS) and isinstance(right, TERMS) and operator in _OPERATORS):
             return None
         is_float = self.is_float(left) or self.is_float(right)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from kbuild.deliver.adopt.host_values import HostValue, Pointer, Record, Sizes, Tensor, Type
 from kbuild.deliver.adopt.source_index import plain_type
@@ -148,6 +149,18 @@ def _permuted(tensor: Tensor, order: list[HostValue]) -> Tensor | None:
     return Tensor(tensor.name, [tensor.size(each) for each in axes], filling=tensor.filling)
 
 
+def _accessor(tensor: Tensor, method: str, types: list[HostValue]) -> Pointer:
+    element, rank = [*types, None, None][:2]
+    pointer = Pointer(tensor, element if isinstance(element, Type) else None)
+    rank = value_of(rank) if isinstance(rank, TERMS) else None
+    if not isinstance(rank, int) or not 0 < rank <= MOST_AXES:
+        return pointer
+    tensor.set_rank(rank)
+    bits = "32" if method.endswith("32") else "64"
+    traits = ", at::RestrictPtrTraits" if types[2:] else ""
+    return replace(pointer, accessor=f"at::PackedTensorAccessor{bits}<{{}}, {rank}{traits}>")
+
+
 def call_method(
     tensor: Tensor, name: str, types: list[HostValue], arguments: list[HostValue]
 ) -> HostValue:
@@ -166,9 +179,7 @@ def call_method(
     if name.endswith("data_ptr") or name == "data":
         return Pointer(tensor, types[0] if types and isinstance(types[0], Type) else None)
     if "packed_accessor" in name:
-        if len(types) > 1 and isinstance(types[1], int) and 0 < types[1] <= MOST_AXES:
-            tensor.set_rank(types[1])
-        return Pointer(tensor, types[0] if types and isinstance(types[0], Type) else None)
+        return _accessor(tensor, name, types)
     if name.startswith("new_") and name[4:] in _ALLOCATORS:
         return _allocate(name[4:], arguments)
     if name in ("zero_", "fill_"):

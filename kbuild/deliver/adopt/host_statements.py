@@ -69,10 +69,25 @@ class HostFrame(HostExpressions):
     def _call_lambda(self, node: Node, arguments: list[HostValue]) -> HostValue:
         frame = self._inner_frame()
         frame.variables = dict(self.variables)
+        frame._enter_lambda(node, arguments)
+        return frame._execute(items(part(node, "body")), is_certain=False)
+
+    def _enter_lambda(self, node: Node, arguments: list[HostValue]) -> None:
         parameters = items(part(part(node, "declarator"), "parameters"))
         for parameter, value in zip(parameters, arguments, strict=False):
-            frame._define(syntax.declared_by(parameter)[0], value, is_parameter=True)
-        return frame._execute(items(part(node, "body")), is_certain=False)
+            self._define(syntax.declared_by(parameter)[0], value, is_parameter=True)
+
+    def _follow_to_first_call(self, node: Node) -> None:
+        """Go on from a named lambda's declaration to its first call, and enter it from there."""
+        declaration = node.parent.parent if node.parent else None
+        name = text_of(part(node.parent, "declarator"))
+        if declaration is None or declaration.type != "declaration":
+            return
+        later = (n for n in syntax.walk(declaration.parent) if n.start_byte >= node.end_byte)
+        calls = (n for n in later if text_of(part(n, "function")) == name)
+        if call := next(calls, None):
+            self.run_until(declaration.parent, call, after=declaration)
+            self._enter_lambda(node, self.evaluate_all(items(part(call, "arguments"))))
 
     def enter(
         self, function: Function, types: Sequence[HostValue], arguments: Sequence[HostValue]
@@ -100,15 +115,16 @@ class HostFrame(HostExpressions):
         declarations = [each for each in statements if each.type == "declaration"]
         self._execute(declarations[:_MOST_DECLARATIONS], is_certain=False)
 
-    def run_until(self, node: Node | None, goal: Node) -> None:
-        """Execute what comes before `goal`, taking the branches that lead to it."""
+    def run_until(self, node: Node | None, goal: Node, after: Node | None = None) -> None:
+        """Execute what comes between `after` and `goal`, taking the branches that lead there."""
         while node and node != goal:
             inner = next((each for each in items(node) if contains(each, goal)), None)
             if node.type in ("compound_statement", "case_statement"):
                 for statement in items(node):
                     if statement == inner:
                         break
-                    self._execute([statement], is_certain=True)
+                    if after is None or statement.start_byte >= after.end_byte:
+                        self._execute([statement], is_certain=True)
             self._note_branch(node, inner)
             node = inner
 
@@ -125,6 +141,8 @@ class HostFrame(HostExpressions):
                 self._findings.lost_choices.append(text_of(part(node.parent.parent, "condition")))
             if sides := library.numbers([chosen, case]):
                 self._findings.conditions.append(apply("==", *sides))
+        elif node.type == "lambda_expression":
+            self._follow_to_first_call(node)
         elif node.type == "for_statement" and (start := part(node, "initializer")):
             self._execute([start], is_certain=True)
         elif node.type == "call_expression" and "DISPATCH" in text_of(part(node, "function")):
@@ -166,6 +184,13 @@ class HostFrame(HostExpressions):
                 again = self.evaluate(part(node, "condition"))
                 if isinstance(again, TERMS) and is_certain:
                     self._findings.conditions.append(apply("not", again))
+            elif node.type == "while_statement" and "%" in text_of(part(node, "condition")):
+                # It seeks a divisor, and the draft keeps to sizes that need no search.
+                again = self.evaluate(part(node, "condition"))
+                if isinstance(again, TERMS) and is_certain:
+                    self._findings.conditions.append(apply("not", again))
+                else:
+                    self._forget_assigned(node)
             elif node.type in (*syntax.LOOPS, "switch_statement") and not self._doubling_loop(node):
                 self._forget_assigned(node)
         return None
@@ -329,19 +354,26 @@ def _leaves(statement: Node | None) -> bool:
 def deduce(name: str, function: Function, arguments: Sequence[HostValue]) -> Type | None:
     """Return the type that the arguments give to a function's template parameter."""
     for parameter, argument in zip(function.parameters, arguments, strict=False):
+        is_accessor = isinstance(argument, Pointer) and argument.accessor
+        if is_accessor and re.search(rf"< ?{re.escape(name)} ?[,>]", parameter.variable.base):
+            assert isinstance(argument, Pointer)
+            return argument.element
         if parameter.variable.base != name:
             continue
         if isinstance(argument, Pointer) and argument.element:
             if parameter.variable.is_pointer or parameter.extents:
                 return argument.element
-            return Type(pointers_to(argument.element))
+            return Type(types_of(argument))
         if isinstance(argument, Record) and argument.type:
             return argument.type
     return None
 
 
-def pointers_to(element: Type | None) -> list[CppVariable]:
-    pointees = (element.choices if element else None) or [plain_type("float")]
+def types_of(pointer: Pointer) -> list[CppVariable]:
+    """Return the types that a pointer or an accessor may have."""
+    pointees = (pointer.element.choices if pointer.element else None) or [plain_type("float")]
+    if pointer.accessor:
+        return [plain_type(pointer.accessor.format(each.base)) for each in pointees]
     return [replace(each, type=f"{each.base}*", is_pointer=True) for each in pointees]
 
 

@@ -20,6 +20,7 @@ class Tensor:
     filling: str = ""  # "zeros", "empty", or nothing if the caller fills it
     initial: float | None = None  # if the host fills it with another constant than 0
     nbytes: Term | None = None  # if `cudaMalloc` allocates it
+    is_divided: bool = False  # whether the host takes pointers to parts of it, as of a workspace
     axes: dict[int, Term] = field(default_factory=dict)  # the sizes that the host has asked for
     strides: dict[int, Symbol] = field(default_factory=dict)
     count: Symbol | None = None
@@ -97,6 +98,7 @@ class Tensor:
 class Pointer:
     target: Tensor | None  # None for a null pointer
     element: Type | None = None
+    accessor: str = ""  # the type of torch's that holds it, with `{}` for the element's
 
 
 @dataclass(frozen=True)

@@ -39,11 +39,15 @@ def with_ranges(draft: Draft, accesses: Mapping[str, Access]) -> Draft:
             continue
         is_wide = dtype.size >= 4 or (access.is_index and _INDICES.search(name))
         if is_wide and buffer.lanes == 1 and access.steers:
-            buffer.indices = Indices(draft.new_name(f"{name}_range"))
-            draft.inputs[buffer.indices.limit] = Input(is_range=True)
+            _give_range(draft, buffer)
         elif dtype.size < 4 and access.is_index:  # A narrow index may have any value.
             buffer.fill = dtype.limits[1]
     return draft
+
+
+def _give_range(draft: Draft, buffer: DraftArgument) -> None:
+    buffer.indices, buffer.fill = Indices(draft.new_name(f"{buffer.name}_range")), None
+    draft.inputs[buffer.indices.limit] = Input(is_range=True)
 
 
 def _may_hold_indices(buffer: DraftArgument, access: Access) -> bool:
@@ -130,10 +134,16 @@ def _passed_sizes(seen: Measurements) -> list[str]:
 
 
 def blind_guesses(seen: Measurements) -> Iterator[Draft]:
-    """Make offsets of one buffer of indices after another, with no run to go by.
+    """Give narrow indices a range, and make offsets of others, with no run to go by.
 
     A kernel that searches them needs their number, and may need them to end at one of its sizes.
     """
+    draft = seen.draft.copy()
+    for buffer in draft.buffers:
+        if buffer.fill and draft.dtype_of(buffer).kind == "int":  # It is narrow.
+            _give_range(draft, buffer)
+    if draft != seen.draft:
+        yield draft
     sizes = _passed_sizes(seen)
     for buffer in sorted(_plain_indices(seen), key=lambda each: not _OFFSETS.search(each.name)):
         assert buffer.indices

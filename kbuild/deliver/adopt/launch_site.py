@@ -13,7 +13,7 @@ from kbuild.build.toolchain.cpp import CppVariable
 from kbuild.deliver.adopt import syntax
 from kbuild.deliver.adopt.host_expressions import Findings
 from kbuild.deliver.adopt.host_library import dim3
-from kbuild.deliver.adopt.host_statements import HostFrame, deduce, pointers_to
+from kbuild.deliver.adopt.host_statements import HostFrame, deduce, types_of
 from kbuild.deliver.adopt.host_values import (
     FunctionName,
     HostValue,
@@ -25,7 +25,7 @@ from kbuild.deliver.adopt.host_values import (
 from kbuild.deliver.adopt.repository import Repository
 from kbuild.deliver.adopt.source_index import Call, SourceIndex, plain_type
 from kbuild.deliver.adopt.syntax import Function, text_of
-from kbuild.deliver.adopt.terms import TERMS, Symbol
+from kbuild.deliver.adopt.terms import TERMS, Symbol, expand, last_alias, symbols_in
 
 _MOST_CALLERS = 2  # that are followed, above the function that launches
 _MOST_LAUNCHES = 8
@@ -46,9 +46,31 @@ class LaunchSite:
         block = dim3(self.shape[1:2] or [None])
         is_fixed = all(map(is_constant, block.members.values()))
         shape: list[HostValue] = [None, block, None] if is_fixed else []
-        arguments = [_only_its_type(each) for each in self.arguments]
+        arguments = [n if is_constant(n) else _only_its_type(n) for n in self.arguments]
         findings = replace(self.findings, conditions=[])
         return replace(self, shape=shape, arguments=arguments, findings=findings)
+
+    def with_free_arguments(self) -> LaunchSite:
+        """Forget how the host computes a number from others that the kernel is not given.
+
+        This changes the site's symbols, so that the grid and the shapes follow the free numbers.
+        """
+        records = [each.members for each in self.arguments if isinstance(each, Record)]
+        values = [*self.arguments, *(value for each in records for value in each.values())]
+        numbers = [each for each in values if isinstance(each, TERMS)]
+        given = {expand(each) for each in numbers}
+        hidden = [each for each in numbers if not given.issuperset(symbols_in(each))]
+
+        def freed(value: HostValue) -> HostValue:
+            if not isinstance(value, TERMS) or value not in hidden:
+                return value
+            symbol = last_alias(value) or Symbol("argument")
+            symbol.definition = symbol.assumption = None
+            return symbol
+
+        for members in records:
+            members.update({name: freed(value) for name, value in members.items()})
+        return replace(self, arguments=[freed(each) for each in self.arguments])
 
 
 @dataclass(frozen=True)
@@ -143,7 +165,7 @@ def _follow(
 def _deduced_type(value: HostValue, frame: HostFrame) -> CppVariable:
     """What cannot be followed is taken to be a `float`, or a pointer to one."""
     if isinstance(value, Pointer):
-        return pointers_to(value.element)[0]
+        return types_of(value)[0]
     if isinstance(value, Record) and value.type and value.type.choices:
         return value.type.choices[0]
     if isinstance(value, Symbol) and value.type:
@@ -154,7 +176,7 @@ def _deduced_type(value: HostValue, frame: HostFrame) -> CppVariable:
 
 
 def _only_its_type(value: HostValue) -> HostValue:
-    return Pointer(None, value.element) if isinstance(value, Pointer) else None
+    return replace(value, target=None) if isinstance(value, Pointer) else None
 
 
 def _instantiation(call: Call, kernel: Function) -> list[Node]:

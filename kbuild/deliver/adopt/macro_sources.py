@@ -1,4 +1,4 @@
-"""Where the rest of a repository says what a macro is, when a source does not define it."""
+"""Where the rest of a repository defines a macro or a function that a source does not."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kbuild.build.toolchain.cpp import seems_to_define
 from kbuild.deliver.adopt.header_templates import Setting
 from kbuild.deliver.adopt.preprocess import Preprocessed
 from kbuild.deliver.adopt.python_callers import PythonCallers
@@ -43,6 +44,13 @@ class MacroSources:
         ]
         values = {each.value for each in found}
         return found[0] if len(values) == 1 and re.fullmatch(r"[\w.+-]+", found[0].value) else None
+
+    def file_defining(self, name: str) -> Path | None:
+        """Return the nearest `.cu` file that has the body of a device function."""
+        for file, content in self.files_naming(name.rpartition("::")[2]).items():
+            if file.suffix == ".cu" and seems_to_define(content.decode("latin-1"), name):
+                return file
+        return None
 
     def setting(self, name: str) -> Setting | None:
         """Return what a header that the project's build would write says of a macro."""

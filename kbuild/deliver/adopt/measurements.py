@@ -88,7 +88,7 @@ class Measurements:
             edges = np.linspace(0, limit, max(count + bool(buffer.indices.part), 2), dtype=int)
             parts = {"starts": edges[:-1], "ends": edges[1:], "lengths": np.diff(edges)}
             return [int(each) for each in parts.get(buffer.indices.part, edges)]
-        return [limit - 1]
+        return [min(limit - 1, self.draft.dtype_of(buffer).limits[1])]
 
     def _first_run(self, fixed: Mapping[str, int]) -> Run:
         """Return a run that touches as many buffers as can be."""
@@ -111,6 +111,8 @@ class Measurements:
         self.runs = [self._first_run(fixed or {})]
         base = self.runs[0].numbers
         for numbers in self.sampler.around(base):
+            self._add_run({**numbers, **(fixed or {})})
+        for numbers in self.sampler.with_more_blocks([run.numbers for run in self.runs]):
             self._add_run({**numbers, **(fixed or {})})
         for name in self.never_varied():  # Its large values may have been too large to run.
             halved = {n: max(1, base[n] // 2) for n in base if self.sampler.is_size(n)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import subprocess
@@ -9,17 +10,18 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 from kbuild.base.errors import CannotRun
 from kbuild.base.files import read_text
+from kbuild.build.toolchain.libraries import library_of
 from kbuild.build.toolchain.missing_macros import FOR_AMD
 from kbuild.deliver.adopt.build_files import BuildSettings, cmake_defaults, read_build_files
 from kbuild.deliver.adopt.header_templates import HeaderTemplate
 from kbuild.device.emulator.host_libraries import host_compiler
 
-_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(["<])([^">\n\0]+)[">].*', re.MULTILINE)
+_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(["<])([^">\n\0]+)[">]', re.MULTILINE)
 _DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(.*?)[ \t]*(?://.*|/\*.*\*/)?$", re.MULTILINE)
 _COMMENTED_OUT = re.compile(r"//[ \t]*#[ \t]*define[ \t]+(\w+)")
 _INTEGER = re.compile(r"\s+\(?\s*(0[xX][0-9a-fA-F]{1,15}|[1-9][0-9]{0,17}|0)[uUlL]{0,3}\s*\)?")
@@ -47,7 +49,9 @@ _PREDEFINED = """
 # A repository's copy of one of these libraries would be mixed with the toolkit's version.
 _OF_TOOLKIT = ("cub/", "thrust/", "cuda/std/", "cuda/__", "nv/", "cooperative_groups")
 _ROOT_MARKS = (".git", "setup.py", "pyproject.toml", "PKG-INFO", "kbuild.toml")
-_MOST_LEVELS = 7  # between a file and the root of its repository
+_MOST_LEVELS = 12  # between a file and the root of its repository
+_HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".cu", ".inc", ".inl")
+_MOST_HEADERS = 20_000  # among which one is sought
 _TIME_LIMIT = 20
 
 
@@ -67,6 +71,14 @@ class Preprocessed:
     files: set[str]  # the real paths of the file and its headers
     revealing_macros: dict[str, str]  # that are among `flags` since they make its kernels appear
     header_templates: dict[str, HeaderTemplate]  # of the headers that its build would write
+
+
+def source_files(folder: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
+    for above, folders, names in os.walk(folder):
+        is_installed = "pyvenv.cfg" in names
+        kept = (name for name in folders if not name.startswith(".") and name != "site-packages")
+        folders[:] = [] if is_installed else sorted(kept)
+        yield from (Path(above, name) for name in sorted(names) if name.endswith(suffixes))
 
 
 def folders_around(file: Path) -> list[Path]:
@@ -121,7 +133,20 @@ class _Includes:
             if os.path.isfile(folder / name) and folder.parent != Path("/usr"):
                 self.include_folders.append(folder)
                 return folder / name
-        return None
+        return self._find_anywhere(name) if is_quoted or name.endswith((".cuh", ".hpp")) else None
+
+    def _find_anywhere(self, name: str) -> Path | None:
+        """Take the only file in the repository whose path ends with the name."""
+        found = [each for each in self._all_headers if each.endswith(f"/{name}")]
+        if len(found) != 1 or library_of(name):
+            return None
+        self.include_folders.append(Path(found[0].removesuffix(f"/{name}")))
+        return Path(found[0])
+
+    @cached_property
+    def _all_headers(self) -> list[str]:
+        files = source_files(self._around[-1], _HEADER_SUFFIXES)
+        return list(map(str, itertools.islice(files, _MOST_HEADERS)))
 
     def _look_for_template(self, name: str, beside: Path) -> None:
         stem = os.path.splitext(name)[0]
@@ -228,7 +253,9 @@ def _expand(texts: dict[int, str], macros: dict[str, str]) -> str | None:
     definitions = "".join(f"#define {name} {value}\n" for name, value in macros.items())
     given = f'{_PREDEFINED}{definitions}#include "0"\n'.encode(errors="replace")
     try:
-        command = [*host_compiler(), "-E", "-P", "-w", "-nostdinc", "-std=c++17", "-x", "c++", "-"]
+        # With no folder to search, g++ gives up at the first `__has_include(<...>)`.
+        options = ["-E", "-P", "-w", "-nostdinc", "-I.", "-std=c++17", "-x", "c++"]
+        command = [*host_compiler(), *options, "-"]
         with tempfile.TemporaryDirectory(prefix="kbuild-init-") as folder:
             for number, text in texts.items():
                 Path(folder, str(number)).write_bytes(text.encode(errors="replace"))

@@ -13,8 +13,9 @@ from pathlib import Path
 from kbuild.base.errors import KbuildError, UsageError, display_path, suggest
 from kbuild.build.toolchain.cpp import KernelDeclaration
 from kbuild.deliver.adopt.draft import Draft
+from kbuild.deliver.adopt.preprocess import source_files
 from kbuild.deliver.adopt.reading import read_drafts
-from kbuild.deliver.adopt.repository import CUDA_SUFFIXES, Repository, source_files
+from kbuild.deliver.adopt.repository import CUDA_SUFFIXES, Repository
 from kbuild.deliver.adopt.source_index import SourceIndex
 from kbuild.deliver.adopt.syntax import Function, text_of
 from kbuild.recipe.model import Project

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import ml_dtypes
 from tree_sitter import Node
@@ -58,11 +60,16 @@ def _drafts_of_file(
         except RecursionError:  # The host's values are nested too deeply to be written out.
             return _Reader(repository, index, kernel, []).draft
 
-    yield read(find_sites(repository, index, kernel, follows_callers=True))
-    yield read(find_sites(repository, index, kernel, follows_callers=False))
     # The sites are found anew, since reading them names their symbols for that draft.
-    sites = find_sites(repository, index, kernel, follows_callers=False)
-    draft = read([each.only_types() for each in sites])
+    find = partial(find_sites, repository, index, kernel)
+    yield read(find(follows_callers=True))
+    yield read(find(follows_callers=False))
+    yield read([each.with_free_arguments() for each in find(follows_callers=False)])
+    # The first launch may be for an odd case. One that a lost `switch` chooses is no safer.
+    sites = find(follows_callers=False)
+    if len(sites) > 1 and not any(each.findings.lost_choices for each in sites):
+        yield read(sites[::-1])
+    draft = read([each.only_types() for each in find(follows_callers=False)])
     if draft.inputs.keys() <= {each.name for each in draft.arguments}:  # The kernel has bounds.
         yield draft
 
@@ -125,10 +132,13 @@ class _Reader:
             if argument.descriptor:
                 sizes = [self._speller.spell(each) or "1" for each in tensor.likely_shape() or ()]
                 draft.describe(argument, sizes)
+                if argument.place and "." not in argument.place[1]:  # The kernel may ask its sizes.
+                    self._frame.variables[kernel.parameters[argument.place[0]].name] = tensor
         self._frame.declare(items(kernel.body))
         self._read_launch()
         self._read_conditions()
         self._read_kernel()
+        drafter.layouts.tie_scalars()
         for argument, tensor in drafter.tensors:
             self._read_sizes(argument, tensor, shapes.get(tensor) or tensor.likely_shape())
         for argument, count in drafter.spans:
@@ -167,7 +177,9 @@ class _Reader:
             f for each in divisors if isinstance(each, TERMS) for f in terms.factors(expand(each))
         )
         texts = (self._speller.spell(each, adds_inputs=False) for each in factors)
-        draft.divisors = [each for each in dict.fromkeys(texts) if each and not each.isdecimal()]
+        # An inner axis is a factor of more divisors, or else it is split off first.
+        uses = Counter(each for each in texts if each and not each.isdecimal())
+        draft.divisors = [each for each, _ in uses.most_common()]
         bound, is_per_thread = kernel_text.index_bound(kernel.body, "x")
         if bound and is_per_thread:
             draft.thread_bound = self._spell_constant(bound) or ""
@@ -334,10 +346,12 @@ class _Reader:
         self, argument: DraftArgument, tensor: Tensor, shape: list[Term] | None
     ) -> None:
         argument.filling, argument.initial = tensor.filling, tensor.initial
-        if argument.descriptor:
+        if argument.descriptor or tensor.is_divided:
             return
         if tensor.nbytes is not None:
             shape = self._element_count(argument, expand(tensor.nbytes))
+        elif shape and argument.is_complex and shape[-1] != 2:
+            shape = [*shape, 2]
         sizes = [self._speller.spell(each, adds_inputs=False) for each in shape or ()]
         # A `bool` cannot be a dimension.
         if all(each and self.draft.booleans.isdisjoint(terms.parsed(each).names) for each in sizes):

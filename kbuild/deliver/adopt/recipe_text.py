@@ -25,9 +25,9 @@ def _heading(draft: Draft, folder: Path) -> list[str]:
         lines += (f"# {line}".rstrip() for line in _printable(f"TODO: {todo}").splitlines())
     lines += (f"# Note: {note}." for note in draft.notes)
     lines.append(f"source = {inline_toml(os.path.relpath(draft.source, folder))}")
-    if draft.include:
-        folders = [os.path.relpath(each, folder) for each in draft.include]
-        lines.append(f"include = {inline_toml(folders)}")
+    for key, paths in (("link", draft.link), ("include", draft.include)):
+        if paths:
+            lines.append(f"{key} = {inline_toml([os.path.relpath(p, folder) for p in paths])}")
     if draft.headers:
         prelude = "\n".join(f"#include <{each}>" for each in draft.headers)
         lines.append(f"prelude = {inline_toml(prelude)}")
@@ -50,7 +50,11 @@ def _arguments(draft: Draft) -> list[str]:
     lines.append("]")
     arrays = {each.table: {"slices": each.name} for each in draft.buffers if each.table}
     optional: list[tuple[str, object, str]] = [
-        ("arrays", arrays, "Each has a pointer to every row of a buffer."),
+        (
+            "arrays",
+            arrays | draft.arrays,
+            "A list of numbers, or a pointer to every row of a buffer.",
+        ),
         ("structs", draft.structs, "Structs passed by value. A member left out is zero."),
         ("symbols", draft.symbols, "These variables are set before each call."),
         ("variants", draft.variants, "The caller chooses among these. All are built."),

@@ -13,7 +13,7 @@ from pathlib import Path
 from kbuild.base.errors import KbuildError
 from kbuild.deliver.adopt import syntax
 from kbuild.deliver.adopt.macro_sources import MacroSources
-from kbuild.deliver.adopt.preprocess import folders_around, without_directives
+from kbuild.deliver.adopt.preprocess import folders_around, source_files, without_directives
 from kbuild.deliver.adopt.python_callers import PythonCallers
 from kbuild.deliver.adopt.source_index import Call, SourceIndex
 from kbuild.deliver.adopt.syntax import Function, text_of
@@ -23,14 +23,6 @@ _HOST_SUFFIXES = (*CUDA_SUFFIXES, ".cpp", ".cc", ".c", ".h", ".hpp")
 _MOST_NEIGHBOURS = 4  # files that are parsed in a search for one function
 _MOST_HEADERS = 20  # through which a file may be included
 _MOST_FILES = 2000  # that are searched for a name
-
-
-def source_files(folder: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
-    for above, folders, names in os.walk(folder):
-        is_installed = "pyvenv.cfg" in names
-        kept = (name for name in folders if not name.startswith(".") and name != "site-packages")
-        folders[:] = [] if is_installed else sorted(kept)
-        yield from (Path(above, name) for name in sorted(names) if name.endswith(suffixes))
 
 
 def _python_files_around(file: Path) -> Iterator[Path]:

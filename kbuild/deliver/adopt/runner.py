@@ -22,7 +22,7 @@ from kbuild.recipe.expr import Value
 from kbuild.recipe.loader import load_recipe
 from kbuild.recipe.model import Project, Recipe
 
-_MOST_BLOCKS = 1056  # of a grid that depends only on the number of SMs, while it is measured
+_MOST_BLOCKS = 132  # of a grid that depends only on the number of SMs, while it is measured
 
 
 class DraftRunner:
@@ -63,6 +63,10 @@ class DraftRunner:
             build = self._compile(draft)
         self.built = build.need()
         self.measured = self.instructions = 0
+
+    @property
+    def failed_builds(self) -> int:
+        return len(self._failures)
 
     def _compile(self, draft: Draft) -> Build:
         """The cache keeps no failures, and a kernel's drafts mostly fail in the same ways."""

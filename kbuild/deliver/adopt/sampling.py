@@ -34,6 +34,7 @@ _REPAIRS = (
     *range(96, 1025, 32),
     *(2**n + k for n in range(10, 15) for k in (0, 32)),
 )
+_LONG_SIZES = tuple(3 * 2**n + 5 for n in range(6, 17))
 _MOST_FIXES = 80  # that are compared, when each breaks another condition
 ATTEMPTS = 12  # to find values at which the kernel runs
 _ALIGNED_STRIDE = 64
@@ -220,6 +221,17 @@ class Sampler:
             if numbers is not None and numbers not in seen:
                 seen.append(numbers)
                 yield numbers
+
+    def with_more_blocks(self, tried: list[Numbers]) -> Iterator[Numbers]:
+        """A block may cover so much that none of the `tried` values needs a second one."""
+        base = tried[0]
+        for axis in self._draft.launch["grid"]:
+            counts = {self.size([axis], each) for each in tried}
+            names = sorted(filter(self.is_size, self.inputs_of(axis))) if len(counts) == 1 else []
+            for name in names:
+                grown = (self.repaired({**base, name: each}, name) for each in _LONG_SIZES)
+                beyond = (each for each in grown if each and self.size([axis], each) not in counts)
+                yield from itertools.islice(beyond, 2)
 
     def larger(self, base: Numbers) -> Iterator[Numbers]:
         """Yield ever larger values, until a buffer is large enough to be timed."""

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 
 from kbuild.base.errors import KbuildError
-from kbuild.deliver.adopt import conditions, indices, strides
+from kbuild.deliver.adopt import conditions, indices, strides, windows
 from kbuild.deliver.adopt.accesses import Access
 from kbuild.deliver.adopt.draft import Draft
 from kbuild.deliver.adopt.measurements import Measurements
@@ -35,6 +35,7 @@ _CHANGES: tuple[tuple[Callable[[Measurements], Iterator[Draft]], bool], ...] = (
     (conditions.require_limits, False),
     (conditions.require_multiples, False),
     (conditions.require_windows, False),
+    (windows.require_boxes, False),
     (strides.make_unnamed_dense, False),
     (conditions.require_relations, False),
     (conditions.tie_free_inputs, False),

@@ -30,6 +30,8 @@ _LIBRARY_TYPES = {
     **dict.fromkeys(("at::BFloat16", "c10::BFloat16", "cutlass::bfloat16_t"), "__nv_bfloat16"),
     **dict.fromkeys(("c10::Float8_e4m3fn", "cutlass::float_e4m3_t"), "__nv_fp8_e4m3"),
     **dict.fromkeys(("c10::Float8_e5m2", "cutlass::float_e5m2_t"), "__nv_fp8_e5m2"),
+    **dict.fromkeys(("cuComplex", "cuFloatComplex", "cufftComplex"), "float2"),
+    **dict.fromkeys(("cuDoubleComplex", "cufftDoubleComplex"), "double2"),
     "signed char": "int8_t",
 }
 

@@ -142,6 +142,8 @@ class TemplateArguments:
         return not typed.isdisjoint(kernel_text.used_as_indices(self._kernel))
 
     def _is_undeclared(self, variable: CppVariable) -> bool:
+        if "decltype" in variable.base:  # It names a variable of the host's.
+            return True
         if variable.dtype or self._index.is_struct(variable.base):
             return False
         if self._index.is_local_type(re.split("[<:]", variable.base)[0]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -25,6 +26,9 @@ from kbuild.device.worker import DeviceWorker
 from kbuild.plan.artifact import Artifact
 from kbuild.recipe.model import Project
 
+# Each variant compiles all the file's kernels. This many bytes of PTX take about half a minute.
+_MOST_PTX = 2_000_000
+
 
 def best_draft(
     drafts: Iterator[Draft], project: Project, builder: Builder, worker: DeviceWorker
@@ -40,22 +44,28 @@ def best_draft(
 
 def _first_complete(drafts: Iterator[Draft], runner: DraftRunner) -> Draft:
     first = next(drafts)
-    texts, sources = {recipe_text(first, runner.folder)}, {first.source}
+    texts, compiled = {recipe_text(first, runner.folder)}, [_what_is_compiled(first)]
     best = _complete(first, runner)
     while not _is_complete(best) and (draft := next(drafts, None)):
         text = recipe_text(draft, runner.folder)
-        if text in texts or not _may_improve(best, draft, sources):
+        if text in texts or not _may_improve(best, draft, compiled):
             continue
         texts.add(text)
-        sources.add(draft.source)
+        compiled.append(_what_is_compiled(draft))
         best = _better(best, _complete(draft, runner))
     return best
 
 
-def _may_improve(best: Draft, draft: Draft, tried_sources: Collection[Path]) -> bool:
-    """Only another source can help a draft that does not build, and only then is one tried."""
+def _what_is_compiled(draft: Draft) -> object:
+    arguments = re.findall(r"\w+", draft.callee)
+    choices = {**draft.variants, **draft.params}
+    return draft.source, [choices.get(each, [each])[0] for each in arguments]
+
+
+def _may_improve(best: Draft, draft: Draft, compiled: Collection[object]) -> bool:
+    """Another source is tried only for a draft that does not build."""
     if best.trial == "not_built":
-        return draft.source not in tried_sources
+        return _what_is_compiled(draft) not in compiled
     if draft.source != best.source or draft.guesses:  # No run settles those guesses.
         return False
     return not (_may_blame_launch(best) and draft.guessed_launch)
@@ -166,6 +176,11 @@ def _accesses(draft: Draft, module: PtxModule, artifact: Artifact) -> dict[str, 
 def _try_other_variants(draft: Draft, runner: DraftRunner) -> None:
     """Leave out each value of a variant that does not work as the first one does."""
     others = [(name, each) for name, values in draft.variants.items() for each in values[1:]]
+    affordable = _MOST_PTX // len(runner.built.artifact.ptx_bytes)
+    for name, value in others[affordable:]:
+        draft.variants[name].remove(value)
+        draft.notes.append(f"{name} = {toml(value)} is left out: the file is slow to compile")
+    del others[affordable:]
     builds = runner.builder.build([runner.config(draft, {name: each}) for name, each in others])
     for (name, value), build in zip(others, builds, strict=True):
         try:
