@@ -2,7 +2,7 @@
 
 adoption.toml lists the kernels. Their packages are fetched with pip or apt-get, and none of their
 code is kept here. apt-get needs `deb-src` lines for Debian 12. Some kernels use the headers of the
-wheels torch, nvidia-curand and cupy-cuda13x, so install those first.
+wheels torch, nvidia-curand, nvidia-cufft and cupy-cuda13x, so install those first.
 """
 
 import argparse
