@@ -75,7 +75,7 @@ def compile_part(job: CompileJob, number: int) -> Part:
     if number < job.parts:
         source = part_of(job.tree.files[MAIN], number, job.parts)
     else:
-        source = outline_of(_with_probe(job, job.kernels))
+        source = outline_of(probe.with_probe(job, job.kernels))
     with _build_folder(job) as folder:
         return _compile_unit(job, folder, source, wanted=None)
 
@@ -113,11 +113,6 @@ def run_on_node(job: CompileJob, memo: CompilerMemo) -> Artifact | CompileFailur
     return run(replace(job, compiler=local))
 
 
-def _with_probe(job: CompileJob, kernels: Sequence[str]) -> bytes:
-    probe_text = probe.probe_text(kernels, job.layout_queries)
-    return job.tree.files[MAIN] + f'#line 1 "{CALLS}"\n{probe_text}'.encode()
-
-
 def _compile(job: CompileJob, folder: Path, parts: Sequence[Part]) -> Artifact | CompileFailure:
     compiler, names = job.compiler, list(job.kernels)
     if "" in names:
@@ -125,7 +120,7 @@ def _compile(job: CompileJob, folder: Path, parts: Sequence[Part]) -> Artifact |
         if isinstance(only, CompileFailure):
             return only
         names[names.index("")] = only
-    source = _with_probe(job, names)
+    source = probe.with_probe(job, names)
     wanted = [*names, *(owner for owner, _ in job.layout_queries)]
     units = []
     for part in parts or [_compile_unit(job, folder, source, wanted)]:
