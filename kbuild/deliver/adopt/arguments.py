@@ -291,14 +291,14 @@ class ArgumentDrafter:
 
     def _add(self, member: _Member) -> DraftArgument:
         variable, dtype, lanes = self._pointee(member)
+        type_names = (member.variable.base, variable.type, variable.base)
         argument = DraftArgument(
             self._draft.new_name(member.wanted_name),
             dtype or ("u8" if variable.is_pointer else "i32"),
             variable.is_pointer,
             lanes,
             variable.is_const,
-            is_complex="complex"
-            in f"{member.variable.base} {variable.type} {variable.base}".lower(),
+            is_complex=any("complex" in each.lower() for each in type_names),
             place=None if member.position is None else (member.position, member.path),
         )
         if dtype is None:

@@ -17,6 +17,7 @@ from kbuild.deliver.adopt.undefined_macros import (
     without_doubtful_macros,
 )
 from kbuild.hardware.target import Arch
+from kbuild.recipe.expr import Value
 from kbuild.runtime.dtypes import DTYPES
 
 # These are added if the compiler's error has the words. torch gives most to every extension.
@@ -170,9 +171,13 @@ def _with_other_variants(draft: Draft, message: str) -> Iterator[Draft]:
             yield _with_fixed_type(draft, name, "int")
         elif others:
             other = draft.copy()
-            other.variants[name] = others
-            other.notes.append(f"{name} = {toml(first)} is left out: it does not build")
+            leave_out(other, name, first, "it does not build")
             yield other
+
+
+def leave_out(draft: Draft, variant: str, value: Value, reason: str) -> None:
+    draft.variants[variant].remove(value)
+    draft.notes.append(f"{variant} = {toml(value)} is left out: {reason}")
 
 
 def _with_fixed_type(draft: Draft, variant: str, cpp_type: str) -> Draft:

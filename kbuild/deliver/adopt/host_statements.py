@@ -181,19 +181,22 @@ class HostFrame(HostExpressions):
                 self._expression_statement(items(node)[0], is_certain)
             elif node.type == "do_statement":  # It is taken to run once, which may be a condition.
                 self._execute(items(part(node, "body")), is_certain)
-                again = self.evaluate(part(node, "condition"))
-                if isinstance(again, TERMS) and is_certain:
-                    self._findings.conditions.append(apply("not", again))
+                self._require_end_of(node, is_certain)
             elif node.type == "while_statement" and "%" in text_of(part(node, "condition")):
                 # It seeks a divisor, and the draft keeps to sizes that need no search.
-                again = self.evaluate(part(node, "condition"))
-                if isinstance(again, TERMS) and is_certain:
-                    self._findings.conditions.append(apply("not", again))
-                else:
+                if not self._require_end_of(node, is_certain):
                     self._forget_assigned(node)
             elif node.type in (*syntax.LOOPS, "switch_statement") and not self._doubling_loop(node):
                 self._forget_assigned(node)
         return None
+
+    def _require_end_of(self, loop: Node, is_certain: bool) -> bool:
+        """Make it a condition that the loop goes no further. Return whether that was possible."""
+        again = self.evaluate(part(loop, "condition"))
+        if isinstance(again, TERMS) and is_certain:
+            self._findings.conditions.append(apply("not", again))
+            return True
+        return False
 
     def _expression_statement(self, node: Node, is_certain: bool) -> None:
         assertion = library.ASSERTION.fullmatch(text_of(part(node, "function")))
@@ -354,9 +357,8 @@ def _leaves(statement: Node | None) -> bool:
 def deduce(name: str, function: Function, arguments: Sequence[HostValue]) -> Type | None:
     """Return the type that the arguments give to a function's template parameter."""
     for parameter, argument in zip(function.parameters, arguments, strict=False):
-        is_accessor = isinstance(argument, Pointer) and argument.accessor
-        if is_accessor and re.search(rf"< ?{re.escape(name)} ?[,>]", parameter.variable.base):
-            assert isinstance(argument, Pointer)
+        is_inside = re.search(rf"< ?{re.escape(name)} ?[,>]", parameter.variable.base)
+        if is_inside and isinstance(argument, Pointer) and argument.accessor:
             return argument.element
         if parameter.variable.base != name:
             continue

@@ -112,8 +112,10 @@ def _settle_size(seen: Measurements, buffer: DraftArgument) -> None:
         exact = seen.fit(buffer)
         fit, is_tight = (exact, True) if exact else seen.fit_from_above(buffer)
         buffer.sizes = _in_memory_order(seen, buffer, fit.sizes())
-        if not fit.is_plain() and (cover := seen.fit_from_above(buffer))[1]:
-            buffer.cover = _in_memory_order(seen, buffer, cover[0].sizes())
+        if not fit.is_plain():
+            cover, covers_tightly = seen.fit_from_above(buffer) if exact else (fit, is_tight)
+            if covers_tightly:
+                buffer.cover = _in_memory_order(seen, buffer, cover.sizes())
         block = {name for each in draft.launch["block"] for name in parsed(each).names}
         if not is_tight:
             buffer.guess = buffer.guess or LOOSE_SIZE

@@ -14,11 +14,11 @@ from kbuild.build.ptx.parser import parse_ptx
 from kbuild.build.ptx.syntax import PtxModule
 from kbuild.deliver.adopt import cases
 from kbuild.deliver.adopt.accesses import Access, find_accesses
-from kbuild.deliver.adopt.building import build_with_remedies
+from kbuild.deliver.adopt.building import build_with_remedies, leave_out
 from kbuild.deliver.adopt.draft import Draft
 from kbuild.deliver.adopt.launch_guess import GUESSED_SMEM
 from kbuild.deliver.adopt.open_integers import settle_open_integers
-from kbuild.deliver.adopt.recipe_text import recipe_text, toml
+from kbuild.deliver.adopt.recipe_text import recipe_text
 from kbuild.deliver.adopt.runner import DraftRunner
 from kbuild.deliver.adopt.search import best_measurements
 from kbuild.deliver.adopt.sizing import LOOSE_SIZE, assume_roles, guess_the_rest, settle
@@ -178,8 +178,7 @@ def _try_other_variants(draft: Draft, runner: DraftRunner) -> None:
     others = [(name, each) for name, values in draft.variants.items() for each in values[1:]]
     affordable = _MOST_PTX // len(runner.built.artifact.ptx_bytes)
     for name, value in others[affordable:]:
-        draft.variants[name].remove(value)
-        draft.notes.append(f"{name} = {toml(value)} is left out: the file is slow to compile")
+        leave_out(draft, name, value, "the file is slow to compile")
     del others[affordable:]
     builds = runner.builder.build([runner.config(draft, {name: each}) for name, each in others])
     for (name, value), build in zip(others, builds, strict=True):
@@ -189,6 +188,5 @@ def _try_other_variants(draft: Draft, runner: DraftRunner) -> None:
                 case = {each: numbers[each] for each in draft.inputs}
                 runner.worker.call(cases.run, runner.bind(build.config, built, case))
         except KbuildError as error:
-            draft.variants[name].remove(value)
             reason = "it does not build" if build.error else first_line(error.message)
-            draft.notes.append(f"{name} = {toml(value)} is left out: {reason}")
+            leave_out(draft, name, value, reason)
