@@ -382,9 +382,8 @@ struct SpanWalk {
   typename Stage::template Shared<Span> shared;
   typename Stage::Scalars scalars;
 
-  __device__ __forceinline__ void start(const Stage& stage, unsigned number,
-                                        unsigned spans_before) {
-    span.first = spans_before * Span::size & longest_short_row;
+  __device__ __forceinline__ void start(const Stage& stage, unsigned number, unsigned col) {
+    span.first = col & longest_short_row;
     span.offset = 0;
     row = stage.row(number, span.first);
   }

@@ -48,14 +48,14 @@ __device__ __forceinline__ void run_flat(const Stage& given, const FlatSchedule&
   };
   schedule.prefetch.start(stage, [&](bool with_own) {
     for_each_unit([&](Walk& walk, const FlatPlace& place) {
-      walk.start(stage, place.row, place.in_row);
+      walk.start(stage, place.row, place.in_row * Width);
       if (walk.leads()) stage.prefetch_scalars(walk.row);
       prefetch_inputs(stage, walk.row, walk.span, with_own, place.row == 0);
     });
   });
   wait_for_stream();
   for_each_unit([&](Walk& walk, const FlatPlace& place) {
-    walk.start(stage, place.row, place.in_row);
+    walk.start(stage, place.row, place.in_row * Width);
     walk.load(stage);
   });
   for_each_unit([&](Walk& walk, const FlatPlace&) { walk.run(stage); });
@@ -75,8 +75,9 @@ __device__ __forceinline__ void store_tile(T* global, const T* tile) {
 }
 
 // Rows that lie end to end can move as aligned vectors even if those cross the rows' ends. This
-// works on the vector that starts at element `first`. Each of its elements has a walk of its own,
-// whose pointers lead to that element's place in this thread's registers.
+// works on the vector that starts at element `first`. The pointers of its walks lead to the
+// vector's place in this thread's registers. If it may cross a row's end, each element has its own
+// walk.
 template <int Width, class Stage>
 __device__ __forceinline__ void run_crossing_vector(const Stage& stage,
                                                     const FlatSchedule& schedule, unsigned first) {
@@ -92,16 +93,25 @@ __device__ __forceinline__ void run_crossing_vector(const Stage& stage,
     if (access.reads) load_tile<Width>(global, tile);
   });
 
-  SpanWalk<Stage, LooseSpan<1>> walks[Width];
   FlatPlace place(schedule, first);
+  const auto run_spans = [&](auto span) {
+    constexpr int size = decltype(span)::size;
+    SpanWalk<Stage, decltype(span)> walks[Width / size];
 #pragma unroll
-  for (int i = 0; i < Width; ++i, place.advance(schedule)) {
-    walks[i].start(stage, place.row, place.in_row);
-    for_each_tile(walks[i].row, [&](auto*& pointer, auto* tile, Access) { pointer = tile + i; });
-    walks[i].load(stage);
-  }
+    for (int i = 0; i < Width / size; ++i, place.advance(schedule)) {
+      walks[i].start(stage, place.row, place.in_row);
+      for_each_tile(walks[i].row, [&](auto*& pointer, auto* tile, Access) { pointer = tile + i; });
+      walks[i].load(stage);
+    }
 #pragma unroll
-  for (int i = 0; i < Width; ++i) walks[i].run(stage);
+    for (int i = 0; i < Width / size; ++i) walks[i].run(stage);
+  };
+  // All the lanes of a warp take the same branch.
+  const unsigned before = threadIdx.x % 32 * Width;
+  if (place.in_row >= before && place.in_row - before + 32 * Width <= schedule.row_units)
+    run_spans(LooseSpan<Width>{});
+  else
+    run_spans(LooseSpan<1>{});
 
   for_each_tile(start, [](auto* global, auto* tile, Access access) {
     if (access.writes) store_tile<Width>(as_elements_of(global, global), tile);
