@@ -21,6 +21,7 @@ struct ColumnSchedule {
   unsigned splits;   // how many blocks share a group's rows
   unsigned sharers;  // how many of a block's y do so, which is a power of two
   EarlyPrefetch prefetch;
+  NextStart next;
   Merge merge;
 };
 
@@ -186,7 +187,7 @@ class ColumnWalk {
     schedule_.prefetch.start(stage_, [&](bool with_own) {
       prefetch(first_row, with_own, place_.split + place_.sharer + place_.group == 0);
     });
-    wait_for_stream();
+    schedule_.next.wait_for_stream();
     if constexpr (holds_shared) {
       has_row_ = true;
       const Row row = stage_.row(0, 0, first_);
@@ -209,6 +210,7 @@ class ColumnWalk {
         if (Stage::merges > 0 || has_row_) stage_.run(row, scalars[r], *this);
       });
     }
+    schedule_.next.after_loads();
 #pragma unroll
     for (auto& results : results_)
 #pragma unroll

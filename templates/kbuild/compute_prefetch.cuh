@@ -45,6 +45,26 @@ struct EarlyPrefetch {
   }
 };
 
+// This says when the next kernel's blocks may start. That is normally as soon as this kernel has
+// waited. If this one leaves room for only some of them, the others would then crowd onto the first
+// SMs to finish. So it `is_late`, and holds them all back until it has loaded its inputs.
+struct NextStart {
+  bool is_late;
+
+  __device__ __forceinline__ void wait_for_stream() const {
+#if __CUDA_ARCH__ >= 900
+    wait_for_previous_grid();
+    if (!is_late) launch_dependent_grids();
+#endif
+  }
+
+  __device__ __forceinline__ void after_loads() const {
+#if __CUDA_ARCH__ >= 900
+    if (is_late) launch_dependent_grids();
+#endif
+  }
+};
+
 // A kernel that only works on a few partial results is too short to hide the start of the next one.
 // So it lets that start at once, while the kernel that computes the parts is still ending.
 __device__ __forceinline__ void wait_for_partials() {

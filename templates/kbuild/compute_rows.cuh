@@ -41,6 +41,7 @@ struct RowSchedule {
   bool is_dense;             // whether the rows lie end to end in each of their own buffers
   bool is_brief;             // whether it only ends the work of the kernel ahead
   EarlyPrefetch prefetch;
+  NextStart next;
   Merge merge;
   // Blocks that merge through scratch make one pass in each launch. It is the one that follows so
   // many merges.
@@ -198,7 +199,7 @@ class RowWalk {
     if (schedule_.is_brief)
       wait_for_partials();
     else
-      wait_for_stream();
+      schedule_.next.wait_for_stream();
     if constexpr (Tile::holds || loads_ahead) {
       load_vectors(0);
       load_edge();
@@ -234,6 +235,7 @@ class RowWalk {
   template <class... Reducers>
   __device__ __forceinline__ bool merge(Reducers&... reducers) {
     const int merge = merges_++;
+    if (merge == 0) schedule_.next.after_loads();
     if (merges_in_scratch()) {
       if (merge == schedule_.merges_before) {
         Exchange::in_block(1, false, reducers...);

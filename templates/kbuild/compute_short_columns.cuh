@@ -16,6 +16,7 @@ struct ShortColumnSchedule {
   int length;
   int part_length;  // the most elements that a thread takes
   EarlyPrefetch prefetch;
+  NextStart next;
 };
 
 // This is a thread's part of one column: up to `Fours` groups of four elements, and then up to
@@ -36,8 +37,9 @@ class ShortColumnWalk {
     count_ = has_column_ ? clamp(schedule.length - first_, 0, schedule.part_length) : 0;
   }
 
-  __device__ __forceinline__ void run() {
+  __device__ __forceinline__ void run(const NextStart& next) {
     for_each_span([&](auto span, auto& held) { held = stage_.load(row_, span); });
+    next.after_loads();
     stage_.run(row_, stage_.load_scalars(row_), *this);
   }
 
@@ -103,8 +105,8 @@ __device__ __forceinline__ void run_short_columns(const Stage& given,
   const Stage stage = given.with_small_strides();
   ShortColumnWalk<Stage, Fours> walk(stage, schedule);
   schedule.prefetch.start_bulk(stage);
-  wait_for_stream();
-  walk.run();
+  schedule.next.wait_for_stream();
+  walk.run(schedule.next);
 }
 
 }  // namespace kb

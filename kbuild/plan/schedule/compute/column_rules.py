@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 from kbuild.plan.schedule.compute.passes import Passes
 from kbuild.plan.schedule.compute.rules import (
+    NEXT_START_MEMBERS,
     PREFETCH_MEMBERS,
     Choices,
     Kernel,
     Launch,
     Limit,
     Rules,
+    is_crowded,
     is_power_of_two,
+    overridden,
     prefetch_lets,
     split_lets,
     split_limits,
@@ -24,7 +27,6 @@ from kbuild.runtime.arithmetic import prev_pow2
 _HEADER = "compute_columns.cuh"
 _LOADED_REGISTERS = 32  # for the inputs that a thread loads singly at one time
 _REGISTERS = 64  # for the inputs and the partial results of a thread that also reduces its row
-_SUITS_A_CLUSTER = "$groups * $length * $vectors <= 2**19"
 
 
 class _Tile(NamedTuple):
@@ -80,7 +82,7 @@ def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
     aligned, wide, single = _tiles(passes, choices, is_light, arch)
     spread = wide.vectors
     lets = {
-        **_kernel_lets(passes, is_light, spread),
+        **_kernel_lets(passes, choices, is_light, spread),
         "deepest": f"""
             {aligned.rows} if $in_vectors else {wide.rows} if $wants_wide else {single.rows}""",
         **_block_lets(is_light, _merges_slowly(passes)),
@@ -103,10 +105,8 @@ def down_columns(passes: Passes, choices: Choices, arch: int) -> Rules:
             clamp($wave_splits if $filling_splits < 2 and $batches > 12 else $filling_splits,
             1, $batches)""",
     }
-    if aligned.resident == 1:
-        # A GPU holds fewer blocks when they are in clusters, and these are large.
-        blocks = "$group_blocks * $tiles * $wanted_splits"
-        lets["prefers_cluster"] = f"{_SUITS_A_CLUSTER} and {blocks} * $threads <= 384 * target.sms"
+    if is_light and not (_merges_slowly(passes) or choices.lets or choices.unroll):
+        lets = _with_one_wave(passes, lets)
     if choices.has_fixed_order:
         lets["wanted_sharers"] = "next_pow2(max(1, cdiv($length, 4 * max(1, $splits))))"
         lets["threads"] = "256"
@@ -127,7 +127,7 @@ def _merges_slowly(passes: Passes) -> bool:
     return passes.is_light and passes.column_bytes >= 12
 
 
-def _kernel_lets(passes: Passes, is_light: bool, spread: int) -> dict[str, str]:
+def _kernel_lets(passes: Passes, choices: Choices, is_light: bool, spread: int) -> dict[str, str]:
     """Return the lets that say what a thread takes from a row, which is its `unit`.
 
     That is a vector of columns, or `spread` single ones if there are many, or else one.
@@ -143,11 +143,14 @@ def _kernel_lets(passes: Passes, is_light: bool, spread: int) -> dict[str, str]:
             $cols >= (2**16 if $length <= 16 else 2**14) or $cols > 64
             and $elements >= ({2**21 if is_light else 2**20} if $cols >= 512 else 2**23)"""
     suits_wide = "true" if is_light else "not $is_short or $length <= 2"
+    # Given a split or lanes, even a small array moves in vectors.
+    few_elements = 0 if choices.shapes_the_grid else 2**19 if passes.element_stores else 2**20
     return {
         "elements": "$groups * $length * $cols",
         # Short columns have many results, which neighbouring threads should store side by side.
         "is_short": "false" if passes.element_stores else is_short,
-        "in_vectors": "$aligned and not $is_short",
+        # Single columns also spread a small array over more SMs.
+        "in_vectors": f"$aligned and not $is_short and $elements > {few_elements}",
         "has_many_columns": has_many,
         "wants_wide": f"not $in_vectors and $has_many_columns and ({suits_wide})",
         "units": f"""
@@ -221,6 +224,28 @@ def _block_lets(is_light: bool, merges_slowly: bool) -> dict[str, str]:
     }
 
 
+def _with_one_wave(passes: Passes, lets: dict[str, str]) -> dict[str, str]:
+    """Add the case in which there are enough single columns to fill the GPU, with no split."""
+    # Wide tiles make fewer blocks, so they are only for many columns, or to save loading a scalar.
+    is_plain = len(passes.held_inputs) == 1 and not passes.scalar_inputs
+    fewest, most_single = (28, 256) if is_plain else (180, 180)  # for each SM
+    own = {
+        "sm_columns": "max(1, cdiv($groups * $cols, target.sms))",
+        "is_one_wave": f"""
+            not $in_vectors and 128 <= $length <= 4096 and $elements >= 2**22
+            and $cols >= 512 and $sm_columns >= {fewest}""",
+        "wave_sharers": "max(4, min(16, (4096 if $wants_wide else 1024) // $sm_columns))",
+    }
+    one_wave = {
+        "wants_wide": f"$sm_columns > {most_single}",
+        "wanted_sharers": "prev_pow2($wave_sharers)",
+        "threads": "max(256, 32 * $wanted_sharers)",
+        "lanes": "$threads // $wanted_sharers",
+        "wanted_splits": "1",
+    }
+    return own | overridden(lets, "$is_one_wave", one_wave)
+
+
 def along_rows_and_down_columns(passes: Passes, choices: Choices) -> Rules:
     """Its let `fits` says whether a block can hold the row, which the stage needs."""
     vectors = passes.vectors_within(4, _REGISTERS, passes.width * passes.column_bytes // 4)
@@ -230,6 +255,8 @@ def along_rows_and_down_columns(passes: Passes, choices: Choices) -> Rules:
     # over an array that L2 cannot hold.
     has_odd_kernel = passes.count == 1
     suits_singles = "$cols >= 64 and $groups * $length * $cols >= 3 * 2**21"
+    # With few rows, two stages spread over more SMs, and the second finds its inputs in L2.
+    least_rows = "0" if choices.lets else "9 * target.sms // 2"
     # A block's threads wait for one another in each row, so those with few loads also prefetch.
     prefetches = vectors * passes.held_registers < 32
     tile = _Tile(passes.width, vectors, rows=1, resident=1, sm_threads=512, prefetches=prefetches)
@@ -242,7 +269,7 @@ def along_rows_and_down_columns(passes: Passes, choices: Choices) -> Rules:
         "lanes": "next_pow2($needed) if $needed <= 32 else round_up($needed, 32)",
         "fits": f"""
             ($aligned or {suits_singles if has_odd_kernel else "false"})
-            and 1 < $units <= $lanes * $depth
+            and $groups * $length >= {least_rows} and 1 < $units <= $lanes * $depth
             and ($lanes % 32 == 0 and $lanes <= 512 or {is_power_of_two("$lanes", 32)})""",
         "in_vectors": "$aligned",
         "tiles": "1",
@@ -266,16 +293,26 @@ def along_rows_and_down_columns(passes: Passes, choices: Choices) -> Rules:
 def _rules(
     passes: Passes, choices: Choices, own_lets: dict[str, str], kernels: Mapping[str, Kernel]
 ) -> Rules:
+    crowded = is_crowded(passes, "$groups * $length", "$lanes * $block_rows")
+    # The merging kernel starts while this one ends, so its blocks must fit beside these.
+    leaving_room = "prev_pow2(max(1, 512 * target.sms // max(1, $groups * $cols)))"
     lets = {
         "vectors": f"cdiv($cols, {passes.width})",
-        "prefers_cluster": _SUITS_A_CLUSTER,
+        # A GPU holds fewer blocks when they are in clusters.
+        "prefers_cluster": """
+            $groups * $length * $vectors <= 2**19
+            and $group_blocks * $tiles * $wanted_splits * $threads <= 320 * target.sms""",
         **own_lets,
         "group_blocks": "cdiv($groups * $sharers, $block_rows)",
         **split_lets(choices),
         "blocks": "$group_blocks * $tiles * $splits",
         **prefetch_lets(passes, "$groups * $length"),
-        "merge_lanes": "32 if $splits <= 32 else 16 if $splits <= 256 else 8",
-        "mergers": "min(next_pow2(cdiv($splits, 4)), 512 // $merge_lanes)",
+        "starts_next_late": f"$finish != 'second-kernel' and {crowded}",
+        "most_mergers": "64" if choices.has_fixed_order else leaving_room,
+        "merge_lanes": """
+            32 if $splits <= 32 or $most_mergers <= 16 else
+            16 if $splits <= 256 or $most_mergers <= 32 else 8""",
+        "mergers": "min(next_pow2(cdiv($splits, 4)), 512 // $merge_lanes, $most_mergers)",
         "merge_rows": "max($mergers, 128 // $merge_lanes)",
     }
     notes = [
@@ -306,7 +343,7 @@ def _launches(passes: Passes, kernels: Mapping[str, Kernel]) -> list[Launch]:
             when,
             grid="$blocks",
             block=("$lanes", "$block_rows"),
-            schedule=schedule | PREFETCH_MEMBERS,
+            schedule=schedule | PREFETCH_MEMBERS | NEXT_START_MEMBERS,
             cluster="$splits if $finish == 'cluster' else 1",
             smem=f"{smem} if $sharers > 1 or $finish == 'cluster' else 0",
         )

@@ -83,7 +83,8 @@ class Lowering:
         self._key = key
         self._where = where
         self.program = divide(computation.formulas, computation.buffers, f"{key}.")
-        if not choices.has_fixed_order and any(stage.domain.down for stage in self.program.stages):
+        goes_down = any(stage.domain.down for stage in self.program.stages)
+        if goes_down and not choices.are_in_recipe:
             add_transposed_stage(self.program, computation.formulas)
         self._passes = {stage: Passes(stage, self.program) for stage in self.program.every_stage}
         self._strides = {name: self._strides_of(name) for name in self.program.buffers}

@@ -116,9 +116,15 @@ class Passes:
             return True
         if self.domain.down or self.element_stores or not self.domain.rows or not self.merges:
             return False
-        first, *others = self.row_reducers
-        is_mere = not others and first.value.op == "load" and first.state_bytes == first.value_bytes
-        return len(self.domain.cols) == 1 and not is_mere
+        return len(self.domain.cols) == 1 and not self.is_mere_reduction
+
+    @property
+    def is_mere_reduction(self) -> bool:
+        """Whether all that it does along a row is one sum or extreme of one input."""
+        if not self.only_reduces_rows or len(self.row_reducers) > 1:
+            return False
+        (reducer,) = self.row_reducers
+        return reducer.value.op == "load" and reducer.state_bytes == reducer.value_bytes
 
     @property
     def merges_rows_slowly(self) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from kbuild.plan.schedule.compute.flat_rules import flat
 from kbuild.plan.schedule.compute.passes import Passes
 from kbuild.plan.schedule.compute.rules import (
+    NEXT_START_MEMBERS,
     PREFETCH_MEMBERS,
     Choices,
     Kernel,
@@ -16,6 +17,7 @@ from kbuild.plan.schedule.compute.rules import (
     Limit,
     Notes,
     Rules,
+    is_crowded,
     is_power_of_two,
     prefetch_lets,
     split_lets,
@@ -57,6 +59,7 @@ class _RowRules:
         self._has_single_kernel = not (self._holds or choices.has_fixed_order or self._only_loops)
         has_short_kernels = passes.domain.rows and passes.merges and not choices.has_fixed_order
         self._short = ShortRowRules(passes) if has_short_kernels else None
+        self._is_mere_in_words = passes.is_mere_reduction and not passes.has_small_elements
 
     def rules(self) -> Rules:
         passes = self._passes
@@ -72,6 +75,7 @@ class _RowRules:
             "block_rows": "1 if $splits > 1 else max(1, $block_threads // max(1, $lanes))",
             "blocks": "cdiv($rows, $block_rows * $rows_per_thread) * $splits",
             **prefetch_lets(passes, "$rows"),
+            "starts_next_late": self._starts_next_late(),
             "is_brief": "false" if self._is_first_stage else "$blocks <= 8",
         }
         if not passes.merges:
@@ -85,6 +89,12 @@ class _RowRules:
         partials = [*([str(reducers)] if reducers > 1 else []), "$rows", "$partial_count"]
         arrivals = "$rows if $finish == 'last-block' else 0"
         return Rules(lets, self._limits(), self._notes(), self._launches(), partials, arrivals)
+
+    def _starts_next_late(self) -> str:
+        if not self._passes.only_reduces_rows:
+            return "false"
+        crowded = is_crowded(self._passes, "$rows", "$lanes * $block_rows")
+        return f"not ($short or $singly) and $splits == 1 and {crowded}"
 
     def _wanted_splits(self) -> dict[str, str]:
         vectors = self._vectors
@@ -160,13 +170,18 @@ class _RowRules:
             # A short row's lanes are rounded up to a power of two, so they get fewer than these.
             is_large = "$rows * $vectors > 3 * 2**20"
             shallowest = "4 if $splits > 1 else 2"
-            short_odd_depth = 12 if self._passes.merges_rows_slowly else 6
+            short_odd_depth = "6"
+            if self._passes.merges_rows_slowly:
+                short_odd_depth = "12"
+            elif len(self._passes.own_buffers) > 1:
+                short_odd_depth = "(4 if $rows * $vectors <= 2**19 else 6)"
             deepest = f"""
                 (min(6, {vectors}) if $aligned else {short_odd_depth}) if $vectors <= 128 else
                 ({vectors} if $aligned else 4) * (2 if $takes_two_batches else 1)"""
+            longest_odd_batch = 3072 if self._is_mere_in_words else 2048
             lets["takes_two_batches"] = f"""
                 $is_large and not $aligned or $splits == 1 and $rows > target.sms
-                and $vectors > 512 * ({vectors} if $aligned else 4)"""
+                and $vectors > ({512 * vectors} if $aligned else {longest_odd_batch})"""
         return {
             "is_large": is_large,
             **lets,
@@ -200,14 +215,30 @@ class _RowRules:
                 cdiv($cols, {_SINGLE_ITEMS}) if $is_single else
                 cdiv($part_vectors, $depth) if $part_vectors > {in_one_warp}
                 else min(32, cdiv($part_vectors, $depth))""",
+            "whole_warps": f"""
+                round_up($needed if $is_single else min($needed, {self._most_lanes()}), 32)""",
             "wanted_lanes": f"""
                 $short_lanes if $is_short else
                 next_pow2(max($needed, {self._least_lanes()})) if $needed <= 32 else
-                round_up($needed if $is_single else min($needed, {self._most_lanes()}), 32)""",
+                {self._uncrowded_warps()}""",
             "lanes": "$wanted_lanes",  # [reduction] may limit it.
             "singly": f"$is_single and $cols <= $lanes * {_SINGLE_ITEMS}",
             **(short.kernel_lets() if short else {"short": "false", "rows_per_thread": "1"}),
         }
+
+    def _uncrowded_warps(self) -> str:
+        """Return the lanes that either leave room for the next kernel, or else fill the SMs.
+
+        A mere sum or extreme of words has so little to do that it can take either. If its rows are
+        not aligned, an SM holds 1536 of its threads.
+        """
+        if not self._is_mere_in_words or self._choices.has_fixed_order:
+            return "$whole_warps"
+        return """
+            $whole_warps if $aligned or $is_single or $splits > 1
+            or not $rows <= 1536 // $whole_warps * target.sms < 2 * $rows else
+            max(32, 640 * target.sms // $rows // 32 * 32) if $rows * $vectors <= 3 * 2**17 else
+            clamp(round_up(1150 * target.sms // $rows, 32), $whole_warps, 768)"""
 
     def _least_lanes(self) -> str:
         if self._choices.has_fixed_order:
@@ -239,7 +270,7 @@ class _RowRules:
             return """
                 1024 if $rows * $splits <= target.sms else 512 if $splits > 1 else
                 (256 if $sm_rows >= 16 and $vectors <= 8192 else 512) if $is_large else
-                $room if $sm_rows <= 2 and $takes_two_batches else 1024"""
+                ($room if $aligned else 512) if $sm_rows <= 2 and $takes_two_batches else 1024"""
         return "clamp(prev_pow2(max(1, 1024 * target.sms // max(1, $rows * $splits))), 128, 1024)"
 
     def _is_single(self) -> str:
@@ -358,7 +389,7 @@ def _launch(kernel: Kernel, when: str, merges_before: int = 0, is_split: bool = 
     schedule = {name: f"${name}" for name in names}
     schedule |= {"is_dense": "$dense", "parts": parts, "merges_before": str(merges_before)}
     if not merges_before:
-        schedule |= PREFETCH_MEMBERS | {"is_brief": "$is_brief"}
+        schedule |= PREFETCH_MEMBERS | NEXT_START_MEMBERS | {"is_brief": "$is_brief"}
     elif not is_split:
         schedule["is_brief"] = "true"
     grid = f"cdiv($rows, $block_rows * $rows_per_thread) * {parts}"

@@ -28,6 +28,11 @@ class Choices(NamedTuple):
     has_fixed_order: bool = False
 
     @property
+    def are_in_recipe(self) -> bool:
+        """Whether the recipe itself gives some lets or an `unroll`, so no knob can undo them."""
+        return bool(self.places or self.unroll)
+
+    @property
     def shapes_the_grid(self) -> bool:
         """Whether they give lanes or a split, which rules out the kernels that have neither."""
         return "lanes" in self.lets or "splits" in self.lets
@@ -89,9 +94,7 @@ class Shortcut(NamedTuple):
             "block_rows": self.threads,
             "blocks": self.blocks,
         }
-        lets = general.lets | self.lets
-        for name, value in grid.items():
-            lets[name] = f"{value} if {self.when} else {lets[name]}"
+        lets = overridden(general.lets | self.lets, self.when, grid)
         notes = [(f"not {self.when} and ({when})", note) for when, note in general.notes]
         launches = [
             each._replace(when=f"not {self.when} and ({each.when})") for each in general.launches
@@ -101,8 +104,19 @@ class Shortcut(NamedTuple):
         )
 
 
+def overridden(lets: dict[str, str], when: str, values: Mapping[str, str]) -> dict[str, str]:
+    """Return lets that have these `values` if `when` holds, and otherwise those that they had."""
+    return lets | {name: f"{value} if {when} else {lets[name]}" for name, value in values.items()}
+
+
 def is_power_of_two(name: str, most: int) -> str:
     return f"(1 <= {name} <= {most} and {name} == next_pow2({name}))"
+
+
+def _element_bytes(passes: Passes) -> int:
+    """Return the size of one element of each of the inputs that rows do not share."""
+    own_inputs = [name for name in passes.vector_inputs if not passes.is_shared(name)]
+    return max(1, sum(passes.program.buffers[name].dtype.size for name in own_inputs))
 
 
 def bulk_prefetch_lets(passes: Passes, rows: str) -> dict[str, str]:
@@ -111,9 +125,7 @@ def bulk_prefetch_lets(passes: Passes, rows: str) -> dict[str, str]:
     The memory idles for about a microsecond between two kernels, which is time for a few megabytes.
     Any more would only compete with the loads, unless it is the whole of the inputs.
     """
-    buffers = passes.program.buffers
-    own_inputs = [name for name in passes.vector_inputs if not passes.is_shared(name)]
-    element_bytes = max(1, sum(buffers[name].dtype.size for name in own_inputs))
+    element_bytes = _element_bytes(passes)
     most_whole = (4 if passes.domain.down else 6) * 2**20 // element_bytes
     most_of_more = (8 if passes.element_stores else 5) * 2**19 // element_bytes
     return {
@@ -142,6 +154,19 @@ BULK_PREFETCH_MEMBERS = {
     "prefetch.bulk_share": "$bulk_share",
 }
 PREFETCH_MEMBERS = {"prefetch.blocks": "$early_blocks", **BULK_PREFETCH_MEMBERS}
+NEXT_START_MEMBERS = {"next.is_late": "$starts_next_late"}
+
+
+def is_crowded(passes: Passes, rows: str, threads: str) -> str:
+    """Return whether a launch of `$blocks` gains from a late kb::NextStart.
+
+    An SM holds 1024 threads of a kernel that takes 64 registers. So a launch of somewhat over half
+    as many leaves room for only a part of the next. A small array gains more from its prefetch.
+    """
+    room = f"1024 // max(1, {threads}) * target.sms"
+    return f"""
+        10 * $blocks <= 8 * ({room}) < 16 * $blocks
+        and {rows} * $cols > {5 * 2**20 // _element_bytes(passes)}"""
 
 
 def split_lets(choices: Choices, may_use_last_block: bool = True) -> dict[str, str]:

@@ -9,11 +9,13 @@ from __future__ import annotations
 from kbuild.plan.schedule.compute.passes import Passes
 from kbuild.plan.schedule.compute.rules import (
     BULK_PREFETCH_MEMBERS,
+    NEXT_START_MEMBERS,
     Choices,
     Kernel,
     Launch,
     Rules,
     bulk_prefetch_lets,
+    is_crowded,
 )
 from kbuild.plan.schedule.compute.tiny_row_rules import (
     SUITS_TINY_ROWS,
@@ -31,12 +33,10 @@ _MOST_SHARERS = _MOST_THREADS // 32
 def short_columns(passes: Passes, choices: Choices) -> Rules:
     """Its let `fits` says whether the stage runs, and `sharers` how many threads hold a column."""
     fours = prev_pow2(max(1, _REGISTERS // (4 * passes.registers_for_one(passes.held_inputs) or 4)))
-    # With one pass, vectors are quicker down the longer columns of a large array.
-    suits_vectors = "$inner % 8 == 0 and $cols >= 128 and $rows * $cols >= 2**22"
     fits = f"""
         $is_tiny or 0 < $cols and $sharers <= {_MOST_SHARERS} and $rows < 2**31
         and $has_small_strides and $smem <= 48 * 1024 and ($inner >= 16 or $inner == $rows)
-        and not ({suits_vectors if passes.count == 1 else "false"})"""
+        and not ({_suits_general_kernels(passes)})"""
     # Rows of 64 threads store whole cache lines more often.
     threads = f"{_MOST_THREADS} if $sharers > 4 else 256" if passes.element_stores else "256"
     inputs = len(passes.held_inputs)
@@ -47,18 +47,20 @@ def short_columns(passes: Passes, choices: Choices) -> Rules:
         "fewest_sharers": f"1 if $cols < {4 * fours + 4} else cdiv($cols, {4 * fours})",
         # A small array is spread thinly, as long as all its threads fit on the GPU at once. The
         # smallest also leave room for the next kernel's, which would else crowd onto a few SMs.
-        "sm_threads": f"512 if $rows * $cols * {inputs} <= 12_000 * target.sms else 1024",
-        "filling_sharers": "prev_pow2(max(1, $sm_threads * target.sms // max(1, $rows)))",
+        "filling_sharers": f"""
+            prev_pow2(max(1, 512 * target.sms // max(1, $rows)))
+            if $rows * $cols * {inputs} <= 12_000 * target.sms else 1024 * target.sms // $rows""",
         "wanted_sharers": f"""
             max($fewest_sharers, min(cdiv($cols, 8), $filling_sharers, {_MOST_SHARERS}))""",
         "part_length": """
             $cols if $wanted_sharers == 1 else round_up(cdiv($cols, $wanted_sharers), 4)""",
         "sharers": "max(1, cdiv($cols, max(1, $part_length)))",
-        "fits": "false" if choices.lets or choices.unroll else fits,
+        "fits": "false" if choices.lets else fits,
         "threads": threads,
         "lanes": "prev_pow2(max(32, $threads // $sharers))",
         "smem": f"0 if $sharers == 1 else $lanes * $sharers * {thread_bytes}",
         "blocks": "$tiny_blocks if $is_tiny else cdiv($rows, $lanes)",
+        "starts_next_late": is_crowded(passes, "$rows", "$lanes * $sharers"),
         **bulk_prefetch_lets(passes, "$rows"),
     }
     call = f"run_short_columns<{fours}>"
@@ -68,9 +70,24 @@ def short_columns(passes: Passes, choices: Choices) -> Rules:
         when="not $is_tiny",
         grid="$blocks",
         block=("$lanes", "$sharers"),
-        schedule=schedule | BULK_PREFETCH_MEMBERS,
+        schedule=schedule | BULK_PREFETCH_MEMBERS | NEXT_START_MEMBERS,
         smem="$smem",
     )
     launches = [tiny_row_launch(passes, "tiny_columns"), launch]
     note = "columns of {$cols} are short, so each stays in the registers of {$sharers} thread(s)"
     return Rules(lets, [], [("true", note)], launches, partials=["0"], arrivals="0")
+
+
+def _suits_general_kernels(passes: Passes) -> str:
+    """With one pass, those may be quicker down the longer columns of a large array."""
+    if passes.count > 1:
+        return "false"
+    reasons = ["$inner % 8 == 0"]  # They then load vectors.
+    if passes.is_light and not passes.element_stores and passes.partial_bytes < 12:
+        # These take them one wave. A thread there loads a row's weight once for several columns.
+        is_long, least = ("true", 180) if passes.shared_inputs else ("$cols > 288", 64)
+        fills_the_gpu = f"$inner >= 512 and {least} * target.sms < $rows <= 1024 * target.sms"
+        reasons.append(f"{is_long} and {fills_the_gpu}")
+        if not passes.has_small_elements:
+            reasons.append("$inner >= 512 and $rows * $cols >= 2**24")
+    return f"$cols >= 128 and $rows * $cols >= 2**22 and ({' or '.join(reasons)})"
