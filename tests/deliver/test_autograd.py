@@ -231,7 +231,7 @@ def test_a_derived_backward_gives_torch_s_gradients_and_repeats_its_bits(load, t
         return torch.nn.functional.layer_norm(x[..., :40], (40,), w, b).sin()
 
     for of_weights in (True, False):
-        x = randn(2, 33, 48, grad=True, dtype=torch.float32)
+        x = randn(2, 300, 48, grad=True, dtype=torch.float32)
         w, b = (randn(40, grad=of_weights, dtype=torch.float32) for _ in range(2))
         assert_same_gradients(torch, ours, theirs, x, w, b)
     w.requires_grad_()

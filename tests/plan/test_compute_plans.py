@@ -23,6 +23,7 @@ def plan(box, name, *settings):
         ("softmax", (64, 131_072), 1, "a cluster merges the partial results"),
         ("softmax", (4, 2_000_000), 2, "a row is loaded again for each of its 2 passes"),
         ("rmsnorm_backward", (4096, 4096), 1, "those down the columns share one read"),
+        ("rmsnorm_backward", (100, 4096), 2, "the array is small"),
         ("rmsnorm_backward", (4096, 4097), 2, "the rows are not aligned"),
     ],
 )
@@ -30,6 +31,28 @@ def test_plan_says_how_often_an_input_is_read_and_why(box, name, shape, reads, w
     found = plan(box, name, "T=bf16", "rows={}".format(*shape), "cols={1}".format(*shape))
     assert found["reads"]["x"] == reads
     assert why in " ".join(found["notes"])
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "kernel", "blocks", "is_late"),
+    [
+        ("row_sum", (300, 5000), "aligned_rows", 300, False),
+        ("row_sum", (345, 6000), "aligned_rows", 345, True),
+        ("col_sum", (41, 34_321), "short_columns", 269, True),
+        ("col_sum", (528, 10_925), "odd_columns", 342, True),
+        ("col_sum", (600, 7001), "odd_columns", 219, False),
+    ],
+)
+def test_a_launch_that_would_crowd_the_next_holds_it_back(
+    box, device, name, shape, kernel, blocks, is_late
+):
+    settings = ["T=f32", "rows={}".format(*shape), "cols={1}".format(*shape)]
+    found = plan(box, name, *settings)
+    assert [(each["kernel"], each["grid"][0]) for each in found["launches"]] == [(kernel, blocks)]
+    assert any("wait for this one's loads" in note for note in found["notes"]) == is_late
+    if is_late and (device == "cuda" or shape[0] * shape[1] < 2**22):
+        options = [*(f"--set={each}" for each in settings), "--no-edges", "--device", device]
+        assert set(box.json("verify", name, *options).statuses) == {"pass"}
 
 
 @pytest.mark.slow

@@ -366,6 +366,7 @@ def test_short_columns_stay_in_registers_unless_the_recipe_gives_a_schedule(box)
     assert automatic["values"]["reduction.splits"] == 1
     for keys in ({"split": 1}, {"threads": 128}, {"unroll": 2}):
         assert planned(**keys)["launches"][0]["kernel"] == "odd_columns"
+        assert "short_columns" not in box.run("render", "k.toml").out
 
 
 def test_a_variant_may_leave_the_widest_input_out_of_before(box, device):

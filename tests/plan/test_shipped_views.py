@@ -21,6 +21,7 @@ PRODUCT = {"m": 70, "n": 136, "k": 24}
         ("rmsnorm", {"T": "bf16"}, ROWS),
         ("softmax_backward", {"T": "bf16"}, ROWS),
         ("rmsnorm_backward", {"T": "bf16"}, ROWS),
+        ("rmsnorm_backward", {"T": "bf16"}, {"rows": 600, "cols": 72}),  # in one kernel
         ("transpose", {"T": "f32"}, ROWS),
         ("transpose", {"T": "f32"}, {"rows": 60, "cols": 64}),  # by vectors
         ("row_max", {"T": "f32"}, ROWS),

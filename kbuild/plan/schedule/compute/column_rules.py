@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from kbuild.plan.schedule.compute.passes import Passes
 from kbuild.plan.schedule.compute.rules import (
+    LATE_START_NOTE,
     NEXT_START_MEMBERS,
     PREFETCH_MEMBERS,
     Choices,
@@ -322,10 +323,14 @@ def _rules(
             " row(s) of {$lanes} threads take turns",
         ),
         ("not $aligned", "the rows are not aligned, so their elements move singly"),
-        ("$aligned and not $in_vectors", "the columns are short, so their elements move singly"),
+        (
+            "$aligned and not $in_vectors",
+            "the columns are short or the array is small, so elements move singly",
+        ),
         *split_notes(
             choices, "{$group_blocks * $tiles} block(s) cannot keep {target.sms} SMs busy"
         ),
+        LATE_START_NOTE,
     ]
     limits = split_limits(choices, "$blocks")
     partials = [*(["$groups"] if passes.domain.groups else []), "$partial_count", "$cols"]

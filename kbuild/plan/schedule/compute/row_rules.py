@@ -9,6 +9,7 @@ from __future__ import annotations
 from kbuild.plan.schedule.compute.flat_rules import flat
 from kbuild.plan.schedule.compute.passes import Passes
 from kbuild.plan.schedule.compute.rules import (
+    LATE_START_NOTE,
     NEXT_START_MEMBERS,
     PREFETCH_MEMBERS,
     Choices,
@@ -372,7 +373,7 @@ class _RowRules:
             ]
             why_split = "a row is too long for one block, or " + why_split
         if passes.merges:
-            notes += split_notes(self._choices, why_split)
+            notes += [*split_notes(self._choices, why_split), LATE_START_NOTE]
         return notes
 
 

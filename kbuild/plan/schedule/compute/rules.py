@@ -155,6 +155,10 @@ BULK_PREFETCH_MEMBERS = {
 }
 PREFETCH_MEMBERS = {"prefetch.blocks": "$early_blocks", **BULK_PREFETCH_MEMBERS}
 NEXT_START_MEMBERS = {"next.is_late": "$starts_next_late"}
+LATE_START_NOTE = (
+    "$starts_next_late",
+    "an SM has room for only some of the next kernel's blocks, so those wait for this one's loads",
+)
 
 
 def is_crowded(passes: Passes, rows: str, threads: str) -> str:

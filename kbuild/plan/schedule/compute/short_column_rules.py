@@ -9,6 +9,7 @@ from __future__ import annotations
 from kbuild.plan.schedule.compute.passes import Passes
 from kbuild.plan.schedule.compute.rules import (
     BULK_PREFETCH_MEMBERS,
+    LATE_START_NOTE,
     NEXT_START_MEMBERS,
     Choices,
     Kernel,
@@ -41,6 +42,7 @@ def short_columns(passes: Passes, choices: Choices) -> Rules:
     threads = f"{_MOST_THREADS} if $sharers > 4 else 256" if passes.element_stores else "256"
     inputs = len(passes.held_inputs)
     thread_bytes = len(passes.row_reducers) * passes.partial_bytes
+    crowded = is_crowded(passes, "$rows", "$lanes * $sharers")
     lets = {
         "is_tiny": SUITS_TINY_ROWS,
         **tiny_row_lets(passes),
@@ -60,7 +62,7 @@ def short_columns(passes: Passes, choices: Choices) -> Rules:
         "lanes": "prev_pow2(max(32, $threads // $sharers))",
         "smem": f"0 if $sharers == 1 else $lanes * $sharers * {thread_bytes}",
         "blocks": "$tiny_blocks if $is_tiny else cdiv($rows, $lanes)",
-        "starts_next_late": is_crowded(passes, "$rows", "$lanes * $sharers"),
+        "starts_next_late": f"not $is_tiny and {crowded}",
         **bulk_prefetch_lets(passes, "$rows"),
     }
     call = f"run_short_columns<{fours}>"
@@ -75,7 +77,8 @@ def short_columns(passes: Passes, choices: Choices) -> Rules:
     )
     launches = [tiny_row_launch(passes, "tiny_columns"), launch]
     note = "columns of {$cols} are short, so each stays in the registers of {$sharers} thread(s)"
-    return Rules(lets, [], [("true", note)], launches, partials=["0"], arrivals="0")
+    notes = [("true", note), LATE_START_NOTE]
+    return Rules(lets, [], notes, launches, partials=["0"], arrivals="0")
 
 
 def _suits_general_kernels(passes: Passes) -> str:
