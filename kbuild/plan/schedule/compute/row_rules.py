@@ -29,6 +29,7 @@ from kbuild.plan.schedule.compute.short_row_rules import ShortRowRules
 from kbuild.plan.schedule.compute.tiny_row_rules import tiny_rows
 
 _SINGLE_ITEMS = 4  # that a thread takes from a row of a small array that is not aligned
+_MERE_THREADS = 1536  # that an SM holds, of a mere sum or extreme of words that are not aligned
 _LEAN_VECTORS = 4  # A thread that holds no more than these needs few registers.
 
 
@@ -94,7 +95,10 @@ class _RowRules:
     def _starts_next_late(self) -> str:
         if not self._passes.only_reduces_rows:
             return "false"
-        crowded = is_crowded(self._passes, "$rows", "$lanes * $block_rows")
+        sm_threads = (
+            f"(1024 if $aligned else {_MERE_THREADS})" if self._is_mere_in_words else "1024"
+        )
+        crowded = is_crowded(self._passes, "$rows", "$lanes * $block_rows", sm_threads)
         return f"not ($short or $singly) and $splits == 1 and {crowded}"
 
     def _wanted_splits(self) -> dict[str, str]:
@@ -230,14 +234,13 @@ class _RowRules:
     def _uncrowded_warps(self) -> str:
         """Return the lanes that either leave room for the next kernel, or else fill the SMs.
 
-        A mere sum or extreme of words has so little to do that it can take either. If its rows are
-        not aligned, an SM holds 1536 of its threads.
+        A mere sum or extreme of words has so little to do that it can take either.
         """
         if not self._is_mere_in_words or self._choices.has_fixed_order:
             return "$whole_warps"
-        return """
+        return f"""
             $whole_warps if $aligned or $is_single or $splits > 1
-            or not $rows <= 1536 // $whole_warps * target.sms < 2 * $rows else
+            or not $rows <= {_MERE_THREADS} // $whole_warps * target.sms < 2 * $rows else
             max(32, 640 * target.sms // $rows // 32 * 32) if $rows * $vectors <= 3 * 2**17 else
             clamp(round_up(1150 * target.sms // $rows, 32), $whole_warps, 768)"""
 

@@ -161,13 +161,13 @@ LATE_START_NOTE = (
 )
 
 
-def is_crowded(passes: Passes, rows: str, threads: str) -> str:
+def is_crowded(passes: Passes, rows: str, threads: str, sm_threads: str = "1024") -> str:
     """Return whether a launch of `$blocks` gains from a late kb::NextStart.
 
     An SM holds 1024 threads of a kernel that takes 64 registers. So a launch of somewhat over half
     as many leaves room for only a part of the next. A small array gains more from its prefetch.
     """
-    room = f"1024 // max(1, {threads}) * target.sms"
+    room = f"{sm_threads} // max(1, {threads}) * target.sms"
     return f"""
         10 * $blocks <= 8 * ({room}) < 16 * $blocks
         and {rows} * $cols > {5 * 2**20 // _element_bytes(passes)}"""
