@@ -49,14 +49,6 @@ def program(path, choices, case):
     return bind(make_plan(config, case, CARDS["H100"]), built)
 
 
-def as_recorded(path, choices, case):
-    """Down columns, the answers are those of the general kernels, which a given split selects."""
-    made = program(path, choices, case)
-    if made.plan.launches[0].kernel in ("short_columns", "tiny_columns"):
-        return program(path, choices | {"reduction.split": 1}, case)
-    return made
-
-
 def run(device, program, inputs):
     with device.open(program) as session:
         for name, array in inputs.items():
@@ -168,7 +160,7 @@ def run_shipped(remote, name):
     if "int4" in name:  # whole groups of weights
         shapes = [shape | {"k": shape["k"] // 128 * 128} for shape in shapes]
     for choices, shape in itertools.product(multiply(recipe.variants), shapes):
-        made = as_recorded(path, choices, {"a": 1.375, "iterations": 9, "batch": 2} | shape)
+        made = program(path, choices, {"a": 1.375, "iterations": 9, "batch": 2} | shape)
         # Inputs of the usual size would overflow a product in f16.
         scale = 2**-6 if "k" in shape and "f16" in choices.values() else 1
         inputs = {buffer.name: shipped_input(buffer, scale) for buffer in made.plan.inputs}
@@ -190,5 +182,7 @@ def profiled():
     found["saxpy"] = program(RECIPES / "saxpy.toml", {}, {"n": 100_003})
     found["row_max"] = program(RECIPES / "row_max.toml", {}, {"rows": 300, "cols": 4096})
     found["row_sum"] = program(RECIPES / "row_sum.toml", {}, {"rows": 1000, "cols": 32})
-    found["col_sum"] = as_recorded(RECIPES / "col_sum.toml", {}, {"rows": 512, "cols": 4096})
+    columns, case = RECIPES / "col_sum.toml", {"rows": 512, "cols": 4096}
+    found["col_sum"] = program(columns, {"reduction.split": 1}, case)
+    found["col_sum in registers"] = program(columns, {}, {"rows": 60, "cols": 4096})
     return found
