@@ -9,16 +9,33 @@ import statistics
 from pathlib import Path
 
 HERE = Path(__file__).parent
+RATIOS = HERE / "recorded/drawn.csv"
 TICKS = [0.75, 1, 1.5, 2, 3, 5, 8]
+
+
+def read_dots():
+    with RATIOS.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def replace_line(work, ratios):
+    """Give a line of the plot new pairs of a shape and a ratio. It keeps its place and its peer."""
+    dots = read_dots()
+    start = [dot["work"] for dot in dots].index(work)
+    new = [{**dots[start], "shape": shape, "ratio": f"{ratio:.3f}"} for shape, ratio in ratios]
+    later = [dot for dot in dots[start:] if dot["work"] != work]
+    with RATIOS.open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(dots[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows([*dots[:start], *new, *later])
 
 
 def main():
     import matplotlib.pyplot as plt  # Nothing else needs it, so it is not installed with kbuild.
 
     ratios = {}
-    with (HERE / "recorded/drawn.csv").open() as file:
-        for row in csv.DictReader(file):
-            ratios.setdefault(f"{row['work']}  ({row['peer']})", []).append(float(row["ratio"]))
+    for dot in read_dots():
+        ratios.setdefault(f"{dot['work']}  ({dot['peer']})", []).append(float(dot["ratio"]))
 
     figure, axes = plt.subplots(figsize=(8.5, 4.4), layout="constrained")
     jitter = random.Random(0)
