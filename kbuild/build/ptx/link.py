@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 _STATIC_PREFIX = re.compile(r"__nv_static_(\d+)__")
-_START = re.compile(r"^(?=\.(?:extern|visible|weak|common|entry|func|global|const|shared)\b)", re.M)
+# PTX runs to megabytes, and `re` searches fastest for a pattern that starts with a literal.
+_START = re.compile(r"\n(?=\.(?:extern|visible|weak|common|entry|func|global|const|shared)\b)")
 _TRAILER = re.compile(r"\n[ \t]*\.(?:file|section)\b")
 _NAME = re.compile(r"\.func\s*(?:\([^)]*\)\s*)?([\w$]+)|\.entry\s+([\w$]+)|([\w$]+)\s*[\[=;]")
 _SYMBOL = re.compile(r"(?<![\w$.%])[A-Za-z_$][\w$]*")
@@ -60,7 +62,8 @@ def with_plain_names(ptx: str) -> str:
 def _read(ptx: str) -> _Module:
     trailer = _TRAILER.search(ptx)
     end = trailer.start() + 1 if trailer else len(ptx)
-    header, *texts = _START.split(ptx[:end])
+    bounds = [0, *(match.end() for match in _START.finditer(ptx, 0, end)), end]
+    header, *texts = (ptx[start:stop] for start, stop in pairwise(bounds))
     names = [_NAME.search(text) for text in texts]
     items = [
         _Item(name[name.lastindex or 0], text)
@@ -75,8 +78,9 @@ def _set_apart(ptx: str, number: int, clashing: Collection[str], files_before: i
     if clashing:
         ptx = _SYMBOL.sub(lambda m: f"{m[0]}${number}" if m[0] in clashing else m[0], ptx)
     ptx = ptx.replace("$L__info_string", f"$L__info{number}_string")
-    file_number = r"((?:\.file|\.loc|inlined_at)\s+)(\d+)"
-    return _read(re.sub(file_number, lambda m: f"{m[1]}{int(m[2]) + files_before}", ptx))
+    for word in (r"\.file", r"\.loc", "inlined_at"):
+        ptx = re.sub(rf"({word}\s+)(\d+)", lambda m: f"{m[1]}{int(m[2]) + files_before}", ptx)
+    return _read(ptx)
 
 
 def _reached(items: Sequence[_Item], roots: Collection[str]) -> set[str]:
@@ -89,7 +93,8 @@ def _reached(items: Sequence[_Item], roots: Collection[str]) -> set[str]:
         name = pending.pop()
         if name in texts and name not in reached:
             reached.add(name)
-            pending += set(_SYMBOL.findall(texts[name]))
+            distinct_words = " ".join(set(texts[name].split()))
+            pending += _SYMBOL.findall(distinct_words)
     return reached
 
 

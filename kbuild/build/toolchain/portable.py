@@ -12,7 +12,7 @@ from kbuild.build.toolchain.cpp import c_string
 
 # Names with internal linkage hold a hash of the source's path.
 _PATH_HASH = re.compile(r"(_GLOBAL__N__|_INTERNAL_|__nv_static_\d+__)[0-9a-f]{8}(?=_)")
-_BYTE_LINES = re.compile(r"(?:^\.b8 \d+(?:,\d+)*\n)+", re.MULTILINE)
+_BYTE_LINES = re.compile(r"\n\.b8 [\d,]+(?:\n\.b8 [\d,]+)*(?=\n)")
 
 
 def portable_text(text: str, system_folders: Sequence[Path], folder: Path) -> str:
@@ -36,9 +36,9 @@ def portable_ptx(ptx: str, system_folders: Sequence[Path], folder: Path) -> str:
         codes = match[0].replace(".b8", "").replace(",", " ").split()
         text = "".join(map(chr, map(int, codes)))
         plain = _plain_names(text)
-        return match[0] if plain == text else f".b8 {','.join(str(ord(c)) for c in plain)}\n"
+        return match[0] if plain == text else f"\n.b8 {','.join(str(ord(c)) for c in plain)}"
 
-    ptx = re.sub(r'^(\s*\.file\s+\d+\s+)"(.*)".*$', file_name, ptx, flags=re.MULTILINE)
+    ptx = re.sub(r'(\n[ \t]*\.file\s+\d+\s+)"(.*)".*', file_name, ptx)
     return _BYTE_LINES.sub(debug_string, _plain_names(ptx))
 
 
