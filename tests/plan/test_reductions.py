@@ -313,6 +313,15 @@ def test_every_shape_that_fits_a_card_has_a_plan_with_small_scratch(config, card
     assert all(math.prod(step.grid) == step.grid[0] for step in plan.launches)
 
 
+@pytest.mark.parametrize("card", ["H100", "L4"])
+def test_any_number_of_rows_near_that_of_the_sms_has_a_plan(card):
+    """The automatic choice changes most often there, and a power of two seldom falls there."""
+    lengths = itertools.cycle([1021, 5000, 14_101, 19_000, 70_001])
+    for config, rows in itertools.product(CONFIGS, range(1, 3 * CARDS[card].sms)):
+        plan = make_plan(config, {"rows": rows, "cols": next(lengths)}, CARDS[card])
+        assert all(math.prod(step.block) <= 1024 for step in plan.launches)
+
+
 def test_fp8_is_reduced_in_f32(box, device):
     box.write(
         "k.toml",

@@ -241,8 +241,8 @@ class _RowRules:
         return f"""
             $whole_warps if $aligned or $is_single or $splits > 1
             or not $rows <= {_MERE_THREADS} // $whole_warps * target.sms < 2 * $rows else
-            max(32, 640 * target.sms // $rows // 32 * 32) if $rows * $vectors <= 3 * 2**17 else
-            clamp(round_up(1150 * target.sms // $rows, 32), $whole_warps, 768)"""
+            clamp(640 * target.sms // $rows // 32 * 32, 32, 1024) if $rows * $vectors <= 3 * 2**17
+            else clamp(round_up(1150 * target.sms // $rows, 32), $whole_warps, 768)"""
 
     def _least_lanes(self) -> str:
         if self._choices.has_fixed_order:
