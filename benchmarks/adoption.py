@@ -58,7 +58,9 @@ def download(package, folder):
         shutil.unpack_archive(archive, folder / "unpacked/wheel", "zip")
     for archive in archives.glob("*.orig.tar.*") if registry == "debian" else ():
         if archive.suffix != ".asc":
-            shutil.unpack_archive(archive, folder / "unpacked", filter="data")
+            # Debian 12's Python has no `filter`, without which a member could land anywhere.
+            (folder / "unpacked").mkdir(exist_ok=True)
+            subprocess.run(["tar", "-xf", archive, "-C", folder / "unpacked"], check=True)
     found = [*folder.glob("unpacked/*"), *(p.parent for p in folder.glob("pip-*/*/PKG-INFO"))]
     if not found:
         sys.exit(f"cannot fetch {package}:\n{done.stderr}")
