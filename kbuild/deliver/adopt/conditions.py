@@ -15,7 +15,6 @@ from kbuild.deliver.adopt.terms import factors_of_text, parsed
 
 _MULTIPLES = {1: (32, 256), 2: (32, 128), 3: (8, 32), 4: (8,)}  # by the number of inputs
 _STEPS = tuple(2**n for n in range(1, 11))
-_LEAST_RUNS = 5  # that have to bear out a condition
 _MOST_RELATIONS = 6  # that are tried for one buffer
 _MOST_TIES = 3  # that are tried for one input
 _VECTOR_WIDTHS = (4, 8, 16)
@@ -187,21 +186,6 @@ def require_limits(seen: Measurements) -> Iterator[Draft]:
             if is_new and fit_exactly(seen.sizes_of(buffer), inputs, {}, is_plain=True):
                 draft = seen.draft.copy()
                 require(draft, f"{name} <= {limit}", f"covers `{name}` only up to {limit}")
-                yield draft
-
-
-def require_windows(seen: Measurements) -> Iterator[Draft]:
-    """A kernel may work on a window of a buffer, which then has to fit into it."""
-    for buffer in seen.unsized:
-        for inner, outer in itertools.permutations(sizes_that_change(seen, buffer), 2):
-            inside = seen.of(seen.draft)
-            inside.runs = [r for r in seen.touching(buffer) if r.numbers[inner] <= r.numbers[outer]]
-            if len(inside.runs) < _LEAST_RUNS:
-                continue
-            fit, is_tight = inside.fit_from_above(buffer)
-            if is_tight and outer in fit.sizes() and inner not in fit.sizes():
-                draft = seen.draft.copy()
-                require(draft, f"{inner} <= {outer}", f"touches a window of `{buffer.name}`")
                 yield draft
 
 

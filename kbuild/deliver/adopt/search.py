@@ -34,7 +34,7 @@ _CHANGES: tuple[tuple[Callable[[Measurements], Iterator[Draft]], bool], ...] = (
     (conditions.require_whole_quotients, False),
     (conditions.require_limits, False),
     (conditions.require_multiples, False),
-    (conditions.require_windows, False),
+    (windows.require_windows, False),
     (windows.require_boxes, False),
     (strides.make_unnamed_dense, False),
     (conditions.require_relations, False),

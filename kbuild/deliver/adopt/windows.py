@@ -1,12 +1,9 @@
-"""Find the conditions of a kernel that works on a box within a buffer, as a crop does.
-
-In `x[(y0 + y) * width + x0 + x]`, a step in `y0` or in the box's height moves the furthest access
-by `width`. So values with the same effect belong to one axis, and that effect is its stride.
-"""
+"""Find the conditions of a kernel that works on only a part of a buffer, as a crop does."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cache
@@ -16,11 +13,31 @@ from kbuild.deliver.adopt.conditions import only_adds, require, sizes_that_chang
 from kbuild.deliver.adopt.draft import Draft, DraftArgument
 from kbuild.deliver.adopt.measurements import Measurements
 
+_LEAST_RUNS = 5  # that have to bear out a condition
 _MOST_NAMES = 12  # Each pair of them takes a run.
 
 
+def require_windows(seen: Measurements) -> Iterator[Draft]:
+    """Require that a window at the buffer's start fits into it. The runs so far can show that."""
+    for buffer in seen.unsized:
+        for inner, outer in itertools.permutations(sizes_that_change(seen, buffer), 2):
+            inside = seen.of(seen.draft)
+            inside.runs = [r for r in seen.touching(buffer) if r.numbers[inner] <= r.numbers[outer]]
+            if len(inside.runs) < _LEAST_RUNS:
+                continue
+            fit, is_tight = inside.fit_from_above(buffer)
+            if is_tight and outer in fit.sizes() and inner not in fit.sizes():
+                draft = seen.draft.copy()
+                require(draft, f"{inner} <= {outer}", f"touches a window of `{buffer.name}`")
+                yield draft
+
+
 def require_boxes(seen: Measurements) -> Iterator[Draft]:
-    """Require that the box fits along each axis."""
+    """Require that a box, which may start anywhere in the buffer, fits along each axis.
+
+    In `x[(y0 + y) * width + x0 + x]`, a step in `y0` or in the box's height moves the furthest
+    access by `width`. So values with the same effect belong to one axis, and that is its stride.
+    """
     for buffer in seen.unsized:
         names = sizes_that_change(seen, buffer)
         if sum(only_adds(seen, buffer, name) for name in names) > 1 and len(names) <= _MOST_NAMES:
