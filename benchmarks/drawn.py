@@ -16,6 +16,8 @@ from measuring import print_header, print_row, verdict
 from plot import replace_line
 from shapes import draw
 
+from kbuild.recipe.cases import describe
+
 
 class Row(NamedTuple):
     recipe: str
@@ -101,7 +103,7 @@ def time_rows(rows, seed, count):
 
 
 def describe_shape(case):
-    return " ".join(f"{name}={size}" for name, size in case.items() if type(size) is int)
+    return describe({name: size for name, size in case.items() if type(size) is int})
 
 
 def print_sweep(row, timed):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator, Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 _STATIC_PREFIX = re.compile(r"__nv_static_(\d+)__")
@@ -62,8 +61,7 @@ def with_plain_names(ptx: str) -> str:
 def _read(ptx: str) -> _Module:
     trailer = _TRAILER.search(ptx)
     end = trailer.start() + 1 if trailer else len(ptx)
-    bounds = [0, *(match.end() for match in _START.finditer(ptx, 0, end)), end]
-    header, *texts = (ptx[start:stop] for start, stop in pairwise(bounds))
+    header, *texts = _START.split(ptx[:end])
     names = [_NAME.search(text) for text in texts]
     items = [
         _Item(name[name.lastindex or 0], text)
@@ -115,7 +113,7 @@ def link(modules: Sequence[str], roots: Collection[str]) -> str:
     # Prototypes come first, and functions last, so that each name is declared before its use.
     items.sort(key=lambda item: (item.is_function and item.is_definition, not item.is_function))
     texts = [item.text.rstrip() + "\n" for item in items if item.name in kept]
-    return "".join([read[0].header, *texts, *(module.trailer for module in read)])
+    return "".join([read[0].header, "\n", *texts, *(module.trailer for module in read)])
 
 
 def _resolved(items: Sequence[_Item]) -> Iterator[_Item]:

@@ -12,7 +12,7 @@ from kbuild.build.toolchain.cpp import c_string
 
 # Names with internal linkage hold a hash of the source's path.
 _PATH_HASH = re.compile(r"(_GLOBAL__N__|_INTERNAL_|__nv_static_\d+__)[0-9a-f]{8}(?=_)")
-_BYTE_LINES = re.compile(r"\n\.b8 [\d,]+(?:\n\.b8 [\d,]+)*(?=\n)")
+_BYTE_LINES = re.compile(r"\n\.b8 \d+(?:(?:,|\n\.b8 )\d+)*(?=\n)")
 
 
 def portable_text(text: str, system_folders: Sequence[Path], folder: Path) -> str:
