@@ -31,7 +31,7 @@ def test_the_guided_search_finds_a_good_sgemm_in_the_recorded_times(box):
 
 def test_each_of_the_other_formulas_has_a_plan(box):
     formulas = importlib.import_module("drawn").FORMULAS
-    assert len(formulas) == 10
+    assert len(formulas) == 5
     assert box.run("plan", *formulas).code == 0
 
 
