@@ -55,6 +55,22 @@ def test_a_launch_that_would_crowd_the_next_holds_it_back(
         assert set(box.json("verify", name, *options).statuses) == {"pass"}
 
 
+@pytest.mark.parametrize(
+    ("dtype", "shape", "blocks", "lanes", "launches"),
+    [
+        ("f32", (3, 150_001), 24, 1024, 1),  # Each row gets a cluster.
+        ("f32", (4, 302_129), 132, 1024, 2),  # Each SM gets a block.
+        ("f32", (4, 900_001), 880, 256, 2),
+        ("bf16", (319, 8266), 319, 192, 1),  # With 288 lanes, the next kernel would not fit.
+    ],
+)
+def test_a_few_megabytes_of_long_rows_spread_evenly(box, dtype, shape, blocks, lanes, launches):
+    found = plan(box, "row_sum", f"T={dtype}", "rows={}".format(*shape), "cols={1}".format(*shape))
+    first = found["launches"][0]
+    assert (first["grid"][0], first["block"][0]) == (blocks, lanes)
+    assert len(found["launches"]) == launches
+
+
 @pytest.mark.slow
 def test_the_printed_formulas_of_a_backward_are_a_backward_themselves(box, device):
     args = "x: f32[m, n]; w: f32[n]"

@@ -233,7 +233,7 @@ def _with_one_wave(passes: Passes, lets: dict[str, str]) -> dict[str, str]:
     own = {
         "sm_columns": "max(1, cdiv($groups * $cols, target.sms))",
         "is_one_wave": f"""
-            not $in_vectors and 128 <= $length <= 4096 and $elements >= 2**22
+            not $in_vectors and 128 <= $length <= 3072 and 2**22 <= $elements <= 3 * 2**25
             and $cols >= 512 and $sm_columns >= {fewest}""",
         "wave_sharers": "max(4, min(16, (4096 if $wants_wide else 1024) // $sm_columns))",
     }

@@ -20,6 +20,7 @@ from kbuild.plan.schedule.compute.rules import (
     Rules,
     is_crowded,
     is_power_of_two,
+    overridden,
     prefetch_lets,
     split_lets,
     split_limits,
@@ -29,7 +30,9 @@ from kbuild.plan.schedule.compute.short_row_rules import ShortRowRules
 from kbuild.plan.schedule.compute.tiny_row_rules import tiny_rows
 
 _SINGLE_ITEMS = 4  # that a thread takes from a row of a small array that is not aligned
-_MERE_THREADS = 1536  # that an SM holds, of a mere sum or extreme of words that are not aligned
+# If the rows are not aligned, an SM holds this many threads of a mere sum or extreme of words, and
+# of any other light reduction of one input.
+_MERE_THREADS, _LIGHT_THREADS = 1536, 1280
 _LEAN_VECTORS = 4  # A thread that holds no more than these needs few registers.
 
 
@@ -120,20 +123,7 @@ class _RowRules:
                 1 if $covers_gpu else min(cdiv($vectors, {least_part}), $goal // max(1, $rows)))""",
         }
         if not self._holds:
-            # With little to compute, a quarter of the SMs end sooner than all would with a merge.
-            longest_whole = "2048"
-            if self._passes.is_light:
-                longest_whole = "(28_000 if 4 * $rows >= target.sms else 2048)"
-            return lets | {
-                # A cluster saves a launch, but a GPU holds fewer blocks when they are in clusters.
-                "prefers_cluster": """
-                    $max_cluster > 1 and $rows * $vectors <= 450_000
-                    and ($vectors <= 3072 * $max_cluster
-                    or 3 * $rows * $max_cluster >= target.sms)""",
-                "wanted_splits": f"""
-                    1 if $vectors <= {longest_whole} else
-                    min($spread, $max_cluster) if $prefers_cluster else $spread""",
-            }
+            return lets | self._one_pass_splits()
         return lets | {
             "holding_splits": f"""
                 1 if $covers_gpu and $vectors <= {512 * vectors} else
@@ -148,6 +138,30 @@ class _RowRules:
             "wanted_splits": """
                 min(max($holding_splits, $idle_splits), $max_cluster) if $prefers_cluster
                 else $spread""",
+        }
+
+    def _one_pass_splits(self) -> dict[str, str]:
+        # With little to compute, a quarter of the SMs end sooner than all would with a merge.
+        longest_whole, cluster_part = "2048", "3072"
+        if self._passes.is_light:
+            longest_whole = "(28_000 if 4 * $rows >= target.sms else 2048)"
+        if self._passes.is_mere_reduction:
+            cluster_part = "(7168 if $rows > 1 else 3072)"
+        return {
+            "has_few_rows": "5 * $rows <= target.sms",
+            # A cluster saves a launch, but a GPU holds fewer blocks when they are in clusters.
+            "prefers_cluster": f"""
+                $max_cluster > 1 and $rows * $vectors <= (2**18 if $has_few_rows else 450_000)
+                and ($vectors <= {cluster_part} * $max_cluster
+                or 3 * $rows * $max_cluster >= target.sms)""",
+            # A few small blocks for each SM would spread unevenly, so each gets one large block.
+            "has_block_for_each_sm": """
+                $has_few_rows and not $prefers_cluster
+                and 1024 * target.sms < $rows * $vectors <= 5120 * target.sms""",
+            "wanted_splits": f"""
+                1 if $vectors <= {longest_whole} else
+                min($spread, $max_cluster) if $prefers_cluster else
+                target.sms // $rows if $has_block_for_each_sm else $spread""",
         }
 
     def _depth_lets(self) -> dict[str, str]:
@@ -175,11 +189,9 @@ class _RowRules:
             # A short row's lanes are rounded up to a power of two, so they get fewer than these.
             is_large = "$rows * $vectors > 3 * 2**20"
             shallowest = "4 if $splits > 1 else 2"
-            short_odd_depth = "6"
+            short_odd_depth = "(4 if $rows * $vectors <= 2**19 else 6)"
             if self._passes.merges_rows_slowly:
                 short_odd_depth = "12"
-            elif len(self._passes.own_buffers) > 1:
-                short_odd_depth = "(4 if $rows * $vectors <= 2**19 else 6)"
             deepest = f"""
                 (min(6, {vectors}) if $aligned else {short_odd_depth}) if $vectors <= 128 else
                 ({vectors} if $aligned else 4) * (2 if $takes_two_batches else 1)"""
@@ -187,7 +199,7 @@ class _RowRules:
             lets["takes_two_batches"] = f"""
                 $is_large and not $aligned or $splits == 1 and $rows > target.sms
                 and $vectors > ({512 * vectors} if $aligned else {longest_odd_batch})"""
-        return {
+        lets = {
             "is_large": is_large,
             **lets,
             # With `room` lanes for each row, the next kernel's blocks fit beside these and start
@@ -201,6 +213,10 @@ class _RowRules:
                 clamp({spread} if $is_large or $splits > 1 else cdiv($vectors, $room),
                 {shallowest}, {deepest})""",
         }
+        if self._holds:
+            return lets
+        # With more vectors in each thread, such blocks would be small enough to share an SM.
+        return overridden(lets, "$has_block_for_each_sm and $splits > 1", {"depth": "2"})
 
     def _lanes(self) -> dict[str, str]:
         """Return the lets that decide how many threads of a block share a row."""
@@ -234,15 +250,22 @@ class _RowRules:
     def _uncrowded_warps(self) -> str:
         """Return the lanes that either leave room for the next kernel, or else fill the SMs.
 
-        A mere sum or extreme of words has so little to do that it can take either.
+        A light reduction of one input has so little to do that it can take fewer lanes, and a mere
+        sum or extreme of words can also take more.
         """
-        if not self._is_mere_in_words or self._choices.has_fixed_order:
+        passes = self._passes
+        is_light = passes.only_reduces_rows and passes.is_light and len(passes.held_inputs) == 1
+        if not is_light or self._holds or self._choices.has_fixed_order:
             return "$whole_warps"
+        sm_threads, filling = _LIGHT_THREADS, "$whole_warps"
+        if self._is_mere_in_words:
+            sm_threads = _MERE_THREADS
+            filling = "clamp(round_up(1150 * target.sms // $rows, 32), $whole_warps, 768)"
         return f"""
             $whole_warps if $aligned or $is_single or $splits > 1
-            or not $rows <= {_MERE_THREADS} // $whole_warps * target.sms < 2 * $rows else
-            clamp(640 * target.sms // $rows // 32 * 32, 32, 1024) if $rows * $vectors <= 3 * 2**17
-            else clamp(round_up(1150 * target.sms // $rows, 32), $whole_warps, 768)"""
+            or not $rows <= {sm_threads} // $whole_warps * target.sms < 2 * $rows else
+            {filling} if $rows * $vectors > 3 * 2**17 else
+            clamp({sm_threads * 5 // 12} * target.sms // $rows // 32 * 32, 32, 1024)"""
 
     def _least_lanes(self) -> str:
         if self._choices.has_fixed_order:
