@@ -142,6 +142,11 @@ class Passes:
         nodes = self.nodes_in(0)
         return len(nodes) <= 4 and all(node.op in _CHEAP_OPS for node in nodes)
 
+    @property
+    def is_light_reduction(self) -> bool:
+        """Whether it only reduces its rows, and computes little for each element."""
+        return self.only_reduces_rows and self.is_light
+
     def stores_in(self, number: int) -> dict[str, Node]:
         """A buffer that the stage also reads is stored last, since a pass may load it again."""
         return {

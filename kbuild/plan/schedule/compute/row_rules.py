@@ -20,7 +20,6 @@ from kbuild.plan.schedule.compute.rules import (
     Rules,
     is_crowded,
     is_power_of_two,
-    overridden,
     prefetch_lets,
     split_lets,
     split_limits,
@@ -54,7 +53,7 @@ class _RowRules:
         # With several passes, a thread keeps its share of the row in registers. It then takes a
         # large share, so that a block can be small.
         self._holds = passes.count > 1
-        most = 8 if self._holds or (passes.only_reduces_rows and passes.is_light) else 4
+        most = 8 if self._holds or passes.is_light_reduction else 4
         self._vectors = choices.unroll or passes.vectors_within(most)
         # The kernel for rows that are not aligned needs registers for its edges and narrow loads.
         odd_registers = 32 if passes.only_reduces_rows else 16
@@ -180,6 +179,7 @@ class _RowRules:
         if self._holds:
             is_large = "$rows * $vectors >= 2**22"
             shallowest = "2 if $partial_count else 1"
+            wants_large_blocks = "false"
             is_long = "$is_large and $vectors > 1024 or $splits > 1"
             if self._passes.merges_rows_slowly and not self._passes.element_stores:
                 is_long += " or not $aligned"
@@ -189,6 +189,8 @@ class _RowRules:
             # A short row's lanes are rounded up to a power of two, so they get fewer than these.
             is_large = "$rows * $vectors > 3 * 2**20"
             shallowest = "4 if $splits > 1 else 2"
+            # With more than two vectors in each thread, these blocks could share an SM.
+            wants_large_blocks = "$has_block_for_each_sm and $splits > 1"
             short_odd_depth = "(4 if $rows * $vectors <= 2**19 else 6)"
             if self._passes.merges_rows_slowly:
                 short_odd_depth = "12"
@@ -199,7 +201,7 @@ class _RowRules:
             lets["takes_two_batches"] = f"""
                 $is_large and not $aligned or $splits == 1 and $rows > target.sms
                 and $vectors > ({512 * vectors} if $aligned else {longest_odd_batch})"""
-        lets = {
+        return {
             "is_large": is_large,
             **lets,
             # With `room` lanes for each row, the next kernel's blocks fit beside these and start
@@ -210,13 +212,10 @@ class _RowRules:
                 max(1, {768 if self._holds else 512} // $sm_rows)""",
             "room": "prev_pow2($share) if $share < 32 else $share // 32 * 32",
             "depth": f"""
+                2 if {wants_large_blocks} else
                 clamp({spread} if $is_large or $splits > 1 else cdiv($vectors, $room),
                 {shallowest}, {deepest})""",
         }
-        if self._holds:
-            return lets
-        # With more vectors in each thread, such blocks would be small enough to share an SM.
-        return overridden(lets, "$has_block_for_each_sm and $splits > 1", {"depth": "2"})
 
     def _lanes(self) -> dict[str, str]:
         """Return the lets that decide how many threads of a block share a row."""
@@ -253,8 +252,7 @@ class _RowRules:
         A light reduction of one input has so little to do that it can take fewer lanes, and a mere
         sum or extreme of words can also take more.
         """
-        passes = self._passes
-        is_light = passes.only_reduces_rows and passes.is_light and len(passes.held_inputs) == 1
+        is_light = self._passes.is_light_reduction and len(self._passes.held_inputs) == 1
         if not is_light or self._holds or self._choices.has_fixed_order:
             return "$whole_warps"
         sm_threads, filling = _LIGHT_THREADS, "$whole_warps"

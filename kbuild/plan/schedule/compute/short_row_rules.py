@@ -55,7 +55,7 @@ class ShortRowRules:
             if self._narrow_tile(2, loads=4, most_rows=4).rows == 4:
                 self._narrow["short_two_pair_rows"] = _Tile(2, loads=2, rows=4)
             self._narrow["short_pair_rows"] = self._narrow_tile(2, loads=4, most_rows=2)
-        elif passes.only_reduces_rows and passes.is_light and not passes.has_small_elements:
+        elif passes.is_light_reduction and not passes.has_small_elements:
             self._narrow["short_word_rows"] = self._narrow_tile(1, loads=8, most_rows=2)
             self._staged_items = 0  # That kernel is always as quick.
 
